@@ -1,0 +1,46 @@
+"""NumPy values, and the host form that every other library's values end up in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from stepsignal.arrays.pending import UnsupportedValueError
+
+_WIDEST_ITEM = {"f": 8, "c": 16}
+
+
+def hold(value: Any) -> Any:
+    if type(value).__name__.startswith("Masked"):
+        raise UnsupportedValueError("a masked array; record its .filled() or .compressed()")
+    return to_host_value(np.array(value))
+
+
+def to_host_value(array: Any) -> Any:
+    """Turn an array that nobody else owns into a Python scalar or a read-only array."""
+    array = _in_plain_dtype(np.asarray(array))
+    if array.ndim == 0:
+        return array.item()
+    array.flags.writeable = False
+    return array
+
+
+def _in_plain_dtype(array: Any) -> Any:
+    dtype = array.dtype
+    if dtype.type.__module__ != "numpy":  # bfloat16, float8 and int4 are add-ons
+        return array.astype(np.float32 if "float" in dtype.name else np.int8)
+    if dtype.kind in "biufcU" and dtype.itemsize <= _WIDEST_ITEM.get(dtype.kind, dtype.itemsize):
+        return array
+    if dtype.kind in "SOT":
+        items = array.ravel().tolist()
+        if all(isinstance(item, (str, bytes)) for item in items):
+            # Objects, because NumPy's fixed-width text drops trailing NULs.
+            return np.array([_text(item) for item in items], dtype=object).reshape(array.shape)
+    raise UnsupportedValueError(
+        f"an array of dtype {dtype}; cast it to bool, text, or a number of at most 64 bits"
+    )
+
+
+def _text(item: str | bytes) -> str:
+    return item.decode("utf-8", "surrogateescape") if isinstance(item, bytes) else item

@@ -1,0 +1,93 @@
+"""PyTorch tensors: read at once on the CPU, otherwise packed into one transfer per device."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+
+from stepsignal.arrays.numpy import to_host_value
+from stepsignal.arrays.pending import Pending, UnsupportedValueError
+
+_NUMPY_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
+    "float16 float32 float64 complex64 complex128"
+)
+_NUMPY_DTYPES = {
+    getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split() if hasattr(torch, name)
+}
+_TRACED = "a traced tensor, which has no value yet; return it from the traced function first"
+_TRACED_TYPES = ("FakeTensor", "FunctionalTensor")
+_is_jit_tracing = torch._C._is_tracing
+
+
+def holder_for(kind: type) -> Any:
+    if not issubclass(kind, torch.Tensor):
+        return None
+    return _refuse_traced if kind.__name__ in _TRACED_TYPES else hold
+
+
+def _refuse_traced(tensor: Any) -> None:
+    raise UnsupportedValueError(_TRACED)
+
+
+def hold(tensor: Any) -> Any:
+    if _is_jit_tracing():
+        _refuse_traced(tensor)
+    if tensor.is_cpu and not tensor.ndim:
+        try:
+            return tensor.tolist()  # the same as item(), and faster
+        except RuntimeError:
+            pass  # an unusual tensor, which the general path reads or refuses
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        _refuse_traced(tensor)
+    return _hold_copy(tensor)
+
+
+def _hold_copy(tensor: Any) -> Any:
+    if tensor.is_meta:
+        raise UnsupportedValueError("a tensor on the meta device; record one that has data")
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise UnsupportedValueError("a sparse, nested or quantized tensor; record a dense one")
+    dtype = tensor.dtype
+    if dtype not in _NUMPY_DTYPES:
+        dtype = torch.complex64 if dtype.is_complex else torch.float32
+    # A bare detach() would see later in-place changes and keep the whole storage alive.
+    copy = tensor.detach().to(dtype, copy=True)
+    if copy.is_cpu:
+        return to_host_value(copy.numpy())
+    stream = torch.cuda.current_stream(copy.device) if copy.is_cuda else None
+    return Pending((copy, stream), copy.shape, copy.numel() * copy.element_size(), _fetch)
+
+
+def _fetch(held: Sequence[Any]) -> list[Any]:
+    for stream in {stream for _, stream in held if stream is not None}:
+        torch.cuda.current_stream(stream.device).wait_stream(stream)
+    by_device = defaultdict(list)
+    for tensor, _ in held:
+        by_device[tensor.device].append(tensor)
+    arrays: dict[int, Any] = {}
+    for tensors in by_device.values():
+        arrays.update(_transfer(tensors))
+    return [arrays[id(tensor)] for tensor, _ in held]
+
+
+def _transfer(tensors: Sequence[Any]) -> dict[int, Any]:
+    """Move one device's tensors as raw bytes: a common dtype would round some of them."""
+    by_dtype = defaultdict(list)
+    for tensor in tensors:
+        by_dtype[tensor.dtype].append(tensor)
+    packed = [torch.cat([tensor.reshape(-1) for tensor in same]) for same in by_dtype.values()]
+    as_bytes = [part.view(torch.uint8) for part in packed if part.numel()]
+    data = torch.cat(as_bytes).cpu().numpy() if as_bytes else b""
+
+    arrays, offset = {}, 0
+    for dtype, same in by_dtype.items():
+        for tensor in same:
+            size = tensor.numel() * tensor.element_size()
+            flat = np.frombuffer(data[offset : offset + size], _NUMPY_DTYPES[dtype])
+            arrays[id(tensor)] = flat.reshape(tuple(tensor.shape)).copy()
+            offset += size
+    return arrays

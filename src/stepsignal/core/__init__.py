@@ -1,0 +1,1 @@
+"""The tracker and its parts. No framework and no file I/O."""

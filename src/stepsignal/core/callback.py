@@ -1,0 +1,134 @@
+"""What users subclass, and the decorator that turns a function into it."""
+
+from __future__ import annotations
+
+import math
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
+
+from stepsignal.core import checks
+from stepsignal.core.triggers import TriggerLike, as_trigger
+
+if TYPE_CHECKING:
+    from stepsignal.core.tracker import Tracker
+    from stepsignal.core.window import Window
+
+_Self = TypeVar("_Self", bound="Callback")
+
+
+class Callback:
+    """A context manager with optional stages, which fire in every phase."""
+
+    #: Higher runs first; ties keep list order.
+    priority: float = 0
+    #: Set this to have `on_trigger` called.
+    trigger: TriggerLike | None = None
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """The outermost run is over. The return value is ignored."""
+
+    def on_begin(self, tracker: Tracker) -> None:
+        """``tracker.phase`` begins."""
+
+    def on_epoch_begin(self, tracker: Tracker) -> None:
+        """A training epoch or an evaluation pass begins."""
+
+    def on_step_begin(self, tracker: Tracker) -> None:
+        """A step, or outside training a batch, is about to run."""
+
+    def on_step_end(self, tracker: Tracker) -> None:
+        """``record`` or ``record_loop`` was called. Its values come later, in a window."""
+
+    def on_window(self, tracker: Tracker, window: Window) -> None:
+        """Rows have reached the host."""
+
+    def on_trigger(self, tracker: Tracker) -> None:
+        """``self.trigger`` fired."""
+
+    def on_epoch_end(self, tracker: Tracker) -> None:
+        """An epoch is complete, and its windows and reports are delivered."""
+
+    def on_end(self, tracker: Tracker) -> None:
+        """``tracker.phase`` ends, for whatever reason."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs, as dicts, lists, numbers and strings."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned."""
+
+    def _label(self) -> str:
+        """Names this callback in errors and in saved state."""
+        return type(self).__name__
+
+    def _rows_wanted(self, phase: str) -> float:
+        """Close the window once it has this many rows."""
+        return math.inf
+
+
+class Sink(Callback):
+    """A callback that only observes, so ``on_sink_error="warn"`` may go on without it."""
+
+
+class _When(Callback):
+    def __init__(
+        self,
+        function: Callable[[Tracker], object],
+        trigger: TriggerLike,
+        priority: float,
+        flush: bool,
+    ) -> None:
+        checks.function("what `when` decorates", function)
+        self.function = function
+        self.trigger = trigger
+        self.priority = priority
+        self._flush = flush
+
+    def on_trigger(self, tracker: Tracker) -> None:
+        if self._flush:
+            tracker.flush()
+        self.function(tracker)
+
+    def _label(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+
+def when(
+    trigger: TriggerLike, *, priority: float = 0, flush: bool = False
+) -> Callable[[Callable[[Tracker], object]], Callback]:
+    """Make a callback that calls ``function(tracker)`` each time ``trigger`` fires.
+
+    With ``flush=True`` it waits for the device first, so ``tracker.latest`` is current.
+    """
+    checked = as_trigger(trigger)
+    return lambda function: _When(function, checked, priority, flush)
+
+
+def checked_callbacks(callbacks: Any) -> list[Callback]:
+    """Return the callbacks in the order in which they run."""
+    if isinstance(callbacks, type) or not hasattr(callbacks, "__iter__"):
+        raise TypeError(f"callbacks must be a list, got {callbacks!r}; put it in brackets")
+    found: list[Callback] = []
+    for callback in callbacks:
+        if isinstance(callback, type):
+            name = callback.__name__
+            raise TypeError(f"got the class {name} as a callback; pass an instance: {name}(...)")
+        if not isinstance(callback, Callback):
+            raise TypeError(
+                f"{callback!r} is not a callback; subclass stepsignal.Callback, "
+                "or decorate a function with stepsignal.when(trigger)"
+            )
+        if any(callback is other for other in found):
+            raise ValueError(f"the same {callback._label()} is in the list twice; remove one")
+        checks.finite_number(f"the priority of {callback._label()}", callback.priority)
+        found.append(callback)
+    return sorted(found, key=lambda callback: -callback.priority)

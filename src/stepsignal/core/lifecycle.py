@@ -1,0 +1,145 @@
+"""Opens and closes phases and epochs, so that whatever began also ends."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from stepsignal.core.delivery import Delivery
+from stepsignal.core.dispatch import Dispatcher
+from stepsignal.core.failures import attempt, raise_first
+from stepsignal.core.phase import Phase
+from stepsignal.core.shutdown import SHUTDOWN, OpenRun
+
+if TYPE_CHECKING:
+    from stepsignal.core.tracker import Tracker
+
+
+class Lifecycle:
+    def __init__(
+        self, tracker: Tracker, dispatcher: Dispatcher, delivery: Delivery, handle_signals: bool
+    ) -> None:
+        self.current: Phase | None = None
+        self.training = Phase("train")  # outlives a run, because a closed tracker counts on
+        self.run = OpenRun(self._close_all, handle_signals)
+        self._stack: list[Phase] = []
+        self._blocks: list[int] = []
+        self._tracker = tracker
+        self._dispatcher = dispatcher
+        self._delivery = delivery
+
+    def require(self, call: str) -> Phase:
+        if self.current is None:
+            raise RuntimeError(f"{call}() was called outside a run; put it inside `with tracker:`")
+        return self.current
+
+    @property
+    def depth(self) -> int:
+        """How many `begin` calls are still to be ended."""
+        return sum(phase.depth for phase in self._stack)
+
+    def enter_block(self, name: str) -> None:
+        depth = self.depth
+        self.begin(name)
+        self._blocks.append(depth)
+
+    def leave_block(self, error: BaseException | None) -> None:
+        """End a ``with`` block's phase, and any that an adapter has left open inside it."""
+        depth = self._blocks.pop()
+        errors: list[BaseException] = []
+        for _ in range(self.depth - depth):
+            attempt(errors, self.end, error)
+        raise_first(errors)
+
+    def begin(self, name: str) -> None:
+        if self.current is not None and self.current.name == name:
+            self.current.depth += 1
+            return
+        phase = self.training if name == "train" else Phase(name)
+        if phase in self._stack:
+            raise RuntimeError(f"cannot begin 'train' inside its own {self._stack[-1].name!r}")
+        if self.current is None:
+            self._open_run()
+        else:
+            self._delivery.flush(self.current)
+        phase.start_pass(phase.unfinished_batch)
+        phase.depth, phase.in_epoch = 1, False
+        phase.step_begun_at = phase.planned_epochs = None
+        self._stack.append(phase)
+        self.current = phase
+        try:
+            self._delivery.reschedule(phase)
+            self._dispatcher.stage("on_begin", self._tracker, () if phase.trains else None)
+            if not phase.trains:
+                self.begin_epoch(phase)
+        except BaseException as error:
+            self._end_phase(error, whole=False)
+            raise
+
+    def end(self, error: BaseException | None) -> None:
+        with self._delivery.lock:
+            if self.current is None:
+                return
+            if self.current.depth == 1:
+                self._end_phase(error, whole=error is None)
+            else:
+                self.current.depth -= 1
+                errors: list[BaseException] = []
+                attempt(errors, self._delivery.flush, self.current)
+                raise_first(errors, unless=error)
+
+    def begin_epoch(self, phase: Phase) -> None:
+        if phase.in_epoch:
+            if not phase.trains:
+                return  # `begin` has begun it
+            phase.start_pass(0)  # the previous one was cut short
+        phase.in_epoch = True
+        self._dispatcher.stage("on_epoch_begin", self._tracker)
+
+    def end_epoch(self, phase: Phase) -> None:
+        self._delivery.flush(phase)
+        phase.in_epoch = False
+        phase.start_pass(0)
+        self._tracker.epoch += phase.trains
+        self._delivery.reschedule(phase)
+        self._dispatcher.stage("on_epoch_end", self._tracker, () if phase.trains else None)
+
+    def _open_run(self) -> None:
+        self._tracker.stop_reason = None
+        SHUTDOWN.add(self.run)
+        try:
+            self._dispatcher.enter()
+        except BaseException as error:
+            errors: list[BaseException] = []
+            self._close_run(errors, error)
+            raise_first(errors, unless=error)
+            raise
+
+    def _end_phase(self, error: BaseException | None, whole: bool) -> None:
+        """``whole`` is false when the loop did not get to finish what it was doing."""
+        phase = self._stack[-1]
+        errors: list[BaseException] = []
+        attempt(errors, self._delivery.flush, phase)
+        if whole and not errors and phase.in_epoch and (phase.pass_complete or not phase.trains):
+            attempt(errors, self.end_epoch, phase)
+        ask = () if phase.trains and error is None and not errors else None
+        attempt(errors, self._dispatcher.stage, "on_end", self._tracker, ask)
+        attempt(errors, self._delivery.flush, phase)
+        self._stack.pop()
+        self.current = self._stack[-1] if self._stack else None
+        if self.current is None:
+            self._close_run(errors, error or next(iter(errors), None))
+        else:
+            self._delivery.reschedule(self.current)
+        raise_first(errors, unless=error)
+
+    def _close_run(self, errors: list[BaseException], error: BaseException | None) -> None:
+        attempt(errors, self._dispatcher.exit, error)
+        SHUTDOWN.remove(self.run)
+
+    def _close_all(self, error: BaseException | None) -> None:
+        with self._delivery.lock:
+            self._tracker.request_stop("SIGTERM" if error is None else str(error))
+            errors: list[BaseException] = []
+            while self._stack:
+                attempt(errors, self._end_phase, error, False)
+            raise_first(errors)

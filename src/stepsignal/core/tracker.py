@@ -1,0 +1,256 @@
+"""The object that training talks to. It counts, and hands all else to its parts."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from time import time
+from types import TracebackType
+from typing import Any, Iterable, Iterator, Mapping
+
+from stepsignal.core import checks, loops
+from stepsignal.core import state as saved_state
+from stepsignal.core.callback import Callback, checked_callbacks
+from stepsignal.core.delivery import Delivery
+from stepsignal.core.dispatch import Dispatcher
+from stepsignal.core.failures import ErrorPolicy
+from stepsignal.core.lifecycle import Lifecycle
+from stepsignal.core.phase import Phase
+from stepsignal.core.schedule import Schedule
+from stepsignal.core.shutdown import SHUTDOWN
+from stepsignal.core.values import flatten, hold_loop, hold_values
+from stepsignal.core.window import PHASES
+
+
+class Tracker:
+    """Counts steps and epochs, and delivers each step's values to callbacks, a window at a time.
+
+    Args:
+        callbacks: Run by falling priority, then in list order.
+        total_steps: Where `steps` and `epochs` end training.
+        target_loss: The loss that training aims for; callbacks may read it.
+        start_step: Steps completed before this tracker's first.
+        flush_every: Steps per window. None means 100, or about a second if that comes first.
+        on_sink_error: "raise", or "warn" to log a sink's error and go on.
+        handle_signals: Close the run before the process dies of a SIGTERM.
+    """
+
+    def __init__(
+        self,
+        callbacks: Iterable[Callback] = (),
+        *,
+        total_steps: int | None = None,
+        target_loss: float | None = None,
+        start_step: int = 0,
+        flush_every: int | None = None,
+        on_sink_error: str = "raise",
+        handle_signals: bool = True,
+    ) -> None:
+        self.step = checks.whole_number("start_step", start_step, 0)
+        self.epoch = 0
+        self.total_steps = checks.optional_whole_number("total_steps", total_steps, 0)
+        self.target_loss = (
+            None if target_loss is None else checks.finite_number("target_loss", target_loss)
+        )
+        self.stop_reason: str | None = None
+        #: The last delivered value of each train or report name.
+        self.latest: dict[str, Any] = {}
+        #: Free for users, to share things between the loop and callbacks.
+        self.data: dict[Any, Any] = {}
+        #: The framework's own trainer, run context, session or optimizer.
+        self.native: Any = None
+
+        self._schedule = Schedule(flush_every)
+        self._dispatcher = Dispatcher(checked_callbacks(callbacks), ErrorPolicy(on_sink_error))
+        self._delivery = Delivery(self, self._dispatcher, self._schedule)
+        self._buffer = self._delivery.buffer
+        self._lifecycle = Lifecycle(self, self._dispatcher, self._delivery, handle_signals)
+
+    @property
+    def phase(self) -> str | None:
+        """The innermost open phase, or None outside a run."""
+        current = self._lifecycle.current
+        return None if current is None else current.name
+
+    @property
+    def batch(self) -> int:
+        """Items done in this pass over the data."""
+        return (self._lifecycle.current or self._lifecycle.training).batch
+
+    @property
+    def stop_requested(self) -> bool:
+        return self.stop_reason is not None
+
+    def __enter__(self) -> Tracker:
+        self._lifecycle.enter_block("train")
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._lifecycle.leave_block(error)
+
+    @contextmanager
+    def run(self, phase: str = "train") -> Iterator[Tracker]:
+        """Begin and end a phase: "train", "eval" or "predict". Phases nest."""
+        self._lifecycle.enter_block(checks.one_of("phase", phase, PHASES))
+        try:
+            yield self
+        except BaseException as error:
+            self._lifecycle.leave_block(error)
+            raise
+        self._lifecycle.leave_block(None)
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """Yield epoch numbers until ``n`` are complete in all, or training stops."""
+        return loops.epochs(self, self._lifecycle.require("epochs"), checks.whole_number("n", n, 0))
+
+    def steps(
+        self, iterable: Iterable[loops.Item], skip_done: bool = False
+    ) -> Iterator[loops.Item]:
+        """Yield the items; in training, until a stop or ``total_steps``.
+
+        ``skip_done`` passes over the items that a run resumed in mid-epoch has trained on.
+        """
+        return loops.steps(self, self._lifecycle.require("steps"), iterable, skip_done)
+
+    def record(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
+        """Count one step, or outside training one batch, and keep its values."""
+        phase = self._lifecycle.current or self._lifecycle.require("record")
+        if __mapping is not None:
+            values = flatten(__mapping, values)
+        nbytes = hold_values(values)
+        now = time()
+        self.step += phase.trains
+        phase.recorded += 1
+        self._buffer.rows.append((self.step, now, values))
+        if (
+            nbytes
+            or phase.recorded >= self._schedule.next_look
+            or now >= self._schedule.due_time
+            or self._dispatcher.hears_step_end
+            or SHUTDOWN.requested
+        ):
+            self._after_steps(phase, 1, nbytes, now)
+
+    def record_loop(
+        self, n: int, each: Mapping[str, Any] | None = None, last: Mapping[str, Any] | None = None
+    ) -> None:
+        """Count ``n`` steps that ran in one device call.
+
+        Values in ``each`` have a leading axis of ``n``; those in ``last`` are the final step's.
+        """
+        phase = self._lifecycle.require("record_loop")
+        n = checks.whole_number("n", n, 1)
+        rows, nbytes = hold_loop(n, each, last)
+        now = time()
+        final = self.step + n * phase.trains
+        numbered = [
+            (final - (len(rows) - number) * phase.trains, now, row)
+            for number, row in enumerate(rows, 1)
+        ]
+        self.step = final
+        phase.recorded += n
+        self._buffer.rows.extend(numbered)
+        self._after_steps(phase, n, nbytes, now)
+
+    def _after_steps(self, phase: Phase, n: int, nbytes: int, now: float) -> None:
+        if self._dispatcher.hears_step_end:
+            self._dispatcher.stage("on_step_end", self, (self.step - n,) if phase.trains else None)
+        if self._schedule.is_due(phase.recorded, self._buffer, nbytes, now):
+            self._delivery.flush(phase)
+        if SHUTDOWN.requested:
+            SHUTDOWN.finish(at_boundary=self._lifecycle.run)
+
+    def report(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
+        """Deliver, at once, results that belong to the current step without being one."""
+        phase = self._lifecycle.require("report")
+        values = flatten({} if __mapping is None else __mapping, values)
+        hold_values(values)
+        self._delivery.flush(phase, report=values or None)
+
+    def flush(self) -> None:
+        """Deliver everything pending, now."""
+        if self._lifecycle.current is not None and self._buffer.rows:
+            self._delivery.flush(self._lifecycle.current)
+
+    def request_stop(self, reason: str = "stop requested") -> None:
+        """End training at the next boundary that the loop offers. The first reason stays."""
+        if self.stop_reason is None:
+            self.stop_reason = str(reason)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Flush, and return the counters and the callbacks' state as JSON-safe data."""
+        training = self._lifecycle.training
+        if self._lifecycle.current is not None:
+            self._delivery.flush(self._lifecycle.current)
+        return saved_state.save(
+            self._dispatcher, step=self.step, epoch=self.epoch, batch=training.unfinished_batch
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`. If the callbacks have changed, load those that match."""
+        step, epoch, batch = saved_state.read_counters(state)
+        self._move_to(step, epoch)
+        self._lifecycle.training.start_pass(batch)
+        saved_state.load(self._dispatcher, state)
+
+    # The calls below are for adapters, whose framework owns the loop.
+
+    def begin(
+        self,
+        phase: str,
+        *,
+        step: int | None = None,
+        epoch: int | None = None,
+        total_steps: int | None = None,
+    ) -> None:
+        """Begin a phase, to be ended by `end`. What is given replaces the tracker's own count."""
+        checks.one_of("phase", phase, PHASES)
+        step = checks.optional_whole_number("step", step, 0)
+        epoch = checks.optional_whole_number("epoch", epoch, 0)
+        if total_steps is not None:
+            self.total_steps = checks.whole_number("total_steps", total_steps, 0)
+        if step is not None or epoch is not None:
+            self._move_to(
+                self.step if step is None else step, self.epoch if epoch is None else epoch
+            )
+        self._lifecycle.begin(phase)
+
+    def begin_epoch(self) -> None:
+        self._lifecycle.begin_epoch(self._lifecycle.require("begin_epoch"))
+
+    def begin_step(self) -> None:
+        """Fire ``on_step_begin``, unless this step has begun, as it has for a later micro-batch."""
+        phase = self._lifecycle.current or self._lifecycle.require("begin_step")
+        if phase.step_begun_at != phase.recorded:
+            phase.step_begun_at = phase.recorded
+            if self._dispatcher.hears_step_begin:
+                self._dispatcher.stage("on_step_begin", self)
+
+    def end_epoch(self) -> None:
+        """Count a whole epoch. Leave this out for one that a stop cut short."""
+        self._lifecycle.end_epoch(self._lifecycle.require("end_epoch"))
+
+    def end(self, error: BaseException | None = None) -> None:
+        """End the innermost phase. With ``error`` given, no other error is raised over it."""
+        self._lifecycle.end(error)
+
+    def _move_to(self, step: int, epoch: int) -> None:
+        if (step, epoch) == (self.step, self.epoch):
+            return
+        self.flush()
+        if epoch != self.epoch:
+            self._lifecycle.training.start_pass(0)
+        self.step, self.epoch = step, epoch
+        if self._lifecycle.current is not None:
+            self._delivery.reschedule(self._lifecycle.current)
+
+    def _expected_steps(self) -> int | None:
+        """The total, or else an estimate from ``epochs(n)`` and the length of the data."""
+        left = self._lifecycle.training.steps_left(self.epoch)
+        if self.total_steps is not None or left is None:
+            return self.total_steps
+        return self.step + left
