@@ -1,0 +1,43 @@
+"""Callbacks that end training."""
+
+from __future__ import annotations
+
+import cmath
+from typing import Any
+
+import numpy as np
+
+from stepsignal.core.callback import Callback
+from stepsignal.core.failures import logger
+from stepsignal.core.tracker import Tracker
+from stepsignal.core.watched import WatchedName
+from stepsignal.core.window import STEERING_PHASES, Window, table_of
+
+
+class StopOnNonFinite(Callback):
+    """Stops training when ``name`` is NaN or infinite, and names the first such step."""
+
+    def __init__(self, name: str = "loss") -> None:
+        self._watched = WatchedName(name, type(self).__name__)
+
+    def on_window(self, tracker: Tracker, window: Window) -> None:
+        name = self._watched.name
+        if window.phase not in STEERING_PHASES or name not in window or tracker.stop_requested:
+            return
+        table = table_of(window)
+        for value, row in zip(*table.columns[name]):
+            if not is_finite(value):
+                what = "not finite" if isinstance(value, np.ndarray) else value
+                tracker.request_stop(f"{name} is {what} at step {table.steps[row]}")
+                logger.warning("stopping: %s", tracker.stop_reason)
+                return
+
+    def on_end(self, tracker: Tracker) -> None:
+        if tracker.phase == "train":
+            self._watched.warn_if_absent(tracker)
+
+
+def is_finite(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "fc" or bool(np.isfinite(value).all())
+    return not isinstance(value, (float, complex)) or cmath.isfinite(value)

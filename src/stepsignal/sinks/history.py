@@ -1,0 +1,35 @@
+"""The sink that keeps rows in memory."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+
+from stepsignal.core import checks
+from stepsignal.core.callback import Sink
+from stepsignal.core.table import Table, concatenate, drop_first
+from stepsignal.core.tracker import Tracker
+from stepsignal.core.window import ROW_PHASES, Window, table_of
+
+
+class History(Sink):
+    """Keeps every delivered row, or the ``last`` so many of each phase."""
+
+    def __init__(self, last: int | None = None) -> None:
+        self._last = checks.optional_whole_number("last", last, 1)
+        self._tables: dict[str, deque[Table]] = defaultdict(deque)
+        self._rows: Counter[str] = Counter()
+
+    def on_window(self, tracker: Tracker, window: Window) -> None:
+        phase = window.phase
+        tables = self._tables[phase]
+        tables.append(table_of(window))
+        self._rows[phase] += len(window)
+        while self._last is not None and self._rows[phase] - len(tables[0].steps) >= self._last:
+            self._rows[phase] -= len(tables.popleft().steps)
+
+    def window(self, phase: str = "train") -> Window:
+        """The kept rows of one phase, in the order of their delivery."""
+        table = concatenate(self._tables[checks.one_of("phase", phase, ROW_PHASES)])
+        if self._last is not None and len(table.steps) > self._last:
+            table = drop_first(table, len(table.steps) - self._last)
+        return Window(phase, table)

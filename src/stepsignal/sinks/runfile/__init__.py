@@ -1,0 +1,1 @@
+"""The run file: its format, its one writer, and its readers."""

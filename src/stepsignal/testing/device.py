@@ -1,0 +1,159 @@
+"""An accelerator made of NumPy and a virtual clock."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping, Sequence
+
+import numpy as np
+
+from stepsignal.arrays.holders import HOLDERS
+from stepsignal.arrays.pending import Pending
+from stepsignal.core import checks
+from stepsignal.core.tracker import Tracker
+
+
+class DeviceFault(RuntimeError):
+    """Raised on reading a result that the fake device failed to compute."""
+
+
+class FakeArray:
+    """An array on a `FakeDevice`. Reading it makes the host wait; copying it does not."""
+
+    def __init__(self, device: FakeDevice, data: Any, ready_at: float, failed: bool) -> None:
+        self.device = device
+        self._data = data
+        self._ready_at = ready_at
+        self._failed = failed
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._data.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self._data.dtype
+
+    def copy(self) -> FakeArray:
+        return FakeArray(self.device, self._data.copy(), self._ready_at, self._failed)
+
+    def numpy(self) -> Any:
+        return self.device.fetch([self])[0]
+
+    def item(self) -> Any:
+        return self.numpy().item()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self.numpy(), dtype)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __repr__(self) -> str:
+        return f"<FakeArray of shape {self.shape}, {self.dtype}>"
+
+
+def _falling_loss(step: int) -> Mapping[str, Any]:
+    return {"loss": 1 / step}
+
+
+class FakeDevice:
+    """Runs steps on an asynchronous queue, and counts what reading their results costs.
+
+    Args:
+        model: Gives the values of a step, numbered from 1. By default ``loss`` is ``1 / step``.
+        step_seconds: Virtual time that the device needs for a step.
+        transfer_seconds: Virtual time that a read takes once its results are ready.
+        iterations_per_loop: Steps in one `run`. Above 1, outputs have a leading axis of steps.
+        fault_at: The step that fails. As on a real device, that shows only at the next read.
+
+    Attributes:
+        step: Steps queued so far.
+        now: The host's virtual clock.
+        waits: Times that the host has stopped to read.
+        transfers: Arrays that it has read.
+        idle_seconds: Time between steps in which the queue was empty.
+    """
+
+    def __init__(
+        self,
+        model: Callable[[int], Mapping[str, Any]] = _falling_loss,
+        *,
+        step_seconds: float = 0.01,
+        transfer_seconds: float = 0.001,
+        iterations_per_loop: int = 1,
+        fault_at: int | None = None,
+    ) -> None:
+        checks.function("model", model)
+        self.iterations_per_loop = checks.whole_number(
+            "iterations_per_loop", iterations_per_loop, 1
+        )
+        self.step = self.waits = self.transfers = 0
+        self.now = self.idle_seconds = 0.0
+        self._model = model
+        self._step_seconds = checks.positive_number("step_seconds", step_seconds)
+        self._transfer_seconds = checks.positive_number("transfer_seconds", transfer_seconds)
+        self._fault_at = checks.optional_whole_number("fault_at", fault_at, 1)
+        self._busy_until: float | None = None
+        self._outputs: dict[str, FakeArray] = {}
+
+    def run(self, steps: int | None = None) -> dict[str, FakeArray]:
+        """Queue one loop, or ``steps`` of one, and return at once.
+
+        The outputs are the same buffers every time: the next call overwrites them.
+        """
+        count = checks.optional_whole_number("steps", steps, 1) or self.iterations_per_loop
+        if count > self.iterations_per_loop:
+            raise ValueError(f"steps must be at most {self.iterations_per_loop}, got {count}")
+        results = [self._model(self.step + offset) for offset in range(1, count + 1)]
+        self.step += count
+
+        start = self.now if self._busy_until is None else max(self.now, self._busy_until)
+        self.idle_seconds += start - (self._busy_until or start)
+        self._busy_until = start + count * self._step_seconds
+        failed = self._fault_at is not None and self.step >= self._fault_at
+        for name in results[0]:
+            data = np.array([result[name] for result in results])
+            data = data if self.iterations_per_loop > 1 else data[0, ...]
+            fresh = FakeArray(self, data, self._busy_until, failed)
+            vars(self._outputs.setdefault(name, fresh)).update(vars(fresh))
+        return {name: self._outputs[name] for name in results[0]}
+
+    def host_work(self, seconds: float) -> None:
+        """Let virtual time pass on the host, as loading a batch does."""
+        self.now += checks.positive_number("seconds", seconds)
+
+    def fetch(self, arrays: Sequence[FakeArray]) -> list[Any]:
+        """Read arrays with one wait. Like a blocking copy, it drains the queue."""
+        self.waits += 1
+        self.now = max(self.now, self._busy_until or 0.0) + self._transfer_seconds
+        if any(array._failed for array in arrays):
+            raise DeviceFault(f"the fake device failed at step {self._fault_at}")
+        self.transfers += len(arrays)
+        return [array._data.copy() for array in arrays]
+
+    def train(self, tracker: Tracker, steps: int) -> None:
+        """Run a training loop of ``steps`` more steps under ``tracker``, or until it stops."""
+        size = self.iterations_per_loop
+        loops = [min(size, steps - done) for done in range(0, steps, size)]
+        with tracker:
+            self.step = tracker.step
+            for count in tracker.steps(loops):
+                if tracker.total_steps is not None:
+                    count = min(count, tracker.total_steps - tracker.step)
+                if size == 1:
+                    tracker.record(self.run())
+                else:
+                    tracker.record_loop(count, each=self.run(count))
+
+
+def _hold(array: FakeArray) -> Pending:
+    return Pending(array.copy(), array.shape, array._data.nbytes, array.device.fetch)
+
+
+HOLDERS[FakeArray] = _hold

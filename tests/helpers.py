@@ -1,0 +1,109 @@
+"""Shared by the tests of every environment."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import stepsignal as ss
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+class Stages(ss.Callback):
+    """Notes every stage as "phase stage step", and keeps the windows."""
+
+    def __init__(self):
+        self.seen, self.windows, self.exit_error = [], [], None
+
+    def _note(self, tracker, stage):
+        self.seen.append(f"{tracker.phase} {stage} {tracker.step}")
+
+    def __enter__(self):
+        self.seen.append("enter")
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self.seen.append("exit")
+        self.exit_error = error
+
+    def on_begin(self, tracker):
+        self._note(tracker, "begin")
+
+    def on_epoch_begin(self, tracker):
+        self._note(tracker, "epoch_begin")
+
+    def on_step_begin(self, tracker):
+        self._note(tracker, "step_begin")
+
+    def on_step_end(self, tracker):
+        self._note(tracker, "step_end")
+
+    def on_window(self, tracker, window):
+        self.windows.append(window)
+        self.seen.append(f"{window.phase} window {window.steps.tolist()}")
+
+    def on_epoch_end(self, tracker):
+        self._note(tracker, "epoch_end")
+
+    def on_end(self, tracker):
+        self._note(tracker, "end")
+
+    def count(self, stage, phase="train"):
+        return sum(line.startswith(f"{phase} {stage} ") for line in self.seen)
+
+    @property
+    def lengths(self):
+        return [len(window) for window in self.windows]
+
+
+def firings(trigger, **options):
+    """Return a callback, and the list of steps at which it has fired."""
+    steps = []
+    return ss.when(trigger, **options)(lambda tracker: steps.append(tracker.step)), steps
+
+
+def recorded(*rows, **options):
+    """Record each mapping as a step, and return the window of them all."""
+    history = ss.History()
+    with ss.Tracker([history], **options) as tracker:
+        for row in rows:
+            tracker.record(row)
+    return history.window()
+
+
+def timeless(window):
+    return [{name: value for name, value in row.items() if name != "time"} for row in window.rows()]
+
+
+def run_python(code, cwd, *arguments, timeout=180):
+    script = Path(cwd) / "script.py"
+    script.write_text(textwrap.dedent(code))
+    return run_script(script, cwd, *arguments, timeout=timeout)
+
+
+def run_script(script, cwd, *arguments, timeout=300):
+    command = [sys.executable, str(script), *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=os.fspath(cwd), capture_output=True, text=True, timeout=timeout
+    )
+
+
+def check_demo(framework, folder, times=1):
+    for _ in range(times):
+        result = run_script(ROOT / "examples" / f"digits_{framework}.py", folder)
+        assert result.returncode == 0, result.stderr
+    path = folder / "runs" / f"digits-{framework}.jsonl"
+    assert ss.read_run(path).steps.tolist() == list(range(1, 15 * 45 + 1))
+    accuracy = ss.read_run(path, "report")["eval/accuracy"]
+    assert len(accuracy) == 15
+    assert accuracy[-1] > 0.9
+
+
+def check_page(name, folder):
+    """Run a page's Python blocks as one program. Blocks fenced as `py` are only sketches."""
+    blocks = (ROOT / name).read_text(encoding="utf-8").split("```python\n")[1:]
+    assert blocks, f"{name} has no example"
+    result = run_python("\n".join(block.split("```")[0] for block in blocks), folder)
+    assert result.returncode == 0, result.stderr

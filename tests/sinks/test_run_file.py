@@ -1,0 +1,159 @@
+import json
+import math
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import stepsignal as ss
+from helpers import ROOT
+
+SAMPLE = ROOT / "tests" / "sinks" / "format-1.jsonl"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "new folder" / "run.jsonl"
+
+
+def write(path, rows, **options):
+    history = ss.History()
+    with ss.Tracker([ss.JsonLines(path), history], **options) as tracker:
+        for row in rows:
+            tracker.record(row)
+    return history.window()
+
+
+def strict(line):
+    return json.loads(line, parse_constant=lambda name: pytest.fail(f"bare {name}"))
+
+
+names = st.text(min_size=1).filter(lambda name: name not in ("step", "epoch", "phase", "time"))
+values = (
+    st.floats() | st.integers() | st.booleans() | st.text() | st.sampled_from(["NaN", "-Infinity"])
+)
+
+
+@given(st.lists(st.dictionaries(st.just("%s") | names, values, max_size=3), max_size=8))
+def test_any_rows_come_back_from_strict_json(rows):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "run.jsonl"
+        written = write(path, rows, flush_every=3)
+        assert [strict(line)["step"] for line in path.read_text().splitlines()] == [
+            *range(1, len(rows) + 1)
+        ]
+        for found, expected in zip(ss.read_run(path).rows(), written.rows()):
+            assert repr(sorted(found.items())) == repr(sorted(expected.items()))
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.array([[0.1, np.nan], [np.inf, 1]], np.float32),
+        np.array([2**64 - 1, 1], np.uint64),
+        np.array(["NaN", "x"]),
+        np.array([True, False]),
+        np.array([1j, complex(np.inf, 2)]),
+        np.zeros((0, 3)),
+    ],
+)
+def test_arrays_come_back(array, path):
+    write(path, [{"x": array}])
+    strict(path.read_text())
+    found = ss.read_run(path)["x"][0]
+    assert (found.shape, repr(found.tolist())) == (array.shape, repr(array.tolist()))
+
+
+def test_format_1_stays_readable():
+    window = ss.read_run(SAMPLE)
+    assert window.steps.tolist() == [1, 2, 3]
+    np.testing.assert_equal(window["loss"], [0.5, math.nan, -math.inf])
+    assert window["note"].tolist() == ["é", "NaN"]
+    assert window["z"].tolist() == [1 + 2j]
+    assert [array.shape for array in window["grid"]] == [(2, 2), (0, 3)]
+    assert ss.read_run(SAMPLE, "report").rows() == [
+        {"step": 3, "epoch": 0, "phase": "report", "time": 1700000003.0, "eval/tokens": 2**62 + 1}
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_by_an_editor_reads_the_same(encoding, tmp_path):
+    saved = tmp_path / "saved.jsonl"
+    saved.write_bytes(SAMPLE.read_text().rstrip().replace("\n", "\r\n\r\n").encode(encoding))
+    for phase in ("train", "report"):
+        assert repr(ss.read_run(saved, phase).rows()) == repr(ss.read_run(SAMPLE, phase).rows())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [b"{oops", b"[1]", b'{"step":1}', b"\xff", b'{"step":1,"epoch":0,"phase":"x","time":1}'],
+)
+def test_a_damaged_line_is_named(line, path):
+    write(path, [{}])
+    path.write_bytes(path.read_bytes() + line + b"\n")
+    with pytest.raises(ValueError, match=r"run\.jsonl, line 2: "):
+        ss.read_run(path)
+
+
+@pytest.mark.parametrize(("cut", "whole_rows"), [(1, 3), (10, 2)])
+def test_a_torn_last_line_is_passed_over_and_then_mended(cut, whole_rows, path):
+    write(path, [{"loss": 1.0}] * 3)
+    path.write_bytes(path.read_bytes()[:-cut])
+    assert len(ss.read_run(path)) == whole_rows
+    write(path, [{"loss": 2.0}], start_step=whole_rows)
+    assert ss.read_run(path)["loss"].tolist() == [1.0] * whole_rows + [2.0]
+
+
+def test_replayed_steps_move_the_old_rows_to_a_sibling(path, caplog):
+    with ss.Tracker([ss.JsonLines(path)]) as tracker:
+        for step in range(1, 3001):
+            tracker.record(run="old")
+            if step in (10, 12):
+                tracker.report(accuracy=step)
+    write(path, [{"run": "new"}] * 2, start_step=10)
+    assert ss.read_run(path).steps.tolist() == list(range(1, 13))
+    assert ss.read_run(path)["run"].tolist() == ["old"] * 10 + ["new"] * 2
+    assert ss.read_run(path, "report").steps.tolist() == [10]
+    sibling = path.with_name("run.superseded.jsonl")
+    assert ss.read_run(sibling).steps.tolist() == list(range(11, 3001))
+    assert ss.read_run(sibling, "report").steps.tolist() == [12]
+    assert len(caplog.messages) == 1
+    assert "moved 2991 rows" in caplog.text
+
+
+def test_a_rerun_keeps_the_report_it_made_before_its_first_step(path):
+    for run in (1, 2):
+        with ss.Tracker([ss.JsonLines(path)]) as tracker:
+            tracker.report(run=run)
+            tracker.record(run=run)
+    assert ss.read_run(path, "report")["run"].tolist() == ss.read_run(path)["run"].tolist() == [2]
+
+
+def test_only_arriving_train_rows_supersede(path):
+    write(path, [{}] * 5)
+    with ss.Tracker([ss.JsonLines(path)]) as tracker:  # at step 0 until the framework speaks
+        tracker.report(accuracy=0.1)
+        tracker.begin("train", step=5)
+        tracker.record()
+    assert ss.read_run(path).steps.tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_second_writer_is_refused(path):
+    write(path, [{}])
+    with ss.Tracker([ss.JsonLines(path)], flush_every=1) as first:
+        first.record()  # replaces the file, which must stay locked
+        with pytest.raises(RuntimeError, match="another run"):
+            write(path, [{}])
+        first.record()
+    assert len(ss.read_run(path)) == 2
+
+
+@pytest.mark.parametrize("content", [b"notes", b'{"text": "a"}\n', b"\x89PNG\r\n", b"a,b\n1,2\n"])
+def test_some_other_file_is_left_alone(content, tmp_path):
+    (tmp_path / "other").write_bytes(content)
+    with pytest.raises(ValueError, match="not a run file"):
+        write(tmp_path / "other", [{}])
+    assert (tmp_path / "other").read_bytes() == content
