@@ -1,0 +1,1 @@
+"""One module per framework. Importing one imports its framework."""

@@ -1,0 +1,9 @@
+"""PyTorch: a hook that records a step at each optimizer update."""
+
+from stepsignal.core.extras import require
+
+require("torch", extra="torch")
+
+from stepsignal.adapters.torch.hook import TrackerHook
+
+__all__ = ["TrackerHook"]

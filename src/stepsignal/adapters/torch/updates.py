@@ -1,0 +1,98 @@
+"""Tells one optimizer update from the several hook calls that PyTorch may make for it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any, Callable
+
+import torch
+
+_OPTIMIZER_SOURCE = sys.modules[torch.optim.Optimizer.__module__].__file__
+
+
+class UpdateWatcher:
+    """Calls ``before`` and ``after`` once per update, also a skipped or a nested one."""
+
+    def __init__(
+        self, optimizer: Any, scaler: Any, before: Callable[[], None], after: Callable[[], None]
+    ) -> None:
+        self._optimizer = optimizer
+        self._scaler = scaler
+        self._before, self._after = before, after
+        self._depth = 0  # a subclass that calls super().step() runs the hooks twice
+        self._in_scaler = False
+        #: True while a closure runs again, at trial weights, as LBFGS has it do.
+        self.searching = False
+
+    def attach(self, undo: ExitStack) -> None:
+        eager = torch.compiler.disable
+        undo.enter_context(self._optimizer.register_step_pre_hook(eager(self._before_step)))
+        undo.enter_context(self._optimizer.register_step_post_hook(eager(self._after_step)))
+        if self._scaler is not None:
+            self._wrap_scaler(undo)
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if self._depth and not _inside_another_step():
+            self._depth = 0  # the last step raised, so its post hook never ran
+        if self._depth == 0 and not self._in_scaler:
+            self._before()
+        self._depth += 1
+        if self._depth == 1 and len(args) > 1 and callable(args[1]):
+            args = (args[0], self._first_call_only(args[1]), *args[2:])
+        elif self._depth == 1 and callable(kwargs.get("closure")):
+            kwargs = {**kwargs, "closure": self._first_call_only(kwargs["closure"])}
+        return args, kwargs
+
+    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._depth -= 1
+        if self._depth == 0 and not self._in_scaler:
+            self._after()
+
+    def _first_call_only(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        called = False
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            nonlocal called
+            self.searching, called = called, True
+            try:
+                return closure(*args, **kwargs)
+            finally:
+                self.searching = False
+
+        return watched
+
+    def _wrap_scaler(self, undo: ExitStack) -> None:
+        """A scaler has no hooks, and skips the optimizer's when a gradient overflows."""
+        scaler, step = self._scaler, self._scaler.step
+
+        @functools.wraps(step)
+        def watched(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if optimizer is not self._optimizer:
+                return step(optimizer, *args, **kwargs)
+            self._before()
+            self._in_scaler = True
+            try:
+                result = step(optimizer, *args, **kwargs)
+            finally:
+                self._in_scaler = False
+            self._after()
+            return result
+
+        if "step" in vars(scaler):
+            undo.callback(setattr, scaler, "step", step)
+        else:
+            undo.callback(delattr, scaler, "step")
+        scaler.step = torch.compiler.disable(watched)
+
+
+def _inside_another_step() -> bool:
+    wrappers = 0
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        wrappers += code.co_filename == _OPTIMIZER_SOURCE and "wrapper" in code.co_name
+        frame = frame.f_back
+    return wrappers > 1

@@ -1,0 +1,31 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import stepsignal as ss
+from helpers import check_demo, check_page, run_python
+
+
+def test_the_numpy_demo_learns_and_a_rerun_leaves_each_step_once(tmp_path):
+    check_demo("numpy", tmp_path, times=2)
+
+
+@pytest.mark.parametrize("page", ["docs/concepts.md", "docs/callbacks.md", "docs/testing.md"])
+def test_the_examples_on_a_page_run(page, tmp_path):
+    check_page(page, tmp_path)
+
+
+def test_pandas_reads_a_run_file(tmp_path):
+    losses = [0.5, np.nan, np.inf, -np.inf]
+    with ss.Tracker([ss.JsonLines(tmp_path / "run.jsonl")]) as tracker:
+        for loss in losses:
+            tracker.record(loss=loss)
+    frame = pd.read_json(tmp_path / "run.jsonl", lines=True)
+    assert frame["step"].tolist() == [1, 2, 3, 4]
+    np.testing.assert_equal(frame["loss"].to_numpy(), losses)
+
+
+@pytest.mark.parametrize(("adapter", "extra"), [("torch", "torch")])
+def test_an_adapter_without_its_framework_names_the_extra(adapter, extra, tmp_path):
+    result = run_python(f"import stepsignal.adapters.{adapter}", tmp_path)
+    assert f'pip install ".[{extra}]"' in result.stderr

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from torch import nn
+
+import stepsignal as ss
+from fake_torch_device import DEVICE, reads
+from stepsignal.adapters.torch import TrackerHook
+from torch_values import TensorValues
+
+
+class TestFakeDevice(TensorValues):
+    device = DEVICE
+
+
+class Training:
+    def __init__(self, device):
+        torch.manual_seed(0)
+        self.inputs, self.targets = torch.randn(16, 4).to(device), torch.randn(16, 1).to(device)
+        self.model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(device)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, foreach=False)
+        self.criterion = nn.MSELoss()
+        reads.clear()
+
+    def step(self, micro_batches=1):
+        self.optimizer.zero_grad()
+        for _ in range(micro_batches):
+            loss = self.criterion(self.model(self.inputs), self.targets)
+            (loss / micro_batches).backward()
+        self.optimizer.step()
+        return loss
+
+
+def test_reading_by_hand_costs_a_wait_a_step():
+    training = Training(DEVICE)
+    for _ in range(100):
+        training.step().item()
+    assert len(reads) == 100
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_100_steps_in_windows_of_25_cost_4_waits(micro_batches, tmp_path):
+    on_cpu = Training("cpu")
+    expected = [on_cpu.step(micro_batches).item() for _ in range(100)]
+    training, path = Training(DEVICE), tmp_path / "run.jsonl"
+    callbacks = [ss.ProgressBar(), ss.JsonLines(path), ss.StopOnNonFinite(), ss.Log(ss.Every(7))]
+    tracker = ss.Tracker(callbacks, flush_every=25)
+    with TrackerHook(tracker, training.optimizer, criterion=training.criterion) as hook:
+        for _ in range(100):
+            hook.add(positive=(training.targets > 0).sum(), first=training.inputs[0].bfloat16())
+            training.step(micro_batches)
+    assert len(reads) == 4
+    assert ss.read_run(path)["loss"].tolist() == expected
+    assert expected[-1] < expected[0] / 2

@@ -1,0 +1,35 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import stepsignal as ss
+from helpers import recorded
+
+
+def test_dtypes_stay_exact():
+    window = recorded({"b": jnp.array([1.5, 256], jnp.bfloat16), "i": jnp.int32(2**30 + 1)})
+    assert (window["b"].tolist(), window["b"].dtype) == ([[1.5, 256]], np.float32)
+    assert window["i"].tolist() == [2**30 + 1]
+
+
+def test_a_donated_buffer_keeps_its_recorded_value():
+    halve, history = jax.jit(lambda weight: weight / 2, donate_argnums=0), ss.History()
+    weight = jnp.ones(1)
+    with ss.Tracker([history], flush_every=100) as tracker:
+        for _ in range(3):
+            tracker.record(weight=weight)
+            donated, weight = weight, halve(weight)
+            assert donated.is_deleted()
+        with pytest.raises(TypeError, match="'weight'.*deleted"):
+            tracker.record(weight=donated)
+    assert history.window()["weight"].tolist() == [[1], [0.5], [0.25]]
+
+
+def test_what_has_no_value_is_refused():
+    constant = jnp.ones(())
+    for function in (lambda x: recorded({"x": x}), lambda x: recorded({"x": constant})):
+        with pytest.raises(TypeError, match="'x'.*traced"):
+            jax.jit(function)(1.0)
+    with pytest.raises(TypeError, match="'x'.*key_data"):
+        recorded({"x": jax.random.key(0)})

@@ -1,0 +1,68 @@
+import warnings
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+import stepsignal as ss
+from helpers import recorded
+from torch_values import TensorValues
+
+
+class TestCpu(TensorValues):
+    device = "cpu"
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        (torch.ones(1, device="meta"), "meta device"),
+        (torch.eye(2).to_sparse(), "sparse"),
+        (FakeTensorMode().from_tensor(torch.ones(())), "traced"),
+    ],
+    ids=["meta", "sparse", "fake"],
+)
+def test_a_tensor_without_plain_data_is_refused(tensor, message):
+    with pytest.raises(TypeError, match=f"'x'.*{message}"):
+        recorded({"x": tensor})
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("trace", [lambda f, x: torch.vmap(f)(x), torch.jit.trace])
+def test_a_traced_tensor_is_refused(trace):
+    with pytest.raises(TypeError, match="'x'.*traced"):
+        trace(lambda x: recorded({"x": x.sum()}), torch.ones(2))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+class TestCuda(TensorValues):
+    device = "cuda"
+
+    def test_a_window_synchronizes_once(self):
+        loss = torch.ones((), device="cuda")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                recorded(*[{"loss": loss, "count": loss.long()}] * 100, flush_every=25)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        assert sum("called a synchronizing" in str(one.message) for one in caught) == 4
+
+    def test_a_value_from_a_side_stream_is_complete(self):
+        history = ss.History()
+        with ss.Tracker([history]) as tracker, torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)
+            tracker.record(loss=torch.full((), 7.0, device="cuda"))
+        assert history.window()["loss"].tolist() == [7.0]
+
+    def test_a_graph_replay_does_not_overwrite_a_value(self):
+        history, graph = ss.History(), torch.cuda.CUDAGraph()
+        counter = torch.zeros((), device="cuda")
+        with torch.cuda.graph(graph):
+            counter += 1
+        with ss.Tracker([history]) as tracker:
+            for _ in range(3):
+                graph.replay()
+                tracker.record(loss=counter)
+        assert history.window()["loss"].tolist() == [1, 2, 3]
