@@ -1,0 +1,51 @@
+"""One environment per framework, because they cannot share one."""
+
+import os
+
+import nox
+
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+nox.options.download_python = "never"
+nox.options.error_on_missing_interpreters = os.environ.get("CI") == "true"
+
+CORE_TESTS = ["tests/core", "tests/sinks", "tests/actions", "tests/testing"]
+
+
+def install(session, *names):
+    files = [part for name in names for part in ("-r", f"requirements/{name}.txt")]
+    session.install("--no-compile", "-e", ".", *files)
+
+
+def pytest(session, *folders):
+    session.run("pytest", "-q", *folders, *session.posargs)
+
+
+@nox.session
+def lint(session):
+    install(session, "lint")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def core(session):
+    install(session, "test", "extras")
+    pytest(session, *CORE_TESTS, "tests/extras")
+
+
+@nox.session
+def torch(session):
+    install(session, "test", "torch", "jax")
+    pytest(session, "tests/frameworks/pytorch", "tests/frameworks/jax")
+    # Registering a device changes the whole process, so these tests get their own.
+    pytest(session, "tests/frameworks/fake_pytorch_device")
+
+
+@nox.session(default=False, tags=["bench"])
+def bench_torch(session):
+    install(session, "torch", "peers")
+    session.run("python", "benchmarks/per_step.py")
+    session.run("python", "benchmarks/memory.py")
