@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -5,3 +7,13 @@ pytest.register_assert_rewrite("helpers")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def signal_variables(monkeypatch):
+    """Unset Ascend's variables, and return a function that reads them."""
+    names = ("STEP_NOW", "TOTAL_STEP", "LOSS_NOW", "TARGET_LOSS")
+    for name in names:
+        monkeypatch.setenv(name, "")  # so that it is put back afterwards
+        monkeypatch.delenv(name)
+    return lambda: {name: os.environ[name] for name in names if name in os.environ}

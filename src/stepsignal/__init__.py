@@ -5,6 +5,7 @@ from stepsignal.core.callback import Callback, Sink, when
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.triggers import At, Every, Trigger
 from stepsignal.core.window import Window
+from stepsignal.progress.ascend import AscendEnvironment
 from stepsignal.sinks.history import History
 from stepsignal.sinks.jsonlines import JsonLines
 from stepsignal.sinks.log import Log
@@ -15,6 +16,7 @@ from stepsignal.sinks.runfile.reader import read_run
 __version__ = "0.1.0"
 
 __all__ = [
+    "AscendEnvironment",
     "At",
     "Callback",
     "Every",

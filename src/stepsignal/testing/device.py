@@ -10,6 +10,7 @@ from stepsignal.arrays.holders import HOLDERS
 from stepsignal.arrays.pending import Pending
 from stepsignal.core import checks
 from stepsignal.core.tracker import Tracker
+from stepsignal.testing.ascend_runtime import PrecisionRule
 
 
 class DeviceFault(RuntimeError):
@@ -71,6 +72,8 @@ class FakeDevice:
         transfer_seconds: Virtual time that a read takes once its results are ready.
         iterations_per_loop: Steps in one `run`. Above 1, outputs have a leading axis of steps.
         fault_at: The step that fails. As on a real device, that shows only at the next read.
+        accelerate_train_mode: As on Ascend, such as ``"fast|step|0.9"``: read the progress
+            signal before each `run`, and switch to full precision when it says so.
 
     Attributes:
         step: Steps queued so far.
@@ -78,6 +81,8 @@ class FakeDevice:
         waits: Times that the host has stopped to read.
         transfers: Arrays that it has read.
         idle_seconds: Time between steps in which the queue was empty.
+        precision: The dtype that it claims to compute in.
+        switched_at: The first step in full precision, once it has switched.
     """
 
     def __init__(
@@ -88,6 +93,7 @@ class FakeDevice:
         transfer_seconds: float = 0.001,
         iterations_per_loop: int = 1,
         fault_at: int | None = None,
+        accelerate_train_mode: str | None = None,
     ) -> None:
         checks.function("model", model)
         self.iterations_per_loop = checks.whole_number(
@@ -99,6 +105,9 @@ class FakeDevice:
         self._step_seconds = checks.positive_number("step_seconds", step_seconds)
         self._transfer_seconds = checks.positive_number("transfer_seconds", transfer_seconds)
         self._fault_at = checks.optional_whole_number("fault_at", fault_at, 1)
+        self._rule = None if accelerate_train_mode is None else PrecisionRule(accelerate_train_mode)
+        self.precision = "float32" if self._rule is None else self._rule.low_precision
+        self.switched_at: int | None = None
         self._busy_until: float | None = None
         self._outputs: dict[str, FakeArray] = {}
 
@@ -110,6 +119,12 @@ class FakeDevice:
         count = checks.optional_whole_number("steps", steps, 1) or self.iterations_per_loop
         if count > self.iterations_per_loop:
             raise ValueError(f"steps must be at most {self.iterations_per_loop}, got {count}")
+        if (
+            self._rule
+            and self.switched_at is None
+            and self._rule.switches(self.iterations_per_loop)
+        ):
+            self.precision, self.switched_at = "float32", self.step + 1
         results = [self._model(self.step + offset) for offset in range(1, count + 1)]
         self.step += count
 

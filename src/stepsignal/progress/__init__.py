@@ -1,0 +1,1 @@
+"""Callbacks and helpers that tell others where training is."""

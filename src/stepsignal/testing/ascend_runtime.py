@@ -1,0 +1,50 @@
+"""Reads the progress signal as Ascend's ``accelerate_train_mode`` is documented to."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from stepsignal.core import checks
+from stepsignal.progress import ascend_signal as signal
+
+_LOW_PRECISION = {"fast": "float16", "fast1": "bfloat16"}
+_RATIOS = {"step": (0.2, 0.9, 0.9), "loss": (1.01, 1.5, 1.05)}  # lowest, highest, default
+
+
+class PrecisionRule:
+    def __init__(self, mode: str) -> None:
+        parts = mode.split("|")
+        if len(parts) not in (2, 3):
+            raise ValueError(f"accelerate_train_mode must look like 'fast|step|0.9', got {mode!r}")
+        self.low_precision = _LOW_PRECISION[checks.one_of("its speed", parts[0], [*_LOW_PRECISION])]
+        self._by = checks.one_of("its mode", parts[1], [*_RATIOS])
+        lowest, highest, default = _RATIOS[self._by]
+        self._ratio = float(parts[2]) if parts[2:] and parts[2] else default
+        if not lowest <= self._ratio <= highest:
+            raise ValueError(f"its ratio must be from {lowest} to {highest}, got {self._ratio}")
+
+    def switches(self, iterations_per_loop: int) -> bool:
+        if self._by == "step":
+            step, total = _read_step(signal.STEP_NOW), _read_step(signal.TOTAL_STEP)
+            return step >= self._ratio * total or step + iterations_per_loop >= total
+        loss, target = _read_loss(signal.LOSS_NOW), _read_loss(signal.TARGET_LOSS)
+        return loss != signal.NO_LOSS_YET and loss <= self._ratio * target
+
+
+def _read_step(name: str) -> int:
+    step = int(_read(name, r"[0-9]+"))
+    if step > signal.LARGEST_STEP:
+        raise RuntimeError(f"the runtime cannot parse {name}={step}")
+    return step
+
+
+def _read_loss(name: str) -> float:
+    return float(_read(name, r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?"))
+
+
+def _read(name: str, form: str) -> str:
+    text = os.environ.get(name)
+    if text is None or not re.fullmatch(form, text):
+        raise RuntimeError(f"the runtime cannot parse {name}={text!r}")
+    return text
