@@ -9,7 +9,7 @@ nox.options.reuse_venv = "yes"
 nox.options.download_python = "never"
 nox.options.error_on_missing_interpreters = os.environ.get("CI") == "true"
 
-CORE_TESTS = ["tests/core", "tests/sinks", "tests/actions", "tests/testing"]
+CORE_TESTS = ["tests/core", "tests/sinks", "tests/actions", "tests/progress", "tests/testing"]
 
 
 def install(session, *names):
@@ -42,6 +42,37 @@ def torch(session):
     pytest(session, "tests/frameworks/pytorch", "tests/frameworks/jax")
     # Registering a device changes the whole process, so these tests get their own.
     pytest(session, "tests/frameworks/fake_pytorch_device")
+
+
+@nox.session
+def tensorflow(session):
+    install(session, "test", "tensorflow")
+    pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/tensorflow_eager")
+
+
+@nox.session(python="3.11")
+def estimator(session):
+    install(session, "test", "estimator")
+    pytest(
+        session,
+        "tests/frameworks/tensorflow",
+        "tests/frameworks/tensorflow_eager",
+        "tests/frameworks/estimator",
+    )
+
+
+@nox.session(python="3.7")
+def ascend(session):
+    """The stack that Ascend runs, and the oldest Python that the core supports."""
+    install(session, "ascend")
+    pytest(session, *CORE_TESTS)
+    pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/estimator")
+
+
+@nox.session(default=False, tags=["bench"])
+def bench_tensorflow(session):
+    install(session, "tensorflow")
+    session.run("python", "benchmarks/session_hook.py")
 
 
 @nox.session(default=False, tags=["bench"])

@@ -25,7 +25,10 @@ def test_pandas_reads_a_run_file(tmp_path):
     np.testing.assert_equal(frame["loss"].to_numpy(), losses)
 
 
-@pytest.mark.parametrize(("adapter", "extra"), [("torch", "torch")])
+@pytest.mark.parametrize(
+    ("adapter", "extra"),
+    [("torch", "torch"), ("tensorflow", "tensorflow"), ("ascend", "tensorflow")],
+)
 def test_an_adapter_without_its_framework_names_the_extra(adapter, extra, tmp_path):
     result = run_python(f"import stepsignal.adapters.{adapter}", tmp_path)
     assert f'pip install ".[{extra}]"' in result.stderr

@@ -18,6 +18,7 @@ _LIBRARIES = {
     "torch": "torch",
     "jax": "jax",
     "jaxlib": "jax",
+    "tensorflow": "tensorflow",
 }
 _BUILT_IN: dict[type, Holder] = {
     np.ndarray: numpy_arrays.hold,

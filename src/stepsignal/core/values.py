@@ -50,7 +50,7 @@ def flatten(*mappings: Any) -> Values:
     """Merge mappings into one new dict, in which nested names are joined by a slash."""
     flat: Values = {}
     for mapping in mappings:
-        if not isinstance(mapping, Mapping):
+        if type(mapping) is not dict and not isinstance(mapping, Mapping):
             raise TypeError(
                 f"values need names, got a bare {type(mapping).__name__}; "
                 "pass a mapping such as {'loss': loss}"

@@ -1,0 +1,164 @@
+"""Drop-in replacements for the two hooks of Huawei's ``npu_bridge``. Not yet run on an NPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Callable
+
+import numpy as np
+
+from stepsignal.core.extras import require
+
+require("tensorflow", extra="tensorflow")
+
+import tensorflow as tf
+
+from stepsignal.adapters.tensorflow.graph import ancestors, is_input, updates_a_variable, v1
+from stepsignal.adapters.tensorflow.outfeed import Outfeed
+from stepsignal.adapters.tensorflow.plan import Planner
+from stepsignal.adapters.tensorflow.recorder import Recorder
+from stepsignal.adapters.tensorflow.sessions import RecordingHook
+from stepsignal.adapters.tensorflow.tensors import check_kind
+from stepsignal.core import checks
+from stepsignal.core.tracker import Tracker
+from stepsignal.progress import ascend_signal as signal
+from stepsignal.sinks.log import log_line
+from stepsignal.sinks.output import Output
+
+__all__ = ["NPUOutputTensorHook", "TellMeStepOrLossHook"]
+
+# Both hooks work by run, whatever a run does, and that is how this phase records.
+_EVERY_RUN = "predict"
+
+
+class TellMeStepOrLossHook(RecordingHook):
+    """Keeps ``STEP_NOW`` and ``LOSS_NOW`` current, for ``accelerate_train_mode``.
+
+    ``step`` and ``loss`` are tensors or their names; ``total_step`` and ``final_loss`` numbers.
+    """
+
+    def __init__(
+        self, step: Any = None, total_step: Any = None, loss: Any = None, final_loss: Any = None
+    ) -> None:
+        if step is None and loss is None:
+            raise ValueError("TellMeStepOrLossHook needs a step or a loss, got neither")
+        tensors, start = {}, {}
+        if step is not None:
+            tensors[signal.STEP_NOW], start[signal.STEP_NOW] = step, "0"
+        if loss is not None:
+            tensors[signal.LOSS_NOW], start[signal.LOSS_NOW] = loss, str(signal.NO_LOSS_YET)
+        if total_step is not None:
+            start[signal.TOTAL_STEP] = signal.step_text("total_step", total_step)
+        if final_loss is not None:
+            start[signal.TARGET_LOSS] = signal.loss_text("final_loss", final_loss)
+        for item in tensors.values():
+            check_kind(item)
+        super().__init__(tensors, None)
+        for name, text in start.items():
+            signal.publish(name, text)
+
+    def _make_recorder(self, planner: Planner) -> Recorder:
+        return _SignalRecorder(planner)
+
+
+class _SignalRecorder(Recorder):
+    def __init__(self, planner: Planner) -> None:
+        tracker = Tracker([Output(self._publish, every=1)], handle_signals=False)
+        super().__init__(tracker, planner, _EVERY_RUN)
+        step = planner.sources.get(signal.STEP_NOW)
+        self._is_variable = isinstance(step, tf.Variable)
+        self._step = planner.reads[signal.STEP_NOW] if self._is_variable else step
+        if step is not None and any(
+            is_input(op) or updates_a_variable(op) for op in ancestors([self._step])
+        ):
+            self._step = None  # reading it on its own would train, or take a batch
+
+    def _position_of(self, session: Any) -> dict[str, int]:
+        position = super()._position_of(session)
+        self._read_step()
+        return position
+
+    def _settle_failed_run(self) -> None:
+        if self._running is not None:
+            self._read_step()  # a loop may have done some steps first
+        super()._settle_failed_run()
+
+    def _read_step(self) -> None:
+        if self._step is not None:
+            _publish_step(self.session.run(self._step))
+
+    def _publish(self, rows: list[dict[str, Any]]) -> None:
+        if self._step is not None and not self._is_variable:
+            self._read_step()  # computed from a variable, so it may be stale beside the train op
+        elif signal.STEP_NOW in rows[0]:
+            _publish_step(rows[0][signal.STEP_NOW])
+        if signal.LOSS_NOW in rows[0]:
+            signal.publish_loss(rows[0][signal.LOSS_NOW])
+
+
+def _publish_step(step: Any) -> None:
+    signal.publish(signal.STEP_NOW, signal.step_text("the step", step))
+
+
+class NPUOutputTensorHook(RecordingHook, v1.train.LoggingTensorHook):
+    """Calls ``output_fn`` with a list of ``output_every_n_steps`` dicts, one per run.
+
+    ``tensors`` is a dict from tag to tensor or name, or a list of them, or an `Outfeed`, which
+    gives a dict per step of an on-device loop. With 0 there is one call, at the end.
+    """
+
+    def __init__(
+        self,
+        tensors: Any,
+        dependencies: Any = None,
+        output_fn: Callable[[list[dict[Any, Any]]], object] | None = None,
+        output_every_n_steps: int = 0,
+    ) -> None:
+        self._tags: dict[str, Any] = {}
+        if not isinstance(tensors, Outfeed):
+            if not isinstance(tensors, (Mapping, list, tuple)):
+                raise TypeError(f"tensors must be a dict, a list or an Outfeed, got {tensors!r}")
+            pairs = tensors.items() if isinstance(tensors, Mapping) else zip(tensors, tensors)
+            tensors = {}
+            for number, (tag, item) in enumerate(pairs):  # a tag may be anything, "step" too
+                check_kind(item)
+                self._tags[str(number)], tensors[str(number)] = tag, item
+        RecordingHook.__init__(self, tensors, dependencies)
+        self._output_fn = _log_rows if output_fn is None else output_fn
+        checks.function("output_fn", self._output_fn)
+        self._every = checks.whole_number("output_every_n_steps", output_every_n_steps, 0)
+
+    def _make_recorder(self, planner: Planner) -> Recorder:
+        if planner.outfeed is not None and planner.ring is None:
+            raise ValueError("the outfeed is not written in this graph; run outfeed.write(...)")
+        buffers = planner.ring.buffers if planner.ring else {}
+        columns = {name: (self._tags[name], one.dtype) for name, one in planner.sources.items()}
+        columns.update({f"_{tag}": (tag, one.dtype) for tag, one in buffers.items()})
+
+        def send(rows: list[dict[str, Any]]) -> None:
+            self._output_fn(
+                [
+                    {
+                        tag: _as_fetched(row[name], dtype)
+                        for name, (tag, dtype) in columns.items()
+                        if name in row
+                    }
+                    for row in rows
+                ]
+            )
+
+        recorder = Recorder(Tracker([Output(send, self._every)]), planner, _EVERY_RUN)
+        recorder.outfeed_prefix = "_"
+        return recorder
+
+
+def _as_fetched(value: Any, dtype: Any) -> Any:
+    """Undo the tracker's widening, to give what ``session.run`` would have."""
+    if dtype.base_dtype == tf.string:
+        return np.frompyfunc(lambda text: text.encode("utf-8", "surrogateescape"), 1, 1)(value)
+    return np.array(value, dtype.as_numpy_dtype)[()]
+
+
+def _log_rows(rows: list[dict[Any, Any]]) -> None:
+    for row in rows:
+        log_line(", ".join(f"{getattr(tag, 'name', tag)} = {value}" for tag, value in row.items()))

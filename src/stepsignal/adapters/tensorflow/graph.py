@@ -1,0 +1,100 @@
+"""Questions about a graph's structure: what a fetch runs, and which ops train."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Collection, Iterable
+
+import tensorflow as tf
+
+v1 = tf.compat.v1
+
+_FORWARDS = re.compile(r"(Ref)?(Enter|Switch|Identity)$")
+_UPDATES = re.compile(
+    r"Assign|(Resource)?(Sparse)?Apply(?!Man)|(Resource)?Scatter(?!Nd$)|CountUpTo"
+)
+_CALLS = frozenset({"While", "If", "Case", "StatefulPartitionedCall", "XlaLaunch"})
+_INPUTS = re.compile(r"Placeholder(V2)?$|(MultiDevice)?IteratorGetNext|QueueDequeue|ReaderRead")
+
+
+def op_of(element: Any) -> Any:
+    return element if isinstance(element, tf.Operation) else element.op
+
+
+def ancestors(elements: Iterable[Any], fed: Collection[str] = ()) -> set[Any]:
+    """The ops that run when ``elements`` are fetched and the tensors named in ``fed`` are fed."""
+    found = set()
+    waiting = [op_of(element) for element in elements if element.name not in fed]
+    while waiting:
+        op = waiting.pop()
+        if op not in found:
+            found.add(op)
+            waiting += op.control_inputs
+            waiting += [tensor.op for tensor in op.inputs if tensor.name not in fed]
+    return found
+
+
+def is_input(op: Any) -> bool:
+    return bool(_INPUTS.match(op.type))
+
+
+def updates_a_variable(op: Any) -> bool:
+    return any(_writes(op, index) for index in range(len(op.inputs)))
+
+
+def _writes(op: Any, index: int) -> bool:
+    if op.type not in _CALLS:
+        return index == 0 and bool(_UPDATES.match(op.type))
+    try:
+        read_only = op.get_attr("_read_only_resource_inputs")
+    except ValueError:
+        read_only = ()
+    return op.inputs[index].dtype == tf.resource and index not in read_only
+
+
+def handle_of(variable: Any) -> Any:
+    """The tensor through which ops reach a variable; of a mirrored one, its first copy."""
+    variable = getattr(variable, "values", [variable])[0]
+    return variable.op.outputs[0]
+
+
+def writers_of(variable: Any) -> set[Any]:
+    found, waiting = set(), [handle_of(variable)]
+    while waiting:
+        tensor = waiting.pop()
+        for op in tensor.consumers():
+            if any(_writes(op, i) for i, given in enumerate(op.inputs) if given is tensor):
+                found.add(op)
+            elif _FORWARDS.match(op.type) and (
+                op.type != "Identity" or tensor.dtype == tf.resource
+            ):
+                waiting += op.outputs
+    return found
+
+
+def increments_of(variable: Any) -> set[Any]:
+    """The writers whose result depends on the old value, unlike an initializer or a restore."""
+    source = handle_of(variable).op
+    return {
+        op
+        for op in writers_of(variable)
+        if op.type not in ("Assign", "AssignVariableOp") or source in ancestors([op.inputs[1]])
+    }
+
+
+def is_fetchable(element: Any, graph: Any) -> bool:
+    """False inside a loop, a branch or a function."""
+    op = op_of(element)
+    context = op._get_control_flow_context()
+    if context is not None and op.type in ("Exit", "RefExit"):
+        context = context.outer_context
+    return op.graph is graph and context is None
+
+
+def training_ops(graph: Any, global_step: Any) -> set[Any]:
+    """The ops that make a run a step, for a graph that never increments its global step."""
+    declared = {op_of(op) for op in graph.get_collection(v1.GraphKeys.TRAIN_OP)}
+    if declared or global_step is not None:
+        return declared
+    variables = graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
+    return {op for variable in variables for op in increments_of(variable)}

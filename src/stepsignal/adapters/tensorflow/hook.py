@@ -1,0 +1,60 @@
+"""The hook that users add."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stepsignal.adapters.tensorflow.outfeed import Outfeed
+from stepsignal.adapters.tensorflow.plan import Planner
+from stepsignal.adapters.tensorflow.recorder import Recorder
+from stepsignal.adapters.tensorflow.sessions import RecordingHook
+from stepsignal.adapters.tensorflow.tensors import by_name, check_kind
+from stepsignal.core import checks
+from stepsignal.core.tracker import Tracker
+from stepsignal.core.values import hold_values
+from stepsignal.core.window import PHASES
+
+
+class TrackerHook(RecordingHook):
+    """A ``SessionRunHook`` that records each step of a monitored session or an Estimator.
+
+    Args:
+        tensors: Tensors, variables or their names, as a dict or a list; or an `Outfeed`.
+            By default the graph's loss, where it names one.
+        dependencies: An op, or a list of them, that must run before the tensors are read.
+        phase: By default "eval" in an evaluation graph, "predict" in a graph that cannot
+            train, and otherwise "train".
+        steps_per_epoch: Gives training epochs, of which a session knows nothing.
+    """
+
+    def __init__(
+        self,
+        tracker: Tracker,
+        tensors: Any = None,
+        *,
+        dependencies: Any = None,
+        phase: str | None = None,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        checks.instance("tracker", tracker, Tracker)
+        if tensors is not None and not isinstance(tensors, Outfeed):
+            tensors = by_name(tensors)
+            _check_names(tensors)
+            for item in tensors.values():
+                check_kind(item)
+        super().__init__(tensors, dependencies)
+        self.tracker = tracker
+        self._phase = None if phase is None else checks.one_of("phase", phase, PHASES)
+        self._steps_per_epoch = checks.optional_whole_number("steps_per_epoch", steps_per_epoch, 1)
+
+    def _make_recorder(self, planner: Planner) -> Recorder:
+        phase = self._phase or planner.default_phase
+        if planner.ring is not None:
+            _check_names(planner.ring.buffers)
+        elif planner.outfeed is not None and phase == "train":
+            raise ValueError("the outfeed is not written in this graph; run outfeed.write(...)")
+        return Recorder(self.tracker, planner, phase, self._steps_per_epoch)
+
+
+def _check_names(names: Any) -> None:
+    hold_values(dict.fromkeys(names, 0.0))

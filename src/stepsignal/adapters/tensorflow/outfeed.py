@@ -1,0 +1,118 @@
+"""Hands out every step of a loop that runs on the device, through ring-buffer variables."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from stepsignal.adapters.tensorflow.graph import v1
+from stepsignal.core import checks
+from stepsignal.core.tracker import Tracker
+from stepsignal.core.values import flatten
+
+
+class Ring(NamedTuple):
+    written: Any  # only grows, so that several readers can each keep their place
+    buffers: dict[str, Any]
+
+
+class Outfeed:
+    """Keeps the values of up to ``capacity`` steps per device call.
+
+    A ``TensorArray`` would lose the steps of a loop that its input cuts short, and a queue
+    does not compile under XLA.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = checks.whole_number("capacity", capacity, 1)
+        self._eager_ring: list[Ring] = []
+        self._eagerly_read = 0
+
+    def write(self, values: Mapping[str, Any]) -> Any:
+        """Return an op that keeps one step's values. In a graph, make the loop depend on it."""
+        tensors = {name: tf.convert_to_tensor(value) for name, value in flatten(values).items()}
+        for name, tensor in tensors.items():
+            if not tensor.shape.is_fully_defined():
+                raise ValueError(
+                    f"{name!r} needs a fixed shape, got {tensor.shape}; reduce or pad it"
+                )
+        with tf.init_scope():
+            ring = self._ring() or self._make_ring(tensors)
+        kept = {name: (one.dtype, one.shape[1:]) for name, one in ring.buffers.items()}
+        given = {name: (one.dtype.base_dtype, one.shape) for name, one in tensors.items()}
+        if kept != given:
+            raise ValueError(f"this outfeed holds {kept}, and every write must; got {given}")
+
+        with tf.control_dependencies(list(tensors.values())):  # an unfinished step writes nothing
+            slot = tf.reshape(ring.written.read_value() % self.capacity, [1])
+        writes = [
+            tf.raw_ops.ResourceScatterUpdate(
+                resource=ring.buffers[name].handle, indices=slot, updates=tensor[tf.newaxis]
+            )
+            for name, tensor in tensors.items()
+        ]
+        with tf.control_dependencies([slot, *writes]):
+            return ring.written.assign_add(1, read_value=False)
+
+    def record(self, tracker: Tracker) -> int:
+        """After an eager call, record the steps written since the last time, and count them.
+
+        This waits for the device, which alone knows how many there were.
+        """
+        if not tf.executing_eagerly():
+            raise RuntimeError("call record() outside tf.function; in a session, use TrackerHook")
+        ring = self._ring()
+        written = 0 if ring is None else int(ring.written.numpy())
+        count = written - self._eagerly_read
+        if ring is not None and count:
+            buffers = {name: buffer.numpy() for name, buffer in ring.buffers.items()}
+            first, self._eagerly_read = self._eagerly_read, written
+            self._record(tracker, buffers, first, count)
+            self._check_fit(count)
+        return count
+
+    def _record(self, tracker: Tracker, buffers: dict[str, Any], first: int, count: int) -> None:
+        """Record ``count`` steps from write number ``first`` on; any overwritten lack values."""
+        lost = max(0, count - self.capacity)
+        if lost:
+            tracker.record_loop(lost)
+        slots = np.arange(first + lost, first + count) % self.capacity
+        tracker.record_loop(len(slots), each={name: kept[slots] for name, kept in buffers.items()})
+
+    def _check_fit(self, count: int) -> None:
+        if count > self.capacity:
+            raise ValueError(
+                f"one call ran {count} steps, but Outfeed({self.capacity}) kept the values of "
+                f"only the last {self.capacity}; give it a capacity of at least {count}"
+            )
+
+    def _rings(self) -> list[Ring]:
+        # Kept by the graph, so that each graph has its own, which goes when the graph does.
+        if tf.executing_eagerly():
+            return self._eager_ring
+        rings: list[Ring] = v1.get_default_graph().get_collection_ref(self)
+        return rings
+
+    def _ring(self) -> Ring | None:
+        return next(iter(self._rings()), None)
+
+    def _make_ring(self, tensors: dict[str, Any]) -> Ring:
+        buffers = {
+            name: _local_variable([self.capacity, *tensor.shape.as_list()], tensor.dtype.base_dtype)
+            for name, tensor in tensors.items()
+        }
+        self._rings().append(Ring(_local_variable([], tf.int64), buffers))
+        return self._rings()[0]
+
+
+def _local_variable(shape: list[int], dtype: Any) -> Any:
+    """A session initializes local variables, and no checkpoint holds them."""
+    return v1.Variable(
+        tf.zeros(shape, dtype),
+        trainable=False,
+        collections=[v1.GraphKeys.LOCAL_VARIABLES],
+        use_resource=True,
+        name="stepsignal_outfeed",
+    )

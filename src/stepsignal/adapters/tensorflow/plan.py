@@ -1,0 +1,166 @@
+"""Works out, once for each set of a caller's fetches, what that run is and what to add to it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Sequence
+
+import tensorflow as tf
+
+from stepsignal.adapters.tensorflow import graph as structure
+from stepsignal.adapters.tensorflow.graph import ancestors, op_of, v1
+from stepsignal.adapters.tensorflow.outfeed import Outfeed
+from stepsignal.adapters.tensorflow.tensors import find, graph_loss, resolve
+
+# Keys beside the user's names. Those are strings, so these cannot collide with them.
+STEP, WRITTEN, BUFFERS = range(3)
+_MOST_PLANS = 1000
+
+
+class Plan(NamedTuple):
+    request: Any  # what the hook adds to the run
+    fetched: Sequence[Any]  # the key of each of its results
+    read_after: bool  # whether variables need a second run to be current
+    is_step: bool = False
+    is_micro_batch: bool = False
+    is_batch: bool = False  # outside training
+    sets_step: bool = False
+
+
+class Planner:
+    """Adds its ops in the constructor, because the graph is final once a session exists."""
+
+    def __init__(self, graph: Any, tensors: Any, dependencies: Sequence[Any]) -> None:
+        self.graph = graph
+        self.global_step = v1.train.get_global_step(graph)
+        self.outfeed = tensors if isinstance(tensors, Outfeed) else None
+        self.ring = None if self.outfeed is None else self.outfeed._ring()
+        self._find_training_ops()
+        if tensors is None:
+            loss = graph_loss(graph)
+            tensors = {} if loss is None else {"loss": loss}
+        named = {} if self.outfeed else tensors
+        self.sources = {name: resolve(item, graph) for name, item in named.items()}
+        self._build_reads([op_of(find(item, graph)) for item in dependencies])
+        self._plans: dict[Any, tuple[Plan, Any]] = {}
+        self._callers_inputs: set[Any] = set()
+
+    def _find_training_ops(self) -> None:
+        step = self.global_step
+        increments = set() if step is None else structure.increments_of(step)
+        self._setters = set() if step is None else structure.writers_of(step) - increments
+        self._ring_writes = structure.increments_of(self.ring.written) if self.ring else set()
+        self.follows_global_step = bool(increments)
+        self._step_ops = increments or structure.training_ops(self.graph, step) | self._ring_writes
+        declared = self.graph.get_collection(v1.GraphKeys.TRAIN_OP)
+        self._train_ops = self._step_ops | set(map(op_of, declared))
+
+    @property
+    def default_phase(self) -> str:
+        if self.graph.get_collection(v1.GraphKeys.EVAL_STEP):
+            return "eval"
+        return "train" if self._step_ops else "predict"
+
+    def _build_reads(self, dependencies: Sequence[Any]) -> None:
+        variables: dict[Any, Any] = {
+            name: source for name, source in self.sources.items() if isinstance(source, tf.Variable)
+        }
+        with tf.name_scope("stepsignal"), tf.control_dependencies(dependencies):
+            self._tensors = {
+                name: tf.identity(source) if dependencies else source
+                for name, source in self.sources.items()
+                if name not in variables
+            }
+            self._dependencies = tf.group(*dependencies) if dependencies else None
+        if self.global_step is not None:
+            variables[STEP] = self.global_step
+        if self.ring is not None:
+            variables[WRITTEN] = self.ring.written
+            variables.update({(BUFFERS, name): one for name, one in self.ring.buffers.items()})
+
+        def read_all(after: Sequence[Any]) -> dict[Any, Any]:
+            with tf.name_scope("stepsignal"), tf.control_dependencies(after):
+                return {key: _read(variable) for key, variable in variables.items()}
+
+        # A variable that is fetched beside the train op is often stale; read after it, never.
+        self.reads = read_all([])
+        fetchable = [op for op in self._train_ops if structure.is_fetchable(op, self.graph)]
+        self._reads_after = [
+            (op, ancestors([op]), read_all([op, *dependencies])) for op in fetchable
+        ]
+        self._reads_after.sort(key=lambda entry: -len(entry[1]))
+        self._reads_only = read_all(dependencies)
+
+    def plan(self, fetches: Any, feed_dict: Any, training: bool) -> Plan:
+        is_op = type(fetches) is tf.Operation  # spares the usual case the cost of flatten
+        wanted, feeds = [fetches] if is_op else tf.nest.flatten(fetches), feed_dict or ()
+        key = (training, len(wanted), *map(_identity, wanted), *map(_identity, feeds))
+        known = self._plans.get(key)
+        if known is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            fed = {element.name for element in self._elements(list(feeds))}
+            plan = self._make_plan(ancestors(self._elements(wanted), fed), fed, training)
+            known = self._plans[key] = plan, [*wanted, *feeds]  # alive, so their ids stay theirs
+        return known[0]
+
+    def _elements(self, items: Sequence[Any]) -> list[Any]:
+        found = []
+        for item in items:
+            try:
+                found.append(self.graph.as_graph_element(item))
+            except (TypeError, ValueError, KeyError):  # sparse, or a mistake that the session names
+                parts = tf.nest.flatten(item, expand_composites=True)
+                found += [part for part in parts if isinstance(part, tf.Tensor)]
+        return found
+
+    def _make_plan(self, reached: set[Any], fed: set[str], training: bool) -> Plan:
+        inputs = set(filter(structure.is_input, reached))
+        self._callers_inputs |= inputs
+        updates = any(map(structure.updates_a_variable, reached))
+        is_step = not self._step_ops.isdisjoint(reached)
+        extra = {name: ancestors([one], fed) - reached for name, one in self._tensors.items()}
+        fetch = {name: self._tensors[name] for name, ops in extra.items() if self._may_run(ops)}
+        needed = ancestors([self._dependencies], fed) - reached if self._dependencies else set()
+
+        if training:
+            is_batch = False
+            is_micro_batch = updates and any("gradient" in op.name for op in reached)
+        else:
+            needs_input = any(structure.is_input(op) for ops in extra.values() for op in ops)
+            is_micro_batch = False
+            is_batch = bool(updates or inputs or fed or not needs_input) and self._may_run(needed)
+            is_batch &= len(fetch) == len(extra) or bool(fetch and updates)
+        if not (is_batch or (training and (is_step or is_micro_batch))):
+            sets_step = training and not self._setters.isdisjoint(reached)
+            return Plan(None, (), read_after=sets_step, sets_step=sets_step)
+
+        reads = self._current_reads(reached) if self._may_run(needed) else None
+        fetch.update(reads or {})
+        request = v1.train.SessionRunArgs(list(fetch.values()))
+        read_after = reads is None and bool(self.reads)
+        return Plan(request, list(fetch), read_after, is_step, is_micro_batch, is_batch)
+
+    def _may_run(self, extra_ops: set[Any]) -> bool:
+        """Whether we may add ops to a run: none may train, or need or take the caller's input."""
+        return not any(
+            op in self._train_ops or op in self._callers_inputs or op.type == "Placeholder"
+            for op in extra_ops
+        )
+
+    def _current_reads(self, reached: set[Any]) -> dict[Any, Any] | None:
+        """Reads that come after this run's writes, if the graph has such; else None."""
+        writes = (self._step_ops | self._ring_writes) & reached
+        if not writes:
+            return self._reads_only
+        for op, before, reads in self._reads_after:
+            if op in reached and writes <= before:
+                return reads
+        return None
+
+
+def _identity(item: Any) -> Any:
+    return item if isinstance(item, str) else id(item)
+
+
+def _read(variable: Any) -> Any:
+    return variable.read_value() if hasattr(variable, "read_value") else tf.identity(variable)

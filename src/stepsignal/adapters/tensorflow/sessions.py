@@ -1,0 +1,130 @@
+"""Follows monitored sessions through nesting, recovery and crashes, with a recorder for each."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import Any, Callable, TypeVar
+
+import tensorflow as tf
+
+from stepsignal.adapters.tensorflow.graph import v1
+from stepsignal.adapters.tensorflow.plan import Planner
+from stepsignal.adapters.tensorflow.recorder import Recorder
+
+_Self = TypeVar("_Self", bound="RecordingHook")
+_RECOVERABLE = (tf.errors.AbortedError, tf.errors.UnavailableError)
+
+
+class _CloseNotice(threading.Thread):
+    """Never started. A session that closes asks its threads whether they are alive.
+
+    That is all a hook hears of a crash, and it comes in the caller's own thread, while the
+    session still works and the exception is being handled.
+    """
+
+    def __init__(self, coordinator: Any, notify: Callable[[BaseException | None], None]) -> None:
+        super().__init__(name="stepsignal")
+        self._coordinator = coordinator
+        self._notify = notify
+
+    def is_alive(self) -> bool:
+        if self._coordinator.should_stop():
+            self._notify(sys.exc_info()[1])
+        return False
+
+
+class RecordingHook(v1.train.SessionRunHook):
+    def __init__(self, tensors: Any, dependencies: Any) -> None:
+        self._wanted = tensors
+        many = isinstance(dependencies, (list, tuple))
+        self._dependencies = (
+            list(dependencies) if many else [dependencies] * (dependencies is not None)
+        )
+        self._planner: Planner | None = None
+        self._recorders: list[Recorder] = []  # innermost last
+        self._recovering: Recorder | None = None
+        self._closed: dict[Recorder, BaseException | None] = {}
+
+    def _make_recorder(self, planner: Planner) -> Recorder:
+        raise NotImplementedError
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for recorder in self._recorders[::-1]:
+            self._close(recorder, error)
+
+    def begin(self) -> None:
+        if self._recovering is not None:  # its session never came back
+            self._close(self._recovering, RuntimeError("the session was lost"))
+        self._planner = Planner(v1.get_default_graph(), self._wanted, self._dependencies)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        if self._recorder_of(session) is not None:
+            return  # the hook is in the list twice
+        recorder, self._recovering = self._recovering, None
+        if recorder is None:
+            assert self._planner is not None
+            recorder = self._make_recorder(self._planner)
+            recorder.open(session)
+            self._recorders.append(recorder)
+        else:
+            recorder.reopen(session)
+        if coord is not None:
+            coord.register_thread(_CloseNotice(coord, lambda error: self._on_close(session, error)))
+            if recorder.training:
+                _obey_stops(coord, recorder)
+
+    def before_run(self, run_context: Any) -> Any:
+        recorder, caller = self._recorder_of(run_context.session), run_context.original_args
+        return recorder and recorder.before_run(caller.fetches, caller.feed_dict)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        recorder = self._recorder_of(run_context.session)
+        if recorder is not None:
+            recorder.after_run(run_values.results)
+
+    def end(self, session: Any) -> None:
+        recorder = self._recorder_of(session)
+        if recorder is not None:
+            self._close(recorder, None)
+
+    def _recorder_of(self, session: Any) -> Recorder | None:
+        for recorder in self._recorders:
+            if recorder.session is session:
+                return recorder
+        return None
+
+    def _on_close(self, session: Any, error: BaseException | None) -> None:
+        recorder = self._recorder_of(session)
+        if recorder is not None and isinstance(error, _RECOVERABLE):
+            self._recovering = recorder
+            recorder.suspend()
+        elif recorder is not None:
+            self._close(recorder, error)
+
+    def _close(self, recorder: Recorder, error: BaseException | None) -> None:
+        """Phases end innermost first, but an abandoned ``predict`` closes when it is collected."""
+        self._closed.setdefault(recorder, error)
+        if self._recovering is recorder:
+            self._recovering = None
+        while self._recorders and self._recorders[-1] in self._closed:
+            innermost = self._recorders.pop()
+            innermost.close(self._closed.pop(innermost))
+
+
+def _obey_stops(coordinator: Any, recorder: Recorder) -> None:
+    """Make ``should_stop()`` see a stop at once, also one that is requested between two runs."""
+    stopped, training_thread = coordinator.should_stop, threading.get_ident()
+
+    def should_stop() -> bool:
+        if stopped():
+            return True
+        if threading.get_ident() != training_thread or recorder.tracker.phase != "train":
+            return False
+        recorder.end_epoch_if_due()
+        return recorder.tracker.stop_requested
+
+    coordinator.should_stop = should_stop

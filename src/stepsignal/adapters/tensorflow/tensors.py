@@ -1,0 +1,122 @@
+"""Finds the tensors and variables that a user has named."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from stepsignal.adapters.tensorflow.graph import ancestors, handle_of, is_fetchable, v1, writers_of
+from stepsignal.core.values import flatten
+
+
+def by_name(tensors: Any) -> dict[str, Any]:
+    """Name each item of a list after itself, so ``"loss:0"`` is recorded as ``loss``."""
+    if isinstance(tensors, Mapping):
+        return flatten(tensors)
+    items = tensors if isinstance(tensors, (list, tuple)) else [tensors]
+    return flatten(*({_short_name(item): item} for item in items))
+
+
+def _short_name(item: Any) -> str:
+    check_kind(item)
+    name: str = item if isinstance(item, str) else item.name
+    return name[:-2] if name.endswith(":0") else name
+
+
+def check_kind(item: Any) -> None:
+    if not isinstance(item, (str, tf.Tensor, tf.Variable)):
+        raise TypeError(f"expected a tensor, a variable or the name of one, got {item!r}")
+
+
+def resolve(item: Any, graph: Any) -> Any:
+    """Return a fetchable tensor, or the variable itself where that is what is meant."""
+    element = find(item, graph)
+    if isinstance(element, tf.Operation):
+        if len(element.outputs) != 1:
+            raise ValueError(f"{item!r} has {len(element.outputs)} outputs; name one, as in 'x:0'")
+        element = element.outputs[0]
+    if isinstance(element, tf.Variable):
+        return element
+    op = element.op
+    source = op.inputs[0] if op.type in ("Identity", "ReadVariableOp") else element
+    if not op.control_inputs:  # a raw fetch would give a handle's bytes, or a stale value
+        for key in (v1.GraphKeys.GLOBAL_VARIABLES, v1.GraphKeys.LOCAL_VARIABLES):
+            for variable in graph.get_collection(key):
+                if handle_of(variable) is source:
+                    return variable
+    if element.dtype in (tf.resource, tf.variant):
+        raise TypeError(f"{element.name!r} is a handle, with no value; pass the variable itself")
+    return element
+
+
+def find(item: Any, graph: Any) -> Any:
+    if isinstance(item, str):
+        try:
+            item = graph.as_graph_element(item)
+        except (KeyError, ValueError):
+            raise _unknown_name(item, graph) from None
+    owner = getattr(item, "graph", None)
+    if isinstance(item, tf.Variable) and owner is graph:
+        return item
+    if owner is None or (owner is not graph and not owner.building_function):
+        raise ValueError(
+            f"{item!r} is not from the graph that is about to run; pass its name instead, "
+            "or make the hook where the graph is built"
+        )
+    if not is_fetchable(item, graph):
+        raise _inside_a_loop(item.name)
+    return item
+
+
+def _unknown_name(name: str, graph: Any) -> ValueError:
+    wanted = name.partition(":")[0]
+    for function in graph.as_graph_def().library.function:
+        if any(node.name == wanted for node in function.node_def):
+            return _inside_a_loop(name)
+    names = [op.outputs[0].name for op in graph.get_operations() if op.outputs]
+    scoped = [other for other in names if other.endswith(f"/{wanted}:0")]
+    nearest = (scoped + difflib.get_close_matches(f"{wanted}:0", names, cutoff=0.5))[:3]
+    return ValueError(f"the graph has no tensor named {name!r}; the nearest names are {nearest}")
+
+
+def _inside_a_loop(name: str) -> ValueError:
+    return ValueError(
+        f"{name!r} is inside a loop, a branch or a function, where a session cannot fetch it; "
+        "write it to an Outfeed there, and pass the outfeed instead"
+    )
+
+
+def graph_loss(graph: Any) -> Any:
+    """The loss that a graph names, or None."""
+    if graph.get_collection(v1.GraphKeys.EVAL_STEP):
+        loss = _estimators_evaluation_loss(graph)
+        if loss is not None:
+            return loss
+    losses = [one for one in graph.get_collection(v1.GraphKeys.LOSSES) if is_fetchable(one, graph)]
+    # Estimator puts the whole loss last, and writes a summary of it named "loss".
+    summaries = [one.op for one in graph.get_collection(v1.GraphKeys.SUMMARIES)]
+    if losses and any(op.name == "loss" and op.inputs[-1] is losses[-1] for op in summaries):
+        return losses[-1]
+    named = [op.outputs[0] for op in graph.get_operations() if op.name == "loss" and op.outputs]
+    if named and named[0].dtype.is_floating and is_fetchable(named[0], graph):
+        return named[0]
+    if losses and {loss.op for loss in losses} <= ancestors(losses[-1:]):
+        return losses[-1]
+    if losses:
+        names = [loss.name for loss in losses]
+        warnings.warn(f"the graph has several losses, {names}; pass tensors=...", stacklevel=2)
+    return None
+
+
+def _estimators_evaluation_loss(graph: Any) -> Any:
+    """Estimator wraps the loss in a ``mean`` metric, the last that it makes."""
+    for total in graph.get_collection(v1.GraphKeys.METRIC_VARIABLES)[-2:-1]:
+        for op in writers_of(total):
+            is_mean = total.op.name.startswith("mean") and op.type.startswith("AssignAdd")
+            if is_mean and op.inputs[1].op.type == "Sum":
+                return op.inputs[1].op.inputs[0]
+    return None

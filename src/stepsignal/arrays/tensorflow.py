@@ -1,0 +1,36 @@
+"""TensorFlow 2 eager tensors, which never change, and variables, which do."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from stepsignal.arrays import numpy as numpy_arrays
+from stepsignal.arrays.pending import Pending, UnsupportedValueError
+
+
+def holder_for(kind: type) -> Any:
+    return hold if issubclass(kind, (tf.Tensor, tf.Variable)) else None
+
+
+def hold(value: Any) -> Any:
+    if not tf.executing_eagerly() or not hasattr(value, "numpy"):
+        raise UnsupportedValueError(
+            "a graph tensor, which has no value yet; return it from the tf.function and "
+            "record it outside, or use TrackerHook or Outfeed"
+        )
+    if value.dtype in (tf.resource, tf.variant):
+        raise UnsupportedValueError(f"a tensor of dtype {value.dtype.name}; record its contents")
+    tensor = tf.convert_to_tensor(value)  # a variable's next update leaves this copy alone
+    if ":CPU:" in tensor.device:
+        return numpy_arrays.hold(tensor.numpy())
+    return Pending(
+        tensor, tuple(tensor.shape), tensor.shape.num_elements() * tensor.dtype.size, _fetch
+    )
+
+
+def _fetch(tensors: Sequence[Any]) -> list[Any]:
+    # The newest first: once that is ready, the others are.
+    return [np.array(tensor.numpy()) for tensor in reversed(tensors)][::-1]
