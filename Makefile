@@ -2,6 +2,7 @@ PYTHON ?= python3
 FRAMEWORK ?= numpy
 FRAMEWORKS := $(patsubst examples/digits_%.py,%,$(wildcard examples/digits_*.py))
 NOX := .venvs/nox/bin/nox
+PIP_FLAGS_chainer := --build-constraint requirements/build.txt
 
 .PHONY: demo test bench clean
 
@@ -26,5 +27,6 @@ clean:
 	$(if $(filter $*,$(FRAMEWORKS)),,$(error FRAMEWORK must be one of: $(FRAMEWORKS); got $*))
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --upgrade pip
-	$(@D)/bin/pip install --quiet --no-compile -e ".[demo]" $(addprefix -r ,$(wildcard requirements/$*.txt))
+	$(@D)/bin/pip install --quiet --no-compile $(PIP_FLAGS_$*) \
+		-e ".[demo]" $(addprefix -r ,$(wildcard requirements/$*.txt))
 	touch $@

@@ -14,6 +14,9 @@ CORE_TESTS = ["tests/core", "tests/sinks", "tests/actions", "tests/progress", "t
 
 def install(session, *names):
     files = [part for name in names for part in ("-r", f"requirements/{name}.txt")]
+    if "chainer" in names:
+        session.install("pip==26.3.1")  # older ones have no --build-constraint
+        files += ["--build-constraint", "requirements/build.txt"]
     session.install("--no-compile", "-e", ".", *files)
 
 
@@ -67,6 +70,25 @@ def ascend(session):
     install(session, "ascend")
     pytest(session, *CORE_TESTS)
     pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/estimator")
+
+
+@nox.session(python="3.11")
+def mindspore(session):
+    install(session, "test", "mindspore")
+    pytest(session, "tests/frameworks/mindspore")
+
+
+@nox.session(python="3.11")
+def chainer(session):
+    install(session, "test", "chainer")
+    pytest(session, "tests/frameworks/chainer")
+
+
+@nox.session(python="3.11", default=False, tags=["bench"])
+@nox.parametrize("framework", ["mindspore", "chainer"])
+def bench_logger(session, framework):
+    install(session, framework)
+    session.run("python", f"benchmarks/{framework}_logger.py")
 
 
 @nox.session(default=False, tags=["bench"])

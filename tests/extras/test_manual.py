@@ -15,6 +15,14 @@ def test_the_examples_on_a_page_run(page, tmp_path):
     check_page(page, tmp_path)
 
 
+def test_the_example_adapter_passes_the_contract(tmp_path):
+    check_page("docs/adapters.md", tmp_path)  # which leaves the page's code in script.py
+    (tmp_path / "script.py").rename(tmp_path / "test_page.py")
+    result = run_python("import pytest; exit(pytest.main(['-q', 'test_page.py']))", tmp_path)
+    assert result.returncode == 0, result.stdout
+    assert "passed" in result.stdout
+
+
 def test_pandas_reads_a_run_file(tmp_path):
     losses = [0.5, np.nan, np.inf, -np.inf]
     with ss.Tracker([ss.JsonLines(tmp_path / "run.jsonl")]) as tracker:
@@ -27,7 +35,13 @@ def test_pandas_reads_a_run_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("adapter", "extra"),
-    [("torch", "torch"), ("tensorflow", "tensorflow"), ("ascend", "tensorflow")],
+    [
+        ("torch", "torch"),
+        ("tensorflow", "tensorflow"),
+        ("ascend", "tensorflow"),
+        ("mindspore", "mindspore"),
+        ("chainer", "chainer"),
+    ],
 )
 def test_an_adapter_without_its_framework_names_the_extra(adapter, extra, tmp_path):
     result = run_python(f"import stepsignal.adapters.{adapter}", tmp_path)

@@ -19,6 +19,8 @@ _LIBRARIES = {
     "jax": "jax",
     "jaxlib": "jax",
     "tensorflow": "tensorflow",
+    "mindspore": "mindspore",
+    "chainer": "chainer",
 }
 _BUILT_IN: dict[type, Holder] = {
     np.ndarray: numpy_arrays.hold,

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from stepsignal.arrays import numpy as numpy_arrays
+from stepsignal.arrays.in_turn import fetch_in_turn
 from stepsignal.arrays.pending import Pending, UnsupportedValueError
+
+_fetch = fetch_in_turn(lambda tensor: tensor.numpy())
 
 
 def holder_for(kind: type) -> Any:
@@ -29,8 +31,3 @@ def hold(value: Any) -> Any:
     return Pending(
         tensor, tuple(tensor.shape), tensor.shape.num_elements() * tensor.dtype.size, _fetch
     )
-
-
-def _fetch(tensors: Sequence[Any]) -> list[Any]:
-    # The newest first: once that is ready, the others are.
-    return [np.array(tensor.numpy()) for tensor in reversed(tensors)][::-1]

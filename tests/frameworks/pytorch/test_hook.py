@@ -76,6 +76,13 @@ def test_evaluation_leaves_the_loss_alone():
     assert run.losses == [1.0]
 
 
+def test_a_model_that_trains_in_eval_mode_has_a_loss():
+    run = Run()
+    with run.hook(model=nn.Identity().eval()):
+        run.step()
+    assert run.losses == [1.0]
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_an_update_that_the_scaler_skips_is_a_step(fused):
     run, scaler = Run(fused=fused), torch.amp.GradScaler("cpu")

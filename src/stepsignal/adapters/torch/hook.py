@@ -34,6 +34,7 @@ class TrackerHook:
     """Inside its ``with`` block, records a step at each update of ``optimizer``.
 
     Args:
+        model: Losses from while it is in eval mode give way to those from train mode.
         criterion: A module whose output, with gradients on, is a micro-batch's loss.
         scaler: The loop's ``GradScaler``, so that an update which it skips is still a step.
     """
@@ -58,6 +59,7 @@ class TrackerHook:
             )
         self.tracker = tracker
         self._optimizer = optimizer
+        self._model = model
         self._criterion = criterion
         self._updates = UpdateWatcher(optimizer, scaler, self._begin_step, self._record_step)
         self._undo: ExitStack | None = None
@@ -65,7 +67,8 @@ class TrackerHook:
     def __enter__(self) -> TrackerHook:
         if self._undo is not None:
             raise RuntimeError("this hook is already attached; enter it once")
-        self._criterion_losses, self._added_losses = LossMean(), LossMean()
+        self._added_losses, self._criterion_losses = LossMean(), LossMean()
+        self._eval_mode_losses = LossMean()  # they count only if the model trains in that mode
         self._values: Values = {}
         self._warned: set[str] = set()
         self._stop_seen = False
@@ -109,7 +112,9 @@ class TrackerHook:
             and not self._updates.searching
             and self.tracker.phase == "train"
         ):
-            self._criterion_losses.add(_checked_loss(output, "the criterion's output"))
+            eval_mode = self._model is not None and not self._model.training
+            losses = self._eval_mode_losses if eval_mode else self._criterion_losses
+            losses.add(_checked_loss(output, "the criterion's output"))
 
     def _begin_step(self) -> None:
         if self.tracker.phase == "train":
@@ -119,9 +124,10 @@ class TrackerHook:
         if self.tracker.phase != "train":
             return
         values, self._values = self._values, {}
-        added, seen = self._added_losses.take(), self._criterion_losses.take()
-        if added is not None or seen is not None:
-            values = {"loss": seen if added is None else added, **values}
+        sources = (self._added_losses, self._criterion_losses, self._eval_mode_losses)
+        means = [mean for mean in map(LossMean.take, sources) if mean is not None]
+        if means:
+            values = {"loss": means[0], **values}
         elif self._criterion is not None:
             self._warn_once(
                 "a step has no loss, because the criterion was not seen with gradients on; "

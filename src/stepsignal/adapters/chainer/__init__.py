@@ -1,0 +1,9 @@
+"""Chainer: an extension for ``training.Trainer``."""
+
+from stepsignal.core.extras import require
+
+require("chainer", extra="chainer")
+
+from stepsignal.adapters.chainer.extension import TrackerExtension
+
+__all__ = ["TrackerExtension"]

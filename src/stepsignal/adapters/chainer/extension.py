@@ -1,0 +1,108 @@
+"""A Chainer trainer's iterations, as the tracker's steps."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Any, Callable
+
+import chainer
+import numpy as np
+
+from stepsignal.adapters.chainer.trainer import evaluator_names, split_observation, total_steps
+from stepsignal.core.adapter import Adapter
+from stepsignal.core.failures import attempt, raise_first
+
+
+class _WatchedTrigger:
+    """Stands in for the stop trigger, which is the one thing that runs before each update."""
+
+    def __init__(self, original: Any, decide: Callable[[Any], bool]) -> None:
+        self.original = original
+        self._decide = decide
+
+    def __call__(self, trainer: Any) -> bool:
+        return self._decide(trainer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
+
+
+class TrackerExtension(Adapter, chainer.training.Extension):
+    """Records each iteration's observation. The tracker's state travels in Chainer's snapshots."""
+
+    # After evaluators and reports have had their say, and before snapshots.
+    priority = -50
+
+    @staticmethod
+    def trigger(trainer: Any) -> bool:
+        """Unlike an interval trigger, this has no state for an older snapshot to lack."""
+        return True
+
+    def initialize(self, trainer: Any) -> None:
+        self._stop_trigger = _WatchedTrigger(trainer.stop_trigger, self._before_update)
+        self._trainer, trainer.stop_trigger = trainer, self._stop_trigger
+        self._evaluators = evaluator_names(trainer)
+        self._in_epoch = False
+
+    def _before_update(self, trainer: Any) -> bool:
+        tracker, updater = self.tracker, trainer.updater
+        if not self._is_running:  # not in initialize: an autoloaded snapshot comes after that
+            position = {"step": updater.iteration, "epoch": getattr(updater, "epoch", 0)}
+            self._begin_phase("train", trainer, total_steps=total_steps(trainer), **position)
+        elif tracker.step != updater.iteration:
+            raise ValueError(
+                f"TrackerExtension missed iteration {updater.iteration}; "
+                "extend the trainer with it without a trigger"
+            )
+        if self._stop_trigger.original(trainer) or tracker.stop_requested:
+            self._end_phase()  # not in finalize, which another extension's failure would skip
+            return True
+        if not self._in_epoch:
+            self._in_epoch = True
+            tracker.begin_epoch()
+        tracker.begin_step()
+        return False
+
+    def __call__(self, trainer: Any) -> None:
+        if not self._is_running:  # call_before_training
+            return
+        self._record(trainer)
+        while self.tracker.epoch < getattr(trainer.updater, "epoch", 0):
+            if not self._in_epoch:  # a batch larger than the data
+                self.tracker.begin_epoch()
+            self._in_epoch = False
+            self.tracker.end_epoch()
+
+    def _record(self, trainer: Any) -> None:
+        values, metrics = split_observation(trainer.observation, self._evaluators)
+        self.tracker.record(self._recordable(values))
+        if metrics:
+            self._report_evaluation(metrics)
+
+    def on_error(self, trainer: Any, exc: BaseException, tb: object) -> None:
+        self._close(exc)
+
+    def finalize(self) -> None:
+        if self._trainer.stop_trigger is self._stop_trigger:
+            self._trainer.stop_trigger = self._stop_trigger.original
+        self._close(sys.exc_info()[1])  # Ctrl-C comes here alone
+
+    def _close(self, error: BaseException | None) -> None:
+        errors: list[BaseException] = []
+        if self._is_running and self._trainer.updater.iteration == self.tracker.step + 1:
+            attempt(errors, self._record, self._trainer)  # an extension before this one failed
+        attempt(errors, self._end_phases, error)
+        raise_first(errors, unless=error)
+
+    def serialize(self, serializer: Any) -> None:
+        if isinstance(serializer, chainer.serializer.Serializer):
+            text = json.dumps(self.tracker.state_dict())
+            serializer("state", np.frombuffer(text.encode(), np.uint8))
+            return
+        try:
+            saved = serializer("state", None)
+        except KeyError:  # made without this extension; the position comes from the updater
+            return
+        if saved is not None:
+            self.tracker.load_state_dict(json.loads(np.asarray(saved).tobytes()))

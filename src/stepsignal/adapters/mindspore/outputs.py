@@ -1,0 +1,36 @@
+"""Names the outputs of the networks that ``Model`` builds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mindspore as ms
+
+
+def training_values(outputs: Any) -> dict[str, Any]:
+    """The loss comes first; a loss-scale manager adds the overflow flag and the scale."""
+    parts = _parts(outputs)
+    if not (isinstance(parts[0], ms.Tensor) and parts[0].size == 1):
+        got = f"shape {parts[0].shape}" if isinstance(parts[0], ms.Tensor) else type(parts[0])
+        raise TypeError(
+            f"the network's first output is not a loss, got {got}; pick one with "
+            "TrackerCallback(tracker, values=lambda outputs: {'loss': outputs[1].mean()})"
+        )
+    values = {"loss": _scalar(parts[0])}
+    if len(parts) == 3 and getattr(parts[1], "dtype", None) == ms.bool_ and parts[1].size == 1:
+        values.update(overflow=_scalar(parts[1]), loss_scale=_scalar(parts[2]))
+    return values
+
+
+def evaluation_values(outputs: Any) -> dict[str, Any]:
+    """An evaluation network gives (loss, prediction, label), or has no loss at all."""
+    first = _parts(outputs)[0]
+    return {"loss": first} if isinstance(first, ms.Tensor) and not first.ndim else {}
+
+
+def _parts(outputs: Any) -> Any:
+    return outputs if isinstance(outputs, (tuple, list)) and outputs else (outputs,)
+
+
+def _scalar(tensor: Any) -> Any:
+    return tensor.reshape(()) if getattr(tensor, "ndim", 0) else tensor

@@ -1,0 +1,32 @@
+"""MindSpore tensors and parameters."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import mindspore as ms
+
+from stepsignal.arrays import numpy as numpy_arrays
+from stepsignal.arrays.in_turn import fetch_in_turn
+from stepsignal.arrays.pending import Pending
+
+_fetch = fetch_in_turn(lambda tensor: tensor.asnumpy())
+
+
+def holder_for(kind: type) -> Any:
+    return hold if issubclass(kind, ms.Tensor) else None
+
+
+def hold(tensor: Any) -> Any:
+    on_host = tensor.device == "CPU"
+    if on_host and not tensor.ndim and tensor.dtype != ms.string:
+        return tensor.item()
+    if tensor.dtype == ms.bfloat16:  # NumPy cannot be relied on to have it
+        tensor = tensor.astype(ms.float32)
+    if on_host:
+        return numpy_arrays.hold(tensor.asnumpy())  # which copies: asnumpy() shares its memory
+    return hold_on_device(tensor)
+
+
+def hold_on_device(tensor: Any) -> Pending:
+    return Pending(ms.Tensor.copy(tensor), tensor.shape, tensor.nbytes, _fetch)

@@ -1,0 +1,165 @@
+"""The pytest suite that every adapter passes."""
+
+from __future__ import annotations
+
+import json
+from itertools import groupby
+from pathlib import Path
+from typing import Any, ClassVar, Iterable, Mapping
+
+import pytest
+
+from stepsignal.core.callback import Callback, when
+from stepsignal.core.tracker import Tracker
+from stepsignal.core.triggers import At, Every
+from stepsignal.core.window import Window
+from stepsignal.sinks.history import History
+from stepsignal.testing.job import Job
+
+_OPTIONAL = ("evaluation batches",)
+
+
+class _Stages(Callback):
+    def __init__(self) -> None:
+        self.seen: list[tuple[str | None, str, int]] = []
+        self.error: BaseException | None = None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.seen.append((None, "exit", 0))
+        self.error = error
+
+    def on_begin(self, tracker: Tracker) -> None:
+        self._note(tracker, "begin")
+
+    def on_epoch_begin(self, tracker: Tracker) -> None:
+        self._note(tracker, "epoch_begin")
+
+    def on_step_begin(self, tracker: Tracker) -> None:
+        self._note(tracker, "step_begin")
+
+    def on_step_end(self, tracker: Tracker) -> None:
+        self._note(tracker, "step_end")
+
+    def on_window(self, tracker: Tracker, window: Window) -> None:
+        if window.phase == "report":
+            self.seen.append(("train", "report", tracker.step))
+
+    def on_epoch_end(self, tracker: Tracker) -> None:
+        self._note(tracker, "epoch_end")
+
+    def on_end(self, tracker: Tracker) -> None:
+        self._note(tracker, "end")
+
+    def _note(self, tracker: Tracker, stage: str) -> None:
+        self.seen.append((tracker.phase, stage, tracker.step))
+
+    def of(self, phase: str) -> list[tuple[str, int]]:
+        return [(stage, step) for seen_in, stage, step in self.seen if seen_in == phase]
+
+
+def _close_to(values: Iterable[float]) -> Any:
+    return pytest.approx(list(values), rel=1e-4)
+
+
+def _assert_rows(history: History, job: Job, first: int, last: int) -> None:
+    window, steps = history.window(), range(first, last + 1)
+    assert window.steps.tolist() == list(steps)
+    assert window.epochs.tolist() == [(step - 1) // len(job.batches) for step in steps]
+    assert window["loss"].tolist() == _close_to(map(job.loss_of, steps))
+
+
+class AdapterContract:
+    """Subclass this as ``Test...``, and write `train`."""
+
+    #: What the framework cannot offer, and why. The tests of it are skipped with that reason.
+    lacks: ClassVar[Mapping[str, str]] = {}
+
+    def __init_subclass__(cls) -> None:
+        unknown = sorted(set(cls.lacks) - set(_OPTIONAL))
+        if unknown:
+            raise ValueError(f"an adapter may lack only {list(_OPTIONAL)}, got {unknown}")
+
+    def train(self, tracker: Tracker, job: Job) -> None:
+        """Run the job on the real framework, with the adapter attached to ``tracker``."""
+        raise NotImplementedError("write train(self, tracker, job)")
+
+    def _needs(self, feature: str) -> None:
+        if feature in self.lacks:
+            pytest.skip(f"lacks {feature}: {self.lacks[feature]}")
+
+    @pytest.mark.parametrize("flush_every", [1, 100])
+    def test_each_step_has_its_own_loss(self, tmp_path: Path, flush_every: int) -> None:
+        history, job = History(), Job(tmp_path)
+        tracker = Tracker([history], flush_every=flush_every)
+        self.train(tracker, job)
+        _assert_rows(history, job, 1, 6)
+        assert (tracker.step, tracker.epoch, tracker.phase) == (6, 2, None)
+
+    def test_stages_come_in_order(self, tmp_path: Path) -> None:
+        stages = _Stages()
+        self.train(Tracker([stages]), Job(tmp_path, validation=(2.0,)))
+        expected = [("begin", 0)]
+        for start in (0, 3):
+            expected.append(("epoch_begin", start))
+            for step in range(start, start + 3):
+                expected += [("step_begin", step), ("step_end", step + 1)]
+            expected += [("report", start + 3), ("epoch_end", start + 3)]
+        assert stages.of("train") == [*expected, ("end", 6)]
+        assert stages.seen[-1][1] == "exit"
+
+    def test_validation_is_reported_and_moves_no_step(self, tmp_path: Path) -> None:
+        history, job = History(), Job(tmp_path, validation=(2.0, 1.0))
+        self.train(Tracker([history]), job)
+        _assert_rows(history, job, 1, 6)
+        reports = history.window("report")
+        assert (reports.steps.tolist(), reports.epochs.tolist()) == ([3, 6], [0, 1])
+        expected = (2.5 * job.weight_after(step) ** 2 for step in (3, 6))
+        assert reports["eval/loss"].tolist() == _close_to(expected)
+
+    def test_evaluation_is_a_phase_inside_its_epoch(self, tmp_path: Path) -> None:
+        self._needs("evaluation batches")
+        history, stages, job = History(), _Stages(), Job(tmp_path, 1, validation=(2.0, 1.0))
+        self.train(Tracker([history, stages]), job)
+        batch = ["step_begin", "step_end"]
+        order = ["begin", "epoch_begin", *batch, *batch, "epoch_end", "end"]
+        assert stages.of("eval") == [(stage, 3) for stage in order]
+        phases = [phase for phase, stage, _ in stages.seen if stage != "report"]
+        assert [phase for phase, _ in groupby(phases)] == ["train", "eval", "train", None]
+        expected = ((job.weight_after(3) * x) ** 2 for x in job.validation)
+        assert history.window("eval")["loss"].tolist() == _close_to(expected)
+
+    @pytest.mark.parametrize(("trigger", "steps"), [(At(4), 4), (At(3), 3), (Every(1, "epoch"), 3)])
+    def test_a_stop_is_obeyed_and_only_whole_epochs_count(
+        self, tmp_path: Path, trigger: Any, steps: int
+    ) -> None:
+        history, stages, job = History(), _Stages(), Job(tmp_path, epochs=3)
+        tracker = Tracker([history, stages, when(trigger)(Tracker.request_stop)])
+        self.train(tracker, job)
+        _assert_rows(history, job, 1, steps)
+        assert [step for stage, step in stages.of("train") if stage == "epoch_end"] == [3]
+
+    def test_an_error_reaches_the_caller_and_loses_no_row(self, tmp_path: Path) -> None:
+        history, stages, job = History(), _Stages(), Job(tmp_path, fail_at=6)
+        tracker = Tracker([history, stages], flush_every=100)
+        with pytest.raises(FloatingPointError, match="as planned"):
+            self.train(tracker, job)
+        _assert_rows(history, job, 1, 5)
+        assert isinstance(stages.error, FloatingPointError)
+        assert (stages.of("train")[-1], tracker.epoch, tracker.phase) == (("end", 5), 1, None)
+
+    def test_a_resumed_run_counts_on(self, tmp_path: Path) -> None:
+        first = Tracker([History()])
+        self.train(first, Job(tmp_path, epochs=1))
+        history, job = History(), Job(tmp_path, epochs=3, epochs_done=1)
+        tracker = Tracker([history])
+        tracker.load_state_dict(json.loads(json.dumps(first.state_dict())))
+        self.train(tracker, job)
+        _assert_rows(history, job, 4, 9)
+
+    def test_a_tracker_can_be_used_again(self, tmp_path: Path) -> None:
+        history, job = History(), Job(tmp_path, epochs=1)
+        tracker = Tracker([history, when(At(3))(Tracker.request_stop)])
+        self.train(tracker, job)
+        self.train(tracker, Job(tmp_path, epochs=2, epochs_done=1))
+        _assert_rows(history, job, 1, 6)
+        assert not tracker.stop_requested

@@ -1,0 +1,52 @@
+"""The training that the adapter contract asks of a driver, and its outcome in closed form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass
+class Job:
+    """Train one weight with plain SGD. A batch is one number ``x``, and its loss ``(w * x)**2``.
+
+    Attributes:
+        folder: For the framework's own files. A resumed job has the folder of the one before.
+        epochs: Passes over ``batches``, in order, counting those that are done.
+        epochs_done: Go on as the framework does from a checkpoint after so many epochs.
+        validation: If not empty, evaluate these after each epoch, for ``eval/loss``: their mean.
+        fail_at: The call of `before_step` that raises.
+    """
+
+    folder: Path
+    epochs: int = 2
+    epochs_done: int = 0
+    batches: tuple[float, ...] = (1.0, 0.5, 1.5)
+    validation: tuple[float, ...] = ()
+    lr: float = 0.0625
+    fail_at: int | None = None
+    steps_begun: int = 0
+
+    @property
+    def weight(self) -> float:
+        """Where the weight starts."""
+        return self.weight_after(self.epochs_done * len(self.batches))
+
+    def before_step(self) -> None:
+        """Call this before each training step, from the loop and outside the adapter."""
+        self.steps_begun += 1
+        if self.steps_begun == self.fail_at:
+            raise FloatingPointError("the job fails here, as planned")
+
+    def weight_after(self, steps: int, decay_at: int = 0, factor: float = 1.0) -> float:
+        weight = 1.0
+        for done in range(steps):
+            lr = self.lr * (factor if done >= decay_at else 1.0)
+            weight -= lr * 2 * weight * self.batch_of(done + 1) ** 2
+        return weight
+
+    def batch_of(self, step: int) -> float:
+        return self.batches[(step - 1) % len(self.batches)]
+
+    def loss_of(self, step: int, decay_at: int = 0, factor: float = 1.0) -> float:
+        return (self.weight_after(step - 1, decay_at, factor) * self.batch_of(step)) ** 2

@@ -1,0 +1,150 @@
+import chainer
+import numpy as np
+import pytest
+from chainer.training import extensions
+
+import stepsignal as ss
+from chainer_model import iterator, trainer_for
+from helpers import Stages, check_demo, check_page
+from stepsignal.adapters.chainer import TrackerExtension
+from stepsignal.testing import AdapterContract, Job
+
+
+class TestChainer(AdapterContract):
+    lacks = {"evaluation batches": "Evaluator shows only its means"}
+
+    def train(self, tracker, job):
+        trainer = trainer_for(job)
+        if job.epochs_done:
+            chainer.serializers.load_npz(str(job.folder / "updater.npz"), trainer.updater)
+            trainer.stop_trigger = chainer.training.get_trigger((job.epochs * 3, "iteration"))
+        trainer.extend(TrackerExtension(tracker))
+        trainer.run()
+        chainer.serializers.save_npz(str(job.folder / "updater.npz"), trainer.updater)
+
+
+class CountsSteps(ss.Callback):
+    count = 0
+
+    def on_step_end(self, tracker):
+        self.count += 1
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def tracked(trainer, *callbacks):
+    history = ss.History()
+    tracker = ss.Tracker([history, *callbacks], flush_every=100)
+    trainer.extend(TrackerExtension(tracker))
+    return tracker, history
+
+
+def test_it_agrees_with_log_report_and_sits_beside_the_progress_bar(tmp_path):
+    trainer = trainer_for(Job(tmp_path, validation=(2.0, 1.0)))
+    log, stop_trigger = extensions.LogReport(), trainer.stop_trigger
+    trainer.extend(log)
+    trainer.extend(extensions.observe_lr(), trigger=(1, "iteration"))
+    trainer.extend(extensions.ProgressBar(update_interval=1))
+    tracker, history = tracked(trainer)
+    trainer.run()
+    means = history.window()["loss"].reshape(2, 3).mean(axis=1)
+    assert means.tolist() == pytest.approx([entry["main/loss"] for entry in log.log])
+    reported = history.window("report")["eval/loss"].tolist()
+    assert reported == [entry["validation/main/loss"] for entry in log.log]
+    assert history.window().names == ("loss", "lr")
+    assert (tracker.native, trainer.stop_trigger) == (trainer, stop_trigger)
+
+
+@pytest.mark.parametrize(
+    ("stop", "total"),
+    [((3, "epoch"), 8), ((8, "iteration"), 8), (lambda t: t.updater.epoch == 3, None)],
+)
+def test_an_epoch_ends_on_the_batch_that_crosses_it(stop, total, tmp_path):
+    trainer = trainer_for(Job(tmp_path, batches=(1.0,) * 10), batch_size=4, stop=stop)
+    tracker, history = tracked(trainer)
+    trainer.run()
+    assert history.window().epochs.tolist() == [0, 0, 0, 1, 1, 2, 2, 2]
+    assert (tracker.epoch, tracker.total_steps) == (3, total)
+
+
+def test_a_second_evaluator_keeps_its_name_and_odd_observations_do_no_harm(tmp_path):
+    trainer = trainer_for(Job(tmp_path, epochs=1, validation=(1.0,)))
+    model = trainer.updater.get_optimizer("main").target
+    trainer.extend(extensions.Evaluator(iterator([2.0], repeat=False), model), name="test")
+    trainer.extend(lambda trainer: chainer.report({"time": 1, "odd": None}), name="odd")
+    _, history = tracked(trainer)
+    with pytest.warns(UserWarning, match="'odd'.*left out") as caught:
+        trainer.run()
+    assert len(caught) == 1
+    assert history.window().names == ("loss", "logged/time")
+    assert history.window("report").names == ("eval/loss", "eval/test/loss")
+
+
+@pytest.mark.parametrize("load", ["by hand", "autoload"])
+@pytest.mark.parametrize("made_with_extension", [True, False])
+def test_state_travels_in_chainers_snapshots(load, made_with_extension, tmp_path):
+    first = trainer_for(Job(tmp_path), stop=(4, "iteration"))
+    first.extend(extensions.snapshot(), trigger=(4, "iteration"))
+    if made_with_extension:
+        tracked(first, CountsSteps())
+    first.run()
+
+    job, counter = Job(tmp_path), CountsSteps()
+    second = trainer_for(job, stop=(6, "iteration"))
+    second.extend(extensions.snapshot(autoload=load == "autoload"), trigger=(4, "iteration"))
+    _, history = tracked(second, counter)
+    if load == "by hand":
+        chainer.serializers.load_npz(str(tmp_path / "snapshot_iter_4"), second)
+    second.run()
+    assert history.window().steps.tolist() == [5, 6]
+    assert history.window()["loss"].tolist() == pytest.approx([job.loss_of(5), job.loss_of(6)])
+    assert counter.count == (6 if made_with_extension else 2)
+
+
+@pytest.mark.parametrize("fault", ["ctrl-c", "finalize"])
+def test_other_ways_of_ending_lose_no_row(fault, tmp_path):
+    class Faulty(chainer.training.Extension):
+        def __call__(self, trainer):
+            if fault == "ctrl-c" and trainer.updater.iteration == 6:
+                raise KeyboardInterrupt
+
+        def finalize(self):
+            if fault == "finalize":
+                raise OSError
+
+    trainer, stages = trainer_for(Job(tmp_path)), Stages()
+    trainer.extend(Faulty())
+    _, history = tracked(trainer, stages)
+    with pytest.raises((KeyboardInterrupt, OSError)):
+        trainer.run()
+    assert history.window().steps.tolist() == [1, 2, 3, 4, 5, 6]
+    assert stages.seen[-1] == "exit"
+
+
+def test_a_trigger_that_would_skip_iterations_is_refused(tmp_path):
+    trainer = trainer_for(Job(tmp_path))
+    trainer.extend(TrackerExtension(ss.Tracker()), trigger=(1, "epoch"))
+    with pytest.raises(ValueError, match="missed iteration 1"):
+        trainer.run()
+
+
+def test_variables_are_values():
+    history, variable = ss.History(), chainer.Variable(np.ones(2, np.float32))
+    with ss.Tracker([history]) as tracker:
+        tracker.record(x=variable)
+        variable.array += 1
+        with pytest.raises(TypeError, match="'x'.*no array"):
+            tracker.record(x=chainer.Parameter())
+    assert history.window()["x"].tolist() == [[1, 1]]
+
+
+def test_the_demo_learns(tmp_path):
+    check_demo("chainer", tmp_path)
+
+
+def test_the_examples_in_the_manual_run(tmp_path):
+    check_page("docs/chainer.md", tmp_path)

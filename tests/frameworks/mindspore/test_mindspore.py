@@ -1,0 +1,214 @@
+import itertools
+import re
+
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import nn, ops
+from mindspore.train import model as model_module
+
+import stepsignal as ss
+from helpers import Stages, check_demo, check_page, firings, recorded
+from ms_model import BeforeStep, Scale, dataset, model_for
+from stepsignal.adapters.mindspore import TrackerCallback
+from stepsignal.arrays.mindspore import hold_on_device
+from stepsignal.testing import AdapterContract, Job
+
+
+@pytest.mark.usefixtures("mode")
+class TestMindSpore(AdapterContract):
+    def train(self, tracker, job):
+        model_for(job).fit(
+            job.epochs,
+            dataset(job.batches),
+            dataset(job.validation) if job.validation else None,
+            callbacks=[BeforeStep(job), TrackerCallback(tracker)],
+            initial_epoch=job.epochs_done,
+        )
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path)
+
+
+def tracked(*callbacks, values=None):
+    history = ss.History()
+    return TrackerCallback(ss.Tracker([history, *callbacks]), values), history
+
+
+def test_train_agrees_with_the_loss_monitor_and_eval_with_its_result(job, capsys):
+    natives = []
+    callback, history = tracked(ss.when(ss.At(1))(lambda tracker: natives.append(tracker.native)))
+    model = model_for(job)
+    for _ in range(2):
+        model.train(1, dataset(job.batches), [callback, ms.train.LossMonitor()])
+    results = model.eval(dataset([2, 1]), [callback])
+    logged = [float(text) for text in re.findall(r"loss is (\S+)", capsys.readouterr().out)]
+    assert history.window()["loss"].tolist() == pytest.approx(logged)
+    assert history.window().steps.tolist() == [1, 2, 3, 4, 5, 6]
+    assert history.window("report").rows()[0]["eval/loss"] == results["loss"]
+    assert callback.tracker.total_steps == 6
+    assert isinstance(natives[0], ms.train.RunContext)
+
+
+def test_initial_epoch_places_a_fresh_tracker(job):
+    callback, history = tracked()
+    model_for(job).train(3, dataset(job.batches), [callback], initial_epoch=2)
+    assert history.window().steps.tolist() == [7, 8, 9]
+    assert (callback.tracker.epoch, callback.tracker.total_steps) == (3, 9)
+
+
+class ScalesOnTheCpu(nn.TrainOneStepWithLossScaleCell):
+    def get_overflow_status(self, status, gradients):
+        """MindSpore's own checks have no CPU kernel."""
+        return ops.logical_not(ops.isfinite(gradients[0]).all())
+
+
+@pytest.mark.usefixtures("mode")
+def test_loss_scaling_gives_the_unscaled_loss_and_a_skip_is_a_step(job):
+    callback, history = tracked()
+    # The cell that a loss-scale manager builds; on a CPU, Model refuses the manager itself.
+    network = nn.WithLossCell(Scale(1.0), nn.MSELoss())
+    optimizer = nn.SGD(network.trainable_params(), job.lr)
+    scaling = nn.FixedLossScaleUpdateCell(1024.0)
+    ms.Model(ScalesOnTheCpu(network, optimizer, scaling)).train(
+        1, dataset([1e18, 1, 1]), [callback]
+    )
+    window = history.window()
+    assert window["overflow"].tolist() == [True, False, False]
+    assert window["loss"].tolist() == pytest.approx([1e36, 1, 0.875**2])
+    assert window["loss_scale"].tolist() == [1024] * 3
+
+
+def test_a_stop_during_validation_ends_training(job):
+    class StopInEvaluation(ss.Callback):
+        def on_step_end(self, tracker):
+            if tracker.phase == "eval":
+                tracker.request_stop("seen enough")
+
+    callback, history = tracked(StopInEvaluation())
+    model_for(job).fit(3, dataset(job.batches), dataset([1, 2]), callbacks=[callback])
+    assert (callback.tracker.step, len(history.window("eval"))) == (3, 2)
+
+
+def test_an_error_in_validation_closes_both_phases(job):
+    class Fail(ms.train.Callback):
+        def on_eval_step_end(self, run_context):
+            raise FloatingPointError
+
+    stages = Stages()
+    callback, _ = tracked(stages)
+    with pytest.raises(FloatingPointError):
+        model_for(job).fit(1, dataset(job.batches), dataset([1]), callbacks=[callback, Fail()])
+    assert stages.seen[-3:] == ["eval end 3", "train end 3", "exit"]
+
+
+def test_the_cpus_silent_fallback_from_sinking_is_counted_as_it_ran(job):
+    callback, history = tracked()
+    model_for(job).train(2, dataset(job.batches), [callback], dataset_sink_mode=True, sink_size=2)
+    assert history.window().epochs.tolist() == [0, 0, 0, 1, 1, 1]
+    assert callback.tracker.total_steps == 6
+
+
+@pytest.fixture
+def sink_on_the_cpu(monkeypatch, mode):
+    """Stand in for the device's queue alone, so that MindSpore's own sink loop runs."""
+    real = model_module.context
+
+    class Context:
+        def __getattr__(self, name):
+            return getattr(real, name)
+
+        def get_context(self, key):
+            return "Ascend" if key == "device_target" else real.get_context(key)
+
+    class Queue:
+        def __init__(self, data, sink_mode, size, epochs):
+            self.batches, self.size = (
+                itertools.cycle(list(data.create_tuple_iterator(num_epochs=1))),
+                size,
+            )
+            self.per_call = size if mode == "graph" else 1
+
+        def __iter__(self):
+            return iter([()] * (self.size // self.per_call))
+
+        def sink_size(self):
+            return self.size
+
+        def continue_send(self):
+            pass
+
+        stop_send = release = continue_send
+
+    class Sunk:
+        def __init__(self, network, queue):
+            self.network, self.queue = network, queue
+
+        def __getattr__(self, name):
+            return getattr(self.network, name)
+
+        def __call__(self):
+            return [self.network(*next(self.queue.batches)) for _ in range(self.queue.per_call)][-1]
+
+    def enable():
+        monkeypatch.setattr(model_module, "context", Context())
+        monkeypatch.setattr(model_module, "DatasetHelper", Queue)
+        monkeypatch.setattr(model_module, "connect_network_with_dataset", Sunk)
+
+    return enable
+
+
+def test_under_sinking_the_step_jumps_by_what_ran(job, mode, sink_on_the_cpu):
+    every, fired = firings(ss.Every(5))
+    callback, history = tracked(every)
+    model = model_for(job)
+    sink_on_the_cpu()
+    model.train(3, dataset(job.batches), [callback], dataset_sink_mode=True, sink_size=4)
+    steps = [4, 8, 12] if mode == "graph" else list(range(1, 13))
+    assert history.window().steps.tolist() == steps
+    assert history.window()["loss"].tolist() == pytest.approx([*map(job.loss_of, steps)], rel=1e-4)
+    assert fired == ([8, 12] if mode == "graph" else [5, 10])
+    assert (callback.tracker.epoch, callback.tracker.total_steps) == (3, 12)
+
+
+def test_outputs_with_no_loss_need_a_function(job):
+    def train(callback):
+        data = dataset([1, 2]).batch(2)
+        model_for(job, nn.MSELoss(reduction="none")).train(1, data, [callback])
+
+    with pytest.raises(TypeError, match=r"shape \(2, 1\).*values=lambda"):
+        train(tracked()[0])
+    callback, history = tracked(values=lambda outputs: {"loss": outputs.mean()})
+    train(callback)
+    assert history.window()["loss"].tolist() == [2.5]
+
+
+def test_tensors_are_values():
+    window = recorded(
+        {
+            "scalar": ms.Tensor(1.5, ms.bfloat16),
+            "array": ms.Tensor([1.5, 256], ms.bfloat16),
+            "big": ms.Tensor(2**62 + 1, ms.int64),
+            "text": ms.Tensor(np.array("a")),
+        }
+    )
+    assert [window[name][0].tolist() for name in window.names] == [1.5, [1.5, 256], 2**62 + 1, "a"]
+    assert window["array"].dtype == np.float32
+
+
+def test_a_parameter_is_recorded_as_it_was():
+    history, weight = ss.History(), ms.Parameter(ms.Tensor([1.0, 2.0]))
+    with ss.Tracker([history]) as tracker:
+        tracker.record(at_once=weight, as_on_a_device=hold_on_device(weight))
+        ops.assign(weight, weight * 2)
+    assert [history.window()[name].tolist() for name in history.window().names] == [[[1, 2]]] * 2
+
+
+def test_the_demo_learns(tmp_path):
+    check_demo("mindspore", tmp_path)
+
+
+def test_the_examples_in_the_manual_run(tmp_path):
+    check_page("docs/mindspore.md", tmp_path)
