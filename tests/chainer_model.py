@@ -27,7 +27,7 @@ def iterator(batches, size=1, **options):
 
 def trainer_for(job, batch_size=1, stop=None):
     model = Scale(job)
-    optimizer = chainer.optimizers.SGD(job.lr).setup(model)
+    optimizer = chainer.optimizers.MomentumSGD(job.lr, job.momentum).setup(model)
     updater = training.StandardUpdater(iterator(job.batches, batch_size), optimizer)
     trainer = training.Trainer(updater, stop or (job.epochs, "epoch"), str(job.folder))
     if job.validation:

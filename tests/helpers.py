@@ -1,5 +1,6 @@
 """Shared by the tests of every environment."""
 
+import json
 import os
 import subprocess
 import sys
@@ -56,6 +57,27 @@ class Stages(ss.Callback):
     @property
     def lengths(self):
         return [len(window) for window in self.windows]
+
+
+class DictControls(ss.Controls):
+    """A model and its optimizer as one dict."""
+
+    def __init__(self, **state):
+        self.state = state
+
+    def scale(self, name, factor):
+        if name not in self.state:
+            raise ValueError(f"no setting {name!r} among {list(self.state)}")
+        self.state[name] *= factor
+
+    def save(self, path):
+        Path(path).write_text(json.dumps(self.state))
+
+    def load(self, path):
+        self.state.update(json.loads(Path(path).read_text()))
+
+    def load_weights(self, path):
+        self.state["weight"] = json.loads(Path(path).read_text())["weight"]
 
 
 def firings(trigger, **options):

@@ -29,6 +29,6 @@ def dataset(batches):
 
 def model_for(job, loss_fn=None, **options):
     network = Scale(job.weight)
-    optimizer = nn.SGD(network.trainable_params(), job.lr)
+    optimizer = nn.SGD(network.trainable_params(), job.lr, job.momentum)
     options.setdefault("metrics", {"loss"})
     return ms.Model(network, loss_fn or nn.MSELoss(), optimizer, **options)

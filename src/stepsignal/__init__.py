@@ -1,9 +1,13 @@
 """Write a training callback once, run it under any framework, and see every step."""
 
-from stepsignal.actions.stop import StopOnNonFinite
+from stepsignal.actions.decay import Decay
+from stepsignal.actions.snapshots.actions import RestoreWeights, Resume, Snapshot
+from stepsignal.actions.stop import StopOnNonFinite, StopWhen
 from stepsignal.core.callback import Callback, Sink, when
+from stepsignal.core.controls import Controls
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.triggers import At, Every, Trigger
+from stepsignal.core.triggers import At, AtEnd, Every, Trigger
+from stepsignal.core.value_triggers import Above, Below, Improved, Stalled
 from stepsignal.core.window import Window
 from stepsignal.progress.ascend import AscendEnvironment
 from stepsignal.sinks.history import History
@@ -16,17 +20,28 @@ from stepsignal.sinks.runfile.reader import read_run
 __version__ = "0.1.0"
 
 __all__ = [
+    "Above",
     "AscendEnvironment",
     "At",
+    "AtEnd",
+    "Below",
     "Callback",
+    "Controls",
+    "Decay",
     "Every",
     "History",
+    "Improved",
     "JsonLines",
     "Log",
     "Output",
     "ProgressBar",
+    "RestoreWeights",
+    "Resume",
     "Sink",
+    "Snapshot",
+    "Stalled",
     "StopOnNonFinite",
+    "StopWhen",
     "Tracker",
     "Trigger",
     "Window",

@@ -2,18 +2,23 @@
 
 import pytest
 
+from helpers import DictControls
 from stepsignal.testing import AdapterContract
 
 
 class TestHandWrittenLoop(AdapterContract):
     def train(self, tracker, job):
-        state = {"weight": job.weight, "lr": job.lr}
+        controls = DictControls(weight=job.weight, lr=job.lr, velocity=0.0)
+        state = controls.state
         with tracker:
+            tracker.begin("train", controls=controls)
             for _ in tracker.epochs(job.epochs):
                 for x in tracker.steps(job.batches, skip_done=True):
                     job.before_step()
                     loss = (state["weight"] * x) ** 2
-                    state["weight"] -= state["lr"] * 2 * state["weight"] * x**2
+                    state["velocity"] *= job.momentum
+                    state["velocity"] += 2 * state["weight"] * x**2
+                    state["weight"] -= state["lr"] * state["velocity"]
                     self.record(tracker, loss)
                 if job.validation:
                     losses = [(state["weight"] * x) ** 2 for x in job.validation]
@@ -83,3 +88,11 @@ def test_an_ignored_stop_fails_the_contract(tmp_path):
 def test_only_known_features_may_be_lacking():
     with pytest.raises(ValueError, match="may lack only.*'the loss'"):
         type("TestLazy", (AdapterContract,), {"lacks": {"the loss": "too hard"}})
+
+
+def test_controls_that_forget_the_optimizer_fail_the_contract(tmp_path, monkeypatch):
+    monkeypatch.setattr(DictControls, "load", DictControls.load_weights)
+    with pytest.raises(AssertionError):
+        TestHandWrittenLoop().test_a_resumed_run_equals_an_uninterrupted_one(
+            tmp_path, (1, "epoch"), 8
+        )

@@ -10,6 +10,7 @@ import numpy as np
 from stepsignal.core.callback import Callback
 from stepsignal.core.failures import logger
 from stepsignal.core.tracker import Tracker
+from stepsignal.core.triggers import TriggerLike, as_trigger
 from stepsignal.core.watched import WatchedName
 from stepsignal.core.window import STEERING_PHASES, Window, table_of
 
@@ -29,12 +30,23 @@ class StopOnNonFinite(Callback):
             if not is_finite(value):
                 what = "not finite" if isinstance(value, np.ndarray) else value
                 tracker.request_stop(f"{name} is {what} at step {table.steps[row]}")
+                tracker._diverged = True
                 logger.warning("stopping: %s", tracker.stop_reason)
                 return
 
     def on_end(self, tracker: Tracker) -> None:
         if tracker.phase == "train":
             self._watched.warn_if_absent(tracker)
+
+
+class StopWhen(Callback):
+    """Stops training when ``trigger`` fires."""
+
+    def __init__(self, trigger: TriggerLike) -> None:
+        self.trigger = as_trigger(trigger)
+
+    def on_trigger(self, tracker: Tracker) -> None:
+        tracker.request_stop(f"{self.trigger!r} fired at step {tracker.step}")
 
 
 def is_finite(value: Any) -> bool:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Mapping, TypeVar
+from contextlib import contextmanager
+from typing import Any, Iterator, Mapping, TypeVar
 
 from stepsignal.core import checks
 from stepsignal.core.failures import attempt, raise_first
@@ -38,6 +39,19 @@ class Adapter:
         outer, self.tracker.native = self.tracker.native, native
         self.tracker.begin(phase, **position)
         self._outer_natives.append(outer)
+
+    def _begin_training(self, native: Any, **position: Any) -> bool:
+        """Return whether a callback, such as `Resume`, has moved the run to another position."""
+        self._begin_phase("train", native, **position)
+        return bool(self.tracker.step != position["step"])
+
+    @contextmanager
+    def _one_boundary(self) -> Iterator[None]:
+        """Keep snapshots and SIGTERM from coming between calls that a resume would not repeat."""
+        boundary = self.tracker._lifecycle.boundary
+        boundary.held = True
+        yield
+        boundary.reach()
 
     def _end_phase(self, error: BaseException | None = None) -> None:
         outer = self._outer_natives.pop()

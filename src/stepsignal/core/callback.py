@@ -23,6 +23,8 @@ class Callback:
     priority: float = 0
     #: Set this to have `on_trigger` called.
     trigger: TriggerLike | None = None
+    #: Whether `on_trigger` is called just once for a window in which several rows fire.
+    _once_per_window = False
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -65,6 +67,9 @@ class Callback:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
+
+    def _on_controls(self, tracker: Tracker) -> None:
+        """An adapter has brought controls to a training phase that was already open."""
 
     def _label(self) -> str:
         """Names this callback in errors and in saved state."""

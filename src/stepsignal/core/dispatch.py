@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # Each stage of a callback, and the question that triggers are asked at the same moment.
 _QUESTIONS = {
     "on_begin": "start",
+    "_on_controls": None,
     "on_epoch_begin": None,
     "on_step_begin": None,
     "on_step_end": "after_step",
@@ -100,6 +101,7 @@ class Dispatcher:
                 calls.append(_Call(callback, "on_window", (tracker, window)))
             if triggers:
                 count = sum(not triggers.isdisjoint(fired) for fired in firings)
+                count = min(count, 1) if callback._once_per_window else count
                 calls += [_Call(callback, "on_trigger", (tracker,))] * count
         self._undelivered.extend(calls)
         return errors

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from stepsignal.core.boundary import Boundary
 from stepsignal.core.delivery import Delivery
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.failures import attempt, raise_first
@@ -21,6 +22,7 @@ class Lifecycle:
         self.current: Phase | None = None
         self.training = Phase("train")  # outlives a run, because a closed tracker counts on
         self.run = OpenRun(self._close_all, handle_signals)
+        self.boundary = Boundary()
         self._stack: list[Phase] = []
         self._blocks: list[int] = []
         self._tracker = tracker
@@ -96,6 +98,8 @@ class Lifecycle:
         self._dispatcher.stage("on_epoch_begin", self._tracker)
 
     def end_epoch(self, phase: Phase) -> None:
+        if phase.trains:
+            self.boundary.reach()
         self._delivery.flush(phase)
         phase.in_epoch = False
         phase.start_pass(0)
@@ -104,7 +108,7 @@ class Lifecycle:
         self._dispatcher.stage("on_epoch_end", self._tracker, () if phase.trains else None)
 
     def _open_run(self) -> None:
-        self._tracker.stop_reason = None
+        self._tracker.stop_reason, self._tracker._diverged = None, False
         SHUTDOWN.add(self.run)
         try:
             self._dispatcher.enter()
@@ -118,6 +122,8 @@ class Lifecycle:
         """``whole`` is false when the loop did not get to finish what it was doing."""
         phase = self._stack[-1]
         errors: list[BaseException] = []
+        if phase.trains:
+            attempt(errors, self.boundary.reach if error is None else self.boundary.abandon)
         attempt(errors, self._delivery.flush, phase)
         if whole and not errors and phase.in_epoch and (phase.pass_complete or not phase.trains):
             attempt(errors, self.end_epoch, phase)
@@ -135,6 +141,9 @@ class Lifecycle:
     def _close_run(self, errors: list[BaseException], error: BaseException | None) -> None:
         attempt(errors, self._dispatcher.exit, error)
         SHUTDOWN.remove(self.run)
+
+    def die_of_sigterm(self) -> None:
+        SHUTDOWN.finish(at_boundary=self.run)
 
     def _close_all(self, error: BaseException | None) -> None:
         with self._delivery.lock:

@@ -6,6 +6,7 @@ import warnings
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, TypeVar
 
+from stepsignal.core.controls import Controls
 from stepsignal.core.phase import Phase
 
 if TYPE_CHECKING:
@@ -49,17 +50,33 @@ def steps(
     phase.pass_complete = size is not None and done >= size
     if phase.trains and _must_end(tracker):
         return
-    for number, item in enumerate(islice(iterable, done, None), done + 1):
+    controls, boundary = tracker.controls if phase.trains else None, tracker._lifecycle.boundary
+    settles_late = controls is not None and controls._settles_late
+    for number, item in enumerate(_skip(iterable, done, controls), done + 1):
         phase.pass_complete = number == size
         phase.set_batch(number - 1, holding_item=True)
         tracker.begin_step()
+        if settles_late:
+            boundary.held = True
         yield item
         phase.set_batch(number, holding_item=False)
+        if settles_late:
+            boundary.reach()
         if not phase.trains:
             phase.step_begun_at = None  # only training has micro-batches
         elif _must_end(tracker):
             return
     phase.pass_complete, phase.pass_size = True, phase.batch
+
+
+def _skip(iterable: Iterable[Item], count: int, controls: Controls | None) -> Iterator[Item]:
+    if controls is not None:
+        controls._before_pass(skipping=count > 0)
+    items = iter(iterable)
+    next(islice(items, count, count), None)
+    if controls is not None and count:
+        controls._after_skipping()
+    return items
 
 
 def _must_end(tracker: Tracker) -> bool:

@@ -21,7 +21,7 @@ _FLOAT_TAG = "__float__"
 def save(dispatcher: Dispatcher, **counters: int) -> dict[str, Any]:
     state: dict[str, Any] = {"version": VERSION, **counters}
     for group, owners in _owners(dispatcher).items():
-        state[group] = {key: _encode(owner.state_dict(), key) for key, owner in owners.items()}
+        state[group] = {key: encode(owner.state_dict(), key) for key, owner in owners.items()}
     return state
 
 
@@ -46,7 +46,7 @@ def load(dispatcher: Dispatcher, state: Mapping[str, Any]) -> None:
         unused += [key for key in saved if key not in owners]
         for key, owner in owners.items():
             if key in saved:
-                owner.load_state_dict(_decode(saved[key]))
+                owner.load_state_dict(decode(saved[key]))
             else:
                 fresh.append(key)
     if unused or fresh:
@@ -73,7 +73,7 @@ def _numbered(labelled: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return keyed
 
 
-def _encode(value: Any, owner: str) -> Any:
+def encode(value: Any, owner: str) -> Any:
     if isinstance(value, (np.generic, np.ndarray)):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
@@ -81,20 +81,20 @@ def _encode(value: Any, owner: str) -> Any:
     if value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, (list, tuple)):
-        return [_encode(item, owner) for item in value]
+        return [encode(item, owner) for item in value]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: _encode(item, owner) for key, item in value.items()}
+        return {key: encode(item, owner) for key, item in value.items()}
     raise TypeError(
         f"the state_dict of {owner} holds {value!r}; "
         "use numbers, strings, lists, and dicts with string keys"
     )
 
 
-def _decode(value: Any) -> Any:
+def decode(value: Any) -> Any:
     if isinstance(value, list):
-        return [_decode(item) for item in value]
+        return [decode(item) for item in value]
     if not isinstance(value, Mapping):
         return value
     if list(value) == [_FLOAT_TAG]:
         return float(value[_FLOAT_TAG])
-    return {key: _decode(item) for key, item in value.items()}
+    return {key: decode(item) for key, item in value.items()}

@@ -10,6 +10,7 @@ from typing import Any, Iterable, Iterator, Mapping
 from stepsignal.core import checks, loops
 from stepsignal.core import state as saved_state
 from stepsignal.core.callback import Callback, checked_callbacks
+from stepsignal.core.controls import Controls, as_controls
 from stepsignal.core.delivery import Delivery
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.failures import ErrorPolicy
@@ -30,6 +31,7 @@ class Tracker:
         target_loss: The loss that training aims for; callbacks may read it.
         start_step: Steps completed before this tracker's first.
         flush_every: Steps per window. None means 100, or about a second if that comes first.
+        controls: How actions reach the model, in place of the adapter's own.
         on_sink_error: "raise", or "warn" to log a sink's error and go on.
         handle_signals: Close the run before the process dies of a SIGTERM.
     """
@@ -42,6 +44,7 @@ class Tracker:
         target_loss: float | None = None,
         start_step: int = 0,
         flush_every: int | None = None,
+        controls: Controls | None = None,
         on_sink_error: str = "raise",
         handle_signals: bool = True,
     ) -> None:
@@ -59,6 +62,9 @@ class Tracker:
         #: The framework's own trainer, run context, session or optimizer.
         self.native: Any = None
 
+        self._own_controls = as_controls(controls)
+        self._adapter_controls: Controls | None = None
+        self._diverged = False  # whether a value that is not finite has stopped this run
         self._schedule = Schedule(flush_every)
         self._dispatcher = Dispatcher(checked_callbacks(callbacks), ErrorPolicy(on_sink_error))
         self._delivery = Delivery(self, self._dispatcher, self._schedule)
@@ -80,8 +86,13 @@ class Tracker:
     def stop_requested(self) -> bool:
         return self.stop_reason is not None
 
+    @property
+    def controls(self) -> Controls | None:
+        """Those given to the tracker, or else the adapter's."""
+        return self._adapter_controls if self._own_controls is None else self._own_controls
+
     def __enter__(self) -> Tracker:
-        self._lifecycle.enter_block("train")
+        self._enter_block("train")
         return self
 
     def __exit__(
@@ -95,13 +106,18 @@ class Tracker:
     @contextmanager
     def run(self, phase: str = "train") -> Iterator[Tracker]:
         """Begin and end a phase: "train", "eval" or "predict". Phases nest."""
-        self._lifecycle.enter_block(checks.one_of("phase", phase, PHASES))
+        self._enter_block(checks.one_of("phase", phase, PHASES))
         try:
             yield self
         except BaseException as error:
             self._lifecycle.leave_block(error)
             raise
         self._lifecycle.leave_block(None)
+
+    def _enter_block(self, phase: str) -> None:
+        if phase == "train" and self.phase is None:
+            self._adapter_controls = None  # an earlier run's; an adapter in this one brings its own
+        self._lifecycle.enter_block(phase)
 
     def epochs(self, n: int) -> Iterator[int]:
         """Yield epoch numbers until ``n`` are complete in all, or training stops."""
@@ -162,7 +178,7 @@ class Tracker:
         if self._schedule.is_due(phase.recorded, self._buffer, nbytes, now):
             self._delivery.flush(phase)
         if SHUTDOWN.requested:
-            SHUTDOWN.finish(at_boundary=self._lifecycle.run)
+            self._lifecycle.boundary.then(self._lifecycle.die_of_sigterm)
 
     def report(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
         """Deliver, at once, results that belong to the current step without being one."""
@@ -206,6 +222,7 @@ class Tracker:
         step: int | None = None,
         epoch: int | None = None,
         total_steps: int | None = None,
+        controls: Controls | None = None,
     ) -> None:
         """Begin a phase, to be ended by `end`. What is given replaces the tracker's own count."""
         checks.one_of("phase", phase, PHASES)
@@ -217,6 +234,10 @@ class Tracker:
             self._move_to(
                 self.step if step is None else step, self.epoch if epoch is None else epoch
             )
+        if controls is not None:
+            self._adapter_controls = as_controls(controls)
+            if self.phase == "train" and self._own_controls is None:
+                self._dispatcher.stage("_on_controls", self)
         self._lifecycle.begin(phase)
 
     def begin_epoch(self) -> None:

@@ -43,6 +43,9 @@ class Trigger:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
     def __or__(self, other: TriggerLike) -> Trigger:
         return Either(self, as_trigger(other))
 
@@ -66,6 +69,9 @@ class Either(Trigger):
     def __init__(self, first: Trigger, second: Trigger) -> None:
         self._all = first._parts() + second._parts()
 
+    def __repr__(self) -> str:
+        return " | ".join(map(repr, self._all))
+
     def _parts(self) -> tuple[Trigger, ...]:
         return self._all
 
@@ -82,6 +88,9 @@ class Every(Trigger):
             self.n = checks.whole_number("n", n, 1)
         self._seconds = 0.0
         self._last_look = monotonic()
+
+    def __repr__(self) -> str:
+        return f"Every({self.n}, {self.unit!r})"
 
     def start(self, tracker: Tracker) -> None:
         self._last_look = monotonic()
@@ -120,6 +129,9 @@ class At(Trigger):
         self.step = checks.optional_whole_number("step", step, 1)
         self.fraction = fraction
 
+    def __repr__(self) -> str:
+        return f"At({self.step})" if self.step else f"At(fraction={self.fraction})"
+
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:
         return previous_step < (self.step or self._step_of_fraction(tracker)) <= tracker.step
 
@@ -130,6 +142,13 @@ class At(Trigger):
             )
         # Rounded first, because 0.07 * 100 is 7.000000000000001.
         return max(1, math.ceil(round(self.fraction * tracker.total_steps, 6)))
+
+
+class AtEnd(Trigger):
+    """Fires when training finishes, stops, or gets a SIGTERM between steps; not on an error."""
+
+    def at_end(self, tracker: Tracker) -> bool:
+        return True
 
 
 def as_trigger(trigger: Any) -> Trigger:

@@ -60,6 +60,10 @@ class JsonLines(Sink):
         finally:
             self._bound_backlog()
 
+    def on_end(self, tracker: Tracker) -> None:
+        if tracker.phase == "train" and self._writer is not None:
+            self._writer.supersede_repeats()
+
     def _catch_up(self) -> None:
         while self._backlog and self._writer is not None:
             self._writer.append(*self._backlog[0])

@@ -21,7 +21,7 @@ def __getattr__(name: str) -> Any:
     require("pytest", extra="testing")
     import pytest
 
-    pytest.register_assert_rewrite("stepsignal.testing.contract")
+    pytest.register_assert_rewrite(f"{__name__}.contract", f"{__name__}.steering_contract")
     from stepsignal.testing.contract import AdapterContract
 
     globals()[name] = AdapterContract

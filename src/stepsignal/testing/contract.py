@@ -15,8 +15,9 @@ from stepsignal.core.triggers import At, Every
 from stepsignal.core.window import Window
 from stepsignal.sinks.history import History
 from stepsignal.testing.job import Job
+from stepsignal.testing.steering_contract import SteeringContract
 
-_OPTIONAL = ("evaluation batches",)
+_OPTIONAL = ("evaluation batches", "controls")
 
 
 class _Stages(Callback):
@@ -68,7 +69,7 @@ def _assert_rows(history: History, job: Job, first: int, last: int) -> None:
     assert window["loss"].tolist() == _close_to(map(job.loss_of, steps))
 
 
-class AdapterContract:
+class AdapterContract(SteeringContract):
     """Subclass this as ``Test...``, and write `train`."""
 
     #: What the framework cannot offer, and why. The tests of it are skipped with that reason.

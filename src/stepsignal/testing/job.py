@@ -8,13 +8,14 @@ from pathlib import Path
 
 @dataclass
 class Job:
-    """Train one weight with plain SGD. A batch is one number ``x``, and its loss ``(w * x)**2``.
+    """Train one weight with SGD. A batch is one number ``x``, and its loss ``(w * x)**2``.
 
     Attributes:
         folder: For the framework's own files. A resumed job has the folder of the one before.
         epochs: Passes over ``batches``, in order, counting those that are done.
         epochs_done: Go on as the framework does from a checkpoint after so many epochs.
         validation: If not empty, evaluate these after each epoch, for ``eval/loss``: their mean.
+        momentum: Of the SGD. The closed forms below hold for 0.
         fail_at: The call of `before_step` that raises.
     """
 
@@ -24,6 +25,7 @@ class Job:
     batches: tuple[float, ...] = (1.0, 0.5, 1.5)
     validation: tuple[float, ...] = ()
     lr: float = 0.0625
+    momentum: float = 0.0
     fail_at: int | None = None
     steps_begun: int = 0
 

@@ -9,7 +9,7 @@ class TestPyTorch(AdapterContract):
     def train(self, tracker, job):
         model, criterion = nn.Linear(1, 1, bias=False), nn.MSELoss()
         nn.init.constant_(model.weight, job.weight)
-        optimizer = torch.optim.SGD(model.parameters(), lr=job.lr)
+        optimizer = torch.optim.SGD(model.parameters(), lr=job.lr, momentum=job.momentum)
 
         def loss_of(x):
             return criterion(model(torch.tensor([x])), torch.zeros(1))

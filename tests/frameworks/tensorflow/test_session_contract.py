@@ -14,8 +14,10 @@ class TestSession(AdapterContract):
             lr = v1.get_variable("lr", initializer=tf.constant(job.lr, tf.float64), trainable=False)
             loss = tf.square(model.weight * x, name="loss")
             with tf.control_dependencies([loss]):
-                train_op = v1.train.GradientDescentOptimizer(lr).minimize(loss, model.step)
+                train_op = v1.train.MomentumOptimizer(lr, job.momentum).minimize(loss, model.step)
             with session(hook, checkpoint_dir=str(job.folder / "checkpoints")) as monitored:
+                if tracker.step > tracker.epoch * size and tracker.step % size == 0:
+                    self.evaluate(hook, job, monitored.run(model.weight))  # resumed before it
                 while not monitored.should_stop() and tracker.step < job.epochs * size:
                     job.before_step()
                     monitored.run(train_op, {x: job.batches[tracker.step % size]})

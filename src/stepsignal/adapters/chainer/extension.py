@@ -9,7 +9,13 @@ from typing import Any, Callable
 import chainer
 import numpy as np
 
-from stepsignal.adapters.chainer.trainer import evaluator_names, split_observation, total_steps
+from stepsignal.adapters.chainer.controls import TRACKER_KEY, ChainerControls
+from stepsignal.adapters.chainer.trainer import (
+    evaluator_names,
+    fast_forward,
+    split_observation,
+    total_steps,
+)
 from stepsignal.core.adapter import Adapter
 from stepsignal.core.failures import attempt, raise_first
 
@@ -47,15 +53,15 @@ class TrackerExtension(Adapter, chainer.training.Extension):
 
     def _before_update(self, trainer: Any) -> bool:
         tracker, updater = self.tracker, trainer.updater
+        finished = False
         if not self._is_running:  # not in initialize: an autoloaded snapshot comes after that
-            position = {"step": updater.iteration, "epoch": getattr(updater, "epoch", 0)}
-            self._begin_phase("train", trainer, total_steps=total_steps(trainer), **position)
+            finished = self._begin(trainer)
         elif tracker.step != updater.iteration:
             raise ValueError(
                 f"TrackerExtension missed iteration {updater.iteration}; "
                 "extend the trainer with it without a trigger"
             )
-        if self._stop_trigger.original(trainer) or tracker.stop_requested:
+        if self._stop_trigger.original(trainer) or tracker.stop_requested or finished:
             self._end_phase()  # not in finalize, which another extension's failure would skip
             return True
         if not self._in_epoch:
@@ -64,10 +70,28 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         tracker.begin_step()
         return False
 
+    def _begin(self, trainer: Any) -> bool:
+        """Return whether the run has resumed at its end, which its stop trigger would miss."""
+        updater, total = trainer.updater, total_steps(trainer)
+        resumed = self._begin_training(
+            trainer,
+            step=updater.iteration,
+            epoch=getattr(updater, "epoch", 0),
+            total_steps=total,
+            controls=ChainerControls(trainer),
+        )
+        if updater.iteration != self.tracker.step:
+            fast_forward(trainer, self.tracker.step)
+        self._end_epochs(trainer)
+        return resumed and total is not None and self.tracker.step >= total
+
     def __call__(self, trainer: Any) -> None:
-        if not self._is_running:  # call_before_training
-            return
-        self._record(trainer)
+        if self._is_running:  # not under call_before_training
+            with self._one_boundary():
+                self._record(trainer)
+            self._end_epochs(trainer)
+
+    def _end_epochs(self, trainer: Any) -> None:
         while self.tracker.epoch < getattr(trainer.updater, "epoch", 0):
             if not self._in_epoch:  # a batch larger than the data
                 self.tracker.begin_epoch()
@@ -98,10 +122,10 @@ class TrackerExtension(Adapter, chainer.training.Extension):
     def serialize(self, serializer: Any) -> None:
         if isinstance(serializer, chainer.serializer.Serializer):
             text = json.dumps(self.tracker.state_dict())
-            serializer("state", np.frombuffer(text.encode(), np.uint8))
+            serializer(TRACKER_KEY, np.frombuffer(text.encode(), np.uint8))
             return
         try:
-            saved = serializer("state", None)
+            saved = serializer(TRACKER_KEY, None)
         except KeyError:  # made without this extension; the position comes from the updater
             return
         if saved is not None:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+from chainer.serializers import NpzDeserializer
 from chainer.training.extensions import Evaluator
+from chainer.training.triggers import IntervalTrigger
 
 
 def total_steps(trainer: Any) -> int | None:
@@ -14,10 +17,25 @@ def total_steps(trainer: Any) -> int | None:
         if unit == "iteration":
             return math.ceil(float(period))
         iterator = trainer.updater.get_iterator("main")
-        examples = getattr(iterator, "_epoch_size", None) or len(iterator.dataset)
-        return math.ceil(float(period * examples / iterator.batch_size))
+        return math.ceil(float(period * _examples(iterator) / iterator.batch_size))
     except (AttributeError, KeyError, TypeError):  # a trigger or an iterator of the user's own
         return None
+
+
+def _examples(iterator: Any) -> int:
+    return getattr(iterator, "_epoch_size", None) or len(iterator.dataset)
+
+
+def fast_forward(trainer: Any, step: int) -> None:
+    """Move a trainer to where a resumed run is, when the controls know nothing of trainers."""
+    trainer.updater.iteration = step
+    iterator = trainer.updater.get_iterator("main")
+    epoch, position = divmod(step * iterator.batch_size, _examples(iterator))
+    saved = {"epoch": np.array(epoch), "current_position": np.array(position)}
+    NpzDeserializer(saved, strict=False).load(iterator)
+    for entry in trainer._extensions.values():
+        if isinstance(entry.trigger, IntervalTrigger):
+            entry.trigger(trainer)  # or it would take the jump for an interval
 
 
 def evaluator_names(trainer: Any) -> list[str]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Callable, Mapping
 
 from mindspore.train import Callback
 
+from stepsignal.adapters.mindspore.controls import MindSporeControls
+from stepsignal.adapters.mindspore.data import skip_batches
 from stepsignal.adapters.mindspore.outputs import evaluation_values, training_values
 from stepsignal.core import checks
 from stepsignal.core.adapter import Adapter
@@ -27,27 +30,51 @@ class TrackerCallback(Adapter, Callback):
             checks.function("values", values)
         self._training_values = values or training_values
         self._evaluation_values = values or evaluation_values
+        self._idle = False  # resumed with no epoch left; MindSpore still runs an empty one
 
     def on_train_begin(self, run_context: Any) -> None:
         params = run_context.original_args()
         # Where sinking falls back, as on a CPU, batch_num still claims to be the sink size.
         sinks = params.get("dataset_sink_mode")
         self._epoch_size = params.batch_num if sinks else params.train_dataset.get_dataset_size()
-        self._has_begun = False
+        self._has_begun = self._idle = False
 
     def on_train_epoch_begin(self, run_context: Any) -> None:
         params = run_context.original_args()
+        self._steps_seen = params.cur_step_num
         if not self._has_begun:  # not earlier, because only now is initial_epoch known
             self._has_begun = True
-            self._begin_training(run_context, params.cur_epoch_num - 1, params.epoch_num)
-        self._steps_seen = params.cur_step_num
-        self.tracker.begin_epoch()
+            self._begin(run_context, params)
+        if not self._idle:
+            self.tracker.begin_epoch()
 
-    def _begin_training(self, run_context: Any, initial_epoch: int, epochs_left: int) -> None:
-        step = initial_epoch * self._epoch_size or self.tracker.step
-        total = step + epochs_left * self._epoch_size
-        epoch = initial_epoch or None
-        self._begin_phase("train", run_context, step=step, epoch=epoch, total_steps=total)
+    def _begin(self, run_context: Any, params: Any) -> None:
+        tracker, initial_epoch = self.tracker, params.cur_epoch_num - 1
+        step = initial_epoch * self._epoch_size or tracker.step
+        epoch = initial_epoch or tracker.epoch
+        self._last_epoch = epoch + params.epoch_num
+        resumed = self._begin_training(
+            run_context,
+            step=step,
+            epoch=epoch,
+            total_steps=step + params.epoch_num * self._epoch_size,
+            controls=MindSporeControls(params.train_network),
+        )
+        if resumed:
+            self._last_epoch = initial_epoch + params.epoch_num
+            tracker.total_steps = self._last_epoch * self._epoch_size
+            self._catch_up(params)
+
+    def _catch_up(self, params: Any) -> None:
+        self._idle = self.tracker.epoch >= self._last_epoch
+        done = self._epoch_size if self._idle else self.tracker.batch
+        if done and not params.get("dataset_sink_mode"):
+            skip_batches(params.train_dataset, done)
+            params.setdefault("net_outputs", None)  # validation reads it, also after no step
+        elif self._idle:
+            raise RuntimeError(f"no epochs are left: the snapshot has all {self._last_epoch}")
+        elif done:
+            warnings.warn("a data sink cannot skip batches: this epoch starts again", stacklevel=2)
 
     def on_train_step_begin(self, run_context: Any) -> None:
         self.tracker.begin_step()
@@ -63,27 +90,33 @@ class TrackerCallback(Adapter, Callback):
         self._pass_on_stop(run_context)
 
     def on_train_epoch_end(self, run_context: Any) -> None:
-        if self.tracker.batch >= self._epoch_size or not run_context.get_stop_requested():
+        whole = self.tracker.batch >= self._epoch_size or not run_context.get_stop_requested()
+        if whole and not self._idle:
             self.tracker.end_epoch()
         self._pass_on_stop(run_context)
 
     def _pass_on_stop(self, run_context: Any) -> None:
-        if self.tracker.stop_requested:
+        if self.tracker.stop_requested or self.tracker.epoch >= self._last_epoch:
             run_context.request_stop()
 
     def on_train_end(self, run_context: Any) -> None:
+        self._idle = False
         self._end_phase()
 
     def on_eval_begin(self, run_context: Any) -> None:
-        self._begin_phase("eval", run_context)
+        if not self._idle:
+            self._begin_phase("eval", run_context)
 
     def on_eval_step_begin(self, run_context: Any) -> None:
-        self.tracker.begin_step()
+        if not self._idle:
+            self.tracker.begin_step()
 
     def on_eval_step_end(self, run_context: Any) -> None:
-        self.tracker.record(self._evaluation_values(run_context.original_args().net_outputs))
+        if not self._idle:
+            self.tracker.record(self._evaluation_values(run_context.original_args().net_outputs))
 
     def on_eval_end(self, run_context: Any) -> None:
-        # Not eval_results: its eval_loss is only the last batch's.
-        self._report_evaluation(run_context.original_args().get("metrics") or {})
-        self._end_phase()
+        if not self._idle:
+            # Not eval_results: its eval_loss is only the last batch's.
+            self._report_evaluation(run_context.original_args().get("metrics") or {})
+            self._end_phase()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stepsignal.adapters.tensorflow.controls import SessionControls
 from stepsignal.adapters.tensorflow.plan import BUFFERS, STEP, WRITTEN, Plan, Planner
 from stepsignal.core.failures import attempt, raise_first
 from stepsignal.core.tracker import Tracker
@@ -37,7 +38,9 @@ class Recorder:
         # train_and_evaluate evaluates a step before the training hook has heard of it.
         self._step_outside = tracker.step if tracker.phase and not self.training else None
         self._native_outside = tracker.native if tracker.phase else None
-        tracker.begin(self._phase, **self._position_of(session))
+        self._controls = SessionControls(session)
+        controls = self._controls if self.training else None
+        tracker.begin(self._phase, controls=controls, **self._position_of(session))
 
     def suspend(self) -> None:
         """The session is lost, and with it the run that was under way."""
@@ -47,6 +50,7 @@ class Recorder:
 
     def reopen(self, session: Any) -> None:
         """Go on in the new session of a recovery, whose step may be an earlier one."""
+        self._controls.session = session
         self._move_to(**self._position_of(session))
 
     def _position_of(self, session: Any) -> dict[str, int]:
@@ -62,7 +66,7 @@ class Recorder:
         per_epoch = self._steps_per_epoch
         return {"step": step} if per_epoch is None else {"step": step, "epoch": step // per_epoch}
 
-    def _move_to(self, **position: int) -> None:
+    def _move_to(self, **position: Any) -> None:
         self.tracker.begin(str(self.tracker.phase), **position)
         self.tracker.end()
 
@@ -189,7 +193,7 @@ class Recorder:
         if error is None and not errors:
             attempt(errors, self._finish)
         attempt(errors, self.tracker.end, error or next(iter(errors), None))
-        self.tracker.native = self._native_outside
+        self.tracker.native, self._controls.session = self._native_outside, None
         if self._step_outside is not None and self.tracker.phase is not None:
             attempt(errors, lambda: self._move_to(step=self._step_outside or 0))
         raise_first(errors, unless=error)

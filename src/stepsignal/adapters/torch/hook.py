@@ -9,6 +9,7 @@ from typing import Any, Callable, Mapping
 
 import torch
 
+from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.losses import LossMean
 from stepsignal.adapters.torch.updates import UpdateWatcher
 from stepsignal.core import checks
@@ -34,7 +35,7 @@ class TrackerHook:
     """Inside its ``with`` block, records a step at each update of ``optimizer``.
 
     Args:
-        model: Losses from while it is in eval mode give way to those from train mode.
+        model: For snapshots. Losses from its eval mode give way to those from train mode.
         criterion: A module whose output, with gradients on, is a micro-batch's loss.
         scaler: The loop's ``GradScaler``, so that an update which it skips is still a step.
     """
@@ -62,6 +63,7 @@ class TrackerHook:
         self._model = model
         self._criterion = criterion
         self._updates = UpdateWatcher(optimizer, scaler, self._begin_step, self._record_step)
+        self._controls = TorchControls(model=model, optimizer=optimizer, scaler=scaler)
         self._undo: ExitStack | None = None
 
     def __enter__(self) -> TrackerHook:
@@ -74,7 +76,8 @@ class TrackerHook:
         self._stop_seen = False
         self.tracker.native = self._optimizer
         with ExitStack() as undo:
-            undo.enter_context(self.tracker.run("train"))
+            self.tracker.begin("train", controls=self._controls)
+            undo.push(lambda kind, error, traceback: self.tracker.end(error))
             self._updates.attach(undo)
             if self._criterion is not None:
                 listener = _NotCopied(self._after_criterion)

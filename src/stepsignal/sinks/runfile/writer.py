@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import io
+import math
 import os
 import shutil
 import stat
@@ -26,6 +27,7 @@ class RunWriter:
         os.makedirs(os.path.dirname(self._path), exist_ok=True)
         self._file = lock.open_exclusively(self._path)
         self._last_step: int | None = None
+        self._has_trained = self._may_have_repeated = False
         try:
             self._size = self._file.seek(0, os.SEEK_END)
             self._check_first_line()
@@ -43,12 +45,21 @@ class RunWriter:
 
     def append(self, lines: bytes, train_steps: tuple[int, int] | None = None) -> None:
         """Write all the lines or none. ``train_steps`` are their first and last, in training."""
-        if train_steps is not None and train_steps[0] <= self._last_train_step():
+        if train_steps is None:
+            self._may_have_repeated = not self._has_trained
+        elif train_steps[0] <= self._last_train_step():
             self._supersede(train_steps[0])
+        else:
+            self.supersede_repeats()
         _append_whole(self._file, lines, self._size)
         self._size += len(lines)
         if train_steps is not None:
-            self._last_step = train_steps[1]
+            self._last_step, self._has_trained = train_steps[1], True
+
+    def supersede_repeats(self) -> None:
+        """A run that resumes at the file's last step may have validated it a second time."""
+        if self._may_have_repeated:
+            self._supersede(math.inf)
 
     def _check_first_line(self) -> None:
         with open(self._path, encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -76,9 +87,14 @@ class RunWriter:
             self._last_step = next(steps, 0)
         return self._last_step
 
-    def _supersede(self, step: int) -> None:
+    def _supersede(self, step: float) -> None:
         """Move the rows from ``step`` on to the sibling file. They are safe there first."""
-        cut, kept = self._find_cut(step)
+        cut, kept, earliest = self._find_cut(step)
+        if earliest is not None:
+            self._rewrite(cut, kept, earliest)
+        self._last_step, self._may_have_repeated = None, False
+
+    def _rewrite(self, cut: int, kept: set[int], step: int) -> None:
         stem, extension = os.path.splitext(self._path)
         sibling, temporary = f"{stem}.superseded{extension}", f"{self._path}.partial"
         try:
@@ -93,27 +109,29 @@ class RunWriter:
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(temporary)
-        self._last_step = step - 1
         logger.warning(
             "%s already had step %d: moved %d rows to %s", self._path, step, moved, sibling
         )
 
-    def _find_cut(self, step: int) -> tuple[int, set[int]]:
-        """Return where the last good step ends, and the offsets of later lines that stay."""
+    def _find_cut(self, step: float) -> tuple[int, set[int], int | None]:
+        """Return where the last good step ends, later lines that stay, and the first that goes."""
         kept: set[int] = set()
         written_again = set()
+        earliest = None
         for offset, line in self._lines_backwards():
             row = _row_or_none(line)
-            if row is None or row["step"] >= step:
+            if row is None:
                 continue
-            if row["phase"] == "train":
-                return offset + len(line), kept
+            if row["phase"] == "train" and row["step"] < step:
+                return offset + len(line), kept, earliest
             kind = (row["step"], row["phase"], frozenset(row))
+            if row["step"] >= step or (offset < self._inherited and kind in written_again):
+                earliest = row["step"]
+                continue
+            kept.add(offset)
             if offset >= self._inherited:
                 written_again.add(kind)
-            if offset >= self._inherited or kind not in written_again:
-                kept.add(offset)
-        return 0, kept
+        return 0, kept, earliest
 
     def _replace_with(self, temporary: str) -> None:
         lock.release(self._file)  # Windows cannot replace an open file

@@ -1,0 +1,1 @@
+"""Snapshots: their names, their folders, and the actions that save and load them."""

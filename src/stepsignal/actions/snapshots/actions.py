@@ -1,0 +1,114 @@
+"""The actions that save a snapshot, and load one."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+from stepsignal.actions.action import Action
+from stepsignal.actions.snapshots.store import Store
+from stepsignal.actions.stop import is_finite
+from stepsignal.core import checks, state
+from stepsignal.core.controls import Controls
+from stepsignal.core.failures import logger
+from stepsignal.core.tracker import Tracker
+from stepsignal.core.triggers import TriggerLike, as_trigger
+
+
+class Snapshot(Action):
+    """Saves model, optimizer and tracker state in the folder ``path`` when ``trigger`` fires.
+
+    ``path`` may hold ``{step}`` and ``{epoch}``. With ``keep``, only so many of the newest stay.
+    """
+
+    priority = -100
+    _operation = "save"
+    _once_per_window = True
+
+    def __init__(
+        self, path: str | os.PathLike[str], trigger: TriggerLike, keep: int | None = None
+    ) -> None:
+        self._store = Store(path)
+        self.trigger = as_trigger(trigger)
+        self.keep = checks.optional_whole_number("keep", keep, 1)
+        self._warned_of_later = False
+
+    def _prepare(self, tracker: Tracker, controls: Controls) -> None:
+        tracker.state_dict()  # fails if a callback's state cannot be saved
+        self._store.prepare_to_write()
+
+    def _act(self, tracker: Tracker, controls: Controls) -> None:
+        self._target = tracker, controls
+        tracker._lifecycle.boundary.then(self._save)
+
+    def _save(self) -> None:
+        tracker, controls = self._target
+        saved = tracker.state_dict()
+        path = self._store.template.fill(tracker.step, tracker.epoch)
+        if tracker._diverged or not is_finite(tracker.latest.get("loss")):
+            logger.warning("%s is not saved, because a value is not finite", path)
+            return
+        latest = {
+            name: state.encode(value, name)
+            for name, value in tracker.latest.items()
+            if isinstance(value, (int, float, str))
+        }
+        self._store.write(path, controls.save, controls._file_name, latest=latest, tracker=saved)
+        self._prune((tracker.step, tracker.epoch))
+
+    def _prune(self, position: tuple[int, int]) -> None:
+        if self.keep is None:
+            return
+        own = self._store.own()
+        # Later ones are an earlier run's. Counting them would remove what was just saved.
+        for folder in [one for one in own if one.position <= position][self.keep :]:
+            folder.remove()
+        if own[0].position > position and not self._warned_of_later:
+            self._warned_of_later = True
+            logger.warning("%s is ahead of this run, and Resume would prefer it", own[0].path)
+
+
+class RestoreWeights(Action):
+    """Puts back the weights of the newest snapshot at ``path``. Counters and optimizer go on."""
+
+    _operation = "load_weights"
+    _once_per_window = True
+
+    def __init__(self, path: str | os.PathLike[str], trigger: TriggerLike) -> None:
+        self._store = Store(path)
+        self.trigger = as_trigger(trigger)
+
+    def _act(self, tracker: Tracker, controls: Controls) -> None:
+        folder = self._store.newest()
+        if folder is None:
+            where = self._store.template.text
+            warnings.warn(f"there is no snapshot at {where} to restore yet", stacklevel=2)
+            return
+        controls.load_weights(folder.model_path)
+        logger.info("restored the weights of %s at step %d", folder.path, tracker.step)
+
+
+class Resume(Action):
+    """When training begins, loads everything from the newest snapshot at ``path``, if any."""
+
+    priority = 1000  # so that the others begin at the resumed position
+    _operation = "load"
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._store = Store(path)
+        self._up_to_date: Tracker | None = None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._up_to_date = None
+
+    def _prepare(self, tracker: Tracker, controls: Controls) -> None:
+        folder = self._store.newest()
+        # A tracker that trains again after a clean end goes on from where it is.
+        if folder and not (self._up_to_date is tracker and folder.position[0] <= tracker.step):
+            controls.load(folder.model_path)
+            tracker.load_state_dict(folder.manifest["tracker"])
+            tracker.latest.clear()
+            tracker.latest.update(state.decode(folder.manifest["latest"]))
+            logger.info("resumed from %s at step %d", folder.path, tracker.step)
+        self._up_to_date = tracker

@@ -1,0 +1,126 @@
+"""Saves, loads and steers PyTorch objects."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepsignal.adapters.torch.settings import has_unknown_scheduler, scale_setting
+from stepsignal.core.controls import Controls
+
+_RANDOM = "stepsignal.random"  # no keyword, so it cannot collide with an object's name
+
+
+class TorchControls(Controls):
+    """Controls over any modules, optimizers, schedulers and scalers, each under its own name."""
+
+    _file_name = "model.pt"
+
+    def __init__(self, **objects: Any) -> None:
+        self._objects = {name: _unwrap(one) for name, one in objects.items() if one is not None}
+        for name, one in self._objects.items():
+            if not (hasattr(one, "state_dict") and hasattr(one, "load_state_dict")):
+                raise TypeError(f"{name} must have state_dict and load_state_dict, got {one!r}")
+        everything = self._objects.values()
+        self._modules = [n for n, one in self._objects.items() if isinstance(one, torch.nn.Module)]
+        self._optimizers = [one for one in everything if hasattr(one, "param_groups")]
+        self._schedulers = [one for one in everything if _is_scheduler(one)]
+        # A scheduler, a scaler or an averaged model is updated after the optimizer.
+        self._settles_late = len(everything) > len(self._optimizers) + 1
+        self._random_at_pass: dict[str, Any] | None = None
+        self._loaded_random: dict[str, Any] | None = None
+        self._has_checked_loading = False
+
+    def scale(self, name: str, factor: float) -> None:
+        scale_setting(self._optimizers, self._schedulers, name, factor)
+
+    def save(self, path: str) -> None:
+        states = {name: _plain(one.state_dict()) for name, one in self._objects.items()}
+        random = {"now": _random_state(), "at_pass": self._random_at_pass}
+        torch.save({**states, _RANDOM: random}, path)
+        if not self._has_checked_loading:
+            self._read(path, [])
+            self._has_checked_loading = True
+            if has_unknown_scheduler(self._optimizers, self._schedulers):
+                message = "the optimizer's scheduler is not saved; give it to TorchControls"
+                warnings.warn(message, stacklevel=2)
+
+    def load(self, path: str) -> None:
+        saved = self._read(path, list(self._objects))
+        for name, one in self._objects.items():
+            one.load_state_dict(saved[name])
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if _RANDOM in saved and not (distributed and torch.distributed.get_rank()):
+            self._loaded_random = saved[_RANDOM]  # rank 0's: the others must not repeat its noise
+            self._random_at_pass = saved[_RANDOM]["at_pass"]
+            _set_random_state(saved[_RANDOM]["now"])
+
+    def load_weights(self, path: str) -> None:
+        saved = self._read(path, self._modules)
+        for name in self._modules:
+            self._objects[name].load_state_dict(saved[name])
+
+    def _read(self, path: str, names: list[str]) -> Any:
+        try:
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise ValueError(
+                f"{path} holds more than tensors and plain data, and loading it could run code"
+            ) from error
+        missing = [name for name in names if name not in saved]
+        if missing:
+            raise ValueError(f"{path} lacks {missing}; it has {sorted(set(saved) - {_RANDOM})}")
+        return saved
+
+    def _lack_of(self, operation: str) -> str | None:
+        if operation == "scale":
+            return None if self._optimizers else "TorchControls was given no optimizer"
+        return None if self._modules else "no model was given; pass model=..."
+
+    def _before_pass(self, skipping: bool) -> None:
+        """A shuffling loader must draw the order that it drew when the pass first began."""
+        if not skipping:
+            self._loaded_random = None
+        elif self._loaded_random and self._loaded_random["at_pass"]:
+            _set_random_state(self._loaded_random["at_pass"])
+        self._random_at_pass = _random_state()
+
+    def _after_skipping(self) -> None:
+        if self._loaded_random:
+            _set_random_state(self._loaded_random["now"])
+        self._loaded_random = None
+
+
+def _is_scheduler(one: Any) -> bool:
+    return hasattr(getattr(one, "optimizer", None), "param_groups") and hasattr(one, "step")
+
+
+def _unwrap(one: Any) -> Any:
+    """Without a wrapper's prefix on their names, the weights fit the plain model."""
+    if isinstance(one, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
+        return _unwrap(one.module)
+    return _unwrap(one._orig_mod) if hasattr(one, "_orig_mod") else one
+
+
+def _plain(state: Any) -> Any:
+    """NumPy's scalars, as a computed learning rate may be, load only by running code."""
+    if isinstance(state, np.generic):
+        return state.item()
+    if type(state) is dict:
+        return {key: _plain(value) for key, value in state.items()}
+    return type(state)(map(_plain, state)) if type(state) in (list, tuple) else state
+
+
+def _random_state() -> dict[str, Any]:
+    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return {"cpu": torch.get_rng_state(), "cuda": cuda}
+
+
+def _set_random_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["cpu"])
+    if state["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])

@@ -1,0 +1,69 @@
+"""Multiplies an optimizer's setting so that its schedulers do not undo it."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Sequence
+
+import torch
+
+from stepsignal.core.controls import unknown_setting
+
+# What PyTorch's schedulers compute the next learning rate from, besides the current one.
+_IN_GROUPS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
+_IN_SCHEDULERS = ("base_lrs", "max_lrs", "eta_min", "_last_lr")
+
+
+def scale_setting(
+    optimizers: Sequence[Any], schedulers: Sequence[Any], name: str, factor: float
+) -> None:
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    known = {key for group in groups for key, value in group.items() if _is_number(value)}
+    if name not in known:
+        raise unknown_setting(name, known.difference(_IN_GROUPS))
+    if name == "momentum" and "max_momentum" in known:
+        raise ValueError("the scheduler would overwrite 'momentum'; give it cycle_momentum=False")
+    if name == "lr":
+        _scale_schedules(optimizers, list(_with_inner(schedulers)), factor)
+    for group in groups:
+        if isinstance(group.get(name), (int, float)):
+            group[name] *= factor
+    # In place, for captured graphs; and once, since groups may share one tensor.
+    for tensor in {group[name] for group in groups if torch.is_tensor(group.get(name))}:
+        tensor.mul_(factor)
+
+
+def _scale_schedules(optimizers: Sequence[Any], schedulers: Sequence[Any], factor: float) -> None:
+    if has_unknown_scheduler(optimizers, schedulers):
+        raise ValueError(
+            "a scheduler may overwrite 'lr'; let it decay too, with "
+            "Tracker(controls=TorchControls(model=..., optimizer=..., scheduler=...))"
+        )
+    for scheduler in schedulers:
+        rule = getattr(scheduler, "get_lr", scheduler.step)
+        if not rule.__module__.startswith("torch.optim"):
+            raise ValueError(
+                f"{type(scheduler).__name__} sets 'lr' by a rule of its own, and may undo a "
+                "decay; write it as a LambdaLR"
+            )
+    holders = [(vars(scheduler), _IN_SCHEDULERS) for scheduler in schedulers]
+    holders += [(group, _IN_GROUPS) for one in optimizers for group in one.param_groups]
+    for holder, keys in holders:
+        for key in filter(holder.__contains__, keys):
+            old = holder[key]
+            holder[key] = [one * factor for one in old] if isinstance(old, list) else old * factor
+
+
+def has_unknown_scheduler(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> bool:
+    scheduled = [scheduler.optimizer for scheduler in schedulers]
+    return any("initial_lr" in one.param_groups[0] and one not in scheduled for one in optimizers)
+
+
+def _with_inner(schedulers: Sequence[Any]) -> Iterator[Any]:
+    for scheduler in schedulers:
+        yield scheduler
+        yield from _with_inner(getattr(scheduler, "_schedulers", ()))
+
+
+def _is_number(value: Any) -> bool:
+    is_real = isinstance(value, (int, float)) and not isinstance(value, bool)
+    return is_real or (torch.is_tensor(value) and value.numel() == 1)

@@ -1,0 +1,121 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler as schedulers
+from torch.utils.data import DataLoader
+
+import stepsignal as ss
+from helpers import ROOT, check_page, run_script
+from stepsignal.adapters.torch import TorchControls, TrackerHook
+
+
+def train(folder, trigger, fail_at=None):
+    """With a shuffling loader, dropout, accumulation, Adam and a scheduler."""
+    torch.manual_seed(0)
+    loader = DataLoader(torch.randn(24, 4), 2, shuffle=True)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4))
+    optimizer, criterion = torch.optim.Adam(model.parameters(), 0.1), nn.MSELoss()
+    scheduler = schedulers.LambdaLR(optimizer, lambda step: np.float64(0.9) ** step)
+    path = folder / "step-{step}"
+    callbacks = [ss.JsonLines(folder / "run.jsonl"), ss.Snapshot(path, trigger), ss.Resume(path)]
+    controls = TorchControls(model=model, optimizer=optimizer, scheduler=scheduler)
+    tracker = ss.Tracker([*callbacks, ss.Decay("lr", 0.5, ss.At(3))], controls=controls)
+    with TrackerHook(tracker, optimizer, criterion=criterion):
+        for _ in tracker.epochs(3):
+            for x in tracker.steps(loader, skip_done=True):
+                assert tracker.step != fail_at
+                criterion(model(x), x).backward()
+                if tracker.batch % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    scheduler.step()
+    return ss.read_run(folder / "run.jsonl")["loss"].tolist()
+
+
+@pytest.mark.parametrize("trigger", [(1, "epoch"), ss.At(6), ss.Every(4)])
+def test_a_resumed_run_has_the_very_same_losses(trigger, tmp_path):
+    for fail_at in (9, 14):
+        with pytest.raises(AssertionError):
+            train(tmp_path / "cut", trigger, fail_at)
+    assert train(tmp_path / "cut", trigger) == train(tmp_path / "whole", trigger)
+
+
+SCHEDULERS = [
+    lambda optimizer: schedulers.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+    lambda optimizer: schedulers.StepLR(optimizer, 2),
+    lambda optimizer: schedulers.OneCycleLR(optimizer, 0.5, total_steps=9),
+    lambda optimizer: schedulers.CyclicLR(optimizer, 0.1, 0.5, 2),
+    lambda optimizer: schedulers.CosineAnnealingWarmRestarts(optimizer, 3, eta_min=0.01),
+    lambda optimizer: schedulers.SequentialLR(
+        optimizer, [schedulers.LinearLR(optimizer), schedulers.ExponentialLR(optimizer, 0.5)], [4]
+    ),
+]
+
+
+@pytest.mark.parametrize("make", SCHEDULERS)
+def test_a_decay_outlasts_the_scheduler_in_every_group(make):
+    def rates(factor):
+        groups = [{"params": nn.Linear(1, 1).parameters(), "lr": lr} for lr in (0.1, 0.2)]
+        optimizer = torch.optim.SGD(groups, momentum=0.9)
+        scheduler = make(optimizer)
+        TorchControls(optimizer=optimizer, scheduler=scheduler).scale("lr", factor)
+        for _ in range(8):
+            yield [group["lr"] for group in optimizer.param_groups]
+            optimizer.step()
+            scheduler.step()
+
+    np.testing.assert_allclose(list(rates(0.25)), np.array(list(rates(1))) / 4)
+
+
+@pytest.fixture
+def parts():
+    model = nn.Linear(1, 1)
+    return model, torch.optim.SGD(model.parameters(), 0.1)
+
+
+def test_a_scheduler_that_the_controls_lack_is_refused_at_the_start(parts):
+    schedulers.LambdaLR(parts[1], lambda step: 1)
+    hook = TrackerHook(ss.Tracker([ss.Decay("lr", 0.5, ss.At(9))]), parts[1])
+    with pytest.raises(ValueError, match="scheduler may overwrite"), hook:
+        pass
+
+
+def test_a_snapshot_needs_the_model(parts, tmp_path):
+    hook = TrackerHook(ss.Tracker([ss.Snapshot(tmp_path / "s", ss.At(9))]), parts[1])
+    with pytest.raises(ValueError, match="pass model="), hook:
+        pass
+
+
+def test_a_hook_inside_an_open_run_resumes_and_the_weights_open_alone(parts, tmp_path):
+    model, optimizer = parts
+    for expected in (1, 2):
+        tracker = ss.Tracker([ss.Snapshot(tmp_path / "s", ss.Every(1)), ss.Resume(tmp_path / "s")])
+        with tracker, TrackerHook(tracker, optimizer, model=torch.compile(model)):
+            optimizer.step()
+        assert tracker.step == expected
+    assert torch.load(tmp_path / "s" / "model.pt")["model"]["weight"] == model.weight
+
+
+def test_loading_runs_no_code(parts, tmp_path):
+    class Touches:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    torch.save({"model": Touches()}, tmp_path / "model.pt", pickle_module=pickle)
+    with pytest.raises(ValueError, match="could run code"):
+        TorchControls(model=parts[0]).load(tmp_path / "model.pt")
+    assert not (tmp_path / "touched").exists()
+
+
+def test_the_steering_example_stops_early_with_a_good_model(tmp_path):
+    result = run_script(ROOT / "examples" / "steering.py", tmp_path)
+    assert "Stalled('eval/accuracy', 3, mode='max') fired" in result.stdout, result.stderr
+    assert ss.read_run(tmp_path / "runs/steering/run.jsonl", "report")["eval/accuracy"].max() > 0.9
+    assert len(list(tmp_path.glob("runs/steering/snapshot.ep.*"))) == 3
+
+
+def test_the_examples_in_the_manual_run(tmp_path):
+    check_page("docs/steering.md", tmp_path)

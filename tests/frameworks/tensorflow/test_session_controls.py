@@ -1,0 +1,50 @@
+import pytest
+import tensorflow as tf
+
+import stepsignal as ss
+from stepsignal.adapters.tensorflow import TrackerHook
+from tf_model import Model, run, v1
+
+
+def adadelta_losses(epsilon, *callbacks):
+    with tf.Graph().as_default():
+        model, history = Model(), ss.History()
+        loss = tf.square(model.weight, name="loss")
+        with tf.control_dependencies([loss]):
+            train_op = v1.train.AdadeltaOptimizer(1.0, epsilon=epsilon()).minimize(loss, model.step)
+        run(train_op, 3, TrackerHook(ss.Tracker([history, *callbacks])))
+    return history.window()["loss"].tolist()
+
+
+def test_eps_decays_when_it_is_a_variable_of_any_name():
+    class AtOnce(ss.Callback):
+        def on_begin(self, tracker):
+            tracker.controls.scale("eps", 0.25)
+
+    decayed = adadelta_losses(lambda: v1.Variable(0.25, trainable=False), AtOnce())
+    assert decayed == adadelta_losses(lambda: 0.0625) != adadelta_losses(lambda: 0.25)
+
+
+def test_a_constant_is_refused_at_the_start():
+    with pytest.raises(ValueError, match="'eps' is compiled into a constant.*tf.Variable"):
+        adadelta_losses(lambda: 0.25, ss.Decay("eps", 0.5, ss.At(100)))
+
+
+def test_a_snapshot_is_a_plain_checkpoint(tmp_path):
+    tracker = ss.Tracker([ss.Snapshot(tmp_path / "s", ss.At(2))])
+    run(Model().build().train_op, 3, TrackerHook(tracker))
+    assert tf.train.load_variable(str(tmp_path / "s" / "model.ckpt"), "weight") == 0.25
+
+
+def test_an_action_between_two_sessions_waits_for_the_second(tmp_path):
+    history, model = ss.History(), Model().build()
+    restore = ss.RestoreWeights(tmp_path / "s", ss.Above("error", 1))
+    tracker = ss.Tracker([history, ss.Snapshot(tmp_path / "s", ss.At(1)), restore])
+    with tracker:
+        run(model.train_op, 3, TrackerHook(tracker), checkpoint_dir=str(tmp_path / "own"))
+        with pytest.warns(UserWarning, match="when training next begins"):
+            tracker.report(error=2)
+        with tf.Graph().as_default():
+            train_op = Model().build().train_op
+            run(train_op, 1, TrackerHook(tracker), checkpoint_dir=str(tmp_path / "own"))
+    assert history.window()["loss"].tolist() == [1, 1 / 4, 1 / 16, 1 / 4]
