@@ -89,12 +89,14 @@ def chainer(session):
 def bench_logger(session, framework):
     install(session, framework)
     session.run("python", f"benchmarks/{framework}_logger.py")
+    session.run("python", "benchmarks/lag.py", framework)
 
 
 @nox.session(default=False, tags=["bench"])
 def bench_tensorflow(session):
     install(session, "tensorflow")
     session.run("python", "benchmarks/session_hook.py")
+    session.run("python", "benchmarks/lag.py", "tensorflow")
 
 
 @nox.session(default=False, tags=["bench"])
@@ -102,3 +104,5 @@ def bench_torch(session):
     install(session, "torch", "peers")
     session.run("python", "benchmarks/per_step.py")
     session.run("python", "benchmarks/memory.py")
+    session.run("python", "benchmarks/live_progress.py")
+    session.run("python", "benchmarks/lag.py", "torch")

@@ -129,3 +129,10 @@ def check_page(name, folder):
     assert blocks, f"{name} has no example"
     result = run_python("\n".join(block.split("```")[0] for block in blocks), folder)
     assert result.returncode == 0, result.stderr
+
+
+def check_length_limit(path, exact=True):
+    """The curriculum examples admit a length of 2 + step // 10."""
+    longest = ss.read_run(path)["longest"].reshape(10, 10).max(axis=1).tolist()
+    assert all(length <= limit for length, limit in zip(longest, range(2, 12)))
+    assert longest == list(range(2, 12)) if exact else min(longest[5:]) >= 7 < longest[-1]

@@ -10,6 +10,8 @@ from stepsignal.core.triggers import At, AtEnd, Every, Trigger
 from stepsignal.core.value_triggers import Above, Below, Improved, Stalled
 from stepsignal.core.window import Window
 from stepsignal.progress.ascend import AscendEnvironment
+from stepsignal.progress.curriculum import Curriculum
+from stepsignal.progress.live import LiveProgress
 from stepsignal.sinks.history import History
 from stepsignal.sinks.jsonlines import JsonLines
 from stepsignal.sinks.log import Log
@@ -27,11 +29,13 @@ __all__ = [
     "Below",
     "Callback",
     "Controls",
+    "Curriculum",
     "Decay",
     "Every",
     "History",
     "Improved",
     "JsonLines",
+    "LiveProgress",
     "Log",
     "Output",
     "ProgressBar",

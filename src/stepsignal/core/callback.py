@@ -68,6 +68,13 @@ class Callback:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
 
+    def _step_cell(self) -> memoryview | None:
+        """Where `record` stores the step, at index 0. A stage would double its cost."""
+        return None
+
+    def _on_position(self, tracker: Tracker) -> None:
+        """A tracker is made or moved, perhaps outside a run."""
+
     def _on_controls(self, tracker: Tracker) -> None:
         """An adapter has brought controls to a training phase that was already open."""
 

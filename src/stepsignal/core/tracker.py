@@ -70,6 +70,9 @@ class Tracker:
         self._delivery = Delivery(self, self._dispatcher, self._schedule)
         self._buffer = self._delivery.buffer
         self._lifecycle = Lifecycle(self, self._dispatcher, self._delivery, handle_signals)
+        cells = (callback._step_cell() for callback in self._dispatcher.callbacks)
+        self._step_cells = [cell for cell in cells if cell is not None]
+        self._announce_position()
 
     @property
     def phase(self) -> str | None:
@@ -142,6 +145,9 @@ class Tracker:
         self.step += phase.trains
         phase.recorded += 1
         self._buffer.rows.append((self.step, now, values))
+        if self._step_cells:
+            for cell in self._step_cells:
+                cell[0] = self.step
         if (
             nbytes
             or phase.recorded >= self._schedule.next_look
@@ -170,6 +176,8 @@ class Tracker:
         self.step = final
         phase.recorded += n
         self._buffer.rows.extend(numbered)
+        for cell in self._step_cells:
+            cell[0] = final
         self._after_steps(phase, n, nbytes, now)
 
     def _after_steps(self, phase: Phase, n: int, nbytes: int, now: float) -> None:
@@ -210,6 +218,7 @@ class Tracker:
         """Go on from a `state_dict`. If the callbacks have changed, load those that match."""
         step, epoch, batch = saved_state.read_counters(state)
         self._move_to(step, epoch)
+        self._announce_position()
         self._lifecycle.training.start_pass(batch)
         saved_state.load(self._dispatcher, state)
 
@@ -234,6 +243,7 @@ class Tracker:
             self._move_to(
                 self.step if step is None else step, self.epoch if epoch is None else epoch
             )
+        self._announce_position()
         if controls is not None:
             self._adapter_controls = as_controls(controls)
             if self.phase == "train" and self._own_controls is None:
@@ -268,6 +278,10 @@ class Tracker:
         self.step, self.epoch = step, epoch
         if self._lifecycle.current is not None:
             self._delivery.reschedule(self._lifecycle.current)
+
+    def _announce_position(self) -> None:
+        for callback in self._dispatcher.callbacks:
+            callback._on_position(self)
 
     def _expected_steps(self) -> int | None:
         """The total, or else an estimate from ``epochs(n)`` and the length of the data."""

@@ -148,3 +148,13 @@ def test_the_demo_learns(tmp_path):
 
 def test_the_examples_in_the_manual_run(tmp_path):
     check_page("docs/chainer.md", tmp_path)
+
+
+def test_a_curriculum_feeds_each_step_its_own_batch(tmp_path):
+    batches = ss.Curriculum(range(9), lambda x, step: x == step, batch_size=2, steps=range(9))
+    trainer = trainer_for(Job(tmp_path, epochs=1, lr=0.0))
+    trainer.updater._iterators["main"] = chainer.iterators.SerialIterator(batches, 1, shuffle=False)
+    trainer.updater.converter = lambda batch, device: np.array(batch[0], np.float32)
+    _, history = tracked(trainer)
+    trainer.run()
+    assert history.window()["loss"].tolist() == [step**2 for step in range(9)]

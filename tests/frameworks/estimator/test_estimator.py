@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 import stepsignal as ss
-from helpers import Stages, check_demo
+from helpers import ROOT, Stages, check_demo, check_length_limit, run_script
 from stepsignal.adapters.ascend import NPUOutputTensorHook
 from stepsignal.adapters.tensorflow import TrackerHook
 from tf_model import ones, quartering, v1
@@ -103,3 +103,10 @@ def test_the_ascend_hook_keeps_training_and_evaluation_apart(tmp_path):
 
 def test_the_example_learns(tmp_path):
     check_demo("estimator", tmp_path)
+
+
+def test_the_length_limit_grows_across_a_restart(tmp_path):
+    result = run_script(ROOT / "examples" / "curriculum_estimator.py", tmp_path)
+    assert result.returncode == 0, result.stderr
+    check_length_limit(tmp_path / "runs" / "curriculum-exact.jsonl")
+    check_length_limit(tmp_path / "runs" / "curriculum-live.jsonl", exact=False)

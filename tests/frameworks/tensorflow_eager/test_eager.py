@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import stepsignal as ss
 from helpers import recorded, run_python
-from stepsignal.adapters.tensorflow import Outfeed
+from stepsignal.adapters.tensorflow import Outfeed, curriculum, step_tensor
 from tf_model import ones, quartering
 
 
@@ -92,3 +92,14 @@ def test_a_loop_that_the_input_cuts_short_keeps_its_steps():
             finally:
                 trainer.outfeed.record(tracker)
     assert history.window()["loss"].tolist() == quartering(1, 6)
+
+
+def test_the_step_is_live_and_the_curriculum_exact_in_an_eager_pipeline():
+    progress = ss.LiveProgress()
+    kept = curriculum(tf.data.Dataset.range(99), tf.equal, batch_size=1, start_step=tf.constant(2))
+    dataset = kept.map(lambda x: (x, step_tensor(progress))).take(60)
+    with ss.Tracker([progress], start_step=2) as tracker:
+        for x, seen in dataset:
+            assert int(seen) <= int(x) == tracker.step == int(step_tensor(progress))
+            tracker.record()
+    assert int(seen) > 2

@@ -4,7 +4,8 @@ from stepsignal.core.extras import require
 
 require("tensorflow", extra="tensorflow")
 
+from stepsignal.adapters.tensorflow.data import curriculum, step_tensor
 from stepsignal.adapters.tensorflow.hook import TrackerHook
 from stepsignal.adapters.tensorflow.outfeed import Outfeed
 
-__all__ = ["Outfeed", "TrackerHook"]
+__all__ = ["Outfeed", "TrackerHook", "curriculum", "step_tensor"]

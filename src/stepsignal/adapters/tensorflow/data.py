@@ -1,0 +1,72 @@
+"""The training step inside ``tf.data``: live, or exact."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import numpy as np
+import tensorflow as tf
+
+from stepsignal.core import checks
+from stepsignal.progress.live import LiveProgress
+
+
+def step_tensor(progress: LiveProgress) -> Any:
+    """The step as an int64 scalar. Call this inside the function given to ``filter`` or ``map``."""
+    checks.instance("progress", progress, LiveProgress)
+    step = tf.numpy_function(lambda: np.int64(progress.step), [], tf.int64)
+    return tf.reshape(step, [])
+
+
+def curriculum(
+    dataset: Any,
+    keep: Callable[[Any, Any], Any],
+    *,
+    batch_size: int,
+    start_step: Any = 0,
+    max_rejections: int = 100_000,
+) -> Any:
+    """Cycle through ``dataset``, and yield the examples for which ``keep(example, step)`` holds.
+
+    Batch the result by ``batch_size``: ``step`` is then the number of steps completed when that
+    batch is trained on. ``max_rejections`` in a row are an error.
+    """
+    checks.instance("dataset", dataset, tf.compat.v2.data.Dataset)
+    checks.function("keep", keep)
+    checks.whole_number("batch_size", batch_size, 1)
+    checks.whole_number("max_rejections", max_rejections, 1)
+    if not tf.is_tensor(start_step):
+        checks.whole_number("start_step", start_step, 0)
+
+    def judge(state: Any, example: Any) -> Any:
+        position, rejections = state
+        step = position // batch_size
+        kept = tf.reshape(tf.cast(keep(example, step), tf.bool), [])
+        rejections = tf.where(kept, tf.zeros_like(rejections), rejections + 1)
+        message = f"keep rejected {max_rejections} examples in a row at step"
+        with _unless(rejections >= max_rejections, message, step):
+            return (position + tf.cast(kept, tf.int64), rejections), (tf.identity(kept), example)
+
+    start = tf.cast(tf.convert_to_tensor(start_step), tf.int64) * batch_size
+    state, examples = (start, tf.constant(0, tf.int64)), _cycle(dataset)
+    if hasattr(examples, "scan"):
+        judged = examples.scan(state, judge)
+    else:
+        judged = examples.apply(tf.data.experimental.scan(state, judge))
+    return judged.filter(lambda kept, example: kept).map(lambda kept, example: example)
+
+
+def _cycle(dataset: Any) -> Any:
+    """``repeat`` ends silently when a pass is empty."""
+
+    def fail(index: Any) -> Any:
+        with _unless(index >= 0, "the curriculum's dataset is empty, or cannot start again"):
+            return tf.identity(index)
+
+    failing = tf.data.Dataset.zip((tf.data.Dataset.range(1).map(fail), dataset))
+    return dataset.repeat().concatenate(failing.map(lambda index, example: example))
+
+
+def _unless(failed: Any, *message: Any) -> Any:
+    check = tf.raw_ops.Assert(condition=tf.logical_not(failed), data=list(message))
+    return tf.control_dependencies([check])

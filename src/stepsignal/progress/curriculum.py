@@ -1,0 +1,106 @@
+"""Batches chosen for the step that will train on them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sized
+from itertools import count, islice
+from typing import Any, Callable, Iterable, Iterator
+
+from stepsignal.core import checks
+
+#: For examples that have no length, and so perhaps no end.
+MOST_REJECTIONS = 1_000_000
+
+
+class Curriculum:
+    """For each ``s`` in ``steps``, a list of ``batch_size`` examples with ``keep(example, s)``.
+
+    ``s`` is the number of steps completed when that batch is trained on. A range that starts
+    later gives the same batches, by calling ``keep`` for the steps before it too.
+
+    Args:
+        examples: Cycled through, in order.
+        collate: Turns each list into what is yielded, such as a tuple of columns.
+    """
+
+    def __init__(
+        self,
+        examples: Iterable[Any],
+        keep: Callable[[Any, int], object],
+        *,
+        batch_size: int,
+        steps: range,
+        collate: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        checks.function("keep", keep)
+        if collate is not None:
+            checks.function("collate", collate)
+        checks.instance("steps", steps, range)
+        if steps.start < 0 or steps.step < 0:
+            raise ValueError(f"steps must rise from 0 or later, got {steps!r}")
+        if not (hasattr(examples, "__iter__") or hasattr(examples, "__getitem__")):
+            raise TypeError(f"examples must be iterable, got {examples!r}")
+        if isinstance(examples, Sized) and not len(examples):
+            raise ValueError("examples is empty")
+        self.batch_size = checks.whole_number("batch_size", batch_size, 1)
+        self.steps = steps
+        self._examples, self._keep, self._collate = examples, keep, collate
+        self._reader: tuple[int, Iterator[Any]] | None = None  # the next index, and its batches
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[Any]:
+        steps = self.steps
+        wanted = islice(self._batches(), steps.start, steps[-1] + 1, steps.step) if steps else ()
+        return iter(wanted) if self._collate is None else map(self._collate, wanted)
+
+    def __getitem__(self, index: int) -> Any:
+        """For Chainer's iterators. Cheap only in rising order."""
+        index = range(len(self))[index]
+        (position, batches), self._reader = self._reader or (0, iter(self)), None
+        if index < position:
+            if index:
+                warnings.warn("a Curriculum is read out of order; pass shuffle=False", stacklevel=2)
+            position, batches = 0, iter(self)
+        batch = next(islice(batches, index - position, None))
+        self._reader = index + 1, batches
+        return batch
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__getitem__":  # MindSpore shuffles any source that admits to having it
+            raise AttributeError(name)
+        return object.__getattribute__(self, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_reader": None}
+
+    def _batches(self) -> Iterator[list[Any]]:
+        cursor = iter(self._examples)
+        for step in count():
+            batch: list[Any] = []
+            while len(batch) < self.batch_size:
+                if not self._take_one(cursor, step, batch):
+                    cursor = self._start_again(cursor, step, batch)
+            yield batch
+
+    def _take_one(self, cursor: Iterator[Any], step: int, batch: list[Any]) -> bool:
+        keep = self._keep
+        for rejections, example in enumerate(cursor, 1):
+            if keep(example, step):
+                batch.append(example)
+                return True
+            if rejections == MOST_REJECTIONS and not isinstance(self._examples, Sized):
+                raise ValueError(f"at step {step}, keep rejected {rejections} examples in a row")
+        return False
+
+    def _start_again(self, used_up: Iterator[Any], step: int, batch: list[Any]) -> Iterator[Any]:
+        cursor = iter(self._examples)
+        if cursor is used_up:
+            raise ValueError(
+                f"at step {step}, the examples ran out: an iterator cannot start again; pass a list"
+            )
+        if not self._take_one(cursor, step, batch):
+            raise ValueError(f"at step {step}, keep rejected every example, or there are none")
+        return cursor

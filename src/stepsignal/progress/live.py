@@ -1,0 +1,70 @@
+"""Training's position, readable from any thread or process."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+
+from stepsignal.core.callback import Callback
+from stepsignal.core.tracker import Tracker
+from stepsignal.core.window import Window, table_of
+from stepsignal.progress.shared_page import SharedPage
+
+_STEP, _EPOCH, _TOTAL_PLUS_ONE, _HAS_LOSS, _LOSS = range(5)
+
+
+class LiveProgress(Callback):
+    """Pickle it into a thread or a process, and its attributes stay current there."""
+
+    priority = 500  # after Resume, and before callbacks that read it
+
+    def __init__(self) -> None:
+        self._page = SharedPage()
+
+    @property
+    def step(self) -> int:
+        tensorflow = sys.modules.get("tensorflow.python.framework.ops")
+        if tensorflow is not None and tensorflow.inside_function():
+            warnings.warn(
+                "progress.step is read while TensorFlow traces a function, which freezes it; "
+                "call stepsignal.adapters.tensorflow.step_tensor(progress) there instead",
+                stacklevel=2,
+            )
+        return self._page.integers[_STEP]
+
+    @property
+    def epoch(self) -> int:
+        return self._page.integers[_EPOCH]
+
+    @property
+    def total_steps(self) -> int | None:
+        stored = self._page.integers[_TOTAL_PLUS_ONE]
+        return stored - 1 if stored else None
+
+    @property
+    def loss(self) -> float | None:
+        """The last one delivered."""
+        return self._page.floats[_LOSS] if self._page.integers[_HAS_LOSS] else None
+
+    def _step_cell(self) -> memoryview:
+        return self._page.integers
+
+    def _on_position(self, tracker: Tracker) -> None:
+        integers, total = self._page.integers, tracker.total_steps
+        integers[_STEP], integers[_EPOCH] = tracker.step, tracker.epoch
+        integers[_TOTAL_PLUS_ONE] = 0 if total is None else total + 1
+
+    on_epoch_begin = on_epoch_end = _on_position
+
+    def on_begin(self, tracker: Tracker) -> None:
+        self._on_position(tracker)
+        self._publish_loss(tracker.latest.get("loss"))
+
+    def on_window(self, tracker: Tracker, window: Window) -> None:
+        if window.phase == "train" and "loss" in window:
+            self._publish_loss(table_of(window).columns["loss"].values[-1])
+
+    def _publish_loss(self, loss: object) -> None:
+        if isinstance(loss, (int, float)):
+            self._page.floats[_LOSS] = float(loss)
+            self._page.integers[_HAS_LOSS] = 1
