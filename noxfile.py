@@ -35,7 +35,7 @@ def lint(session):
 
 @nox.session
 def core(session):
-    install(session, "test", "extras")
+    install(session, "test", "extras", "cli", "dashboards")
     pytest(session, *CORE_TESTS, "tests/extras")
 
 
@@ -106,3 +106,10 @@ def bench_torch(session):
     session.run("python", "benchmarks/memory.py")
     session.run("python", "benchmarks/live_progress.py")
     session.run("python", "benchmarks/lag.py", "torch")
+
+
+@nox.session(default=False)
+def stress(session):
+    install(session, "cli")
+    session.run("python", "benchmarks/faults.py", "1000")
+    session.run("python", "benchmarks/long_file.py")

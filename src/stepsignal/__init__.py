@@ -12,6 +12,10 @@ from stepsignal.core.window import Window
 from stepsignal.progress.ascend import AscendEnvironment
 from stepsignal.progress.curriculum import Curriculum
 from stepsignal.progress.live import LiveProgress
+from stepsignal.sinks.background import Background
+from stepsignal.sinks.dashboards.mlflow import MLflow
+from stepsignal.sinks.dashboards.tensorboard import TensorBoard
+from stepsignal.sinks.dashboards.wandb import WandB
 from stepsignal.sinks.history import History
 from stepsignal.sinks.jsonlines import JsonLines
 from stepsignal.sinks.log import Log
@@ -26,6 +30,7 @@ __all__ = [
     "AscendEnvironment",
     "At",
     "AtEnd",
+    "Background",
     "Below",
     "Callback",
     "Controls",
@@ -37,6 +42,7 @@ __all__ = [
     "JsonLines",
     "LiveProgress",
     "Log",
+    "MLflow",
     "Output",
     "ProgressBar",
     "RestoreWeights",
@@ -46,8 +52,10 @@ __all__ = [
     "Stalled",
     "StopOnNonFinite",
     "StopWhen",
+    "TensorBoard",
     "Tracker",
     "Trigger",
+    "WandB",
     "Window",
     "read_run",
     "when",

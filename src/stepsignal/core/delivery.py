@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from stepsignal.core.buffer import Buffer
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.failures import raise_first
+from stepsignal.core.interrupts import uninterrupted
 from stepsignal.core.phase import Phase
 from stepsignal.core.schedule import Schedule
 from stepsignal.core.values import Values
@@ -27,6 +28,7 @@ class Delivery:
         self._dispatcher = dispatcher
         self._schedule = schedule
 
+    @uninterrupted
     def flush(self, phase: Phase, report: Values | None = None) -> None:
         """Deliver the pending rows, and then ``report`` as a row of its own."""
         with self.lock:

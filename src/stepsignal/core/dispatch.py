@@ -25,6 +25,7 @@ _QUESTIONS = {
     "on_epoch_end": "after_epoch",
     "on_end": "at_end",
 }
+STAGES = tuple(_QUESTIONS)
 
 
 class _Listener(NamedTuple):
@@ -46,7 +47,7 @@ class Dispatcher:
             id(callback): as_trigger(callback.trigger)._parts()
             for callback in callbacks
             # A callback may have a `trigger` of its own that is none of our business.
-            if _overrides(callback, Callback, "on_trigger") and callback.trigger is not None
+            if overrides(callback, Callback, "on_trigger") and callback.trigger is not None
         }
         unique = {id(part): part for parts in self._parts.values() for part in parts}
         self.triggers = list(unique.values())
@@ -158,13 +159,13 @@ class Dispatcher:
             self._askable[stage] = [
                 (trigger, getattr(trigger, question))
                 for trigger in self.triggers
-                if question and _overrides(trigger, Trigger, question)
+                if question and overrides(trigger, Trigger, question)
             ]
             asked = frozenset(id(trigger) for trigger, _ in self._askable[stage])
             candidates = [
                 _Listener(
                     callback,
-                    getattr(callback, stage) if _overrides(callback, Callback, stage) else None,
+                    getattr(callback, stage) if overrides(callback, Callback, stage) else None,
                     asked.intersection(map(id, self._parts.get(id(callback), ()))),
                 )
                 for callback in self._entered
@@ -173,9 +174,9 @@ class Dispatcher:
         self.hears_step_begin = bool(self.listeners["on_step_begin"])
         self.hears_step_end = bool(self.listeners["on_step_end"])
         self._row_counters = [
-            callback for callback in self._entered if _overrides(callback, Callback, "_rows_wanted")
+            callback for callback in self._entered if overrides(callback, Callback, "_rows_wanted")
         ]
 
 
-def _overrides(instance: object, base: type, name: str) -> bool:
+def overrides(instance: object, base: type, name: str) -> bool:
     return getattr(getattr(instance, name), "__func__", None) is not getattr(base, name)

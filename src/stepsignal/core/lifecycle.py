@@ -8,6 +8,7 @@ from stepsignal.core.boundary import Boundary
 from stepsignal.core.delivery import Delivery
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.failures import attempt, raise_first
+from stepsignal.core.interrupts import uninterrupted
 from stepsignal.core.phase import Phase
 from stepsignal.core.shutdown import SHUTDOWN, OpenRun
 
@@ -118,6 +119,7 @@ class Lifecycle:
             raise_first(errors, unless=error)
             raise
 
+    @uninterrupted
     def _end_phase(self, error: BaseException | None, whole: bool) -> None:
         """``whole`` is false when the loop did not get to finish what it was doing."""
         phase = self._stack[-1]

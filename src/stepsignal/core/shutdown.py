@@ -13,6 +13,7 @@ import threading
 from time import sleep
 from typing import Any, Callable, NamedTuple
 
+from stepsignal.core import interrupts
 from stepsignal.core.failures import logger
 
 #: How long a SIGTERM waits for a step boundary, and then for the forced close.
@@ -76,6 +77,7 @@ class _Shutdown:
         self._close_all("interpreter exit", None)
 
     def _install(self) -> None:
+        interrupts.install()
         if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL or self._pipe is not None:
             return
         reader, writer = self._pipe = os.pipe()
@@ -89,6 +91,7 @@ class _Shutdown:
         threading.Thread(target=self._watch, args=(reader,), name=name, daemon=True).start()
 
     def _uninstall(self) -> None:
+        interrupts.uninstall()
         if self._pipe is None:
             return
         if self._is_handler():

@@ -18,6 +18,8 @@ class WatchedName:
         self._warned = False
 
     def warn_if_absent(self, tracker: Tracker) -> None:
+        if tracker.stop_reason == "SIGTERM":
+            return  # the name may not have been due yet
         if tracker.latest and self.name not in tracker.latest and not self._warned:
             self._warned = True
             warnings.warn(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepsignal.core.callback import Sink
 from stepsignal.core.failures import logger
+from stepsignal.core.rank import with_rank
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.window import Window, table_of
+from stepsignal.sinks.runfile import status
 from stepsignal.sinks.runfile.format import encode_window
 from stepsignal.sinks.runfile.reader import PathLike
 from stepsignal.sinks.runfile.writer import RunWriter
@@ -29,19 +31,25 @@ class JsonLines(Sink):
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = os.fspath(path)
+        self.path = with_rank(path)
         self._writer: RunWriter | None = None
         self._backlog: deque[_Chunk] = deque()
         self._backlog_bytes = 0
 
     def __enter__(self) -> JsonLines:
         self._writer = RunWriter(self.path)
+        self._total: int | None = None
+        self._stop_reason = ""
+        self._write_status(status.RUNNING)
         return self
 
-    def __exit__(self, *details: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._catch_up()
         finally:
+            reason = self._stop_reason if error is None else type(error).__name__
+            cut_off = error is not None or reason == "SIGTERM"
+            self._write_status(status.INTERRUPTED if cut_off else status.FINISHED, reason)
             writer, self._writer = self._writer, None
             if self._backlog:
                 rows = sum(chunk.lines.count(b"\n") for chunk in self._backlog)
@@ -59,10 +67,25 @@ class JsonLines(Sink):
             self._catch_up()
         finally:
             self._bound_backlog()
+        total = tracker._expected_steps() or self._total
+        if total != self._total:
+            self._total = total
+            self._write_status(status.RUNNING)
 
     def on_end(self, tracker: Tracker) -> None:
+        self._stop_reason = tracker.stop_reason or ""
         if tracker.phase == "train" and self._writer is not None:
             self._writer.supersede_repeats()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._writer is not None:
+            with contextlib.suppress(OSError):  # a full disk is reported by the writes
+                self._writer.sync()  # after a power cut, no snapshot is ahead of the file
+        return {}
+
+    def _write_status(self, state: str, reason: str = "") -> None:
+        if self._writer is not None:
+            status.write_status(self._writer.path, state, reason, self._total)
 
     def _catch_up(self) -> None:
         while self._backlog and self._writer is not None:

@@ -1,5 +1,6 @@
 import itertools
 import re
+import signal
 
 import mindspore as ms
 import numpy as np
@@ -8,7 +9,7 @@ from mindspore import nn, ops
 from mindspore.train import model as model_module
 
 import stepsignal as ss
-from helpers import Stages, check_demo, check_page, firings, recorded
+from helpers import ROOT, Stages, check_demo, check_page, firings, recorded, run_python
 from ms_model import BeforeStep, Scale, dataset, model_for
 from stepsignal.adapters.mindspore import TrackerCallback
 from stepsignal.arrays.mindspore import hold_on_device
@@ -212,3 +213,25 @@ def test_the_demo_learns(tmp_path):
 
 def test_the_examples_in_the_manual_run(tmp_path):
     check_page("docs/mindspore.md", tmp_path)
+
+
+def test_ctrl_c_loses_no_row(tmp_path):
+    code = f"""
+    import os, signal, sys
+    sys.path.insert(0, {str(ROOT / "tests")!r})
+    import stepsignal as ss
+    from ms_model import dataset, model_for
+    from stepsignal.adapters.mindspore import TrackerCallback
+    from stepsignal.testing import Job
+
+    @ss.when(ss.At(7))
+    def press(tracker):
+        os.kill(os.getpid(), signal.SIGINT)
+
+    progress = ss.when(ss.Every(1), priority=1)(lambda tracker: print(tracker.step, flush=True))
+    tracker = ss.Tracker([ss.JsonLines("run.jsonl"), press, progress], flush_every=1000)
+    model_for(Job(".")).train(1, dataset([1] * 500), [TrackerCallback(tracker)])
+    """
+    result = run_python(code, tmp_path)
+    assert result.returncode in (-signal.SIGINT, -signal.SIGTERM), result.stderr
+    assert 7 <= len(ss.read_run(tmp_path / "run.jsonl")) == int(result.stdout.split()[-1]) < 500

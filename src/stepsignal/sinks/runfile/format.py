@@ -24,7 +24,7 @@ def encode_window(window: Window) -> bytes:
     fields: list[Sequence[Any]] = [steps, epochs, times]
     for name, (values, rows) in columns.items():
         key = f",{_dumps(name)}:"
-        texts = values if _print_as_json(values) else [_dumps(_encode(one)) for one in values]
+        texts = values if _print_as_json(values) else [_dumps(encode_value(one)) for one in values]
         if len(rows) == len(steps):
             template += key.replace("%", "%%") + "%s"
             fields.append(texts)
@@ -42,17 +42,17 @@ def _print_as_json(values: Sequence[Any]) -> bool:
     return kinds == {int} or (kinds == {float} and math.isfinite(sum(values)))
 
 
-def _encode(value: Any) -> Any:
+def encode_value(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return _encode(value.tolist()) if value.size else {"empty": list(value.shape)}
+        return encode_value(value.tolist()) if value.size else {"empty": list(value.shape)}
     if isinstance(value, list):
-        return [_encode(item) for item in value]
+        return [encode_value(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
     if isinstance(value, str) and value in _NON_FINITE:
         return {"text": value}
     if isinstance(value, complex):
-        return {"real": _encode(value.real), "imag": _encode(value.imag)}
+        return {"real": encode_value(value.real), "imag": encode_value(value.imag)}
     return value
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
-from typing import Any, Iterator, Union
+from typing import Any, Iterator, TextIO, Union
 
 from stepsignal.core import checks
 from stepsignal.core.table import Table, to_columns
@@ -31,10 +31,16 @@ def read_run(path: PathLike, phase: str = "train") -> Window:
     return Window(phase, Table(steps, epochs, times, to_columns(values)))
 
 
-def iter_rows(path: PathLike) -> Iterator[dict[str, Any]]:
+def open_run(path: PathLike) -> TextIO:
     with open(path, "rb") as raw:
         utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with open(path, encoding="utf-16" if utf16 else "utf-8-sig", errors="surrogateescape") as file:
+    if utf16:
+        return open(path, encoding="utf-16", errors="replace")
+    return open(path, encoding="utf-8-sig", errors="surrogateescape")
+
+
+def iter_rows(path: PathLike) -> Iterator[dict[str, Any]]:
+    with open_run(path) as file:
         for number, line in enumerate(file, 1):
             row = parse_line(line, path, number)
             if row is not None:

@@ -23,9 +23,9 @@ class RunWriter:
     def __init__(self, path: str) -> None:
         if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
             raise RunFileError(f"{path} is not a regular file; give the path of a run file")
-        self._path = os.path.realpath(path)
-        os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        self._file = lock.open_exclusively(self._path)
+        self.path = os.path.realpath(path)
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        self._file = lock.open_exclusively(self.path)
         self._last_step: int | None = None
         self._has_trained = self._may_have_repeated = False
         try:
@@ -37,9 +37,12 @@ class RunWriter:
             raise
         self._inherited = self._size  # the bytes that earlier runs wrote
 
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
     def close(self) -> None:
         try:
-            os.fsync(self._file.fileno())
+            self.sync()
         finally:
             lock.release(self._file)
 
@@ -62,9 +65,9 @@ class RunWriter:
             self._supersede(math.inf)
 
     def _check_first_line(self) -> None:
-        with open(self._path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        with open(self.path, encoding="utf-8-sig", errors="surrogateescape") as file:
             try:
-                any(parse_line(line, self._path, number) for number, line in enumerate(file, 1))
+                any(parse_line(line, self.path, number) for number, line in enumerate(file, 1))
             except RunFileError as error:
                 raise RunFileError(
                     f"{error}. This is not a run file, so it is left alone; choose another path"
@@ -75,7 +78,7 @@ class RunWriter:
         if line.endswith(b"\n"):
             return
         if _row_or_none(line) is None and is_torn(line):
-            logger.warning("%s ended in a torn line, which is cut off: %r", self._path, line[:80])
+            logger.warning("%s ended in a torn line, which is cut off: %r", self.path, line[:80])
             self._size = self._file.truncate(offset)
         else:
             self.append(b"\n")
@@ -95,22 +98,22 @@ class RunWriter:
         self._last_step, self._may_have_repeated = None, False
 
     def _rewrite(self, cut: int, kept: set[int], step: int) -> None:
-        stem, extension = os.path.splitext(self._path)
-        sibling, temporary = f"{stem}.superseded{extension}", f"{self._path}.partial"
+        stem, extension = os.path.splitext(self.path)
+        sibling, temporary = f"{stem}.superseded{extension}", f"{self.path}.partial"
         try:
-            with open(self._path, "rb") as old, open(temporary, "wb") as new:
+            with open(self.path, "rb") as old, open(temporary, "wb") as new:
                 while old.tell() < cut:
                     new.write(old.read(min(_BLOCK, cut - old.tell())))
                 moved = _sort_tail(old, kept, new, sibling)
                 new.flush()
                 os.fsync(new.fileno())
-            shutil.copymode(self._path, temporary)
+            shutil.copymode(self.path, temporary)
             self._replace_with(temporary)
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(temporary)
         logger.warning(
-            "%s already had step %d: moved %d rows to %s", self._path, step, moved, sibling
+            "%s already had step %d: moved %d rows to %s", self.path, step, moved, sibling
         )
 
     def _find_cut(self, step: float) -> tuple[int, set[int], int | None]:
@@ -136,9 +139,9 @@ class RunWriter:
     def _replace_with(self, temporary: str) -> None:
         lock.release(self._file)  # Windows cannot replace an open file
         try:
-            os.replace(temporary, self._path)
+            os.replace(temporary, self.path)
         finally:
-            self._file = lock.open_exclusively(self._path)
+            self._file = lock.open_exclusively(self.path)
             self._size = self._inherited = self._file.seek(0, os.SEEK_END)
 
     def _lines_backwards(self) -> Iterator[tuple[int, bytes]]:

@@ -1,0 +1,3 @@
+from stepsignal.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,84 @@
+"""``stepsignal watch``."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from datetime import timedelta
+from time import sleep
+from typing import Any
+
+from stepsignal.cli.follow import Follower
+from stepsignal.core.extras import require
+from stepsignal.sinks.runfile.status import FINISHED, RUNNING
+from stepsignal.sinks.text import format_values, printable
+
+_LONGEST_ETA_SECONDS = 1e10
+
+
+def watch(run: str, name: str = "loss", interval: float = 0.5, once: bool = False) -> None:
+    """Follow a run that another process is writing, until it has finished."""
+    require("rich", extra="cli")
+    require("plotext", extra="cli")
+    from rich.console import Console
+    from rich.live import Live
+
+    console, shown = Console(), None
+    with closing(Follower(run, name)) as follower, Live(
+        console=console, auto_refresh=False
+    ) as live:
+        while True:
+            follower.catch_up()
+            live.update(_view(follower, console.width, console.height), refresh=True)
+            if once or follower.status.state == FINISHED:
+                break
+            if not console.is_terminal and shown != (follower.step, follower.status):
+                shown = follower.step, follower.status
+                print(f"{_position(follower)}; {_state(follower)}", flush=True)
+            sleep(interval)
+    if not console.is_terminal:
+        print()
+
+
+def _position(run: Follower) -> str:
+    total, rate = run.status.total_steps, run.pace.rate
+    text = f"step {run.step}" + (f" of {total}" if total else "") + f", epoch {run.epoch}"
+    if rate:
+        text += f", {rate:.4g} steps/s"
+        if total > run.step and run.status.state == RUNNING:
+            seconds = min((total - run.step) / rate, _LONGEST_ETA_SECONDS)
+            text += f", ETA {timedelta(seconds=round(seconds))}"
+    return text
+
+
+def _state(run: Follower) -> str:
+    if run.status.state == RUNNING:
+        return "running"
+    reason = f" ({printable(run.status.reason)})" if run.status.reason else ""
+    waiting = "" if run.status.state == FINISHED else "; waiting for a resume"
+    return f"the run has ended{reason}{waiting}"
+
+
+def _view(run: Follower, width: int, height: int) -> Any:
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+    from rich.text import Text
+
+    parts: list[Any] = [Text(f"{printable(run.path)}: {_state(run)}", "bold"), Text(_position(run))]
+    if run.status.total_steps:
+        parts += [ProgressBar(run.status.total_steps, run.step), Text()]
+    parts.append(Text(format_values(run.latest), no_wrap=True, overflow="ellipsis"))
+    steps, values = run.curve.points()
+    if steps:
+        parts.append(Text(_chart(steps, values, width, max(5, min(20, height - 7))), no_wrap=True))
+    else:
+        parts.append(Text(f"no finite value of {printable(run.name)} yet"))
+    return Group(*parts)
+
+
+def _chart(steps: list[int], values: list[float], width: int, height: int) -> str:
+    from plotext import figure
+
+    figure.clear()
+    figure.plot_size(width, height)
+    figure.draw(figure.signal(steps, values).lines())
+    return str(figure.build().string(True)).rstrip("\n")

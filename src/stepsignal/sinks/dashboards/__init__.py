@@ -1,0 +1,1 @@
+"""Sinks that write through another project's library."""
