@@ -20,8 +20,8 @@ def install(session, *names):
     session.install("--no-compile", "-e", ".", *files)
 
 
-def pytest(session, *folders):
-    session.run("pytest", "-q", *folders, *session.posargs)
+def pytest(session, *folders, **env):
+    session.run("pytest", "-q", *folders, *session.posargs, env=env)
 
 
 @nox.session
@@ -41,16 +41,21 @@ def core(session):
 
 @nox.session
 def torch(session):
-    install(session, "test", "torch", "jax")
-    pytest(session, "tests/frameworks/pytorch", "tests/frameworks/jax")
-    # Registering a device changes the whole process, so these tests get their own.
+    """PyTorch, JAX, and the trainers that install beside them."""
+    install(session, "test", "torch", "jax", "keras", "lightning", "transformers")
+    folders = ("pytorch", "jax", "lightning", "transformers", "distributed")
+    pytest(session, *(f"tests/frameworks/{name}" for name in folders))
+    # A backend, or a registered device, is for the whole process, so each gets its own.
     pytest(session, "tests/frameworks/fake_pytorch_device")
+    pytest(session, "tests/frameworks/keras", KERAS_BACKEND="torch")
+    pytest(session, "tests/frameworks/keras", KERAS_BACKEND="jax")
 
 
 @nox.session
 def tensorflow(session):
     install(session, "test", "tensorflow")
     pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/tensorflow_eager")
+    pytest(session, "tests/frameworks/keras", KERAS_BACKEND="tensorflow")
 
 
 @nox.session(python="3.11")

@@ -49,6 +49,13 @@ def _empty_strided(size, stride, dtype=None, **ignored):
     return OnDevice(torch.empty_strided(size, stride, dtype=dtype))
 
 
+def _copy_from(source, target, non_blocking=False):
+    """What torch.tensor(..., device=...) ends in."""
+    target.host.copy_(source)
+    return target
+
+
 _kernels = torch.library.Library("aten", "IMPL")
 _kernels.impl("empty.memory_format", _empty, "PrivateUse1")
 _kernels.impl("empty_strided", _empty_strided, "PrivateUse1")
+_kernels.impl("_copy_from", _copy_from, "PrivateUse1")

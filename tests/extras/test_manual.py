@@ -41,6 +41,9 @@ def test_pandas_reads_a_run_file(tmp_path):
         ("ascend", "tensorflow"),
         ("mindspore", "mindspore"),
         ("chainer", "chainer"),
+        ("keras", "keras"),
+        ("lightning", "lightning"),
+        ("transformers", "transformers"),
     ],
 )
 def test_an_adapter_without_its_framework_names_the_extra(adapter, extra, tmp_path):

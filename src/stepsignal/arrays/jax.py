@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import jax
 import numpy as np
@@ -27,7 +27,7 @@ def hold(array: Any) -> Pending:
         raise UnsupportedValueError("an array spread over several processes; reduce it first")
     copy = _copy(array)
     _refuse_traced(copy)  # a real array, but recorded from inside a traced function
-    return Pending(copy, array.shape, array.nbytes, _fetch)
+    return Pending(copy, array.shape, array.nbytes, _fetch, _start)
 
 
 def _refuse_traced(array: Any) -> None:
@@ -40,3 +40,9 @@ def _refuse_traced(array: Any) -> None:
 def _fetch(arrays: Sequence[Any]) -> list[Any]:
     # device_get starts every copy before it waits for the first.
     return [np.array(array) for array in jax.device_get(list(arrays))]
+
+
+def _start(arrays: Sequence[Any]) -> Callable[[], list[Any]]:
+    for array in arrays:
+        array.copy_to_host_async()
+    return lambda: [np.array(array) for array in arrays]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, List, Sequence
 
 Fetch = Callable[[Sequence[Any]], List[Any]]
+Start = Callable[[Sequence[Any]], Callable[[], List[Any]]]
 
 
 class UnsupportedValueError(TypeError):
@@ -15,15 +16,24 @@ class Pending:
     """A private copy of an array that is still on its device.
 
     Values with the same ``fetch`` are read by one call to it, which returns NumPy arrays.
+    ``start`` begins that copy without waiting, and returns the function that completes it.
     """
 
-    __slots__ = ("array", "fetch", "nbytes", "shape")
+    __slots__ = ("array", "fetch", "nbytes", "shape", "start")
 
-    def __init__(self, array: Any, shape: Sequence[int], nbytes: int, fetch: Fetch) -> None:
+    def __init__(
+        self,
+        array: Any,
+        shape: Sequence[int],
+        nbytes: int,
+        fetch: Fetch,
+        start: Start | None = None,
+    ) -> None:
         self.array = array
         self.shape = shape
         self.nbytes = nbytes
         self.fetch = fetch
+        self.start = start
 
 
 class PendingItem:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, Sequence
+from contextlib import suppress
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -59,35 +60,59 @@ def _hold_copy(tensor: Any) -> Any:
     if copy.is_cpu:
         return to_host_value(copy.numpy())
     stream = torch.cuda.current_stream(copy.device) if copy.is_cuda else None
-    return Pending((copy, stream), copy.shape, copy.numel() * copy.element_size(), _fetch)
+    return Pending((copy, stream), copy.shape, copy.numel() * copy.element_size(), _fetch, _start)
 
 
 def _fetch(held: Sequence[Any]) -> list[Any]:
+    return _start(held, overlap=False)()
+
+
+def _start(held: Sequence[Any], overlap: bool = True) -> Callable[[], list[Any]]:
     for stream in {stream for _, stream in held if stream is not None}:
         torch.cuda.current_stream(stream.device).wait_stream(stream)
     by_device = defaultdict(list)
     for tensor, _ in held:
         by_device[tensor.device].append(tensor)
-    arrays: dict[int, Any] = {}
-    for tensors in by_device.values():
-        arrays.update(_transfer(tensors))
-    return [arrays[id(tensor)] for tensor, _ in held]
+    transfers = [_Transfer(tensors, overlap) for tensors in by_device.values()]
+
+    def finish() -> list[Any]:
+        arrays = {key: array for transfer in transfers for key, array in transfer.finish()}
+        return [arrays[id(tensor)] for tensor, _ in held]
+
+    return finish
 
 
-def _transfer(tensors: Sequence[Any]) -> dict[int, Any]:
-    """Move one device's tensors as raw bytes: a common dtype would round some of them."""
-    by_dtype = defaultdict(list)
-    for tensor in tensors:
-        by_dtype[tensor.dtype].append(tensor)
-    packed = [torch.cat([tensor.reshape(-1) for tensor in same]) for same in by_dtype.values()]
-    as_bytes = [part.view(torch.uint8) for part in packed if part.numel()]
-    data = torch.cat(as_bytes).cpu().numpy() if as_bytes else b""
+class _Transfer:
+    """Moves one device's tensors as raw bytes: a common dtype would round some of them."""
 
-    arrays, offset = {}, 0
-    for dtype, same in by_dtype.items():
-        for tensor in same:
+    def __init__(self, tensors: Sequence[Any], overlap: bool) -> None:
+        by_dtype = defaultdict(list)
+        for tensor in tensors:
+            by_dtype[tensor.dtype].append(tensor)
+        self._tensors = [tensor for same in by_dtype.values() for tensor in same]
+        packed = [torch.cat([tensor.reshape(-1) for tensor in same]) for same in by_dtype.values()]
+        as_bytes = [part.view(torch.uint8) for part in packed if part.numel()]
+        self._bytes = torch.cat(as_bytes) if as_bytes else torch.empty(0, dtype=torch.uint8)
+        self._arrived: Any = None
+        if overlap and as_bytes:
+            with suppress(RuntimeError, AttributeError):  # no pinned memory: `finish` copies
+                self._copy_ahead()
+
+    def _copy_ahead(self) -> None:
+        device = self._bytes.device
+        pinned = torch.empty(self._bytes.shape, dtype=torch.uint8, device="cpu", pin_memory=True)
+        library = getattr(torch, device.type)
+        arrived, stream = library.Event(), library.current_stream(device)
+        pinned.copy_(self._bytes, non_blocking=True)
+        arrived.record(stream)
+        self._bytes, self._arrived = pinned, arrived
+
+    def finish(self) -> Iterator[tuple[int, Any]]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        data, offset = self._bytes.cpu().numpy(), 0
+        for tensor in self._tensors:
             size = tensor.numel() * tensor.element_size()
-            flat = np.frombuffer(data[offset : offset + size], _NUMPY_DTYPES[dtype])
-            arrays[id(tensor)] = flat.reshape(tuple(tensor.shape)).copy()
+            flat = np.frombuffer(data[offset : offset + size], _NUMPY_DTYPES[tensor.dtype])
+            yield id(tensor), flat.reshape(tuple(tensor.shape)).copy()
             offset += size
-    return arrays

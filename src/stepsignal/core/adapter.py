@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator, Mapping, TypeVar
 
 from stepsignal.core import checks
 from stepsignal.core.failures import attempt, raise_first
+from stepsignal.core.group import Group
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.values import RESERVED, Values, flatten, hold_values
 
@@ -23,6 +24,7 @@ class Adapter:
         self._outer_natives: list[Any] = []  # one for each open phase
         self._open_on_entry: list[int] = []
         self._left_out: set[str] = set()
+        self._undo = ExitStack()  # closed with the outermost phase
 
     def __enter__(self: _Self) -> _Self:
         self._open_on_entry.append(len(self._outer_natives))
@@ -45,6 +47,29 @@ class Adapter:
         self._begin_phase("train", native, **position)
         return bool(self.tracker.step != position["step"])
 
+    def _use_group(self, group: Group) -> None:
+        """Unless the tracker has been given one."""
+        team = self.tracker._team
+        if type(team.group) is Group and group.size > 1:
+            if self.tracker.phase is not None:
+                raise RuntimeError(
+                    "this run was opened before the trainer's processes; let the adapter open "
+                    "it, or pass Tracker(group=DistributedGroup())"
+                )
+            team.group = group
+
+    def _record_after(self, batches: int, values: Values, steps: int = 1) -> None:
+        """Record a step that has brought the epoch to ``batches`` batches."""
+        self._set_batch(batches)
+        if steps == 1:
+            self.tracker.record(values)
+        else:
+            self.tracker.record_loop(steps, last=values)
+
+    def _set_batch(self, batches: int) -> None:
+        """Make ``tracker.batch`` that many, from the next record on."""
+        self.tracker._lifecycle.training.set_batch(batches - 1, holding_item=True)
+
     @contextmanager
     def _one_boundary(self) -> Iterator[None]:
         """Keep snapshots and SIGTERM from coming between calls that a resume would not repeat."""
@@ -60,12 +85,18 @@ class Adapter:
         finally:
             if self._outer_natives:
                 self.tracker.native = outer
+            else:
+                self._undo.close()
 
     def _end_phases(self, error: BaseException | None, keep: int = 0) -> None:
         errors: list[BaseException] = []
         while len(self._outer_natives) > keep:
             attempt(errors, self._end_phase, error)
         raise_first(errors)
+
+    def _end_stale_phases(self) -> None:
+        """Those of an earlier run that failed without telling us."""
+        self._end_phases(RuntimeError("the training before this one did not end"))
 
     def _report_evaluation(self, metrics: Mapping[str, Any]) -> None:
         self.tracker.report(self._recordable(flatten({"eval": metrics})))

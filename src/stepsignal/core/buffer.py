@@ -1,68 +1,79 @@
-"""Rows that wait for their window to close, and the one fetch that closes it."""
+"""A window's rows, between its closing and their arrival on the host."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Callable, Sequence, Tuple
 
 from stepsignal.arrays.numpy import to_host_value
 from stepsignal.arrays.pending import Fetch, Pending, PendingItem
 from stepsignal.core.table import Column, Table, to_columns
 from stepsignal.core.values import Values, split
 
+Row = Tuple[int, float, Values]  # step, time, values
+
 _ON_DEVICE = frozenset({Pending, PendingItem})
 
 
-class Buffer:
-    def __init__(self) -> None:
-        self.rows: list[tuple[int, float, Values]] = []  # step, time, values
-
-    def read(self, epoch: int) -> tuple[Table, Exception | None]:
-        """Fetch the rows, and leave them here until `drop` confirms that they are safe.
-
-        If the device fails, its error comes back beside every value that could still be read.
-        """
-        steps, times, values = zip(*self.rows)
-        columns = to_columns(values)
-        on_device = {
+class ClosedWindow:
+    def __init__(self, phase: str, epoch: int, rows: Sequence[Row]) -> None:
+        steps, times, values = zip(*rows)
+        self.phase = phase
+        self.table = Table(steps, (epoch,) * len(steps), times, to_columns(values))
+        self._on_device = {
             name: column
-            for name, column in columns.items()
+            for name, column in self.table.columns.items()
             if not _ON_DEVICE.isdisjoint(map(type, column.values))
         }
+        self._batches = _by_library(list(self._on_device.values())) if self._on_device else []
+        self._started: dict[int, Callable[[], list[Any]]] = {}
+
+    def start_copy(self) -> None:
+        for index, held in enumerate(self._batches):
+            start = held[0].start
+            if start is not None:
+                with suppress(Exception):  # `fetch` meets the fault again, and reports it
+                    self._started[index] = start([one.array for one in held])
+
+    def fetch(self) -> Exception | None:
+        """Complete `table`. If the device fails, return its error, and keep what can be read."""
+        if not self._batches:
+            return None
+        fetched: dict[Pending, Any] = {}
         fault = None
-        if on_device:
-            fetched, fault = _fetch_columns(list(on_device.values()))
-            columns.update({name: _fill(column, fetched) for name, column in on_device.items()})
-            columns = {name: column for name, column in columns.items() if column.values}
-        return Table(steps, (epoch,) * len(steps), times, columns), fault
+        for index, together in enumerate(self._batches):
+            error = _read_into(fetched, together, self._started.get(index))
+            if error is not None:
+                fault = fault or error
+                for alone in together:  # the steps before the fault may still be readable
+                    _read_into(fetched, [alone], None)
+        filled = {name: _fill(column, fetched) for name, column in self._on_device.items()}
+        columns = {
+            name: one for name, one in {**self.table.columns, **filled}.items() if one.values
+        }
+        self.table = self.table._replace(columns=columns)
+        self._batches, self._on_device, self._started = [], {}, {}
+        return fault
 
-    def drop(self, count: int) -> None:
-        del self.rows[:count]
 
-
-def _fetch_columns(columns: Sequence[Column]) -> tuple[dict[Pending, Any], Exception | None]:
-    by_library: dict[Fetch, dict[Pending, None]] = defaultdict(dict)
+def _by_library(columns: Sequence[Column]) -> list[list[Pending]]:
+    found: dict[Fetch, dict[Pending, None]] = defaultdict(dict)
     for column in columns:
         for value in column.values:
             if type(value) in _ON_DEVICE:
                 whole = value if type(value) is Pending else value.whole
-                by_library[whole.fetch][whole] = None
-
-    fetched: dict[Pending, Any] = {}
-    fault = None
-    for together in by_library.values():
-        error = _fetch_into(fetched, list(together))
-        if error is not None:
-            fault = fault or error
-            for alone in together:  # the steps before the fault may still be readable
-                _fetch_into(fetched, [alone])
-    return fetched, fault
+                found[whole.fetch][whole] = None
+    return list(map(list, found.values()))
 
 
-def _fetch_into(fetched: dict[Pending, Any], held: Sequence[Pending]) -> Exception | None:
+def _read_into(
+    fetched: dict[Pending, Any], held: Sequence[Pending], finish: Callable[[], list[Any]] | None
+) -> Exception | None:
+    finish = finish or partial(held[0].fetch, [one.array for one in held])
     try:
-        arrays = held[0].fetch([one.array for one in held])
-        fetched.update(zip(held, map(to_host_value, arrays)))
+        fetched.update(zip(held, map(to_host_value, finish())))
     except Exception as error:
         return error
     return None

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from time import time
 from typing import TYPE_CHECKING
 
-from stepsignal.core.buffer import Buffer
+from stepsignal.core.buffer import ClosedWindow, Row
 from stepsignal.core.dispatch import Dispatcher
-from stepsignal.core.failures import raise_first
+from stepsignal.core.failures import attempt, raise_first
+from stepsignal.core.group import Team
 from stepsignal.core.interrupts import uninterrupted
 from stepsignal.core.phase import Phase
 from stepsignal.core.schedule import Schedule
@@ -20,39 +22,92 @@ if TYPE_CHECKING:
 
 
 class Delivery:
-    def __init__(self, tracker: Tracker, dispatcher: Dispatcher, schedule: Schedule) -> None:
-        self.buffer = Buffer()
+    def __init__(
+        self,
+        tracker: Tracker,
+        dispatcher: Dispatcher,
+        schedule: Schedule,
+        team: Team,
+        overlap: bool,
+    ) -> None:
+        self.rows: list[Row] = []
         #: Keeps a close from another thread out of a flush that is under way.
         self.lock = threading.RLock()
         self._tracker = tracker
         self._dispatcher = dispatcher
         self._schedule = schedule
+        self._team = team
+        self._overlap = overlap
+        self._closed: list[ClosedWindow] = []  # waiting for their copy, or for the other ranks
+        self._copying = 0  # how many of those the last scheduled close left behind
 
     @uninterrupted
-    def flush(self, phase: Phase, report: Values | None = None) -> None:
-        """Deliver the pending rows, and then ``report`` as a row of its own."""
+    def flush(self, phase: Phase, report: Values | None = None, shared: bool = True) -> None:
+        """Deliver the pending rows, and then ``report`` as a row of its own.
+
+        ``shared`` is false for a call that the other ranks of a group may not be making.
+        """
         with self.lock:
-            errors = self._post(self.buffer, phase.name)
+            self._close(phase)
             if report is not None:
-                single = Buffer()
-                single.rows.append((self._tracker.step, time(), report))
-                errors += self._post(single, "report")
-            errors += self._dispatcher.deliver()
-            self.reschedule(phase)
-        raise_first(errors)
+                row = (self._tracker.step, time(), report)
+                self._closed.append(ClosedWindow("report", self._tracker.epoch, [row]))
+            self._deliver(phase, len(self._closed), shared)
+
+    @uninterrupted
+    def close_window(self, phase: Phase) -> None:
+        """The schedule says so. With overlap, what closed the time before is delivered."""
+        with self.lock:
+            shared = bool(phase.trains) and self._schedule.is_at_multiple(phase.recorded)
+            self._close(phase)
+            if self._overlap and self._closed and (shared or not self._team.together):
+                self._closed[-1].start_copy()
+                self._deliver(phase, self._copying, shared)
+            else:
+                self._deliver(phase, len(self._closed), shared)
 
     def reschedule(self, phase: Phase) -> None:
         position = self._tracker.step if phase.trains else phase.recorded - phase.pass_start[1]
-        rows_wanted = self._dispatcher.rows_wanted(phase.name)
-        self._schedule.restart(phase.recorded, position, rows_wanted, time())
+        if self._team.together and phase.trains:  # neither sinks nor clocks are the same on all
+            self._schedule.restart(phase.recorded, position, math.inf, math.inf)
+        else:
+            rows_wanted = self._dispatcher.rows_wanted(phase.name)
+            self._schedule.restart(phase.recorded, position, rows_wanted, time())
 
-    def _post(self, buffer: Buffer, phase: str) -> list[BaseException]:
-        if not buffer.rows:
+    def _close(self, phase: Phase) -> None:
+        if self.rows:
+            window = ClosedWindow(phase.name, self._tracker.epoch, self.rows)
+            self._closed.append(window)
+            del self.rows[: len(window.table.steps)]
+
+    def _deliver(self, phase: Phase, count: int, shared: bool) -> None:
+        faults = (window.fetch() for window in self._closed[:count])
+        errors: list[BaseException] = [fault for fault in faults if fault is not None]
+        if self._team.together and shared:
+            attempt(errors, self._share, self._closed[:count])
+        elif self._team.together and any(one.phase == "train" for one in self._closed):
+            count = 0  # they wait for the next exchange, and all later rows behind them
+        if count or shared or not self._team.together:
+            self._copying = len(self._closed) - count
+        for _ in range(count):
+            errors += self._post(self._closed.pop(0))
+        errors += self._dispatcher.deliver()
+        self.reschedule(phase)
+        raise_first(errors)
+
+    def _share(self, windows: list[ClosedWindow]) -> None:
+        kind = "report" if windows and windows[-1].phase == "report" else "flush"
+        tables = [(window.phase, window.table) for window in windows]
+        merged, stop_reason = self._team.share((kind, self._tracker.step), tables)
+        for window, table in zip(windows, merged):
+            window.table = table
+        if self._tracker.stop_reason is None:
+            self._tracker.stop_reason = stop_reason
+
+    def _post(self, window: ClosedWindow) -> list[BaseException]:
+        if window.phase == "report" and not window.table.columns:
             return []
-        table, fault = buffer.read(self._tracker.epoch)
-        if phase in STEERING_PHASES:
-            for name, column in table.columns.items():
+        if window.phase in STEERING_PHASES:
+            for name, column in window.table.columns.items():
                 self._tracker.latest[name] = column.values[-1]
-        buffer.drop(len(table.steps))
-        errors = self._dispatcher.post(self._tracker, Window(phase, table))
-        return errors if fault is None else [fault, *errors]
+        return self._dispatcher.post(self._tracker, Window(window.phase, window.table))

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from typing import TYPE_CHECKING, Any, Callable, Collection, NamedTuple, Sequence
 
-from stepsignal.core.callback import Callback
+from stepsignal.core.callback import Callback, Sink
 from stepsignal.core.failures import ErrorPolicy, raise_first
 from stepsignal.core.triggers import Trigger, as_trigger
 from stepsignal.core.window import STEERING_PHASES, Window
@@ -57,8 +57,10 @@ class Dispatcher:
         self._receiving: set[int] = set()
         self._find_listeners()
 
-    def enter(self) -> None:
+    def enter(self, with_sinks: bool) -> None:
         for callback in self.callbacks:
+            if isinstance(callback, Sink) and not with_sinks:
+                continue
             try:
                 callback.__enter__()
             except BaseException as error:

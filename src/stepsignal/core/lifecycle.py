@@ -63,13 +63,15 @@ class Lifecycle:
         if self.current is None:
             self._open_run()
         else:
-            self._delivery.flush(self.current)
+            self._delivery.flush(self.current, shared=False)
         phase.start_pass(phase.unfinished_batch)
         phase.depth, phase.in_epoch = 1, False
         phase.step_begun_at = phase.planned_epochs = None
         self._stack.append(phase)
         self.current = phase
         try:
+            if phase.trains:
+                self._tracker._team.join()
             self._delivery.reschedule(phase)
             self._dispatcher.stage("on_begin", self._tracker, () if phase.trains else None)
             if not phase.trains:
@@ -87,7 +89,7 @@ class Lifecycle:
             else:
                 self.current.depth -= 1
                 errors: list[BaseException] = []
-                attempt(errors, self._delivery.flush, self.current)
+                attempt(errors, self._flush, self.current, False)
                 raise_first(errors, unless=error)
 
     def begin_epoch(self, phase: Phase) -> None:
@@ -101,18 +103,24 @@ class Lifecycle:
     def end_epoch(self, phase: Phase) -> None:
         if phase.trains:
             self.boundary.reach()
-        self._delivery.flush(phase)
+        self._flush(phase)
         phase.in_epoch = False
         phase.start_pass(0)
         self._tracker.epoch += phase.trains
         self._delivery.reschedule(phase)
         self._dispatcher.stage("on_epoch_end", self._tracker, () if phase.trains else None)
+        if self._tracker._team.together:
+            self._flush(phase)  # so that a stop from this stage comes before the next epoch
+
+    def _flush(self, phase: Phase, shared: bool = True) -> None:
+        self._delivery.flush(phase, shared=shared and bool(phase.trains))
 
     def _open_run(self) -> None:
         self._tracker.stop_reason, self._tracker._diverged = None, False
+        self._tracker._team.rank = self._tracker._team.group.rank
         SHUTDOWN.add(self.run)
         try:
-            self._dispatcher.enter()
+            self._dispatcher.enter(with_sinks=self._tracker._team.rank == 0)
         except BaseException as error:
             errors: list[BaseException] = []
             self._close_run(errors, error)
@@ -124,14 +132,20 @@ class Lifecycle:
         """``whole`` is false when the loop did not get to finish what it was doing."""
         phase = self._stack[-1]
         errors: list[BaseException] = []
-        if phase.trains:
-            attempt(errors, self.boundary.reach if error is None else self.boundary.abandon)
-        attempt(errors, self._delivery.flush, phase)
+        team = self._tracker._team
+        if phase.trains and error is not None:
+            self.boundary.abandon()
+            attempt(errors, team.leave)
+        elif phase.trains:
+            attempt(errors, self.boundary.reach)
+        attempt(errors, self._flush, phase)
         if whole and not errors and phase.in_epoch and (phase.pass_complete or not phase.trains):
             attempt(errors, self.end_epoch, phase)
         ask = () if phase.trains and error is None and not errors else None
         attempt(errors, self._dispatcher.stage, "on_end", self._tracker, ask)
-        attempt(errors, self._delivery.flush, phase)
+        if phase.trains:
+            attempt(errors, team.leave)
+        attempt(errors, self._flush, phase)
         self._stack.pop()
         self.current = self._stack[-1] if self._stack else None
         if self.current is None:
@@ -144,13 +158,18 @@ class Lifecycle:
         attempt(errors, self._dispatcher.exit, error)
         SHUTDOWN.remove(self.run)
 
-    def die_of_sigterm(self) -> None:
-        SHUTDOWN.finish(at_boundary=self.run)
+    def obey_sigterm(self) -> None:
+        team = self._tracker._team
+        if team.together and team.rank:  # rank 0 may need this rank to end one more step
+            self._tracker.request_stop("SIGTERM")
+        else:
+            SHUTDOWN.finish(at_boundary=self.run)
 
     def _close_all(self, error: BaseException | None) -> None:
         with self._delivery.lock:
-            self._tracker.request_stop("SIGTERM" if error is None else str(error))
             errors: list[BaseException] = []
+            attempt(errors, self._tracker._team.leave)
+            self._tracker.request_stop("SIGTERM" if error is None else str(error))
             while self._stack:
                 attempt(errors, self._end_phase, error, False)
             raise_first(errors)

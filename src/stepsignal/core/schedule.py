@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from stepsignal.core.buffer import Buffer
+from stepsignal.core.buffer import Row
 from stepsignal.core.checks import optional_whole_number
 
 DEFAULT_STEPS = 100
@@ -38,15 +38,18 @@ class Schedule:
         self.due_time = now + self._seconds
         self.next_look = 0
 
-    def is_due(self, recorded: int, buffer: Buffer, nbytes: int, now: float) -> bool:
+    def is_at_multiple(self, recorded: int) -> bool:
+        return recorded >= self._due_recorded
+
+    def is_due(self, recorded: int, buffer: list[Row], nbytes: int, now: float) -> bool:
         """Whether the window closes now that a step has added ``nbytes`` of arrays."""
-        rows = len(buffer.rows)
+        rows = len(buffer)
         if recorded >= self._due_recorded or rows >= self._due_rows or now >= self.due_time:
             return True
         if recorded >= self.next_look and rows:
             ahead = min(self._due_recorded - recorded, self._due_rows - rows, _STEPS_BETWEEN_LOOKS)
             self.next_look = recorded + int(ahead)
-            row_bytes = _ROW_BYTES + _VALUE_BYTES * len(buffer.rows[-1][2])
+            row_bytes = _ROW_BYTES + _VALUE_BYTES * len(buffer[-1][2])
             self._room = BYTE_LIMIT - (rows + ahead) * row_bytes
         self._array_bytes += nbytes
         return self._array_bytes + nbytes > self._room  # one more like it would not fit

@@ -14,6 +14,7 @@ from stepsignal.core.controls import Controls, as_controls
 from stepsignal.core.delivery import Delivery
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.failures import ErrorPolicy
+from stepsignal.core.group import Group, Team
 from stepsignal.core.lifecycle import Lifecycle
 from stepsignal.core.phase import Phase
 from stepsignal.core.schedule import Schedule
@@ -31,7 +32,9 @@ class Tracker:
         target_loss: The loss that training aims for; callbacks may read it.
         start_step: Steps completed before this tracker's first.
         flush_every: Steps per window. None means 100, or about a second if that comes first.
+        overlap: A closing window only starts its copy, and is delivered when the next one closes.
         controls: How actions reach the model, in place of the adapter's own.
+        group: The processes that train together, such as a ``DistributedGroup``.
         on_sink_error: "raise", or "warn" to log a sink's error and go on.
         handle_signals: Close the run before the process dies of a SIGTERM.
     """
@@ -44,7 +47,9 @@ class Tracker:
         target_loss: float | None = None,
         start_step: int = 0,
         flush_every: int | None = None,
+        overlap: bool = False,
         controls: Controls | None = None,
+        group: Group | None = None,
         on_sink_error: str = "raise",
         handle_signals: bool = True,
     ) -> None:
@@ -59,16 +64,19 @@ class Tracker:
         self.latest: dict[str, Any] = {}
         #: Free for users, to share things between the loop and callbacks.
         self.data: dict[Any, Any] = {}
-        #: The framework's own trainer, run context, session or optimizer.
-        self.native: Any = None
+        self._native: Any = None
 
         self._own_controls = as_controls(controls)
         self._adapter_controls: Controls | None = None
         self._diverged = False  # whether a value that is not finite has stopped this run
         self._schedule = Schedule(flush_every)
         self._dispatcher = Dispatcher(checked_callbacks(callbacks), ErrorPolicy(on_sink_error))
-        self._delivery = Delivery(self, self._dispatcher, self._schedule)
-        self._buffer = self._delivery.buffer
+        checks.instance("overlap", overlap, bool)
+        if group is not None:
+            checks.instance("group", group, Group)
+        self._team = Team(group or Group())
+        self._delivery = Delivery(self, self._dispatcher, self._schedule, self._team, overlap)
+        self._rows = self._delivery.rows
         self._lifecycle = Lifecycle(self, self._dispatcher, self._delivery, handle_signals)
         cells = (callback._step_cell() for callback in self._dispatcher.callbacks)
         self._step_cells = [cell for cell in cells if cell is not None]
@@ -88,6 +96,19 @@ class Tracker:
     @property
     def stop_requested(self) -> bool:
         return self.stop_reason is not None
+
+    @property
+    def native(self) -> Any:
+        """The framework's own trainer, run context, session or optimizer."""
+        self._before_native()
+        return self._native
+
+    @native.setter
+    def native(self, native: Any) -> None:
+        self._native = native
+
+    def _before_native(self) -> None:
+        """An adapter replaces this, if its framework's object must first be brought up to date."""
 
     @property
     def controls(self) -> Controls | None:
@@ -144,7 +165,7 @@ class Tracker:
         now = time()
         self.step += phase.trains
         phase.recorded += 1
-        self._buffer.rows.append((self.step, now, values))
+        self._rows.append((self.step, now, values))
         if self._step_cells:
             for cell in self._step_cells:
                 cell[0] = self.step
@@ -175,7 +196,7 @@ class Tracker:
         ]
         self.step = final
         phase.recorded += n
-        self._buffer.rows.extend(numbered)
+        self._rows.extend(numbered)
         for cell in self._step_cells:
             cell[0] = final
         self._after_steps(phase, n, nbytes, now)
@@ -183,33 +204,34 @@ class Tracker:
     def _after_steps(self, phase: Phase, n: int, nbytes: int, now: float) -> None:
         if self._dispatcher.hears_step_end:
             self._dispatcher.stage("on_step_end", self, (self.step - n,) if phase.trains else None)
-        if self._schedule.is_due(phase.recorded, self._buffer, nbytes, now):
-            self._delivery.flush(phase)
+        if self._schedule.is_due(phase.recorded, self._rows, nbytes, now):
+            self._delivery.close_window(phase)
         if SHUTDOWN.requested:
-            self._lifecycle.boundary.then(self._lifecycle.die_of_sigterm)
+            self._lifecycle.boundary.then(self._lifecycle.obey_sigterm)
 
     def report(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
         """Deliver, at once, results that belong to the current step without being one."""
         phase = self._lifecycle.require("report")
         values = flatten({} if __mapping is None else __mapping, values)
         hold_values(values)
-        self._delivery.flush(phase, report=values or None)
+        self._delivery.flush(phase, report=values)
 
     def flush(self) -> None:
         """Deliver everything pending, now."""
-        if self._lifecycle.current is not None and self._buffer.rows:
+        if self._lifecycle.current is not None:
             self._delivery.flush(self._lifecycle.current)
 
     def request_stop(self, reason: str = "stop requested") -> None:
         """End training at the next boundary that the loop offers. The first reason stays."""
-        if self.stop_reason is None:
-            self.stop_reason = str(reason)
+        holder = self._team if self._team.together else self  # until the next exchange
+        if holder.stop_reason is None:
+            holder.stop_reason = str(reason)
 
     def state_dict(self) -> dict[str, Any]:
         """Flush, and return the counters and the callbacks' state as JSON-safe data."""
         training = self._lifecycle.training
         if self._lifecycle.current is not None:
-            self._delivery.flush(self._lifecycle.current)
+            self._delivery.flush(self._lifecycle.current, shared=False)
         return saved_state.save(
             self._dispatcher, step=self.step, epoch=self.epoch, batch=training.unfinished_batch
         )
@@ -272,7 +294,8 @@ class Tracker:
     def _move_to(self, step: int, epoch: int) -> None:
         if (step, epoch) == (self.step, self.epoch):
             return
-        self.flush()
+        if self._lifecycle.current is not None:
+            self._delivery.flush(self._lifecycle.current, shared=False)
         if epoch != self.epoch:
             self._lifecycle.training.start_pass(0)
         self.step, self.epoch = step, epoch

@@ -93,14 +93,14 @@ class Every(Trigger):
         return f"Every({self.n}, {self.unit!r})"
 
     def start(self, tracker: Tracker) -> None:
-        self._last_look = monotonic()
+        self._last_look = _clock(tracker)
 
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:
         if self.unit == "step":
             return tracker.step // self.n > previous_step // self.n
         if self.unit == "epoch":
             return False
-        now = monotonic()
+        now = _clock(tracker)
         periods, self._seconds = divmod(self._seconds + now - self._last_look, self.n)
         self._last_look = now
         return periods > 0
@@ -116,6 +116,11 @@ class Every(Trigger):
 
     def _state_key(self) -> str:
         return f"Every {self.unit}"
+
+
+def _clock(tracker: Tracker) -> float:
+    """The ranks of a group must fire on the same step, so they go by one clock."""
+    return tracker._team.seconds if tracker._team.together else monotonic()
 
 
 class At(Trigger):

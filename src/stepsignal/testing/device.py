@@ -145,12 +145,20 @@ class FakeDevice:
 
     def fetch(self, arrays: Sequence[FakeArray]) -> list[Any]:
         """Read arrays with one wait. Like a blocking copy, it drains the queue."""
-        self.waits += 1
-        self.now = max(self.now, self._busy_until or 0.0) + self._transfer_seconds
-        if any(array._failed for array in arrays):
-            raise DeviceFault(f"the fake device failed at step {self._fault_at}")
-        self.transfers += len(arrays)
-        return [array._data.copy() for array in arrays]
+        return self._start_copy(arrays)()
+
+    def _start_copy(self, arrays: Sequence[FakeArray]) -> Callable[[], list[Any]]:
+        arrives_at = max(self.now, self._busy_until or 0.0) + self._transfer_seconds
+
+        def finish() -> list[Any]:
+            self.waits += 1
+            self.now = max(self.now, arrives_at)
+            if any(array._failed for array in arrays):
+                raise DeviceFault(f"the fake device failed at step {self._fault_at}")
+            self.transfers += len(arrays)
+            return [array._data.copy() for array in arrays]
+
+        return finish
 
     def train(self, tracker: Tracker, steps: int) -> None:
         """Run a training loop of ``steps`` more steps under ``tracker``, or until it stops."""
@@ -168,7 +176,8 @@ class FakeDevice:
 
 
 def _hold(array: FakeArray) -> Pending:
-    return Pending(array.copy(), array.shape, array._data.nbytes, array.device.fetch)
+    device = array.device
+    return Pending(array.copy(), array.shape, array._data.nbytes, device.fetch, device._start_copy)
 
 
 HOLDERS[FakeArray] = _hold

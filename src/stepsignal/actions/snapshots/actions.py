@@ -6,6 +6,7 @@ import os
 import warnings
 
 from stepsignal.actions.action import Action
+from stepsignal.actions.snapshots.folder import Folder
 from stepsignal.actions.snapshots.store import Store
 from stepsignal.actions.stop import is_finite
 from stepsignal.core import checks, state
@@ -35,7 +36,8 @@ class Snapshot(Action):
 
     def _prepare(self, tracker: Tracker, controls: Controls) -> None:
         tracker.state_dict()  # fails if a callback's state cannot be saved
-        self._store.prepare_to_write()
+        if tracker._team.rank == 0:
+            self._store.prepare_to_write()
 
     def _act(self, tracker: Tracker, controls: Controls) -> None:
         self._target = tracker, controls
@@ -43,6 +45,13 @@ class Snapshot(Action):
 
     def _save(self) -> None:
         tracker, controls = self._target
+        tracker.flush()
+        if tracker._team.rank == 0:
+            self._write(tracker, controls)
+        if tracker._team.together:
+            tracker.flush()  # no rank looks for the snapshot before it is there
+
+    def _write(self, tracker: Tracker, controls: Controls) -> None:
         saved = tracker.state_dict()
         path = self._store.template.fill(tracker.step, tracker.epoch)
         if tracker._diverged or not is_finite(tracker.latest.get("loss")):
@@ -83,9 +92,10 @@ class RestoreWeights(Action):
         if folder is None:
             where = self._store.template.text
             warnings.warn(f"there is no snapshot at {where} to restore yet", stacklevel=2)
-            return
-        controls.load_weights(folder.model_path)
-        logger.info("restored the weights of %s at step %d", folder.path, tracker.step)
+        else:
+            controls.load_weights(folder.model_path)
+            logger.info("restored the weights of %s at step %d", folder.path, tracker.step)
+        _check_all_ranks_found(folder, tracker)
 
 
 class Resume(Action):
@@ -112,3 +122,10 @@ class Resume(Action):
             tracker.latest.update(state.decode(folder.manifest["latest"]))
             logger.info("resumed from %s at step %d", folder.path, tracker.step)
         self._up_to_date = tracker
+        _check_all_ranks_found(folder, tracker)
+
+
+def _check_all_ranks_found(folder: Folder | None, tracker: Tracker) -> None:
+    if tracker._team.together:
+        what = "the snapshot that they see (step, epoch), so its folder must be a shared one"
+        tracker._team.check_same(folder and folder.position, what)

@@ -5,6 +5,7 @@ from stepsignal.core.extras import require
 require("torch", extra="torch")
 
 from stepsignal.adapters.torch.controls import TorchControls
+from stepsignal.adapters.torch.group import DistributedGroup
 from stepsignal.adapters.torch.hook import TrackerHook
 
-__all__ = ["TorchControls", "TrackerHook"]
+__all__ = ["DistributedGroup", "TorchControls", "TrackerHook"]

@@ -54,8 +54,9 @@ def _scale_schedules(optimizers: Sequence[Any], schedulers: Sequence[Any], facto
 
 
 def has_unknown_scheduler(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> bool:
-    scheduled = [scheduler.optimizer for scheduler in schedulers]
-    return any("initial_lr" in one.param_groups[0] and one not in scheduled for one in optimizers)
+    scheduled = {id(scheduler.optimizer.param_groups) for scheduler in schedulers}
+    groups = (optimizer.param_groups for optimizer in optimizers)  # the same through any wrapper
+    return any("initial_lr" in one[0] and id(one) not in scheduled for one in groups)
 
 
 def _with_inner(schedulers: Sequence[Any]) -> Iterator[Any]:

@@ -10,6 +10,8 @@ from typing import Any, Callable
 
 import torch
 
+from stepsignal.adapters.hooking import replace
+
 _OPTIMIZER_SOURCE = sys.modules[torch.optim.Optimizer.__module__].__file__
 
 
@@ -81,11 +83,7 @@ class UpdateWatcher:
             self._after()
             return result
 
-        if "step" in vars(scaler):
-            undo.callback(setattr, scaler, "step", step)
-        else:
-            undo.callback(delattr, scaler, "step")
-        scaler.step = torch.compiler.disable(watched)
+        replace(undo, scaler, "step", torch.compiler.disable(watched))
 
 
 def _inside_another_step() -> bool:

@@ -1,0 +1,9 @@
+"""Keras 3: a callback for ``fit`` and ``evaluate``, on TensorFlow, PyTorch and JAX."""
+
+from stepsignal.core.extras import require
+
+require("keras", extra="keras")
+
+from stepsignal.adapters.keras.callback import TrackerCallback
+
+__all__ = ["TrackerCallback"]

@@ -1,0 +1,9 @@
+"""Lightning: a callback for ``Trainer``."""
+
+from stepsignal.core.extras import require
+
+require("lightning", extra="lightning")
+
+from stepsignal.adapters.lightning.callback import TrackerCallback
+
+__all__ = ["TrackerCallback"]

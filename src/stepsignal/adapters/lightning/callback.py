@@ -1,0 +1,155 @@
+"""Lightning's hooks, as the tracker's stages."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from stepsignal.adapters.hooking import wrap
+from stepsignal.adapters.lightning import logged, resuming
+from stepsignal.adapters.torch.group import DistributedGroup
+from stepsignal.adapters.torch.losses import LossMean
+from stepsignal.core.adapter import Adapter
+from stepsignal.core.tracker import Tracker
+
+
+class TrackerCallback(Adapter, Callback):
+    """Records each optimizer step of a ``Trainer``. The tracker's state is in its checkpoints."""
+
+    # Lightning spends microseconds on calling even an empty hook, and passes over these.
+    on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = None
+
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__(tracker)
+        self._loaded: dict[str, Any] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        self.tracker.flush()
+        return self.tracker.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict  # for training alone: testing the best model winds nothing back
+
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        self._loaded = None
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._join(trainer)
+        if self._loaded is not None:
+            self.tracker.load_state_dict(self._loaded)
+        self._losses, self._step_values = LossMean(), logged.StepValues()
+        self._values: dict[str, Any] = {}
+        self._in_epoch = False
+        total = trainer.estimated_stepping_batches if module.automatic_optimization else -1
+        resumed = self._begin_training(
+            trainer,
+            step=trainer.global_step,
+            epoch=trainer.current_epoch,
+            total_steps=int(total) if 0 <= total < math.inf else None,
+            controls=resuming.controls_for(trainer),
+        )
+        if resumed:
+            resuming.move_loops(trainer, self.tracker.step, self.tracker.epoch)
+        self._to_skip = self.tracker.batch if resumed else 0
+        wrap(self._undo, trainer.fit_loop.epoch_loop, "on_run_start", self._start_pass)
+        self._pass_on_stop(trainer)
+
+    def _join(self, trainer: Any) -> None:
+        if trainer.world_size > 1 and torch.distributed.is_initialized():
+            self._use_group(DistributedGroup())
+
+    def _start_pass(self, original: Any, fetcher: Any) -> None:
+        trainer, controls = self.tracker.native, self.tracker.controls
+        count, self._to_skip = self._to_skip, 0
+        if controls is not None:
+            controls._before_pass(skipping=count > 0)
+        original(fetcher)
+        if count:
+            resuming.skip_batches(trainer, fetcher, count)
+            if controls is not None:
+                controls._after_skipping()
+            trainer.fit_loop.epoch_loop.on_advance_end(fetcher)  # a validation that was due
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        self._in_epoch = True
+        self.tracker.begin_epoch()
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        if not self._in_epoch:  # a restart inside an epoch has no such hook
+            self.on_train_epoch_start(trainer, module)
+        self.tracker.begin_step()
+
+    def on_train_batch_end(
+        self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
+        results = trainer.fit_loop.epoch_loop._results
+        if results:
+            self._values.update(self._recordable(self._step_values.fresh(results)))
+        loss, factor = logged.loss_in(outputs), trainer.accumulate_grad_batches
+        if loss is not None and factor == 1:
+            self._values["loss"] = loss
+        elif loss is not None:
+            self._losses.add(loss.float() * factor)  # Lightning has divided it
+        steps = trainer.global_step - self.tracker.step
+        if steps > 0:
+            values, self._values, mean = self._values, {}, self._losses.take()
+            if mean is not None:
+                values["loss"] = mean
+            self._record_after(index + 1, values, steps)
+            self._pass_on_stop(trainer)
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._in_epoch = False
+        metrics = logged.epoch_values(trainer._results)
+        if metrics or trainer.world_size > 1:
+            self.tracker.report(self._recordable({f"epoch/{k}": v for k, v in metrics.items()}))
+        cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        whole = trainer.fit_loop.epoch_loop._num_ready_batches_reached() or not cut_short
+        if whole and self.tracker.epoch <= trainer.current_epoch:
+            self.tracker.end_epoch()
+        self._pass_on_stop(trainer)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._end_phase()
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        if not (isinstance(exception, SIGTERMException) and self._is_running):
+            self._end_phases(exception)
+            return
+        self._end_phases(exception, keep=1)  # it comes between steps, so training ends cleanly
+        self.tracker._team.leave()
+        self.tracker.request_stop("SIGTERM")
+        self._end_phases(None)
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._join(trainer)
+            self.tracker.flush()  # on every rank, so that no evaluation row waits for an exchange
+            self._begin_phase("eval", trainer)
+
+    def on_validation_batch_start(self, trainer: Any, *details: Any) -> None:
+        if not trainer.sanity_checking:
+            self.tracker.begin_step()
+
+    def on_validation_batch_end(self, trainer: Any, module: Any, outputs: Any, *rest: Any) -> None:
+        if not trainer.sanity_checking:
+            loss = logged.loss_in(outputs)
+            self.tracker.record({} if loss is None else {"loss": loss})
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        if not trainer.sanity_checking:
+            self._report_evaluation(logged.without_prefix(logged.epoch_values(trainer._results)))
+            self._end_phase()
+            if self._is_running:
+                self._pass_on_stop(trainer)
+
+    on_test_start, on_test_end = on_validation_start, on_validation_end
+    on_test_batch_start, on_test_batch_end = on_validation_batch_start, on_validation_batch_end
+
+    def _pass_on_stop(self, trainer: Any) -> None:
+        if self.tracker.stop_reason is not None:
+            trainer.should_stop = True

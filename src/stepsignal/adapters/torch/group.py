@@ -1,0 +1,57 @@
+"""A group on ``torch.distributed``."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Callable
+
+from torch import distributed
+
+from stepsignal.core.group import Group
+
+
+class DistributedGroup(Group):
+    """The processes of the default process group. Without a launcher, this process alone.
+
+    It talks over a gloo group of its own, so it never touches the device or its collectives.
+    """
+
+    def __init__(self) -> None:
+        self._own: Any = None
+
+    @property
+    def rank(self) -> int:
+        return int(distributed.get_rank()) if _is_up() else 0
+
+    @property
+    def size(self) -> int:
+        return int(distributed.get_world_size()) if _is_up() else 1
+
+    def connect(self) -> None:
+        self._own = distributed.new_group(backend="gloo")
+
+    def disconnect(self) -> None:
+        own, self._own = self._own, None
+        if distributed.is_initialized():
+            distributed.destroy_process_group(own)
+
+    def exchange(self, message: Any, merge: Callable[[list[Any]], Any]) -> Any:
+        messages = [None] * self.size if self.rank == 0 else None
+        try:
+            distributed.gather_object(message, messages, dst=0, group=self._own)
+            merged = [None if messages is None else merge(messages)]
+            distributed.broadcast_object_list(merged, src=0, group=self._own)
+        except RuntimeError as error:
+            # Not chained: its frames would keep the sockets open, and the other ranks waiting.
+            problem = str(error)
+        else:
+            return merged[0]
+        raise RuntimeError(f"another rank has failed or left the run: {problem}")
+
+
+def _is_up() -> bool:
+    if distributed.is_available() and distributed.is_initialized():
+        return True
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise RuntimeError("call torch.distributed.init_process_group() before the run begins")
+    return False

@@ -1,0 +1,141 @@
+"""What each rank runs: worker.py SCENARIO. It leaves its outcome in RANK.json."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+import stepsignal as ss
+from stepsignal.adapters.torch import DistributedGroup, TorchControls
+from stepsignal.testing import Job
+
+RANK = int(os.environ["RANK"])
+
+
+class Counting(DistributedGroup):
+    exchanges = 0
+
+    def exchange(self, message, merge):
+        self.exchanges += 1
+        return super().exchange(message, merge)
+
+
+def names():
+    outcome = []
+    for count, overlap in ((1, False), (50, False), (1, True)):
+        group, sink = Counting(), ss.JsonLines(f"names-{count}-{overlap}.jsonl")
+        with ss.Tracker([sink], group=group, flush_every=4, overlap=overlap) as tracker:
+            for step in range(1, 13):
+                extra = {f"n{index}": 1.0 for index in range(count)}
+                tracker.record(extra, loss=float(RANK + step), who=RANK, **{f"of{RANK}": 0.1})
+                if step == 6 and RANK == 0:
+                    with tracker.run("eval"):
+                        for _ in range(9):
+                            tracker.record(loss=5.0)
+            outcome.append(group.exchanges)
+    return outcome
+
+
+def stop():
+    fired = []
+    clock = ss.when(ss.Every(1e-9, "second"))(lambda tracker: fired.append(tracker.step))
+    with ss.Tracker([clock], group=DistributedGroup(), flush_every=4) as tracker:
+        for _ in tracker.steps(range(100)):
+            tracker.record()
+            if (RANK, tracker.step) == (1, 6):
+                tracker.request_stop("rank 1 is done")
+    return tracker.step, tracker.stop_reason, fired
+
+
+def steering():
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    optimizer, worse = torch.optim.SGD(model.parameters(), 0.1), ss.Stalled("score")
+    callbacks = [ss.Snapshot("best", ss.Improved("score")), ss.RestoreWeights("best", worse)]
+    callbacks += [ss.Decay("lr", 0.5, worse), ss.StopWhen(ss.Stalled("score", 2))]
+    controls, weights = TorchControls(model=model, optimizer=optimizer), []
+    with ss.Tracker(callbacks, group=DistributedGroup(), controls=controls) as tracker:
+        for epoch in tracker.epochs(9):
+            for _ in tracker.steps(range(3)):
+                optimizer.zero_grad()
+                model(torch.full((2,), RANK + 1.0)).square().sum().backward()
+                optimizer.step()
+                tracker.record()
+            tracker.report({"score": float(epoch)} if RANK == 0 else {})
+            weights.append(model.module.weight.tolist())
+    return weights, optimizer.param_groups[0]["lr"]
+
+
+def uneven():
+    try:
+        with ss.Tracker(group=DistributedGroup()) as tracker:
+            tracker.record_loop(3 + RANK)
+    except RuntimeError as error:
+        return str(error)
+
+
+def failure():
+    """The failing rank lives on, so only our own group's closing can wake the others."""
+    try:
+        with ss.Tracker(group=DistributedGroup(), flush_every=4) as tracker:
+            for _ in range(8):
+                tracker.record(loss=1 / (RANK != 1 or tracker.step < 5))
+    except (ZeroDivisionError, RuntimeError) as error:
+        distributed.barrier()
+        return type(error).__name__
+
+
+def plain():
+    distributed.init_process_group("gloo")
+    return {part.__name__: part() for part in (names, stop, steering, uneven, failure)}
+
+
+def death():
+    distributed.init_process_group("gloo")
+    with ss.Tracker(
+        [ss.JsonLines("run.jsonl")], group=DistributedGroup(), flush_every=4
+    ) as tracker:
+        for _ in range(100):
+            distributed.barrier()  # as a step's gradients would
+            tracker.record(loss=float(RANK))
+            if (RANK, tracker.step) == (1, 6):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+JOB = Job(Path("."), epochs=9, batches=(1.0, 2.0) * 3, validation=(1.0, 1.0), lr=0.01)
+
+
+def trainer_tracker():
+    worse = ss.Stalled("eval/loss", mode="max")
+    best = ss.Snapshot("best", ss.Improved("eval/loss", mode="max"))
+    steering = [best, ss.RestoreWeights("best", worse), ss.StopWhen(worse)]
+    return ss.Tracker([ss.JsonLines("run.jsonl"), *steering])
+
+
+def lightning():
+    from lightning_model import Scale, loader, trainer_for
+    from stepsignal.adapters.lightning import TrackerCallback
+
+    module, tracker = Scale(JOB), trainer_tracker()
+    options = {"strategy": "ddp", "devices": 2, "use_distributed_sampler": False}
+    trainer = trainer_for(JOB, TrackerCallback(tracker), enable_checkpointing=True, **options)
+    trainer.fit(module, loader(JOB.batches[RANK::2]), loader(JOB.validation))
+    return tracker.step, module.weight.item()
+
+
+def transformers():
+    from stepsignal.adapters.transformers import TrackerCallback
+    from transformers_model import trainer_for
+
+    tracker = trainer_tracker()
+    trainer = trainer_for(JOB, TrackerCallback(tracker), ddp_backend="gloo", save_strategy="epoch")
+    trainer.train()
+    return tracker.step, trainer.model.weight.item()
+
+
+Path(f"{RANK}.json").write_text(json.dumps(globals()[sys.argv[1]]()))
+distributed.destroy_process_group()

@@ -1,0 +1,71 @@
+"""Each trainer reads the device as often with our callback as without, plus once a window."""
+
+import os
+
+import pytest
+import torch
+
+import stepsignal as ss
+from fake_torch_device import DEVICE, reads
+from stepsignal.testing import Job
+
+
+def lightning(job, tracker):
+    from lightning_model import Scale, loader, trainer_for
+    from stepsignal.adapters.lightning import TrackerCallback
+
+    weight = torch.ones(()).to(DEVICE).requires_grad_()  # not registered, so it stays there
+
+    class OnTheDevice(Scale):
+        def training_step(self, x):
+            self.log("x", x.sum().to(DEVICE))
+            return weight.square()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([weight], 0.1, foreach=False)
+
+    trainer = trainer_for(job, *map(TrackerCallback, tracker), accumulate_grad_batches=2)
+    trainer.fit(OnTheDevice(job), loader(job.batches * 2))
+
+
+def transformers(job, tracker):
+    import transformers
+
+    from stepsignal.adapters.transformers import TrackerCallback
+    from transformers_model import trainer_for
+
+    callback = TrackerCallback(*tracker) if tracker else transformers.TrainerCallback()
+    trainer = trainer_for(job, callback, logging_nan_inf_filter=False)
+    vars(trainer.args)["_setup_devices"] = DEVICE
+    trainer._prepare_inputs = lambda inputs: inputs
+    trainer.accelerator.backward = trainer.accelerator.free_memory = lambda *_: None
+    trainer.model.register_forward_hook(lambda _, __, out: {"loss": out["loss"].to(DEVICE)})
+    trainer.train()
+
+
+def keras(job, tracker):
+    os.environ["KERAS_BACKEND"] = "torch"
+    import keras
+
+    from stepsignal.adapters.keras import TrackerCallback
+
+    with keras.device(str(DEVICE)):
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+        model.compile(keras.optimizers.SGD(0.01), "mse")
+        model._symbolic_build = lambda **_: None  # it needs random numbers on the device
+        inputs = torch.tensor(job.batches)[:, None].numpy()
+        model.fit(inputs, inputs, 1, verbose=0, callbacks=list(map(TrackerCallback, tracker)))
+
+
+@pytest.mark.parametrize("train", [lightning, transformers, keras])
+def test_an_adapter_adds_one_read_a_window(train, tmp_path):
+    def reads_added(steps):
+        job, history, counts = Job(tmp_path, 1, batches=(1.0,) * steps), ss.History(), []
+        for tracker in ([], [ss.Tracker([history], flush_every=10)]):
+            reads.clear()
+            train(job, tracker)
+            counts.append(len(reads))
+        assert len(history.window()["loss"]) == steps
+        return counts[1] - counts[0]
+
+    assert reads_added(40) - reads_added(10) == 3

@@ -1,0 +1,74 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import stepsignal as ss
+from helpers import check_demo, check_page
+from stepsignal.testing import AdapterContract, Job
+
+
+def train_step(state, x, momentum):
+    loss, gradient = jax.value_and_grad(lambda weight: (weight * x) ** 2)(state[0])
+    velocity = momentum * state[1] + gradient
+    return jnp.stack([state[0] - state[2] * velocity, velocity, state[2]]), loss
+
+
+class ArrayControls(ss.Controls):
+    def __init__(self, job):
+        self.state = jnp.array([job.weight, 0, job.lr])
+
+    def scale(self, name, factor):
+        if name != "lr":
+            raise ValueError(f"{name!r} is not 'lr'")
+        self.state = self.state.at[2].multiply(factor)
+
+    def save(self, path):
+        np.save(path, self.state)
+
+    def load(self, path):
+        self.state = jnp.asarray(np.load(path + ".npy"))
+
+    def load_weights(self, path):
+        self.state = self.state.at[0].set(np.load(path + ".npy")[0])
+
+
+class TestJax(AdapterContract):
+    step = staticmethod(jax.jit(train_step, donate_argnums=0))
+
+    def train(self, tracker, job):
+        model = ArrayControls(job)
+        with tracker:
+            tracker.begin("train", controls=model)
+            for _ in tracker.epochs(job.epochs):
+                for x in tracker.steps(job.batches, skip_done=True):
+                    job.before_step()
+                    model.state, loss = self.step(model.state, x, job.momentum)
+                    tracker.record(loss=loss)
+                if job.validation:
+                    losses = (model.state[0] * jnp.array(job.validation)) ** 2
+                    with tracker.run("eval"):
+                        for loss in tracker.steps(losses):
+                            tracker.record(loss=loss)
+                    tracker.report({"eval/loss": losses.mean()})
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_scan_with_donated_state_gives_every_step(overlap, tmp_path):
+    job, history = Job(tmp_path), ss.History()
+    scan = jax.jit(partial(jax.lax.scan, partial(train_step, momentum=0)), donate_argnums=0)
+    state = ArrayControls(job).state
+    with ss.Tracker([history], flush_every=4, overlap=overlap) as tracker:
+        for _ in range(4):
+            state, losses = scan(state, jnp.array(job.batches))
+            tracker.record_loop(3, each={"loss": losses}, last={"state": state})
+    window = history.window()
+    assert window["loss"].tolist() == pytest.approx([*map(job.loss_of, range(1, 13))], rel=1e-4)
+    assert window["state"][:, 0].tolist() == pytest.approx([*map(job.weight_after, (3, 6, 9, 12))])
+
+
+def test_the_demo_and_the_manual(tmp_path):
+    check_demo("jax", tmp_path)
+    check_page("docs/jax.md", tmp_path)

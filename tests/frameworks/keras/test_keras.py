@@ -1,0 +1,144 @@
+"""Runs once for each KERAS_BACKEND."""
+
+import keras
+import numpy as np
+import pytest
+
+import stepsignal as ss
+from helpers import check_demo, check_page
+from stepsignal.adapters.keras import TrackerCallback
+from stepsignal.testing import AdapterContract, Job
+
+BACKEND = keras.backend.backend()
+
+
+def model_for(job, kind=keras.Model, accumulation=None, **options):
+    inputs = keras.Input((1,))
+    start = keras.initializers.Constant(job.weight)
+    model = kind(inputs, keras.layers.Dense(1, use_bias=False, kernel_initializer=start)(inputs))
+    optimizer = keras.optimizers.SGD(job.lr, job.momentum, gradient_accumulation_steps=accumulation)
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def data(batches):
+    inputs = np.array(batches, np.float32)[:, None]
+    return inputs, inputs * 0
+
+
+def fit(model, job, *callbacks, **options):
+    options = {"verbose": 0, "shuffle": False, "initial_epoch": job.epochs_done, **options}
+    return model.fit(*data(job.batches), 1, job.epochs, callbacks=list(callbacks), **options)
+
+
+class BeforeStep(keras.callbacks.Callback):
+    def __init__(self, job):
+        super().__init__()
+        self.job = job
+
+    def on_train_batch_begin(self, batch, logs=None):
+        if self.job.tracker.batch == batch:  # not one that a resume passes over
+            self.job.before_step()
+
+
+class TestKeras(AdapterContract):
+    def train(self, tracker, job):
+        job.tracker, validation = tracker, data(job.validation) if job.validation else None
+        with TrackerCallback(tracker) as callback:
+            fit(model_for(job), job, BeforeStep(job), callback, validation_data=validation)
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path, batches=(1.0, 0.5, 1.5, 0.25, 1.25) * 2)
+
+
+def tracked(*callbacks):
+    history = ss.History()
+    return TrackerCallback(ss.Tracker([history, *callbacks])), history
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_every_step_inside_an_execution_has_its_own_loss(job, size):
+    callback, history = tracked()
+    logged = fit(model_for(job, steps_per_execution=size), job, callback, verbose=2).history
+    losses = history.window()["loss"]
+    assert losses.tolist() == pytest.approx([*map(job.loss_of, range(1, 21))], rel=1e-4)
+    assert losses.reshape(2, 10).mean(axis=1) == pytest.approx(logged.pop("loss"), rel=1e-4)
+    assert (logged, callback.tracker.total_steps, callback.tracker.epoch) == ({}, 20, 2)
+
+
+def test_a_resume_passes_over_whole_executions(job):
+    def attempt(*callbacks):
+        path = job.folder / "s"
+        callback, history = tracked(ss.Snapshot(path, ss.At(13)), ss.Resume(path), *callbacks)
+        fit(model_for(job, steps_per_execution=4), job, callback)
+        return history.window()
+
+    attempt(ss.StopWhen(ss.At(13)))
+    window = attempt(ss.StopWhen(ss.At(13)))
+    assert window.steps.tolist() == list(range(15, 21))
+    assert window["loss"].tolist() == pytest.approx([*map(job.loss_of, range(15, 21))], rel=1e-4)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_micro_batches_are_one_step(size, tmp_path):
+    job = Job(tmp_path, 1, batches=(1.0, 3.0, 2.0, 2.0, 1.0, 1.0), lr=0.0)
+    callback, history = tracked()
+    fit(model_for(job, accumulation=2, steps_per_execution=size), job, callback)
+    assert history.window()["loss"].tolist() == [5, 4, 1]
+
+
+def test_data_of_unknown_length(job):
+    callback, history = tracked()
+    model, batches = model_for(job, steps_per_execution=4), (data([x]) for x in (*job.batches, 1))
+    logged = model.fit(batches, callbacks=[callback], verbose=0, shuffle=False).history["loss"]
+    assert len(history.window()) == model.optimizer.iterations.numpy() > 8
+    assert [history.window()["loss"].mean()] == pytest.approx(logged)
+    assert callback.tracker.epoch == 1
+
+
+def test_the_model_is_as_if_the_callback_had_never_been_there(job):
+    plain, model, path = model_for(job), model_for(job), str(job.folder / "during.keras")
+    callback, _ = tracked(ss.when(ss.At(20))(lambda tracker: tracker.native.save(path)))
+    fit(plain, job, validation_data=data([1]))
+    fit(model, job, callback, validation_data=data([1]))
+    assert set(vars(model)) == set(vars(plain))
+    assert set(vars(model.metrics[0])) == set(vars(plain.metrics[0]))
+    expected = fit(plain, job).history
+    assert fit(model, job).history == fit(keras.saving.load_model(path), job).history == expected
+    assert callback.tracker.step == 20
+
+
+def test_evaluate_alone(job):
+    callback, history = tracked()
+    model_for(job).evaluate(*data([1, 3]), batch_size=1, callbacks=[callback], verbose=0)
+    assert history.window("eval")["loss"].tolist() == [1, 9]
+    assert callback.tracker.latest == {"eval/loss": 5}
+
+
+def test_a_hidden_loss_is_said_once_and_named_honestly(job):
+    class Hiding(keras.Model):
+        def train_step(self, *arguments):
+            logs = {"loss": keras.ops.ones(())}
+            return (logs, arguments[0]) if BACKEND == "jax" else logs
+
+    callback, history = tracked()
+    with pytest.warns(UserWarning, match="logged/") as caught:
+        fit(model_for(job, Hiding, steps_per_execution=4), job, callback)
+    assert len([one for one in caught if "logged/" in str(one.message)]) == 1
+    assert history.window().names == ("logged/loss",)
+    assert history.window().steps.tolist() == [4, 8, 10, 14, 18, 20]
+
+
+@pytest.mark.parametrize(("name", "message"), [("lr", "would overwrite"), ("momentum", "constant")])
+def test_a_decay_that_would_not_hold_is_refused(name, message, job):
+    scheduler = keras.callbacks.LearningRateScheduler(lambda epoch: 0.1)
+    with pytest.raises(ValueError, match=message):
+        fit(model_for(job), job, tracked(ss.Decay(name, 0.5, ss.At(9)))[0], scheduler)
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="one backend is enough")
+def test_the_demo_and_the_manual(tmp_path):
+    check_demo("keras", tmp_path)
+    check_page("docs/keras.md", tmp_path)

@@ -1,0 +1,97 @@
+import os
+import signal
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import stepsignal as ss
+from helpers import check_demo, check_page
+from lightning_model import Scale, loader, trainer_for
+from stepsignal.adapters.lightning import TrackerCallback
+from stepsignal.testing import AdapterContract, Job
+
+
+class TestLightning(AdapterContract):
+    def train(self, tracker, job):
+        trainer, path = trainer_for(job, TrackerCallback(tracker)), job.folder / "own.ckpt"
+        loaders = loader(job.batches), loader(job.validation)
+        trainer.fit(Scale(job), *loaders, ckpt_path=path if job.epochs_done else None)
+        trainer.save_checkpoint(path)
+
+
+def fit(module, *callbacks, others=(), ckpt_path=None, **options):
+    history, job = ss.History(), module.job
+    callback = TrackerCallback(ss.Tracker([history, *callbacks]))
+    trainer = trainer_for(job, callback, *others, **options)
+    trainer.fit(module, loader(job.batches), loader(job.validation), ckpt_path=ckpt_path)
+    return history, callback.tracker
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(2, [5, 4, 1]), (4, [4.5, 1])])
+def test_accumulation_gives_the_undivided_mean(factor, expected, tmp_path):
+    job = Job(tmp_path, 1, batches=(1.0, 3.0, 2.0, 2.0, 1.0), lr=0.0)
+    history, tracker = fit(Scale(job), accumulate_grad_batches=factor)
+    assert history.window()["loss"].tolist() == expected
+    assert (tracker.total_steps, tracker.epoch) == (len(expected), 1)
+
+
+def test_a_logged_value_belongs_to_its_own_step_alone(tmp_path):
+    class Logging(Scale):
+        def training_step(self, x):
+            self.log("x", x.sum(), on_epoch=True)
+            if self.global_step == 1:
+                self.log("step", 7.0)
+            return super().training_step(x)
+
+    history, _ = fit(Logging(Job(tmp_path, 1)))
+    assert history.window()["x"].tolist() == [1, 0.5, 1.5]
+    assert history.window().steps_of("logged/step").tolist() == [2]
+    assert history.window("report")["epoch/x"].tolist() == [1]
+
+
+def test_patience_travels_in_lightnings_checkpoints_and_testing_winds_nothing_back(tmp_path):
+    def run(epochs, **options):
+        stop = ss.StopWhen(ss.Stalled("eval/loss", 3, mode="max"))
+        saving = {"others": [ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)]}
+        module = Scale(Job(tmp_path, epochs, validation=(1.0,)))
+        return fit(module, stop, enable_checkpointing=True, **saving, **options)[1]
+
+    run(3)
+    tracker = run(9, ckpt_path=tmp_path / "step=9.ckpt")
+    assert (tracker.step, tracker.stop_requested) == (12, True)
+    tracker.native.validate(dataloaders=loader([1.0]), ckpt_path=tmp_path / "step=3.ckpt")
+    assert tracker.step == 12
+
+
+def test_a_decay_outlasts_the_modules_scheduler(tmp_path):
+    class Scheduled(Scale):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 1)]
+
+    job = Job(tmp_path)
+    history, _ = fit(Scheduled(job), ss.Decay("lr", 0.25, ss.At(2)))
+    expected = [job.loss_of(step, 2, 0.25) for step in range(1, 7)]
+    assert history.window()["loss"].tolist() == pytest.approx(expected)
+
+
+def test_max_steps_cuts_an_epoch_short(tmp_path):
+    _, tracker = fit(Scale(Job(tmp_path)), max_steps=4)
+    assert (tracker.step, tracker.epoch, tracker.total_steps) == (4, 1, 4)
+
+
+def test_lightnings_sigterm_saves_a_snapshot_to_resume_from(tmp_path):
+    def run():
+        preempt = ss.when(ss.At(4))(lambda tracker: os.kill(os.getpid(), signal.SIGTERM))
+        steering = ss.Snapshot(tmp_path / "s", ss.AtEnd()), ss.Resume(tmp_path / "s")
+        return fit(Scale(Job(tmp_path)), preempt, *steering)[0].window()
+
+    with pytest.raises(SystemExit):
+        run()
+    assert run()["loss"].tolist() == pytest.approx([*map(Job(tmp_path).loss_of, (5, 6))])
+
+
+def test_the_demo_and_the_manual(tmp_path):
+    check_demo("lightning", tmp_path)
+    check_page("docs/lightning.md", tmp_path)
