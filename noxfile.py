@@ -106,10 +106,12 @@ def bench_tensorflow(session):
 
 @nox.session(default=False, tags=["bench"])
 def bench_torch(session):
-    install(session, "torch", "peers")
+    install(session, "keras", "lightning", "peers")
     session.run("python", "benchmarks/per_step.py")
-    session.run("python", "benchmarks/memory.py")
-    session.run("python", "benchmarks/live_progress.py")
+    for script in ("memory", "import_time", "live_progress", "lightning_logger"):
+        session.run("python", f"benchmarks/{script}.py")
+    for device in ("jax", "jax-short", "cuda"):
+        session.run("python", "benchmarks/device.py", device)
     session.run("python", "benchmarks/lag.py", "torch")
 
 

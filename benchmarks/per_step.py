@@ -1,56 +1,41 @@
-"""What recording one CPU tensor a step costs, beside doing it by hand and beside Ignite."""
+"""One table of what a step of CPU tensors costs, with no model, in stepsignal and its peers."""
 
-import json
-import os
 import tempfile
-import time
+from functools import partial
+from time import perf_counter
 
 import torch
-from ignite.engine import Engine, Events
 
-import stepsignal as ss
-from harness import measure, print_ratio, print_times
+from harness import measure, print_ratio, spread
+from peers import PEERS
 
-STEPS = 50_000
-LOSSES = list(torch.rand(STEPS))
+SHAPES = [(1, 1), (10, 1), (100, 1), (1, 10), (10, 10), (100, 10)]  # values, callbacks
 
 
-def record_into(sink):
-    with ss.Tracker([sink]) as tracker:
-        for loss in LOSSES:
-            tracker.record(loss=loss)
-
-
-def json_lines():
+def seconds_a_step(function, steps, callbacks):
     with tempfile.TemporaryDirectory() as folder:
-        record_into(ss.JsonLines(os.path.join(folder, "run.jsonl")))
+        start = perf_counter()
+        own = function(steps, callbacks, folder)
+        return (own or perf_counter() - start) / len(steps)
 
 
-def by_hand():
-    with tempfile.TemporaryDirectory() as folder, open(os.path.join(folder, "run"), "w") as file:
-        for step, loss in enumerate(LOSSES, 1):
-            row = {"step": step, "epoch": 0, "phase": "train", "time": time.time()}
-            row["loss"] = loss.item()
-            file.write(json.dumps(row) + "\n")
+def measure_shape(values, callbacks):
+    names, cases = ["loss", *(f"value{index}" for index in range(1, values))], {}
+    steps = [dict(zip(names, row)) for row in torch.rand(50_000 // values, values)]
+    for _, _, function, budget in PEERS:
+        count = max(budget // (values * callbacks), 200 if budget > 10_000 else 5)
+        cases[function.__name__] = partial(seconds_a_step, function, steps[:count], callbacks)
+    return measure(cases, repeats=21 if values == callbacks == 1 else 5)
 
 
-def ignite():
-    kept = []
-    engine = Engine(lambda engine, loss: loss)
-    engine.add_event_handler(
-        Events.ITERATION_COMPLETED, lambda engine: kept.append(engine.state.output.item())
-    )
-    engine.run(LOSSES)
-
-
-times = measure(
-    {
-        "JsonLines": json_lines,
-        "by hand": by_hand,
-        "History": lambda: record_into(ss.History()),
-        "Ignite": ignite,
-    }
-)
-print_times(times, STEPS)
-print_ratio("JsonLines / by hand", times["JsonLines"], times["by hand"], at_most=1)
-print_ratio("Ignite / History", times["Ignite"], times["History"], at_least=4)
+torch.set_num_threads(1)
+columns = [measure_shape(*shape) for shape in SHAPES]
+print("| µs a step | keeps |", " | ".join(f"{v} x {c}" for v, c in SHAPES), "|")
+print("|---" * (len(SHAPES) + 2) + "|")
+for name, keeps, function, _ in PEERS:
+    times = ([one * 1e6 for one in column[function.__name__]] for column in columns)
+    cells = (spread(micros, digits=int(min(micros) < 20)) for micros in times)
+    print(f"| {name} | {keeps} |", " | ".join(cells), "|")
+first = columns[0]
+print_ratio("JsonLines / by hand", first["json_lines"], first["by_hand"], at_most=0.65)
+print_ratio("Ignite / History", first["ignite"], first["history"], at_least=6)

@@ -1,27 +1,32 @@
 """Write a training callback once, run it under any framework, and see every step."""
 
-from stepsignal.actions.decay import Decay
-from stepsignal.actions.snapshots.actions import RestoreWeights, Resume, Snapshot
-from stepsignal.actions.stop import StopOnNonFinite, StopWhen
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from stepsignal.core.callback import Callback, Sink, when
 from stepsignal.core.controls import Controls
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.triggers import At, AtEnd, Every, Trigger
 from stepsignal.core.value_triggers import Above, Below, Improved, Stalled
 from stepsignal.core.window import Window
-from stepsignal.progress.ascend import AscendEnvironment
-from stepsignal.progress.curriculum import Curriculum
-from stepsignal.progress.live import LiveProgress
-from stepsignal.sinks.background import Background
-from stepsignal.sinks.dashboards.mlflow import MLflow
-from stepsignal.sinks.dashboards.tensorboard import TensorBoard
-from stepsignal.sinks.dashboards.wandb import WandB
-from stepsignal.sinks.history import History
-from stepsignal.sinks.jsonlines import JsonLines
-from stepsignal.sinks.log import Log
-from stepsignal.sinks.output import Output
-from stepsignal.sinks.progress_bar import ProgressBar
-from stepsignal.sinks.runfile.reader import read_run
+
+if TYPE_CHECKING:
+    from stepsignal.actions.decay import Decay
+    from stepsignal.actions.snapshots.actions import RestoreWeights, Resume, Snapshot
+    from stepsignal.actions.stop import StopOnNonFinite, StopWhen
+    from stepsignal.progress.ascend import AscendEnvironment
+    from stepsignal.progress.curriculum import Curriculum
+    from stepsignal.progress.live import LiveProgress
+    from stepsignal.sinks.background import Background
+    from stepsignal.sinks.dashboards.mlflow import MLflow
+    from stepsignal.sinks.dashboards.tensorboard import TensorBoard
+    from stepsignal.sinks.dashboards.wandb import WandB
+    from stepsignal.sinks.history import History
+    from stepsignal.sinks.jsonlines import JsonLines
+    from stepsignal.sinks.log import Log
+    from stepsignal.sinks.output import Output
+    from stepsignal.sinks.progress_bar import ProgressBar
+    from stepsignal.sinks.runfile.reader import read_run
 
 __version__ = "0.1.0"
 
@@ -60,3 +65,37 @@ __all__ = [
     "read_run",
     "when",
 ]
+
+# These load at first use, which keeps the import about as quick as NumPy's.
+_MODULES = {
+    "Decay": "actions.decay",
+    "RestoreWeights": "actions.snapshots.actions",
+    "Resume": "actions.snapshots.actions",
+    "Snapshot": "actions.snapshots.actions",
+    "StopOnNonFinite": "actions.stop",
+    "StopWhen": "actions.stop",
+    "AscendEnvironment": "progress.ascend",
+    "Curriculum": "progress.curriculum",
+    "LiveProgress": "progress.live",
+    "Background": "sinks.background",
+    "MLflow": "sinks.dashboards.mlflow",
+    "TensorBoard": "sinks.dashboards.tensorboard",
+    "WandB": "sinks.dashboards.wandb",
+    "History": "sinks.history",
+    "JsonLines": "sinks.jsonlines",
+    "Log": "sinks.log",
+    "Output": "sinks.output",
+    "ProgressBar": "sinks.progress_bar",
+    "read_run": "sinks.runfile.reader",
+}
+
+if not TYPE_CHECKING:  # or a type checker would take any misspelt name for one of them
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list:
+        return sorted({*globals(), *__all__})

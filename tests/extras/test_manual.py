@@ -1,16 +1,20 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import stepsignal as ss
-from helpers import check_demo, check_page, run_python
+from helpers import ROOT, check_demo, check_page, run_python
 
 
 def test_the_numpy_demo_learns_and_a_rerun_leaves_each_step_once(tmp_path):
     check_demo("numpy", tmp_path, times=2)
 
 
-@pytest.mark.parametrize("page", ["docs/concepts.md", "docs/callbacks.md", "docs/testing.md"])
+@pytest.mark.parametrize(
+    "page", ["docs/concepts.md", "docs/callbacks.md", "docs/testing.md", "docs/recipes.md"]
+)
 def test_the_examples_on_a_page_run(page, tmp_path):
     check_page(page, tmp_path)
 
@@ -21,6 +25,19 @@ def test_the_example_adapter_passes_the_contract(tmp_path):
     result = run_python("import pytest; exit(pytest.main(['-q', 'test_page.py']))", tmp_path)
     assert result.returncode == 0, result.stdout
     assert "passed" in result.stdout
+
+
+def test_the_reference_has_every_public_name_and_every_link_leads_somewhere():
+    names = re.findall(r":(\w+)", (ROOT / "tests" / "public_api.txt").read_text())
+    reference = (ROOT / "docs" / "reference.md").read_text()
+    assert {name for name in names if f"`{name}`" not in reference} == set()
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w ]", "", one).replace(" ", "-") for one in headings]
 
 
 def test_pandas_reads_a_run_file(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, Callable, Sequence
 
 import jax
@@ -19,15 +20,21 @@ def holder_for(kind: type) -> Any:
 
 def hold(array: Any) -> Pending:
     _refuse_traced(array)
+    shape, nbytes = _measure(array.aval)
     if array.is_deleted():
         raise UnsupportedValueError("a deleted array; record it before its buffer is donated")
-    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        raise UnsupportedValueError("a random key; record jax.random.key_data(key)")
     if not (array.is_fully_addressable or array.is_fully_replicated):
         raise UnsupportedValueError("an array spread over several processes; reduce it first")
     copy = _copy(array)
     _refuse_traced(copy)  # a real array, but recorded from inside a traced function
-    return Pending(copy, array.shape, array.nbytes, _fetch, _start)
+    return Pending(copy, shape, nbytes, _fetch, _start)
+
+
+@lru_cache(maxsize=1024)  # asking each array would take as long as copying it
+def _measure(kind: Any) -> tuple[tuple[int, ...], int]:
+    if jax.dtypes.issubdtype(kind.dtype, jax.dtypes.prng_key):
+        raise UnsupportedValueError("a random key; record jax.random.key_data(key)")
+    return kind.shape, kind.size * kind.dtype.itemsize
 
 
 def _refuse_traced(array: Any) -> None:

@@ -5,28 +5,35 @@ from __future__ import annotations
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
-from typing import Any, Callable, Sequence, Tuple
+from typing import Any, Callable, List, Sequence
 
 from stepsignal.arrays.numpy import to_host_value
 from stepsignal.arrays.pending import Fetch, Pending, PendingItem
 from stepsignal.core.table import Column, Table, to_columns
-from stepsignal.core.values import Values, split
+from stepsignal.core.values import split
 
-Row = Tuple[int, float, Values]  # step, time, values
+#: Each row's step, time and values in turn, flat because a tuple per step costs time.
+#: The values are a dict, or the float of a loss that came alone.
+Rows = List[Any]
+ITEMS_PER_ROW = 3
 
 _ON_DEVICE = frozenset({Pending, PendingItem})
 
 
 class ClosedWindow:
-    def __init__(self, phase: str, epoch: int, rows: Sequence[Row]) -> None:
-        steps, times, values = zip(*rows)
+    def __init__(self, phase: str, epoch: int, rows: Rows) -> None:
+        rows = rows[:]  # in one piece: on SIGTERM, another thread may still be recording
+        steps, times, values = rows[0::3], rows[1::3], rows[2::3]
         self.phase = phase
-        self.table = Table(steps, (epoch,) * len(steps), times, to_columns(values))
-        self._on_device = {
-            name: column
-            for name, column in self.table.columns.items()
-            if not _ON_DEVICE.isdisjoint(map(type, column.values))
-        }
+        self._on_device: dict[str, Column] = {}
+        if set(map(type, values)) == {float}:
+            columns = {"loss": Column(values, range(len(values)))}
+        else:
+            columns = to_columns([{"loss": one} if type(one) is float else one for one in values])
+            for name, column in columns.items():
+                if not _ON_DEVICE.isdisjoint(map(type, column.values)):
+                    self._on_device[name] = column
+        self.table = Table(steps, (epoch,) * len(steps), times, columns)
         self._batches = _by_library(list(self._on_device.values())) if self._on_device else []
         self._started: dict[int, Callable[[], list[Any]]] = {}
 

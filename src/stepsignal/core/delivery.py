@@ -7,7 +7,7 @@ import threading
 from time import time
 from typing import TYPE_CHECKING
 
-from stepsignal.core.buffer import ClosedWindow, Row
+from stepsignal.core.buffer import ITEMS_PER_ROW, ClosedWindow, Rows
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.failures import attempt, raise_first
 from stepsignal.core.group import Team
@@ -30,7 +30,7 @@ class Delivery:
         team: Team,
         overlap: bool,
     ) -> None:
-        self.rows: list[Row] = []
+        self.rows: Rows = []
         #: Keeps a close from another thread out of a flush that is under way.
         self.lock = threading.RLock()
         self._tracker = tracker
@@ -50,8 +50,8 @@ class Delivery:
         with self.lock:
             self._close(phase)
             if report is not None:
-                row = (self._tracker.step, time(), report)
-                self._closed.append(ClosedWindow("report", self._tracker.epoch, [row]))
+                row = [self._tracker.step, time(), report]
+                self._closed.append(ClosedWindow("report", self._tracker.epoch, row))
             self._deliver(phase, len(self._closed), shared)
 
     @uninterrupted
@@ -78,7 +78,7 @@ class Delivery:
         if self.rows:
             window = ClosedWindow(phase.name, self._tracker.epoch, self.rows)
             self._closed.append(window)
-            del self.rows[: len(window.table.steps)]
+            del self.rows[: ITEMS_PER_ROW * len(window.table.steps)]
 
     def _deliver(self, phase: Phase, count: int, shared: bool) -> None:
         faults = (window.fetch() for window in self._closed[:count])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from stepsignal.core.buffer import Row
+from stepsignal.core.buffer import ITEMS_PER_ROW, Rows
 from stepsignal.core.checks import optional_whole_number
 
 DEFAULT_STEPS = 100
@@ -41,15 +41,17 @@ class Schedule:
     def is_at_multiple(self, recorded: int) -> bool:
         return recorded >= self._due_recorded
 
-    def is_due(self, recorded: int, buffer: list[Row], nbytes: int, now: float) -> bool:
+    def is_due(self, recorded: int, buffer: Rows, nbytes: int, now: float) -> bool:
         """Whether the window closes now that a step has added ``nbytes`` of arrays."""
-        rows = len(buffer)
+        rows = len(buffer) // ITEMS_PER_ROW
         if recorded >= self._due_recorded or rows >= self._due_rows or now >= self.due_time:
             return True
         if recorded >= self.next_look and rows:
             ahead = min(self._due_recorded - recorded, self._due_rows - rows, _STEPS_BETWEEN_LOOKS)
             self.next_look = recorded + int(ahead)
-            row_bytes = _ROW_BYTES + _VALUE_BYTES * len(buffer[-1][2])
+            row_bytes = _ROW_BYTES + _VALUE_BYTES * (
+                1 if type(buffer[-1]) is float else len(buffer[-1])
+            )
             self._room = BYTE_LIMIT - (rows + ahead) * row_bytes
         self._array_bytes += nbytes
         return self._array_bytes + nbytes > self._room  # one more like it would not fit

@@ -7,6 +7,8 @@ from time import time
 from types import TracebackType
 from typing import Any, Iterable, Iterator, Mapping
 
+from stepsignal.arrays.holders import HOLDERS
+from stepsignal.arrays.pending import UnsupportedValueError
 from stepsignal.core import checks, loops
 from stepsignal.core import state as saved_state
 from stepsignal.core.callback import Callback, checked_callbacks
@@ -19,7 +21,7 @@ from stepsignal.core.lifecycle import Lifecycle
 from stepsignal.core.phase import Phase
 from stepsignal.core.schedule import Schedule
 from stepsignal.core.shutdown import SHUTDOWN
-from stepsignal.core.values import flatten, hold_loop, hold_values
+from stepsignal.core.values import ABSENT, flatten, hold_loop, hold_row, hold_values
 from stepsignal.core.window import PHASES
 
 
@@ -156,19 +158,28 @@ class Tracker:
         """
         return loops.steps(self, self._lifecycle.require("steps"), iterable, skip_done)
 
-    def record(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
+    def record(
+        self, __mapping: Mapping[str, Any] | None = None, *, loss: Any = ABSENT, **values: Any
+    ) -> None:
         """Count one step, or outside training one batch, and keep its values."""
         phase = self._lifecycle.current or self._lifecycle.require("record")
-        if __mapping is not None:
-            values = flatten(__mapping, values)
-        nbytes = hold_values(values)
+        if values or __mapping is not None or loss is ABSENT:
+            row, nbytes = hold_row(__mapping, loss, values)
+        else:  # a loss alone is so common that its float is kept without a dict
+            try:
+                row = HOLDERS[type(loss)](loss)
+            except (KeyError, UnsupportedValueError):
+                row = loss  # `hold_row` finds its holder, or names the problem
+            nbytes = 0
+            if type(row) is not float:
+                row, nbytes = hold_row(None, row, values)
         now = time()
-        self.step += phase.trains
+        self.step = step = self.step + phase.trains
         phase.recorded += 1
-        self._rows.append((self.step, now, values))
+        self._rows.extend((step, now, row))
         if self._step_cells:
             for cell in self._step_cells:
-                cell[0] = self.step
+                cell[0] = step
         if (
             nbytes
             or phase.recorded >= self._schedule.next_look
@@ -190,10 +201,9 @@ class Tracker:
         rows, nbytes = hold_loop(n, each, last)
         now = time()
         final = self.step + n * phase.trains
-        numbered = [
-            (final - (len(rows) - number) * phase.trains, now, row)
-            for number, row in enumerate(rows, 1)
-        ]
+        numbered: list[Any] = []
+        for number, row in enumerate(rows, 1):
+            numbered += final - (len(rows) - number) * phase.trains, now, row
         self.step = final
         phase.recorded += n
         self._rows.extend(numbered)

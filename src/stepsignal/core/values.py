@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Dict
 
 from stepsignal.arrays.holders import HOLDERS, hold_new_kind
@@ -12,6 +13,22 @@ Values = Dict[str, Any]
 
 RESERVED = frozenset({"step", "epoch", "phase", "time"})
 _NUMBERS = frozenset({float, int, bool, complex})
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "<absent>"
+
+
+ABSENT = _Absent()
+
+
+def hold_row(mapping: Any, loss: Any, values: Values) -> tuple[Any, int]:
+    """Return the arguments of a ``record`` call as one dict of held values, and their size."""
+    row = values if loss is ABSENT else {"loss": loss, **values}
+    if mapping is not None:
+        row = flatten(mapping, row)
+    return row, hold_values(row)
 
 
 def hold_values(values: Values) -> int:
@@ -59,12 +76,17 @@ def flatten(*mappings: Any) -> Values:
     return flat
 
 
+@lru_cache(maxsize=256)  # asking the abstract class costs more than reading a tensor
+def _is_mapping(kind: type) -> bool:
+    return issubclass(kind, Mapping)
+
+
 def _flatten_into(flat: Values, mapping: Mapping[Any, Any], prefix: str) -> None:
     for key, value in mapping.items():
         if not isinstance(key, str) or not key:
             raise TypeError(f"a value's name must be a non-empty string, got {key!r}")
         name = prefix + key
-        if isinstance(value, Mapping):
+        if _is_mapping(value.__class__):
             _flatten_into(flat, value, name + "/")
         elif name in flat:
             raise ValueError(f"the name {name!r} is given twice; rename one of the two")

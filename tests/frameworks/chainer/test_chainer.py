@@ -6,6 +6,7 @@ from chainer.training import extensions
 import stepsignal as ss
 from chainer_model import iterator, trainer_for
 from helpers import Stages, check_demo, check_page
+from public_api import check_api
 from stepsignal.adapters.chainer import TrackerExtension
 from stepsignal.testing import AdapterContract, Job
 
@@ -158,3 +159,7 @@ def test_a_curriculum_feeds_each_step_its_own_batch(tmp_path):
     _, history = tracked(trainer)
     trainer.run()
     assert history.window()["loss"].tolist() == [step**2 for step in range(9)]
+
+
+def test_the_public_signatures_stand():
+    check_api("stepsignal.adapters.chainer")

@@ -37,13 +37,13 @@ def test_reading_by_hand_costs_a_wait_a_step():
     assert len(reads) == 100
 
 
-@pytest.mark.parametrize("micro_batches", [1, 2])
-def test_100_steps_in_windows_of_25_cost_4_waits(micro_batches, tmp_path):
+@pytest.mark.parametrize(("micro_batches", "overlap"), [(1, False), (2, False), (1, True)])
+def test_100_steps_in_windows_of_25_cost_4_waits(micro_batches, overlap, tmp_path):
     on_cpu = Training("cpu")
     expected = [on_cpu.step(micro_batches).item() for _ in range(100)]
     training, path = Training(DEVICE), tmp_path / "run.jsonl"
     callbacks = [ss.ProgressBar(), ss.JsonLines(path), ss.StopOnNonFinite(), ss.Log(ss.Every(7))]
-    tracker = ss.Tracker(callbacks, flush_every=25)
+    tracker = ss.Tracker(callbacks, flush_every=25, overlap=overlap)
     with TrackerHook(tracker, training.optimizer, criterion=training.criterion) as hook:
         for _ in range(100):
             hook.add(positive=(training.targets > 0).sum(), first=training.inputs[0].bfloat16())

@@ -50,7 +50,9 @@ def keras(job, tracker):
     from stepsignal.adapters.keras import TrackerCallback
 
     with keras.device(str(DEVICE)):
-        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+        model = keras.Sequential(
+            [keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")]
+        )
         model.compile(keras.optimizers.SGD(0.01), "mse")
         model._symbolic_build = lambda **_: None  # it needs random numbers on the device
         inputs = torch.tensor(job.batches)[:, None].numpy()

@@ -6,6 +6,7 @@ import pytest
 
 import stepsignal as ss
 from helpers import check_demo, check_page
+from public_api import check_api
 from stepsignal.adapters.keras import TrackerCallback
 from stepsignal.testing import AdapterContract, Job
 
@@ -142,3 +143,7 @@ def test_a_decay_that_would_not_hold_is_refused(name, message, job):
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("keras", tmp_path)
     check_page("docs/keras.md", tmp_path)
+
+
+def test_the_public_signatures_stand():
+    check_api("stepsignal.adapters.keras")

@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 import stepsignal as ss
 from helpers import check_demo, check_page
 from lightning_model import Scale, loader, trainer_for
+from public_api import check_api
 from stepsignal.adapters.lightning import TrackerCallback
 from stepsignal.testing import AdapterContract, Job
 
@@ -95,3 +96,7 @@ def test_lightnings_sigterm_saves_a_snapshot_to_resume_from(tmp_path):
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("lightning", tmp_path)
     check_page("docs/lightning.md", tmp_path)
+
+
+def test_the_public_signatures_stand():
+    check_api("stepsignal.adapters.lightning")

@@ -11,6 +11,7 @@ from mindspore.train import model as model_module
 import stepsignal as ss
 from helpers import ROOT, Stages, check_demo, check_page, firings, recorded, run_python
 from ms_model import BeforeStep, Scale, dataset, model_for
+from public_api import check_api
 from stepsignal.adapters.mindspore import TrackerCallback
 from stepsignal.arrays.mindspore import hold_on_device
 from stepsignal.testing import AdapterContract, Job
@@ -235,3 +236,7 @@ def test_ctrl_c_loses_no_row(tmp_path):
     result = run_python(code, tmp_path)
     assert result.returncode in (-signal.SIGINT, -signal.SIGTERM), result.stderr
     assert 7 <= len(ss.read_run(tmp_path / "run.jsonl")) == int(result.stdout.split()[-1]) < 500
+
+
+def test_the_public_signatures_stand():
+    check_api("stepsignal.adapters.mindspore")

@@ -49,6 +49,18 @@ class TestCuda(TensorValues):
                 torch.cuda.set_sync_debug_mode("default")
         assert sum("called a synchronizing" in str(one.message) for one in caught) == 4
 
+    def test_with_overlap_a_closing_window_does_not_wait(self):
+        history, loss = ss.History(), torch.ones((), device="cuda")
+        with ss.Tracker([history], flush_every=2, overlap=True) as tracker:
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                for step in range(8):
+                    torch.cuda._sleep(10**7)
+                    tracker.record(loss=loss * step)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        assert history.window()["loss"].tolist() == list(range(8))
+
     def test_a_value_from_a_side_stream_is_complete(self):
         history = ss.History()
         with ss.Tracker([history]) as tracker, torch.cuda.stream(torch.cuda.Stream()):

@@ -1,6 +1,7 @@
 import torch
 from torch import nn
 
+from public_api import check_api
 from stepsignal.adapters.torch import TrackerHook
 from stepsignal.testing import AdapterContract
 
@@ -29,3 +30,7 @@ class TestPyTorch(AdapterContract):
                     mean = sum(map(loss_of, job.validation)) / len(job.validation)
                     model.train()
                     tracker.report({"eval/loss": mean})
+
+
+def test_the_public_signatures_stand():
+    check_api("stepsignal.adapters.torch")

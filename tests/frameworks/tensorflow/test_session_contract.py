@@ -1,5 +1,6 @@
 import tensorflow as tf
 
+from public_api import check_api
 from stepsignal.adapters.tensorflow import TrackerHook
 from stepsignal.testing import AdapterContract
 from tf_model import Model, session, v1
@@ -32,3 +33,8 @@ class TestSession(AdapterContract):
             with v1.train.MonitoredSession(hooks=[hook]) as monitored:
                 for batch in job.validation:
                     monitored.run(loss, {x: batch})
+
+
+def test_the_public_signatures_stand():
+    check_api("stepsignal.adapters.tensorflow")
+    check_api("stepsignal.adapters.ascend")

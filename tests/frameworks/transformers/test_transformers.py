@@ -4,6 +4,7 @@ import transformers
 
 import stepsignal as ss
 from helpers import check_demo, check_page
+from public_api import check_api
 from stepsignal.adapters.transformers import TrackerCallback
 from stepsignal.testing import AdapterContract, Job
 from transformers_model import arguments, trainer_for
@@ -81,3 +82,7 @@ def test_patience_travels_in_the_trainers_checkpoints(tmp_path):
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("transformers", tmp_path)
     check_page("docs/transformers.md", tmp_path)
+
+
+def test_the_public_signatures_stand():
+    check_api("stepsignal.adapters.transformers")

@@ -20,8 +20,10 @@ _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 def encode_window(window: Window) -> bytes:
     """Format all rows with one template, so that names and types are looked at once."""
     steps, epochs, times, columns = table_of(window)
-    template = f'{{"step":%s,"epoch":%s,"phase":"{window.phase}","time":%s'
-    fields: list[Sequence[Any]] = [steps, epochs, times]
+    # Since 2001 seven decimals give the very same float, and are cheaper than the shortest form.
+    clock = "%.7f" if times[0] > 1e9 else "%s"
+    template = f'{{"step":%d,"epoch":{epochs[0]},"phase":"{window.phase}","time":{clock}'
+    fields: list[Sequence[Any]] = [steps, times]
     for name, (values, rows) in columns.items():
         key = f",{_dumps(name)}:"
         texts = values if _print_as_json(values) else [_dumps(encode_value(one)) for one in values]

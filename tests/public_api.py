@@ -1,0 +1,53 @@
+"""The public signatures, a line each. `python tests/public_api.py MODULE` adds new ones."""
+
+import importlib
+import inspect
+import sys
+from pathlib import Path
+
+LISTED = Path(__file__).with_name("public_api.txt")
+
+
+def signature(function):
+    full = inspect.signature(function)
+    bare = [one.replace(annotation=one.empty) for one in full.parameters.values()]
+    for index, one in enumerate(bare):
+        if inspect.isfunction(one.default):
+            bare[index] = one.replace(default=...)
+    return str(inspect.Signature(bare))
+
+
+def members(kind):
+    for base in kind.__mro__:
+        if base.__module__.startswith("stepsignal"):
+            for name in vars(base):
+                if name in ("__init__", "__enter__", "__getitem__") or not name.startswith("_"):
+                    yield name, inspect.getattr_static(kind, name)
+
+
+def lines_of(module_name):
+    module, lines = importlib.import_module(module_name), set()
+    for name in module.__all__:
+        public, prefix = getattr(module, name), f"{module_name}:{name}"
+        lines.add(prefix if inspect.isclass(public) else prefix + signature(public))
+        for member, value in members(public) if inspect.isclass(public) else ():
+            hook = member.startswith("on_") and name != "Callback"
+            internal = f"{name}.{member}" in ("Window.__init__", "FakeArray.__init__")
+            if not (hook or internal) and not member.startswith("test_"):
+                arguments = signature(value) if inspect.isfunction(value) else ""
+                lines.add(f"{prefix}.{member}{arguments}")
+    return lines
+
+
+def check_api(module_name):
+    listed = {
+        line for line in LISTED.read_text().splitlines() if line.startswith(module_name + ":")
+    }
+    found = lines_of(module_name)
+    assert not listed - found, "these are promised to users; only add optional arguments to them"
+    assert not found - listed, f"run: python tests/public_api.py {module_name}"
+
+
+if __name__ == "__main__":
+    lines = lines_of(sys.argv[1]).union(LISTED.read_text().splitlines())
+    LISTED.write_text("".join(f"{line}\n" for line in sorted(lines)))
