@@ -9,6 +9,9 @@ nox.options.reuse_venv = "yes"
 nox.options.download_python = "never"
 nox.options.error_on_missing_interpreters = os.environ.get("CI") == "true"
 
+# Packages are installed uncompiled; without a cache each subprocess would compile them again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 CORE_TESTS = ["tests/core", "tests/sinks", "tests/actions", "tests/progress", "tests/testing"]
 
 

@@ -217,3 +217,48 @@ def test_an_action_without_controls_fails_before_the_first_step():
     tracker = ss.Tracker([ss.Decay("lr", 0.5, ss.At(100))])
     with pytest.raises(ValueError, match="Decay needs Controls"), tracker:
         next(tracker.steps([1]))
+
+
+def test_a_validation_before_the_resume_does_not_replace_the_best():
+    def run(untrained_loss):
+        best, controls = ss.Snapshot("best", ss.Improved("x")), DictControls(weight=0)
+        tracker = ss.Tracker([best, *save_every(1)], controls=controls)
+        with pytest.warns(UserWarning, match="next begins"), tracker.run("eval"):
+            tracker.report(x=untrained_loss)
+        with tracker:
+            if not tracker.step:
+                controls.state["weight"] = 7
+                tracker.record(x=1)
+        return json.loads(Path("best/snapshot.json").read_text())["latest"]
+
+    assert run(9) == run(8) == {"x": 1}
+
+
+def test_a_framework_that_counts_from_0_again_gets_no_older_weights():
+    tracker = train(save_every(2), until=3)
+    tracker.begin("train", step=0)
+    tracker.end()
+    assert tracker.controls.state["weight"] == 3
+
+
+def test_a_newer_state_from_the_trainers_own_checkpoint_stays():
+    state = train(save_every(2), until=3).state_dict()
+    tracker = ss.Tracker(save_every(2), controls=DictControls(weight=3))
+    tracker.load_state_dict(state)
+    with tracker:
+        assert (tracker.step, tracker.controls.state["weight"]) == (3, 3)
+
+
+@pytest.mark.parametrize("path", ["all", "all/stp-{step}"])
+def test_a_path_that_misses_the_snapshots_beside_it_is_mentioned(path, caplog):
+    train(save_every(2, "all/step-{step}"), until=2)
+    assert train([ss.Resume(path)], until=0).step == 0
+    assert "all holds ['step-2']" in caplog.text
+
+
+def test_a_forgotten_skip_done_is_warned_of():
+    train(save_every(2), until=2)
+    with ss.Tracker(save_every(2), controls=DictControls()) as tracker:
+        next(tracker.epochs(1))
+        with pytest.warns(UserWarning, match="skip_done=True"):
+            next(tracker.steps(range(5)))

@@ -131,3 +131,15 @@ def test_a_run_works_outside_the_main_thread():
     thread.start()
     thread.join()
     assert tracker.step == 1
+
+
+def test_sigterm_in_a_long_validation_is_between_steps(tmp_path):
+    code = """
+    with tracker:
+        for _ in tracker.steps(range(7)):
+            record(1)
+        terminate()
+        time.sleep(100)
+    """
+    result, rows = run(code, tmp_path)
+    assert (result.returncode, rows, result.stdout) == (-signal.SIGTERM, 7, "at end: SIGTERM\n")

@@ -37,7 +37,7 @@ def test_the_reference_has_every_public_name_and_every_link_leads_somewhere():
             assert path.exists(), f"{page.name}: {target}"
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w ]", "", one).replace(" ", "-") for one in headings]
+                assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
 
 
 def test_pandas_reads_a_run_file(tmp_path):

@@ -17,6 +17,7 @@ class Action(Callback):
 
     _operation: str
     _awaits_controls = False
+    _is_prepared = False
     _owed = 0
 
     def _prepare(self, tracker: Tracker, controls: Controls) -> None:
@@ -39,6 +40,9 @@ class Action(Callback):
         if lack is not None:
             raise ValueError(f"{self._label()} cannot work: {lack}")
         self._prepare(tracker, controls)
+        self._is_prepared = True
+        if tracker._position.is_just_resumed:
+            self._owed = 0  # they were for the model that the snapshot has replaced
         while self._owed:
             self._owed -= 1
             self._act(tracker, controls)
@@ -55,7 +59,12 @@ class Action(Callback):
 
     def on_trigger(self, tracker: Tracker) -> None:
         controls = tracker.controls
-        if controls is not None and controls._lack_of(self._operation) is None:
+        # Before training has begun, a `Resume` may still be about to replace the model.
+        if (
+            self._is_prepared
+            and controls is not None
+            and controls._lack_of(self._operation) is None
+        ):
             self._act(tracker, controls)
         elif not self._awaits_controls:
             self._owed += 1

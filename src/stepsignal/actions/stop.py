@@ -29,9 +29,10 @@ class StopOnNonFinite(Callback):
         for value, row in zip(*table.columns[name]):
             if not is_finite(value):
                 what = "not finite" if isinstance(value, np.ndarray) else value
-                tracker.request_stop(f"{name} is {what} at step {table.steps[row]}")
+                reason = f"{name} is {what} at step {table.steps[row]}"
+                tracker.request_stop(reason)
                 tracker._diverged = True
-                logger.warning("stopping: %s", tracker.stop_reason)
+                logger.warning("stopping: %s", reason)
                 return
 
     def on_end(self, tracker: Tracker) -> None:

@@ -18,6 +18,7 @@ from stepsignal.adapters.hooking import find_caller, replace, wrap
 from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.group import DistributedGroup
 from stepsignal.core.adapter import Adapter
+from stepsignal.core.shutdown import SHUTDOWN
 
 __all__ = ["TrackerCallback"]
 
@@ -34,13 +35,13 @@ class TrackerCallback(Adapter, TrainerCallback):
         self._join()
         self._loss: Any = None
         self._epoch_is_due = False
-        self._epoch_size = _steps_per_epoch(args, state, parts["train_dataloader"])
+        self._epoch_size = _steps_per_epoch(args, parts["train_dataloader"])
         if _STATE_KEY in state.stateful_callbacks:
             self.tracker.load_state_dict(state.stateful_callbacks[_STATE_KEY])
         self._resumed = self._begin_training(
             trainer,
             step=state.global_step,
-            epoch=state.global_step // self._epoch_size,
+            epoch=self._epoch_size and state.global_step // self._epoch_size,
             total_steps=state.max_steps,
             controls=_controls_for(trainer),
         )
@@ -49,7 +50,7 @@ class TrackerCallback(Adapter, TrainerCallback):
         wrap(self._undo, trainer, "_evaluate", self._evaluate)
         wrap(self._undo, trainer, "_save_checkpoint", self._save_checkpoint)
         if self._resumed:
-            state.global_step, state.epoch = self.tracker.step, self.tracker.step / self._epoch_size
+            state.global_step, state.epoch = self.tracker.step, float(self.tracker.epoch)
             trainer._globalstep_last_logged = trainer._initial_global_step = state.global_step
 
     def _join(self) -> None:
@@ -58,11 +59,16 @@ class TrackerCallback(Adapter, TrainerCallback):
 
     def _run_epoch(self, original: Any, **arguments: Any) -> None:
         tracker, trainer = self.tracker, self._trainer
-        done = tracker.step - tracker.epoch * self._epoch_size
-        finished = tracker.step >= trainer.state.max_steps and done < self._epoch_size
-        if self._resumed and (arguments["epoch"] < tracker.epoch or finished):
+        size = self._epoch_size
+        done = tracker.batch if size is None else tracker.step - tracker.epoch * size
+        if self._resumed and tracker.step >= trainer.state.max_steps and done != size:
+            trainer.control.should_training_stop = True
+            return
+        if self._resumed and arguments["epoch"] < tracker.epoch:
             return
         try:
+            if self._resumed and arguments["epoch"] > tracker.epoch:
+                raise ValueError("resume_from_checkpoint is ahead of Resume's snapshot; use one")
             with ExitStack() as undo:
                 if self._resumed:
                     self._resumed = False
@@ -96,18 +102,21 @@ class TrackerCallback(Adapter, TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         loss, self._loss = self._loss, None
+        if control.should_evaluate:  # a resume would not repeat it, so a snapshot waits for it
+            self.tracker._lifecycle.boundary.hold()
         self.tracker.record({} if loss is None else {"loss": loss.reshape(())})
         self._pass_on_stop()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         tracker = self.tracker
-        whole = tracker.step >= (tracker.epoch + 1) * self._epoch_size
+        whole = tracker.step >= (tracker.epoch + 1) * (self._epoch_size or math.inf)
         self._epoch_is_due = whole or not control.should_training_stop
         if not control.should_evaluate:
             self._end_epoch_if_due()
 
     def _evaluate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         metrics = original(*args, **kwargs)
+        self.tracker._lifecycle.boundary.reach()
         self._end_epoch_if_due()  # only now: with several datasets, on_evaluate comes for each
         return metrics
 
@@ -116,6 +125,10 @@ class TrackerCallback(Adapter, TrainerCallback):
             self._epoch_is_due = False
             self.tracker.end_epoch()
         self._pass_on_stop()
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if SHUTDOWN.requested and self._is_running:  # an evaluation can outlast the grace period
+            self.tracker._lifecycle.obey_sigterm()
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         metrics = {
@@ -143,11 +156,11 @@ class TrackerCallback(Adapter, TrainerCallback):
             self._trainer.control.should_training_stop = True
 
 
-def _steps_per_epoch(args: Any, state: Any, loader: Any) -> int:
+def _steps_per_epoch(args: Any, loader: Any) -> int | None:
     try:
         return max(1, math.ceil(len(loader) / args.gradient_accumulation_steps))
-    except TypeError:  # the Trainer takes a stream for one long epoch
-        return int(state.max_steps)
+    except TypeError:  # a stream
+        return None
 
 
 def _controls_for(trainer: Any) -> TorchControls | None:

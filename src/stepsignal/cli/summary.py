@@ -50,7 +50,7 @@ def summary(run: str) -> None:
         for name, value in row.items():
             names[phase][name].add(value)
 
-    rate = f", {pace.rate:.4g} steps/s" if pace.rate else ""
+    rate = f", {pace.rate:.6g} steps/s" if pace.rate else ""
     print(f"steps {first} to {last}, in {rows} rows{rate}" if rows else "no training steps")
     table = [
         [phase, printable(name), *extremes.cells()]

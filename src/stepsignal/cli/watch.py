@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import closing
 from datetime import timedelta
 from time import sleep
@@ -17,6 +18,8 @@ _LONGEST_ETA_SECONDS = 1e10
 
 def watch(run: str, name: str = "loss", interval: float = 0.5, once: bool = False) -> None:
     """Follow a run that another process is writing, until it has finished."""
+    if sys.version_info < (3, 8):
+        raise ValueError("watch needs Python 3.8 or later; it can follow a run from any Python")
     require("rich", extra="cli")
     require("plotext", extra="cli")
     from rich.console import Console

@@ -43,9 +43,9 @@ class Adapter:
         self._outer_natives.append(outer)
 
     def _begin_training(self, native: Any, **position: Any) -> bool:
-        """Return whether a callback, such as `Resume`, has moved the run to another position."""
+        """Return whether `Resume` has put the run at a position that the trainer must follow."""
         self._begin_phase("train", native, **position)
-        return bool(self.tracker.step != position["step"])
+        return self.tracker._position.is_just_resumed
 
     def _use_group(self, group: Group) -> None:
         """Unless the tracker has been given one."""
@@ -66,15 +66,15 @@ class Adapter:
         else:
             self.tracker.record_loop(steps, last=values)
 
-    def _set_batch(self, batches: int) -> None:
-        """Make ``tracker.batch`` that many, from the next record on."""
-        self.tracker._lifecycle.training.set_batch(batches - 1, holding_item=True)
+    def _set_batch(self, batches: int, before_record: bool = True) -> None:
+        """Make ``tracker.batch`` that many, now or with the coming record."""
+        self.tracker._lifecycle.training.set_batch(batches - before_record, before_record)
 
     @contextmanager
     def _one_boundary(self) -> Iterator[None]:
         """Keep snapshots and SIGTERM from coming between calls that a resume would not repeat."""
         boundary = self.tracker._lifecycle.boundary
-        boundary.held = True
+        boundary.hold()
         yield
         boundary.reach()
 

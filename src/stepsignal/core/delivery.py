@@ -7,6 +7,7 @@ import threading
 from time import time
 from typing import TYPE_CHECKING
 
+from stepsignal.core import checks
 from stepsignal.core.buffer import ITEMS_PER_ROW, ClosedWindow, Rows
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.failures import attempt, raise_first
@@ -37,6 +38,7 @@ class Delivery:
         self._dispatcher = dispatcher
         self._schedule = schedule
         self._team = team
+        checks.instance("overlap", overlap, bool)
         self._overlap = overlap
         self._closed: list[ClosedWindow] = []  # waiting for their copy, or for the other ranks
         self._copying = 0  # how many of those the last scheduled close left behind
@@ -55,10 +57,9 @@ class Delivery:
             self._deliver(phase, len(self._closed), shared)
 
     @uninterrupted
-    def close_window(self, phase: Phase) -> None:
+    def close_window(self, phase: Phase, shared: bool) -> None:
         """The schedule says so. With overlap, what closed the time before is delivered."""
         with self.lock:
-            shared = bool(phase.trains) and self._schedule.is_at_multiple(phase.recorded)
             self._close(phase)
             if self._overlap and self._closed and (shared or not self._team.together):
                 self._closed[-1].start_copy()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from time import monotonic
 from typing import Any, Callable, Sequence
 
+from stepsignal.core import checks
 from stepsignal.core.averaging import Message, merge_messages, scalars_of, with_scalars
 from stepsignal.core.table import Table
 
@@ -35,6 +36,7 @@ class Team:
     """A tracker's side of a group. It is ``together`` from training's begin to an end or error."""
 
     def __init__(self, group: Group) -> None:
+        checks.instance("group", group, Group)
         self.group = group
         self.together = False
         self.rank = 0  # as of the run's opening: the launcher's group may be gone before its close

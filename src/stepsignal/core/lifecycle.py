@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from stepsignal.core.boundary import Boundary
 from stepsignal.core.delivery import Delivery
 from stepsignal.core.dispatch import Dispatcher
-from stepsignal.core.failures import attempt, raise_first
+from stepsignal.core.failures import attempt, logger, raise_first
 from stepsignal.core.interrupts import uninterrupted
 from stepsignal.core.phase import Phase
 from stepsignal.core.shutdown import SHUTDOWN, OpenRun
@@ -23,7 +23,7 @@ class Lifecycle:
         self.current: Phase | None = None
         self.training = Phase("train")  # outlives a run, because a closed tracker counts on
         self.run = OpenRun(self._close_all, handle_signals)
-        self.boundary = Boundary()
+        self.boundary = Boundary(self.training)
         self._stack: list[Phase] = []
         self._blocks: list[int] = []
         self._tracker = tracker
@@ -65,7 +65,7 @@ class Lifecycle:
         else:
             self._delivery.flush(self.current, shared=False)
         phase.start_pass(phase.unfinished_batch)
-        phase.depth, phase.in_epoch = 1, False
+        phase.depth, phase.in_epoch, phase.between_passes = 1, False, False
         phase.step_begun_at = phase.planned_epochs = None
         self._stack.append(phase)
         self.current = phase
@@ -170,6 +170,11 @@ class Lifecycle:
             errors: list[BaseException] = []
             attempt(errors, self._tracker._team.leave)
             self._tracker.request_stop("SIGTERM" if error is None else str(error))
+            if str(error) == "SIGTERM" and self.training in self._stack:
+                if self.training.between_passes:  # say, in a long validation: the model is at rest
+                    error = None
+                else:
+                    logger.warning("SIGTERM: no step ended in time, so AtEnd does not fire")
             while self._stack:
                 attempt(errors, self._end_phase, error, False)
             raise_first(errors)

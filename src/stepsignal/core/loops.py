@@ -44,7 +44,11 @@ def steps(
     tracker: Tracker, phase: Phase, iterable: Iterable[Item], skip_done: bool
 ) -> Iterator[Item]:
     size = _length(iterable)
+    if phase.resume_at and not skip_done and size and phase.planned_epochs:
+        _warn_of_replay(tracker, phase.resume_at)
     done = phase.resume_at if skip_done else 0
+    with tracker._delivery.lock:  # SIGTERM's thread may be saving the model
+        phase.between_passes = False
     phase.start_pass(done)
     phase.resume_at, phase.pass_size, phase.iterated = 0, size, True
     phase.pass_complete = size is not None and done >= size
@@ -57,16 +61,29 @@ def steps(
         phase.set_batch(number - 1, holding_item=True)
         tracker.begin_step()
         if settles_late:
-            boundary.held = True
-        yield item
-        phase.set_batch(number, holding_item=False)
-        if settles_late:
+            boundary.hold()
+            try:
+                yield item
+            finally:
+                boundary.let_go()  # also when the loop is left by `break`
             boundary.reach()
+        else:
+            yield item
+        phase.set_batch(number, holding_item=False)
         if not phase.trains:
             phase.step_begun_at = None  # only training has micro-batches
         elif _must_end(tracker):
             return
-    phase.pass_complete, phase.pass_size = True, phase.batch
+    phase.pass_complete, phase.pass_size, phase.between_passes = True, phase.batch, True
+
+
+def _warn_of_replay(tracker: Tracker, done: int) -> None:
+    if tracker._position.is_just_resumed:
+        warnings.warn(
+            f"this epoch had trained on {done} items before the resume, and now starts again; "
+            "pass skip_done=True to tracker.steps",
+            stacklevel=3,
+        )
 
 
 def _skip(iterable: Iterable[Item], count: int, controls: Controls | None) -> Iterator[Item]:

@@ -13,6 +13,7 @@ class Phase:
         self.recorded = 0  # steps or batches; it only grows
         self.step_begun_at: int | None = None
         self.in_epoch = False
+        self._pass_ended_at: int | None = None
         self.planned_epochs: int | None = None
         self.pass_size: int | None = None
         self.start_pass(0)
@@ -26,6 +27,15 @@ class Phase:
 
     def set_batch(self, done: int, holding_item: bool) -> None:
         self._done = (done, self.recorded, holding_item)
+
+    @property
+    def between_passes(self) -> bool:
+        """`Tracker.steps` has run out, and nothing has trained since."""
+        return self._pass_ended_at == self.recorded
+
+    @between_passes.setter
+    def between_passes(self, ended: bool) -> None:
+        self._pass_ended_at = self.recorded if ended else None
 
     @property
     def batch(self) -> int:

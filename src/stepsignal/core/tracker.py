@@ -19,6 +19,7 @@ from stepsignal.core.failures import ErrorPolicy
 from stepsignal.core.group import Group, Team
 from stepsignal.core.lifecycle import Lifecycle
 from stepsignal.core.phase import Phase
+from stepsignal.core.position import Position
 from stepsignal.core.schedule import Schedule
 from stepsignal.core.shutdown import SHUTDOWN
 from stepsignal.core.values import ABSENT, flatten, hold_loop, hold_row, hold_values
@@ -73,16 +74,14 @@ class Tracker:
         self._diverged = False  # whether a value that is not finite has stopped this run
         self._schedule = Schedule(flush_every)
         self._dispatcher = Dispatcher(checked_callbacks(callbacks), ErrorPolicy(on_sink_error))
-        checks.instance("overlap", overlap, bool)
-        if group is not None:
-            checks.instance("group", group, Group)
-        self._team = Team(group or Group())
+        self._team = Team(Group() if group is None else group)
         self._delivery = Delivery(self, self._dispatcher, self._schedule, self._team, overlap)
         self._rows = self._delivery.rows
         self._lifecycle = Lifecycle(self, self._dispatcher, self._delivery, handle_signals)
         cells = (callback._step_cell() for callback in self._dispatcher.callbacks)
         self._step_cells = [cell for cell in cells if cell is not None]
-        self._announce_position()
+        self._position = Position(self, self._lifecycle, self._delivery, self._dispatcher.callbacks)
+        self._position.move(None, None)
 
     @property
     def phase(self) -> str | None:
@@ -212,10 +211,14 @@ class Tracker:
         self._after_steps(phase, n, nbytes, now)
 
     def _after_steps(self, phase: Phase, n: int, nbytes: int, now: float) -> None:
+        # Decided first: a callback that evaluates on one rank must not put off the exchange.
+        shared = (
+            self._team.together and phase.trains and self._schedule.is_at_multiple(phase.recorded)
+        )
         if self._dispatcher.hears_step_end:
             self._dispatcher.stage("on_step_end", self, (self.step - n,) if phase.trains else None)
-        if self._schedule.is_due(phase.recorded, self._rows, nbytes, now):
-            self._delivery.close_window(phase)
+        if shared or self._schedule.is_due(phase.recorded, self._rows, nbytes, now):
+            self._delivery.close_window(phase, bool(shared))
         if SHUTDOWN.requested:
             self._lifecycle.boundary.then(self._lifecycle.obey_sigterm)
 
@@ -248,10 +251,7 @@ class Tracker:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. If the callbacks have changed, load those that match."""
-        step, epoch, batch = saved_state.read_counters(state)
-        self._move_to(step, epoch)
-        self._announce_position()
-        self._lifecycle.training.start_pass(batch)
+        self._position.load(*saved_state.read_counters(state))
         saved_state.load(self._dispatcher, state)
 
     # The calls below are for adapters, whose framework owns the loop.
@@ -271,11 +271,7 @@ class Tracker:
         epoch = checks.optional_whole_number("epoch", epoch, 0)
         if total_steps is not None:
             self.total_steps = checks.whole_number("total_steps", total_steps, 0)
-        if step is not None or epoch is not None:
-            self._move_to(
-                self.step if step is None else step, self.epoch if epoch is None else epoch
-            )
-        self._announce_position()
+        self._position.move(step, epoch)
         if controls is not None:
             self._adapter_controls = as_controls(controls)
             if self.phase == "train" and self._own_controls is None:
@@ -300,25 +296,3 @@ class Tracker:
     def end(self, error: BaseException | None = None) -> None:
         """End the innermost phase. With ``error`` given, no other error is raised over it."""
         self._lifecycle.end(error)
-
-    def _move_to(self, step: int, epoch: int) -> None:
-        if (step, epoch) == (self.step, self.epoch):
-            return
-        if self._lifecycle.current is not None:
-            self._delivery.flush(self._lifecycle.current, shared=False)
-        if epoch != self.epoch:
-            self._lifecycle.training.start_pass(0)
-        self.step, self.epoch = step, epoch
-        if self._lifecycle.current is not None:
-            self._delivery.reschedule(self._lifecycle.current)
-
-    def _announce_position(self) -> None:
-        for callback in self._dispatcher.callbacks:
-            callback._on_position(self)
-
-    def _expected_steps(self) -> int | None:
-        """The total, or else an estimate from ``epochs(n)`` and the length of the data."""
-        left = self._lifecycle.training.steps_left(self.epoch)
-        if self.total_steps is not None or left is None:
-            return self.total_steps
-        return self.step + left

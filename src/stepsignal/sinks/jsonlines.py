@@ -67,7 +67,7 @@ class JsonLines(Sink):
             self._catch_up()
         finally:
             self._bound_backlog()
-        total = tracker._expected_steps() or self._total
+        total = tracker._position.expected_steps() or self._total
         if total != self._total:
             self._total = total
             self._write_status(status.RUNNING)

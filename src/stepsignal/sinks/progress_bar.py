@@ -70,7 +70,10 @@ class ProgressBar(Sink):
 
     def _read_position(self, tracker: Tracker) -> None:
         if self._phases[0] == "train":
-            self._count, self._total = tracker.step, tracker._expected_steps() or self._total
+            self._count, self._total = (
+                tracker.step,
+                tracker._position.expected_steps() or self._total,
+            )
         elif len(self._phases) == 1:
             self._count = max(self._count, tracker.batch)
 

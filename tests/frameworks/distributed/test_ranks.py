@@ -55,6 +55,10 @@ def test_a_stop_and_a_clock_act_on_the_same_step_everywhere(run):
     assert all(rank["stop"] == [8, "rank 1 is done", [5]] for rank in run[1])
 
 
+def test_an_evaluation_on_one_rank_does_not_put_off_the_exchange(run):
+    assert {rank["evaluation_on_a_multiple"] for rank in run[1]} == {8}
+
+
 def test_replicas_stay_identical_under_steering(run):
     weights, lr = run[1][0]["steering"]
     assert (weights, lr) == ([weights[0]] * 3, 0.025)

@@ -70,6 +70,21 @@ def steering():
     return weights, optimizer.param_groups[0]["lr"]
 
 
+def evaluation_on_a_multiple():
+    @ss.when(ss.Every(4))
+    def evaluate(tracker):
+        if RANK == 0:
+            with tracker.run("eval"):
+                tracker.record()
+
+    callbacks = [evaluate, ss.StopOnNonFinite()]
+    with ss.Tracker(callbacks, group=DistributedGroup(), flush_every=4) as tracker:
+        for _ in tracker.steps(range(100)):
+            distributed.barrier()
+            tracker.record(loss=float("nan"))
+    return tracker.step
+
+
 def uneven():
     try:
         with ss.Tracker(group=DistributedGroup()) as tracker:
@@ -91,7 +106,8 @@ def failure():
 
 def plain():
     distributed.init_process_group("gloo")
-    return {part.__name__: part() for part in (names, stop, steering, uneven, failure)}
+    parts = (names, stop, steering, evaluation_on_a_multiple, uneven, failure)
+    return {part.__name__: part() for part in parts}
 
 
 def death():

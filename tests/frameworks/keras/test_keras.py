@@ -90,6 +90,46 @@ def test_micro_batches_are_one_step(size, tmp_path):
     assert history.window()["loss"].tolist() == [5, 4, 1]
 
 
+def test_micro_batches_inside_a_loss_scaler_are_one_step(tmp_path):
+    job, (callback, history) = Job(tmp_path, 1, batches=(1.0, 3.0) * 2, lr=0.0), tracked()
+    model = model_for(job, accumulation=2)
+    model.compile(keras.optimizers.LossScaleOptimizer(model.optimizer), "mse")
+    fit(model, job, callback)
+    assert history.window()["loss"].tolist() == [5, 5]
+
+
+def resuming(folder, trigger):
+    path = folder / "s"
+    return ss.Tracker([ss.JsonLines(folder / "run"), ss.Snapshot(path, trigger), ss.Resume(path)])
+
+
+@pytest.mark.parametrize(("fail_at", "same_tracker"), [(7, True), (11, False)])
+def test_a_script_of_two_fits_resumes_where_it_was(fail_at, same_tracker, tmp_path):
+    def script(tracker, fail_at):
+        job = Job(tmp_path, fail_at=fail_at)
+        job.tracker, model = tracker, model_for(job)
+        for job.epochs_done, job.epochs in ((0, 2), (2, 4)):
+            with TrackerCallback(tracker) as callback:
+                fit(model, job, BeforeStep(job), callback)
+        return model.optimizer.iterations.numpy(), tracker.step, tracker.epoch
+
+    first = resuming(tmp_path, (1, "epoch"))
+    with pytest.raises(FloatingPointError):
+        script(first, fail_at)
+    assert script(first if same_tracker else resuming(tmp_path, (1, "epoch")), None) == (12, 12, 4)
+
+
+def test_a_resume_inside_an_accumulation_repeats_no_batch(tmp_path):
+    for epochs in (1, 2):
+        job = Job(tmp_path, epochs)
+        model, tracker = (
+            model_for(job, accumulation=2),
+            resuming(tmp_path, ss.Above("eval/loss", 0)),
+        )
+        fit(model, job, TrackerCallback(tracker), validation_data=data([1]))
+    assert (model.optimizer._iterations.numpy(), tracker.step) == (6, 3)
+
+
 def test_data_of_unknown_length(job):
     callback, history = tracked()
     model, batches = model_for(job, steps_per_execution=4), (data([x]) for x in (*job.batches, 1))

@@ -45,10 +45,41 @@ def test_a_logged_value_belongs_to_its_own_step_alone(tmp_path):
                 self.log("step", 7.0)
             return super().training_step(x)
 
+        def on_train_epoch_end(self):
+            self.log("late", 3.0)
+
     history, _ = fit(Logging(Job(tmp_path, 1)))
     assert history.window()["x"].tolist() == [1, 0.5, 1.5]
     assert history.window().steps_of("logged/step").tolist() == [2]
     assert history.window("report")["epoch/x"].tolist() == [1]
+    assert history.window("report")["epoch/late"].tolist() == [3]
+
+
+def test_manual_accumulation_gives_the_mean(tmp_path):
+    class Manual(Scale):
+        automatic_optimization = False
+
+        def training_step(self, x, index):
+            if index % 2:
+                self.optimizers().step()
+            return super().training_step(x)
+
+    history, _ = fit(Manual(Job(tmp_path, 1, batches=(1.0, 3.0, 2.0, 2.0))))
+    assert history.window()["loss"].tolist() == [5, 4]
+
+
+@pytest.mark.parametrize("step", [3, 4])
+def test_resume_beside_a_checkpoint_of_the_same_step(step, tmp_path):
+    def run(job, **options):
+        steering = ss.Snapshot(tmp_path / "s", ss.At(step)), ss.Resume(tmp_path / "s")
+        others = [ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)]
+        return fit(Scale(job), *steering, others=others, enable_checkpointing=True, **options)
+
+    with pytest.raises(FloatingPointError):
+        run(Job(tmp_path, fail_at=6))
+    history, tracker = run(Job(tmp_path), ckpt_path=tmp_path / f"step={step}.ckpt")
+    expected = [*map(Job(tmp_path).loss_of, range(step + 1, 7))]
+    assert (history.window()["loss"].tolist(), tracker.epoch) == (pytest.approx(expected), 2)
 
 
 def test_patience_travels_in_lightnings_checkpoints_and_testing_winds_nothing_back(tmp_path):

@@ -12,16 +12,17 @@ from helpers import ROOT, check_page, run_script
 from stepsignal.adapters.torch import TorchControls, TrackerHook
 
 
-def train(folder, trigger, fail_at=None):
+def train(folder, trigger, fail_at=None, own_generator=False):
     """With a shuffling loader, dropout, accumulation, Adam and a scheduler."""
     torch.manual_seed(0)
-    loader = DataLoader(torch.randn(24, 4), 2, shuffle=True)
+    generator = torch.Generator().manual_seed(1) if own_generator else None
+    loader = DataLoader(torch.randn(24, 4), 2, shuffle=True, generator=generator)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4))
     optimizer, criterion = torch.optim.Adam(model.parameters(), 0.1), nn.MSELoss()
     scheduler = schedulers.LambdaLR(optimizer, lambda step: np.float64(0.9) ** step)
     path = folder / "step-{step}"
     callbacks = [ss.JsonLines(folder / "run.jsonl"), ss.Snapshot(path, trigger), ss.Resume(path)]
-    controls = TorchControls(model=model, optimizer=optimizer, scheduler=scheduler)
+    controls = TorchControls(model=model, optimizer=optimizer, scheduler=scheduler, data=generator)
     tracker = ss.Tracker([*callbacks, ss.Decay("lr", 0.5, ss.At(3))], controls=controls)
     with TrackerHook(tracker, optimizer, criterion=criterion):
         for _ in tracker.epochs(3):
@@ -41,6 +42,40 @@ def test_a_resumed_run_has_the_very_same_losses(trigger, tmp_path):
         with pytest.raises(AssertionError):
             train(tmp_path / "cut", trigger, fail_at)
     assert train(tmp_path / "cut", trigger) == train(tmp_path / "whole", trigger)
+
+
+def test_a_loaders_own_generator_is_resumed_too(tmp_path):
+    with pytest.raises(AssertionError):
+        train(tmp_path / "cut", ss.At(8), 9, own_generator=True)
+    resumed = train(tmp_path / "cut", ss.At(8), own_generator=True)
+    assert resumed == train(tmp_path / "whole", ss.At(8), own_generator=True)
+
+
+@pytest.mark.parametrize("leaves_the_loop", [False, True])
+def test_a_report_between_steps_saves_the_weights_it_judged(leaves_the_loop, parts, tmp_path):
+    model, optimizer = parts
+    scheduler = schedulers.StepLR(optimizer, 1)
+    controls = TorchControls(model=model, optimizer=optimizer, scheduler=scheduler)
+    with ss.Tracker([ss.Snapshot(tmp_path / "s", ss.Improved("x"))], controls=controls) as tracker:
+        for _ in range(2):
+            for _ in tracker.steps(range(2)):
+                if not leaves_the_loop:
+                    tracker.report(x=1)
+                nn.init.constant_(model.bias, tracker.step + 1)
+                tracker.record()
+                if leaves_the_loop:
+                    break
+            tracker.report(x=1)
+    saved = torch.load(tmp_path / "s" / "model.pt")["model"]["bias"].item()
+    assert saved == 1 if leaves_the_loop else abs(saved) < 1
+
+
+def test_recording_beside_the_hook_is_warned_of(parts):
+    with TrackerHook(ss.Tracker(), parts[1]) as hook:
+        parts[1].step()
+        hook.tracker.record()
+        with pytest.warns(UserWarning, match="count twice"):
+            parts[1].step()
 
 
 SCHEDULERS = [

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 import transformers
@@ -67,6 +69,34 @@ def test_a_resume_repeats_shuffling_dropout_and_the_schedule(trigger, tmp_path):
 
     assert len(run(tmp_path / "cut", 13)) == 13
     assert run(tmp_path / "cut", 99) == run(tmp_path / "whole", 99)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"labels": x} for x in Job.batches)
+
+
+@pytest.mark.parametrize("trigger", [ss.At(5), ss.At(8), ss.AtEnd()])
+def test_a_stream_resumes_in_its_pass_and_a_finished_one_ends(trigger, tmp_path):
+    job, path = Job(tmp_path), tmp_path / "s"
+    for _ in range(2):
+        tracker = ss.Tracker(
+            [ss.JsonLines(tmp_path / "run"), ss.Snapshot(path, trigger), ss.Resume(path)]
+        )
+        trainer = trainer_for(job, TrackerCallback(tracker), max_steps=8)
+        trainer.train_dataset = Stream()
+        trainer.train()
+    losses = ss.read_run(tmp_path / "run")["loss"].tolist()
+    assert (losses, tracker.epoch) == (pytest.approx([*map(job.loss_of, range(1, 9))]), 2)
+
+
+def test_a_snapshot_waits_for_the_evaluation_of_its_step(tmp_path):
+    tracker = ss.Tracker([ss.Snapshot(tmp_path / "s", ss.At(2))])
+    trainer = trainer_for(Job(tmp_path, validation=(1.0,)), TrackerCallback(tracker), eval_steps=2)
+    trainer.args.eval_strategy = transformers.IntervalStrategy.STEPS
+    trainer.train()
+    saved = json.loads((tmp_path / "s" / "snapshot.json").read_text())["latest"]
+    assert saved["eval/loss"] == pytest.approx(Job(tmp_path).weight_after(2) ** 2)
 
 
 def test_patience_travels_in_the_trainers_checkpoints(tmp_path):

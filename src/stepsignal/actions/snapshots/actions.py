@@ -106,23 +106,36 @@ class Resume(Action):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._store = Store(path)
-        self._up_to_date: Tracker | None = None
+        self._reached: tuple[Tracker, int] | None = None  # how far this model has trained
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
-            self._up_to_date = None
+            self._reached = None
+
+    def on_step_end(self, tracker: Tracker) -> None:
+        super().on_step_end(tracker)
+        self._reached = tracker, tracker.step
 
     def _prepare(self, tracker: Tracker, controls: Controls) -> None:
         folder = self._store.newest()
-        # A tracker that trains again after a clean end goes on from where it is.
-        if folder and not (self._up_to_date is tracker and folder.position[0] <= tracker.step):
+        if folder is None:
+            self._store.warn_of_near_misses()
+        elif self._is_needed(tracker, folder.position[0]):
             controls.load(folder.model_path)
             tracker.load_state_dict(folder.manifest["tracker"])
             tracker.latest.clear()
             tracker.latest.update(state.decode(folder.manifest["latest"]))
+            tracker._position.note_resume()
+            self._reached = tracker, tracker.step
             logger.info("resumed from %s at step %d", folder.path, tracker.step)
-        self._up_to_date = tracker
         _check_all_ranks_found(folder, tracker)
+
+    def _is_needed(self, tracker: Tracker, step: int) -> bool:
+        if step < tracker.step == tracker._position.loaded_step:
+            return False  # the trainer's own checkpoint is newer, and has the tracker's state
+        if self._reached is None or self._reached[0] is not tracker:
+            return True
+        return tracker.step < step >= self._reached[1]  # never wind back after a clean end
 
 
 def _check_all_ranks_found(folder: Folder | None, tracker: Tracker) -> None:

@@ -8,10 +8,12 @@ import shutil
 import tempfile
 import warnings
 from itertools import count
+from pathlib import Path
 from typing import Any, Callable
 
 from stepsignal.actions.snapshots.folder import MANIFEST, DamagedSnapshotError, Folder, seal, sync
 from stepsignal.actions.snapshots.template import Template
+from stepsignal.core.failures import logger
 
 _PARTIAL, _REPLACED = ".stepsignal-partial", ".stepsignal-replaced"
 
@@ -75,6 +77,16 @@ class Store:
                 "Move them away to go on without them"
             )
         return None
+
+    def warn_of_near_misses(self) -> None:
+        """A wrong path would start from nothing without a word."""
+        template = self.template
+        is_folder = template.is_fixed and os.path.isdir(template.fill(0, 0))
+        folder = template.fill(0, 0) if is_folder else template.folder
+        others = sorted(path.parent.name for path in Path(folder).glob(f"*/{MANIFEST}"))
+        if others:
+            message = "no snapshot matches %s, so training starts afresh; %s holds %s"
+            logger.warning(message, template.text, folder, others)
 
     def _read(self, paths: list[str]) -> tuple[list[Folder], list[str]]:
         folders, problems = [], []

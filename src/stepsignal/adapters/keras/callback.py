@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from stepsignal.adapters.hooking import find_caller, replace, wrap
-from stepsignal.adapters.keras.controls import KerasControls, synced
+from stepsignal.adapters.keras.controls import KerasControls, optimizer_of, synced
 from stepsignal.adapters.keras.taps import TAPS, Execution, Tap
 from stepsignal.core.adapter import Adapter
 from stepsignal.core.tracker import Tracker
@@ -38,7 +38,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         self._end_stale_phases()
         tracker, model = self.tracker, self.model
         self._fitted, self._has_begun = model, False
-        self._per_step = getattr(model.optimizer, "gradient_accumulation_steps", None) or 1
+        self._per_step = getattr(optimizer_of(model), "gradient_accumulation_steps", None) or 1
         callbacks = getattr(find_caller(keras.callbacks.CallbackList), "callbacks", ())
         self._resumed = self._begin_training(
             model,
@@ -50,11 +50,13 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         self._to_skip = tracker.batch if self._resumed else 0
         if self._resumed:
             replace(self._undo, model, "_initial_epoch", tracker.epoch)
-        # Micro-batches that the optimizer has already taken in; their losses are unknown.
-        self._group: list[Any] = [None] * (
-            _counter(model.optimizer, "_iterations") % self._per_step
-        )
+        self._open_group()
         self._tap("train", "train")
+
+    def _open_group(self) -> None:
+        """The optimizer may already have taken in micro-batches, whose losses are unknown."""
+        taken = _counter(optimizer_of(self._fitted), "_iterations") % self._per_step
+        self._group: list[Any] = [None] * taken
 
     def _steps_in(self, epochs: int) -> int | None:
         batches = self.params.get("steps")
@@ -69,8 +71,9 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     def _move_to_epoch(self, epoch: int) -> None:
         tracker = self.tracker
         step = tracker.step
-        if epoch and epoch != tracker.epoch:
-            step = self._steps_in(epoch) or step
+        if epoch and epoch != tracker.epoch:  # another callback may have restored the optimizer
+            step = self._steps_in(epoch) or _counter(self._fitted.optimizer, "iterations") or step
+        self._open_group()
         left = self._steps_in(self.params["epochs"] - epoch)
         tracker.begin("train", step=step, epoch=epoch or None, total_steps=left and step + left)
         tracker.end()
@@ -100,9 +103,9 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         last = self._known_values(logs) if losses is None else {}
         if phase == "train":
             self._batches += count
-            self._set_batch(self._batches)
             if self._per_step > 1:
                 count, losses = self._join_micro_batches(count, losses)
+            self._set_batch(self._batches, before_record=count > 0)
         each = {} if losses is None else {"loss": losses}
         if count == 1:
             self.tracker.record({**each, **last})

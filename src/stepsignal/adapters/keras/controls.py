@@ -25,8 +25,7 @@ class KerasControls(Controls):
         return synced(self._unsynced)
 
     def scale(self, name: str, factor: float) -> None:
-        optimizer = self._model.optimizer
-        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        optimizer = optimizer_of(self._model)
         key = _ALIASES.get(name, name)
         if key != "learning_rate":
             if isinstance(optimizer.get_config().get(key), float):
@@ -62,6 +61,11 @@ class KerasControls(Controls):
         if operation == "load" and not self._unsynced.built:
             return "the model has no weights yet; call model.build(...) before fit"
         return None
+
+
+def optimizer_of(model: Any) -> Any:
+    """The one inside a loss scaler."""
+    return getattr(model.optimizer, "inner_optimizer", model.optimizer)
 
 
 def _on_tensorflow() -> bool:

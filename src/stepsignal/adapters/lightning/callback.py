@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from stepsignal.adapters.hooking import wrap
+from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.lightning import logged, resuming
 from stepsignal.adapters.torch.group import DistributedGroup
 from stepsignal.adapters.torch.losses import LossMean
@@ -53,7 +54,7 @@ class TrackerCallback(Adapter, Callback):
             controls=resuming.controls_for(trainer),
         )
         if resumed:
-            resuming.move_loops(trainer, self.tracker.step, self.tracker.epoch)
+            resuming.move_loops(trainer, self.tracker.step, self.tracker.epoch, self.tracker.batch)
         self._to_skip = self.tracker.batch if resumed else 0
         wrap(self._undo, trainer.fit_loop.epoch_loop, "on_run_start", self._start_pass)
         self._pass_on_stop(trainer)
@@ -90,7 +91,7 @@ class TrackerCallback(Adapter, Callback):
         if results:
             self._values.update(self._recordable(self._step_values.fresh(results)))
         loss, factor = logged.loss_in(outputs), trainer.accumulate_grad_batches
-        if loss is not None and factor == 1:
+        if loss is not None and factor == 1 and module.automatic_optimization:
             self._values["loss"] = loss
         elif loss is not None:
             self._losses.add(loss.float() * factor)  # Lightning has divided it
@@ -103,6 +104,18 @@ class TrackerCallback(Adapter, Callback):
             self._pass_on_stop(trainer)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        """The module's own hook comes next, and may log; checkpoints come after both."""
+        undo, own_hook = ExitStack(), module.on_train_epoch_end
+
+        def both() -> None:
+            undo.close()
+            own_hook()
+            self._end_epoch(trainer)
+
+        replace(undo, module, "on_train_epoch_end", both)
+        self._undo.push(undo)
+
+    def _end_epoch(self, trainer: Any) -> None:
         self._in_epoch = False
         metrics = logged.epoch_values(trainer._results)
         if metrics or trainer.world_size > 1:

@@ -23,7 +23,7 @@ def controls_for(trainer: Any) -> TorchControls | None:
     return TorchControls(model=trainer.lightning_module, scaler=scaler, **objects)
 
 
-def move_loops(trainer: Any, step: int, epoch: int) -> None:
+def move_loops(trainer: Any, step: int, epoch: int, batch: int) -> None:
     fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
     fit_loop.epoch_progress.reset()
     fit_loop.epoch_progress.increment_by(epoch)
@@ -31,8 +31,9 @@ def move_loops(trainer: Any, step: int, epoch: int) -> None:
     epoch_loop.manual_optimization.optim_step_progress.total.completed = step
     epoch_loop._batches_that_stepped = step
     epoch_loop.batch_progress.reset()
-    if trainer.num_training_batches != float("inf"):
-        epoch_loop.batch_progress.increment_by(epoch * trainer.num_training_batches)
+    size, per_step = trainer.num_training_batches, trainer.accumulate_grad_batches
+    before_this_epoch = max(0, step * per_step - batch) if size == float("inf") else epoch * size
+    epoch_loop.batch_progress.increment_by(before_this_epoch)
     fit_loop.on_iteration_done()  # forgets a restart from one of Lightning's own checkpoints
 
 

@@ -16,12 +16,19 @@ _RANDOM = "stepsignal.random"  # no keyword, so it cannot collide with an object
 
 
 class TorchControls(Controls):
-    """Controls over any modules, optimizers, schedulers and scalers, each under its own name."""
+    """Controls over any modules, optimizers, schedulers, scalers and generators, each by name."""
 
     _file_name = "model.pt"
 
     def __init__(self, **objects: Any) -> None:
-        self._objects = {name: _unwrap(one) for name, one in objects.items() if one is not None}
+        self._generators = {
+            n: one for n, one in objects.items() if isinstance(one, torch.Generator)
+        }
+        self._objects = {
+            name: _unwrap(one)
+            for name, one in objects.items()
+            if one is not None and name not in self._generators
+        }
         for name, one in self._objects.items():
             if not (hasattr(one, "state_dict") and hasattr(one, "load_state_dict")):
                 raise TypeError(f"{name} must have state_dict and load_state_dict, got {one!r}")
@@ -40,7 +47,7 @@ class TorchControls(Controls):
 
     def save(self, path: str) -> None:
         states = {name: _plain(one.state_dict()) for name, one in self._objects.items()}
-        random = {"now": _random_state(), "at_pass": self._random_at_pass}
+        random = {"now": self._random_state(), "at_pass": self._random_at_pass}
         torch.save({**states, _RANDOM: random}, path)
         if not self._has_checked_loading:
             self._read(path, [])
@@ -57,7 +64,7 @@ class TorchControls(Controls):
         if _RANDOM in saved and not (distributed and torch.distributed.get_rank()):
             self._loaded_random = saved[_RANDOM]  # rank 0's: the others must not repeat its noise
             self._random_at_pass = saved[_RANDOM]["at_pass"]
-            _set_random_state(saved[_RANDOM]["now"])
+            self._set_random_state(saved[_RANDOM]["now"])
 
     def load_weights(self, path: str) -> None:
         saved = self._read(path, self._modules)
@@ -86,13 +93,25 @@ class TorchControls(Controls):
         if not skipping:
             self._loaded_random = None
         elif self._loaded_random and self._loaded_random["at_pass"]:
-            _set_random_state(self._loaded_random["at_pass"])
-        self._random_at_pass = _random_state()
+            self._set_random_state(self._loaded_random["at_pass"])
+        self._random_at_pass = self._random_state()
 
     def _after_skipping(self) -> None:
         if self._loaded_random:
-            _set_random_state(self._loaded_random["now"])
+            self._set_random_state(self._loaded_random["now"])
         self._loaded_random = None
+
+    def _random_state(self) -> dict[str, Any]:
+        cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        own = {name: generator.get_state() for name, generator in self._generators.items()}
+        return {"cpu": torch.get_rng_state(), "cuda": cuda, "generators": own}
+
+    def _set_random_state(self, state: dict[str, Any]) -> None:
+        torch.set_rng_state(state["cpu"])
+        if state["cuda"] is not None and torch.cuda.is_available():
+            torch.cuda.set_rng_state(state["cuda"])
+        for name in self._generators.keys() & state["generators"].keys():
+            self._generators[name].set_state(state["generators"][name])
 
 
 def _is_scheduler(one: Any) -> bool:
@@ -113,14 +132,3 @@ def _plain(state: Any) -> Any:
     if type(state) is dict:
         return {key: _plain(value) for key, value in state.items()}
     return type(state)(map(_plain, state)) if type(state) in (list, tuple) else state
-
-
-def _random_state() -> dict[str, Any]:
-    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return {"cpu": torch.get_rng_state(), "cuda": cuda}
-
-
-def _set_random_state(state: dict[str, Any]) -> None:
-    torch.set_rng_state(state["cpu"])
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])

@@ -74,6 +74,7 @@ class TrackerHook:
         self._values: Values = {}
         self._warned: set[str] = set()
         self._stop_seen = False
+        self._recorded: int | None = None
         self.tracker.native = self._optimizer
         with ExitStack() as undo:
             self.tracker.begin("train", controls=self._controls)
@@ -141,7 +142,14 @@ class TrackerHook:
                 f"a stop was requested ({self.tracker.stop_reason}), but the loop goes on; "
                 "loop over tracker.steps(loader), or check tracker.stop_requested"
             )
+        training = self.tracker._lifecycle.training
+        if self._recorded not in (None, training.recorded):
+            self._warn_once(
+                "something besides the hook records steps, so they count twice; "
+                "give the hook further values with hook.add(...), not tracker.record(...)"
+            )
         self.tracker.record(values)
+        self._recorded = training.recorded
         self._stop_seen = self.tracker.stop_requested
 
     def _warn_once(self, message: str) -> None:
