@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 
 import pytest
@@ -106,6 +107,11 @@ def test_a_decay_outlasts_the_modules_scheduler(tmp_path):
     history, _ = fit(Scheduled(job), ss.Decay("lr", 0.25, ss.At(2)))
     expected = [job.loss_of(step, 2, 0.25) for step in range(1, 7)]
     assert history.window()["loss"].tolist() == pytest.approx(expected)
+
+
+def test_spawning_is_refused_with_a_way_out():
+    with pytest.raises(TypeError, match="strategy='ddp'"):
+        pickle.dumps(TrackerCallback(ss.Tracker()))
 
 
 def test_max_steps_cuts_an_epoch_short(tmp_path):

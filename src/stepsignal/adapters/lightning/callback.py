@@ -28,6 +28,9 @@ class TrackerCallback(Adapter, Callback):
         super().__init__(tracker)
         self._loaded: dict[str, Any] | None = None
 
+    def __reduce__(self) -> Any:
+        raise TypeError("a tracker cannot be sent to a spawned process; use strategy='ddp'")
+
     def state_dict(self) -> dict[str, Any]:
         self.tracker.flush()
         return self.tracker.state_dict()
