@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import reprlib
+from collections.abc import Mapping
 from typing import Any, Callable
 
 import numpy as np
@@ -52,6 +53,8 @@ def _find_holder(kind: type) -> Holder:
 
 
 def _refuse(value: Any) -> None:
+    if isinstance(value, Mapping):  # the caller flattens it; its repr would read the device
+        raise UnsupportedValueError("a mapping")
     if isinstance(value, (list, tuple)):
         remedy = "stack it into one array, or give each item a name"
     elif value is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any, Dict
 
 from stepsignal.arrays.holders import HOLDERS, hold_new_kind
@@ -26,7 +25,9 @@ ABSENT = _Absent()
 def hold_row(mapping: Any, loss: Any, values: Values) -> tuple[Any, int]:
     """Return the arguments of a ``record`` call as one dict of held values, and their size."""
     row = values if loss is ABSENT else {"loss": loss, **values}
-    if mapping is not None:
+    if not row and type(mapping) is dict and set(map(type, mapping)) == {str} and "" not in mapping:
+        row = dict(mapping)  # `hold_values` flattens, if it meets a mapping
+    elif mapping is not None:
         row = flatten(mapping, row)
     return row, hold_values(row)
 
@@ -37,13 +38,12 @@ def hold_values(values: Values) -> int:
     Return the bytes that arrays and strings take; `Schedule` allows for plain numbers.
     """
     nbytes = 0
-    for name in values:
-        if name in RESERVED:
+    for name, value in values.items():
+        if name in RESERVED and not isinstance(value, Mapping):
             raise ValueError(
                 f"the name {name!r} is reserved, because every row has its own; "
                 f"use another, such as 'my_{name}'"
             )
-        value = values[name]
         if type(value) is not float:
             try:
                 value = values[name] = HOLDERS.get(type(value), hold_new_kind)(value)
@@ -76,17 +76,12 @@ def flatten(*mappings: Any) -> Values:
     return flat
 
 
-@lru_cache(maxsize=256)  # asking the abstract class costs more than reading a tensor
-def _is_mapping(kind: type) -> bool:
-    return issubclass(kind, Mapping)
-
-
 def _flatten_into(flat: Values, mapping: Mapping[Any, Any], prefix: str) -> None:
     for key, value in mapping.items():
         if not isinstance(key, str) or not key:
             raise TypeError(f"a value's name must be a non-empty string, got {key!r}")
         name = prefix + key
-        if _is_mapping(value.__class__):
+        if isinstance(value, Mapping):
             _flatten_into(flat, value, name + "/")
         elif name in flat:
             raise ValueError(f"the name {name!r} is given twice; rename one of the two")

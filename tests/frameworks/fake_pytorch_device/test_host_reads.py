@@ -51,3 +51,13 @@ def test_100_steps_in_windows_of_25_cost_4_waits(micro_batches, overlap, tmp_pat
     assert len(reads) == 4
     assert ss.read_run(path)["loss"].tolist() == expected
     assert expected[-1] < expected[0] / 2
+
+
+def test_a_nested_mapping_is_not_read():
+    history, norm = ss.History(), torch.ones(()).to(DEVICE)
+    with ss.Tracker([history], flush_every=10) as tracker:
+        reads.clear()
+        tracker.record(grad={"norm": norm})
+        tracker.record({"loss": norm, "time": {"data": norm}})
+        assert reads == []
+    assert history.window().names == ("grad/norm", "loss", "time/data")
