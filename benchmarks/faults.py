@@ -46,8 +46,8 @@ def train(folder, seed, progress, started):
                     tracker.record(loss=model["weight"])
                 tracker.report({"eval/loss": model["weight"]})
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-    except KeyboardInterrupt:
-        tracker.end()  # as the interpreter's exit would, which a forked process does not reach
+    except KeyboardInterrupt as error:
+        tracker.end(error)  # as the interpreter's exit would, which a forked process does not reach
         os._exit(130)
 
 

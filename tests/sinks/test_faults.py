@@ -110,3 +110,18 @@ def test_each_rank_gets_its_own_file(tmp_path, monkeypatch):
     with ss.Tracker([ss.JsonLines(tmp_path / "{a}-{rank}.jsonl")]) as tracker:
         tracker.record()
     assert len(ss.read_run(tmp_path / "{a}-3.jsonl")) == 1
+
+
+def test_ctrl_c_at_any_line_of_a_nested_phase_closes_the_whole_run():
+    def evaluate():
+        with tracker.run("eval"):
+            tracker.record()
+
+    for line in itertools.count(1):
+        tracker, finished = ss.Tracker([ss.History()]), False
+        with contextlib.suppress(KeyboardInterrupt), tracker:
+            interrupted_at_line(line, evaluate)
+            finished = True
+        assert tracker.phase is None
+        if finished:
+            break

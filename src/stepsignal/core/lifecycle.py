@@ -25,7 +25,6 @@ class Lifecycle:
         self.run = OpenRun(self._close_all, handle_signals)
         self.boundary = Boundary(self.training)
         self._stack: list[Phase] = []
-        self._blocks: list[int] = []
         self._tracker = tracker
         self._dispatcher = dispatcher
         self._delivery = delivery
@@ -40,14 +39,8 @@ class Lifecycle:
         """How many `begin` calls are still to be ended."""
         return sum(phase.depth for phase in self._stack)
 
-    def enter_block(self, name: str) -> None:
-        depth = self.depth
-        self.begin(name)
-        self._blocks.append(depth)
-
-    def leave_block(self, error: BaseException | None) -> None:
-        """End a ``with`` block's phase, and any that an adapter has left open inside it."""
-        depth = self._blocks.pop()
+    def unwind(self, depth: int, error: BaseException | None) -> None:
+        """End a ``with`` block's phase, and any that has been left open inside it."""
         errors: list[BaseException] = []
         for _ in range(self.depth - depth):
             attempt(errors, self.end, error)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import contextmanager
 from time import time
-from types import TracebackType
 from typing import Any, Iterable, Iterator, Mapping
 
 from stepsignal.arrays.holders import HOLDERS
@@ -68,6 +67,7 @@ class Tracker:
         #: Free for users, to share things between the loop and callbacks.
         self.data: dict[Any, Any] = {}
         self._native: Any = None
+        self._entered_at: list[int] = []
 
         self._own_controls = as_controls(controls)
         self._adapter_controls: Controls | None = None
@@ -117,32 +117,30 @@ class Tracker:
         return self._adapter_controls if self._own_controls is None else self._own_controls
 
     def __enter__(self) -> Tracker:
-        self._enter_block("train")
+        depth = self._lifecycle.depth
+        self._begin_block("train")
+        self._entered_at.append(depth)
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._lifecycle.leave_block(error)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._lifecycle.unwind(self._entered_at.pop(), error)
 
     @contextmanager
     def run(self, phase: str = "train") -> Iterator[Tracker]:
         """Begin and end a phase: "train", "eval" or "predict". Phases nest."""
-        self._enter_block(checks.one_of("phase", phase, PHASES))
+        depth = self._lifecycle.depth  # its own: a Ctrl-C can cut a block off before its exit
         try:
+            self._begin_block(checks.one_of("phase", phase, PHASES))
             yield self
         except BaseException as error:
-            self._lifecycle.leave_block(error)
+            self._lifecycle.unwind(depth, error)
             raise
-        self._lifecycle.leave_block(None)
+        self._lifecycle.unwind(depth, None)
 
-    def _enter_block(self, phase: str) -> None:
+    def _begin_block(self, phase: str) -> None:
         if phase == "train" and self.phase is None:
             self._adapter_controls = None  # an earlier run's; an adapter in this one brings its own
-        self._lifecycle.enter_block(phase)
+        self._lifecycle.begin(phase)
 
     def epochs(self, n: int) -> Iterator[int]:
         """Yield epoch numbers until ``n`` are complete in all, or training stops."""

@@ -54,7 +54,7 @@ class LiveProgress(Callback):
         integers[_STEP], integers[_EPOCH] = tracker.step, tracker.epoch
         integers[_TOTAL_PLUS_ONE] = 0 if total is None else total + 1
 
-    on_epoch_begin = on_epoch_end = _on_position
+    on_epoch_begin = on_epoch_end = on_end = _on_position
 
     def on_begin(self, tracker: Tracker) -> None:
         self._on_position(tracker)
