@@ -15,6 +15,14 @@ from stepsignal.core.values import RESERVED, Values, flatten, hold_values
 _Self = TypeVar("_Self", bound="Adapter")
 
 
+def record_steps(tracker: Tracker, count: int, last: Mapping[str, Any]) -> None:
+    """Record ``count`` steps of which the framework shows only the last one's values."""
+    if count == 1:
+        tracker.record(last)  # the same, and cheaper
+    else:
+        tracker.record_loop(count, last=last)
+
+
 class Adapter:
     """Keeps count of the phases that it has begun, and as a context manager ends them."""
 
@@ -57,14 +65,6 @@ class Adapter:
                     "it, or pass Tracker(group=DistributedGroup())"
                 )
             team.group = group
-
-    def _record_after(self, batches: int, values: Values, steps: int = 1) -> None:
-        """Record a step that has brought the epoch to ``batches`` batches."""
-        self._set_batch(batches)
-        if steps == 1:
-            self.tracker.record(values)
-        else:
-            self.tracker.record_loop(steps, last=values)
 
     def _set_batch(self, batches: int, before_record: bool = True) -> None:
         """Make ``tracker.batch`` that many, now or with the coming record."""

@@ -14,7 +14,7 @@ from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.lightning import logged, resuming
 from stepsignal.adapters.torch.group import DistributedGroup
 from stepsignal.adapters.torch.losses import LossMean
-from stepsignal.core.adapter import Adapter
+from stepsignal.core.adapter import Adapter, record_steps
 from stepsignal.core.tracker import Tracker
 
 
@@ -103,7 +103,8 @@ class TrackerCallback(Adapter, Callback):
             values, self._values, mean = self._values, {}, self._losses.take()
             if mean is not None:
                 values["loss"] = mean
-            self._record_after(index + 1, values, steps)
+            self._set_batch(index + 1)
+            record_steps(self.tracker, steps, values)
             self._pass_on_stop(trainer)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:

@@ -11,7 +11,7 @@ from stepsignal.adapters.mindspore.controls import MindSporeControls
 from stepsignal.adapters.mindspore.data import skip_batches
 from stepsignal.adapters.mindspore.outputs import evaluation_values, training_values
 from stepsignal.core import checks
-from stepsignal.core.adapter import Adapter
+from stepsignal.core.adapter import Adapter, record_steps
 from stepsignal.core.tracker import Tracker
 
 
@@ -82,11 +82,7 @@ class TrackerCallback(Adapter, Callback):
     def on_train_step_end(self, run_context: Any) -> None:
         params = run_context.original_args()
         count, self._steps_seen = params.cur_step_num - self._steps_seen, params.cur_step_num
-        values = self._training_values(params.net_outputs)
-        if count == 1:
-            self.tracker.record(values)
-        else:  # a sink shows only its last step's outputs
-            self.tracker.record_loop(count, last=values)
+        record_steps(self.tracker, count, self._training_values(params.net_outputs))
         self._pass_on_stop(run_context)
 
     def on_train_epoch_end(self, run_context: Any) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from stepsignal.adapters.tensorflow.controls import SessionControls
 from stepsignal.adapters.tensorflow.plan import BUFFERS, STEP, WRITTEN, Plan, Planner
+from stepsignal.core.adapter import record_steps
 from stepsignal.core.failures import attempt, raise_first
 from stepsignal.core.tracker import Tracker
 
@@ -139,10 +140,7 @@ class Recorder:
 
     def _record(self, count: int, values: dict[str, Any]) -> None:
         self._records += 1
-        if count == 1:
-            self.tracker.record(values)
-        else:
-            self.tracker.record_loop(count, last=values)
+        record_steps(self.tracker, count, values)
 
     def _record_outfeed(self, values: dict[Any, Any], cut_short: bool) -> None:
         outfeed, ring = self.planner.outfeed, self.planner.ring
