@@ -92,7 +92,7 @@ def test_with_only_damaged_snapshots_a_run_does_not_start_from_nothing():
 
 
 def test_format_1_stays_readable_and_a_later_one_is_refused():
-    shutil.copytree(ROOT / "tests" / "actions" / "snapshot-format-1", "s.4")
+    shutil.copytree(ROOT / "tests" / "samples" / "snapshot-format-1", "s.4")
     assert resumed_step() == 4
     Path("s.4/snapshot.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(ValueError, match="format 2.*upgrade"):

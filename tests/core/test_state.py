@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import stepsignal as ss
+from released import SAMPLES
 from stepsignal.testing import FakeDevice
 
 
@@ -74,3 +75,18 @@ def test_version_1_loads():
     assert (tracker.step, tracker.epoch, tracker.batch, keeper.state) == (25, 2, 5, -math.inf)
     FakeDevice().train(tracker, 1)
     assert tracker.step == 26
+
+
+def test_a_state_of_the_first_release_keeps_its_patience_and_counts_a_replay_once():
+    """It was saved in the second epoch, after a validation that was no new best."""
+    callbacks = [ss.Sink(), ss.StopWhen(ss.Stalled("val", 3))]
+    callbacks += [ss.StopWhen(ss.Below("val", 0) | ss.Every(3600, "second"))]
+    tracker = ss.Tracker(callbacks)
+    with pytest.warns(UserWarning, match=r"here: \['JsonLines'\]; starting afresh: \['Sink'\]"):
+        tracker.load_state_dict(json.loads((SAMPLES / "state-version-1.json").read_text()))
+    with tracker:
+        for _ in tracker.epochs(9):
+            for _ in tracker.steps(range(3), skip_done=True):
+                tracker.record(loss=1.0)
+            tracker.report(val=2.0)
+    assert (tracker.step, tracker.epoch, tracker.stop_requested) == (12, 4, True)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import stepsignal as ss
 from helpers import ROOT
 
-SAMPLE = ROOT / "tests" / "sinks" / "format-1.jsonl"
+SAMPLE = ROOT / "tests" / "samples" / "format-1.jsonl"
 
 
 @pytest.fixture

@@ -3,10 +3,13 @@
 import pytest
 
 from helpers import DictControls
+from released import ReleasedSample
 from stepsignal.testing import AdapterContract
 
 
-class TestHandWrittenLoop(AdapterContract):
+class TestHandWrittenLoop(AdapterContract, ReleasedSample):
+    sample = "functions"
+
     def train(self, tracker, job):
         controls = DictControls(weight=job.weight, lr=job.lr, velocity=0.0)
         state = controls.state

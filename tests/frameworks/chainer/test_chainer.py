@@ -7,11 +7,13 @@ import stepsignal as ss
 from chainer_model import iterator, trainer_for
 from helpers import Stages, check_demo, check_page
 from public_api import check_api
+from released import ReleasedSample
 from stepsignal.adapters.chainer import TrackerExtension
 from stepsignal.testing import AdapterContract, Job
 
 
-class TestChainer(AdapterContract):
+class TestChainer(AdapterContract, ReleasedSample):
+    sample = "chainer"
     lacks = {"evaluation batches": "Evaluator shows only its means"}
 
     def train(self, tracker, job):

@@ -7,6 +7,7 @@ import pytest
 import stepsignal as ss
 from helpers import check_demo, check_page
 from public_api import check_api
+from released import ReleasedSample
 from stepsignal.adapters.keras import TrackerCallback
 from stepsignal.testing import AdapterContract, Job
 
@@ -42,7 +43,9 @@ class BeforeStep(keras.callbacks.Callback):
             self.job.before_step()
 
 
-class TestKeras(AdapterContract):
+class TestKeras(AdapterContract, ReleasedSample):
+    sample = "keras"
+
     def train(self, tracker, job):
         job.tracker, validation = tracker, data(job.validation) if job.validation else None
         with TrackerCallback(tracker) as callback:

@@ -10,11 +10,14 @@ import stepsignal as ss
 from helpers import check_demo, check_page
 from lightning_model import Scale, loader, trainer_for
 from public_api import check_api
+from released import ReleasedSample
 from stepsignal.adapters.lightning import TrackerCallback
 from stepsignal.testing import AdapterContract, Job
 
 
-class TestLightning(AdapterContract):
+class TestLightning(AdapterContract, ReleasedSample):
+    sample = "lightning"
+
     def train(self, tracker, job):
         trainer, path = trainer_for(job, TrackerCallback(tracker)), job.folder / "own.ckpt"
         loaders = loader(job.batches), loader(job.validation)

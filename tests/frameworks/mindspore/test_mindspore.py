@@ -12,13 +12,16 @@ import stepsignal as ss
 from helpers import ROOT, Stages, check_demo, check_page, firings, recorded, run_python
 from ms_model import BeforeStep, Scale, dataset, model_for
 from public_api import check_api
+from released import ReleasedSample
 from stepsignal.adapters.mindspore import TrackerCallback
 from stepsignal.arrays.mindspore import hold_on_device
 from stepsignal.testing import AdapterContract, Job
 
 
 @pytest.mark.usefixtures("mode")
-class TestMindSpore(AdapterContract):
+class TestMindSpore(AdapterContract, ReleasedSample):
+    sample = "mindspore"
+
     def train(self, tracker, job):
         model_for(job).fit(
             job.epochs,

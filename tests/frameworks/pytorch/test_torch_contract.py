@@ -2,11 +2,14 @@ import torch
 from torch import nn
 
 from public_api import check_api
+from released import ReleasedSample
 from stepsignal.adapters.torch import TrackerHook
 from stepsignal.testing import AdapterContract
 
 
-class TestPyTorch(AdapterContract):
+class TestPyTorch(AdapterContract, ReleasedSample):
+    sample = "pytorch"
+
     def train(self, tracker, job):
         model, criterion = nn.Linear(1, 1, bias=False), nn.MSELoss()
         nn.init.constant_(model.weight, job.weight)

@@ -1,12 +1,15 @@
 import tensorflow as tf
 
 from public_api import check_api
+from released import ReleasedSample
 from stepsignal.adapters.tensorflow import TrackerHook
 from stepsignal.testing import AdapterContract
 from tf_model import Model, session, v1
 
 
-class TestSession(AdapterContract):
+class TestSession(AdapterContract, ReleasedSample):
+    sample = "tensorflow"
+
     def train(self, tracker, job):
         size = len(job.batches)
         hook = TrackerHook(tracker, steps_per_epoch=size)

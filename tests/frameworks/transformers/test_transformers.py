@@ -7,12 +7,14 @@ import transformers
 import stepsignal as ss
 from helpers import check_demo, check_page
 from public_api import check_api
+from released import ReleasedSample
 from stepsignal.adapters.transformers import TrackerCallback
 from stepsignal.testing import AdapterContract, Job
 from transformers_model import arguments, trainer_for
 
 
-class TestTrainer(AdapterContract):
+class TestTrainer(AdapterContract, ReleasedSample):
+    sample = "transformers"
     lacks = {"evaluation batches": "the Trainer shows only their means"}
 
     def train(self, tracker, job):
