@@ -12,8 +12,6 @@ nox.options.error_on_missing_interpreters = os.environ.get("CI") == "true"
 # Packages are installed uncompiled; without a cache each subprocess would compile them again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-CORE_TESTS = ["tests/core", "tests/sinks", "tests/actions", "tests/progress", "tests/testing"]
-
 
 def install(session, *names):
     files = [part for name in names for part in ("-r", f"requirements/{name}.txt")]
@@ -39,7 +37,8 @@ def lint(session):
 @nox.session
 def core(session):
     install(session, "test", "extras", "cli", "dashboards")
-    pytest(session, *CORE_TESTS, "tests/extras")
+    pytest(session)
+    pytest(session, "tests/extras")
 
 
 @nox.session
@@ -76,7 +75,7 @@ def estimator(session):
 def ascend(session):
     """The stack that Ascend runs, and the oldest Python that the core supports."""
     install(session, "ascend")
-    pytest(session, *CORE_TESTS)
+    pytest(session, "-k", "not every_line", ROUNDS="50")  # those do not depend on the version
     pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/estimator")
 
 
@@ -120,6 +119,7 @@ def bench_torch(session):
 
 @nox.session(default=False)
 def stress(session):
-    install(session, "cli")
+    install(session, "test", "cli")
+    pytest(session, "tests/process/test_random_programs.py", ROUNDS="10000")
     session.run("python", "benchmarks/faults.py", "1000")
     session.run("python", "benchmarks/long_file.py")

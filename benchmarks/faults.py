@@ -16,7 +16,7 @@ from collections import Counter
 from pathlib import Path
 
 import stepsignal as ss
-from stepsignal.sinks.runfile.reader import iter_rows
+from stepsignal.storage.runfile.reader import iter_rows
 
 EPOCHS, BATCHES = 4, 250
 context = multiprocessing.get_context("fork")

@@ -2,10 +2,13 @@
 
 import importlib
 import inspect
+import re
 import sys
 from pathlib import Path
 
 LISTED = Path(__file__).with_name("public_api.txt")
+# What core/protocols.py declares is not promised.
+INTERNAL = {"table", "state_label", "step_cell", "rows_per_call"}
 
 
 def signature(function):
@@ -20,7 +23,7 @@ def signature(function):
 def members(kind):
     for base in kind.__mro__:
         if base.__module__.startswith("stepsignal"):
-            for name in vars(base):
+            for name in vars(base).keys() - INTERNAL:
                 if name in ("__init__", "__enter__", "__getitem__") or not name.startswith("_"):
                     yield name, inspect.getattr_static(kind, name)
 
@@ -39,12 +42,18 @@ def lines_of(module_name):
     return lines
 
 
+def extends(new, old):
+    """Whether it is the same signature, with optional arguments at the end."""
+    return old.endswith(")") and re.fullmatch(re.escape(old[:-1]) + r"(, \*|, \w+=[^,]+)+\)", new)
+
+
 def check_api(module_name):
     listed = {
         line for line in LISTED.read_text().splitlines() if line.startswith(module_name + ":")
     }
     found = lines_of(module_name)
-    assert not listed - found, "these are promised to users; only add optional arguments to them"
+    broken = {line for line in listed - found if not any(extends(new, line) for new in found)}
+    assert not broken, "these are promised to users; only add optional arguments to them"
     assert not found - listed, f"run: python tests/public_api.py {module_name}"
 
 

@@ -3,16 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from stepsignal.arrays.holders import register_array_type
 from stepsignal.core.callback import Callback, Sink, when
 from stepsignal.core.controls import Controls
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.triggers import At, AtEnd, Every, Trigger
-from stepsignal.core.value_triggers import Above, Below, Improved, Stalled
-from stepsignal.core.window import Window
+from stepsignal.core.trigger import Every, Trigger
+from stepsignal.groups.group import Group
+from stepsignal.rows.window import Window
+from stepsignal.triggers.position import At, AtEnd
+from stepsignal.triggers.values import Above, Below, Improved, Stalled
 
 if TYPE_CHECKING:
+    from stepsignal.actions.action import Action
     from stepsignal.actions.decay import Decay
-    from stepsignal.actions.snapshots.actions import RestoreWeights, Resume, Snapshot
+    from stepsignal.actions.snapshots import RestoreWeights, Resume, Snapshot
     from stepsignal.actions.stop import StopOnNonFinite, StopWhen
     from stepsignal.progress.ascend import AscendEnvironment
     from stepsignal.progress.curriculum import Curriculum
@@ -26,12 +30,13 @@ if TYPE_CHECKING:
     from stepsignal.sinks.log import Log
     from stepsignal.sinks.output import Output
     from stepsignal.sinks.progress_bar import ProgressBar
-    from stepsignal.sinks.runfile.reader import read_run
+    from stepsignal.storage.runfile.reader import read_run
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Above",
+    "Action",
     "AscendEnvironment",
     "At",
     "AtEnd",
@@ -42,6 +47,7 @@ __all__ = [
     "Curriculum",
     "Decay",
     "Every",
+    "Group",
     "History",
     "Improved",
     "JsonLines",
@@ -63,15 +69,17 @@ __all__ = [
     "WandB",
     "Window",
     "read_run",
+    "register_array_type",
     "when",
 ]
 
 # These load at first use, which keeps the import about as quick as NumPy's.
 _MODULES = {
+    "Action": "actions.action",
     "Decay": "actions.decay",
-    "RestoreWeights": "actions.snapshots.actions",
-    "Resume": "actions.snapshots.actions",
-    "Snapshot": "actions.snapshots.actions",
+    "RestoreWeights": "actions.snapshots",
+    "Resume": "actions.snapshots",
+    "Snapshot": "actions.snapshots",
     "StopOnNonFinite": "actions.stop",
     "StopWhen": "actions.stop",
     "AscendEnvironment": "progress.ascend",
@@ -86,7 +94,7 @@ _MODULES = {
     "Log": "sinks.log",
     "Output": "sinks.output",
     "ProgressBar": "sinks.progress_bar",
-    "read_run": "sinks.runfile.reader",
+    "read_run": "storage.runfile.reader",
 }
 
 if not TYPE_CHECKING:  # or a type checker would take any misspelt name for one of them

@@ -5,7 +5,7 @@ from helpers import run_python
 from public_api import check_api
 
 
-@pytest.mark.parametrize("module", ["stepsignal", "stepsignal.testing"])
+@pytest.mark.parametrize("module", ["stepsignal", "stepsignal.adapters", "stepsignal.testing"])
 def test_the_public_signatures_stand(module):
     check_api(module)
 

@@ -1,7 +1,7 @@
 import pytest
 
 import stepsignal as ss
-from helpers import Stages
+from helpers import DictControls, Stages
 from stepsignal.testing import DeviceFault, FakeDevice
 
 STAGES = [name for name in vars(ss.Callback) if name.startswith("on_") and name != "on_trigger"]
@@ -84,3 +84,28 @@ def test_a_device_fault_keeps_the_values_before_it_and_invents_none(iterations):
         device.train(ss.Tracker([history], flush_every=9), 20)
     assert history.window().steps.tolist() == list(range(1, 10))
     assert history.window()["loss"].tolist() == [1 / step for step in range(1, 7)]
+
+
+def test_a_device_fault_is_not_forgiven_for_passing_through_a_sink():
+    class Peek(ss.Sink):
+        def on_step_end(self, tracker):
+            if tracker.step % 10 == 0:
+                tracker.flush()
+
+    tracker = ss.Tracker([Peek()], on_sink_error="warn")
+    with pytest.raises(DeviceFault):
+        FakeDevice(fault_at=15).train(tracker, 1000)
+    assert tracker.step == 20
+
+
+def test_a_sink_whose_state_fails_is_forgiven_or_named(tmp_path, caplog):
+    def saving(policy):
+        callbacks = [failing("state_dict", ss.Sink), ss.Snapshot(tmp_path / "s", ss.At(2))]
+        return ss.Tracker(callbacks, on_sink_error=policy, controls=DictControls(weight=0))
+
+    train(saving("warn"))
+    assert "Broken failed in state_dict" in caplog.text
+    assert (tmp_path / "s").is_dir()
+    with pytest.raises(OSError, match="broken") as caught:
+        train(saving("raise"))
+    assert caught.value.__notes__ == ["raised by stepsignal's callback Broken in state_dict"]

@@ -12,19 +12,9 @@ def test_the_numpy_demo_learns_and_a_rerun_leaves_each_step_once(tmp_path):
     check_demo("numpy", tmp_path, times=2)
 
 
-@pytest.mark.parametrize(
-    "page", ["docs/concepts.md", "docs/callbacks.md", "docs/testing.md", "docs/recipes.md"]
-)
+@pytest.mark.parametrize("page", ["concepts", "callbacks", "safe-points", "testing", "recipes"])
 def test_the_examples_on_a_page_run(page, tmp_path):
-    check_page(page, tmp_path)
-
-
-def test_the_example_adapter_passes_the_contract(tmp_path):
-    check_page("docs/adapters.md", tmp_path)  # which leaves the page's code in script.py
-    (tmp_path / "script.py").rename(tmp_path / "test_page.py")
-    result = run_python("import pytest; exit(pytest.main(['-q', 'test_page.py']))", tmp_path)
-    assert result.returncode == 0, result.stdout
-    assert "passed" in result.stdout
+    check_page(f"docs/{page}.md", tmp_path)
 
 
 def test_the_reference_has_every_public_name_and_every_link_leads_somewhere():

@@ -60,3 +60,11 @@ def test_under_warn_training_goes_on(caplog):
 def test_an_action_is_refused():
     with pytest.raises(TypeError, match="instance of Sink"):
         ss.Background(ss.StopOnNonFinite())
+
+
+def test_an_output_gets_its_rows_as_soon_as_they_exist():
+    stages = Stages()
+    with ss.Tracker([ss.Background(ss.Output(len, 5)), stages], flush_every=100) as tracker:
+        for _ in range(12):
+            tracker.record()
+    assert stages.lengths == [5, 5, 2]

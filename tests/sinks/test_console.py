@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 import stepsignal as ss
 from helpers import run_python
 from stepsignal.sinks import progress_bar
@@ -47,3 +49,19 @@ def test_the_bar_counts_batches_outside_training(capsys):
         for _ in tracker.steps(range(3)):
             tracker.record()
     assert re.fullmatch(r"predict: 3 \[.*batch/s\]\n", capsys.readouterr().err)
+
+
+def test_log_has_its_last_line_after_a_callback_that_reports(caplog):
+    validate = ss.when(ss.Every(2))(lambda tracker: tracker.report(val=tracker.step))
+    FakeDevice().train(ss.Tracker([validate, ss.Log(ss.Every(2))]), 4)
+    assert caplog.messages == [
+        "step 2, epoch 0: loss=0.5, val=2",
+        "step 4, epoch 0: loss=0.25, val=4",
+    ]
+
+
+@pytest.mark.parametrize("place", [lambda sink: sink, ss.Background])
+def test_log_shows_the_row_that_fired(place, caplog):
+    device = FakeDevice(lambda step: {"loss": 99 if step == 3 else 1, "x": step})
+    device.train(ss.Tracker([place(ss.Log(ss.Above("loss", 50)))], flush_every=10), 10)
+    assert caplog.messages == ["step 3, epoch 0: loss=99, x=3"]

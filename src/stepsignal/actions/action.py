@@ -1,75 +1,81 @@
-"""What the callbacks that need `Controls` have in common."""
+"""The base of callbacks that use `Controls`."""
 
 from __future__ import annotations
 
 import warnings
+from typing import Sequence
 
 from stepsignal.core.callback import Callback
-from stepsignal.core.controls import Controls
+from stepsignal.core.controls import OPERATIONS, Controls
+from stepsignal.core.protocols import UsesControls, label_of
 from stepsignal.core.tracker import Tracker
+from stepsignal.support import checks
 
 
-class Action(Callback):
-    """Checks the controls as soon as training has them, which is at its first step at the latest.
+class Action(Callback, UsesControls):
+    """Set ``trigger`` and ``needs``, and write `act`.
 
-    An adapter that is entered inside ``with tracker:`` brings them only after `on_begin`.
+    It fails before the first step if training has no controls that can do what it needs.
+    A subclass that has its own ``on_begin`` or ``on_trigger`` must call this one's.
     """
 
-    _operation: str
-    _awaits_controls = False
-    _is_prepared = False
-    _owed = 0
+    #: The methods of `Controls` that it calls.
+    needs: Sequence[str] = ()
 
-    def _prepare(self, tracker: Tracker, controls: Controls) -> None:
-        """Fail now, if `_act` would fail later."""
+    # Mangled, so that a subclass may use any names.
+    __awaits_controls = __is_prepared = False
+    __owed = 0
 
-    def _act(self, tracker: Tracker, controls: Controls) -> None:
-        raise NotImplementedError
+    def prepare(self, tracker: Tracker, controls: Controls) -> None:
+        """Training has its controls. Fail now, if `act` would fail later."""
+
+    def act(self, tracker: Tracker, controls: Controls) -> None:
+        """``self.trigger`` has fired."""
+        raise NotImplementedError(f"write {type(self).__name__}.act(self, tracker, controls)")
 
     def on_begin(self, tracker: Tracker) -> None:
         if tracker.phase == "train":
-            self._awaits_controls = True
-            self._on_controls(tracker)
+            self.__awaits_controls = True
+            self.on_controls(tracker)  # an adapter inside `with tracker:` brings them only later
 
-    def _on_controls(self, tracker: Tracker) -> None:
+    def on_controls(self, tracker: Tracker) -> None:
         controls = tracker.controls
         if controls is None:
             return
-        self._awaits_controls = False
-        lack = controls._lack_of(self._operation)
-        if lack is not None:
-            raise ValueError(f"{self._label()} cannot work: {lack}")
-        self._prepare(tracker, controls)
-        self._is_prepared = True
-        if tracker._position.is_just_resumed:
-            self._owed = 0  # they were for the model that the snapshot has replaced
-        while self._owed:
-            self._owed -= 1
-            self._act(tracker, controls)
+        self.__awaits_controls = False
+        obstacle = self.__obstacle(controls)
+        if obstacle is not None:
+            raise ValueError(f"{label_of(self)} cannot work: {obstacle}")
+        self.prepare(tracker, controls)
+        self.__is_prepared = True
+        if tracker.internals.state.is_just_resumed:
+            self.__owed = 0  # they were for the model that the snapshot has replaced
+        while self.__owed:
+            self.__owed -= 1
+            self.act(tracker, controls)
 
-    def on_step_begin(self, tracker: Tracker) -> None:
-        if self._awaits_controls and tracker.phase == "train":
-            self._awaits_controls = False
+    def on_first_step(self, tracker: Tracker) -> None:
+        if self.__awaits_controls:
+            self.__awaits_controls = False
             raise ValueError(
-                f"{self._label()} needs Controls to reach the model; "
+                f"{label_of(self)} needs Controls to reach the model; "
                 "train through an adapter, or pass Tracker(controls=...)"
             )
-
-    on_step_end = on_end = on_step_begin
 
     def on_trigger(self, tracker: Tracker) -> None:
         controls = tracker.controls
         # Before training has begun, a `Resume` may still be about to replace the model.
-        if (
-            self._is_prepared
-            and controls is not None
-            and controls._lack_of(self._operation) is None
-        ):
-            self._act(tracker, controls)
-        elif not self._awaits_controls:
-            self._owed += 1
+        if self.__is_prepared and controls is not None and self.__obstacle(controls) is None:
+            self.act(tracker, controls)
+        elif not self.__awaits_controls:
+            self.__owed += 1
             warnings.warn(
-                f"{self._label()} fired while no model is in training; "
+                f"{label_of(self)} fired while no model is in training; "
                 "it will act when training next begins",
                 stacklevel=2,
             )
+
+    def __obstacle(self, controls: Controls) -> str | None:
+        needs = [self.needs] if isinstance(self.needs, str) else self.needs
+        operations = (checks.one_of("what an action needs", one, OPERATIONS) for one in needs)
+        return next(filter(None, map(controls.why_unable, operations)), None)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from stepsignal.core.callback import Callback
-from stepsignal.core.failures import logger
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.triggers import TriggerLike, as_trigger
-from stepsignal.core.watched import WatchedName
-from stepsignal.core.window import STEERING_PHASES, Window, table_of
+from stepsignal.core.trigger import TriggerLike, as_trigger
+from stepsignal.rows.window import STEERING_PHASES, Window
+from stepsignal.support.errors import logger
+from stepsignal.triggers.watched import WatchedName
 
 
 class StopOnNonFinite(Callback):
@@ -25,13 +25,13 @@ class StopOnNonFinite(Callback):
         name = self._watched.name
         if window.phase not in STEERING_PHASES or name not in window or tracker.stop_requested:
             return
-        table = table_of(window)
+        table = window.table
         for value, row in zip(*table.columns[name]):
             if not is_finite(value):
                 what = "not finite" if isinstance(value, np.ndarray) else value
                 reason = f"{name} is {what} at step {table.steps[row]}"
                 tracker.request_stop(reason)
-                tracker._diverged = True
+                tracker.internals.state.note_divergence()
                 logger.warning("stopping: %s", reason)
                 return
 

@@ -1,1 +1,5 @@
 """One module per framework. Importing one imports its framework."""
+
+from stepsignal.adapters.base import Adapter
+
+__all__ = ["Adapter"]

@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from stepsignal.core.extras import require
+from stepsignal.support.extras import require
 
 require("tensorflow", extra="tensorflow")
 
@@ -19,11 +19,11 @@ from stepsignal.adapters.tensorflow.plan import Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.sessions import RecordingHook
 from stepsignal.adapters.tensorflow.tensors import check_kind
-from stepsignal.core import checks
 from stepsignal.core.tracker import Tracker
 from stepsignal.progress import ascend_signal as signal
 from stepsignal.sinks.log import log_line
 from stepsignal.sinks.output import Output
+from stepsignal.support import checks
 
 __all__ = ["NPUOutputTensorHook", "TellMeStepOrLossHook"]
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import ExitStack
 from functools import partial
-from types import FrameType
+from types import ModuleType
 from typing import Any, Callable
 
 
@@ -24,9 +23,16 @@ def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) ->
     replace(undo, owner, name, partial(wrapper, getattr(owner, name)))
 
 
-def find_caller(kind: type) -> Any:
-    """The nearest object of that kind whose method is on the stack, or None."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not isinstance(frame.f_locals.get("self"), kind):
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]
+def require_names(framework: ModuleType, tested: str, owner: Any, *names: str) -> None:
+    """A private name that has moved must give an error now, and never a wrong resume later."""
+    for name in names:
+        if not hasattr(owner, name):
+            where = getattr(owner, "__name__", type(owner).__name__)
+            raise unsupported(framework, tested, f"{where}.{name}")
+
+
+def unsupported(framework: ModuleType, tested: str, what: str) -> RuntimeError:
+    return RuntimeError(
+        f"stepsignal relies on {what}, which {framework.__name__} {framework.__version__} lacks; "
+        f"it is tested with {tested}"
+    )

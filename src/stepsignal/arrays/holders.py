@@ -5,12 +5,13 @@ from __future__ import annotations
 import importlib
 import reprlib
 from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
 from stepsignal.arrays import numpy as numpy_arrays
-from stepsignal.arrays.pending import Pending, UnsupportedValueError
+from stepsignal.arrays.pending import Fetch, Pending, Start, UnsupportedValueError
+from stepsignal.support import checks
 
 Holder = Callable[[Any], Any]
 
@@ -31,6 +32,44 @@ _BUILT_IN: dict[type, Holder] = {
     complex: complex,
     str: str.__str__,  # str() of an enum member would give its name
 }
+_registered: dict[type, Holder] = {}
+
+
+def register_array_type(
+    kind: type, *, copy: Callable[[Any], Any], fetch: Fetch, start: Start | None = None
+) -> None:
+    """Let instances of ``kind``, which need ``shape`` and ``dtype.itemsize``, be recorded.
+
+    Args:
+        copy: Returns a copy that later changes cannot reach, without waiting for the device.
+        fetch: Turns a list of such copies into a list of NumPy arrays, with one wait.
+        start: For ``overlap``: begins that transfer, and returns the function that completes it.
+    """
+    checks.instance("kind", kind, type)
+    for name, function in (("copy", copy), ("fetch", fetch), ("start", start or fetch)):
+        checks.function(name, function)
+
+    def fetch_all(copies: Sequence[Any]) -> list[Any]:
+        return _own_arrays(fetch(copies), copies)
+
+    def start_all(copies: Sequence[Any]) -> Callable[[], list[Any]]:
+        finish = start(copies) if start else lambda: fetch(copies)
+        return lambda: _own_arrays(finish(), copies)
+
+    def hold(array: Any) -> Pending:
+        shape = tuple(array.shape)
+        nbytes = int(np.prod(shape)) * array.dtype.itemsize
+        return Pending(copy(array), shape, nbytes, fetch_all, start_all)
+
+    _registered[kind] = hold
+    for known in [known for known in HOLDERS if issubclass(known, kind)]:
+        del HOLDERS[known]
+
+
+def _own_arrays(fetched: Sequence[Any], copies: Sequence[Any]) -> list[Any]:
+    if len(fetched) != len(copies):
+        raise ValueError(f"fetch was given {len(copies)} arrays, and returned {len(fetched)}")
+    return [np.array(array) for array in fetched]
 
 
 def hold_new_kind(value: Any) -> Any:
@@ -40,6 +79,9 @@ def hold_new_kind(value: Any) -> Any:
 
 
 def _find_holder(kind: type) -> Holder:
+    for base in kind.__mro__:
+        if base in _registered:
+            return _registered[base]
     for base, built_in in _BUILT_IN.items():
         if issubclass(kind, base):
             return built_in

@@ -21,7 +21,8 @@ _NUMPY_DTYPES = {
 }
 _TRACED = "a traced tensor, which has no value yet; return it from the traced function first"
 _TRACED_TYPES = ("FakeTensor", "FunctionalTensor")
-_is_jit_tracing = torch._C._is_tracing
+_is_jit_tracing = torch._C._is_tracing  # noqa: SLF001
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor  # noqa: SLF001
 
 
 def holder_for(kind: type) -> Any:
@@ -42,7 +43,7 @@ def hold(tensor: Any) -> Any:
             return tensor.tolist()  # the same as item(), and faster
         except RuntimeError:
             pass  # an unusual tensor, which the general path reads or refuses
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if _is_transformed(tensor):
         _refuse_traced(tensor)
     return _hold_copy(tensor)
 

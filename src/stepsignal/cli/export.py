@@ -9,8 +9,8 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from stepsignal.sinks.runfile.format import encode_value
-from stepsignal.sinks.runfile.reader import iter_rows
+from stepsignal.storage.runfile.format import encode_value
+from stepsignal.storage.runfile.reader import iter_rows
 
 
 def export(run: str, output: str, phase: str | None = None) -> None:

@@ -6,9 +6,9 @@ import os
 from typing import Any
 
 from stepsignal.cli.series import Curve, Pace
-from stepsignal.core.window import STEERING_PHASES
-from stepsignal.sinks.runfile.reader import open_run, parse_line
-from stepsignal.sinks.runfile.status import RUNNING, read_status
+from stepsignal.rows.window import STEERING_PHASES
+from stepsignal.storage.runfile.reader import open_run, parse_line
+from stepsignal.storage.runfile.status import RUNNING, read_status
 
 
 class Follower:

@@ -14,7 +14,7 @@ from stepsignal.cli.export import export
 from stepsignal.cli.plot import plot
 from stepsignal.cli.summary import summary
 from stepsignal.cli.watch import watch
-from stepsignal.core.window import ROW_PHASES
+from stepsignal.rows.window import ROW_PHASES
 from stepsignal.sinks.text import printable
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 
 from stepsignal.cli.series import Curve
-from stepsignal.core.extras import require
-from stepsignal.core.values import RESERVED
-from stepsignal.core.window import STEERING_PHASES
-from stepsignal.sinks.runfile.reader import iter_rows
+from stepsignal.rows.values import RESERVED
+from stepsignal.rows.window import STEERING_PHASES
 from stepsignal.sinks.text import printable
+from stepsignal.storage.runfile.reader import iter_rows
+from stepsignal.support.extras import require
 
 _STRETCHES = 2000  # at least one to a pixel
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 from typing import Any
 
 from stepsignal.cli.series import Pace
-from stepsignal.core.window import ROW_PHASES
-from stepsignal.sinks.runfile.reader import iter_rows
+from stepsignal.rows.window import ROW_PHASES
 from stepsignal.sinks.text import format_value, printable
+from stepsignal.storage.runfile.reader import iter_rows
 
 
 class _Extremes:

@@ -9,9 +9,9 @@ from time import sleep
 from typing import Any
 
 from stepsignal.cli.follow import Follower
-from stepsignal.core.extras import require
-from stepsignal.sinks.runfile.status import FINISHED, RUNNING
 from stepsignal.sinks.text import format_values, printable
+from stepsignal.storage.runfile.status import FINISHED, RUNNING
+from stepsignal.support.extras import require
 
 _LONGEST_ETA_SECONDS = 1e10
 

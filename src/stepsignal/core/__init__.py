@@ -1,1 +1,1 @@
-"""The tracker and its parts. No framework and no file I/O."""
+"""The tracker. Read state.py for what a run is, and tracker.py for the order of events."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
-from stepsignal.core import checks
-from stepsignal.core.triggers import TriggerLike, as_trigger
+from stepsignal.core.protocols import Labelled, label_of
+from stepsignal.core.trigger import TriggerLike, as_trigger
+from stepsignal.rows.window import Window
+from stepsignal.support import checks
+from stepsignal.support.spelling import warn_of_misspelt_stages
 
 if TYPE_CHECKING:
     from stepsignal.core.tracker import Tracker
-    from stepsignal.core.window import Window
 
 _Self = TypeVar("_Self", bound="Callback")
 
@@ -23,8 +24,6 @@ class Callback:
     priority: float = 0
     #: Set this to have `on_trigger` called.
     trigger: TriggerLike | None = None
-    #: Whether `on_trigger` is called just once for a window in which several rows fire.
-    _once_per_window = False
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -68,30 +67,12 @@ class Callback:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
 
-    def _step_cell(self) -> memoryview | None:
-        """Where `record` stores the step, at index 0. A stage would double its cost."""
-        return None
-
-    def _on_position(self, tracker: Tracker) -> None:
-        """A tracker is made or moved, perhaps outside a run."""
-
-    def _on_controls(self, tracker: Tracker) -> None:
-        """An adapter has brought controls to a training phase that was already open."""
-
-    def _label(self) -> str:
-        """Names this callback in errors and in saved state."""
-        return type(self).__name__
-
-    def _rows_wanted(self, phase: str) -> float:
-        """Close the window once it has this many rows."""
-        return math.inf
-
 
 class Sink(Callback):
     """A callback that only observes, so ``on_sink_error="warn"`` may go on without it."""
 
 
-class _When(Callback):
+class _When(Callback, Labelled):
     def __init__(
         self,
         function: Callable[[Tracker], object],
@@ -110,7 +91,7 @@ class _When(Callback):
             tracker.flush()
         self.function(tracker)
 
-    def _label(self) -> str:
+    def state_label(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
 
@@ -140,7 +121,8 @@ def checked_callbacks(callbacks: Any) -> list[Callback]:
                 "or decorate a function with stepsignal.when(trigger)"
             )
         if any(callback is other for other in found):
-            raise ValueError(f"the same {callback._label()} is in the list twice; remove one")
-        checks.finite_number(f"the priority of {callback._label()}", callback.priority)
+            raise ValueError(f"the same {label_of(callback)} is in the list twice; remove one")
+        checks.finite_number(f"the priority of {label_of(callback)}", callback.priority)
+        warn_of_misspelt_stages(callback, Callback)
         found.append(callback)
     return sorted(found, key=lambda callback: -callback.priority)

@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from stepsignal.core import checks
+from stepsignal.support import checks
 
-_OPERATIONS = ("scale", "save", "load", "load_weights")
+OPERATIONS = ("scale", "save", "load", "load_weights")
+_METHODS = (*OPERATIONS, "why_unable", "snapshot_file_name", "before_pass", "after_skipping")
 
 
 class Controls:
     """Subclass this, or pass functions. Only what your actions use is needed."""
-
-    #: The last part of the path that `save` is given.
-    _file_name = "model"
-    #: Whether the loop may still change the saved objects after it has recorded a step.
-    _settles_late = False
 
     def __init__(
         self,
@@ -25,51 +21,53 @@ class Controls:
         load: Callable[[str], object] | None = None,
         load_weights: Callable[[str], object] | None = None,
     ) -> None:
-        for name, function in zip(_OPERATIONS, (scale, save, load, load_weights)):
+        for name, function in zip(OPERATIONS, (scale, save, load, load_weights)):
             if function is not None:
                 checks.function(name, function)
                 setattr(self, name, function)
 
     def scale(self, name: str, factor: float) -> None:
         """Multiply an optimizer setting. A factor of 1 checks the name when training begins."""
-        raise NotImplementedError(self._lack_of("scale"))
+        raise NotImplementedError(self.why_unable("scale"))
 
     def save(self, path: str) -> None:
         """Write model and optimizer: to a file or folder at ``path``, or to files beside it."""
-        raise NotImplementedError(self._lack_of("save"))
+        raise NotImplementedError(self.why_unable("save"))
 
     def load(self, path: str) -> None:
         """Take back everything that `save` wrote."""
-        raise NotImplementedError(self._lack_of("load"))
+        raise NotImplementedError(self.why_unable("load"))
 
     def load_weights(self, path: str) -> None:
         """Take back the model alone."""
-        raise NotImplementedError(self._lack_of("load_weights"))
+        raise NotImplementedError(self.why_unable("load_weights"))
 
-    def _lack_of(self, operation: str) -> str | None:
-        """Why the operation cannot be done, if it cannot."""
-        method = getattr(getattr(self, operation), "__func__", None)
-        return f"the controls have no {operation}" if method is vars(Controls)[operation] else None
+    def why_unable(self, operation: str) -> str | None:
+        """Why one of the four methods above cannot work, if it cannot."""
+        is_there = checks.overrides(self, Controls, operation)
+        return None if is_there else f"the controls have no {operation}"
 
-    def _before_pass(self, skipping: bool) -> None:
-        """`Tracker.steps` is about to iterate; ``skipping`` if over items trained on before."""
+    def snapshot_file_name(self) -> str:
+        """The last part of the path that `save` is given."""
+        return "model"
 
-    def _after_skipping(self) -> None:
-        """It has passed over those items."""
+    def before_pass(self, skipping: bool) -> None:
+        """A pass over the data begins; ``skipping`` if with items that were trained on before."""
+
+    def after_skipping(self) -> None:
+        """The loop has passed over those items."""
 
 
 def as_controls(given: Any) -> Controls | None:
+    """Any object with some of the methods will do."""
     if given is None or isinstance(given, Controls):
         return given
-    functions = {name: getattr(given, name) for name in _OPERATIONS if hasattr(given, name)}
-    if not functions or isinstance(given, type):
+    if isinstance(given, type) or not any(hasattr(given, name) for name in OPERATIONS):
         raise TypeError(f"controls must be an instance of stepsignal.Controls, got {given!r}")
-    return Controls(**functions)
-
-
-def unknown_setting(name: str, known: Any) -> ValueError:
-    return ValueError(f"the optimizer has no setting {name!r} to decay; it has {sorted(known)}")
-
-
-def constant_setting(name: str, remedy: str) -> ValueError:
-    return ValueError(f"{name!r} is compiled into a constant, so it cannot decay; {remedy}")
+    controls = Controls()
+    for name in _METHODS:
+        method = getattr(given, name, None)
+        if method is not None:
+            checks.function(name, method)
+            setattr(controls, name, method)
+    return controls

@@ -1,184 +1,239 @@
-"""Calls the callbacks: by priority, windows in row order, and nobody skipped after an error."""
+"""Calls the callbacks: by priority, windows in row order, and nobody skipped after an error.
+
+Each stage is a queue of calls. A callback that flushes or reports starts a queue inside its own
+call. The outer queue then waits, except that windows are handed over early, to keep their order.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import deque
-from typing import TYPE_CHECKING, Any, Callable, Collection, NamedTuple, Sequence
+from collections import Counter, deque
+from typing import Any, Callable, Iterable, Sequence
 
 from stepsignal.core.callback import Callback, Sink
-from stepsignal.core.failures import ErrorPolicy, raise_first
-from stepsignal.core.triggers import Trigger, as_trigger
-from stepsignal.core.window import STEERING_PHASES, Window
+from stepsignal.core.failures import ErrorPolicy
+from stepsignal.core.listeners import QUESTIONS, Call, Listeners, find_triggers
+from stepsignal.core.protocols import FiresOncePerWindow
+from stepsignal.rows.window import Window
+from stepsignal.support.errors import raise_first
 
-if TYPE_CHECKING:
-    from stepsignal.core.tracker import Tracker
-
-# Each stage of a callback, and the question that triggers are asked at the same moment.
-_QUESTIONS = {
-    "on_begin": "start",
-    "_on_controls": None,
-    "on_epoch_begin": None,
-    "on_step_begin": None,
-    "on_step_end": "after_step",
-    "on_window": "after_row",
-    "on_epoch_end": "after_epoch",
-    "on_end": "at_end",
-}
-STAGES = tuple(_QUESTIONS)
+_ROWS, _WAITED, _DUE = "on_window", "at_safe_point", "due"
+_LOOP = -1  # the place of what the loop itself has asked for
 
 
-class _Listener(NamedTuple):
-    callback: Callback
-    method: Callable[..., None] | None
-    triggers: frozenset[int]  # ids of the parts of its trigger that can fire at this stage
+class _Queue:
+    __slots__ = ("calls", "current", "lasts", "stage")
 
-
-class _Call(NamedTuple):
-    callback: Callback
-    stage: str
-    arguments: tuple[Any, ...]
+    def __init__(self, stage: str, calls: Iterable[Call], lasts: bool) -> None:
+        self.stage = stage
+        self.calls = deque(calls)
+        self.lasts = lasts  # whether a restart would skip the rest of it
+        self.current = Call(_LOOP, stage)
 
 
 class Dispatcher:
     def __init__(self, callbacks: Sequence[Callback], policy: ErrorPolicy) -> None:
         self.callbacks = callbacks
-        self._parts = {
-            id(callback): as_trigger(callback.trigger)._parts()
-            for callback in callbacks
-            # A callback may have a `trigger` of its own that is none of our business.
-            if overrides(callback, Callback, "on_trigger") and callback.trigger is not None
-        }
-        unique = {id(part): part for parts in self._parts.values() for part in parts}
-        self.triggers = list(unique.values())
-        self._policy = policy
-        self._entered: list[Callback] = []
-        self._undelivered: deque[_Call] = deque()
-        self._receiving: set[int] = set()
+        self.policy = policy
+        self._served = find_triggers(callbacks)
+        self.triggers = [trigger for trigger, _ in self._served]
+        self.running: list[_Queue] = []
+        self.waiting: list[Call] = []
+        #: Firings of rows that a signal brought early. They belong to the next window's close.
+        self.postponed: list[Call] = []
+        self.loaded_due: list[Call] = []
+        self.loaded_postponed: list[Call] = []
+        self._entered: list[int] = []
         self._find_listeners()
 
     def enter(self, with_sinks: bool) -> None:
-        for callback in self.callbacks:
+        for place, callback in enumerate(self.callbacks):
             if isinstance(callback, Sink) and not with_sinks:
                 continue
             try:
                 callback.__enter__()
             except BaseException as error:
-                raise_first(self._policy.handle(callback, "__enter__", error))
+                raise_first(self.policy.handle(callback, "__enter__", error))
             else:
-                self._entered.append(callback)
+                self._entered.append(place)
         self._find_listeners()
 
     def exit(self, error: BaseException | None) -> None:
         details = (type(error), error, error.__traceback__) if error else (None, None, None)
         errors: list[BaseException] = []
         while self._entered:
-            errors += self._call(self._entered.pop(), "__exit__", details)
+            callback = self.callbacks[self._entered.pop()]
+            try:
+                callback.__exit__(*details)
+            except BaseException as failure:
+                errors += self.policy.handle(callback, "__exit__", failure)
+        self.running, self.waiting, self.postponed = [], [], []
         self._find_listeners()
         raise_first(errors)
 
-    def stage(self, name: str, tracker: Tracker, ask: tuple[Any, ...] | None = None) -> None:
+    def stage(self, name: str, tracker: Any, ask: tuple[Any, ...] | None = None) -> None:
         """Run one stage. Triggers are asked too, with the arguments ``ask``, if given."""
         errors: list[BaseException] = []
-        fired = self._ask(name, tracker, ask, errors) if ask is not None else ()
-        for callback, method, triggers in self.listeners[name]:
-            if method is not None:
-                try:
-                    method(tracker)
-                except BaseException as error:
-                    errors += self._policy.handle(callback, name, error)
-            if fired and not triggers.isdisjoint(fired):
-                errors += self._call(callback, "on_trigger", (tracker,))
+        calls = self._listeners.calls[name]
+        fired = None if ask is None else self._ask(name, (tracker, *ask), errors)
+        if fired:
+            calls = _in_order(calls, [Call(place, "on_trigger") for place in fired])
+        if calls:
+            lasts = ask is not None and name in ("on_step_end", "on_epoch_end")
+            self._run(_Queue(name, calls, lasts), tracker, errors)
         if errors:
             raise_first(errors)
 
-    def post(self, tracker: Tracker, window: Window) -> list[BaseException]:
-        """Queue a window for `deliver`, and return the errors of the triggers that read it."""
+    def deliver(
+        self, tracker: Any, windows: Iterable[tuple[Window, bool]], postpone: bool
+    ) -> list[BaseException]:
+        """Hand over windows, each with whether the triggers read it, and return the errors."""
         errors: list[BaseException] = []
-        firings = []
-        if self._askable["on_window"] and window.phase in STEERING_PHASES:
-            firings = [self._ask("on_window", tracker, (row,), errors) for row in window.rows()]
-        calls = []
-        for callback, method, triggers in self.listeners["on_window"]:
-            if method is not None:
-                calls.append(_Call(callback, "on_window", (tracker, window)))
-            if triggers:
-                count = sum(not triggers.isdisjoint(fired) for fired in firings)
-                count = min(count, 1) if callback._once_per_window else count
-                calls += [_Call(callback, "on_trigger", (tracker,))] * count
-        self._undelivered.extend(calls)
+        calls = [Call(place, _ROWS, one) for place, box in self._inboxes.items() for one in box]
+        earlier: list[Call] = []
+        if not postpone:
+            earlier, self.postponed = self.postponed, []
+        for window, steers in windows:
+            self._delivered[window.phase] += len(window)
+            firings = self._firings(tracker, window, errors) if steers else []
+            if window.phase != "train":
+                calls += earlier
+            elif postpone:
+                self.postponed += [one for one in firings if not self._is_sinks(one)]
+                firings = [one for one in firings if self._is_sinks(one)]
+            else:
+                firings = earlier + firings
+            earlier = []
+            for box in self._inboxes.values():
+                box.append(window)
+            calls += _in_order([Call(place, _ROWS, window) for place in self._inboxes], firings)
+        self._run(_Queue(_ROWS, calls + earlier, lasts=True), tracker, errors)
         return errors
 
-    def deliver(self) -> list[BaseException]:
-        """Work off the queue. A callback that flushes gets its next window once it returns."""
+    def wait(self, function: Callable[[], object]) -> None:
+        """Keep a function for `run_waiting`, in the name of the callback that is running."""
+        if all(call.argument != function for call in self.waiting):
+            place = self.running[-1].current.place if self.running else _LOOP
+            self.waiting.append(Call(place, _WAITED, function))
+
+    def run_waiting(self, tracker: Any) -> None:
+        """Also what is asked for meanwhile. A function that asks for itself waits once more."""
+        seen = [queue.current.argument for queue in self.running if queue.stage == _WAITED]
         errors: list[BaseException] = []
-        index = 0
-        while index < len(self._undelivered):
-            call = self._undelivered[index]
-            if id(call.callback) in self._receiving:
-                index += 1
-                continue
-            try:
-                self._receiving.add(id(call.callback))
-                del self._undelivered[index]
-                errors += self._call(*call)
-            finally:
-                self._receiving.discard(id(call.callback))
-            index = 0
-        return errors
+        while True:
+            calls = [call for call in self.waiting if call.argument not in seen]
+            if not calls:
+                return raise_first(errors)
+            self.waiting = [call for call in self.waiting if call.argument in seen]
+            seen += [call.argument for call in calls]
+            calls.sort(key=lambda one: one.place != _LOOP and -self.callbacks[one.place].priority)
+            self._run(_Queue(_WAITED, calls, lasts=False), tracker, errors)
+
+    def catch_up(self, tracker: Any) -> None:
+        """Take up what was unfinished when the loaded state was saved."""
+        calls = [call for call in self.loaded_due if call.place in self._entered]
+        self.postponed += self.loaded_postponed
+        self.loaded_due, self.loaded_postponed = [], []
+        raise_first(self._run(_Queue(_DUE, calls, lasts=True), tracker, []))
+
+    def unfinished(self) -> list[Call]:
+        """The calls that are still to come at this step, and that a restart would not make."""
+        queues = (queue for queue in reversed(self.running) if queue.lasts)
+        due = [call for queue in queues for call in queue.calls if call.stage != _ROWS]
+        return due + self.loaded_due
+
+    @property
+    def loop_is_in_charge(self) -> bool:
+        """False inside a call that a restart would not make again."""
+        return not self.running or self.running[0].stage.endswith("_begin")
+
+    @property
+    def trigger_row(self) -> dict[str, Any] | None:
+        current = self.running[-1].current if self.running else None
+        return current.argument if current and current.stage == "on_trigger" else None
 
     def rows_wanted(self, phase: str) -> float:
+        """Close the window once it has this many rows."""
         wanted = math.inf
-        for callback in self._row_counters:
-            wanted = min(wanted, callback._rows_wanted(phase))
+        for size in self._listeners.row_counts:
+            wanted = min(wanted, size - self._delivered[phase] % size)
         return wanted
 
-    def _call(
-        self, callback: Callback, stage: str, arguments: tuple[Any, ...]
-    ) -> list[BaseException]:
+    def _run(self, queue: _Queue, tracker: Any, errors: list[BaseException]) -> list[BaseException]:
+        running, calls, depth = self.running, queue.calls, len(self.running)
         try:
-            getattr(callback, stage)(*arguments)
-        except BaseException as error:
-            return self._policy.handle(callback, stage, error)
-        return []
+            running.append(queue)
+            while calls:
+                place, stage, argument = call = calls.popleft()
+                if depth and queue.stage == _ROWS and self._hand_back(call, depth):
+                    continue
+                queue.current = call
+                try:
+                    if stage == _WAITED:
+                        argument()
+                    elif stage != _ROWS:
+                        getattr(self.callbacks[place], stage)(tracker)
+                    elif self._inboxes.get(place) and self._inboxes[place][0] is argument:
+                        self.callbacks[place].on_window(tracker, self._inboxes[place].popleft())
+                except BaseException as error:
+                    errors += self._blame(place, stage, error)
+        finally:
+            del running[depth:]
+        return errors
 
-    def _ask(
-        self, stage: str, tracker: Tracker, arguments: tuple[Any, ...], errors: list[BaseException]
-    ) -> Collection[int]:
-        fired = []
-        for trigger, question in self._askable[stage]:
+    def _hand_back(self, call: Call, depth: int) -> bool:
+        """A callback that is busy with one window gets its calls for the next when it returns."""
+        for outer in self.running[:depth]:
+            if outer.stage == _ROWS and outer.current.place == call.place:
+                index = 0
+                while index < len(outer.calls) and outer.calls[index].place == call.place:
+                    index += 1
+                outer.calls.insert(index, call)
+                return True
+        return False
+
+    def _blame(self, place: int, stage: str, error: BaseException) -> list[BaseException]:
+        return (
+            [error] if place == _LOOP else self.policy.handle(self.callbacks[place], stage, error)
+        )
+
+    def _is_sinks(self, call: Call) -> bool:
+        return isinstance(self.callbacks[call.place], Sink)
+
+    def _firings(self, tracker: Any, window: Window, errors: list[BaseException]) -> list[Call]:
+        calls, last = [], {}
+        for row in window.rows() if self._listeners.questions[_ROWS] else ():
+            for place in self._ask(_ROWS, (tracker, row), errors):
+                if isinstance(self.callbacks[place], FiresOncePerWindow):
+                    last[place] = Call(place, "on_trigger", row)
+                else:
+                    calls.append(Call(place, "on_trigger", row))
+        return [*calls, *last.values()]
+
+    def _ask(self, stage: str, arguments: tuple[Any, ...], errors: list[BaseException]) -> set[int]:
+        """Return the places of the callbacks whose trigger fires."""
+        fired: set[int] = set()
+        for trigger, question, places in self._listeners.questions[stage]:
             try:
-                if question(tracker, *arguments):
-                    fired.append(id(trigger))
+                if question(*arguments):
+                    fired.update(places)
             except BaseException as error:
-                errors += self._policy.handle(trigger, str(_QUESTIONS[stage]), error)
+                errors += self.policy.handle(trigger, str(QUESTIONS[stage]), error)
         return fired
 
     def _find_listeners(self) -> None:
-        self.listeners: dict[str, list[_Listener]] = {}
-        self._askable: dict[str, list[tuple[Trigger, Callable[..., Any]]]] = {}
-        for stage, question in _QUESTIONS.items():
-            self._askable[stage] = [
-                (trigger, getattr(trigger, question))
-                for trigger in self.triggers
-                if question and overrides(trigger, Trigger, question)
-            ]
-            asked = frozenset(id(trigger) for trigger, _ in self._askable[stage])
-            candidates = [
-                _Listener(
-                    callback,
-                    getattr(callback, stage) if overrides(callback, Callback, stage) else None,
-                    asked.intersection(map(id, self._parts.get(id(callback), ()))),
-                )
-                for callback in self._entered
-            ]
-            self.listeners[stage] = [one for one in candidates if one.method or one.triggers]
-        self.hears_step_begin = bool(self.listeners["on_step_begin"])
-        self.hears_step_end = bool(self.listeners["on_step_end"])
-        self._row_counters = [
-            callback for callback in self._entered if overrides(callback, Callback, "_rows_wanted")
-        ]
+        entered = {place: self.callbacks[place] for place in self._entered}
+        listeners = self._listeners = Listeners(entered, self._served)
+        self.hears_step_begin = bool(listeners.calls["on_step_begin"])
+        self.hears_step_end = any(
+            one["on_step_end"] for one in (listeners.calls, listeners.questions)
+        )
+        self._inboxes: dict[int, deque[Window]] = {
+            call.place: deque() for call in listeners.calls[_ROWS]
+        }
+        self._delivered: Counter[str] = Counter()
 
 
-def overrides(instance: object, base: type, name: str) -> bool:
-    return getattr(getattr(instance, name), "__func__", None) is not getattr(base, name)
+def _in_order(calls: list[Call], firings: list[Call]) -> list[Call]:
+    """By callback, and for each its stage before its firings."""
+    return sorted(calls + firings, key=lambda call: call.place) if firings else calls

@@ -1,100 +1,405 @@
-"""The saved state of callbacks and triggers: JSON-safe, versioned, and matched by name."""
+"""Where a run stands. Every change to that is a method of `RunState`, bar the count in `record`.
+
+Phases nest. Training goes through epochs, an epoch through passes over the data, and a pass through
+items, of which one or more make a step. A restarted script finds its way back from three numbers:
+the step, the epoch, and the items done in this pass. At a *safe point* they tell the whole story.
+Between two, the loop has work in hand that a restart would skip or repeat, so nothing is saved
+there, except for a score and when a signal cannot wait.
+
+This file decides and remembers. It calls nobody: tracker.py does that.
+"""
 
 from __future__ import annotations
 
 import math
 import warnings
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any, Iterable
+from typing import Any, Sequence
 
-import numpy as np
+from stepsignal.process.handlers import is_signal_name
 
-from stepsignal.core import checks
-from stepsignal.core.dispatch import Dispatcher
-
-VERSION = 1
-_COUNTERS = ("step", "epoch", "batch")
-_FLOAT_TAG = "__float__"
+#: In an epoch that offers no safe point for so many steps, each further `record` is taken as one.
+LONG_EPOCH_STEPS = 100
 
 
-def save(dispatcher: Dispatcher, **counters: int) -> dict[str, Any]:
-    state: dict[str, Any] = {"version": VERSION, **counters}
-    for group, owners in _owners(dispatcher).items():
-        state[group] = {key: encode(owner.state_dict(), key) for key, owner in owners.items()}
-    return state
+class Phase:
+    """One open phase. A step changes ``recorded`` alone; whatever moves with it is derived."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.trains = int(name == "train")  # what a record adds to the step
+        self.recorded = 0  # steps or batches; it only grows
+        self.step_begun_at: int | None = None
+        self.in_epoch = False
+        self.planned_epochs: int | None = None
+        self.pass_size: int | None = None
+        self.pass_start = (0, 0)  # `batch` and `recorded` when this pass began
+        self.resume_at = 0  # what `skip_done` passes over; only one pass may use it
+        self.iterated = False  # whether `Tracker.steps` drives this pass
+        self.last_item_drawn = False
+        self.mark = (0, 0, False)  # items done, `recorded` then, and whether one is in hand
+
+    @property
+    def batch(self) -> int:
+        done, recorded_then, holding_item = self.mark
+        since = self.recorded - recorded_then
+        return done + (min(since, 1) if holding_item else since)
 
 
-def read_counters(state: Any) -> list[int]:
-    """Check a state before anything is changed, and return its step, epoch and batch."""
-    expected = ("version", *_COUNTERS, "callbacks", "triggers")
-    if isinstance(state, Mapping) and state.get("version", VERSION) != VERSION:
-        raise ValueError(
-            f"this state has version {state['version']!r}, and this stepsignal reads "
-            f"version {VERSION}; upgrade stepsignal"
+class RunState:
+    def __init__(self, step: int, total_steps: int | None) -> None:
+        self.step = step
+        self.epoch = 0
+        self.total_steps = total_steps
+        self.current: Phase | None = None
+        self.training = Phase("train")  # outlives a run, because a closed tracker counts on
+        #: For each `begin` still to be ended: its phase, and `_declared` as it was before.
+        self._begun: list[tuple[Phase, bool]] = []
+        #: The step of the last state that was loaded.
+        self.loaded_step: int | None = None
+        self._resumed_at: int | None = None
+        self._epoch_is_unfinished = False  # the loop had yet to reach the end of its body
+        self._expected_repeats: list[list[str]] = []
+        self._loose_since: float | None = None
+        self._loose_reports: list[list[str]] = []
+        self._warned: set[str] = set()
+        self.open_run()
+        self._reset_training()
+
+    # Runs and phases
+
+    def open_run(self) -> None:
+        self.stop_reason: str | None = None
+        #: The signal that is closing the run.
+        self.interrupted_by: str | None = None
+        #: Whether a value that is not finite has stopped this run.
+        self.diverged = False
+        #: The snapshot templates that a restarted script will read.
+        self.resume_paths: set[str] = set()
+
+    def _reset_training(self) -> None:
+        #: True until training takes its first step.
+        self.is_fresh = True
+        #: True during training's clean end, all of which is a safe point.
+        self.is_ending = False
+        self._began_at = self._safe_at = self.training.recorded
+        self._passes = 0
+        self._declared = self._in_steps = False
+        self._bare_epoch_from = -math.inf
+        self._resting_at: int | None = None
+        self._batch_of_last_step = 0
+        self._saved_at_record: int | None = None
+        self._forget_loose_rows()
+
+    @property
+    def depth(self) -> int:
+        return len(self._begun)
+
+    @property
+    def is_training(self) -> bool:
+        """Also during an evaluation inside it."""
+        return any(phase.trains for phase, _ in self._begun)
+
+    @property
+    def is_reentered(self) -> bool:
+        """Whether the current phase was begun inside itself, so that an `end` ends nothing."""
+        return self.depth > 1 and self._begun[-2][0] is self.current
+
+    def enter(self, name: str) -> Phase:
+        phase = self.current
+        if phase is None or phase.name != name:
+            phase = self.training if name == "train" else Phase(name)
+            self._start_pass(phase, self._next_batch(phase))
+            phase.in_epoch, phase.step_begun_at, phase.planned_epochs = False, None, None
+            if phase.trains:
+                self._reset_training()
+        self._begun.append((phase, self._declared))
+        self.current = phase
+        return phase
+
+    def begin_ending(self) -> None:
+        self.is_ending = True
+        if self.interrupted_by is None:
+            self._epoch_is_unfinished = False
+
+    def leave(self) -> None:
+        phase, declared = self._begun.pop()
+        self.current = self._begun[-1][0] if self._begun else None
+        if phase.trains:
+            self._declared, self.is_ending = declared, False  # an adapter's word goes with it
+
+    def open_phases(self) -> list[tuple[Phase, bool]]:
+        return list(self._begun)
+
+    def reopen(self, phases: Sequence[tuple[Phase, bool]]) -> None:
+        """Let the loop of a closed run go on, since another tracker still needs its safe point."""
+        self._begun, self.current = list(phases), phases[-1][0]
+        if self.stop_reason == self.interrupted_by:
+            self.stop_reason = None
+
+    # The position and the stop
+
+    def move(self, step: int, epoch: int) -> None:
+        if epoch != self.epoch:
+            self._start_pass(self.training, 0)
+        self.step, self.epoch, self._resumed_at = step, epoch, None
+        self._epoch_is_unfinished, self._expected_repeats = False, []
+
+    def load(self, batch: int, in_epoch: bool, repeats: Sequence[list[str]]) -> None:
+        """After the `move` to a saved step and epoch."""
+        self._start_pass(self.training, batch)
+        self.loaded_step = self.step
+        self._epoch_is_unfinished, self._expected_repeats = in_epoch, list(repeats)
+        self._forget_loose_rows()
+
+    def position(self) -> dict[str, Any]:
+        """What `move` and `load` take back."""
+        training, repeats = self.training, self._loose_reports if self.replays_from else []
+        # After a script's only pass, a restart has nothing left to do; between passes it has.
+        batch = (
+            training.batch if self.is_ending and self._passes == 1 else self._next_batch(training)
         )
-    if not isinstance(state, Mapping) or any(key not in state for key in expected):
-        got = f"the keys {list(state)}" if isinstance(state, Mapping) else type(state).__name__
-        raise ValueError(f"expected what Tracker.state_dict() returns, got {got}")
-    return [checks.whole_number(f"the saved {name}", state[name], 0) for name in _COUNTERS]
+        return {
+            "step": self.step,
+            "epoch": self.epoch,
+            "batch": batch,
+            "in_epoch": self._epoch_is_unfinished,
+            "repeats": [*repeats, *self._expected_repeats],
+        }
 
+    def note_resume(self, stop_reason: str | None) -> None:
+        self._resumed_at = self.training.recorded
+        if stop_reason is not None:
+            self.stop(stop_reason)
 
-def load(dispatcher: Dispatcher, state: Mapping[str, Any]) -> None:
-    unused, fresh = [], []
-    for group, owners in _owners(dispatcher).items():
-        saved = state[group]
-        unused += [key for key in saved if key not in owners]
-        for key, owner in owners.items():
-            if key in saved:
-                owner.load_state_dict(decode(saved[key]))
-            else:
-                fresh.append(key)
-    if unused or fresh:
-        warnings.warn(
-            "the callbacks have changed since this state was saved: "
-            f"no longer here: {unused}; starting afresh: {fresh}",
-            stacklevel=3,
-        )
+    def note_resume_path(self, template: str) -> None:
+        self.resume_paths.add(template)
 
+    @property
+    def is_just_resumed(self) -> bool:
+        """From a `Resume` until the next step: the framework has yet to follow."""
+        return self._resumed_at == self.training.recorded
 
-def _owners(dispatcher: Dispatcher) -> dict[str, dict[str, Any]]:
-    return {
-        "callbacks": _numbered((one._label(), one) for one in dispatcher.callbacks),
-        "triggers": _numbered((one._state_key(), one) for one in dispatcher.triggers),
-    }
+    @property
+    def has_resumed(self) -> bool:
+        """Whether a `Resume` has placed this training."""
+        return self._resumed_at == self._began_at
 
+    def count(self, phase: Phase, n: int) -> None:
+        self.step += n * phase.trains
+        phase.recorded += n
 
-def _numbered(labelled: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    seen: Counter[str] = Counter()
-    keyed = {}
-    for label, owner in labelled:
-        seen[label] += 1
-        keyed[label if seen[label] == 1 else f"{label} #{seen[label]}"] = owner
-    return keyed
+    def assign(self, **fields: Any) -> None:
+        """For a user who sets one of the tracker's attributes."""
+        for name, value in fields.items():
+            setattr(self, name, value)
 
+    def stop(self, reason: str) -> None:
+        if self.stop_reason is None:
+            self.stop_reason = reason
 
-def encode(value: Any, owner: str) -> Any:
-    if isinstance(value, (np.generic, np.ndarray)):
-        value = value.tolist()
-    if isinstance(value, float) and not math.isfinite(value):
-        return {_FLOAT_TAG: repr(value)}
-    if value is None or isinstance(value, (str, int, float)):
-        return value
-    if isinstance(value, (list, tuple)):
-        return [encode(item, owner) for item in value]
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: encode(item, owner) for key, item in value.items()}
-    raise TypeError(
-        f"the state_dict of {owner} holds {value!r}; "
-        "use numbers, strings, lists, and dicts with string keys"
-    )
+    def note_divergence(self) -> None:
+        self.diverged = True
 
+    def interrupt(self, cause: str) -> None:
+        self.interrupted_by = cause
+        self.stop(cause)
 
-def decode(value: Any) -> Any:
-    if isinstance(value, list):
-        return [decode(item) for item in value]
-    if not isinstance(value, Mapping):
-        return value
-    if list(value) == [_FLOAT_TAG]:
-        return float(value[_FLOAT_TAG])
-    return {key: decode(item) for key, item in value.items()}
+    @property
+    def is_being_preempted(self) -> bool:
+        """Whether a signal is closing a run that a restart will go on with."""
+        return bool(self.resume_paths) and is_signal_name(self.interrupted_by)
+
+    @property
+    def must_end(self) -> bool:
+        return self.stop_reason is not None or self.reached_total
+
+    @property
+    def reached_total(self) -> bool:
+        return self.total_steps is not None and self.step >= self.total_steps
+
+    @property
+    def expected_steps(self) -> int | None:
+        phase = self.training
+        items, steps = phase.batch - phase.pass_start[0], phase.recorded - phase.pass_start[1]
+        epochs, size = phase.planned_epochs, phase.pass_size
+        if self.total_steps is not None or epochs is None or size is None or not (items and steps):
+            return self.total_steps
+        items_left = (epochs - self.epoch) * size - phase.batch
+        return self.step + max(0, round(items_left * steps / items))
+
+    # Epochs
+
+    def plan_epochs(self, n: int) -> bool:
+        """Return whether a resumed epoch must run the rest of its body, even if it has no steps."""
+        self.training.planned_epochs = n
+        return self._epoch_is_unfinished and not self.training.in_epoch
+
+    def begin_epoch(self, phase: Phase) -> None:
+        if phase.in_epoch:  # the previous one was cut short
+            self._start_pass(phase, 0)
+        phase.in_epoch = True
+
+    def enter_epochs_body(self) -> None:
+        self._epoch_is_unfinished, self._in_steps = True, False
+        self._bare_epoch_from = self.training.recorded
+
+    def leave_epochs(self) -> None:
+        self._bare_epoch_from = -math.inf
+
+    @property
+    def epoch_is_cut_short(self) -> bool:
+        return self.training.iterated and not self.training.last_item_drawn and self.must_end
+
+    def abandon_epoch(self) -> None:
+        self._epoch_is_unfinished = False
+        self._forget_loose_rows()
+
+    def end_epoch(self, phase: Phase) -> None:
+        phase.in_epoch = False
+        self._start_pass(phase, 0)
+        if phase.trains:
+            self.epoch += 1
+            self._epoch_is_unfinished, self._expected_repeats = False, []
+            self._forget_loose_rows()
+
+    # Passes over the data, and their items
+
+    def begin_pass(self, phase: Phase, size: int | None, skip_done: bool) -> int:
+        """Return how many items are done already."""
+        done = phase.resume_at if skip_done or (phase.trains and self.must_end) else 0
+        self._start_pass(phase, done)
+        phase.resume_at, phase.pass_size, phase.iterated = 0, size, True
+        phase.last_item_drawn = size is not None and done >= size
+        if phase.trains:
+            self._passes += 1
+            self._batch_of_last_step = done
+        return done
+
+    def take_item(self, phase: Phase, number: int) -> None:
+        phase.last_item_drawn = number == phase.pass_size
+        phase.mark = (number - 1, phase.recorded, True)
+        if phase.trains:
+            self._in_steps = True
+
+    def finish_item(self, phase: Phase, number: int) -> bool:
+        """Return whether the loop's body has taken a training step."""
+        stepped = phase.recorded != phase.mark[1]
+        phase.mark = (number, phase.recorded, False)
+        if not phase.trains:
+            phase.step_begun_at = None  # only training has micro-batches
+            return False
+        self._resting_at = phase.recorded
+        if stepped:
+            self._batch_of_last_step = number
+        return stepped
+
+    def finish_pass(self, phase: Phase) -> None:
+        phase.last_item_drawn, phase.pass_size = True, phase.batch
+        if phase.trains:
+            self._batch_of_last_step = phase.batch
+
+    def leave_pass(self, phase: Phase) -> None:
+        """However the loop was left."""
+        if phase.trains:
+            self._in_steps = False
+            if self._bare_epoch_from >= 0:
+                self._bare_epoch_from = phase.recorded
+
+    def set_batch(self, done: int, with_next_record: bool) -> None:
+        self.training.mark = (done - with_next_record, self.training.recorded, with_next_record)
+
+    def begin_step(self, phase: Phase) -> bool:
+        """Return False for a later micro-batch of a step that has begun."""
+        if phase.trains:
+            self._resting_at = None
+        begun, phase.step_begun_at = phase.step_begun_at, phase.recorded
+        return begun != phase.recorded
+
+    def note_first_step(self) -> None:
+        self.is_fresh = False
+
+    def _start_pass(self, phase: Phase, done: int) -> None:
+        phase.resume_at, phase.iterated, phase.last_item_drawn = done, False, False
+        phase.pass_start, phase.mark = (done, phase.recorded), (done, phase.recorded, False)
+
+    def _next_batch(self, phase: Phase) -> int:
+        """The items that a loop which began now would not train on again."""
+        in_pass = self._in_steps and self.current is not None
+        finished = phase.last_item_drawn and phase.batch >= (phase.pass_size or 0)
+        return 0 if finished and not (in_pass or phase.in_epoch) else phase.batch
+
+    # Safe points
+
+    def declare_safe_points(self) -> None:
+        self._declared = True
+
+    @property
+    def safe_points_are_declared(self) -> bool:
+        return self._declared
+
+    @property
+    def records_are_safe(self) -> bool:
+        """True in a loop that offers nothing better than the end of `record`."""
+        bare_steps = self.training.recorded - self._bare_epoch_from
+        return not (self._declared or self._in_steps) and bare_steps > LONG_EPOCH_STEPS
+
+    def is_first_record(self, n: int) -> bool:
+        return self.training.recorded == self._began_at + n
+
+    def pass_safe_point(self) -> None:
+        self._safe_at = self.training.recorded
+        if self._loose_since is not None:
+            self._forget_loose_rows()
+
+    def rest(self) -> None:
+        self._resting_at = self.training.recorded
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Between two items or passes: perhaps no safe point, but no step is half done."""
+        return self._began_at < self.training.recorded == self._resting_at
+
+    def drop_micro_batches(self) -> None:
+        """Their gradients are in no snapshot, so a restart must train on them again."""
+        if self.training.iterated:
+            self.set_batch(self._batch_of_last_step, with_next_record=False)
+
+    def note_save(self) -> None:
+        if self.records_are_safe and not self.is_ending:
+            self._saved_at_record = self.training.recorded
+
+    @property
+    def step_is_saved_early(self) -> bool:
+        return self._saved_at_record == self.training.recorded and self.records_are_safe
+
+    # Loose rows: those of the loop's own evaluations and reports since the last safe point.
+    # A run that is saved after them makes them again, unless a step has moved it past them.
+
+    def note_loose_rows(self, time: float, report: list[str] | None) -> bool:
+        """Return whether the report repeats one that the saved triggers have counted."""
+        self._loose_since = self._loose_since or time
+        if report is None:
+            return False
+        self._loose_reports.append(report)
+        is_repeat = report in self._expected_repeats
+        if is_repeat:
+            self._expected_repeats.remove(report)
+        return is_repeat
+
+    def note_training_rows(self) -> None:
+        self._expected_repeats = []
+        self._forget_loose_rows()
+
+    @property
+    def replays_from(self) -> float | None:
+        """The time of the first row that a run resumed from here would make again."""
+        unmoved = self._safe_at == self.training.recorded
+        return self._loose_since if unmoved or self.records_are_safe or self.is_ending else None
+
+    def _forget_loose_rows(self) -> None:
+        self._loose_since, self._loose_reports = None, []
+
+    def warn_once(self, kind: str, message: str, stacklevel: int = 2) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(message, stacklevel=stacklevel + 1)

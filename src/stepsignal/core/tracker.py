@@ -1,28 +1,46 @@
-"""The object that training talks to. It counts, and hands all else to its parts."""
+"""The object that training talks to. The order of all events is decided here.
+
+A step is `record`, `on_step_end` with its triggers, the window's close if that is due, and later
+a safe point. At a safe point the work that has waited runs first, and then a signal is obeyed.
+"""
 
 from __future__ import annotations
 
+import warnings
 from contextlib import contextmanager
+from itertools import islice
 from time import time
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar
 
 from stepsignal.arrays.holders import HOLDERS
 from stepsignal.arrays.pending import UnsupportedValueError
-from stepsignal.core import checks, loops
-from stepsignal.core import state as saved_state
+from stepsignal.core import saved
 from stepsignal.core.callback import Callback, checked_callbacks
 from stepsignal.core.controls import Controls, as_controls
-from stepsignal.core.delivery import Delivery
 from stepsignal.core.dispatch import Dispatcher
-from stepsignal.core.failures import ErrorPolicy
-from stepsignal.core.group import Group, Team
-from stepsignal.core.lifecycle import Lifecycle
-from stepsignal.core.phase import Phase
-from stepsignal.core.position import Position
-from stepsignal.core.schedule import Schedule
-from stepsignal.core.shutdown import SHUTDOWN
-from stepsignal.core.values import ABSENT, flatten, hold_loop, hold_row, hold_values
-from stepsignal.core.window import PHASES
+from stepsignal.core.failures import ErrorPolicy, attributed
+from stepsignal.core.protocols import FollowsPosition, Internals
+from stepsignal.core.state import Phase, RunState
+from stepsignal.groups.group import Group
+from stepsignal.groups.team import Alone
+from stepsignal.process.interrupts import uninterrupted
+from stepsignal.process.shutdown import SHUTDOWN, Guard, Terminated
+from stepsignal.rows.closed import ClosedWindow
+from stepsignal.rows.queue import RowQueue
+from stepsignal.rows.schedule import Schedule
+from stepsignal.rows.values import ABSENT, Values, flatten, hold_loop, hold_row, hold_values
+from stepsignal.rows.window import PHASES, STEERING_PHASES, Window
+from stepsignal.support import checks
+from stepsignal.support.callers import users_code_names
+from stepsignal.support.errors import attempt, logger, raise_first
+
+Item = TypeVar("Item")
+
+_NOT_SAVED = "%s: no safe point came within grace_seconds, so AtEnd does not fire"
+_SAVED_ANYWAY = (
+    "%s: no safe point came in time, so AtEnd fires between two steps; "
+    "after a resume, work that follows the pass over the data may run twice"
+)
 
 
 class Tracker:
@@ -38,7 +56,8 @@ class Tracker:
         controls: How actions reach the model, in place of the adapter's own.
         group: The processes that train together, such as a ``DistributedGroup``.
         on_sink_error: "raise", or "warn" to log a sink's error and go on.
-        handle_signals: Close the run before the process dies of a SIGTERM.
+        handle_signals: The signals that close the run at a safe point first. True means SIGTERM.
+        grace_seconds: How long such a signal waits for one.
     """
 
     def __init__(
@@ -53,206 +72,134 @@ class Tracker:
         controls: Controls | None = None,
         group: Group | None = None,
         on_sink_error: str = "raise",
-        handle_signals: bool = True,
+        handle_signals: bool | Iterable[int] = True,
+        grace_seconds: float = 5,
     ) -> None:
-        self.step = checks.whole_number("start_step", start_step, 0)
-        self.epoch = 0
-        self.total_steps = checks.optional_whole_number("total_steps", total_steps, 0)
+        self._state = RunState(
+            checks.whole_number("start_step", start_step, 0),
+            checks.optional_whole_number("total_steps", total_steps, 0),
+        )
+        self.internals = Internals(self._state)
         self.target_loss = (
             None if target_loss is None else checks.finite_number("target_loss", target_loss)
         )
-        self.stop_reason: str | None = None
         #: The last delivered value of each train or report name.
         self.latest: dict[str, Any] = {}
         #: Free for users, to share things between the loop and callbacks.
         self.data: dict[Any, Any] = {}
+        self.group = Group() if group is None else group
+        checks.instance("group", self.group, Group)
         self._native: Any = None
-        self._entered_at: list[int] = []
-
         self._own_controls = as_controls(controls)
         self._adapter_controls: Controls | None = None
-        self._diverged = False  # whether a value that is not finite has stopped this run
+        self._guard = Guard(handle_signals, grace_seconds)
         self._schedule = Schedule(flush_every)
-        self._dispatcher = Dispatcher(checked_callbacks(callbacks), ErrorPolicy(on_sink_error))
-        self._team = Team(Group() if group is None else group)
-        self._delivery = Delivery(self, self._dispatcher, self._schedule, self._team, overlap)
-        self._rows = self._delivery.rows
-        self._lifecycle = Lifecycle(self, self._dispatcher, self._delivery, handle_signals)
-        cells = (callback._step_cell() for callback in self._dispatcher.callbacks)
-        self._step_cells = [cell for cell in cells if cell is not None]
-        self._position = Position(self, self._lifecycle, self._delivery, self._dispatcher.callbacks)
-        self._position.move(None, None)
+        self._queue = RowQueue(overlap)
+        self._rows = self._queue.rows
+        ordered = checked_callbacks(callbacks)
+        self._dispatcher = Dispatcher(ordered, ErrorPolicy(on_sink_error))
+        self._followers = [one for one in ordered if isinstance(one, FollowsPosition)]
+        self._step_cells: list[memoryview] = []
+        self._entered_at: list[int] = []
+        self._move(None, None)
+
+    # What can be read
+
+    @property
+    def step(self) -> int:
+        return self._state.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._state.assign(step=step)
+
+    @property
+    def epoch(self) -> int:
+        return self._state.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._state.assign(epoch=epoch)
+
+    @property
+    def total_steps(self) -> int | None:
+        return self._state.total_steps
+
+    @total_steps.setter
+    def total_steps(self, total_steps: int | None) -> None:
+        self._state.assign(total_steps=total_steps)
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self._state.stop_reason
+
+    @stop_reason.setter
+    def stop_reason(self, stop_reason: str | None) -> None:
+        self._state.assign(stop_reason=stop_reason)
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._state.stop_reason is not None
+
+    @property
+    def expected_steps(self) -> int | None:
+        """The total, or else an estimate from ``epochs(n)`` and the length of the data."""
+        return self._state.expected_steps
 
     @property
     def phase(self) -> str | None:
         """The innermost open phase, or None outside a run."""
-        current = self._lifecycle.current
+        current = self._state.current
         return None if current is None else current.name
 
     @property
     def batch(self) -> int:
         """Items done in this pass over the data."""
-        return (self._lifecycle.current or self._lifecycle.training).batch
+        return (self._state.current or self._state.training).batch
 
     @property
-    def stop_requested(self) -> bool:
-        return self.stop_reason is not None
-
-    @property
-    def native(self) -> Any:
-        """The framework's own trainer, run context, session or optimizer."""
-        self._before_native()
-        return self._native
-
-    @native.setter
-    def native(self, native: Any) -> None:
-        self._native = native
-
-    def _before_native(self) -> None:
-        """An adapter replaces this, if its framework's object must first be brought up to date."""
+    def trigger_row(self) -> dict[str, Any] | None:
+        """In ``on_trigger``, the row that fired a value trigger; otherwise None."""
+        return self._dispatcher.trigger_row
 
     @property
     def controls(self) -> Controls | None:
         """Those given to the tracker, or else the adapter's."""
         return self._adapter_controls if self._own_controls is None else self._own_controls
 
+    @property
+    def native(self) -> Any:
+        """The framework's own trainer, run context, session or optimizer."""
+        if self.internals.before_native is not None:
+            self.internals.before_native()
+        return self._native
+
+    @native.setter
+    def native(self, native: Any) -> None:
+        self._native = native
+
+    # Runs and phases: whatever began also ends
+
     def __enter__(self) -> Tracker:
-        depth = self._lifecycle.depth
+        depth = self._state.depth
         self._begin_block("train")
         self._entered_at.append(depth)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._lifecycle.unwind(self._entered_at.pop(), error)
+        self._unwind(self._entered_at.pop(), error)
 
     @contextmanager
     def run(self, phase: str = "train") -> Iterator[Tracker]:
         """Begin and end a phase: "train", "eval" or "predict". Phases nest."""
-        depth = self._lifecycle.depth  # its own: a Ctrl-C can cut a block off before its exit
+        depth = self._state.depth  # its own: a Ctrl-C can cut a block off before its exit
         try:
             self._begin_block(checks.one_of("phase", phase, PHASES))
             yield self
         except BaseException as error:
-            self._lifecycle.unwind(depth, error)
+            self._unwind(depth, error)
             raise
-        self._lifecycle.unwind(depth, None)
-
-    def _begin_block(self, phase: str) -> None:
-        if phase == "train" and self.phase is None:
-            self._adapter_controls = None  # an earlier run's; an adapter in this one brings its own
-        self._lifecycle.begin(phase)
-
-    def epochs(self, n: int) -> Iterator[int]:
-        """Yield epoch numbers until ``n`` are complete in all, or training stops."""
-        return loops.epochs(self, self._lifecycle.require("epochs"), checks.whole_number("n", n, 0))
-
-    def steps(
-        self, iterable: Iterable[loops.Item], skip_done: bool = False
-    ) -> Iterator[loops.Item]:
-        """Yield the items; in training, until a stop or ``total_steps``.
-
-        ``skip_done`` passes over the items that a run resumed in mid-epoch has trained on.
-        """
-        return loops.steps(self, self._lifecycle.require("steps"), iterable, skip_done)
-
-    def record(
-        self, __mapping: Mapping[str, Any] | None = None, *, loss: Any = ABSENT, **values: Any
-    ) -> None:
-        """Count one step, or outside training one batch, and keep its values."""
-        phase = self._lifecycle.current or self._lifecycle.require("record")
-        if values or __mapping is not None or loss is ABSENT:
-            row, nbytes = hold_row(__mapping, loss, values)
-        else:  # a loss alone is so common that its float is kept without a dict
-            try:
-                row = HOLDERS[type(loss)](loss)
-            except (KeyError, UnsupportedValueError):
-                row = loss  # `hold_row` finds its holder, or names the problem
-            nbytes = 0
-            if type(row) is not float:
-                row, nbytes = hold_row(None, row, values)
-        now = time()
-        self.step = step = self.step + phase.trains
-        phase.recorded += 1
-        self._rows.extend((step, now, row))
-        if self._step_cells:
-            for cell in self._step_cells:
-                cell[0] = step
-        if (
-            nbytes
-            or phase.recorded >= self._schedule.next_look
-            or now >= self._schedule.due_time
-            or self._dispatcher.hears_step_end
-            or SHUTDOWN.requested
-        ):
-            self._after_steps(phase, 1, nbytes, now)
-
-    def record_loop(
-        self, n: int, each: Mapping[str, Any] | None = None, last: Mapping[str, Any] | None = None
-    ) -> None:
-        """Count ``n`` steps that ran in one device call.
-
-        Values in ``each`` have a leading axis of ``n``; those in ``last`` are the final step's.
-        """
-        phase = self._lifecycle.require("record_loop")
-        n = checks.whole_number("n", n, 1)
-        rows, nbytes = hold_loop(n, each, last)
-        now = time()
-        final = self.step + n * phase.trains
-        numbered: list[Any] = []
-        for number, row in enumerate(rows, 1):
-            numbered += final - (len(rows) - number) * phase.trains, now, row
-        self.step = final
-        phase.recorded += n
-        self._rows.extend(numbered)
-        for cell in self._step_cells:
-            cell[0] = final
-        self._after_steps(phase, n, nbytes, now)
-
-    def _after_steps(self, phase: Phase, n: int, nbytes: int, now: float) -> None:
-        # Decided first: a callback that evaluates on one rank must not put off the exchange.
-        shared = (
-            self._team.together and phase.trains and self._schedule.is_at_multiple(phase.recorded)
-        )
-        if self._dispatcher.hears_step_end:
-            self._dispatcher.stage("on_step_end", self, (self.step - n,) if phase.trains else None)
-        if shared or self._schedule.is_due(phase.recorded, self._rows, nbytes, now):
-            self._delivery.close_window(phase, bool(shared))
-        if SHUTDOWN.requested:
-            self._lifecycle.boundary.then(self._lifecycle.obey_sigterm)
-
-    def report(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
-        """Deliver, at once, results that belong to the current step without being one."""
-        phase = self._lifecycle.require("report")
-        values = flatten({} if __mapping is None else __mapping, values)
-        hold_values(values)
-        self._delivery.flush(phase, report=values)
-
-    def flush(self) -> None:
-        """Deliver everything pending, now."""
-        if self._lifecycle.current is not None:
-            self._delivery.flush(self._lifecycle.current)
-
-    def request_stop(self, reason: str = "stop requested") -> None:
-        """End training at the next boundary that the loop offers. The first reason stays."""
-        holder = self._team if self._team.together else self  # until the next exchange
-        if holder.stop_reason is None:
-            holder.stop_reason = str(reason)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Flush, and return the counters and the callbacks' state as JSON-safe data."""
-        training = self._lifecycle.training
-        if self._lifecycle.current is not None:
-            self._delivery.flush(self._lifecycle.current, shared=False)
-        return saved_state.save(
-            self._dispatcher, step=self.step, epoch=self.epoch, batch=training.unfinished_batch
-        )
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict`. If the callbacks have changed, load those that match."""
-        self._position.load(*saved_state.read_counters(state))
-        saved_state.load(self._dispatcher, state)
-
-    # The calls below are for adapters, whose framework owns the loop.
+        self._unwind(depth, None)
 
     def begin(
         self,
@@ -269,28 +216,477 @@ class Tracker:
         epoch = checks.optional_whole_number("epoch", epoch, 0)
         if total_steps is not None:
             self.total_steps = checks.whole_number("total_steps", total_steps, 0)
-        self._position.move(step, epoch)
+        self._move(step, epoch)
         if controls is not None:
             self._adapter_controls = as_controls(controls)
             if self.phase == "train" and self._own_controls is None:
-                self._dispatcher.stage("_on_controls", self)
-        self._lifecycle.begin(phase)
-
-    def begin_epoch(self) -> None:
-        self._lifecycle.begin_epoch(self._lifecycle.require("begin_epoch"))
-
-    def begin_step(self) -> None:
-        """Fire ``on_step_begin``, unless this step has begun, as it has for a later micro-batch."""
-        phase = self._lifecycle.current or self._lifecycle.require("begin_step")
-        if phase.step_begun_at != phase.recorded:
-            phase.step_begun_at = phase.recorded
-            if self._dispatcher.hears_step_begin:
-                self._dispatcher.stage("on_step_begin", self)
-
-    def end_epoch(self) -> None:
-        """Count a whole epoch. Leave this out for one that a stop cut short."""
-        self._lifecycle.end_epoch(self._lifecycle.require("end_epoch"))
+                self._dispatcher.stage("on_controls", self)
+                self._dispatcher.catch_up(self)
+        self._begin_phase(phase)
 
     def end(self, error: BaseException | None = None) -> None:
         """End the innermost phase. With ``error`` given, no other error is raised over it."""
-        self._lifecycle.end(error)
+        state = self._state
+        if SHUTDOWN.requested and isinstance(error, Exception) and state.is_at_rest:
+            SHUTDOWN.close_early()  # the signal's doing, such as a loader's dead workers
+        with self._guard.lock:
+            if state.is_reentered:
+                state.leave()
+                errors: list[BaseException] = []
+                attempt(errors, self._flush, False)
+                raise_first(errors, unless=error)
+            elif state.current is not None:
+                self._end_phase(error, whole=error is None)
+
+    def _begin_block(self, phase: str) -> None:
+        if phase == "train" and self.phase is None:
+            self._adapter_controls = None  # an earlier run's; an adapter in this one brings its own
+        self._begin_phase(phase)
+
+    def _unwind(self, depth: int, error: BaseException | None) -> None:
+        """End a ``with`` block's phase, and any that has been left open inside it."""
+        errors: list[BaseException] = []
+        for _ in range(self._state.depth - depth):
+            attempt(errors, self.end, error)
+        raise_first(errors)
+
+    def _begin_phase(self, name: str) -> None:
+        state = self._state
+        if self.phase == name:
+            state.enter(name)
+            return
+        if name == "train" and state.is_training:
+            raise RuntimeError(f"cannot begin 'train' inside its own {self.phase!r}")
+        if state.current is None:
+            self._open_run()
+        else:
+            self._flush(False)
+        phase = state.enter(name)
+        try:
+            if phase.trains:
+                self._guard.trains = True
+                self.internals.team = self.internals.team.join(self.group)
+            self._reschedule(phase)
+            self._dispatcher.stage("on_begin", self, () if phase.trains else None)
+            if phase.trains:
+                self._dispatcher.catch_up(self)
+            else:
+                self.begin_epoch()
+        except BaseException as error:
+            self._end_phase(error, whole=False)
+            raise
+
+    @uninterrupted
+    def _end_phase(self, error: BaseException | None, whole: bool) -> None:
+        """``whole`` is false when the loop did not get to finish what it was doing."""
+        state, dispatcher, phase = self._state, self._dispatcher, self._require("end")
+        errors: list[BaseException] = []
+        if phase.trains and error is not None:
+            attempt(errors, self.internals.leave_group)
+        attempt(errors, self._flush, phase.trains)
+        if whole and not errors and phase.in_epoch and (phase.last_item_drawn or not phase.trains):
+            attempt(errors, self._end_epoch, phase)
+        is_clean = phase.trains and error is None and not errors
+        if is_clean:
+            state.begin_ending()
+            attempt(errors, self._run_waiting)
+        if phase.trains and state.is_fresh:
+            attempt(errors, self._first_step)
+        attempt(errors, dispatcher.stage, "on_end", self, () if is_clean and not errors else None)
+        if phase.trains:
+            attempt(errors, self.internals.leave_group)
+            self._guard.trains, dispatcher.waiting = False, []
+        attempt(errors, self._flush, False)
+        state.leave()
+        if state.current is None:
+            self._close_run(errors, error or next(iter(errors), None))
+        else:
+            self._reschedule(state.current)
+        raise_first(errors, unless=error)
+
+    def _open_run(self) -> None:
+        self._state.open_run()
+        self.internals.team = Alone(self.group.rank)
+        self._step_cells = [follower.step_cell() for follower in self._followers]
+        SHUTDOWN.add(self._guard, self._close_from_outside)
+        try:
+            self._dispatcher.enter(with_sinks=self.internals.team.rank == 0)
+        except BaseException as error:
+            errors: list[BaseException] = []
+            self._close_run(errors, error)
+            raise_first(errors, unless=error)
+            raise
+
+    def _close_run(self, errors: list[BaseException], error: BaseException | None) -> None:
+        attempt(errors, self._dispatcher.exit, error)
+        self._step_cells = []
+        attempt(errors, SHUTDOWN.remove, self._guard)
+
+    def _require(self, call: str) -> Phase:
+        if SHUTDOWN.requested:
+            self._guard.wait()
+        if self._state.current is None:
+            raise RuntimeError(f"{call}() was called outside a run; put it inside `with tracker:`")
+        return self._state.current
+
+    # Epochs, and passes over the data
+
+    def epochs(self, n: int) -> Iterator[int]:
+        """Yield epoch numbers until ``n`` are complete in all, or training stops."""
+        loop = self._training_epochs if self._require("epochs").trains else self._other_epochs
+        return loop(checks.whole_number("n", n, 0))
+
+    def _other_epochs(self, n: int) -> Iterator[int]:
+        for number in range(n):
+            self.begin_epoch()
+            yield number
+            self.end_epoch()
+
+    def _training_epochs(self, n: int) -> Iterator[int]:
+        state = self._state
+        if state.training.in_epoch and state.training.last_item_drawn:
+            self.end_epoch()  # an earlier loop was left by `break`
+        unfinished = state.plan_epochs(n)
+        if state.epoch >= n or (state.reached_total and not unfinished):
+            warnings.warn(
+                f"no epochs are left: epochs({n}) counts in all, and the tracker is at epoch "
+                f"{state.epoch}, step {state.step}, with total_steps={state.total_steps}",
+                stacklevel=2,
+            )
+        try:
+            while state.epoch < n and (unfinished or not state.must_end):
+                unfinished = False
+                state.enter_epochs_body()
+                self.begin_epoch()
+                yield state.epoch
+                if state.epoch_is_cut_short:
+                    state.abandon_epoch()
+                    return
+                self._end_epoch(self._require("end_epoch"))
+                self._reach_safe_point()
+        finally:
+            state.leave_epochs()
+
+    def begin_epoch(self) -> None:
+        phase = self._require("begin_epoch")
+        if phase.trains or not phase.in_epoch:  # other phases begin theirs by themselves
+            self._state.begin_epoch(phase)
+            self._dispatcher.stage("on_epoch_begin", self)
+
+    def end_epoch(self) -> None:
+        """Count a whole epoch. Leave this out for one that a stop cut short."""
+        self._end_epoch(self._require("end_epoch"))
+        if not self._state.safe_points_are_declared:
+            self._reach_safe_point()
+
+    def _end_epoch(self, phase: Phase) -> None:
+        self._flush(phase.trains)
+        self._state.end_epoch(phase)
+        self._reschedule(phase)
+        self._dispatcher.stage("on_epoch_end", self, () if phase.trains else None)
+        self._flush(phase.trains)  # in a group, a stop from this stage comes before the next epoch
+
+    def steps(self, iterable: Iterable[Item], skip_done: bool = False) -> Iterator[Item]:
+        """Yield the items; in training, until a stop or ``total_steps``.
+
+        ``skip_done`` passes over the items that a run resumed in mid-epoch has trained on.
+        """
+        return self._steps(self._require("steps"), iterable, skip_done)
+
+    def _steps(self, phase: Phase, iterable: Iterable[Item], skip_done: bool) -> Iterator[Item]:
+        state, size = self._state, checks.length_or_none(iterable)
+        if size and not skip_done and not state.must_end:
+            self._warn_of_replay(phase, "pass skip_done=True to tracker.steps")
+        done = state.begin_pass(phase, size, skip_done)
+        if phase.trains and state.must_end:
+            return
+        controls = (self.controls if phase.trains else None) or Controls()
+        controls.before_pass(done > 0)
+        items = iter(iterable)
+        SHUTDOWN.mind_workers()
+        if done:
+            next(islice(items, done, done), None)
+            controls.after_skipping()
+        try:
+            for number, item in enumerate(items, done + 1):
+                if SHUTDOWN.requested:
+                    self._guard.wait()
+                state.take_item(phase, number)
+                self.begin_step()
+                yield item
+                if state.finish_item(phase, number):
+                    self._reach_safe_point()
+                if phase.trains and state.must_end:
+                    return
+            state.finish_pass(phase)
+        finally:
+            state.leave_pass(phase)
+
+    def _warn_of_replay(self, phase: Phase, remedy: str) -> None:
+        if phase.resume_at and phase.planned_epochs and self._state.has_resumed:
+            warnings.warn(
+                f"this epoch had trained on {phase.resume_at} items before the resume, and now "
+                f"starts again; {remedy}",
+                stacklevel=3,
+            )
+
+    # Steps
+
+    def begin_step(self) -> None:
+        """Fire ``on_step_begin``, unless this step has begun, as it has for a later micro-batch."""
+        state = self._state
+        phase = state.current if not SHUTDOWN.requested else None
+        phase = phase or self._require("begin_step")
+        if state.begin_step(phase):
+            if state.is_fresh and phase.trains:
+                self._first_step()
+            if self._dispatcher.hears_step_begin:
+                self._dispatcher.stage("on_step_begin", self)
+
+    def _first_step(self) -> None:
+        self._state.note_first_step()
+        self._dispatcher.stage("on_first_step", self)
+
+    def record(
+        self, __mapping: Mapping[str, Any] | None = None, *, loss: Any = ABSENT, **values: Any
+    ) -> None:
+        """Count one step, or outside training one batch, and keep its values."""
+        state = self._state
+        phase = state.current
+        if phase is None or SHUTDOWN.requested:
+            phase = self._require("record")
+            self._schedule.look_at_next_step()
+        if values or __mapping is not None or loss is ABSENT:
+            row, nbytes = hold_row(__mapping, loss, values)
+        else:  # a loss alone is so common that its float is kept without a dict
+            try:
+                row = HOLDERS[type(loss)](loss)
+            except (KeyError, UnsupportedValueError):
+                row = loss  # `hold_row` finds its holder, or names the problem
+            nbytes = 0
+            if type(row) is not float:
+                row, nbytes = hold_row(None, row, values)
+        now = time()
+        state.step = step = state.step + phase.trains  # `RunState.count`, inlined
+        phase.recorded += 1
+        self._rows.extend((step, now, row))
+        if self._step_cells:
+            for cell in self._step_cells:
+                cell[0] = step
+        schedule = self._schedule
+        if (
+            nbytes
+            or phase.recorded >= schedule.next_look
+            or now >= schedule.due_time
+            or self._dispatcher.hears_step_end
+        ):
+            self._after_steps(phase, 1, nbytes, now)
+
+    def record_loop(
+        self, n: int, each: Mapping[str, Any] | None = None, last: Mapping[str, Any] | None = None
+    ) -> None:
+        """Count ``n`` steps that ran in one device call.
+
+        Values in ``each`` have a leading axis of ``n``; those in ``last`` are the final step's.
+        """
+        phase = self._require("record_loop")
+        n = checks.whole_number("n", n, 1)
+        rows, nbytes = hold_loop(n, each, last)
+        now = time()
+        final = self.step + n * phase.trains
+        numbered: list[Any] = []
+        for number, row in enumerate(rows, 1):
+            numbered += final - (len(rows) - number) * phase.trains, now, row
+        self._state.count(phase, n)
+        self._rows.extend(numbered)
+        for cell in self._step_cells:
+            cell[0] = final
+        self._after_steps(phase, n, nbytes, now)
+
+    def _after_steps(self, phase: Phase, n: int, nbytes: int, now: float) -> None:
+        state, dispatcher, schedule = self._state, self._dispatcher, self._schedule
+        is_first = state.is_first_record(n)
+        if state.is_fresh and phase.trains:
+            self._warn_of_replay(phase, "loop over tracker.steps(data, skip_done=True)")
+            self._first_step()
+        # Decided first: a callback that evaluates on one rank must not put off the exchange.
+        at_multiple = phase.trains and schedule.is_at_multiple(phase.recorded)
+        if dispatcher.hears_step_end:
+            dispatcher.stage("on_step_end", self, (state.step - n,) if phase.trains else None)
+        if at_multiple or schedule.is_due(phase.recorded, self._rows, nbytes, now):
+            self._flush(at_multiple, on_schedule=True)
+        if not (dispatcher.waiting or SHUTDOWN.requested):
+            return
+        if not state.is_training:
+            SHUTDOWN.obey(self._guard)
+        # A loop that calls safe_point() after its record has not had the chance to say so yet.
+        elif state.records_are_safe and not (is_first and users_code_names("safe_point")):
+            self._reach_safe_point()
+        if dispatcher.waiting:
+            schedule.look_at_next_step()
+
+    def request_stop(self, reason: str = "stop requested") -> None:
+        """End training at the next boundary that the loop offers. The first reason stays."""
+        if not self.internals.team.takes_stop(str(reason)):
+            self._state.stop(str(reason))
+
+    # Windows
+
+    def report(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
+        """Deliver, at once, results that belong to the current step without being one."""
+        self._require("report")
+        values = flatten({} if __mapping is None else __mapping, values)
+        hold_values(values)
+        self._flush(True, report=values)
+        if self._state.step_is_saved_early and not self._dispatcher.running:
+            self._state.warn_once(
+                "saved early",
+                f"step {self.step} was saved before this report, which a resumed run would lose; "
+                "call tracker.safe_point() once in each pass of the loop, or use tracker.steps",
+            )
+
+    def flush(self) -> None:
+        """Deliver everything pending, now."""
+        self._flush(True)
+
+    @uninterrupted
+    def _flush(
+        self, every_rank_calls: int, report: Values | None = None, on_schedule: bool = False
+    ) -> None:
+        """Close the window, and deliver it and then ``report``, as far as they may go now."""
+        with self._guard.lock:
+            state, queue, team = self._state, self._queue, self.internals.team
+            phase = state.current
+            if phase is None:
+                return
+            queue.close(phase.name, state.epoch)
+            if report is not None:
+                queue.add_report(state.epoch, [state.step, time(), report])
+            all_ranks = team.all_take_part(bool(every_rank_calls))
+            closed = queue.take(all_ranks, on_schedule)
+            errors: list[BaseException] = [*filter(None, map(ClosedWindow.fetch, closed))]
+            if all_ranks:
+                attempt(errors, self._share, closed)
+            errors = [attributed(error) for error in errors]
+            windows = [self._admit(one) for one in closed if not one.is_empty_report]
+            errors += self._dispatcher.deliver(self, windows, postpone=state.is_being_preempted)
+            self._reschedule(phase)
+        raise_first(errors)
+
+    def _share(self, closed: list[ClosedWindow]) -> None:
+        try:
+            stop_reason = self.internals.team.share(self._state.step, closed)
+        except BaseException:
+            self.internals.leave_group()
+            raise
+        if stop_reason is not None:
+            self._state.stop(stop_reason)
+
+    def _admit(self, closed: ClosedWindow) -> tuple[Window, bool]:
+        """Return the window, and whether triggers are to read it."""
+        state, table, steers = self._state, closed.table, closed.phase in STEERING_PHASES
+        if steers:
+            for name, column in table.columns.items():
+                self.latest[name] = column.values[-1]
+        if closed.phase == "train":
+            state.note_training_rows()
+        elif state.is_training and self._dispatcher.loop_is_in_charge:
+            is_repeat = state.note_loose_rows(table.times[0], [*table.columns] if steers else None)
+            steers = steers and not is_repeat
+        return Window(closed.phase, table), steers
+
+    def _reschedule(self, phase: Phase) -> None:
+        limits = self._dispatcher.rows_wanted(phase.name), time()
+        if phase.trains:
+            position, limits = self._state.step, self.internals.team.window_limits(*limits)
+        else:
+            position = phase.recorded - phase.pass_start[1]
+        self._schedule.restart(phase.recorded, position, *limits)
+
+    # Safe points and signals
+
+    def safe_point(self) -> None:
+        """Say that a script restarted from here would do what this one is about to do.
+
+        Snapshots and signals wait for it. Inside an evaluation or a callback it does nothing.
+        """
+        if self._require("safe_point").trains and not self._dispatcher.running:
+            self._state.declare_safe_points()
+            self._reach_safe_point()
+
+    def at_safe_point(self, function: Callable[..., object]) -> None:
+        """Call ``function`` once at the next safe point, with the tracker if it takes an argument.
+
+        Outside training it is called at once. If training fails first, it is never called.
+        """
+        work = checks.with_optional_argument("function", function, self)
+        if not self._state.is_training:
+            work()
+            return
+        self._dispatcher.wait(work)
+        self._schedule.look_at_next_step()
+        if self._state.is_ending:
+            self._run_waiting()
+
+    def _reach_safe_point(self) -> None:
+        state, dispatcher = self._state, self._dispatcher
+        if dispatcher.running or state.current is not state.training:
+            return
+        state.pass_safe_point()
+        if dispatcher.waiting:
+            self._run_waiting()
+        if SHUTDOWN.requested and not self.internals.team.outlasts_signal(str(SHUTDOWN.cause)):
+            phases = state.open_phases()
+            SHUTDOWN.obey(self._guard)
+            if state.current is None and SHUTDOWN.requested:
+                state.reopen(phases)
+
+    def _run_waiting(self) -> None:
+        with self._guard.lock, SHUTDOWN.saving():
+            self._dispatcher.run_waiting(self)
+
+    def _close_from_outside(self, cause: str, at_safe_point: bool) -> None:
+        """For a signal, perhaps from another thread, or for the interpreter's exit."""
+        with self._guard.lock:
+            state = self._state
+            errors: list[BaseException] = []
+            attempt(errors, self.internals.interrupt, cause)
+            error = None if at_safe_point else Terminated(cause)
+            if error and SHUTDOWN.requested and state.is_training:
+                if state.is_at_rest:
+                    error = None
+                    state.drop_micro_batches()
+                logger.warning(_NOT_SAVED if error else _SAVED_ANYWAY, cause)
+            while state.current is not None:
+                if state.is_reentered:
+                    state.leave()
+                else:
+                    attempt(errors, self._end_phase, error, False)
+            raise_first(errors)
+
+    # Saved state
+
+    def state_dict(self) -> dict[str, Any]:
+        """Flush, and return the counters and the callbacks' state as JSON-safe data."""
+        self._flush(False)
+        return saved.save(self._dispatcher, self._state.position())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`. If the callbacks have changed, load those that match."""
+        position = saved.read_position(state)
+        self._move(position.pop("step"), position.pop("epoch"))
+        self._state.load(**position)
+        saved.load(self._dispatcher, state)
+        if self.phase == "train" and not self._dispatcher.running:
+            self._dispatcher.catch_up(self)
+
+    def _move(self, step: int | None, epoch: int | None) -> None:
+        state = self._state
+        target = (state.step if step is None else step, state.epoch if epoch is None else epoch)
+        if target != (state.step, state.epoch):
+            self._flush(False)
+            state.move(*target)
+            if state.current is not None:
+                self._reschedule(state.current)
+        for follower in self._followers:
+            follower.on_position(self)

@@ -6,8 +6,8 @@ import warnings
 
 from stepsignal.core.callback import Callback
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.window import Window, table_of
 from stepsignal.progress import ascend_signal as signal
+from stepsignal.rows.window import Window
 
 
 class AscendEnvironment(Callback):
@@ -46,7 +46,7 @@ class AscendEnvironment(Callback):
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         if window.phase == "train" and "loss" in window:
-            signal.publish_loss(table_of(window).columns["loss"].values[-1])
+            signal.publish_loss(window.table.columns["loss"].values[-1])
 
     def _publish_position(self, tracker: Tracker) -> None:
         if tracker.total_steps is not None:

@@ -7,7 +7,7 @@ from collections.abc import Sized
 from itertools import count, islice
 from typing import Any, Callable, Iterable, Iterator
 
-from stepsignal.core import checks
+from stepsignal.support import checks
 
 #: For examples that have no length, and so perhaps no end.
 MOST_REJECTIONS = 1_000_000

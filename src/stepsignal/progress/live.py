@@ -6,14 +6,15 @@ import sys
 import warnings
 
 from stepsignal.core.callback import Callback
+from stepsignal.core.protocols import FollowsPosition
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.window import Window, table_of
 from stepsignal.progress.shared_page import SharedPage
+from stepsignal.rows.window import Window
 
 _STEP, _EPOCH, _TOTAL_PLUS_ONE, _HAS_LOSS, _LOSS = range(5)
 
 
-class LiveProgress(Callback):
+class LiveProgress(Callback, FollowsPosition):
     """Pickle it into a thread or a process, and its attributes stay current there."""
 
     priority = 500  # after Resume, and before callbacks that read it
@@ -46,23 +47,23 @@ class LiveProgress(Callback):
         """The last one delivered."""
         return self._page.floats[_LOSS] if self._page.integers[_HAS_LOSS] else None
 
-    def _step_cell(self) -> memoryview:
+    def step_cell(self) -> memoryview:
         return self._page.integers
 
-    def _on_position(self, tracker: Tracker) -> None:
+    def on_position(self, tracker: Tracker) -> None:
         integers, total = self._page.integers, tracker.total_steps
         integers[_STEP], integers[_EPOCH] = tracker.step, tracker.epoch
         integers[_TOTAL_PLUS_ONE] = 0 if total is None else total + 1
 
-    on_epoch_begin = on_epoch_end = on_end = _on_position
+    on_epoch_begin = on_epoch_end = on_end = on_position
 
     def on_begin(self, tracker: Tracker) -> None:
-        self._on_position(tracker)
+        self.on_position(tracker)
         self._publish_loss(tracker.latest.get("loss"))
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         if window.phase == "train" and "loss" in window:
-            self._publish_loss(table_of(window).columns["loss"].values[-1])
+            self._publish_loss(window.table.columns["loss"].values[-1])
 
     def _publish_loss(self, loss: object) -> None:
         if isinstance(loss, (int, float)):

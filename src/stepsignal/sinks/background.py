@@ -7,29 +7,34 @@ import threading
 from functools import partial
 from typing import Any
 
-from stepsignal.core import checks
 from stepsignal.core.callback import Callback, Sink
-from stepsignal.core.dispatch import STAGES, overrides
-from stepsignal.core.failures import attempt, raise_first
+from stepsignal.core.listeners import STAGES
+from stepsignal.core.protocols import Labelled, WantsRows, label_of
 from stepsignal.core.tracker import Tracker
+from stepsignal.support import checks
+from stepsignal.support.errors import attempt, raise_first
 
 _MOST_ERRORS = 100
+_AS_IT_WAS = ("step", "epoch", "batch", "phase", "stop_reason", "stop_requested", "trigger_row")
+_NOT_IN_THE_BACKGROUND = frozenset(
+    {"record", "record_loop", "report", "flush", "run", "state_dict", "safe_point", "at_safe_point"}
+)
 
 
 class _TrackerAsItWas:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self.latest = dict(tracker.latest)
-        for name in ("step", "epoch", "batch", "phase", "stop_reason", "stop_requested"):
+        for name in _AS_IT_WAS:
             setattr(self, name, getattr(tracker, name))
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("record", "record_loop", "report", "flush", "run", "state_dict"):
+        if name in _NOT_IN_THE_BACKGROUND:
             raise AttributeError(f"a sink in the background cannot call tracker.{name}")
         return getattr(self._tracker, name)
 
 
-class Background(Sink):
+class Background(Sink, Labelled, WantsRows):
     """Runs ``sink`` on a thread, in order. Training waits while ``capacity`` calls are queued.
 
     The sink's errors are raised in the training thread, at the next call or at the end.
@@ -43,7 +48,7 @@ class Background(Sink):
         self._calls: queue.Queue[Any] | None = None
         self._errors: list[BaseException] = []
         for stage in (*STAGES, "on_trigger"):
-            if overrides(sink, Callback, stage):
+            if checks.overrides(sink, Callback, stage):
                 setattr(self, stage, partial(self._queue, stage))
 
     def __enter__(self) -> Background:
@@ -71,8 +76,11 @@ class Background(Sink):
         self._drain()
         self.sink.load_state_dict(state)
 
-    def _label(self) -> str:
-        return self.sink._label()
+    def state_label(self) -> str:
+        return label_of(self.sink)
+
+    def rows_per_call(self) -> int:
+        return self.sink.rows_per_call() if isinstance(self.sink, WantsRows) else 0
 
     def _drain(self) -> None:
         if self._calls is not None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
 
-from stepsignal.core import checks
 from stepsignal.core.callback import Sink
-from stepsignal.core.table import Table, concatenate, drop_first
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.window import ROW_PHASES, Window, table_of
+from stepsignal.rows.table import Table, concatenate, drop_first
+from stepsignal.rows.window import ROW_PHASES, Window
+from stepsignal.support import checks
 
 
 class History(Sink):
@@ -22,7 +22,7 @@ class History(Sink):
     def on_window(self, tracker: Tracker, window: Window) -> None:
         phase = window.phase
         tables = self._tables[phase]
-        tables.append(table_of(window))
+        tables.append(window.table)
         self._rows[phase] += len(window)
         while self._last is not None and self._rows[phase] - len(tables[0].steps) >= self._last:
             self._rows[phase] -= len(tables.popleft().steps)

@@ -7,14 +7,17 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from stepsignal.core.callback import Sink
-from stepsignal.core.failures import logger
-from stepsignal.core.rank import with_rank
+from stepsignal.core.state import RunState
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.window import Window, table_of
-from stepsignal.sinks.runfile import status
-from stepsignal.sinks.runfile.format import encode_window
-from stepsignal.sinks.runfile.reader import PathLike
-from stepsignal.sinks.runfile.writer import RunWriter
+from stepsignal.process.handlers import is_signal_name
+from stepsignal.process.rank import with_rank
+from stepsignal.rows.window import Window
+from stepsignal.storage.runfile import status
+from stepsignal.storage.runfile.format import encode_window
+from stepsignal.storage.runfile.reader import PathLike
+from stepsignal.storage.runfile.settled import SettledRows
+from stepsignal.storage.runfile.writer import RunWriter
+from stepsignal.support.errors import logger
 
 BACKLOG_BYTES = 64 * 2**20
 
@@ -35,6 +38,8 @@ class JsonLines(Sink):
         self._writer: RunWriter | None = None
         self._backlog: deque[_Chunk] = deque()
         self._backlog_bytes = 0
+        self._settled = SettledRows()
+        self._state: RunState | None = None
 
     def __enter__(self) -> JsonLines:
         self._writer = RunWriter(self.path)
@@ -48,7 +53,7 @@ class JsonLines(Sink):
             self._catch_up()
         finally:
             reason = self._stop_reason if error is None else type(error).__name__
-            cut_off = error is not None or reason == "SIGTERM"
+            cut_off = error is not None or is_signal_name(reason)
             self._write_status(status.INTERRUPTED if cut_off else status.FINISHED, reason)
             writer, self._writer = self._writer, None
             if self._backlog:
@@ -58,16 +63,19 @@ class JsonLines(Sink):
                 writer.close()
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
-        steps = table_of(window).steps
+        steps = window.table.steps
         train_steps = (steps[0], steps[-1]) if window.phase == "train" else None
         chunk = _Chunk(encode_window(window), train_steps)
+        if train_steps is None:
+            self._state = tracker.internals.state
+            self._settled.add(window.table.times)
         self._backlog.append(chunk)
         self._backlog_bytes += len(chunk.lines)
         try:
             self._catch_up()
         finally:
             self._bound_backlog()
-        total = tracker._position.expected_steps() or self._total
+        total = tracker.expected_steps or self._total
         if total != self._total:
             self._total = total
             self._write_status(status.RUNNING)
@@ -75,13 +83,17 @@ class JsonLines(Sink):
     def on_end(self, tracker: Tracker) -> None:
         self._stop_reason = tracker.stop_reason or ""
         if tracker.phase == "train" and self._writer is not None:
-            self._writer.supersede_repeats()
+            self._writer.supersede_repeats(self._settled)
 
     def state_dict(self) -> dict[str, Any]:
         if self._writer is not None:
             with contextlib.suppress(OSError):  # a full disk is reported by the writes
                 self._writer.sync()  # after a power cut, no snapshot is ahead of the file
-        return {}
+        spans = self._settled.spans(before=self._state.replays_from if self._state else None)
+        return {"settled": spans} if spans else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._settled = SettledRows(state.get("settled", ()))
 
     def _write_status(self, state: str, reason: str = "") -> None:
         if self._writer is not None:
@@ -89,7 +101,12 @@ class JsonLines(Sink):
 
     def _catch_up(self) -> None:
         while self._backlog and self._writer is not None:
-            self._writer.append(*self._backlog[0])
+            lines, train_steps = self._backlog[0]
+            if train_steps is None:
+                self._writer.append(lines)
+            else:
+                self._writer.append_steps(lines, *train_steps, self._settled)
+                self._settled = SettledRows()
             self._backlog_bytes -= len(self._backlog.popleft().lines)
 
     def _bound_backlog(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import sys
 from bisect import bisect_right
 from collections import deque
@@ -10,8 +11,9 @@ from typing import Any
 
 from stepsignal.core.callback import Sink
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.triggers import TriggerLike, as_trigger
-from stepsignal.core.window import STEERING_PHASES, Window, table_of
+from stepsignal.core.trigger import TriggerLike, as_trigger
+from stepsignal.rows.values import RESERVED
+from stepsignal.rows.window import STEERING_PHASES, Window
 from stepsignal.sinks.text import format_values
 
 
@@ -37,35 +39,53 @@ class Log(Sink):
 
     def __init__(self, trigger: TriggerLike) -> None:
         self.trigger = as_trigger(trigger)
-        self._values: dict[str, Any] = {}
+        self._values: dict[str, Any] = {}  # as they were before `_window`
+        self._window: Window | None = None
         self._owed: deque[tuple[int, int]] = deque()  # step and epoch
-        self._undelivered = False
+        self._delivered_step = 0
 
-    def on_step_end(self, tracker: Tracker) -> None:
-        self._undelivered |= tracker.phase == "train"
+    def on_begin(self, tracker: Tracker) -> None:
+        if tracker.phase == "train":
+            self._delivered_step = tracker.step
 
     def on_trigger(self, tracker: Tracker) -> None:
-        if self._undelivered:
+        row = tracker.trigger_row
+        if row is not None:
+            _write(row["step"], row["epoch"], {**self._values_at(row["step"]), **_values_in(row)})
+        elif tracker.step != self._delivered_step:
             self._owed.append((tracker.step, tracker.epoch))
         else:
-            self._write(tracker.step, tracker.epoch)
+            _write(tracker.step, tracker.epoch, self._values_at(math.inf))
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         if window.phase not in STEERING_PHASES:
             return
-        steps = table_of(window).steps
-        while self._owed and self._owed[0][0] <= steps[-1]:
+        self._values, self._window = self._values_at(math.inf), window
+        self._delivered_step = window.table.steps[-1]
+        self._pay(self._delivered_step)
+
+    def __exit__(self, *details: object) -> None:
+        self._pay(math.inf)  # the tracker was moved to those steps, and no rows came
+
+    def _pay(self, last_step: float) -> None:
+        while self._owed and self._owed[0][0] <= last_step:
             step, epoch = self._owed.popleft()
-            self._take_values(window, bisect_right(steps, step))
-            self._write(step, epoch)
-        self._take_values(window, len(window))
-        self._undelivered = steps[-1] < tracker.step
+            _write(step, epoch, self._values_at(step))
 
-    def _take_values(self, window: Window, row_count: int) -> None:
-        for name, (values, rows) in table_of(window).columns.items():
-            count = bisect_right(rows, row_count - 1)
-            if count:
-                self._values[name] = values[count - 1]
+    def _values_at(self, step: float) -> dict[str, Any]:
+        found = dict(self._values)
+        if self._window is not None:
+            row_count = bisect_right(self._window.table.steps, step)
+            for name, (values, rows) in self._window.table.columns.items():
+                count = bisect_right(rows, row_count - 1)
+                if count:
+                    found[name] = values[count - 1]
+        return found
 
-    def _write(self, step: int, epoch: int) -> None:
-        log_line(f"step {step}, epoch {epoch}: {format_values(self._values)}".rstrip(": "))
+
+def _values_in(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if name not in RESERVED}
+
+
+def _write(step: int, epoch: int, values: dict[str, Any]) -> None:
+    log_line(f"step {step}, epoch {epoch}: {format_values(values)}".rstrip(": "))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from typing import Any, Callable
 
-from stepsignal.core import checks
 from stepsignal.core.callback import Sink
-from stepsignal.core.failures import attempt, raise_first
+from stepsignal.core.protocols import WantsRows
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.window import Window
+from stepsignal.rows.window import Window
+from stepsignal.support import checks
+from stepsignal.support.errors import attempt, raise_first
 
 
-class Output(Sink):
+class Output(Sink, WantsRows):
     """Calls ``fn(rows)`` with exactly ``every`` rows of a phase as soon as they exist.
 
     The rest follow when the outermost run ends; with ``every=0``, all of them do.
@@ -45,5 +45,5 @@ class Output(Sink):
             attempt(errors, self._fn, rows)
         raise_first(errors)
 
-    def _rows_wanted(self, phase: str) -> float:
-        return self._every - len(self._waiting[phase]) if self._every else math.inf
+    def rows_per_call(self) -> int:
+        return self._every

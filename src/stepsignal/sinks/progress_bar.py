@@ -9,7 +9,7 @@ from typing import Any
 
 from stepsignal.core.callback import Sink
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.window import Window
+from stepsignal.rows.window import Window
 from stepsignal.sinks.text import format_values, printable
 
 _REDRAW_SECONDS = 0.1
@@ -70,10 +70,7 @@ class ProgressBar(Sink):
 
     def _read_position(self, tracker: Tracker) -> None:
         if self._phases[0] == "train":
-            self._count, self._total = (
-                tracker.step,
-                tracker._position.expected_steps() or self._total,
-            )
+            self._count, self._total = tracker.step, tracker.expected_steps or self._total
         elif len(self._phases) == 1:
             self._count = max(self._count, tracker.batch)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from stepsignal.core.extras import require
+from stepsignal.support.extras import require
 from stepsignal.testing.device import DeviceFault, FakeArray, FakeDevice
 from stepsignal.testing.job import Job
 

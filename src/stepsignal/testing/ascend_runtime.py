@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 
-from stepsignal.core import checks
 from stepsignal.progress import ascend_signal as signal
+from stepsignal.support import checks
 
 _LOW_PRECISION = {"fast": "float16", "fast1": "bfloat16"}
 _RATIOS = {"step": (0.2, 0.9, 0.9), "loss": (1.01, 1.5, 1.05)}  # lowest, highest, default

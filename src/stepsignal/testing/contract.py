@@ -11,11 +11,12 @@ import pytest
 
 from stepsignal.core.callback import Callback, when
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.triggers import At, Every
-from stepsignal.core.window import Window
+from stepsignal.core.trigger import Every
+from stepsignal.rows.window import Window
 from stepsignal.sinks.history import History
 from stepsignal.testing.job import Job
 from stepsignal.testing.steering_contract import SteeringContract
+from stepsignal.triggers.position import At
 
 _OPTIONAL = ("evaluation batches", "controls")
 

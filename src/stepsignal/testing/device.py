@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from stepsignal.arrays.holders import HOLDERS
-from stepsignal.arrays.pending import Pending
-from stepsignal.core import checks
+from stepsignal.arrays.holders import register_array_type
 from stepsignal.core.tracker import Tracker
+from stepsignal.support import checks
 from stepsignal.testing.ascend_runtime import PrecisionRule
 
 
@@ -17,25 +16,28 @@ class DeviceFault(RuntimeError):
     """Raised on reading a result that the fake device failed to compute."""
 
 
+class _Result(NamedTuple):
+    data: Any
+    failed: bool
+
+
 class FakeArray:
     """An array on a `FakeDevice`. Reading it makes the host wait; copying it does not."""
 
-    def __init__(self, device: FakeDevice, data: Any, ready_at: float, failed: bool) -> None:
+    def __init__(self, device: FakeDevice, result: _Result) -> None:
         self.device = device
-        self._data = data
-        self._ready_at = ready_at
-        self._failed = failed
+        self.result = result  # the device's memory, which only `FakeDevice` reads
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._data.shape)
+        return tuple(self.result.data.shape)
 
     @property
     def dtype(self) -> Any:
-        return self._data.dtype
+        return self.result.data.dtype
 
     def copy(self) -> FakeArray:
-        return FakeArray(self.device, self._data.copy(), self._ready_at, self._failed)
+        return FakeArray(self.device, self.result)
 
     def numpy(self) -> Any:
         return self.device.fetch([self])[0]
@@ -135,8 +137,8 @@ class FakeDevice:
         for name in results[0]:
             data = np.array([result[name] for result in results])
             data = data if self.iterations_per_loop > 1 else data[0, ...]
-            fresh = FakeArray(self, data, self._busy_until, failed)
-            vars(self._outputs.setdefault(name, fresh)).update(vars(fresh))
+            result = _Result(data, failed)
+            self._outputs.setdefault(name, FakeArray(self, result)).result = result
         return {name: self._outputs[name] for name in results[0]}
 
     def host_work(self, seconds: float) -> None:
@@ -145,18 +147,19 @@ class FakeDevice:
 
     def fetch(self, arrays: Sequence[FakeArray]) -> list[Any]:
         """Read arrays with one wait. Like a blocking copy, it drains the queue."""
-        return self._start_copy(arrays)()
+        return self.start_fetch(arrays)()
 
-    def _start_copy(self, arrays: Sequence[FakeArray]) -> Callable[[], list[Any]]:
+    def start_fetch(self, arrays: Sequence[FakeArray]) -> Callable[[], list[Any]]:
+        """Queue the copy, and return the function that waits for it."""
         arrives_at = max(self.now, self._busy_until or 0.0) + self._transfer_seconds
 
         def finish() -> list[Any]:
             self.waits += 1
             self.now = max(self.now, arrives_at)
-            if any(array._failed for array in arrays):
+            if any(array.result.failed for array in arrays):
                 raise DeviceFault(f"the fake device failed at step {self._fault_at}")
             self.transfers += len(arrays)
-            return [array._data.copy() for array in arrays]
+            return [array.result.data.copy() for array in arrays]
 
         return finish
 
@@ -175,9 +178,20 @@ class FakeDevice:
                     tracker.record_loop(count, each=self.run(count))
 
 
-def _hold(array: FakeArray) -> Pending:
-    device = array.device
-    return Pending(array.copy(), array.shape, array._data.nbytes, device.fetch, device._start_copy)
+def _start_copies(arrays: Sequence[FakeArray]) -> Callable[[], list[Any]]:
+    devices = dict.fromkeys(array.device for array in arrays)
+    started = {one: one.start_fetch([a for a in arrays if a.device is one]) for one in devices}
+
+    def finish() -> list[Any]:
+        arrived = {device: iter(complete()) for device, complete in started.items()}
+        return [next(arrived[array.device]) for array in arrays]
+
+    return finish
 
 
-HOLDERS[FakeArray] = _hold
+register_array_type(
+    FakeArray,
+    copy=FakeArray.copy,
+    fetch=lambda arrays: _start_copies(arrays)(),
+    start=_start_copies,
+)

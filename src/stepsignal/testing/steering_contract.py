@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import signal
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,16 +11,17 @@ from typing import Any
 import pytest
 
 from stepsignal.actions.decay import Decay
-from stepsignal.actions.snapshots.actions import RestoreWeights, Resume, Snapshot
+from stepsignal.actions.snapshots import RestoreWeights, Resume, Snapshot
 from stepsignal.actions.stop import StopWhen
-from stepsignal.core.callback import Callback
+from stepsignal.core.callback import Callback, when
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.triggers import At, AtEnd, Every
-from stepsignal.core.value_triggers import Improved, Stalled
+from stepsignal.core.trigger import Every, Trigger
 from stepsignal.sinks.history import History
 from stepsignal.sinks.jsonlines import JsonLines
-from stepsignal.sinks.runfile.reader import iter_rows
+from stepsignal.storage.runfile.reader import iter_rows
 from stepsignal.testing.job import Job
+from stepsignal.triggers.position import At, AtEnd
+from stepsignal.triggers.values import Improved, Stalled
 
 
 def _recipe(folder: Path) -> list[Callback]:
@@ -38,6 +41,22 @@ def _rows(path: Path) -> list[Any]:
         (row["phase"], row["step"], row["epoch"], row.get("loss", row.get("eval/loss")))
         for row in iter_rows(path)
     ]
+
+
+class _Signalled(BaseException):
+    """Stands for the death of the process."""
+
+
+def _die(number: int, frame: object) -> None:
+    raise _Signalled
+
+
+class _AtReport(Trigger):
+    def __init__(self, step: int) -> None:
+        self._step = step
+
+    def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
+        return bool(row["phase"] == "report" and row["step"] == self._step)
 
 
 class SteeringContract:
@@ -99,3 +118,34 @@ class SteeringContract:
         # The second attempt fails if it trains the steps before the snapshot once more.
         assert run("cut", 2, fail_at=7 if fail_at else 1) == expected
         assert expected[-1][1] == (12 if fail_at else 6)
+
+    @pytest.mark.skipif(os.name != "posix", reason="signals need a POSIX system")
+    @pytest.mark.parametrize(
+        "moment",
+        [At(5), At(6), _AtReport(6), _AtReport(12)],
+        ids=["in mid-epoch", "before a validation", "in a validation", "as the run stops"],
+    )
+    def test_a_signal_changes_nothing(self, tmp_path: Path, moment: Trigger) -> None:
+        self._needs("controls")
+        job = Job(tmp_path, epochs=9, validation=(1.0,), momentum=0.125)
+
+        def run(name: str, attempt: int, signalled: bool = False) -> list[Any]:
+            def send(tracker: Tracker) -> None:
+                if signalled:
+                    os.kill(os.getpid(), signal.SIGUSR2)
+
+            folder, path = tmp_path / name, tmp_path / name / "last"
+            callbacks = [JsonLines(folder / "run.jsonl"), when(moment)(send), *_recipe(folder)]
+            callbacks += [Snapshot(path, AtEnd()), Resume(path)]
+            tracker = Tracker(callbacks, handle_signals=[signal.SIGUSR2], grace_seconds=600)
+            fail_at = 8 if attempt == 2 else None  # if it starts afresh
+            self.train(tracker, replace(job, folder=folder / str(attempt), fail_at=fail_at))
+            return _rows(folder / "run.jsonl")
+
+        before = signal.signal(signal.SIGUSR2, _die)
+        try:
+            with pytest.raises(_Signalled):
+                run("cut", 1, signalled=True)
+            assert run("cut", 2) == run("whole", 1)
+        finally:
+            signal.signal(signal.SIGUSR2, before)

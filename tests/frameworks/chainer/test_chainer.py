@@ -1,3 +1,5 @@
+import copy
+
 import chainer
 import numpy as np
 import pytest
@@ -165,3 +167,20 @@ def test_a_curriculum_feeds_each_step_its_own_batch(tmp_path):
 
 def test_the_public_signatures_stand():
     check_api("stepsignal.adapters.chainer")
+
+
+def test_an_unused_callback_can_be_copied(tmp_path):
+    original, job = TrackerExtension(ss.Tracker()), Job(tmp_path)
+    callback = copy.deepcopy(original)
+    trainer = trainer_for(job)
+    trainer.extend(callback)
+    trainer.run()
+    assert (callback.tracker.step, original.tracker.step) == (6, 0)
+
+
+def test_a_snapshot_comes_after_later_extensions(tmp_path):
+    trainer, job = trainer_for(Job(tmp_path)), Job(tmp_path)
+    trainer.extend(extensions.ExponentialShift("lr", 0.5), priority=-200)
+    tracked(trainer, ss.Snapshot(tmp_path / "s", ss.At(2)))
+    trainer.run()
+    assert np.load(tmp_path / "s" / "model.npz")["stepsignal/settings/main/lr"] == job.lr / 4

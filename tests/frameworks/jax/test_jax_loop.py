@@ -1,3 +1,4 @@
+import socket
 from functools import partial
 
 import jax
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 
 import stepsignal as ss
-from helpers import check_demo, check_page
+from helpers import check_demo, check_page, run_python
 from stepsignal.testing import AdapterContract, Job
 
 
@@ -72,3 +73,28 @@ def test_a_scan_with_donated_state_gives_every_step(overlap, tmp_path):
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("jax", tmp_path)
     check_page("docs/jax.md", tmp_path)
+
+
+def test_the_preemption_handler_of_jax_works_during_a_run_and_after_it(tmp_path):
+    code = """
+    import os, signal, sys, time, jax
+    from jax.experimental.multihost_utils import reached_preemption_sync_point
+    import stepsignal as ss
+
+    address = f"127.0.0.1:{sys.argv[1]}"
+    jax.distributed.initialize(
+        address, 1, 0, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    with ss.Tracker() as tracker:
+        os.kill(os.getpid(), signal.SIGTERM)
+        while not reached_preemption_sync_point(tracker.step):
+            tracker.record()
+            time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGTERM)
+    print("alive")
+    """
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    result = run_python(code, tmp_path, port, timeout=60)
+    assert result.stdout == "alive\n", result.stderr

@@ -1,5 +1,7 @@
 """Runs once for each KERAS_BACKEND."""
 
+import copy
+
 import keras
 import numpy as np
 import pytest
@@ -190,3 +192,25 @@ def test_the_demo_and_the_manual(tmp_path):
 
 def test_the_public_signatures_stand():
     check_api("stepsignal.adapters.keras")
+
+
+def test_an_unused_callback_can_be_copied(tmp_path):
+    original, job = TrackerCallback(ss.Tracker()), Job(tmp_path)
+    callback = copy.deepcopy(original)
+    fit(model_for(job), job, callback)
+    assert (callback.tracker.step, original.tracker.step) == (6, 0)
+
+
+def test_a_snapshot_comes_after_later_callbacks(tmp_path):
+    def halve(*details, **logs):
+        model.optimizer.learning_rate = model.optimizer.learning_rate / 2
+
+    job = Job(tmp_path, 1)
+    model, fresh = model_for(job), model_for(job)
+    later = keras.callbacks.LambdaCallback(on_train_batch_end=halve, on_epoch_end=halve)
+    saving = ss.Snapshot(tmp_path / "{step}", ss.At(1) | (1, "epoch"))
+    fit(model, job, tracked(saving)[0], later)
+    fresh.optimizer.build(fresh.trainable_variables)
+    for step, halvings in ((1, 1), (3, 4)):
+        fresh.load_weights(tmp_path / str(step) / "model.weights.h5")
+        assert fresh.optimizer.learning_rate.numpy() == job.lr / 2**halvings

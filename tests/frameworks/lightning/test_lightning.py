@@ -1,3 +1,4 @@
+import copy
 import os
 import pickle
 import signal
@@ -7,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import stepsignal as ss
-from helpers import check_demo, check_page
+from helpers import check_demo, check_page, timeless
 from lightning_model import Scale, loader, trainer_for
 from public_api import check_api
 from released import ReleasedSample
@@ -140,3 +141,69 @@ def test_the_demo_and_the_manual(tmp_path):
 
 def test_the_public_signatures_stand():
     check_api("stepsignal.adapters.lightning")
+
+
+def test_an_unused_callback_can_be_copied(tmp_path):
+    original, job = TrackerCallback(ss.Tracker()), Job(tmp_path)
+    callback = copy.deepcopy(original)
+    trainer_for(job, callback).fit(Scale(job), loader(job.batches))
+    assert (callback.tracker.step, original.tracker.step) == (6, 0)
+
+
+def test_a_private_name_that_has_moved_is_refused_before_training(tmp_path):
+    job = Job(tmp_path)
+    trainer = trainer_for(job, TrackerCallback(ss.Tracker()))
+    del trainer.fit_loop.epoch_loop._batches_that_stepped
+    with pytest.raises(RuntimeError, match=r"_batches_that_stepped, which lightning 2\."):
+        trainer.fit(Scale(job), loader(job.batches))
+    assert job.steps_begun == 0
+
+
+class Noisy(Scale):
+    signal_in = None
+
+    def training_step(self, x):
+        if (self.signal_in, self.global_step) == ("step", 3):
+            os.kill(os.getpid(), signal.SIGTERM)
+        return super().training_step(x) * torch.rand(())
+
+    def validation_step(self, x):
+        if (self.signal_in, self.global_step) == ("validation", 4):
+            os.kill(os.getpid(), signal.SIGTERM)
+        return super().validation_step(x)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "val_loss"}
+
+
+@pytest.mark.parametrize("where", ["step", "validation", "a crash"])
+def test_a_resume_has_the_same_noise_validations_and_plateau(where, tmp_path):
+    def run(folder, where=None):
+        torch.manual_seed(0)
+        fail_at = 14 if where == "a crash" else None
+        module = Noisy(Job(folder, 4, batches=(1.0,) * 6, validation=(1.0, 2.0), fail_at=fail_at))
+        module.signal_in = where
+        steering = [ss.Snapshot(folder / "s", (1, "epoch") | ss.AtEnd()), ss.Resume(folder / "s")]
+        fit(module, ss.JsonLines(folder / "run"), *steering, val_check_interval=2)
+        return [timeless(ss.read_run(folder / "run", one)) for one in ("train", "eval", "report")]
+
+    with pytest.raises((SystemExit, FloatingPointError)):
+        run(tmp_path / "cut", where)
+    assert run(tmp_path / "cut") == run(tmp_path / "whole")
+
+
+def test_a_crash_in_the_validation_at_max_steps_is_followed_by_it(tmp_path):
+    class Failing(Scale):
+        def validation_step(self, x):
+            assert self.global_step != 6
+            return super().validation_step(x)
+
+    def run(kind):
+        steering = ss.Snapshot(tmp_path / "s", ss.Every(2)), ss.Resume(tmp_path / "s")
+        return fit(kind(Job(tmp_path, 9, validation=(1.0,))), *steering, max_steps=6)[0]
+
+    with pytest.raises(AssertionError):
+        run(Failing)
+    assert run(Scale).window("report").steps.tolist() == [6]

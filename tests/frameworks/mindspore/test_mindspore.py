@@ -1,3 +1,4 @@
+import copy
 import itertools
 import re
 import signal
@@ -243,3 +244,18 @@ def test_ctrl_c_loses_no_row(tmp_path):
 
 def test_the_public_signatures_stand():
     check_api("stepsignal.adapters.mindspore")
+
+
+def test_an_unused_callback_can_be_copied(tmp_path):
+    original, job = TrackerCallback(ss.Tracker()), Job(tmp_path)
+    callback = copy.deepcopy(original)
+    model_for(job).train(2, dataset(job.batches), [callback])
+    assert (callback.tracker.step, original.tracker.step) == (6, 0)
+
+
+def test_a_snapshot_comes_after_later_callbacks(job):
+    halving = ms.train.LearningRateScheduler(lambda lr, step: lr / 2)
+    callback, _ = tracked(ss.Snapshot(job.folder / "s", ss.At(2)))
+    model_for(job).train(1, dataset(job.batches), [callback, halving])
+    saved = ms.load_checkpoint(str(job.folder / "s" / "model.ckpt"))
+    assert float(saved["learning_rate"]) == job.lr / 4

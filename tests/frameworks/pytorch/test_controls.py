@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -12,7 +13,7 @@ from helpers import ROOT, check_page, run_script
 from stepsignal.adapters.torch import TorchControls, TrackerHook
 
 
-def train(folder, trigger, fail_at=None, own_generator=False):
+def train(folder, trigger, fail_at=None, own_generator=False, wrap=lambda controls: controls):
     """With a shuffling loader, dropout, accumulation, Adam and a scheduler."""
     torch.manual_seed(0)
     generator = torch.Generator().manual_seed(1) if own_generator else None
@@ -23,7 +24,7 @@ def train(folder, trigger, fail_at=None, own_generator=False):
     path = folder / "step-{step}"
     callbacks = [ss.JsonLines(folder / "run.jsonl"), ss.Snapshot(path, trigger), ss.Resume(path)]
     controls = TorchControls(model=model, optimizer=optimizer, scheduler=scheduler, data=generator)
-    tracker = ss.Tracker([*callbacks, ss.Decay("lr", 0.5, ss.At(3))], controls=controls)
+    tracker = ss.Tracker([*callbacks, ss.Decay("lr", 0.5, ss.At(3))], controls=wrap(controls))
     with TrackerHook(tracker, optimizer, criterion=criterion):
         for _ in tracker.epochs(3):
             for x in tracker.steps(loader, skip_done=True):
@@ -49,6 +50,26 @@ def test_a_loaders_own_generator_is_resumed_too(tmp_path):
         train(tmp_path / "cut", ss.At(8), 9, own_generator=True)
     resumed = train(tmp_path / "cut", ss.At(8), own_generator=True)
     assert resumed == train(tmp_path / "whole", ss.At(8), own_generator=True)
+
+
+@pytest.mark.parametrize("base", [ss.Controls, object])
+def test_a_wrapper_that_forwards_the_public_methods_resumes_like_the_original(base, tmp_path):
+    def wrap(inner):
+        public = [name for name in vars(ss.Controls) if not name.startswith("_")]
+        return type("Wrapper", (base,), {name: getattr(inner, name) for name in public})()
+
+    with pytest.raises(AssertionError):
+        train(tmp_path / "cut", ss.At(8), 9, wrap=wrap)
+    assert train(tmp_path / "cut", ss.At(8), wrap=wrap) == train(tmp_path / "whole", ss.At(8))
+    assert (tmp_path / "cut" / "step-8" / "model.pt").exists()
+
+
+def test_an_unused_hook_can_be_copied(parts):
+    original = TrackerHook(ss.Tracker(), parts[1], model=parts[0])
+    hook, optimizer = copy.deepcopy((original, parts[1]))
+    with hook:
+        optimizer.step()
+    assert (hook.tracker.step, original.tracker.step) == (1, 0)
 
 
 @pytest.mark.parametrize("leaves_the_loop", [False, True])

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -118,3 +119,16 @@ def test_the_demo_and_the_manual(tmp_path):
 
 def test_the_public_signatures_stand():
     check_api("stepsignal.adapters.transformers")
+
+
+def test_an_unused_callback_can_be_copied(tmp_path):
+    original, job = TrackerCallback(ss.Tracker()), Job(tmp_path)
+    callback = copy.deepcopy(original)
+    trainer_for(job, callback).train()
+    assert (callback.tracker.step, original.tracker.step) == (6, 0)
+
+
+def test_a_private_name_that_has_moved_is_refused_before_training(tmp_path, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_load_rng_state")
+    with pytest.raises(RuntimeError, match=r"_load_rng_state, which transformers 5\."):
+        trainer_for(Job(tmp_path), TrackerCallback(ss.Tracker())).train()

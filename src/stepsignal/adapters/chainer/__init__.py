@@ -1,6 +1,6 @@
 """Chainer: an extension for ``training.Trainer``."""
 
-from stepsignal.core.extras import require
+from stepsignal.support.extras import require
 
 require("chainer", extra="chainer")
 

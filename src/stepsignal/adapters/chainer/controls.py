@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from chainer.serializers import DictionarySerializer, NpzDeserializer
 
-from stepsignal.core.controls import Controls, unknown_setting
+from stepsignal.adapters.chainer import internals
+from stepsignal.adapters.settings import unknown_setting
+from stepsignal.core.controls import Controls
 
 TRACKER_KEY = "stepsignal_tracker"
 _SETTINGS, _RANDOM = "stepsignal/settings/", "stepsignal/random/"
@@ -15,8 +17,6 @@ _SETTINGS, _RANDOM = "stepsignal/settings/", "stepsignal/random/"
 
 class ChainerControls(Controls):
     """The file is a trainer snapshot, with what Chainer leaves out of one."""
-
-    _file_name = "model.npz"
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -27,12 +27,15 @@ class ChainerControls(Controls):
         key = "alpha" if name == "lr" and name not in known else name  # as Adam calls it
         if key not in known:
             raise unknown_setting(name, known)
-        for entry in self._trainer._extensions.values():
-            if getattr(entry.extension, "_attr", None) == key:
+        for entry in internals.extension_entries(self._trainer).values():
+            if internals.shifted_setting(entry.extension) == key:
                 raise ValueError(f"{type(entry.extension).__name__} would overwrite {name!r}")
         for owner in owners:
             if key in vars(owner):
                 setattr(owner, key, getattr(owner, key) * factor)
+
+    def snapshot_file_name(self) -> str:
+        return "model.npz"
 
     def save(self, path: str) -> None:
         serializer = DictionarySerializer()

@@ -9,6 +9,8 @@ from typing import Any, Callable
 import chainer
 import numpy as np
 
+from stepsignal.adapters.base import Adapter
+from stepsignal.adapters.chainer import internals
 from stepsignal.adapters.chainer.controls import TRACKER_KEY, ChainerControls
 from stepsignal.adapters.chainer.trainer import (
     evaluator_names,
@@ -16,8 +18,7 @@ from stepsignal.adapters.chainer.trainer import (
     split_observation,
     total_steps,
 )
-from stepsignal.core.adapter import Adapter
-from stepsignal.core.failures import attempt, raise_first
+from stepsignal.support.errors import attempt, raise_first
 
 
 class _WatchedTrigger:
@@ -46,6 +47,7 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         return True
 
     def initialize(self, trainer: Any) -> None:
+        internals.check(trainer)
         self._stop_trigger = _WatchedTrigger(trainer.stop_trigger, self._before_update)
         self._trainer, trainer.stop_trigger = trainer, self._stop_trigger
         self._evaluators = evaluator_names(trainer)
@@ -54,15 +56,17 @@ class TrackerExtension(Adapter, chainer.training.Extension):
     def _before_update(self, trainer: Any) -> bool:
         tracker, updater = self.tracker, trainer.updater
         finished = False
-        if not self._is_running:  # not in initialize: an autoloaded snapshot comes after that
+        if not self.is_running:  # not in initialize: an autoloaded snapshot comes after that
             finished = self._begin(trainer)
         elif tracker.step != updater.iteration:
             raise ValueError(
                 f"TrackerExtension missed iteration {updater.iteration}; "
                 "extend the trainer with it without a trigger"
             )
+        else:
+            tracker.safe_point()  # every extension has run
         if self._stop_trigger.original(trainer) or tracker.stop_requested or finished:
-            self._end_phase()  # not in finalize, which another extension's failure would skip
+            self.end_phase()  # not in finalize, which another extension's failure would skip
             return True
         if not self._in_epoch:
             self._in_epoch = True
@@ -73,7 +77,7 @@ class TrackerExtension(Adapter, chainer.training.Extension):
     def _begin(self, trainer: Any) -> bool:
         """Return whether the run has resumed at its end, which its stop trigger would miss."""
         updater, total = trainer.updater, total_steps(trainer)
-        resumed = self._begin_training(
+        resumed = self.begin_training(
             trainer,
             step=updater.iteration,
             epoch=getattr(updater, "epoch", 0),
@@ -86,9 +90,8 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         return resumed and total is not None and self.tracker.step >= total
 
     def __call__(self, trainer: Any) -> None:
-        if self._is_running:  # not under call_before_training
-            with self._one_boundary():
-                self._record(trainer)
+        if self.is_running:  # not under call_before_training
+            self._record(trainer)
             self._end_epochs(trainer)
 
     def _end_epochs(self, trainer: Any) -> None:
@@ -100,9 +103,9 @@ class TrackerExtension(Adapter, chainer.training.Extension):
 
     def _record(self, trainer: Any) -> None:
         values, metrics = split_observation(trainer.observation, self._evaluators)
-        self.tracker.record(self._recordable(values))
+        self.tracker.record(self.recordable(values))
         if metrics:
-            self._report_evaluation(metrics)
+            self.report_evaluation(metrics)
 
     def on_error(self, trainer: Any, exc: BaseException, tb: object) -> None:
         self._close(exc)
@@ -114,9 +117,9 @@ class TrackerExtension(Adapter, chainer.training.Extension):
 
     def _close(self, error: BaseException | None) -> None:
         errors: list[BaseException] = []
-        if self._is_running and self._trainer.updater.iteration == self.tracker.step + 1:
+        if self.is_running and self._trainer.updater.iteration == self.tracker.step + 1:
             attempt(errors, self._record, self._trainer)  # an extension before this one failed
-        attempt(errors, self._end_phases, error)
+        attempt(errors, self.end_phases, error)
         raise_first(errors, unless=error)
 
     def serialize(self, serializer: Any) -> None:

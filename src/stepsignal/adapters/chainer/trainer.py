@@ -10,6 +10,8 @@ from chainer.serializers import NpzDeserializer
 from chainer.training.extensions import Evaluator
 from chainer.training.triggers import IntervalTrigger
 
+from stepsignal.adapters.chainer.internals import examples_per_epoch, extension_entries
+
 
 def total_steps(trainer: Any) -> int | None:
     try:
@@ -17,30 +19,26 @@ def total_steps(trainer: Any) -> int | None:
         if unit == "iteration":
             return math.ceil(float(period))
         iterator = trainer.updater.get_iterator("main")
-        return math.ceil(float(period * _examples(iterator) / iterator.batch_size))
+        return math.ceil(float(period * examples_per_epoch(iterator) / iterator.batch_size))
     except (AttributeError, KeyError, TypeError):  # a trigger or an iterator of the user's own
         return None
-
-
-def _examples(iterator: Any) -> int:
-    return getattr(iterator, "_epoch_size", None) or len(iterator.dataset)
 
 
 def fast_forward(trainer: Any, step: int) -> None:
     """Move a trainer to where a resumed run is, when the controls know nothing of trainers."""
     trainer.updater.iteration = step
     iterator = trainer.updater.get_iterator("main")
-    epoch, position = divmod(step * iterator.batch_size, _examples(iterator))
+    epoch, position = divmod(step * iterator.batch_size, examples_per_epoch(iterator))
     saved = {"epoch": np.array(epoch), "current_position": np.array(position)}
     NpzDeserializer(saved, strict=False).load(iterator)
-    for entry in trainer._extensions.values():
+    for entry in extension_entries(trainer).values():
         if isinstance(entry.trigger, IntervalTrigger):
             entry.trigger(trainer)  # or it would take the jump for an interval
 
 
 def evaluator_names(trainer: Any) -> list[str]:
     """The first is the one whose results need no further prefix."""
-    entries = trainer._extensions.items()
+    entries = extension_entries(trainer).items()
     names = [name for name, entry in entries if isinstance(entry.extension, Evaluator)]
     return names if names and "validation" not in names else ["validation", *names]
 

@@ -1,6 +1,6 @@
 """Keras 3: a callback for ``fit`` and ``evaluate``, on TensorFlow, PyTorch and JAX."""
 
-from stepsignal.core.extras import require
+from stepsignal.support.extras import require
 
 require("keras", extra="keras")
 

@@ -8,11 +8,13 @@ from typing import Any
 
 import keras
 
-from stepsignal.adapters.hooking import find_caller, replace, wrap
+from stepsignal.adapters.base import Adapter
+from stepsignal.adapters.hooking import replace, wrap
+from stepsignal.adapters.keras import internals
 from stepsignal.adapters.keras.controls import KerasControls, optimizer_of, synced
 from stepsignal.adapters.keras.taps import TAPS, Execution, Tap
-from stepsignal.core.adapter import Adapter
 from stepsignal.core.tracker import Tracker
+from stepsignal.support.callers import find_caller
 
 
 class TrackerCallback(Adapter, keras.callbacks.Callback):
@@ -30,32 +32,37 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     def _tap(self, kind: str, phase: str) -> None:
         if kind not in self._tapped:
             self._tapped.add(kind)
-            self._undo.callback(self._tapped.discard, kind)
-            tap = TAPS[keras.backend.backend()](self.model, kind, self._undo)
-            wrap(self._undo, self.model, f"{kind}_function", partial(self._execute, tap, phase))
+            self.undo.callback(self._tapped.discard, kind)
+            tap = TAPS[keras.backend.backend()](self.model, kind, self.undo)
+            wrap(self.undo, self.model, f"{kind}_function", partial(self._execute, tap, phase))
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._end_stale_phases()
+        self.end_stale_phases()
         tracker, model = self.tracker, self.model
-        self._fitted, self._has_begun = model, False
+        internals.check(model, optimizer_of(model))
+        self._fitted, self._has_begun, self._has_moved = model, False, False
         self._per_step = getattr(optimizer_of(model), "gradient_accumulation_steps", None) or 1
-        callbacks = getattr(find_caller(keras.callbacks.CallbackList), "callbacks", ())
-        self._resumed = self._begin_training(
+        callbacks = find_caller(keras.callbacks.CallbackList)
+        self._resumed = self.begin_training(
             model,
-            step=tracker.step or _counter(model.optimizer, "iterations"),
+            step=tracker.step or _updates_of(model),
             total_steps=self._steps_in(self.params["epochs"]),
-            controls=KerasControls(model, callbacks),
+            controls=KerasControls(model, getattr(callbacks, "callbacks", ())),
         )
-        replace(self._undo, tracker, "_before_native", partial(synced, model))
+        replace(self.undo, tracker.internals, "before_native", partial(synced, model))
         self._to_skip = tracker.batch if self._resumed else 0
         if self._resumed:
-            replace(self._undo, model, "_initial_epoch", tracker.epoch)
+            first = self.params["epochs"] if tracker.stop_requested else tracker.epoch
+            internals.start_at_epoch(self.undo, model, first)
+        self._is_listed = callbacks is not None  # or else it is called by hand, and so is the last
+        for hook in ("on_train_batch_end", "on_epoch_end") if self._is_listed else ():
+            wrap(self.undo, callbacks, hook, self._after_all_callbacks)
         self._open_group()
         self._tap("train", "train")
 
     def _open_group(self) -> None:
         """The optimizer may already have taken in micro-batches, whose losses are unknown."""
-        taken = _counter(optimizer_of(self._fitted), "_iterations") % self._per_step
+        taken = _counter(internals.batches_taken(optimizer_of(self._fitted))) % self._per_step
         self._group: list[Any] = [None] * taken
 
     def _steps_in(self, epochs: int) -> int | None:
@@ -72,7 +79,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         tracker = self.tracker
         step = tracker.step
         if epoch and epoch != tracker.epoch:  # another callback may have restored the optimizer
-            step = self._steps_in(epoch) or _counter(self._fitted.optimizer, "iterations") or step
+            step = self._steps_in(epoch) or _updates_of(self._fitted) or step
         self._open_group()
         left = self._steps_in(self.params["epochs"] - epoch)
         tracker.begin("train", step=step, epoch=epoch or None, total_steps=left and step + left)
@@ -94,7 +101,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
             self._record(execution, phase)
         except BaseException as error:  # Keras tells its callbacks nothing of one
             if not isinstance(error, StopIteration) and type(error).__name__ != "OutOfRangeError":
-                self._end_phases(error)
+                self.end_phases(error)
             raise
         return execution.result
 
@@ -105,14 +112,26 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
             self._batches += count
             if self._per_step > 1:
                 count, losses = self._join_micro_batches(count, losses)
-            self._set_batch(self._batches, before_record=count > 0)
+            self.set_batch(self._batches, with_next_record=count > 0)
+            self._has_moved |= count > 0
         each = {} if losses is None else {"loss": losses}
         if count == 1:
             self.tracker.record({**each, **last})
         elif count:
             self.tracker.record_loop(count, each, last)
-        if phase == "train":
-            self._pass_on_stop()
+        if phase == "train" and not self._is_listed:
+            self._after_all_callbacks(lambda: None)
+
+    def _after_all_callbacks(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(*args, **kwargs)
+            if self._has_moved:
+                self._has_moved = False
+                self.safe_point()
+        except BaseException as error:
+            self.end_phases(error)
+            raise
+        self._pass_on_stop()
 
     def _join_micro_batches(self, count: int, losses: Any) -> tuple[int, Any]:
         """Return how many steps are now complete, and their mean losses."""
@@ -136,13 +155,14 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
                 "is unknown; its logs, which may be running means, are recorded as 'logged/...'",
                 stacklevel=2,
             )
-        return self._recordable({f"logged/{name}": value for name, value in logs.items()})
+        return self.recordable({f"logged/{name}": value for name, value in logs.items()})
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._to_skip = 0
         size = self.params.get("steps")
         if not self._fitted.stop_training or (size and self._batches >= size):
             self.tracker.end_epoch()
+            self._has_moved = True
         self._pass_on_stop()
 
     def _pass_on_stop(self) -> None:
@@ -150,19 +170,23 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
             self._fitted.stop_training = True
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._end_phases(None)
+        self.end_phases(None)
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._begin_phase("eval", self.model)
+        self.begin_phase("eval", self.model)
         self._tap("test", "eval")
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.tracker.begin_step()
 
     def on_test_end(self, logs: Any = None) -> None:
-        self._report_evaluation(logs or {})
-        self._end_phase()
+        self.report_evaluation(logs or {})
+        self.end_phase()
 
 
-def _counter(optimizer: Any, name: str) -> int:
-    return int(keras.ops.convert_to_numpy(getattr(optimizer, name, 0)))
+def _updates_of(model: Any) -> int:
+    return _counter(getattr(model.optimizer, "iterations", 0))
+
+
+def _counter(variable: Any) -> int:
+    return int(keras.ops.convert_to_numpy(variable))

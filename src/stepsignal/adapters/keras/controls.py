@@ -8,14 +8,14 @@ from typing import Any, Sequence
 import keras
 from keras import ops
 
-from stepsignal.core.controls import Controls, constant_setting, unknown_setting
+from stepsignal.adapters.keras import internals
+from stepsignal.adapters.settings import constant_setting, unknown_setting
+from stepsignal.core.controls import Controls
 
 _ALIASES = {"lr": "learning_rate", "eps": "epsilon"}
 
 
 class KerasControls(Controls):
-    _file_name = "model.weights.h5"
-
     def __init__(self, model: Any, callbacks: Sequence[Any]) -> None:
         self._unsynced = model
         self._callbacks = callbacks
@@ -31,11 +31,14 @@ class KerasControls(Controls):
             if isinstance(optimizer.get_config().get(key), float):
                 raise constant_setting(name, "Keras keeps only 'lr' in a variable")
             raise unknown_setting(name, ["lr"])
-        if not isinstance(optimizer._learning_rate, keras.Variable):
+        if not internals.has_adjustable_rate(optimizer):
             raise constant_setting(name, "give the optimizer a number instead of a schedule")
         if any(isinstance(one, keras.callbacks.LearningRateScheduler) for one in self._callbacks):
             raise ValueError(f"LearningRateScheduler would overwrite {name!r}; use one of the two")
         optimizer.learning_rate = optimizer.learning_rate * factor
+
+    def snapshot_file_name(self) -> str:
+        return "model.weights.h5"
 
     def save(self, path: str) -> None:
         self._built().save_weights(path)
@@ -57,7 +60,7 @@ class KerasControls(Controls):
                 model.optimizer.build(model.trainable_variables)
         return model
 
-    def _lack_of(self, operation: str) -> str | None:
+    def why_unable(self, operation: str) -> str | None:
         if operation == "load" and not self._unsynced.built:
             return "the model has no weights yet; call model.build(...) before fit"
         return None

@@ -6,7 +6,6 @@ A tap adds no variable to the model, so whatever is saved meanwhile is unchanged
 from __future__ import annotations
 
 from contextlib import ExitStack
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -14,9 +13,9 @@ import keras
 from keras import ops
 
 from stepsignal.adapters.hooking import replace, wrap
+from stepsignal.adapters.keras import internals
 
 _LOSS = "stepsignal/loss"
-_JAX_STATE = ("trainable_variables", "non_trainable_variables", "optimizer_variables")
 
 
 class Execution(NamedTuple):
@@ -87,8 +86,7 @@ class TorchTap(Tap):
 
 class JaxTap(Tap):
     def _prepare(self, building: ExitStack) -> None:
-        joining = partial(self._model._make_function, concatenate_outputs=True)
-        replace(building, self._model, "_make_function", joining)
+        internals.keep_every_steps_logs(building, self._model)
 
     def _step(self, original: Any, *args: Any) -> Any:
         (logs, state), loss = self._call(original, *args)
@@ -102,7 +100,7 @@ class JaxTap(Tap):
     def run(self, *args: Any) -> Execution:
         logs, state = self._function(*args)
         # The old state is donated. Keras notes the new one too, but only after callbacks may act.
-        self._model._jax_state = dict(zip(_JAX_STATE, state[:-1]), metrics_variables=state[-1])
+        internals.note_jax_state(self._model, state)
         logs, marks = logs if self._size > 1 else (logs, [0])
         losses = logs.pop(_LOSS, None)
         if self._size > 1:

@@ -1,6 +1,6 @@
 """Lightning: a callback for ``Trainer``."""
 
-from stepsignal.core.extras import require
+from stepsignal.support.extras import require
 
 require("lightning", extra="lightning")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from contextlib import ExitStack
 from typing import Any
@@ -10,11 +11,13 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from stepsignal.adapters.hooking import replace, wrap
-from stepsignal.adapters.lightning import logged, resuming
+from stepsignal.adapters.base import Adapter, record_steps
+from stepsignal.adapters.hooking import replace
+from stepsignal.adapters.lightning import internals, logged
+from stepsignal.adapters.lightning.controls import controls_for
 from stepsignal.adapters.torch.group import DistributedGroup
 from stepsignal.adapters.torch.losses import LossMean
-from stepsignal.core.adapter import Adapter, record_steps
+from stepsignal.adapters.torch.random_state import random_state, set_random_state
 from stepsignal.core.tracker import Tracker
 
 
@@ -31,6 +34,11 @@ class TrackerCallback(Adapter, Callback):
     def __reduce__(self) -> Any:
         raise TypeError("a tracker cannot be sent to a spawned process; use strategy='ddp'")
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> TrackerCallback:
+        clone = memo[id(self)] = object.__new__(type(self))
+        clone.__dict__.update(copy.deepcopy(vars(self), memo))
+        return clone
+
     def state_dict(self) -> dict[str, Any]:
         self.tracker.flush()
         return self.tracker.state_dict()
@@ -41,42 +49,71 @@ class TrackerCallback(Adapter, Callback):
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         self._loaded = None
 
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        internals.check(trainer)
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._join(trainer)
         if self._loaded is not None:
             self.tracker.load_state_dict(self._loaded)
         self._losses, self._step_values = LossMean(), logged.StepValues()
         self._values: dict[str, Any] = {}
-        self._in_epoch = False
+        self._in_epoch = self._has_stepped = False
+        self._random_before_validation: dict[str, Any] | None = None
         total = trainer.estimated_stepping_batches if module.automatic_optimization else -1
-        resumed = self._begin_training(
+        resumed = self.begin_training(
             trainer,
             step=trainer.global_step,
             epoch=trainer.current_epoch,
             total_steps=int(total) if 0 <= total < math.inf else None,
-            controls=resuming.controls_for(trainer),
+            controls=controls_for(trainer),
         )
         if resumed:
-            resuming.move_loops(trainer, self.tracker.step, self.tracker.epoch, self.tracker.batch)
+            internals.move_loops(trainer, self.tracker.step, self.tracker.epoch, self.tracker.batch)
         self._to_skip = self.tracker.batch if resumed else 0
-        wrap(self._undo, trainer.fit_loop.epoch_loop, "on_run_start", self._start_pass)
+        internals.wrap_loops(
+            self.undo,
+            trainer,
+            start_pass=self._start_pass,
+            finish_batch=self._finish_batch,
+            validate=self._validate,
+            finish_epoch=self._finish_epoch,
+        )
         self._pass_on_stop(trainer)
 
     def _join(self, trainer: Any) -> None:
         if trainer.world_size > 1 and torch.distributed.is_initialized():
-            self._use_group(DistributedGroup())
+            self.join(DistributedGroup())
 
     def _start_pass(self, original: Any, fetcher: Any) -> None:
         trainer, controls = self.tracker.native, self.tracker.controls
         count, self._to_skip = self._to_skip, 0
         if controls is not None:
-            controls._before_pass(skipping=count > 0)
+            controls.before_pass(skipping=count > 0)
         original(fetcher)
         if count:
-            resuming.skip_batches(trainer, fetcher, count)
+            internals.skip_batches(trainer, fetcher, count)
             if controls is not None:
-                controls._after_skipping()
-            trainer.fit_loop.epoch_loop.on_advance_end(fetcher)  # a validation that was due
+                controls.after_skipping()
+            internals.finish_batch(trainer, fetcher)  # a validation that was due
+
+    def _finish_batch(self, original: Any, fetcher: Any) -> None:
+        if self._has_stepped:
+            self._reach_safe_point()
+        original(fetcher)
+
+    def _validate(self, original: Any) -> Any:
+        self._random_before_validation = self._random_before_validation or random_state()
+        return original()
+
+    def _finish_epoch(self, original: Any) -> None:
+        original()
+        self._reach_safe_point()
+
+    def _reach_safe_point(self) -> None:
+        self._has_stepped, self._random_before_validation = False, None
+        self.safe_point()
+        self._pass_on_stop(self.tracker.native)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._in_epoch = True
@@ -90,9 +127,9 @@ class TrackerCallback(Adapter, Callback):
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int
     ) -> None:
-        results = trainer.fit_loop.epoch_loop._results
-        if results:
-            self._values.update(self._recordable(self._step_values.fresh(results)))
+        fresh = self._step_values.fresh(trainer)
+        if fresh:
+            self._values.update(self.recordable(fresh))
         loss, factor = logged.loss_in(outputs), trainer.accumulate_grad_batches
         if loss is not None and factor == 1 and module.automatic_optimization:
             self._values["loss"] = loss
@@ -103,8 +140,9 @@ class TrackerCallback(Adapter, Callback):
             values, self._values, mean = self._values, {}, self._losses.take()
             if mean is not None:
                 values["loss"] = mean
-            self._set_batch(index + 1)
+            self.set_batch(index + 1)
             record_steps(self.tracker, steps, values)
+            self._has_stepped = True
             self._pass_on_stop(trainer)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
@@ -117,36 +155,37 @@ class TrackerCallback(Adapter, Callback):
             self._end_epoch(trainer)
 
         replace(undo, module, "on_train_epoch_end", both)
-        self._undo.push(undo)
+        self.undo.push(undo)
 
     def _end_epoch(self, trainer: Any) -> None:
-        self._in_epoch = False
-        metrics = logged.epoch_values(trainer._results)
+        self._in_epoch, self._random_before_validation = False, None
+        metrics = logged.epoch_values(trainer)
         if metrics or trainer.world_size > 1:
-            self.tracker.report(self._recordable({f"epoch/{k}": v for k, v in metrics.items()}))
+            self.tracker.report(self.recordable({f"epoch/{k}": v for k, v in metrics.items()}))
         cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        whole = trainer.fit_loop.epoch_loop._num_ready_batches_reached() or not cut_short
+        whole = internals.has_seen_all_batches(trainer) or not cut_short
         if whole and self.tracker.epoch <= trainer.current_epoch:
             self.tracker.end_epoch()
         self._pass_on_stop(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        self._end_phase()
+        self.end_phase()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        if not (isinstance(exception, SIGTERMException) and self._is_running):
-            self._end_phases(exception)
+        if not (isinstance(exception, SIGTERMException) and self.is_running):
+            self.end_phases(exception)
             return
-        self._end_phases(exception, keep=1)  # it comes between steps, so training ends cleanly
-        self.tracker._team.leave()
-        self.tracker.request_stop("SIGTERM")
-        self._end_phases(None)
+        self.end_phases(exception, keep=1)  # it comes between steps, so training ends cleanly
+        if self.tracker.phase == "train" and self._random_before_validation is not None:
+            set_random_state(self._random_before_validation)  # a resume validates again
+        self.tracker.internals.interrupt("SIGTERM")
+        self.end_phases(None)
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
             self._join(trainer)
             self.tracker.flush()  # on every rank, so that no evaluation row waits for an exchange
-            self._begin_phase("eval", trainer)
+            self.begin_phase("eval", trainer)
 
     def on_validation_batch_start(self, trainer: Any, *details: Any) -> None:
         if not trainer.sanity_checking:
@@ -159,9 +198,9 @@ class TrackerCallback(Adapter, Callback):
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
-            self._report_evaluation(logged.without_prefix(logged.epoch_values(trainer._results)))
-            self._end_phase()
-            if self._is_running:
+            self.report_evaluation(logged.without_prefix(logged.epoch_values(trainer)))
+            self.end_phase()
+            if self.is_running:
                 self._pass_on_stop(trainer)
 
     on_test_start, on_test_end = on_validation_start, on_validation_end

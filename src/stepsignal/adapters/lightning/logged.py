@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from stepsignal.adapters.lightning import internals
+
 
 class StepValues:
     """Lightning keeps a name's last value for ever, so this notes which ones it has seen."""
@@ -14,25 +16,20 @@ class StepValues:
     def __init__(self) -> None:
         self._seen: dict[str, Any] = {}
 
-    def fresh(self, results: Any) -> dict[str, Any]:
+    def fresh(self, trainer: Any) -> dict[str, Any]:
         values = {}
-        for key, metric in results.items():
-            value = metric._forward_cache
+        for key, about, value in internals.step_metrics(trainer):
             # The module's on_train_batch_end comes after ours: its values are the last step's.
-            if value is not self._seen.get(key) and metric.meta.fx != "on_train_batch_end":
+            if value is not self._seen.get(key) and about.fx != "on_train_batch_end":
                 self._seen[key] = value
-                if metric.meta.on_step and isinstance(value, torch.Tensor):
-                    values[metric.meta.name] = value
+                if about.on_step and isinstance(value, torch.Tensor):
+                    values[about.name] = value
         return values
 
 
-def epoch_values(results: Any) -> dict[str, Any]:
-    values = {}
-    for _, metric in results.valid_items():
-        value = results._get_cache(metric, on_step=False)
-        if isinstance(value, torch.Tensor):
-            values[results._forked_name(metric, on_step=False)[0]] = value
-    return values
+def epoch_values(trainer: Any) -> dict[str, Any]:
+    metrics = internals.epoch_metrics(trainer)
+    return {name: value for name, value in metrics if isinstance(value, torch.Tensor)}
 
 
 def without_prefix(metrics: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """MindSpore: a callback for ``Model.train``, ``Model.eval`` and ``Model.fit``."""
 
-from stepsignal.core.extras import require
+from stepsignal.support.extras import require
 
 require("mindspore", extra="mindspore")
 

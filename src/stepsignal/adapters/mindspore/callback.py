@@ -7,12 +7,13 @@ from typing import Any, Callable, Mapping
 
 from mindspore.train import Callback
 
+from stepsignal.adapters.base import Adapter, record_steps
+from stepsignal.adapters.hooking import wrap
+from stepsignal.adapters.mindspore import internals
 from stepsignal.adapters.mindspore.controls import MindSporeControls
-from stepsignal.adapters.mindspore.data import skip_batches
 from stepsignal.adapters.mindspore.outputs import evaluation_values, training_values
-from stepsignal.core import checks
-from stepsignal.core.adapter import Adapter, record_steps
 from stepsignal.core.tracker import Tracker
+from stepsignal.support import checks
 
 
 class TrackerCallback(Adapter, Callback):
@@ -33,6 +34,7 @@ class TrackerCallback(Adapter, Callback):
         self._idle = False  # resumed with no epoch left; MindSpore still runs an empty one
 
     def on_train_begin(self, run_context: Any) -> None:
+        internals.check()
         params = run_context.original_args()
         # Where sinking falls back, as on a CPU, batch_num still claims to be the sink size.
         sinks = params.get("dataset_sink_mode")
@@ -53,26 +55,30 @@ class TrackerCallback(Adapter, Callback):
         step = initial_epoch * self._epoch_size or tracker.step
         epoch = initial_epoch or tracker.epoch
         self._last_epoch = epoch + params.epoch_num
-        resumed = self._begin_training(
+        resumed = self.begin_training(
             run_context,
             step=step,
             epoch=epoch,
             total_steps=step + params.epoch_num * self._epoch_size,
             controls=MindSporeControls(params.train_network),
         )
+        manager = internals.callback_manager()
+        self._is_managed = manager is not None  # or else it is called by hand, and so is the last
+        for hook in ("on_train_step_end", "on_train_epoch_end") if self._is_managed else ():
+            wrap(self.undo, manager, hook, self._after_all_callbacks)
         if resumed:
             self._last_epoch = initial_epoch + params.epoch_num
             tracker.total_steps = self._last_epoch * self._epoch_size
             self._catch_up(params)
 
     def _catch_up(self, params: Any) -> None:
-        self._idle = self.tracker.epoch >= self._last_epoch
+        self._idle = self.tracker.epoch >= self._last_epoch or self.tracker.stop_requested
         done = self._epoch_size if self._idle else self.tracker.batch
         if done and not params.get("dataset_sink_mode"):
-            skip_batches(params.train_dataset, done)
+            internals.skip_batches(params.train_dataset, done)
             params.setdefault("net_outputs", None)  # validation reads it, also after no step
         elif self._idle:
-            raise RuntimeError(f"no epochs are left: the snapshot has all {self._last_epoch}")
+            raise RuntimeError("no epochs are left: the snapshot is of a run that has ended")
         elif done:
             warnings.warn("a data sink cannot skip batches: this epoch starts again", stacklevel=2)
 
@@ -84,6 +90,16 @@ class TrackerCallback(Adapter, Callback):
         count, self._steps_seen = params.cur_step_num - self._steps_seen, params.cur_step_num
         record_steps(self.tracker, count, self._training_values(params.net_outputs))
         self._pass_on_stop(run_context)
+        if not self._is_managed:
+            self._after_all_callbacks(lambda context: None, run_context)
+
+    def _after_all_callbacks(self, original: Any, run_context: Any) -> None:
+        original(run_context)
+        # A sink cannot skip batches, so a resume from after its last would train the epoch again.
+        sinks = run_context.original_args().get("dataset_sink_mode")
+        if not (self._idle or (sinks and self.tracker.batch >= self._epoch_size)):
+            self.safe_point()
+            self._pass_on_stop(run_context)
 
     def on_train_epoch_end(self, run_context: Any) -> None:
         whole = self.tracker.batch >= self._epoch_size or not run_context.get_stop_requested()
@@ -97,11 +113,11 @@ class TrackerCallback(Adapter, Callback):
 
     def on_train_end(self, run_context: Any) -> None:
         self._idle = False
-        self._end_phase()
+        self.end_phase()
 
     def on_eval_begin(self, run_context: Any) -> None:
         if not self._idle:
-            self._begin_phase("eval", run_context)
+            self.begin_phase("eval", run_context)
 
     def on_eval_step_begin(self, run_context: Any) -> None:
         if not self._idle:
@@ -114,5 +130,5 @@ class TrackerCallback(Adapter, Callback):
     def on_eval_end(self, run_context: Any) -> None:
         if not self._idle:
             # Not eval_results: its eval_loss is only the last batch's.
-            self._report_evaluation(run_context.original_args().get("metrics") or {})
-            self._end_phase()
+            self.report_evaluation(run_context.original_args().get("metrics") or {})
+            self.end_phase()

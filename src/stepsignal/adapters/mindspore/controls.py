@@ -7,15 +7,14 @@ from typing import Any
 import mindspore as ms
 from mindspore import nn, ops
 
-from stepsignal.core.controls import Controls, constant_setting, unknown_setting
+from stepsignal.adapters.settings import constant_setting, unknown_setting
+from stepsignal.core.controls import Controls
 
 _ALIASES = {"learning_rate": "lr", "epsilon": "eps"}
 _SETTINGS = ("learning_rate", "eps", "epsilon", "rho", "momentum", "beta1", "beta2", "weight_decay")
 
 
 class MindSporeControls(Controls):
-    _file_name = "model.ckpt"
-
     def __init__(self, train_network: Any) -> None:
         self._network = train_network
         cells = (cell for _, cell in train_network.cells_and_names())
@@ -39,6 +38,9 @@ class MindSporeControls(Controls):
             raise unknown_setting(name, {one[0] for one in settings})
         for parameter in parameters.values():
             ops.assign(parameter, parameter * factor)  # PyNative mode would not see a set_data
+
+    def snapshot_file_name(self) -> str:
+        return "model.ckpt"
 
     def save(self, path: str) -> None:
         named = [{"name": name, "data": one} for name, one in self._parameters().items()]

@@ -1,6 +1,6 @@
 """TensorFlow: a hook for sessions and Estimator, and every step of an on-device loop."""
 
-from stepsignal.core.extras import require
+from stepsignal.support.extras import require
 
 require("tensorflow", extra="tensorflow")
 

@@ -6,8 +6,10 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from stepsignal.adapters.settings import constant_setting, unknown_setting
+from stepsignal.adapters.tensorflow import internals
 from stepsignal.adapters.tensorflow.graph import ancestors, handle_of, increments_of, v1
-from stepsignal.core.controls import Controls, constant_setting, unknown_setting
+from stepsignal.core.controls import Controls
 
 _APPLY = re.compile(r"(Resource)?(Sparse)?Apply")
 _ALIASES = {"alpha": "lr", "learning_rate": "lr", "epsilon": "eps"}
@@ -16,8 +18,6 @@ _STATISTICS = re.compile(r"moving_(mean|variance)$")
 
 
 class SessionControls(Controls):
-    _file_name = "model.ckpt"
-
     def __init__(self, session: Any) -> None:
         self.session = session
         self._graph = session.graph
@@ -51,6 +51,9 @@ class SessionControls(Controls):
             raise ValueError(f"{name!r} depends on the variables {names}; name one of them")
         return [adjustable[op] for op in found]
 
+    def snapshot_file_name(self) -> str:
+        return "model.ckpt"
+
     def save(self, path: str) -> None:
         self._saver(False).save(self.session, path, write_meta_graph=False, write_state=False)
 
@@ -64,14 +67,8 @@ class SessionControls(Controls):
         """Built at first use, so that a run with no snapshots has no such ops."""
         if weights_only not in self._savers:
             variables = self._weights() if weights_only else None
-            was_final = self._graph.finalized
-            self._graph._unsafe_unfinalize()
-            try:
-                with self._graph.as_default():
-                    self._savers[weights_only] = v1.train.Saver(variables, max_to_keep=None)
-            finally:
-                if was_final:
-                    self._graph.finalize()
+            with internals.reopened(self._graph):
+                self._savers[weights_only] = v1.train.Saver(variables, max_to_keep=None)
         return self._savers[weights_only]
 
     def _weights(self) -> list[Any]:
@@ -82,7 +79,7 @@ class SessionControls(Controls):
     def _ops_in(self, collection: str) -> dict[Any, Any]:
         return {handle_of(one).op: one for one in self._graph.get_collection(collection)}
 
-    def _lack_of(self, operation: str) -> str | None:
+    def why_unable(self, operation: str) -> str | None:
         return "its training session is closed" if self.session is None else None
 
 

@@ -7,8 +7,8 @@ from typing import Any, Callable
 import numpy as np
 import tensorflow as tf
 
-from stepsignal.core import checks
 from stepsignal.progress.live import LiveProgress
+from stepsignal.support import checks
 
 
 def step_tensor(progress: LiveProgress) -> Any:

@@ -7,6 +7,8 @@ from typing import Any, Collection, Iterable
 
 import tensorflow as tf
 
+from stepsignal.adapters.tensorflow import internals
+
 v1 = tf.compat.v1
 
 _FORWARDS = re.compile(r"(Ref)?(Enter|Switch|Identity)$")
@@ -45,11 +47,7 @@ def updates_a_variable(op: Any) -> bool:
 def _writes(op: Any, index: int) -> bool:
     if op.type not in _CALLS:
         return index == 0 and bool(_UPDATES.match(op.type))
-    try:
-        read_only = op.get_attr("_read_only_resource_inputs")
-    except ValueError:
-        read_only = ()
-    return op.inputs[index].dtype == tf.resource and index not in read_only
+    return op.inputs[index].dtype == tf.resource and index not in internals.read_only_inputs(op)
 
 
 def handle_of(variable: Any) -> Any:
@@ -85,7 +83,7 @@ def increments_of(variable: Any) -> set[Any]:
 def is_fetchable(element: Any, graph: Any) -> bool:
     """False inside a loop, a branch or a function."""
     op = op_of(element)
-    context = op._get_control_flow_context()
+    context = internals.control_flow_context(op)
     if context is not None and op.type in ("Exit", "RefExit"):
         context = context.outer_context
     return op.graph is graph and context is None

@@ -9,10 +9,10 @@ from stepsignal.adapters.tensorflow.plan import Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.sessions import RecordingHook
 from stepsignal.adapters.tensorflow.tensors import by_name, check_kind
-from stepsignal.core import checks
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.values import hold_values
-from stepsignal.core.window import PHASES
+from stepsignal.rows.values import hold_values
+from stepsignal.rows.window import PHASES
+from stepsignal.support import checks
 
 
 class TrackerHook(RecordingHook):

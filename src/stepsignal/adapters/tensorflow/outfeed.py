@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping
 
-import numpy as np
 import tensorflow as tf
 
 from stepsignal.adapters.tensorflow.graph import v1
-from stepsignal.core import checks
+from stepsignal.adapters.tensorflow.ring import Ring, rings_in
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.values import flatten
-
-
-class Ring(NamedTuple):
-    written: Any  # only grows, so that several readers can each keep their place
-    buffers: dict[str, Any]
+from stepsignal.rows.values import flatten
+from stepsignal.support import checks
 
 
 class Outfeed:
@@ -69,31 +64,14 @@ class Outfeed:
         if ring is not None and count:
             buffers = {name: buffer.numpy() for name, buffer in ring.buffers.items()}
             first, self._eagerly_read = self._eagerly_read, written
-            self._record(tracker, buffers, first, count)
-            self._check_fit(count)
+            ring.record(tracker, buffers, first, count)
+            ring.check_fit(count)
         return count
 
-    def _record(self, tracker: Tracker, buffers: dict[str, Any], first: int, count: int) -> None:
-        """Record ``count`` steps from write number ``first`` on; any overwritten lack values."""
-        lost = max(0, count - self.capacity)
-        if lost:
-            tracker.record_loop(lost)
-        slots = np.arange(first + lost, first + count) % self.capacity
-        tracker.record_loop(len(slots), each={name: kept[slots] for name, kept in buffers.items()})
-
-    def _check_fit(self, count: int) -> None:
-        if count > self.capacity:
-            raise ValueError(
-                f"one call ran {count} steps, but Outfeed({self.capacity}) kept the values of "
-                f"only the last {self.capacity}; give it a capacity of at least {count}"
-            )
-
     def _rings(self) -> list[Ring]:
-        # Kept by the graph, so that each graph has its own, which goes when the graph does.
-        if tf.executing_eagerly():
-            return self._eager_ring
-        rings: list[Ring] = v1.get_default_graph().get_collection_ref(self)
-        return rings
+        return (
+            self._eager_ring if tf.executing_eagerly() else rings_in(v1.get_default_graph(), self)
+        )
 
     def _ring(self) -> Ring | None:
         return next(iter(self._rings()), None)
@@ -103,7 +81,7 @@ class Outfeed:
             name: _local_variable([self.capacity, *tensor.shape.as_list()], tensor.dtype.base_dtype)
             for name, tensor in tensors.items()
         }
-        self._rings().append(Ring(_local_variable([], tf.int64), buffers))
+        self._rings().append(Ring(self.capacity, _local_variable([], tf.int64), buffers))
         return self._rings()[0]
 
 

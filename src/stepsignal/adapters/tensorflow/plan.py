@@ -9,6 +9,7 @@ import tensorflow as tf
 from stepsignal.adapters.tensorflow import graph as structure
 from stepsignal.adapters.tensorflow.graph import ancestors, op_of, v1
 from stepsignal.adapters.tensorflow.outfeed import Outfeed
+from stepsignal.adapters.tensorflow.ring import rings_in
 from stepsignal.adapters.tensorflow.tensors import find, graph_loss, resolve
 
 # Keys beside the user's names. Those are strings, so these cannot collide with them.
@@ -33,7 +34,7 @@ class Planner:
         self.graph = graph
         self.global_step = v1.train.get_global_step(graph)
         self.outfeed = tensors if isinstance(tensors, Outfeed) else None
-        self.ring = None if self.outfeed is None else self.outfeed._ring()
+        self.ring = None if self.outfeed is None else next(iter(rings_in(graph, tensors)), None)
         self._find_training_ops()
         if tensors is None:
             loss = graph_loss(graph)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from stepsignal.adapters.base import record_steps
 from stepsignal.adapters.tensorflow.controls import SessionControls
 from stepsignal.adapters.tensorflow.plan import BUFFERS, STEP, WRITTEN, Plan, Planner
-from stepsignal.core.adapter import record_steps
-from stepsignal.core.failures import attempt, raise_first
 from stepsignal.core.tracker import Tracker
+from stepsignal.support.errors import attempt, raise_first
 
 
 class Recorder:
@@ -31,7 +31,7 @@ class Recorder:
         self._epoch_is_open = False
         self._running: Plan | None = None
         self._losses: list[Any] = []  # of this step's micro-batches, or of an evaluation
-        self._runs = self._records = 0
+        self._runs = self._records = self._records_finished = 0
         self._unseen_names_warned = False
 
     def open(self, session: Any) -> None:
@@ -42,6 +42,8 @@ class Recorder:
         self._controls = SessionControls(session)
         controls = self._controls if self.training else None
         tracker.begin(self._phase, controls=controls, **self._position_of(session))
+        if self.training:
+            tracker.internals.state.declare_safe_points()
 
     def suspend(self) -> None:
         """The session is lost, and with it the run that was under way."""
@@ -78,7 +80,7 @@ class Recorder:
         plan = self.planner.plan(fetches, feed_dict, self.training)
         self._runs += 1
         if plan.request is not None:
-            self.end_epoch_if_due()
+            self.finish_step()
             if self._steps_per_epoch and not self._epoch_is_open:
                 self._epoch_is_open = True
                 self.tracker.begin_epoch()
@@ -143,8 +145,8 @@ class Recorder:
         record_steps(self.tracker, count, values)
 
     def _record_outfeed(self, values: dict[Any, Any], cut_short: bool) -> None:
-        outfeed, ring = self.planner.outfeed, self.planner.ring
-        assert outfeed is not None and ring is not None  # noqa: PT018
+        ring = self.planner.ring
+        assert ring is not None
         first, self._written = self._written, int(values[WRITTEN])
         written = self._written - first
         steps = self._steps_done(values, otherwise=written)
@@ -159,10 +161,10 @@ class Recorder:
         if min(steps, written):
             self._records += 1
             buffers = {self.outfeed_prefix + name: values[BUFFERS, name] for name in ring.buffers}
-            outfeed._record(self.tracker, buffers, first, min(steps, written))
+            ring.record(self.tracker, buffers, first, min(steps, written))
         if steps > written:
             self._record(1, {})
-        outfeed._check_fit(written)
+        ring.check_fit(written)
 
     def _settle_failed_run(self) -> None:
         """Record the steps that a loop completed before its run raised."""
@@ -176,8 +178,16 @@ class Recorder:
             if count:
                 self._record(count, {})
 
-    def end_epoch_if_due(self) -> None:
-        """Called as late as possible, so that the epoch's validation comes first."""
+    def finish_step(self) -> None:
+        """Called as late as possible, so that other hooks and the loop's validation come first."""
+        if not self.training:
+            return
+        self._end_epochs()
+        if self._records_finished != self._records:
+            self._records_finished = self._records
+            self.tracker.safe_point()
+
+    def _end_epochs(self) -> None:
         tracker, per_epoch = self.tracker, self._steps_per_epoch
         while per_epoch and tracker.phase == "train" and tracker.step // per_epoch > tracker.epoch:
             if not self._epoch_is_open:  # one loop has run through several
@@ -197,7 +207,7 @@ class Recorder:
         raise_first(errors, unless=error)
 
     def _finish(self) -> None:
-        self.end_epoch_if_due()
+        self.finish_step()
         if self._phase == "eval" and self._losses:
             self.tracker.report({"eval/loss": np.mean(self._losses)})
         if self.training and self._runs > 1 and not self._records:

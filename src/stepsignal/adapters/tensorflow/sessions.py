@@ -8,6 +8,7 @@ from typing import Any, Callable, TypeVar
 
 import tensorflow as tf
 
+from stepsignal.adapters.tensorflow import internals
 from stepsignal.adapters.tensorflow.graph import v1
 from stepsignal.adapters.tensorflow.plan import Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
@@ -34,7 +35,7 @@ class _CloseNotice(threading.Thread):
         return False
 
 
-class RecordingHook(v1.train.SessionRunHook):
+class RecordingHook(tf.compat.v1.train.SessionRunHook):
     def __init__(self, tensors: Any, dependencies: Any) -> None:
         self._wanted = tensors
         many = isinstance(dependencies, (list, tuple))
@@ -59,6 +60,7 @@ class RecordingHook(v1.train.SessionRunHook):
     def begin(self) -> None:
         if self._recovering is not None:  # its session never came back
             self._close(self._recovering, RuntimeError("the session was lost"))
+        internals.check(v1.get_default_graph())
         self._planner = Planner(v1.get_default_graph(), self._wanted, self._dependencies)
 
     def after_create_session(self, session: Any, coord: Any) -> None:
@@ -124,7 +126,7 @@ def _obey_stops(coordinator: Any, recorder: Recorder) -> None:
             return True
         if threading.get_ident() != training_thread or recorder.tracker.phase != "train":
             return False
-        recorder.end_epoch_if_due()
+        recorder.finish_step()
         return recorder.tracker.stop_requested
 
     coordinator.should_stop = should_stop

@@ -1,6 +1,6 @@
 """PyTorch: a hook that records a step at each optimizer update."""
 
-from stepsignal.core.extras import require
+from stepsignal.support.extras import require
 
 require("torch", extra="torch")
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from stepsignal.adapters.torch import internals
+from stepsignal.adapters.torch.random_state import random_state, set_random_state
 from stepsignal.adapters.torch.settings import has_unknown_scheduler, scale_setting
 from stepsignal.core.controls import Controls
 
@@ -17,8 +19,6 @@ _RANDOM = "stepsignal.random"  # no keyword, so it cannot collide with an object
 
 class TorchControls(Controls):
     """Controls over any modules, optimizers, schedulers, scalers and generators, each by name."""
-
-    _file_name = "model.pt"
 
     def __init__(self, **objects: Any) -> None:
         self._generators = {
@@ -36,14 +36,15 @@ class TorchControls(Controls):
         self._modules = [n for n, one in self._objects.items() if isinstance(one, torch.nn.Module)]
         self._optimizers = [one for one in everything if hasattr(one, "param_groups")]
         self._schedulers = [one for one in everything if _is_scheduler(one)]
-        # A scheduler, a scaler or an averaged model is updated after the optimizer.
-        self._settles_late = len(everything) > len(self._optimizers) + 1
         self._random_at_pass: dict[str, Any] | None = None
         self._loaded_random: dict[str, Any] | None = None
         self._has_checked_loading = False
 
     def scale(self, name: str, factor: float) -> None:
         scale_setting(self._optimizers, self._schedulers, name, factor)
+
+    def snapshot_file_name(self) -> str:
+        return "model.pt"
 
     def save(self, path: str) -> None:
         states = {name: _plain(one.state_dict()) for name, one in self._objects.items()}
@@ -83,12 +84,12 @@ class TorchControls(Controls):
             raise ValueError(f"{path} lacks {missing}; it has {sorted(set(saved) - {_RANDOM})}")
         return saved
 
-    def _lack_of(self, operation: str) -> str | None:
+    def why_unable(self, operation: str) -> str | None:
         if operation == "scale":
             return None if self._optimizers else "TorchControls was given no optimizer"
         return None if self._modules else "no model was given; pass model=..."
 
-    def _before_pass(self, skipping: bool) -> None:
+    def before_pass(self, skipping: bool) -> None:
         """A shuffling loader must draw the order that it drew when the pass first began."""
         if not skipping:
             self._loaded_random = None
@@ -96,20 +97,17 @@ class TorchControls(Controls):
             self._set_random_state(self._loaded_random["at_pass"])
         self._random_at_pass = self._random_state()
 
-    def _after_skipping(self) -> None:
+    def after_skipping(self) -> None:
         if self._loaded_random:
             self._set_random_state(self._loaded_random["now"])
         self._loaded_random = None
 
     def _random_state(self) -> dict[str, Any]:
-        cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
         own = {name: generator.get_state() for name, generator in self._generators.items()}
-        return {"cpu": torch.get_rng_state(), "cuda": cuda, "generators": own}
+        return {**random_state(), "generators": own}
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
-        torch.set_rng_state(state["cpu"])
-        if state["cuda"] is not None and torch.cuda.is_available():
-            torch.cuda.set_rng_state(state["cuda"])
+        set_random_state(state)
         for name in self._generators.keys() & state["generators"].keys():
             self._generators[name].set_state(state["generators"][name])
 
@@ -122,7 +120,9 @@ def _unwrap(one: Any) -> Any:
     """Without a wrapper's prefix on their names, the weights fit the plain model."""
     if isinstance(one, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
         return _unwrap(one.module)
-    return _unwrap(one._orig_mod) if hasattr(one, "_orig_mod") else one
+    internals.check(one)
+    inner = internals.uncompiled(one)
+    return one if inner is None else _unwrap(inner)
 
 
 def _plain(state: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 from torch import distributed
 
-from stepsignal.core.group import Group
+from stepsignal.groups.group import Group
 
 
 class DistributedGroup(Group):

@@ -12,9 +12,9 @@ import torch
 from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.losses import LossMean
 from stepsignal.adapters.torch.updates import UpdateWatcher
-from stepsignal.core import checks
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.values import Values, flatten, hold_values
+from stepsignal.rows.values import Values, flatten, hold_values
+from stepsignal.support import checks
 
 
 class _NotCopied:
@@ -64,10 +64,10 @@ class TrackerHook:
         self._criterion = criterion
         self._updates = UpdateWatcher(optimizer, scaler, self._begin_step, self._record_step)
         self._controls = TorchControls(model=model, optimizer=optimizer, scaler=scaler)
-        self._undo: ExitStack | None = None
+        self.undo: ExitStack | None = None
 
     def __enter__(self) -> TrackerHook:
-        if self._undo is not None:
+        if self.undo is not None:
             raise RuntimeError("this hook is already attached; enter it once")
         self._added_losses, self._criterion_losses = LossMean(), LossMean()
         self._eval_mode_losses = LossMean()  # they count only if the model trains in that mode
@@ -83,11 +83,11 @@ class TrackerHook:
             if self._criterion is not None:
                 listener = _NotCopied(self._after_criterion)
                 undo.enter_context(self._criterion.register_forward_hook(listener))
-            self._undo = undo.pop_all()
+            self.undo = undo.pop_all()
         return self
 
     def __exit__(self, *details: Any) -> None:
-        undo, self._undo = self._undo, None
+        undo, self.undo = self.undo, None
         if undo is not None:
             undo.__exit__(*details)
 
@@ -98,7 +98,7 @@ class TrackerHook:
         ``loss`` replaces the criterion's and is averaged over the calls; of any other name,
         the last value stays.
         """
-        if self._undo is None:
+        if self.undo is None:
             raise RuntimeError("add() was called outside the hook's `with` block")
         if self._updates.searching:
             return
@@ -142,7 +142,7 @@ class TrackerHook:
                 f"a stop was requested ({self.tracker.stop_reason}), but the loop goes on; "
                 "loop over tracker.steps(loader), or check tracker.stop_requested"
             )
-        training = self.tracker._lifecycle.training
+        training = self.tracker.internals.state.training
         if self._recorded not in (None, training.recorded):
             self._warn_once(
                 "something besides the hook records steps, so they count twice; "

@@ -6,11 +6,11 @@ from typing import Any, Iterator, Sequence
 
 import torch
 
-from stepsignal.core.controls import unknown_setting
+from stepsignal.adapters.settings import unknown_setting
+from stepsignal.adapters.torch import internals
 
 # What PyTorch's schedulers compute the next learning rate from, besides the current one.
 _IN_GROUPS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
-_IN_SCHEDULERS = ("base_lrs", "max_lrs", "eta_min", "_last_lr")
 
 
 def scale_setting(
@@ -45,7 +45,7 @@ def _scale_schedules(optimizers: Sequence[Any], schedulers: Sequence[Any], facto
                 f"{type(scheduler).__name__} sets 'lr' by a rule of its own, and may undo a "
                 "decay; write it as a LambdaLR"
             )
-    holders = [(vars(scheduler), _IN_SCHEDULERS) for scheduler in schedulers]
+    holders = [(vars(scheduler), internals.RATES_IN_SCHEDULERS) for scheduler in schedulers]
     holders += [(group, _IN_GROUPS) for one in optimizers for group in one.param_groups]
     for holder, keys in holders:
         for key in filter(holder.__contains__, keys):
@@ -62,7 +62,7 @@ def has_unknown_scheduler(optimizers: Sequence[Any], schedulers: Sequence[Any]) 
 def _with_inner(schedulers: Sequence[Any]) -> Iterator[Any]:
     for scheduler in schedulers:
         yield scheduler
-        yield from _with_inner(getattr(scheduler, "_schedulers", ()))
+        yield from _with_inner(internals.inner_schedulers(scheduler))
 
 
 def _is_number(value: Any) -> bool:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import sys
 from contextlib import ExitStack
-from types import FrameType
 from typing import Any, Callable
 
 import torch
 
 from stepsignal.adapters.hooking import replace
+from stepsignal.support.callers import stack
 
 _OPTIMIZER_SOURCE = sys.modules[torch.optim.Optimizer.__module__].__file__
 
@@ -87,10 +87,7 @@ class UpdateWatcher:
 
 
 def _inside_another_step() -> bool:
-    wrappers = 0
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        code = frame.f_code
-        wrappers += code.co_filename == _OPTIMIZER_SOURCE and "wrapper" in code.co_name
-        frame = frame.f_back
-    return wrappers > 1
+    codes = (frame.f_code for frame in stack())
+    return (
+        sum(one.co_filename == _OPTIMIZER_SOURCE and "wrapper" in one.co_name for one in codes) > 1
+    )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from itertools import count
 from typing import Callable, Iterator, NamedTuple
 
-from stepsignal.core.failures import logger
-from stepsignal.core.window import STEERING_PHASES, Window
+from stepsignal.rows.window import STEERING_PHASES, Window
+from stepsignal.support.errors import logger
 
 
 class Point(NamedTuple):

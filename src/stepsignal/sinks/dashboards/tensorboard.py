@@ -6,11 +6,11 @@ import os
 from typing import Any
 
 from stepsignal.core.callback import Sink
-from stepsignal.core.extras import require
-from stepsignal.core.rank import with_rank
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.window import Window, table_of
+from stepsignal.process.rank import with_rank
+from stepsignal.rows.window import Window
 from stepsignal.sinks.dashboards.points import Points
+from stepsignal.support.extras import require
 
 
 class TensorBoard(Sink):
@@ -47,7 +47,7 @@ class TensorBoard(Sink):
         """Have TensorBoard hide what an earlier attempt wrote from this step on."""
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-        steps, _, times, _ = table_of(window)
+        steps, _, times, _ = window.table
         if steps[0] > 1 if self._last_step is None else steps[0] <= self._last_step:
             start = SessionLog(status=SessionLog.START)
             for _ in range(2):  # one of its readers passes over the first such mark

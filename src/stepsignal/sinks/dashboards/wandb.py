@@ -6,10 +6,10 @@ import re
 from typing import Any
 
 from stepsignal.core.callback import Sink
-from stepsignal.core.extras import require
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.window import Window
+from stepsignal.rows.window import Window
 from stepsignal.sinks.dashboards.points import Points
+from stepsignal.support.extras import require
 
 
 class WandB(Sink):

@@ -1,1 +1,0 @@
-"""Snapshots: their names, their folders, and the actions that save and load them."""

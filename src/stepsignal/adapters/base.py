@@ -1,0 +1,136 @@
+"""What the adapters for trainers have in common."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import ExitStack
+from typing import Any, Mapping, TypeVar
+
+from stepsignal.core.tracker import Tracker
+from stepsignal.groups.group import Group
+from stepsignal.rows.values import RESERVED, Values, flatten, hold_values
+from stepsignal.support import checks
+from stepsignal.support.errors import attempt, raise_first
+
+_Self = TypeVar("_Self", bound="Adapter")
+
+
+def record_steps(tracker: Tracker, count: int, last: Mapping[str, Any]) -> None:
+    """Record ``count`` steps of which the framework shows only the last one's values."""
+    if count == 1:
+        tracker.record(last)  # the same, and cheaper
+    else:
+        tracker.record_loop(count, last=last)
+
+
+class Adapter:
+    """The base of a trainer's callback. As a context manager, it ends the phases that it began."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        checks.instance("tracker", tracker, Tracker)
+        self.tracker = tracker
+        #: For undoing changes to the trainer. It is closed with the outermost phase.
+        self.undo = ExitStack()
+        self._outer_natives: list[Any] = []  # one for each open phase
+        self._open_on_entry: list[int] = []
+        self._left_out: set[str] = set()
+        self._stopping_at: int | None = None
+
+    def __enter__(self: _Self) -> _Self:
+        self._open_on_entry.append(len(self._outer_natives))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.end_phases(error, keep=self._open_on_entry.pop())
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._outer_natives)
+
+    def join(self, group: Group) -> None:
+        """Use the trainer's processes, unless the tracker has been given a group."""
+        if type(self.tracker.group) is Group and group.size > 1:
+            if self.tracker.phase is not None:
+                raise RuntimeError(
+                    "this run was opened before the trainer's processes; let the adapter open "
+                    "it, or pass Tracker(group=DistributedGroup())"
+                )
+            self.tracker.group = group
+
+    def begin_training(self, native: Any, **position: Any) -> bool:
+        """Return whether `Resume` has put the run at a position that the trainer must follow.
+
+        It takes the keywords of `Tracker.begin`. From here on, saving waits for `safe_point`.
+        """
+        self._stopping_at = None
+        self.begin_phase("train", native, **position)
+        state = self.tracker.internals.state
+        state.declare_safe_points()
+        return state.is_just_resumed
+
+    def begin_phase(self, phase: str, native: Any, **position: Any) -> None:
+        """Begin it, with ``native`` as ``tracker.native``."""
+        outer, self.tracker.native = self.tracker.native, native
+        self.tracker.begin(phase, **position)
+        self._outer_natives.append(outer)
+
+    def set_batch(self, batches: int, with_next_record: bool = True) -> None:
+        """Make ``tracker.batch`` that many, for a trainer whose batches are not its steps."""
+        self.tracker.internals.state.set_batch(batches, with_next_record)
+
+    def safe_point(self) -> None:
+        """The trainer has finished a step or an epoch, and leaves the model alone until the next.
+
+        At the step where training must end, saving waits for the end itself: a resumed trainer
+        that has nothing left to train would not run the last validation.
+        """
+        state = self.tracker.internals.state
+        if self._stopping_at is None and state.must_end:
+            self._stopping_at = state.step
+        if self._stopping_at != state.step:
+            self.tracker.safe_point()
+        state.rest()
+
+    def end_phase(self, error: BaseException | None = None) -> None:
+        outer = self._outer_natives.pop()
+        try:
+            self.tracker.end(error)
+        finally:
+            if self._outer_natives:
+                self.tracker.native = outer
+            else:
+                self.undo.close()
+
+    def end_phases(self, error: BaseException | None = None, keep: int = 0) -> None:
+        """End all that this adapter has begun, but for the ``keep`` outermost."""
+        errors: list[BaseException] = []
+        while len(self._outer_natives) > keep:
+            attempt(errors, self.end_phase, error)
+        raise_first(errors)
+
+    def end_stale_phases(self) -> None:
+        """Those of an earlier training that failed without telling its callbacks."""
+        self.end_phases(RuntimeError("the training before this one did not end"))
+
+    def report_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        """Report each as ``eval/<name>``."""
+        self.tracker.report(self.recordable(flatten({"eval": metrics})))
+
+    def recordable(self, logged: Mapping[str, Any]) -> Values:
+        """Hold what a framework has logged. What it took and we cannot is left out."""
+        values = {f"logged/{name}" if name in RESERVED else name: logged[name] for name in logged}
+        try:
+            hold_values(values)
+        except TypeError:
+            for name in list(values):
+                self._drop_if_unsupported(name, values)
+        return values
+
+    def _drop_if_unsupported(self, name: str, values: Values) -> None:
+        try:
+            hold_values({name: values[name]})
+        except TypeError as problem:
+            del values[name]
+            if name not in self._left_out:
+                self._left_out.add(name)
+                warnings.warn(f"{problem}. It is left out.", stacklevel=2)

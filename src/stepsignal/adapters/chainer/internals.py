@@ -1,0 +1,30 @@
+"""The private names of Chainer that the adapter relies on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import chainer
+from chainer.training.extensions import ExponentialShift
+
+from stepsignal.adapters.hooking import require_names
+
+_TESTED = "7.8"
+
+
+def check(trainer: Any) -> None:
+    require_names(chainer, _TESTED, trainer, "_extensions")
+    require_names(chainer, _TESTED, ExponentialShift("lr", 1.0), "_attr")
+
+
+def extension_entries(trainer: Any) -> dict[str, Any]:
+    """By name; each has ``extension`` and ``trigger``."""
+    return dict(trainer._extensions)
+
+
+def shifted_setting(extension: Any) -> str | None:
+    return getattr(extension, "_attr", None)
+
+
+def examples_per_epoch(iterator: Any) -> int:
+    return getattr(iterator, "_epoch_size", None) or len(iterator.dataset)

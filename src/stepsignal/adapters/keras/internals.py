@@ -1,0 +1,44 @@
+"""The private names of Keras that the adapter relies on."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import keras
+
+from stepsignal.adapters.hooking import replace, require_names
+
+_JAX_STATE = ("trainable_variables", "non_trainable_variables", "optimizer_variables")
+_TESTED = "3.16"
+
+
+def check(model: Any, optimizer: Any) -> None:
+    require_names(keras, _TESTED, model, "_initial_epoch")
+    if isinstance(optimizer, keras.optimizers.Optimizer):
+        require_names(keras, _TESTED, optimizer, "_iterations", "_learning_rate")
+    if keras.backend.backend() == "jax":
+        require_names(keras, _TESTED, model, "_make_function", "_jax_state_synced")
+
+
+def start_at_epoch(undo: ExitStack, model: Any, epoch: int) -> None:
+    replace(undo, model, "_initial_epoch", epoch)
+
+
+def batches_taken(optimizer: Any) -> Any:
+    """The public ``iterations`` counts only the updates."""
+    return getattr(optimizer, "_iterations", 0)
+
+
+def has_adjustable_rate(optimizer: Any) -> bool:
+    return isinstance(optimizer._learning_rate, keras.Variable)
+
+
+def keep_every_steps_logs(undo: ExitStack, model: Any) -> None:
+    """On JAX, for the functions that are made until ``undo`` closes."""
+    replace(undo, model, "_make_function", partial(model._make_function, concatenate_outputs=True))
+
+
+def note_jax_state(model: Any, state: Any) -> None:
+    model._jax_state = dict(zip(_JAX_STATE, state[:-1]), metrics_variables=state[-1])

@@ -1,0 +1,31 @@
+"""The private names of PyTorch that the adapter relies on."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+from torch.optim import lr_scheduler
+
+from stepsignal.adapters.hooking import require_names
+
+#: What a scheduler computes the next learning rate from, besides its optimizer's groups.
+RATES_IN_SCHEDULERS = ("base_lrs", "max_lrs", "eta_min", "_last_lr")
+_TESTED = "2.13"
+
+
+def check(given: Any) -> None:
+    """Of an object that is given to the controls."""
+    if isinstance(given, (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)):
+        require_names(torch, _TESTED, given, "_schedulers", "_last_lr")
+    if type(given).__name__ == "OptimizedModule":
+        require_names(torch, _TESTED, given, "_orig_mod")
+
+
+def inner_schedulers(scheduler: Any) -> Sequence[Any]:
+    return getattr(scheduler, "_schedulers", ())
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that ``torch.compile`` has wrapped, or None."""
+    return getattr(module, "_orig_mod", None)

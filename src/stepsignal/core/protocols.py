@@ -1,0 +1,69 @@
+"""What passes between the core and the built-in callbacks and adapters, besides the public API.
+
+None of it is promised to users. It is `Window.table`, `Tracker.internals`, and the mixins below.
+The core asks for those by class, so no name in a user's callback can be taken for one of them.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from stepsignal.core.state import RunState
+from stepsignal.groups.team import Alone
+
+
+class Internals:
+    """Built-in code reads the state, and changes it only through the state's own methods."""
+
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+        self.team = Alone()
+        #: An adapter's, if its framework's object must be brought up to date before it is shown.
+        self.before_native: Callable[[], object] | None = None
+
+    def leave_group(self) -> None:
+        team, self.team = self.team, Alone(self.team.rank)
+        team.leave()
+
+    def interrupt(self, cause: str) -> None:
+        """A signal is about to end the run, and the other ranks may not be ending theirs."""
+        self.state.interrupt(cause)
+        self.leave_group()
+
+
+class Labelled:
+    """A callback or a trigger that goes by something other than its class's name."""
+
+    def state_label(self) -> str:
+        raise NotImplementedError
+
+
+def label_of(owner: object) -> str:
+    return owner.state_label() if isinstance(owner, Labelled) else type(owner).__name__
+
+
+class FollowsPosition:
+    def step_cell(self) -> memoryview:
+        """Where `record` stores the step, at index 0. A stage would double its cost."""
+        raise NotImplementedError
+
+    def on_position(self, tracker: Any) -> None:
+        """A tracker is made or moved, perhaps outside a run."""
+
+
+class UsesControls:
+    def on_controls(self, tracker: Any) -> None:
+        """An adapter has brought controls to a training phase that was already open."""
+
+    def on_first_step(self, tracker: Any) -> None:
+        """Training takes its first step, or ends without one. No controls will come now."""
+
+
+class WantsRows:
+    def rows_per_call(self) -> int:
+        """A window closes at each multiple of so many rows of a phase, unless this is 0."""
+        raise NotImplementedError
+
+
+class FiresOncePerWindow:
+    """``on_trigger`` is called just for the last of a window's rows that fire."""

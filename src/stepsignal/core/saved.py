@@ -1,0 +1,100 @@
+"""Tracker state version 1: JSON-safe, and matched by name. See docs/formats.md."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, Iterable
+
+from stepsignal.core.dispatch import Dispatcher
+from stepsignal.core.listeners import Call
+from stepsignal.core.protocols import label_of
+from stepsignal.support import checks
+from stepsignal.support.errors import raise_first
+from stepsignal.support.json_safe import decode, encode, encode_scalars
+
+VERSION = 1
+_COUNTERS = ("step", "epoch", "batch")
+
+
+def save(dispatcher: Dispatcher, position: dict[str, Any]) -> dict[str, Any]:
+    saved: dict[str, Any] = {"version": VERSION, **{name: position.pop(name) for name in _COUNTERS}}
+    owners = _owners(dispatcher)
+    for group in owners:
+        saved[group] = {}
+        for key, owner in owners[group].items():
+            try:
+                saved[group][key] = encode(owner.state_dict(), key)
+            except Exception as error:
+                raise_first(dispatcher.policy.handle(owner, "state_dict", error))
+    keys = list(owners["callbacks"])
+    for name, calls in (("due", dispatcher.unfinished()), ("postponed", dispatcher.postponed)):
+        position[name] = [
+            [keys[place], stage, row and encode_scalars(row)] for place, stage, row in calls
+        ]
+    if any(position.values()):
+        saved["midway"] = position
+    return saved
+
+
+def read_position(saved: Any) -> dict[str, Any]:
+    """Check a state before anything is changed, and return what `RunState.position` gave."""
+    expected = ("version", *_COUNTERS, "callbacks", "triggers")
+    if isinstance(saved, Mapping) and saved.get("version", VERSION) != VERSION:
+        raise ValueError(
+            f"this state has version {saved['version']!r}, and this stepsignal reads "
+            f"version {VERSION}; upgrade stepsignal"
+        )
+    if not isinstance(saved, Mapping) or any(key not in saved for key in expected):
+        got = f"the keys {list(saved)}" if isinstance(saved, Mapping) else type(saved).__name__
+        raise ValueError(f"expected what Tracker.state_dict() returns, got {got}")
+    midway = saved.get("midway", {})
+    return {
+        **{name: checks.whole_number(f"the saved {name}", saved[name], 0) for name in _COUNTERS},
+        "in_epoch": midway.get("in_epoch", False),
+        "repeats": midway.get("repeats", []),
+    }
+
+
+def load(dispatcher: Dispatcher, saved: Mapping[str, Any]) -> None:
+    unused, fresh, owners = [], [], _owners(dispatcher)
+    for group in owners:
+        unused += [key for key in saved[group] if key not in owners[group]]
+        for key, owner in owners[group].items():
+            if key not in saved[group]:
+                fresh.append(key)
+                continue
+            try:
+                owner.load_state_dict(decode(saved[group][key]))
+            except Exception as error:
+                raise_first(dispatcher.policy.handle(owner, "load_state_dict", error))
+    places = {key: place for place, key in enumerate(owners["callbacks"])}
+    dispatcher.loaded_due, dispatcher.loaded_postponed = (
+        [
+            Call(places[key], stage, decode(row))
+            for key, stage, row in saved.get("midway", {}).get(name, ())
+            if key in places and stage in ("on_trigger", "on_step_end", "on_epoch_end")
+        ]
+        for name in ("due", "postponed")
+    )
+    if unused or fresh:
+        warnings.warn(
+            "the callbacks have changed since this state was saved: "
+            f"no longer here: {unused}; starting afresh: {fresh}",
+            stacklevel=3,
+        )
+
+
+def _owners(dispatcher: Dispatcher) -> dict[str, dict[str, Any]]:
+    return {"callbacks": _by_key(dispatcher.callbacks), "triggers": _by_key(dispatcher.triggers)}
+
+
+def _by_key(owners: Iterable[object]) -> dict[str, Any]:
+    seen: Counter[str] = Counter()
+    keyed = {}
+    for owner in owners:
+        label = label_of(owner)
+        seen[label] += 1
+        keyed[label if seen[label] == 1 else f"{label} #{seen[label]}"] = owner
+    return keyed

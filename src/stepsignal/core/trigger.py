@@ -1,0 +1,154 @@
+"""The trigger interface."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Tuple, Union
+
+from stepsignal.core.protocols import Labelled
+from stepsignal.support import checks
+
+if TYPE_CHECKING:
+    from stepsignal.core.tracker import Tracker
+
+
+class Trigger:
+    """Decides when a callback acts. Override the moments you need, and return True to fire.
+
+    The tracker asks a trigger once per moment, however many callbacks share it.
+    """
+
+    def start(self, tracker: Tracker) -> None:
+        """Training begins."""
+
+    def after_step(self, tracker: Tracker, previous_step: int) -> bool:
+        """Training moved from ``previous_step`` to ``tracker.step``, perhaps by many steps."""
+        return False
+
+    def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
+        """A train or report row is being delivered."""
+        return False
+
+    def after_epoch(self, tracker: Tracker) -> bool:
+        """A training epoch is complete, and counted in ``tracker.epoch``."""
+        return False
+
+    def at_end(self, tracker: Tracker) -> bool:
+        """Training ends without an error."""
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` returned."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def __or__(self, other: TriggerLike) -> Trigger:
+        return Either(self, as_trigger(other))
+
+    def __ror__(self, other: TriggerLike) -> Trigger:
+        return Either(as_trigger(other), self)
+
+
+TriggerLike = Union[Trigger, Tuple[float, str]]
+
+
+class Either(Trigger):
+    """Fires once at each moment at which any of its parts does.
+
+    The tracker asks the parts themselves. These methods serve a trigger that has one inside it.
+    """
+
+    def __init__(self, first: Trigger, second: Trigger) -> None:
+        self.parts: tuple[Trigger, ...] = tuple(
+            {id(part): part for part in parts_of(first) + parts_of(second)}.values()
+        )
+
+    def __repr__(self) -> str:
+        return " | ".join(map(repr, self.parts))
+
+    def start(self, tracker: Tracker) -> None:
+        self._ask_all("start", tracker)
+
+    def after_step(self, tracker: Tracker, previous_step: int) -> bool:
+        return self._ask_all("after_step", tracker, previous_step)
+
+    def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
+        return self._ask_all("after_row", tracker, row)
+
+    def after_epoch(self, tracker: Tracker) -> bool:
+        return self._ask_all("after_epoch", tracker)
+
+    def at_end(self, tracker: Tracker) -> bool:
+        return self._ask_all("at_end", tracker)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [part.state_dict() for part in self.parts]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for part, saved in zip(self.parts, state.get("parts", ())):
+            part.load_state_dict(saved)
+
+    def _ask_all(self, question: str, *arguments: Any) -> bool:
+        answers = [getattr(part, question)(*arguments) for part in self.parts]  # each must hear
+        return any(answers)
+
+
+class Every(Trigger, Labelled):
+    """Fires when training reaches or crosses a multiple of ``n`` steps, epochs or seconds.
+
+    It lives here because a pair such as ``(1, "epoch")`` stands for it wherever a trigger is taken.
+    """
+
+    def __init__(self, n: float, unit: str = "step") -> None:
+        unit = "step" if unit == "iteration" else unit
+        self.unit = checks.one_of("unit", unit, ("step", "epoch", "second"))
+        if unit == "second":
+            self.n = checks.positive_number("n", n)
+        else:
+            self.n = checks.whole_number("n", n, 1)
+        self._seconds = 0.0
+        self._last_look: float | None = None
+
+    def __repr__(self) -> str:
+        return f"Every({self.n}, {self.unit!r})"
+
+    def start(self, tracker: Tracker) -> None:
+        self._last_look = tracker.internals.team.clock()
+
+    def after_step(self, tracker: Tracker, previous_step: int) -> bool:
+        if self.unit == "step":
+            return tracker.step // self.n > previous_step // self.n
+        if self.unit == "epoch":
+            return False
+        now = tracker.internals.team.clock()
+        elapsed = 0.0 if self._last_look is None else now - self._last_look
+        periods, self._seconds = divmod(self._seconds + elapsed, self.n)
+        self._last_look = now
+        return periods > 0
+
+    def after_epoch(self, tracker: Tracker) -> bool:
+        return self.unit == "epoch" and tracker.epoch % self.n == 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self._seconds} if self.unit == "second" else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seconds = state.get("seconds", 0.0)
+
+    def state_label(self) -> str:
+        return f"Every {self.unit}"
+
+
+def parts_of(trigger: Trigger) -> tuple[Trigger, ...]:
+    return trigger.parts if isinstance(trigger, Either) else (trigger,)
+
+
+def as_trigger(trigger: Any) -> Trigger:
+    if isinstance(trigger, Trigger):
+        return trigger
+    if isinstance(trigger, tuple) and len(trigger) == 2:
+        return Every(*trigger)
+    raise TypeError(f"expected a trigger such as Every(100) or (1, 'epoch'), got {trigger!r}")

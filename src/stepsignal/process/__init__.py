@@ -1,0 +1,1 @@
+"""This process: its signals, its exit and its rank."""

@@ -1,0 +1,53 @@
+"""Holds a Ctrl-C back until the rows that are on their way have arrived."""
+
+from __future__ import annotations
+
+import functools
+import signal
+import threading
+from types import FrameType
+from typing import Any, Callable, Iterator, TypeVar, cast
+
+from stepsignal.process.handlers import Takeover
+from stepsignal.support.callers import frames_from, stack
+
+_Function = TypeVar("_Function", bound=Callable[..., None])
+
+_held_back = threading.local()
+
+
+def uninterrupted(function: _Function) -> _Function:
+    """The first Ctrl-C during ``function`` is raised when it returns; a second one at once."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> None:
+        try:
+            _shield(function, arguments, keywords)
+        finally:
+            if vars(_held_back) and not _is_shielded(stack()):
+                vars(_held_back).clear()
+                raise KeyboardInterrupt
+
+    return cast(_Function, wrapper)
+
+
+def _shield(function: Callable[..., None], arguments: Any, keywords: Any) -> None:
+    """This frame is the mark. A counter could be interrupted between a change and its undoing."""
+    function(*arguments, **keywords)
+
+
+def _is_shielded(frames: Iterator[FrameType]) -> bool:
+    return any(frame.f_code is _shield.__code__ for frame in frames)
+
+
+def _on_interrupt(number: int, frame: FrameType | None) -> None:
+    if vars(_held_back) or not _is_shielded(frames_from(frame)):
+        vars(_held_back).clear()
+        raise KeyboardInterrupt
+    _held_back.interrupt = True
+
+
+def take_over_ctrl_c() -> Takeover | None:
+    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        return None
+    return Takeover.of(signal.SIGINT, _on_interrupt)

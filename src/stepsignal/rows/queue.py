@@ -1,0 +1,38 @@
+"""The open window's rows, and the closed windows that wait for their copy or for other ranks."""
+
+from __future__ import annotations
+
+from stepsignal.rows.closed import ITEMS_PER_ROW, ClosedWindow, Rows
+from stepsignal.support import checks
+
+
+class RowQueue:
+    def __init__(self, overlap: bool) -> None:
+        checks.instance("overlap", overlap, bool)
+        self.rows: Rows = []
+        self._overlap = overlap
+        self._closed: list[ClosedWindow] = []
+        self._copying = 0  # how many of those the last `take` left behind
+
+    def close(self, phase: str, epoch: int) -> None:
+        if self.rows:
+            window = ClosedWindow(phase, epoch, self.rows)
+            self._closed.append(window)
+            del self.rows[: ITEMS_PER_ROW * len(window.table.steps)]
+
+    def add_report(self, epoch: int, row: Rows) -> None:
+        self._closed.append(ClosedWindow("report", epoch, row))
+
+    def take(self, all_ranks: bool, on_schedule: bool) -> list[ClosedWindow]:
+        """Remove and return the windows whose turn it is."""
+        count = len(self._closed)
+        if not all_ranks and any(window.phase == "train" for window in self._closed):
+            for window in self._closed:
+                window.fetch()  # or a long evaluation would fill the device
+            return []  # they wait for the next exchange, and all later rows behind them
+        if self._overlap and on_schedule and all_ranks and count:
+            self._closed[-1].start_copy()
+            count = self._copying
+        taken, self._closed = self._closed[:count], self._closed[count:]
+        self._copying = len(self._closed)
+        return taken

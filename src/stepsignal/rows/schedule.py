@@ -1,0 +1,60 @@
+"""When the open window closes, as thresholds that a step can check in a few comparisons."""
+
+from __future__ import annotations
+
+import math
+
+from stepsignal.rows.closed import ITEMS_PER_ROW, Rows
+from stepsignal.support.checks import optional_whole_number
+
+DEFAULT_STEPS = 100
+DEFAULT_SECONDS = 1.0
+BYTE_LIMIT = 64 * 2**20
+
+# About what Python spends on a row, and on each number in it.
+_ROW_BYTES = 320
+_VALUE_BYTES = 64
+_STEPS_BETWEEN_LOOKS = 256
+
+
+class Schedule:
+    """A step of plain numbers need not call `is_due` before ``next_look`` or ``due_time``.
+
+    Steps are counted as in ``Phase.recorded``.
+    """
+
+    def __init__(self, flush_every: int | None) -> None:
+        flush_every = optional_whole_number("flush_every", flush_every, 1)
+        self._every = flush_every or DEFAULT_STEPS
+        self._seconds = DEFAULT_SECONDS if flush_every is None else math.inf
+        self.restart(0, 0, math.inf, 0.0)
+
+    def restart(self, recorded: int, position: int, rows_wanted: float, now: float) -> None:
+        """Aim at the next multiple after ``position``, which moves in step with ``recorded``."""
+        self._due_recorded = recorded + self._every - position % self._every
+        self._due_rows = rows_wanted
+        self._array_bytes = 0
+        self._room: float = BYTE_LIMIT
+        self.due_time = now + self._seconds
+        self.next_look = 0
+
+    def look_at_next_step(self) -> None:
+        self.next_look = 0
+
+    def is_at_multiple(self, recorded: int) -> bool:
+        return recorded >= self._due_recorded
+
+    def is_due(self, recorded: int, buffer: Rows, nbytes: int, now: float) -> bool:
+        """Whether the window closes now that a step has added ``nbytes`` of arrays."""
+        rows = len(buffer) // ITEMS_PER_ROW
+        if recorded >= self._due_recorded or rows >= self._due_rows or now >= self.due_time:
+            return True
+        if recorded >= self.next_look and rows:
+            ahead = min(self._due_recorded - recorded, self._due_rows - rows, _STEPS_BETWEEN_LOOKS)
+            self.next_look = recorded + int(ahead)
+            row_bytes = _ROW_BYTES + _VALUE_BYTES * (
+                1 if type(buffer[-1]) is float else len(buffer[-1])
+            )
+            self._room = BYTE_LIMIT - (rows + ahead) * row_bytes
+        self._array_bytes += nbytes
+        return self._array_bytes + nbytes > self._room  # one more like it would not fit

@@ -1,0 +1,113 @@
+"""The read-only view of consecutive rows that callbacks receive."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+
+from stepsignal.rows.table import Column, Table
+
+PHASES = ("train", "eval", "predict")
+ROW_PHASES = (*PHASES, "report")
+#: The rows that ``latest``, value triggers and actions look at.
+STEERING_PHASES = ("train", "report")
+
+
+class Window:
+    """Consecutive rows of one phase. It never changes, so a callback may keep it."""
+
+    __slots__ = ("_arrays", "_phase", "table")
+
+    def __init__(self, phase: str, table: Table) -> None:
+        self._phase = phase
+        self.table = table  # internal, for the built-in callbacks that work by column
+        self._arrays: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.table.steps)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.table.columns
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError("a window is not iterable; loop over window.rows() or window.names")
+
+    def __getitem__(self, name: str) -> Any:
+        """The values recorded under ``name``; rows that have none are left out."""
+        if name not in self._arrays:
+            self._arrays[name] = exact_array(self._column(name).values)
+        return self._arrays[name]
+
+    def __repr__(self) -> str:
+        return f"<Window of {len(self)} {self._phase} rows: {', '.join(self.names)}>"
+
+    @property
+    def phase(self) -> str:
+        return self._phase
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The user's names, in order of first appearance."""
+        return tuple(self.table.columns)
+
+    @property
+    def steps(self) -> Any:
+        return _read_only(np.array(self.table.steps, dtype=np.int64))
+
+    @property
+    def epochs(self) -> Any:
+        return _read_only(np.array(self.table.epochs, dtype=np.int64))
+
+    @property
+    def times(self) -> Any:
+        """When each row was recorded, in Unix seconds on the host."""
+        return _read_only(np.array(self.table.times, dtype=np.float64))
+
+    def steps_of(self, name: str) -> Any:
+        """The step of each item of ``window[name]``."""
+        return _read_only(self.steps[np.array(self._column(name).rows, dtype=np.intp)])
+
+    def rows(self) -> list[dict[str, Any]]:
+        """A fresh list of dicts, with Python scalars and read-only arrays as values."""
+        steps, epochs, times, columns = self.table
+        rows = [
+            {"step": step, "epoch": epoch, "phase": self._phase, "time": time}
+            for step, epoch, time in zip(steps, epochs, times)
+        ]
+        for name, column in columns.items():
+            for index, value in zip(column.rows, column.values):
+                rows[index][name] = value
+        return rows
+
+    def _column(self, name: str) -> Column:
+        if name not in self.table.columns:
+            raise KeyError(f"no value named {name!r} in this window; it has {list(self.names)}")
+        return self.table.columns[name]
+
+
+def exact_array(values: Sequence[Any]) -> Any:
+    """Stack values into a read-only array; of objects, where any dtype would alter one."""
+    kinds = set(map(type, values))
+    if kinds <= {float} or kinds == {bool}:
+        return _read_only(np.array(values))
+    if kinds == {np.ndarray}:
+        if len({value.shape for value in values}) == 1 and _stack_is_exact(values):
+            return _read_only(np.stack(values))
+    elif np.ndarray not in kinds and (str not in kinds or kinds == {str}):
+        array = np.array(values)
+        if all(a == b or b != b for a, b in zip(array.tolist(), values)):
+            return _read_only(array)
+    array = np.empty(len(values), dtype=object)
+    for index, value in enumerate(values):
+        array[index] = value
+    return _read_only(array)
+
+
+def _stack_is_exact(arrays: Sequence[Any]) -> bool:
+    return len({array.dtype.kind for array in arrays}) == 1
+
+
+def _read_only(array: Any) -> Any:
+    array.flags.writeable = False
+    return array

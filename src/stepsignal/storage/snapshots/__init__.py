@@ -1,0 +1,1 @@
+"""Snapshots: their names, their folders, and their writing."""

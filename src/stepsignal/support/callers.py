@@ -1,0 +1,34 @@
+"""Questions about the code that has called us."""
+
+from __future__ import annotations
+
+import inspect
+from types import FrameType
+from typing import Any, Iterator
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def stack() -> Iterator[FrameType]:
+    """The frames from the caller's outwards."""
+    here = inspect.currentframe()
+    return frames_from(here and here.f_back)
+
+
+def find_caller(kind: type) -> Any:
+    """The nearest object of that kind whose method is on the stack, or None."""
+    owners = (frame.f_locals.get("self") for frame in stack())
+    return next((owner for owner in owners if isinstance(owner, kind)), None)
+
+
+def users_code_names(name: str) -> bool:
+    """Whether a function on the stack, outside this library, uses that name."""
+    return any(
+        name in frame.f_code.co_names
+        and not frame.f_globals.get("__name__", "").startswith("stepsignal.")
+        for frame in stack()
+    )

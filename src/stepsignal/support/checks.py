@@ -1,0 +1,87 @@
+"""Looks at what users pass, and says what was wrong and with which value."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+import numbers
+import operator
+from types import MethodType
+from typing import Any, Callable, Sequence, cast
+
+
+def whole_number(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, got {value!r}")
+    number = operator.index(value)
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {number}")
+    return number
+
+
+def optional_whole_number(name: str, value: Any, minimum: int) -> int | None:
+    return None if value is None else whole_number(name, value, minimum)
+
+
+def finite_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value!r}")
+    return float(value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    number = finite_number(name, value)
+    if number <= 0:
+        raise ValueError(f"{name} must be above 0, got {value!r}")
+    return number
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return str(value)
+
+
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, got {value!r}")
+
+
+def instance(name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be an instance of {kind.__name__}, got {value!r}")
+
+
+def non_negative_number(name: str, value: Any) -> float:
+    number = finite_number(name, value)
+    if number < 0:
+        raise ValueError(f"{name} must be at least 0, got {value!r}")
+    return number
+
+
+def overrides(instance: object, base: type, name: str) -> bool:
+    return getattr(getattr(instance, name), "__func__", None) is not getattr(base, name)
+
+
+def length_or_none(iterable: Any) -> int | None:
+    try:
+        return len(iterable)
+    except (TypeError, NotImplementedError):  # a DataLoader has __len__ even if its data has none
+        return None
+
+
+def with_optional_argument(name: str, given: Any, argument: object) -> Callable[[], object]:
+    """``given`` as a function of no arguments. Equal functions give equal results."""
+    function(name, given)
+    try:
+        parameters = inspect.signature(given)
+    except ValueError:  # written in C
+        return cast(Callable[[], object], given)
+    for arguments in ((), (argument,)):
+        with contextlib.suppress(TypeError):
+            parameters.bind(*arguments)
+            return MethodType(given, argument) if arguments else given
+    raise TypeError(f"{name} must take the tracker or nothing, but {given!r} takes {parameters}")

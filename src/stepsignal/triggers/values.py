@@ -1,0 +1,157 @@
+"""The triggers that read a value in train and report rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from stepsignal.core.protocols import Labelled
+from stepsignal.core.tracker import Tracker
+from stepsignal.core.trigger import Trigger
+from stepsignal.support import checks
+from stepsignal.triggers.watched import WatchedName
+
+# So many reports without the name make a typo likely enough to say so before the run ends.
+_REPORTS_BEFORE_WARNING = 3
+_REUSED = (
+    "has served an earlier tracker, and keeps its best value and patience from there; to start "
+    "afresh, make new triggers for each tracker, as a function that returns the callbacks does"
+)
+
+
+class _OnValue(Trigger, Labelled):
+    def __init__(self, name: str) -> None:
+        self._watched = WatchedName(name, type(self).__name__)
+        self.name = name
+        self._reports_without = 0
+        self._replayed_at: int | None = None
+        self._learned_in: object = None  # the run state of the tracker whose values it has seen
+
+    def _fires_on(self, value: float) -> bool:
+        raise NotImplementedError
+
+    def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
+        is_report = row["phase"] == "report"
+        if self.name not in row:
+            self._reports_without += is_report
+            if is_report and self._reports_without == _REPORTS_BEFORE_WARNING:
+                self._watched.warn_if_absent(tracker)
+            return False
+        if self._replayed_at is not None and is_report:
+            replayed, self._replayed_at = row["step"] == self._replayed_at, None
+            if replayed:
+                return False
+        state = tracker.internals.state
+        if self._learned_in is not state:
+            if self._learned_in is not None:
+                state.warn_once("reused trigger", f"{self!r} {_REUSED}")
+            self._learned_in = state
+        return self._fires_on(self._number(row[self.name]))
+
+    def _number(self, value: Any) -> float:
+        number = value.item() if getattr(value, "size", 0) == 1 else value
+        if not isinstance(number, (int, float)):
+            raise TypeError(f"{self!r} needs one real number, got {value!r}")
+        return number
+
+    def at_end(self, tracker: Tracker) -> bool:
+        self._watched.warn_if_absent(tracker)
+        return False
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._learned_in = None
+        # Release 0.1 noted the last report here, and did not count a repeat of it after a resume.
+        self._replayed_at = state.get("reported_at")
+
+
+class _Threshold(_OnValue):
+    _sign = 1
+
+    def __init__(self, name: str, x: float) -> None:
+        super().__init__(name)
+        self.x = checks.finite_number("x", x)
+        self._fired = False
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, {self.x!r})"
+
+    def _fires_on(self, value: float) -> bool:
+        fires = not self._fired and self._sign * value < self._sign * self.x
+        self._fired |= fires
+        return fires
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fired": self._fired}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._fired = state["fired"]
+
+    def state_label(self) -> str:
+        return repr(self)
+
+
+class Below(_Threshold):
+    """Fires once, at the first value of ``name`` below ``x``."""
+
+
+class Above(_Threshold):
+    """Fires once, at the first value of ``name`` above ``x``."""
+
+    _sign = -1
+
+
+class _AgainstBest(_OnValue):
+    def __init__(self, name: str, *, mode: str = "min", min_delta: float = 0) -> None:
+        super().__init__(name)
+        self.mode = checks.one_of("mode", mode, ("min", "max"))
+        self.min_delta = checks.non_negative_number("min_delta", min_delta)
+        self.best: float | None = None
+        self._misses = 0
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, mode={self.mode!r})"
+
+    def _misses_with(self, value: float) -> int:
+        """Take in a value, and return how many in a row have been no new best."""
+        gain = math.inf if self.best is None else abs(value - self.best)
+        better = self.best is None or (value < self.best) == (self.mode == "min")
+        if math.isfinite(value) and better and gain > self.min_delta:
+            self.best, self._misses = value, 0
+        else:
+            self._misses += 1
+        return self._misses
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "misses": self._misses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.best, self._misses = state["best"], state["misses"]
+
+    def state_label(self) -> str:
+        return f"{type(self).__name__} {self.mode} {self.name}"
+
+
+class Improved(_AgainstBest):
+    """Fires at each finite value that beats the best so far by more than ``min_delta``."""
+
+    def _fires_on(self, value: float) -> bool:
+        return self._misses_with(value) == 0
+
+
+class Stalled(_AgainstBest):
+    """Fires at each ``patience``-th value in a row that is no new best."""
+
+    def __init__(
+        self, name: str, patience: int = 1, *, mode: str = "min", min_delta: float = 0
+    ) -> None:
+        super().__init__(name, mode=mode, min_delta=min_delta)
+        self.patience = checks.whole_number("patience", patience, 1)
+
+    def __repr__(self) -> str:
+        return f"Stalled({self.name!r}, {self.patience}, mode={self.mode!r})"
+
+    def _fires_on(self, value: float) -> bool:
+        misses = self._misses_with(value)
+        return misses > 0 and misses % self.patience == 0

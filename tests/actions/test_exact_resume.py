@@ -1,0 +1,195 @@
+"""Runs that crash at a chosen step, against values worked out by hand."""
+
+import contextlib
+import json
+import warnings
+from pathlib import Path
+
+import pytest
+
+import stepsignal as ss
+from helpers import DictControls
+
+
+@pytest.fixture(autouse=True)
+def in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+class Crash(Exception):
+    pass
+
+
+def attempts(callbacks, loop, *crashes, **options):
+    """Run ``loop(tracker, step)`` until it ends; ``step()`` trains, and crashes once at each."""
+    for crash in (*crashes, None):
+        controls = DictControls(weight=0, lr=1.0)
+        standard = [ss.JsonLines("run.jsonl"), ss.Resume("s")]
+        tracker = ss.Tracker([*standard, *callbacks()], controls=controls, **options)
+
+        def step(tracker=tracker, crash=crash):
+            tracker.controls.state["weight"] += 1
+            tracker.record(loss=1.0)
+            if tracker.step == crash:
+                raise Crash
+
+        with contextlib.suppress(Crash), tracker:
+            loop(tracker, step)
+    return tracker
+
+
+def saved(path):
+    return json.loads(Path(path, "model").read_text())
+
+
+def reported_steps():
+    return ss.read_run("run.jsonl", "report").steps.tolist()
+
+
+def steps_of(count):
+    return lambda tracker, step: [step() for _ in tracker.steps(range(count), skip_done=True)]
+
+
+def epochs_of(size, scores):
+    def loop(tracker, step):
+        for epoch in tracker.epochs(len(scores)):
+            steps_of(size)(tracker, step)
+            tracker.report(val=scores[epoch])
+
+    return loop
+
+
+def test_a_validation_in_the_body_is_part_of_its_steps_snapshot():
+    def loop(tracker, step):
+        for _ in tracker.steps(range(50), skip_done=True):
+            step()
+            if tracker.step % 10 == 0:
+                tracker.report(val=[9, 2, 5, 6, 7][tracker.step // 10 - 1])
+
+    def callbacks():
+        steering = ss.Snapshot("best", ss.Improved("val")), ss.Decay("lr", 0.5, ss.Stalled("val"))
+        return [ss.Snapshot("s", ss.Every(10)), *steering]
+
+    assert attempts(callbacks, loop, 25).controls.state == {"weight": 50, "lr": 0.125}
+    assert (saved("best")["weight"], reported_steps()) == (20, [10, 20, 30, 40, 50])
+
+
+def test_a_score_saves_the_scored_weights_and_a_resume_runs_what_was_still_due():
+    def callbacks():
+        yield ss.when(ss.Every(10))(lambda tracker: tracker.report(val=1 / tracker.step))
+        yield ss.Decay("lr", 0.5, ss.Every(10))
+        yield ss.Snapshot("s", ss.Improved("val"))
+
+    assert attempts(callbacks, steps_of(30), 15).controls.state["lr"] == 0.125
+    assert saved("s") == {"weight": 30, "lr": 0.25}
+
+
+def test_a_score_in_a_path_for_resuming_is_saved_again_at_the_safe_point():
+    def loop(tracker, step):
+        for epoch in tracker.epochs(3):
+            steps_of(2)(tracker, step)
+            tracker.controls.scale("lr", 0.5)
+            tracker.report(val=-epoch)
+
+    def callbacks():
+        return [ss.Snapshot("s", ss.Improved("val") | ss.AtEnd())]
+
+    assert attempts(callbacks, loop, 3).controls.state["lr"] == 0.125
+
+
+def test_a_flush_does_not_let_a_snapshot_go_first():
+    def callbacks():
+        worse = ss.Stalled("val")
+        yield ss.when(worse, flush=True, priority=10)(lambda t: t.controls.scale("lr", 0.5))
+        yield ss.Snapshot("s", worse | ss.Improved("val"))
+
+    assert attempts(callbacks, epochs_of(5, [1, 2, 0]), 12).controls.state["lr"] == 0.5
+
+
+@pytest.mark.parametrize("crashes", [[15], [11, 11], [20]])
+def test_two_validations_at_one_step_both_count(crashes):
+    def callbacks():
+        yield ss.when(ss.Every(10))(lambda tracker: tracker.report(val=1))
+        yield ss.Decay("lr", 0.5, ss.Stalled("val"))
+        yield ss.Snapshot("s", ss.Every(10))
+
+    assert attempts(callbacks, epochs_of(10, [1, 1]), *crashes).controls.state["lr"] == 0.125
+    assert reported_steps() == [10, 10, 20, 20]
+
+
+@pytest.mark.parametrize(("total", "epochs"), [(20, 2), (15, 1)])
+def test_a_crash_in_the_last_validation_is_followed_by_that_validation(total, epochs):
+    crashes = [True]
+
+    def loop(tracker, step):
+        for _ in tracker.epochs(2):
+            steps_of(10)(tracker, step)
+            if tracker.step == total and crashes and crashes.pop():
+                raise Crash
+            tracker.report(val=1)
+
+    tracker = attempts(lambda: [ss.Snapshot("s", ss.Every(5))], loop, None, total_steps=total)
+    assert (tracker.epoch, reported_steps()) == (epochs, [10, total])
+
+
+def test_a_stop_holds_until_the_run_has_ended_and_no_longer():
+    def callbacks():
+        return [ss.StopWhen(ss.At(2)), ss.Snapshot("s", ss.Every(2))]
+
+    crashes = [True]
+
+    def loop(tracker, step):
+        steps_of(5)(tracker, step)
+        if crashes and crashes.pop():
+            raise Crash
+
+    assert attempts(callbacks, loop, None).stop_reason == "At(2) fired at step 2"
+    assert attempts(callbacks, loop).step == 5
+
+
+def test_a_finished_single_pass_is_not_trained_again():
+    assert attempts(lambda: [ss.Snapshot("s", ss.AtEnd())], steps_of(4), None).step == 4
+
+
+def test_a_report_for_a_step_that_is_saved_gets_one_warning():
+    def loop(tracker, step):
+        while tracker.step < 30:
+            step()
+            if tracker.step % 10 == 0:
+                tracker.report(val=1)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        attempts(lambda: [ss.Snapshot("s", ss.Every(10)), ss.Snapshot("t", ss.Every(10))], loop)
+    (warning,) = caught
+    assert ("safe_point" in str(warning.message), warning.filename) == (True, __file__)
+
+
+def test_a_long_epoch_without_steps_warns_that_it_starts_again():
+    def loop(tracker, step):
+        for _ in tracker.epochs(1):
+            for _ in range(150):
+                step()
+
+    with pytest.warns(UserWarning, match=r"120 items.*tracker\.steps"):
+        attempts(lambda: [ss.Snapshot("s", ss.At(120))], loop, 130)
+
+
+def test_a_second_run_of_one_tracker_keeps_the_first_ones_reports():
+    tracker = ss.Tracker([ss.JsonLines("run.jsonl")])
+    with tracker:
+        tracker.record()
+        tracker.report(split="valid")
+    with tracker:
+        tracker.report(split="test")
+    assert ss.read_run("run.jsonl", "report")["split"].tolist() == ["valid", "test"]
+
+
+def test_a_snapshot_that_waits_for_long_says_so():
+    def loop(tracker, step):
+        tracker.safe_point()
+        for _ in range(1500):
+            step()
+
+    with pytest.warns(UserWarning, match="step 500 still waits at step 1500.*safe_point"):
+        attempts(lambda: [ss.Snapshot("s", ss.Every(500))], loop)

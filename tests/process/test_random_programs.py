@@ -1,0 +1,68 @@
+"""Seeded random scripts, each struck up to three times. `ROUNDS` sets how many."""
+
+import os
+import signal
+from dataclasses import replace
+
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+
+from faults import LIBRARY, SCRIPT, resumed, uninterrupted
+from programs import PLACES, Program
+
+
+def some_of(*choices, most=3):
+    return st.lists(st.sampled_from(choices), unique=True, max_size=most).map(tuple)
+
+
+def within_the_promise(program):
+    """Leave out what the manual says that a resume cannot repeat."""
+    if program.loop == "while":  # its first safe_point() would come after its second record
+        program = replace(program, updates=1)
+    if "score" in program.saves:  # the report must be all the work of its stretch of the loop
+        program = replace(program, validations=program.validations[:1], schedules=False, updates=1)
+        if program.loop == "bare_epochs" or program.validations == ("before the step",):
+            program = replace(program, loop="epochs", validations=("body",))
+    return program
+
+
+programs = st.builds(
+    Program,
+    loop=st.sampled_from(["epochs", "steps", "bare_epochs", "rollouts", "while", "while_true"]),
+    batches=st.integers(1, 5),
+    epochs=st.integers(1, 4),
+    total_steps=st.just(0) | st.integers(1, 12),
+    updates=st.integers(1, 3),
+    micro_batches=st.integers(1, 2),
+    flush_every=st.integers(1, 7),
+    schedules=st.booleans(),
+    validations=some_of(*PLACES),
+    validate_every=st.integers(1, 4),
+    decays=some_of("stalled", "low loss", "rising loss", "step", "epoch"),
+    stops=some_of("patience", "low loss", "step 5", most=1),
+    saves=some_of("step", "epoch", "end", "score", "rising loss", most=5),
+    save_every=st.integers(1, 5),
+    background=st.booleans(),
+).map(within_the_promise)
+strikes = st.tuples(
+    st.sampled_from([signal.SIGTERM, signal.SIGKILL, MemoryError]), st.integers(0, 10**6)
+)
+
+
+@settings(max_examples=int(os.environ.get("ROUNDS", 200)), suppress_health_check=list(HealthCheck))
+@example(
+    Program(batches=4, epochs=2, decays=("rising loss",), saves=("step", "rising loss")),
+    [(signal.SIGKILL, 150)],
+    False,
+)
+@given(programs, st.lists(strikes, min_size=1, max_size=3), st.booleans())
+def test_a_resumed_program_equals_an_uninterrupted_one(program, strikes, in_the_library):
+    files = LIBRARY if in_the_library else SCRIPT
+    expected, lines = uninterrupted(program, files)
+    faults = [
+        # An exception comes from the script's own code; later attempts have less left to do.
+        (signal.SIGKILL if in_the_library and fault is MemoryError else fault, 1 + at % most)
+        for (fault, at), most in zip(strikes, (lines, lines // 3 + 1, lines // 6 + 1))
+    ]
+    outcomes = (resumed(program, files, faults[:count]) for count in range(len(faults), 0, -1))
+    assert next(filter(None, outcomes)) == expected
