@@ -203,13 +203,14 @@ def test_an_unused_callback_can_be_copied(tmp_path):
 
 def test_a_snapshot_comes_after_later_callbacks(tmp_path):
     def halve(*details, **logs):
-        model.optimizer.learning_rate = model.optimizer.learning_rate / 2
+        callback.tracker.native.optimizer.learning_rate /= 2
 
     job = Job(tmp_path, 1)
     model, fresh = model_for(job), model_for(job)
     later = keras.callbacks.LambdaCallback(on_train_batch_end=halve, on_epoch_end=halve)
     saving = ss.Snapshot(tmp_path / "{step}", ss.At(1) | (1, "epoch"))
-    fit(model, job, tracked(saving)[0], later)
+    callback = tracked(saving)[0]
+    fit(model, job, callback, later)
     fresh.optimizer.build(fresh.trainable_variables)
     for step, halvings in ((1, 1), (3, 4)):
         fresh.load_weights(tmp_path / str(step) / "model.weights.h5")
