@@ -110,8 +110,9 @@ def bench_tensorflow(session):
 def bench_torch(session):
     install(session, "keras", "lightning", "peers")
     session.run("python", "benchmarks/per_step.py")
-    for script in ("memory", "import_time", "live_progress", "lightning_logger"):
+    for script in ("steering", "jax_values", "reading", "memory", "import_time", "live_progress"):
         session.run("python", f"benchmarks/{script}.py")
+    session.run("python", "benchmarks/lightning_logger.py")
     for device in ("jax", "jax-short", "cuda"):
         session.run("python", "benchmarks/device.py", device)
     session.run("python", "benchmarks/lag.py", "torch")

@@ -11,7 +11,7 @@ from harness import measure, print_ratio, print_times, spread
 STEPS = 200
 
 
-def on_jax(rows):
+def on_jax(rows, target):
     import jax
 
     inputs = jax.random.normal(jax.random.key(0), (rows, 384))
@@ -29,7 +29,7 @@ def on_jax(rows):
         state[0], loss = update(state[0], inputs)
         return loss
 
-    return step, lambda: state[0].block_until_ready(), 1.03
+    return step, lambda: state[0].block_until_ready(), target
 
 
 def on_cuda():
@@ -53,7 +53,11 @@ def on_cuda():
 
 
 # With 2 ms of input wait, the first is bound by its computing and the second by the host.
-SETUPS = {"jax": partial(on_jax, 512), "jax-short": partial(on_jax, 128), "cuda": on_cuda}
+SETUPS = {
+    "jax": partial(on_jax, 512, 1.03),
+    "jax-short": partial(on_jax, 128, 1.05),
+    "cuda": on_cuda,
+}
 step, wait, target = SETUPS[sys.argv[1]]()
 
 

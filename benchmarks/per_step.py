@@ -25,7 +25,7 @@ def measure_shape(values, callbacks):
     for _, _, function, budget in PEERS:
         count = max(budget // (values * callbacks), 200 if budget > 10_000 else 5)
         cases[function.__name__] = partial(seconds_a_step, function, steps[:count], callbacks)
-    return measure(cases, repeats=21 if values == callbacks == 1 else 5)
+    return measure(cases, repeats=21 if callbacks == 1 else 5)
 
 
 torch.set_num_threads(1)
@@ -36,6 +36,10 @@ for name, keeps, function, _ in PEERS:
     times = ([one * 1e6 for one in column[function.__name__]] for column in columns)
     cells = (spread(micros, digits=int(min(micros) < 20)) for micros in times)
     print(f"| {name} | {keeps} |", " | ".join(cells), "|")
-first = columns[0]
-print_ratio("JsonLines / by hand", first["json_lines"], first["by_hand"], at_most=0.65)
-print_ratio("Ignite / History", first["ignite"], first["history"], at_least=6)
+for (values, _), times in zip(SHAPES[:3], columns):
+    print_ratio(
+        f"{values}: JsonLines / by hand", times["json_lines"], times["by_hand"], at_most=0.6
+    )
+print_ratio("1: Ignite / History", columns[0]["ignite"], columns[0]["history"], at_least=6)
+for values, times, target in ((10, columns[1], 0.6), (100, columns[2], 1.1)):
+    print_ratio(f"{values}: History / Ignite", times["history"], times["ignite"], at_most=target)

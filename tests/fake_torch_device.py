@@ -11,6 +11,8 @@ aten = torch.ops.aten
 
 #: The operation behind each read, in order.
 reads = []
+#: Every operation that has run on the device.
+operations = []
 
 
 class OnDevice(torch.Tensor):
@@ -29,6 +31,7 @@ class OnDevice(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        operations.append(op)
         host_args, host_kwargs = tree_map_only(cls, lambda one: one.host, (args, dict(kwargs)))
         target = kwargs.get("device") or (args[0].device if op is aten.copy_.default else DEVICE)
         if "device" in kwargs:

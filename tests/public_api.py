@@ -8,7 +8,7 @@ from pathlib import Path
 
 LISTED = Path(__file__).with_name("public_api.txt")
 # What core/protocols.py declares is not promised.
-INTERNAL = {"table", "state_label", "step_cell", "rows_per_call"}
+INTERNAL = {"table", "state_label", "step_cell", "rows_per_call", "scan", "next_step"}
 
 
 def signature(function):

@@ -4,13 +4,52 @@ import weakref
 
 import numpy as np
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import stepsignal as ss
 from helpers import recorded
 
+SCALARS = [
+    torch.tensor(0.1),
+    torch.tensor(float("nan")),
+    torch.tensor(0.1, dtype=torch.float64, requires_grad=True),
+    torch.tensor(0.1, dtype=torch.bfloat16),
+    torch.tensor(1001),
+    torch.tensor(2**62 + 1),
+    torch.tensor(True),
+]
+ARRAYS = [torch.ones(1), torch.arange(4).reshape(2, 2)]
+VALUES = st.tuples(st.sampled_from([*SCALARS, *SCALARS, *ARRAYS, 2**70, "a"]), st.booleans())
+
 
 class TensorValues:
     device = None
+
+    def test_many_values_come_back_as_each_would_alone(self):
+        def placed(value, on_device):
+            if not torch.is_tensor(value):
+                return value
+            return value.to(self.device if on_device else "cpu", copy=True)
+
+        def spelled(value):
+            return repr(value.tolist() if hasattr(value, "tolist") else value)
+
+        @settings(max_examples=50)
+        @given(st.lists(st.dictionaries(st.sampled_from("abcdef"), VALUES), max_size=4))
+        def check(rows):
+            rows, history = [row for row in rows for _ in range(2)], ss.History()
+            with ss.Tracker([history], flush_every=4) as tracker:
+                for row in rows:
+                    values = {name: placed(*value) for name, value in row.items()}
+                    tracker.record(values)
+                    for tensor in filter(torch.is_tensor, values.values()):
+                        tensor.detach().zero_()
+            for row, found in zip(rows, history.window().rows()):
+                expected = {name: spelled(value) for name, (value, _) in row.items()}
+                assert {name: spelled(found[name]) for name in found if len(name) == 1} == expected
+
+        check()
 
     def test_every_dtype_stays_exact(self):
         values = {
@@ -46,7 +85,7 @@ class TensorValues:
             squares = weight * weight
             squares.grad_fn.metadata["marker"] = Marker()
             graph = weakref.ref(squares.grad_fn.metadata["marker"])
-            tracker.record(loss=squares.sum(), squares=squares)
+            tracker.record(loss=squares.sum(), mean=squares.mean(), squares=squares)
             assert graph() is not None
             del squares
             assert graph() is None

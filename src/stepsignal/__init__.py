@@ -9,6 +9,7 @@ from stepsignal.core.controls import Controls
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every, Trigger
 from stepsignal.groups.group import Group
+from stepsignal.rows.rules import Weighted
 from stepsignal.rows.window import Window
 from stepsignal.triggers.position import At, AtEnd
 from stepsignal.triggers.values import Above, Below, Improved, Stalled
@@ -67,6 +68,7 @@ __all__ = [
     "Tracker",
     "Trigger",
     "WandB",
+    "Weighted",
     "Window",
     "read_run",
     "register_array_type",

@@ -12,7 +12,9 @@ def test_the_numpy_demo_learns_and_a_rerun_leaves_each_step_once(tmp_path):
     check_demo("numpy", tmp_path, times=2)
 
 
-@pytest.mark.parametrize("page", ["concepts", "callbacks", "safe-points", "testing", "recipes"])
+@pytest.mark.parametrize(
+    "page", ["concepts", "values", "callbacks", "safe-points", "testing", "recipes"]
+)
 def test_the_examples_on_a_page_run(page, tmp_path):
     check_page(f"docs/{page}.md", tmp_path)
 

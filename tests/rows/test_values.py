@@ -1,10 +1,13 @@
+import dataclasses
 import enum
+from collections import namedtuple
 
 import numpy as np
 import pytest
 
 import stepsignal as ss
 from helpers import recorded, timeless
+from stepsignal.testing import FakeDevice
 
 
 class Mode(str, enum.Enum):
@@ -88,3 +91,68 @@ def test_record_loop_gives_a_row_per_step_or_only_the_last():
         {"step": 2, "loss": 2.0, "lr": 0.1, **common},
         {"step": 7, "loss": 1.0, **common},
     ]
+
+
+@dataclasses.dataclass
+class Scores:
+    top: float
+    rest: object = None
+
+
+Pair = namedtuple("Pair", "left right")
+
+
+class HasArray:
+    def __init__(self):
+        self.data = np.arange(2)
+
+    def __array__(self, dtype=None, copy=None):
+        return self.data
+
+
+class HasDlpack:
+    def __init__(self):
+        self.data = np.arange(2)
+        self.__dlpack_device__ = self.data.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        return self.data.__dlpack__(**options)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({3: 1, np.int64(4): {5: 2}}, {"3": 1, "4/5": 2}),
+        ({Mode.WARM: 1}, {"warm": 1}),
+        ({"a": None, "b": {"loss": None}, "c": 1}, {"c": 1}),
+        ({"a": [1, 2], "b": (0.5, np.float32(2)), "c": []}, {"a": [1, 2], "b": [0.5, 2], "c": []}),
+        ({"a": [[1, 2**60 + 1], [0.5, 1]]}, {"a": [[1, 2**60 + 1], [0.5, 1]]}),
+        ({"a": [2**70, 1]}, {"a": [2**70, 1]}),
+        (Pair(1, Scores(0.5)), {"left": 1, "right/top": 0.5}),
+        (Scores(0.5, [{"a": 1}, Pair(2, None)]), {"top": 0.5, "rest/0/a": 1, "rest/1/left": 2}),
+    ],
+)
+def test_containers(given, expected):
+    window = recorded(given, given)
+    assert {name: window[name].tolist()[1] for name in window.names} == expected
+
+
+@pytest.mark.parametrize("kind", [HasArray, HasDlpack])
+def test_an_unknown_library_is_read_through_numpys_protocols(kind):
+    if not hasattr(np, "from_dlpack") and kind is HasDlpack:
+        pytest.skip("this NumPy has no DLPack")
+    history, value = ss.History(), kind()
+    with ss.Tracker([history]) as tracker:
+        tracker.record(x=value)
+        value.data += 1
+    assert history.window()["x"].tolist() == [[0, 1]]
+
+
+def test_a_list_of_device_values_waits_for_its_window():
+    history, device = ss.History(), FakeDevice()
+    with ss.Tracker([history]) as tracker:
+        tracker.record(x=[device.run()["loss"].copy(), device.run()["loss"], 7])
+        tracker.record_loop(2, each={"y": [device.run()["loss"].copy(), device.run()["loss"]]})
+        assert device.waits == 0
+    assert history.window()["x"].tolist() == [[1, 1 / 2, 7]]
+    assert history.window()["y"].tolist() == [1 / 3, 1 / 4]

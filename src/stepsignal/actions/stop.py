@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,10 @@ class StopOnNonFinite(Callback):
         if window.phase not in STEERING_PHASES or name not in window or tracker.stop_requested:
             return
         table = window.table
+        with suppress(TypeError, OverflowError):  # the usual column is cleared by one call
+            values = table.columns[name].values
+            if np.ndarray not in map(type, values) and cmath.isfinite(sum(values)):
+                return
         for value, row in zip(*table.columns[name]):
             if not is_finite(value):
                 what = "not finite" if isinstance(value, np.ndarray) else value

@@ -8,15 +8,28 @@ from typing import Any, Mapping, TypeVar
 
 from stepsignal.core.tracker import Tracker
 from stepsignal.groups.group import Group
-from stepsignal.rows.values import RESERVED, Values, flatten, hold_values
+from stepsignal.rows.additions import Additions
+from stepsignal.rows.names import RESERVED, Values, flatten
+from stepsignal.rows.values import hold_row
 from stepsignal.support import checks
 from stepsignal.support.errors import attempt, raise_first
 
 _Self = TypeVar("_Self", bound="Adapter")
 
 
+def coming_step(tracker: Tracker) -> Additions:
+    """What training has been given so far, also during an evaluation."""
+    return tracker.internals.state.training.added
+
+
 def record_steps(tracker: Tracker, count: int, last: Mapping[str, Any]) -> None:
-    """Record ``count`` steps of which the framework shows only the last one's values."""
+    """Record ``count`` steps of which the framework shows only the last one's values.
+
+    A loss that the user has added replaces the framework's.
+    """
+    phase = tracker.internals.state.current
+    if phase is not None and "loss" in phase.added.row:
+        last = {name: value for name, value in last.items() if name != "loss"}
     if count == 1:
         tracker.record(last)  # the same, and cheaper
     else:
@@ -120,17 +133,15 @@ class Adapter:
         """Hold what a framework has logged. What it took and we cannot is left out."""
         values = {f"logged/{name}" if name in RESERVED else name: logged[name] for name in logged}
         try:
-            hold_values(values)
+            return hold_row(values)[0]
         except TypeError:
-            for name in list(values):
-                self._drop_if_unsupported(name, values)
-        return values
-
-    def _drop_if_unsupported(self, name: str, values: Values) -> None:
-        try:
-            hold_values({name: values[name]})
-        except TypeError as problem:
-            del values[name]
-            if name not in self._left_out:
-                self._left_out.add(name)
-                warnings.warn(f"{problem}. It is left out.", stacklevel=2)
+            pass
+        held = {}
+        for name, value in values.items():
+            try:
+                held.update(hold_row({name: value})[0])
+            except TypeError as problem:
+                if name not in self._left_out:
+                    self._left_out.add(name)
+                    warnings.warn(f"{problem}. It is left out.", stacklevel=2)
+        return held

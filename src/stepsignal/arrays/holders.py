@@ -5,15 +5,19 @@ from __future__ import annotations
 import importlib
 import reprlib
 from collections.abc import Mapping
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, List, Optional, Sequence, Tuple
 
 import numpy as np
 
 from stepsignal.arrays import numpy as numpy_arrays
-from stepsignal.arrays.pending import Fetch, Pending, Start, UnsupportedValueError
+from stepsignal.arrays import protocols
+from stepsignal.arrays.pending import Deferred, Fetch, Pending, Start, UnsupportedValueError
 from stepsignal.support import checks
 
 Holder = Callable[[Any], Any]
+#: Holds a list of values in fewer calls, and gives their size. None means: hold them one by one.
+#: It is told whether the same names have come to plain numbers in the rows just before.
+BatchHolder = Callable[[List[Any], bool], Optional[Tuple[Any, int]]]
 
 # The top-level package that defines a type -> the module here that knows it.
 _LIBRARIES = {
@@ -23,6 +27,7 @@ _LIBRARIES = {
     "tensorflow": "tensorflow",
     "mindspore": "mindspore",
     "chainer": "chainer",
+    "cupy": "cupy",
 }
 _BUILT_IN: dict[type, Holder] = {
     np.ndarray: numpy_arrays.hold,
@@ -31,6 +36,7 @@ _BUILT_IN: dict[type, Holder] = {
     float: float,
     complex: complex,
     str: str.__str__,  # str() of an enum member would give its name
+    Deferred: lambda held: held,
 }
 _registered: dict[type, Holder] = {}
 
@@ -64,6 +70,7 @@ def register_array_type(
     _registered[kind] = hold
     for known in [known for known in HOLDERS if issubclass(known, kind)]:
         del HOLDERS[known]
+        BATCH_HOLDERS.pop(known, None)
 
 
 def _own_arrays(fetched: Sequence[Any], copies: Sequence[Any]) -> list[Any]:
@@ -72,44 +79,63 @@ def _own_arrays(fetched: Sequence[Any], copies: Sequence[Any]) -> list[Any]:
     return [np.array(array) for array in fetched]
 
 
-def hold_new_kind(value: Any) -> Any:
-    """Hold a value whose type is not in `HOLDERS` yet, and put it there."""
-    holder = HOLDERS[type(value)] = _find_holder(type(value))
-    return holder(value)
+def hold(value: Any) -> Any:
+    """Return a Python scalar, a read-only array or a `Deferred`."""
+    if type(value) in HOLDERS or is_array_or_scalar(type(value)):
+        return HOLDERS[type(value)](value)
+    remedy = "record a number, a boolean, a string or an array"
+    if value is None:
+        remedy = "leave the name out when it has no value"
+    shown = "a mapping" if isinstance(value, Mapping) else reprlib.repr(value)  # which would wait
+    raise UnsupportedValueError(f"{shown} of type {type(value).__name__}; {remedy}")
 
 
-def _find_holder(kind: type) -> Holder:
+def is_array_or_scalar(kind: type) -> bool:
+    """If it is, it has an entry in `HOLDERS` from now on."""
+    if kind not in HOLDERS and kind not in (list, tuple, type(None)):
+        holder = _find_holder(kind)
+        if holder is not None:
+            HOLDERS[kind] = holder
+    return kind in HOLDERS
+
+
+def _find_holder(kind: type) -> Holder | None:
     for base in kind.__mro__:
         if base in _registered:
             return _registered[base]
     for base, built_in in _BUILT_IN.items():
         if issubclass(kind, base):
             return built_in
+    if issubclass(kind, Mapping):
+        return None
     for base in kind.__mro__:
-        library = _LIBRARIES.get(base.__module__.partition(".")[0])
-        if library is not None:
-            module = importlib.import_module(f"stepsignal.arrays.{library}")
+        package = base.__module__.partition(".")[0]
+        if package == "keras" and base.__name__ == "Variable":
+            return _hold_keras_variable
+        if package in _LIBRARIES:
+            module = importlib.import_module(f"stepsignal.arrays.{_LIBRARIES[package]}")
             holder: Holder | None = module.holder_for(kind)
-            return holder or _refuse
-    return _refuse
+            if hasattr(module, "hold_batch") and holder is module.hold:
+                BATCH_HOLDERS[kind] = module.hold_batch
+            return holder
+    return protocols.holder_for(kind)  # type: ignore[no-any-return]
 
 
-def _refuse(value: Any) -> None:
-    if isinstance(value, Mapping):  # the caller flattens it; its repr would read the device
-        raise UnsupportedValueError("a mapping")
-    if isinstance(value, (list, tuple)):
-        remedy = "stack it into one array, or give each item a name"
-    elif value is None:
-        remedy = "leave the name out when it has no value"
-    else:
-        remedy = "record a number, a boolean, a string or an array"
-    raise UnsupportedValueError(f"{reprlib.repr(value)} of type {type(value).__name__}; {remedy}")
+def _hold_keras_variable(variable: Any) -> Any:
+    try:
+        array = variable.value
+    except TypeError:
+        raise UnsupportedValueError(
+            "a Keras variable whose value JAX has taken for the time of fit; "
+            "reach it through tracker.native"
+        ) from None
+    return hold(array)
 
 
-#: ``HOLDERS[type(value)](value)`` is a Python scalar, a read-only array or a `Pending`.
+#: The holder of each type of array or scalar that has been met.
 HOLDERS: dict[type, Holder] = {
-    Pending: lambda held: held,
-    bool: bool,
+    **{kind: kind for kind in (bool, int, float, complex)},
     np.float32: float,
     np.float64: float,
 }
+BATCH_HOLDERS: dict[type, BatchHolder] = {}

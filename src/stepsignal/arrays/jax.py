@@ -2,46 +2,90 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections import defaultdict
 from typing import Any, Callable, Sequence
 
 import jax
 import numpy as np
 
-from stepsignal.arrays.pending import Pending, UnsupportedValueError
+from stepsignal.arrays.pending import Pending, Stacked, UnsupportedValueError, items_of, size_of
 
 # Arrays are immutable, but the caller may donate this one's buffer to the next step.
 _copy = jax.jit(jax.numpy.copy)
 
 
 def holder_for(kind: type) -> Any:
+    if issubclass(kind, jax.core.Tracer):
+        return _refuse_traced
+    if kind.__name__ == "PRNGKeyArray":
+        return _refuse_key
     return hold if hasattr(kind, "aval") else None
 
 
 def hold(array: Any) -> Pending:
-    _refuse_traced(array)
-    shape, nbytes = _measure(array.aval)
-    if array.is_deleted():
-        raise UnsupportedValueError("a deleted array; record it before its buffer is donated")
-    if not (array.is_fully_addressable or array.is_fully_replicated):
+    """It asks little of the array: after a step the caches are cold, and each call counts."""
+    if array.aval.shape and not (array.is_fully_addressable or array.is_fully_replicated):
         raise UnsupportedValueError("an array spread over several processes; reduce it first")
-    copy = _copy(array)
-    _refuse_traced(copy)  # a real array, but recorded from inside a traced function
-    return Pending(copy, shape, nbytes, _fetch, _start)
+    try:
+        return _keep(_copy(array), array)
+    except (RuntimeError, ValueError):
+        if not array.is_deleted():
+            raise
+    raise UnsupportedValueError("a deleted array; record it before its buffer is donated")
 
 
-@lru_cache(maxsize=1024)  # asking each array would take as long as copying it
-def _measure(kind: Any) -> tuple[tuple[int, ...], int]:
-    if jax.dtypes.issubdtype(kind.dtype, jax.dtypes.prng_key):
-        raise UnsupportedValueError("a random key; record jax.random.key_data(key)")
-    return kind.shape, kind.size * kind.dtype.itemsize
+def hold_batch(arrays: list[Any], expects_numbers: bool) -> tuple[Any, int] | None:
+    """One call copies all the scalars. Their dtypes are looked at only when it is compiled."""
+    if len(arrays) == 1:
+        return None
+    held, nbytes, done = list(arrays), 0, 0
+    try:
+        for indices, stack in _stack_scalars(*arrays).items():
+            whole = _keep(stack, arrays[0])
+            if len(indices) == len(arrays):
+                return Stacked(whole), whole.nbytes
+            nbytes, done = nbytes + whole.nbytes, done + len(indices)
+            for index, item in zip(indices, items_of(whole)):
+                held[index] = item
+        for index, array in enumerate(arrays if done < len(arrays) else ()):
+            if held[index] is array:
+                held[index] = hold(array)
+                nbytes += size_of(held[index])
+    except (RuntimeError, ValueError, TypeError):
+        return None  # they are on different devices, or `hold` can name the one that is wrong
+    return held, nbytes
+
+
+def _stacks_by_dtype(*arrays: Any) -> dict[tuple[int, ...], Any]:
+    by_dtype = defaultdict(list)
+    for index, array in enumerate(arrays):
+        if not array.ndim:
+            by_dtype[array.dtype].append(index)
+    return {
+        tuple(indices): jax.numpy.stack([arrays[index] for index in indices])
+        for indices in by_dtype.values()
+    }
+
+
+_stack_scalars = jax.jit(_stacks_by_dtype)
+
+
+def _keep(copy: Any, original: Any) -> Pending:
+    if type(copy) is not type(original) and isinstance(copy, jax.core.Tracer):
+        _refuse_traced(copy)  # a real array, but recorded from inside a traced function
+    kind = copy.aval
+    nbytes = kind.dtype.itemsize * (kind.size if kind.shape else 1)
+    return Pending(copy, kind.shape, nbytes, _fetch, _start)
 
 
 def _refuse_traced(array: Any) -> None:
-    if isinstance(array, jax.core.Tracer):
-        raise UnsupportedValueError(
-            "a traced value; return it from the jitted function and record it outside"
-        )
+    raise UnsupportedValueError(
+        "a traced value; return it from the jitted function and record it outside"
+    )
+
+
+def _refuse_key(array: Any) -> None:
+    raise UnsupportedValueError("a random key; record jax.random.key_data(key)")
 
 
 def _fetch(arrays: Sequence[Any]) -> list[Any]:

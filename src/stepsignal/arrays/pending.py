@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, List, Sequence
+from itertools import repeat
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Sequence
 
 Fetch = Callable[[Sequence[Any]], List[Any]]
 Start = Callable[[Sequence[Any]], Callable[[], List[Any]]]
@@ -12,7 +13,23 @@ class UnsupportedValueError(TypeError):
     """Says what a value is and what to do; the caller adds the value's name."""
 
 
-class Pending:
+class Deferred:
+    """A value that is known only once its window has been fetched."""
+
+    __slots__ = ()
+
+    shape: Sequence[int]
+    nbytes: int
+
+    def sources(self) -> Iterable[Pending]:
+        raise NotImplementedError
+
+    def resolve(self, fetched: Fetched) -> Any:
+        """Raises KeyError if one of its sources could not be read."""
+        raise NotImplementedError
+
+
+class Pending(Deferred):
     """A private copy of an array that is still on its device.
 
     Values with the same ``fetch`` are read by one call to it, which returns NumPy arrays.
@@ -35,12 +52,98 @@ class Pending:
         self.fetch = fetch
         self.start = start
 
+    def sources(self) -> Iterable[Pending]:
+        return (self,)
 
-class PendingItem:
-    """One step's share of a pending array that has a leading axis of steps."""
+    def resolve(self, fetched: Fetched) -> Any:
+        return fetched[self]
+
+
+class Item(Deferred):
+    """One along a leading axis: a step of a loop, or one of the scalars that were stacked."""
 
     __slots__ = ("index", "whole")
 
-    def __init__(self, whole: Pending, index: int) -> None:
+    def __init__(self, whole: Deferred, index: int) -> None:
         self.whole = whole
         self.index = index
+
+    @property
+    def shape(self) -> Sequence[int]:  # type: ignore[override]
+        return self.whole.shape[1:]
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.whole.nbytes // self.whole.shape[0]
+
+    def sources(self) -> Iterable[Pending]:
+        return self.whole.sources()
+
+    def resolve(self, fetched: Fetched) -> Any:
+        items = fetched.split.get(self.whole)
+        if items is None:
+            items = fetched.split[self.whole] = items_of(self.whole.resolve(fetched))
+        return items[self.index]
+
+
+class Stacked:
+    """A whole row's scalars in one array. They become items only if the row is taken apart."""
+
+    __slots__ = ("whole",)
+
+    def __init__(self, whole: Pending) -> None:
+        self.whole = whole
+
+    def __len__(self) -> int:
+        return self.whole.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(items_of(self.whole))
+
+
+class Derived(Deferred):
+    """``function`` of a list of held values, worked out on the host."""
+
+    __slots__ = ("function", "nbytes", "parts", "shape")
+
+    def __init__(
+        self, function: Callable[[list[Any]], Any], parts: list[Any], shape: Sequence[int]
+    ) -> None:
+        self.function = function
+        self.parts = parts
+        self.shape = shape
+        self.nbytes = sum(getattr(part, "nbytes", 0) for part in parts)
+
+    def sources(self) -> Iterable[Pending]:
+        return [one for part in self.parts if isinstance(part, Deferred) for one in part.sources()]
+
+    def resolve(self, fetched: Fetched) -> Any:
+        return self.function([fetched.value_of(part) for part in self.parts])
+
+
+class Fetched(Dict[Pending, Any]):
+    """The host's copy of each pending array."""
+
+    def __init__(self) -> None:
+        self.split: dict[Deferred, list[Any]] = {}
+
+    def value_of(self, held: Any) -> Any:
+        return held.resolve(self) if isinstance(held, Deferred) else held
+
+
+def items_of(held: Any) -> list[Any]:
+    """Split a held array along its leading axis."""
+    if isinstance(held, Deferred):
+        return list(map(Item, repeat(held), range(held.shape[0])))
+    return list(held.tolist() if held.ndim == 1 else held)
+
+
+def shape_of(held: Any) -> tuple[int, ...]:
+    return tuple(getattr(held, "shape", ()))
+
+
+def size_of(held: Any) -> int:
+    """0 for a plain number, and for nothing else."""
+    if isinstance(held, (int, float, complex)):
+        return 0
+    return max(1, len(held) if isinstance(held, str) else held.nbytes)

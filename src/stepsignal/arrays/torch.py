@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from stepsignal.arrays.numpy import to_host_value
-from stepsignal.arrays.pending import Pending, UnsupportedValueError
+from stepsignal.arrays.pending import Pending, Stacked, UnsupportedValueError, items_of, size_of
 
 _NUMPY_NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
@@ -23,11 +24,15 @@ _TRACED = "a traced tensor, which has no value yet; return it from the traced fu
 _TRACED_TYPES = ("FakeTensor", "FunctionalTensor")
 _is_jit_tracing = torch._C._is_tracing  # noqa: SLF001
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor  # noqa: SLF001
+_is_on_cpu, _place_and_dtype = attrgetter("is_cpu"), attrgetter("device", "dtype")
+_dim, _tolist = torch.Tensor.dim, torch.Tensor.tolist
 
 
 def holder_for(kind: type) -> Any:
     if not issubclass(kind, torch.Tensor):
         return None
+    if kind.__name__ == "DTensor":  # a collective unless it is replicated, but no wait for one
+        return lambda tensor: _hold_copy(tensor.detach().full_tensor())
     return _refuse_traced if kind.__name__ in _TRACED_TYPES else hold
 
 
@@ -38,17 +43,49 @@ def _refuse_traced(tensor: Any) -> None:
 def hold(tensor: Any) -> Any:
     if _is_jit_tracing():
         _refuse_traced(tensor)
-    if tensor.is_cpu and not tensor.ndim:
+    if tensor.is_cpu and not _dim(tensor):
         try:
-            return tensor.tolist()  # the same as item(), and faster
+            return _tolist(tensor)  # the same as item(), but an array stays one
         except RuntimeError:
             pass  # an unusual tensor, which the general path reads or refuses
-    if _is_transformed(tensor):
-        _refuse_traced(tensor)
     return _hold_copy(tensor)
 
 
-def _hold_copy(tensor: Any) -> Any:
+def hold_batch(tensors: list[Any], expects_numbers: bool) -> tuple[Any, int] | None:
+    """A device's scalars of one dtype are copied by one operation."""
+    if _is_jit_tracing():
+        return None
+    try:
+        if expects_numbers or (all(map(_is_on_cpu, tensors)) and not any(map(_dim, tensors))):
+            numbers = [*map(_tolist, tensors)]
+            sum(numbers)  # the quickest way to find out that none has become a list
+            return numbers, 0
+        return _hold_by_group(tensors)
+    except (RuntimeError, TypeError):
+        return None  # if one is wrong, `hold` meets that again, and its name is known
+
+
+def _hold_by_group(tensors: list[Any]) -> tuple[Any, int]:
+    held, nbytes, groups = list(tensors), 0, defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        groups[index if _dim(tensor) or tensor.is_cpu else _place_and_dtype(tensor)].append(index)
+    for indices in groups.values():
+        if len(indices) == 1:
+            whole = held[indices[0]] = hold(tensors[indices[0]])
+        else:
+            with torch.no_grad():
+                whole = _hold_copy(torch.stack([tensors[i] for i in indices]), is_private=True)
+            if len(indices) == len(tensors):
+                return Stacked(whole), whole.nbytes
+            for index, item in zip(indices, items_of(whole)):
+                held[index] = item
+        nbytes += size_of(whole)
+    return held, nbytes
+
+
+def _hold_copy(tensor: Any, is_private: bool = False) -> Any:
+    if _is_transformed(tensor):
+        _refuse_traced(tensor)
     if tensor.is_meta:
         raise UnsupportedValueError("a tensor on the meta device; record one that has data")
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
@@ -57,7 +94,7 @@ def _hold_copy(tensor: Any) -> Any:
     if dtype not in _NUMPY_DTYPES:
         dtype = torch.complex64 if dtype.is_complex else torch.float32
     # A bare detach() would see later in-place changes and keep the whole storage alive.
-    copy = tensor.detach().to(dtype, copy=True)
+    copy = tensor.to(dtype) if is_private else tensor.detach().to(dtype, copy=True)
     if copy.is_cpu:
         return to_host_value(copy.numpy())
     stream = torch.cuda.current_stream(copy.device) if copy.is_cuda else None

@@ -45,6 +45,8 @@ class Follower:
                 self._take(row)
 
     def _was_rewritten(self) -> bool:
+        if not self._file.seekable():  # a pipe
+            return False
         now, descriptor = os.stat(self.path), self._file.fileno()
         is_same = os.path.samestat(now, os.fstat(descriptor))
         return not is_same or now.st_size < os.lseek(descriptor, 0, os.SEEK_CUR)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from stepsignal.cli.series import Curve
-from stepsignal.rows.values import RESERVED
+from stepsignal.rows.names import RESERVED
 from stepsignal.rows.window import STEERING_PHASES
 from stepsignal.sinks.text import printable
 from stepsignal.storage.runfile.reader import iter_rows

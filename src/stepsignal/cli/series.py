@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from operator import sub
+from typing import Any, Sequence
 
 _SHORTEST_PAUSE_SECONDS, _PAUSE_RATIO = 60.0, 100.0
 
@@ -27,6 +28,19 @@ class Pace:
         self._steps = self._steps * weight + step - last[0]
         self._seconds = self._seconds * weight + seconds
         self._longest = max(self._longest, seconds)
+
+    def extend(self, steps: Sequence[int], times: Sequence[float]) -> None:
+        """The same as `add` for each, and quick where there is no pause and no step back."""
+        self.add(steps[0], times[0])
+        gaps = list(map(sub, times[1:], times))
+        is_steady = gaps and min(gaps) >= 0 and max(gaps) <= _SHORTEST_PAUSE_SECONDS
+        if is_steady and self._half_life == math.inf and min(map(sub, steps[1:], steps)) > 0:
+            self._steps += steps[-1] - steps[0]
+            self._seconds += times[-1] - times[0]
+            self._longest, self._last = max(self._longest, max(gaps)), (steps[-1], times[-1])
+        else:
+            for step, time in zip(steps[1:], times[1:]):
+                self.add(step, time)
 
     @property
     def rate(self) -> float | None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from typing import Any
+from typing import Any, Sequence
 
 from stepsignal.cli.series import Pace
 from stepsignal.rows.window import ROW_PHASES
 from stepsignal.sinks.text import format_value, printable
-from stepsignal.storage.runfile.reader import iter_rows
+from stepsignal.storage.runfile.format import NUMBERS
+from stepsignal.storage.runfile.reader import iter_tables
 
 
 class _Extremes:
@@ -18,19 +20,17 @@ class _Extremes:
         self.lowest: Any = None
         self.highest: Any = None
 
-    def add(self, value: Any) -> None:
-        self.count += 1
-        self.last = value
-        if not isinstance(value, (int, float)):
-            return
-        if value != value:
-            self.nans += 1
-        elif self.lowest is None:
-            self.lowest = self.highest = value
-        elif value < self.lowest:
-            self.lowest = value
-        elif value > self.highest:
-            self.highest = value
+    def extend(self, values: Sequence[Any]) -> None:
+        self.count += len(values)
+        self.last = values[-1]
+        if not ({*map(type, values)} == {float} and math.isfinite(sum(values))):
+            numbers = [value for value in values if type(value) in NUMBERS]
+            values = [number for number in numbers if number == number]
+            self.nans += len(numbers) - len(values)
+        if values:
+            lowest, highest = min(values), max(values)
+            self.lowest = lowest if self.lowest is None else min(self.lowest, lowest)
+            self.highest = highest if self.highest is None else max(self.highest, highest)
 
     def cells(self) -> list[str]:
         values = (self.last, self.lowest, self.highest)
@@ -42,13 +42,12 @@ def summary(run: str) -> None:
     """Print the steps, the rate, and the last, lowest and highest of each name."""
     names: dict[str, dict[str, _Extremes]] = {phase: defaultdict(_Extremes) for phase in ROW_PHASES}
     pace, first, last, rows = Pace(), None, None, 0
-    for row in iter_rows(run):
-        step, _, phase, time = row.pop("step"), row.pop("epoch"), row.pop("phase"), row.pop("time")
+    for phase, (steps, _, times, columns) in iter_tables(run):
         if phase == "train":
-            first, last, rows = step if first is None else first, step, rows + 1
-            pace.add(step, time)
-        for name, value in row.items():
-            names[phase][name].add(value)
+            first, last, rows = steps[0] if first is None else first, steps[-1], rows + len(steps)
+            pace.extend(steps, times)
+        for name, column in columns.items():
+            names[phase][name].extend(column.values)
 
     rate = f", {pace.rate:.6g} steps/s" if pace.rate else ""
     print(f"steps {first} to {last}, in {rows} rows{rate}" if rows else "no training steps")

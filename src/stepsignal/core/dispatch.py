@@ -7,14 +7,13 @@ call. The outer queue then waits, except that windows are handed over early, to 
 from __future__ import annotations
 
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from typing import Any, Callable, Iterable, Sequence
 
 from stepsignal.core.callback import Callback, Sink
 from stepsignal.core.failures import ErrorPolicy
-from stepsignal.core.listeners import QUESTIONS, Call, Listeners, find_triggers
-from stepsignal.core.protocols import FiresOncePerWindow
-from stepsignal.rows.window import Window
+from stepsignal.core.listeners import Call, Listeners, Question, find_triggers
+from stepsignal.rows.window import Window, row_at
 from stepsignal.support.errors import raise_first
 
 _ROWS, _WAITED, _DUE = "on_window", "at_safe_point", "due"
@@ -22,10 +21,13 @@ _LOOP = -1  # the place of what the loop itself has asked for
 
 
 class _Queue:
-    __slots__ = ("calls", "current", "lasts", "stage")
+    __slots__ = ("calls", "current", "lasts", "phase", "stage")
 
-    def __init__(self, stage: str, calls: Iterable[Call], lasts: bool) -> None:
+    def __init__(
+        self, stage: str, calls: Iterable[Call], lasts: bool, phase: str = "train"
+    ) -> None:
         self.stage = stage
+        self.phase = phase
         self.calls = deque(calls)
         self.lasts = lasts  # whether a restart would skip the rest of it
         self.current = Call(_LOOP, stage)
@@ -75,12 +77,13 @@ class Dispatcher:
         """Run one stage. Triggers are asked too, with the arguments ``ask``, if given."""
         errors: list[BaseException] = []
         calls = self._listeners.calls[name]
-        fired = None if ask is None else self._ask(name, (tracker, *ask), errors)
+        questions = self._listeners.questions.get(name)
+        fired = questions and ask is not None and self._ask(questions, (tracker, *ask), errors)
         if fired:
             calls = _in_order(calls, [Call(place, "on_trigger") for place in fired])
         if calls:
             lasts = ask is not None and name in ("on_step_end", "on_epoch_end")
-            self._run(_Queue(name, calls, lasts), tracker, errors)
+            self._run(_Queue(name, calls, lasts, tracker.phase), tracker, errors)
         if errors:
             raise_first(errors)
 
@@ -91,11 +94,12 @@ class Dispatcher:
         errors: list[BaseException] = []
         calls = [Call(place, _ROWS, one) for place, box in self._inboxes.items() for one in box]
         earlier: list[Call] = []
+        is_asked = bool(self._listeners.questions[_ROWS])
         if not postpone:
             earlier, self.postponed = self.postponed, []
         for window, steers in windows:
             self._delivered[window.phase] += len(window)
-            firings = self._firings(tracker, window, errors) if steers else []
+            firings = self._firings(tracker, window, errors) if steers and is_asked else []
             if window.phase != "train":
                 calls += earlier
             elif postpone:
@@ -152,6 +156,13 @@ class Dispatcher:
         current = self.running[-1].current if self.running else None
         return current.argument if current and current.stage == "on_trigger" else None
 
+    def is_in_step_end(self, phase: str) -> bool:
+        """False in an evaluation that the stage's callback has begun."""
+        queue = self.running[-1] if self.running else None
+        if queue is None or queue.phase != phase:
+            return False
+        return "on_step_end" in (queue.stage, queue.current.stage)
+
     def rows_wanted(self, phase: str) -> float:
         """Close the window once it has this many rows."""
         wanted = math.inf
@@ -201,33 +212,54 @@ class Dispatcher:
         return isinstance(self.callbacks[call.place], Sink)
 
     def _firings(self, tracker: Any, window: Window, errors: list[BaseException]) -> list[Call]:
-        calls, last = [], {}
-        for row in window.rows() if self._listeners.questions[_ROWS] else ():
-            for place in self._ask(_ROWS, (tracker, row), errors):
-                if isinstance(self.callbacks[place], FiresOncePerWindow):
-                    last[place] = Call(place, "on_trigger", row)
+        fired: dict[int, set[int]] = defaultdict(set)  # the callbacks' places, by row
+        by_row = []
+        for question in self._listeners.questions[_ROWS]:
+            scanner = self._listeners.scanners.get(id(question.trigger))
+            try:
+                indices = None if scanner is None else scanner.scan(tracker, window)
+            except BaseException as error:
+                errors += self.policy.handle(question.trigger, "after_row", error)
+                continue
+            by_row += [question] if indices is None else []
+            for index in indices or ():
+                fired[index].update(question.places)
+        rows = window.rows() if by_row else []
+        for index, row in enumerate(rows):
+            fired[index] |= self._ask(by_row, (tracker, row), errors)
+        each, last = [], {}
+        for index in sorted(fired):
+            for place in fired[index]:
+                if place in self._listeners.once_per_window:
+                    last[place] = index
                 else:
-                    calls.append(Call(place, "on_trigger", row))
-        return [*calls, *last.values()]
+                    each.append((place, index))
+        return [
+            Call(place, "on_trigger", rows[index] if rows else row_at(window, index))
+            for place, index in (*each, *last.items())
+        ]
 
-    def _ask(self, stage: str, arguments: tuple[Any, ...], errors: list[BaseException]) -> set[int]:
+    def _ask(
+        self, questions: list[Question], arguments: tuple[Any, ...], errors: list[BaseException]
+    ) -> set[int]:
         """Return the places of the callbacks whose trigger fires."""
         fired: set[int] = set()
-        for trigger, question, places in self._listeners.questions[stage]:
+        for trigger, name, ask, places in questions:
             try:
-                if question(*arguments):
+                if ask(*arguments):
                     fired.update(places)
             except BaseException as error:
-                errors += self.policy.handle(trigger, str(QUESTIONS[stage]), error)
+                errors += self.policy.handle(trigger, name, error)
         return fired
 
     def _find_listeners(self) -> None:
         entered = {place: self.callbacks[place] for place in self._entered}
         listeners = self._listeners = Listeners(entered, self._served)
         self.hears_step_begin = bool(listeners.calls["on_step_begin"])
-        self.hears_step_end = any(
-            one["on_step_end"] for one in (listeners.calls, listeners.questions)
-        )
+        #: The step triggers that `record` leaves alone until their step comes.
+        self.foreseen = listeners.foreseen
+        unforeseen = len(listeners.questions["on_step_end"]) - len(self.foreseen)
+        self.hears_step_end = bool(listeners.calls["on_step_end"] or unforeseen)
         self._inboxes: dict[int, deque[Window]] = {
             call.place: deque() for call in listeners.calls[_ROWS]
         }

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 from stepsignal.core.callback import Callback
-from stepsignal.core.protocols import UsesControls, WantsRows
+from stepsignal.core.protocols import (
+    FiresOncePerWindow,
+    KnowsNextStep,
+    ScansColumn,
+    UsesControls,
+    WantsRows,
+    is_built_in,
+)
 from stepsignal.core.trigger import Trigger, as_trigger, parts_of
 from stepsignal.support.checks import overrides
 
@@ -26,6 +33,13 @@ class Call(NamedTuple):
     place: int  # the callback's, in running order
     stage: str
     argument: Any = None  # the window, the row that fired, or the function that has waited
+
+
+class Question(NamedTuple):
+    trigger: Trigger
+    name: str
+    ask: Callable[..., object]
+    places: set[int]  # of the callbacks that it serves
 
 
 def find_triggers(callbacks: Sequence[Callback]) -> list[tuple[Trigger, list[int]]]:
@@ -52,11 +66,24 @@ class Listeners:
             self.calls[stage] = [Call(place, stage) for place in places]
         self.questions = {
             stage: [
-                (trigger, getattr(trigger, question), entered.keys() & served)
+                Question(trigger, question, getattr(trigger, question), entered.keys() & served)
                 for trigger, served in triggers
                 if question and overrides(trigger, Trigger, question)
             ]
             for stage, question in QUESTIONS.items()
+        }
+        self.foreseen = [
+            trigger
+            for trigger, *_ in self.questions["on_step_end"]
+            if isinstance(trigger, KnowsNextStep) and is_built_in(trigger, "after_step")
+        ]
+        self.scanners = {
+            id(trigger): trigger
+            for trigger, *_ in self.questions["on_window"]
+            if isinstance(trigger, ScansColumn) and is_built_in(trigger, "after_row")
+        }
+        self.once_per_window = {
+            place for place, one in entered.items() if isinstance(one, FiresOncePerWindow)
         }
         counters = (one for one in entered.values() if isinstance(one, WantsRows))
         self.row_counts = {one.rows_per_call() for one in counters} - {0}

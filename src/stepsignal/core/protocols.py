@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 from stepsignal.core.state import RunState
 from stepsignal.groups.team import Alone
+from stepsignal.rows.window import Window
 
 
 class Internals:
@@ -20,6 +21,8 @@ class Internals:
         self.team = Alone()
         #: An adapter's, if its framework's object must be brought up to date before it is shown.
         self.before_native: Callable[[], object] | None = None
+        #: An adapter's: true while the user's step code runs for something that is no step.
+        self.ignores_additions: Callable[[], object] | None = None
 
     def leave_group(self) -> None:
         team, self.team = self.team, Alone(self.team.rank)
@@ -63,6 +66,34 @@ class WantsRows:
     def rows_per_call(self) -> int:
         """A window closes at each multiple of so many rows of a phase, unless this is 0."""
         raise NotImplementedError
+
+
+class KnowsNextStep:
+    """A trigger that need not be asked before the step at which it fires."""
+
+    #: Tells the tracker that `next_step` may have another answer now.
+    on_change: Callable[[], object] | None = None
+
+    def next_step(self, tracker: Any) -> float:
+        raise NotImplementedError
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if self.on_change is not None and not name.startswith("_"):
+            self.on_change()
+
+
+class ScansColumn:
+    """A trigger that takes a window in one call, in place of ``after_row`` for each row."""
+
+    def scan(self, tracker: Any, window: Window) -> list[int] | None:
+        """Return the rows that fire; or None, having changed nothing, to be asked row by row."""
+        raise NotImplementedError
+
+
+def is_built_in(trigger: object, question: str) -> bool:
+    """The two shortcuts above say nothing of a trigger that a user has changed."""
+    return type(trigger).__module__.startswith("stepsignal.") and question not in vars(trigger)
 
 
 class FiresOncePerWindow:

@@ -33,6 +33,8 @@ def save(dispatcher: Dispatcher, position: dict[str, Any]) -> dict[str, Any]:
         position[name] = [
             [keys[place], stage, row and encode_scalars(row)] for place, stage, row in calls
         ]
+    added = encode(position.pop("added"), "the step in progress")
+    position.update({"added": added} if added else {})
     if any(position.values()):
         saved["midway"] = position
     return saved
@@ -54,6 +56,7 @@ def read_position(saved: Any) -> dict[str, Any]:
         **{name: checks.whole_number(f"the saved {name}", saved[name], 0) for name in _COUNTERS},
         "in_epoch": midway.get("in_epoch", False),
         "repeats": midway.get("repeats", []),
+        "added": decode(midway.get("added", {})),
     }
 
 

@@ -16,6 +16,8 @@ import warnings
 from typing import Any, Sequence
 
 from stepsignal.process.handlers import is_signal_name
+from stepsignal.rows.additions import Additions
+from stepsignal.rows.rules import Rules
 
 #: In an epoch that offers no safe point for so many steps, each further `record` is taken as one.
 LONG_EPOCH_STEPS = 100
@@ -24,8 +26,9 @@ LONG_EPOCH_STEPS = 100
 class Phase:
     """One open phase. A step changes ``recorded`` alone; whatever moves with it is derived."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, added: Additions) -> None:
         self.name = name
+        self.added = added
         self.trains = int(name == "train")  # what a record adds to the step
         self.recorded = 0  # steps or batches; it only grows
         self.step_begun_at: int | None = None
@@ -46,12 +49,15 @@ class Phase:
 
 
 class RunState:
-    def __init__(self, step: int, total_steps: int | None) -> None:
+    def __init__(self, step: int, total_steps: int | None, rules: Rules) -> None:
+        self.rules = rules
         self.step = step
         self.epoch = 0
         self.total_steps = total_steps
         self.current: Phase | None = None
-        self.training = Phase("train")  # outlives a run, because a closed tracker counts on
+        self.training = self._new_phase(
+            "train"
+        )  # outlives a run, because a closed tracker counts on
         #: For each `begin` still to be ended: its phase, and `_declared` as it was before.
         self._begun: list[tuple[Phase, bool]] = []
         #: The step of the last state that was loaded.
@@ -104,10 +110,13 @@ class RunState:
         """Whether the current phase was begun inside itself, so that an `end` ends nothing."""
         return self.depth > 1 and self._begun[-2][0] is self.current
 
+    def _new_phase(self, name: str) -> Phase:
+        return Phase(name, Additions(self.rules, self.warn_once))
+
     def enter(self, name: str) -> Phase:
         phase = self.current
         if phase is None or phase.name != name:
-            phase = self.training if name == "train" else Phase(name)
+            phase = self.training if name == "train" else self._new_phase(name)
             self._start_pass(phase, self._next_batch(phase))
             phase.in_epoch, phase.step_begun_at, phase.planned_epochs = False, None, None
             if phase.trains:
@@ -126,6 +135,8 @@ class RunState:
         self.current = self._begun[-1][0] if self._begun else None
         if phase.trains:
             self._declared, self.is_ending = declared, False  # an adapter's word goes with it
+            if not self.is_training:
+                phase.added.clear()
 
     def open_phases(self) -> list[tuple[Phase, bool]]:
         return list(self._begun)
@@ -144,10 +155,13 @@ class RunState:
         self.step, self.epoch, self._resumed_at = step, epoch, None
         self._epoch_is_unfinished, self._expected_repeats = False, []
 
-    def load(self, batch: int, in_epoch: bool, repeats: Sequence[list[str]]) -> None:
+    def load(
+        self, batch: int, in_epoch: bool, repeats: Sequence[list[str]], added: dict[str, Any]
+    ) -> None:
         """After the `move` to a saved step and epoch."""
         self._start_pass(self.training, batch)
         self.loaded_step = self.step
+        self.training.added.load(added)
         self._epoch_is_unfinished, self._expected_repeats = in_epoch, list(repeats)
         self._forget_loose_rows()
 
@@ -164,6 +178,8 @@ class RunState:
             "batch": batch,
             "in_epoch": self._epoch_is_unfinished,
             "repeats": [*repeats, *self._expected_repeats],
+            # A step that has begun is trained again from its start.
+            "added": {} if training.step_begun_at == training.recorded else training.added.save(),
         }
 
     def note_resume(self, stop_reason: str | None) -> None:

@@ -13,7 +13,7 @@ from time import time
 from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar
 
 from stepsignal.arrays.holders import HOLDERS
-from stepsignal.arrays.pending import UnsupportedValueError
+from stepsignal.arrays.pending import Pending, UnsupportedValueError
 from stepsignal.core import saved
 from stepsignal.core.callback import Callback, checked_callbacks
 from stepsignal.core.controls import Controls, as_controls
@@ -26,9 +26,11 @@ from stepsignal.groups.team import Alone
 from stepsignal.process.interrupts import uninterrupted
 from stepsignal.process.shutdown import SHUTDOWN, Guard, Terminated
 from stepsignal.rows.closed import ClosedWindow
+from stepsignal.rows.names import Values
 from stepsignal.rows.queue import RowQueue
+from stepsignal.rows.rules import Rule, Rules
 from stepsignal.rows.schedule import Schedule
-from stepsignal.rows.values import ABSENT, Values, flatten, hold_loop, hold_row, hold_values
+from stepsignal.rows.values import ABSENT, forget_layouts, hold_loop, hold_packed, hold_row
 from stepsignal.rows.window import PHASES, STEERING_PHASES, Window
 from stepsignal.support import checks
 from stepsignal.support.callers import users_code_names
@@ -58,6 +60,8 @@ class Tracker:
         on_sink_error: "raise", or "warn" to log a sink's error and go on.
         handle_signals: The signals that close the run at a safe point first. True means SIGTERM.
         grace_seconds: How long such a signal waits for one.
+        reduce: By name or pattern, how a value combines within a step and across ranks: "mean",
+            "sum", "max", "min", "last" or a `Weighted`.
     """
 
     def __init__(
@@ -74,10 +78,12 @@ class Tracker:
         on_sink_error: str = "raise",
         handle_signals: bool | Iterable[int] = True,
         grace_seconds: float = 5,
+        reduce: Mapping[str, Rule] | None = None,
     ) -> None:
         self._state = RunState(
             checks.whole_number("start_step", start_step, 0),
             checks.optional_whole_number("total_steps", total_steps, 0),
+            Rules(reduce),
         )
         self.internals = Internals(self._state)
         self.target_loss = (
@@ -112,6 +118,7 @@ class Tracker:
     @step.setter
     def step(self, step: int) -> None:
         self._state.assign(step=step)
+        self._schedule.look_at_next_step()
 
     @property
     def epoch(self) -> int:
@@ -128,6 +135,7 @@ class Tracker:
     @total_steps.setter
     def total_steps(self, total_steps: int | None) -> None:
         self._state.assign(total_steps=total_steps)
+        self._schedule.look_at_next_step()
 
     @property
     def stop_reason(self) -> str | None:
@@ -265,7 +273,9 @@ class Tracker:
         try:
             if phase.trains:
                 self._guard.trains = True
-                self.internals.team = self.internals.team.join(self.group)
+                self.internals.team = self.internals.team.join(
+                    self.group, state.rules, state.warn_once
+                )
             self._reschedule(phase)
             self._dispatcher.stage("on_begin", self, () if phase.trains else None)
             if phase.trains:
@@ -306,6 +316,7 @@ class Tracker:
 
     def _open_run(self) -> None:
         self._state.open_run()
+        forget_layouts()  # an earlier run's values may have been on another device
         self.internals.team = Alone(self.group.rank)
         self._step_cells = [follower.step_cell() for follower in self._followers]
         SHUTDOWN.add(self._guard, self._close_from_outside)
@@ -316,6 +327,8 @@ class Tracker:
             self._close_run(errors, error)
             raise_first(errors, unless=error)
             raise
+        for trigger in self._dispatcher.foreseen:
+            trigger.on_change = self._schedule.look_at_next_step
 
     def _close_run(self, errors: list[BaseException], error: BaseException | None) -> None:
         attempt(errors, self._dispatcher.exit, error)
@@ -447,6 +460,35 @@ class Tracker:
         self._state.note_first_step()
         self._dispatcher.stage("on_first_step", self)
 
+    def add(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
+        """Give values to the coming `record`, or in ``on_step_end`` to the step just recorded.
+
+        Several values of one name combine by ``reduce``. By default a ``loss`` is averaged, and
+        of any other name the last value stays.
+        """
+        ignores = self.internals.ignores_additions
+        if ignores is not None and ignores():
+            return
+        phase = self._require("add")
+        held, nbytes = hold_row(__mapping, ABSENT, values)
+        if not self._dispatcher.is_in_step_end(phase.name):
+            phase.added.add(held, nbytes)
+            return
+        row = self._queue.last_values()
+        if row is not None:
+            phase.added.merge_into(row, held)
+            self._schedule.add_bytes(nbytes)
+        elif held:
+            late = [self.step, time(), held]
+            self._queue.add_report(self.epoch, late, awaits_ranks=phase.trains > 0)
+            self._flush(False)
+
+    def discard(self) -> None:
+        """Drop what has been added to the coming step, for a batch that is abandoned."""
+        ignores = self.internals.ignores_additions
+        if ignores is None or not ignores():
+            self._require("discard").added.clear()
+
     def record(
         self, __mapping: Mapping[str, Any] | None = None, *, loss: Any = ABSENT, **values: Any
     ) -> None:
@@ -456,30 +498,28 @@ class Tracker:
         if phase is None or SHUTDOWN.requested:
             phase = self._require("record")
             self._schedule.look_at_next_step()
-        if values or __mapping is not None or loss is ABSENT:
-            row, nbytes = hold_row(__mapping, loss, values)
-        else:  # a loss alone is so common that its float is kept without a dict
+        if phase.added.is_used:
+            row: Any
+            row, nbytes = phase.added.finish(*hold_row(__mapping, loss, values))
+        elif values or __mapping is not None or loss is ABSENT:
+            row, nbytes = hold_packed(__mapping, loss, values)
+        else:  # a loss alone is so common that it is kept without a dict
             try:
                 row = HOLDERS[type(loss)](loss)
             except (KeyError, UnsupportedValueError):
-                row = loss  # `hold_row` finds its holder, or names the problem
+                row = loss  # `hold_packed` finds its holder, or names the problem
             nbytes = 0
-            if type(row) is not float:
-                row, nbytes = hold_row(None, row, values)
+            if type(row) is not float and (type(row) is not Pending or row.shape):
+                row, nbytes = hold_packed(None, row, values)
         now = time()
         state.step = step = state.step + phase.trains  # `RunState.count`, inlined
-        phase.recorded += 1
+        phase.recorded = recorded = phase.recorded + 1
         self._rows.extend((step, now, row))
         if self._step_cells:
             for cell in self._step_cells:
                 cell[0] = step
         schedule = self._schedule
-        if (
-            nbytes
-            or phase.recorded >= schedule.next_look
-            or now >= schedule.due_time
-            or self._dispatcher.hears_step_end
-        ):
+        if nbytes or recorded >= schedule.next_look or now >= schedule.due_time:
             self._after_steps(phase, 1, nbytes, now)
 
     def record_loop(
@@ -492,6 +532,8 @@ class Tracker:
         phase = self._require("record_loop")
         n = checks.whole_number("n", n, 1)
         rows, nbytes = hold_loop(n, each, last)
+        if phase.added.is_used:
+            rows[-1], nbytes = phase.added.finish(rows[-1], nbytes)
         now = time()
         final = self.step + n * phase.trains
         numbered: list[Any] = []
@@ -511,10 +553,14 @@ class Tracker:
             self._first_step()
         # Decided first: a callback that evaluates on one rank must not put off the exchange.
         at_multiple = phase.trains and schedule.is_at_multiple(phase.recorded)
-        if dispatcher.hears_step_end:
+        if dispatcher.hears_step_end or dispatcher.foreseen:
             dispatcher.stage("on_step_end", self, (state.step - n,) if phase.trains else None)
         if at_multiple or schedule.is_due(phase.recorded, self._rows, nbytes, now):
             self._flush(at_multiple, on_schedule=True)
+        if dispatcher.hears_step_end:
+            schedule.look_at_next_step()
+        for trigger in dispatcher.foreseen if phase.trains else ():
+            schedule.look_by(phase.recorded + trigger.next_step(self) - state.step)
         if not (dispatcher.waiting or SHUTDOWN.requested):
             return
         if not state.is_training:
@@ -535,9 +581,7 @@ class Tracker:
     def report(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
         """Deliver, at once, results that belong to the current step without being one."""
         self._require("report")
-        values = flatten({} if __mapping is None else __mapping, values)
-        hold_values(values)
-        self._flush(True, report=values)
+        self._flush(True, report=hold_row(__mapping, ABSENT, values)[0])
         if self._state.step_is_saved_early and not self._dispatcher.running:
             self._state.warn_once(
                 "saved early",
@@ -566,16 +610,16 @@ class Tracker:
             closed = queue.take(all_ranks, on_schedule)
             errors: list[BaseException] = [*filter(None, map(ClosedWindow.fetch, closed))]
             if all_ranks:
-                attempt(errors, self._share, closed)
+                attempt(errors, self._share, "flush" if report is None else "report", closed)
             errors = [attributed(error) for error in errors]
             windows = [self._admit(one) for one in closed if not one.is_empty_report]
             errors += self._dispatcher.deliver(self, windows, postpone=state.is_being_preempted)
             self._reschedule(phase)
         raise_first(errors)
 
-    def _share(self, closed: list[ClosedWindow]) -> None:
+    def _share(self, call: str, closed: list[ClosedWindow]) -> None:
         try:
-            stop_reason = self.internals.team.share(self._state.step, closed)
+            stop_reason = self.internals.team.share((call, self._state.step), closed)
         except BaseException:
             self.internals.leave_group()
             raise
@@ -675,6 +719,8 @@ class Tracker:
         """Go on from a `state_dict`. If the callbacks have changed, load those that match."""
         position = saved.read_position(state)
         self._move(position.pop("step"), position.pop("epoch"))
+        if position["added"] and self.group.rank:
+            position["added"] = {}  # they are rank 0's
         self._state.load(**position)
         saved.load(self._dispatcher, state)
         if self.phase == "train" and not self._dispatcher.running:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, Tuple, Union
 
-from stepsignal.core.protocols import Labelled
+from stepsignal.core.protocols import KnowsNextStep, Labelled
 from stepsignal.support import checks
 
 if TYPE_CHECKING:
@@ -96,7 +97,7 @@ class Either(Trigger):
         return any(answers)
 
 
-class Every(Trigger, Labelled):
+class Every(Trigger, Labelled, KnowsNextStep):
     """Fires when training reaches or crosses a multiple of ``n`` steps, epochs or seconds.
 
     It lives here because a pair such as ``(1, "epoch")`` stands for it wherever a trigger is taken.
@@ -128,6 +129,11 @@ class Every(Trigger, Labelled):
         periods, self._seconds = divmod(self._seconds + elapsed, self.n)
         self._last_look = now
         return periods > 0
+
+    def next_step(self, tracker: Tracker) -> float:
+        if self.unit == "step":
+            return (tracker.step // self.n + 1) * self.n
+        return math.inf if self.unit == "epoch" else tracker.step + 1
 
     def after_epoch(self, tracker: Tracker) -> bool:
         return self.unit == "epoch" and tracker.epoch % self.n == 0

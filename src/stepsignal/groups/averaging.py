@@ -1,4 +1,4 @@
-"""What ranks send each other, and how it is merged. Arrays stay on their own rank."""
+"""What ranks send each other, and how it is merged. An array without a rule stays on its rank."""
 
 from __future__ import annotations
 
@@ -7,26 +7,29 @@ from typing import Any, Dict, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
+from stepsignal.rows.rules import Rule, Rules, Weighted, combine, missing_weight, why_uncombinable
 from stepsignal.rows.table import Table, to_columns
 from stepsignal.rows.window import STEERING_PHASES
 
 #: For each phase and name, the steps that have a value, and those values.
-Scalars = Dict[Tuple[str, str], Tuple[Any, Any]]
+Shared = Dict[Tuple[str, str], Tuple[Any, Any]]
 
 
 class Message(NamedTuple):
     position: tuple[str, int]
-    scalars: Scalars
+    shared: Shared
     stop_reason: str | None
     seconds: float
+    warnings: dict[str, str] = {}  # by kind; only the merged message has any
 
 
-def scalars_of(tables: Sequence[tuple[str, Table]]) -> Scalars:
+def to_share(tables: Sequence[tuple[str, Table]], rules: Rules) -> Shared:
     found: dict[tuple[str, str], tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
     for phase, table in tables:
         for name, column in table.columns.items() if phase in STEERING_PHASES else ():
+            has_rule = rules.get(name) is not None
             for value, row in zip(*column):
-                if not isinstance(value, np.ndarray):
+                if has_rule or not isinstance(value, np.ndarray):
                     found[phase, name][0].append(table.steps[row])
                     found[phase, name][1].append(value)
     return {
@@ -35,7 +38,7 @@ def scalars_of(tables: Sequence[tuple[str, Table]]) -> Scalars:
     }
 
 
-def merge_messages(messages: list[Message]) -> Message | str:
+def merge_messages(rules: Rules, messages: list[Message]) -> Message | str:
     for rank, message in enumerate(messages):
         if getattr(message, "position", None) != messages[0].position:
             where = getattr(message, "position", "an action")
@@ -43,16 +46,51 @@ def merge_messages(messages: list[Message]) -> Message | str:
                 f"rank 0 is at {messages[0].position} and rank {rank} at {where}; "
                 "every rank must train the same steps, and call report() and flush() alike"
             )
-    columns = defaultdict(list)
-    for message in messages:
-        for key, column in message.scalars.items():
-            columns[key].append(column)
+    of_ranks = [message.shared for message in messages]
+    shared: Shared = {}
+    warnings: dict[str, str] = {}
+    for key in dict.fromkeys(key for own in of_ranks for key in own):
+        rule = rules.get(key[1])
+        if rule is None:
+            shared[key] = _merge_plainly([own[key] for own in of_ranks if key in own])
+        else:
+            shared[key] = _merge_by_rule(key, rule, of_ranks, warnings)
     reasons = (message.stop_reason for message in messages if message.stop_reason is not None)
-    scalars = {key: _merge_column(of_ranks) for key, of_ranks in columns.items()}
-    return messages[0]._replace(scalars=scalars, stop_reason=next(reasons, None))
+    return messages[0]._replace(shared=shared, stop_reason=next(reasons, None), warnings=warnings)
 
 
-def _merge_column(of_ranks: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+def _merge_by_rule(
+    key: tuple[str, str], rule: Rule, of_ranks: list[Shared], warnings: dict[str, str]
+) -> tuple[Any, Any]:
+    phase, name = key
+    by_step: dict[int, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
+    for own in of_ranks:
+        weights = _by_step(own.get((phase, rule.name))) if isinstance(rule, Weighted) else {}
+        for step, value in _by_step(own.get(key)).items():
+            by_step[step][0].append(value)
+            if isinstance(rule, Weighted):
+                has_weight = step in weights and not why_uncombinable(weights[step], 1)
+                by_step[step][1].append(weights[step] if has_weight else 1)
+                if not has_weight:
+                    warnings[f"weight of {name}"] = missing_weight(name, rule)
+    merged = []
+    for values, own_weights in by_step.values():
+        problems = (why_uncombinable(value, values[0]) for value in values[1:] if rule != "last")
+        problem = next(filter(None, problems), None)
+        merged.append(values[0] if problem else combine(rule, values, own_weights))
+        if problem:
+            warnings[f"ranks of {name}"] = (
+                f"cannot combine {name!r} across ranks by {rule!r}: {problem}; "
+                "the lowest rank's value stays"
+            )
+    return np.array(list(by_step)), merged
+
+
+def _by_step(column: tuple[Any, Any] | None) -> dict[int, Any]:
+    return {} if column is None else dict(zip(column[0].tolist(), _as_list(column[1])))
+
+
+def _merge_plainly(of_ranks: list[tuple[Any, Any]]) -> tuple[Any, Any]:
     """Average floats over the ranks that have one. Of anything else, the lowest rank's stays."""
     steps = of_ranks[0][0]
     if all(
@@ -60,8 +98,8 @@ def _merge_column(of_ranks: list[tuple[Any, Any]]) -> tuple[Any, Any]:
     ):
         return steps, _mean(np.stack([values for _, values in of_ranks]))
     by_step = defaultdict(list)
-    for own, values in of_ranks:
-        for step, value in zip(own.tolist(), _as_list(values)):
+    for column in of_ranks:
+        for step, value in _by_step(column).items():
             by_step[step].append(value)
     return np.array(list(by_step)), [_merge_values(values) for values in by_step.values()]
 
@@ -84,18 +122,20 @@ def _as_list(values: Any) -> Any:
     return values.tolist() if isinstance(values, np.ndarray) else values
 
 
-def with_scalars(tables: Sequence[tuple[str, Table]], scalars: Scalars) -> list[Table]:
-    by_step: dict[tuple[str, int], dict[str, Any]] = defaultdict(dict)
-    for (phase, name), (steps, values) in scalars.items():
-        for step, value in zip(steps.tolist(), _as_list(values)):
-            by_step[phase, step][name] = value
-    return [_with(table, phase, by_step) for phase, table in tables]
-
-
-def _with(table: Table, phase: str, by_step: dict[tuple[str, int], dict[str, Any]]) -> Table:
-    rows: list[dict[str, Any]] = [{} for _ in table.steps]
-    for name, column in table.columns.items():
-        for value, row in zip(*column):
-            rows[row][name] = value
-    merged = [{**row, **by_step.get((phase, step), {})} for row, step in zip(rows, table.steps)]
-    return table._replace(columns=to_columns(merged))
+def with_shared(tables: Sequence[tuple[str, Table]], shared: Shared) -> list[Table]:
+    rows: list[list[dict[str, Any]]] = [[{} for _ in table.steps] for _, table in tables]
+    at_step = defaultdict(list)  # a late addition may have the step of a report
+    for (phase, table), own in zip(tables, rows):
+        for name, column in table.columns.items():
+            for value, index in zip(*column):
+                own[index][name] = value
+        for step, row in zip(table.steps, own):
+            at_step[phase, step].append(row)
+    for (phase, name), merged in shared.items():
+        for step, value in _by_step(merged).items():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False  # which the transport has forgotten
+            candidates = at_step[phase, step]
+            for row in ([row for row in candidates if name in row] or candidates)[-1:]:
+                row[name] = value
+    return [table._replace(columns=to_columns(own)) for (_, table), own in zip(tables, rows)]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from time import monotonic
 from typing import Sequence
 
-from stepsignal.groups.averaging import Message, merge_messages, scalars_of, with_scalars
+from stepsignal.groups.averaging import Message, merge_messages, to_share, with_shared
 from stepsignal.groups.group import Group
 from stepsignal.rows.closed import ClosedWindow
+from stepsignal.rows.rules import Rules, Warn
 
 
 class Alone:
@@ -17,8 +19,8 @@ class Alone:
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank  # kept, because the launcher's group may be gone before the run closes
 
-    def join(self, group: Group) -> Alone:
-        return Together(group, self.rank) if group.size > 1 else self
+    def join(self, group: Group, rules: Rules, warn: Warn) -> Alone:
+        return Together(group, self.rank, rules, warn) if group.size > 1 else self
 
     def leave(self) -> None:
         """Ranks that still wait for this one get an error."""
@@ -42,8 +44,8 @@ class Alone:
         """The rows and the time by which a training window may close before its multiple."""
         return rows, now
 
-    def share(self, step: int, windows: Sequence[ClosedWindow]) -> str | None:
-        """Merge every rank's scalars into the windows, and return any rank's stop."""
+    def share(self, position: tuple[str, int], windows: Sequence[ClosedWindow]) -> str | None:
+        """Merge every rank's values into the windows, and return any rank's stop."""
         return None
 
     def check_same(self, value: object, what: str) -> None:
@@ -53,10 +55,10 @@ class Alone:
 class Together(Alone):
     """From training's begin to its end or an error."""
 
-    def __init__(self, group: Group, rank: int) -> None:
+    def __init__(self, group: Group, rank: int, rules: Rules, warn: Warn) -> None:
         super().__init__(rank)
         group.connect()
-        self._group = group
+        self._group, self._rules, self._warn = group, rules, warn
         self._stop_reason: str | None = None
         self._began = monotonic()
         self._seconds = 0.0  # rank 0's clock at the last exchange
@@ -81,17 +83,18 @@ class Together(Alone):
     def window_limits(self, rows: float, now: float) -> tuple[float, float]:
         return math.inf, math.inf  # neither sinks nor clocks are the same on all ranks
 
-    def share(self, step: int, windows: Sequence[ClosedWindow]) -> str | None:
-        kind = "report" if windows and windows[-1].phase == "report" else "flush"
+    def share(self, position: tuple[str, int], windows: Sequence[ClosedWindow]) -> str | None:
         tables = [(window.phase, window.table) for window in windows]
         seconds = monotonic() - self._began
-        message = Message((kind, step), scalars_of(tables), self._stop_reason, seconds)
-        merged: Message | str = self._group.exchange(message, merge_messages)
+        message = Message(position, to_share(tables, self._rules), self._stop_reason, seconds)
+        merged: Message | str = self._group.exchange(message, partial(merge_messages, self._rules))
         if isinstance(merged, str):
             raise RuntimeError(merged)
-        for window, table in zip(windows, with_scalars(tables, merged.scalars)):
+        for window, table in zip(windows, with_shared(tables, merged.shared)):
             window.table = table
         self._seconds = merged.seconds
+        for kind, text in merged.warnings.items():
+            self._warn(kind, text)
         return merged.stop_reason
 
     def check_same(self, value: object, what: str) -> None:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from contextlib import suppress
-from functools import partial
-from typing import Any, Callable, List, Sequence
+from itertools import repeat
+from operator import itemgetter
+from typing import Any, Iterable, List
 
-from stepsignal.arrays.numpy import to_host_value
-from stepsignal.arrays.pending import Fetch, Pending, PendingItem
+import numpy as np
+
+from stepsignal.arrays.pending import Deferred, Fetched, Stacked
+from stepsignal.arrays.transfer import Transfer
 from stepsignal.rows.table import Column, Table, to_columns
-from stepsignal.rows.values import split
+from stepsignal.rows.values import Layout, as_dict
 
 #: Each row's step, time and values in turn, flat because a tuple per step costs time.
-#: The values are a dict, or the float of a loss that came alone.
+#: The values are `Packed`, a dict, or the scalar of a loss that came alone.
 Rows = List[Any]
 ITEMS_PER_ROW = 3
 
-_ON_DEVICE = frozenset({Pending, PendingItem})
+_ON_HOST = frozenset({float, int, bool, complex, str, np.ndarray})
 
 
 class ClosedWindow:
@@ -25,25 +27,37 @@ class ClosedWindow:
         rows = rows[:]  # in one piece: on SIGTERM, another thread may still be recording
         steps, times, values = rows[0::3], rows[1::3], rows[2::3]
         self.phase = phase
-        self._on_device: dict[str, Column] = {}
-        if set(map(type, values)) == {float}:
-            columns = {"loss": Column(values, range(len(values)))}
-        else:
-            columns = to_columns([{"loss": one} if type(one) is float else one for one in values])
-            for name, column in columns.items():
-                if not _ON_DEVICE.isdisjoint(map(type, column.values)):
-                    self._on_device[name] = column
-        self.table = Table(steps, (epoch,) * len(steps), times, columns)
-        self._batches = _by_library(list(self._on_device.values())) if self._on_device else []
-        self._started: dict[int, Callable[[], list[Any]]] = {}
+        #: Whether it may be delivered only once the other ranks' values are merged into it.
+        self.awaits_ranks = phase == "train"
+        self.table = Table(steps, (epoch,) * len(steps), times, {})
         self._fault: Exception | None = None
+        self._deferred: list[str] = []
+        layout = _common_layout(values)
+        is_stacked = layout and all(type(row[1]) is Stacked for row in values)
+        self._stacked_rows = values if is_stacked else []
+        if is_stacked:
+            held: list[Any] = [map(itemgetter(1), values)]
+        else:
+            self._take_apart(values, layout)
+            held = [self.table.columns[name].values for name in self._deferred]
+        self._transfer = Transfer(held) if held else None
+
+    def _take_apart(self, rows: list[Any], layout: Layout | None) -> None:
+        columns = self.table.columns
+        if layout is not None:
+            columns.update(_transposed(layout, [*map(itemgetter(1), rows)]))
+        elif {*map(type, rows)} == {float}:
+            columns["loss"] = Column(rows, range(len(rows)))
+            return
+        else:
+            columns.update(to_columns(list(map(as_dict, rows))))
+        if layout is None or not layout.has_only_numbers:
+            kinds = ((name, map(type, column.values)) for name, column in columns.items())
+            self._deferred = [name for name, own in kinds if not _ON_HOST.issuperset(own)]
 
     def start_copy(self) -> None:
-        for index, held in enumerate(self._batches):
-            start = held[0].start
-            if start is not None:
-                with suppress(Exception):  # `fetch` meets the fault again, and reports it
-                    self._started[index] = start([one.array for one in held])
+        if self._transfer is not None:
+            self._transfer.start()
 
     @property
     def is_empty_report(self) -> bool:
@@ -51,59 +65,40 @@ class ClosedWindow:
 
     def fetch(self) -> Exception | None:
         """Complete `table`. If the device fails, return its error, and keep what can be read."""
-        if not self._batches:
+        transfer, self._transfer = self._transfer, None
+        if transfer is None:
             return self._fault
-        fetched: dict[Pending, Any] = {}
-        for index, together in enumerate(self._batches):
-            error = _read_into(fetched, together, self._started.get(index))
-            if error is not None:
-                self._fault = self._fault or error
-                for alone in together:  # the steps before the fault may still be readable
-                    _read_into(fetched, [alone], None)
-        filled = {name: _fill(column, fetched) for name, column in self._on_device.items()}
-        columns = {
-            name: one for name, one in {**self.table.columns, **filled}.items() if one.values
-        }
-        self.table = self.table._replace(columns=columns)
-        self._batches, self._on_device, self._started = [], {}, {}
+        fetched, self._fault = transfer.finish()
+        rows, self._stacked_rows, columns = self._stacked_rows, [], self.table.columns
+        if rows and self._fault is None:
+            columns.update(
+                _transposed(rows[0][0], [fetched[row[1].whole].tolist() for row in rows])
+            )
+        elif rows:
+            self._take_apart(rows, None)
+        for name in self._deferred:
+            columns[name] = self._fill(columns[name], fetched)
+            if not columns[name].values:
+                del columns[name]
         return self._fault
 
-
-def _by_library(columns: Sequence[Column]) -> list[list[Pending]]:
-    found: dict[Fetch, dict[Pending, None]] = defaultdict(dict)
-    for column in columns:
-        for value in column.values:
-            if type(value) in _ON_DEVICE:
-                whole = value if type(value) is Pending else value.whole
-                found[whole.fetch][whole] = None
-    return list(map(list, found.values()))
-
-
-def _read_into(
-    fetched: dict[Pending, Any], held: Sequence[Pending], finish: Callable[[], list[Any]] | None
-) -> Exception | None:
-    finish = finish or partial(held[0].fetch, [one.array for one in held])
-    try:
-        fetched.update(zip(held, map(to_host_value, finish())))
-    except Exception as error:
-        return error
-    return None
+    def _fill(self, column: Column, fetched: Fetched) -> Column:
+        with suppress(Exception):  # quick, if all are deferred and none has failed
+            return Column([held.resolve(fetched) for held in column.values], column.rows)
+        values, rows = [], []
+        for row, value in zip(column.rows, column.values):
+            try:
+                values.append(value.resolve(fetched) if isinstance(value, Deferred) else value)
+                rows.append(row)
+            except Exception as error:  # unreadable after a fault, or too large to combine
+                self._fault = self._fault or error
+        return Column(values, column.rows if len(rows) == len(column.rows) else rows)
 
 
-def _fill(column: Column, fetched: dict[Pending, Any]) -> Column:
-    values, rows = [], []
-    items: dict[Pending, list[Any]] = {}
-    for row, value in zip(column.rows, column.values):
-        if type(value) is PendingItem:
-            if value.whole not in fetched:
-                continue
-            if value.whole not in items:
-                items[value.whole] = split(fetched[value.whole])
-            value = items[value.whole][value.index]
-        elif type(value) is Pending:
-            if value not in fetched:
-                continue
-            value = fetched[value]
-        values.append(value)
-        rows.append(row)
-    return Column(values, rows)
+def _common_layout(rows: list[Any]) -> Layout | None:
+    is_packed = type(rows[0]) is tuple and {*map(type, rows)} == {tuple}
+    return rows[0][0] if is_packed and len({*map(itemgetter(0), rows)}) == 1 else None
+
+
+def _transposed(layout: Layout, rows: list[Any]) -> Iterable[tuple[str, Column]]:
+    return zip(layout.names, map(Column, zip(*rows), repeat(range(len(rows)))))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from stepsignal.rows.closed import ITEMS_PER_ROW, ClosedWindow, Rows
+from stepsignal.rows.names import Values
+from stepsignal.rows.values import as_dict
 from stepsignal.support import checks
 
 
@@ -20,13 +22,21 @@ class RowQueue:
             self._closed.append(window)
             del self.rows[: ITEMS_PER_ROW * len(window.table.steps)]
 
-    def add_report(self, epoch: int, row: Rows) -> None:
+    def last_values(self) -> Values | None:
+        """Those of the newest row, to be changed in place, unless its window has closed."""
+        if not self.rows:
+            return None
+        values = self.rows[-1] = as_dict(self.rows[-1])
+        return values
+
+    def add_report(self, epoch: int, row: Rows, awaits_ranks: bool = False) -> None:
         self._closed.append(ClosedWindow("report", epoch, row))
+        self._closed[-1].awaits_ranks = awaits_ranks
 
     def take(self, all_ranks: bool, on_schedule: bool) -> list[ClosedWindow]:
         """Remove and return the windows whose turn it is."""
         count = len(self._closed)
-        if not all_ranks and any(window.phase == "train" for window in self._closed):
+        if not all_ranks and any(window.awaits_ranks for window in self._closed):
             for window in self._closed:
                 window.fetch()  # or a long evaluation would fill the device
             return []  # they wait for the next exchange, and all later rows behind them

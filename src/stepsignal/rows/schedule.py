@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from stepsignal.rows.closed import ITEMS_PER_ROW, Rows
+from stepsignal.rows.values import count_values
 from stepsignal.support.checks import optional_whole_number
 
 DEFAULT_STEPS = 100
@@ -36,10 +37,16 @@ class Schedule:
         self._array_bytes = 0
         self._room: float = BYTE_LIMIT
         self.due_time = now + self._seconds
-        self.next_look = 0
+        self.next_look: float = 0
 
     def look_at_next_step(self) -> None:
         self.next_look = 0
+
+    def look_by(self, recorded: float) -> None:
+        self.next_look = min(self.next_look, recorded)
+
+    def add_bytes(self, nbytes: int) -> None:
+        self._array_bytes += nbytes
 
     def is_at_multiple(self, recorded: int) -> bool:
         return recorded >= self._due_recorded
@@ -52,9 +59,7 @@ class Schedule:
         if recorded >= self.next_look and rows:
             ahead = min(self._due_recorded - recorded, self._due_rows - rows, _STEPS_BETWEEN_LOOKS)
             self.next_look = recorded + int(ahead)
-            row_bytes = _ROW_BYTES + _VALUE_BYTES * (
-                1 if type(buffer[-1]) is float else len(buffer[-1])
-            )
+            row_bytes = _ROW_BYTES + _VALUE_BYTES * count_values(buffer[-1])
             self._room = BYTE_LIMIT - (rows + ahead) * row_bytes
         self._array_bytes += nbytes
         return self._array_bytes + nbytes > self._room  # one more like it would not fit

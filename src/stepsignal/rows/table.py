@@ -9,7 +9,7 @@ from typing import Any, Iterable, NamedTuple, Sequence
 
 
 class Column(NamedTuple):
-    values: list[Any]
+    values: Sequence[Any]
     rows: Sequence[int]  # which rows have a value, in rising order
 
 
@@ -38,21 +38,24 @@ def to_columns(rows: Sequence[dict[str, Any]]) -> dict[str, Column]:
 
 
 def concatenate(tables: Iterable[Table]) -> Table:
-    tables = list(tables)
-    found: dict[str, tuple[list[Any], list[int]]] = {}
-    offset = 0
+    steps: list[int] = []
+    epochs: list[int] = []
+    times: list[float] = []
+    found: dict[str, tuple[list[Any], list[Iterable[int]]]] = {}
     for table in tables:
         for name, column in table.columns.items():
-            values, indices = found.setdefault(name, ([], []))
-            values.extend(column.values)
-            indices.extend([offset + index for index in column.rows])
-        offset += len(table.steps)
-    return Table(
-        list(chain.from_iterable(table.steps for table in tables)),
-        list(chain.from_iterable(table.epochs for table in tables)),
-        list(chain.from_iterable(table.times for table in tables)),
-        {name: Column(*column) for name, column in found.items()},
-    )
+            values, rows = found.setdefault(name, ([], []))
+            values += column.values
+            rows.append(map(len(steps).__add__, column.rows))  # lazily: most columns need none
+        steps += table.steps
+        epochs += table.epochs
+        times += table.times
+    every_row = range(len(steps))
+    columns = {
+        name: Column(values, every_row if len(values) == len(steps) else [*chain(*rows)])
+        for name, (values, rows) in found.items()
+    }
+    return Table(steps, epochs, times, columns)
 
 
 def drop_first(table: Table, count: int) -> Table:

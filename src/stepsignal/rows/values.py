@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Dict
+from functools import lru_cache
+from typing import Any, Sequence, Tuple
 
-from stepsignal.arrays.holders import HOLDERS, hold_new_kind
-from stepsignal.arrays.pending import Pending, PendingItem, UnsupportedValueError
+import numpy as np
 
-Values = Dict[str, Any]
+from stepsignal.arrays.holders import BATCH_HOLDERS, hold, is_array_or_scalar
+from stepsignal.arrays.pending import (
+    Deferred,
+    Derived,
+    UnsupportedValueError,
+    items_of,
+    shape_of,
+    size_of,
+)
+from stepsignal.rows.names import Values, flatten, is_plain_name, refuse_reserved
+from stepsignal.rows.window import exact_array
 
-RESERVED = frozenset({"step", "epoch", "phase", "time"})
-_NUMBERS = frozenset({float, int, bool, complex})
+NUMBERS = frozenset({float, int, bool, complex})
+_UNCHECKED_ROWS = 31
 
 
 class _Absent:
@@ -22,94 +31,153 @@ class _Absent:
 ABSENT = _Absent()
 
 
-def hold_row(mapping: Any, loss: Any, values: Values) -> tuple[Any, int]:
-    """Return the arguments of a ``record`` call as one dict of held values, and their size."""
+class Layout:
+    """The names and types of a row. Steps repeat them, so they are checked and sorted once."""
+
+    def __init__(self, names: tuple[Any, ...], kinds: tuple[type, ...]) -> None:
+        #: False if the row needs `flatten`, or a closer look at a name.
+        self.is_plain = all(map(is_plain_name, names)) and all(map(is_array_or_scalar, kinds))
+        self.names = [str.__str__(name) if isinstance(name, str) else name for name in names]
+        places: dict[type, list[int]] = {}
+        for place, kind in enumerate(kinds):
+            if kind not in NUMBERS:
+                places.setdefault(kind, []).append(place)
+        self._groups = list(places.items())
+        self._only_kind = kinds[0] if len(set(kinds)) == 1 else object
+        #: True while every row has come to plain numbers.
+        self.has_only_numbers = True
+        self._unchecked = 0
+
+    def hold(self, values: list[Any]) -> tuple[Any, int]:
+        """Those of one type are held in one call, if their library can."""
+        # Asking a tensor for its device and shape costs half as much as reading it. A wrong guess
+        # costs some waits, once, and never a value.
+        expects_numbers = self.has_only_numbers and self._unchecked > 0
+        self._unchecked = self._unchecked - 1 if expects_numbers else _UNCHECKED_ROWS
+        together = BATCH_HOLDERS.get(self._only_kind)
+        held = together and together(values, expects_numbers)
+        held = held or self._hold_by_type(values, expects_numbers)
+        if held[1]:
+            self.has_only_numbers = False
+        return held
+
+    def _hold_by_type(self, values: list[Any], expects_numbers: bool) -> tuple[list[Any], int]:
+        nbytes = 0
+        for kind, places in self._groups:
+            together = BATCH_HOLDERS.get(kind) if kind is not self._only_kind else None
+            batch = together and together([values[place] for place in places], expects_numbers)
+            nbytes += batch[1] if batch else self._hold_each(values, places)
+            for place, held in zip(places, batch[0]) if batch else ():
+                values[place] = held
+        return values, nbytes
+
+    def _hold_each(self, values: list[Any], places: list[int]) -> int:
+        nbytes = 0
+        for place in places:
+            try:
+                held = values[place] = hold_value(values[place])
+            except UnsupportedValueError as problem:
+                raise TypeError(f"cannot record {self.names[place]!r}: it is {problem}") from None
+            nbytes += size_of(held)
+        return nbytes
+
+
+_layout_of = lru_cache(maxsize=64)(Layout)
+forget_layouts = _layout_of.cache_clear
+
+#: A layout, and the value for each of its names: as a list, or `Stacked`.
+Packed = Tuple[Layout, Any]
+
+
+def hold_packed(mapping: Any, loss: Any, values: Values) -> tuple[Packed, int]:
+    """Return the arguments of a call as named values that no later change can reach.
+
+    The size is that of arrays and strings; `Schedule` allows for plain numbers.
+    """
     row = values if loss is ABSENT else {"loss": loss, **values}
-    if not row and type(mapping) is dict and set(map(type, mapping)) == {str} and "" not in mapping:
-        row = dict(mapping)  # `hold_values` flattens, if it meets a mapping
+    if type(mapping) is dict and not row:
+        row = mapping
+    elif type(mapping) is dict and mapping.keys().isdisjoint(row):
+        row = {**mapping, **row}
     elif mapping is not None:
         row = flatten(mapping, row)
-    return row, hold_values(row)
+    given = [*row.values()]
+    layout = _layout_of((*row,), (*map(type, given),))
+    if not layout.is_plain:
+        row = flatten(row)
+        refuse_reserved(row)
+        given = [*row.values()]
+        layout = _layout_of((*row,), (*map(type, given),))
+    held, nbytes = layout.hold(given)
+    return (layout, held), nbytes
 
 
-def hold_values(values: Values) -> int:
-    """Replace each value, in place, by one that no later change can reach.
-
-    Return the bytes that arrays and strings take; `Schedule` allows for plain numbers.
-    """
-    nbytes = 0
-    for name, value in values.items():
-        if name in RESERVED and not isinstance(value, Mapping):
-            raise ValueError(
-                f"the name {name!r} is reserved, because every row has its own; "
-                f"use another, such as 'my_{name}'"
-            )
-        if type(value) is not float:
-            try:
-                value = values[name] = HOLDERS.get(type(value), hold_new_kind)(value)
-            except UnsupportedValueError as problem:
-                if isinstance(value, Mapping):
-                    return _hold_nested(values)
-                raise TypeError(f"cannot record {name!r}: it is {problem}") from None
-            if type(value) is not float and type(value) not in _NUMBERS:
-                nbytes += len(value) if type(value) is str else value.nbytes
-    return nbytes
+def hold_row(mapping: Any, loss: Any = ABSENT, values: Values | None = None) -> tuple[Values, int]:
+    packed, nbytes = hold_packed(mapping, loss, values or {})
+    return as_dict(packed), nbytes
 
 
-def _hold_nested(values: Values) -> int:
-    flat = flatten(values)
-    values.clear()
-    values.update(flat)
-    return hold_values(values)
+def as_dict(row: Any) -> Values:
+    """Of a row in any of the forms in which it waits for its window."""
+    if isinstance(row, tuple):
+        return dict(zip(row[0].names, row[1]))
+    return row if isinstance(row, dict) else {"loss": row}
 
 
-def flatten(*mappings: Any) -> Values:
-    """Merge mappings into one new dict, in which nested names are joined by a slash."""
-    flat: Values = {}
-    for mapping in mappings:
-        if type(mapping) is not dict and not isinstance(mapping, Mapping):
-            raise TypeError(
-                f"values need names, got a bare {type(mapping).__name__}; "
-                "pass a mapping such as {'loss': loss}"
-            )
-        _flatten_into(flat, mapping, "")
-    return flat
+def count_values(row: Any) -> int:
+    return len(row[1]) if isinstance(row, tuple) else len(row) if isinstance(row, dict) else 1
 
 
-def _flatten_into(flat: Values, mapping: Mapping[Any, Any], prefix: str) -> None:
-    for key, value in mapping.items():
-        if not isinstance(key, str) or not key:
-            raise TypeError(f"a value's name must be a non-empty string, got {key!r}")
-        name = prefix + key
-        if isinstance(value, Mapping):
-            _flatten_into(flat, value, name + "/")
-        elif name in flat:
-            raise ValueError(f"the name {name!r} is given twice; rename one of the two")
-        else:
-            flat[name] = value
+def hold_value(value: Any) -> Any:
+    if isinstance(value, (list, tuple)) and not is_array_or_scalar(type(value)):
+        return _hold_list(value)
+    return hold(value)
+
+
+def hold_all(values: Sequence[Any]) -> list[Any]:
+    kinds = {*map(type, values)}
+    if kinds <= NUMBERS:
+        return list(values)
+    kind = kinds.pop()
+    together = not kinds and is_array_or_scalar(kind) and kind in BATCH_HOLDERS
+    batch = BATCH_HOLDERS[kind](list(values), False) if together else None
+    return list(map(hold_value, values)) if batch is None else list(batch[0])
+
+
+def _hold_list(values: Sequence[Any]) -> Any:
+    items = hold_all(values)
+    shapes = set(map(shape_of, items))
+    if len(shapes) > 1 or str in map(type, items):
+        what = "items of different shapes" if len(shapes) > 1 else "text"
+        raise UnsupportedValueError(f"a list with {what}; give each item a name")
+    if any(isinstance(item, Deferred) for item in items):
+        return Derived(_stack, items, (len(items), *shapes.pop()))
+    return _stack(items)
+
+
+def _stack(items: list[Any]) -> Any:
+    if not items or not isinstance(items[0], np.ndarray):
+        return exact_array(items)
+    if len({item.dtype.kind for item in items}) == 1:
+        return exact_array(items)
+    flat = [one for item in items for one in item.ravel().tolist()]  # such as [[1, 2], [0.5, 1]]
+    return exact_array(flat).reshape(len(items), *items[0].shape)
 
 
 def hold_loop(n: int, each: Any, last: Any) -> tuple[list[Values], int]:
     """Return the values of the final steps of an ``n``-step loop, and their size."""
-    each = flatten({} if each is None else each)
-    last = flatten({} if last is None else last)
+    each, each_bytes = hold_row(each)
+    last, last_bytes = hold_row(last)
     flatten(each, last)  # refuses a name that is in both
-    nbytes = hold_values(each) + hold_values(last)
     rows: list[Values] = [{} for _ in range(n if each else 1)]
     for name, held in each.items():
-        shape = tuple(getattr(held, "shape", ()))
+        shape = shape_of(held)
         if shape[:1] != (n,):
             raise ValueError(
                 f"each[{name!r}] has shape {shape}, but {n} steps need a leading axis of {n}; "
                 "a value of the final step alone goes in `last`"
             )
-        items = [PendingItem(held, i) for i in range(n)] if type(held) is Pending else split(held)
-        for row, item in zip(rows, items):
+        for row, item in zip(rows, items_of(held)):
             row[name] = item
     rows[-1].update(last)
-    return rows, nbytes
-
-
-def split(array: Any) -> list[Any]:
-    """Split a host array along its leading axis into Python scalars or read-only arrays."""
-    return list(array.tolist() if array.ndim == 1 else array)
+    return rows, each_bytes + last_bytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from typing import Any, Iterator, Sequence
 
 import numpy as np
@@ -84,6 +85,22 @@ class Window:
         if name not in self.table.columns:
             raise KeyError(f"no value named {name!r} in this window; it has {list(self.names)}")
         return self.table.columns[name]
+
+
+def row_at(window: Window, index: int) -> dict[str, Any]:
+    """One of ``window.rows()``."""
+    steps, epochs, times, columns = window.table
+    row = {
+        "step": steps[index],
+        "epoch": epochs[index],
+        "phase": window.phase,
+        "time": times[index],
+    }
+    for name, (values, rows) in columns.items():
+        place = index if len(rows) == len(steps) else bisect_left(rows, index)
+        if place < len(rows) and rows[place] == index:
+            row[name] = values[place]
+    return row
 
 
 def exact_array(values: Sequence[Any]) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 from stepsignal.core.callback import Sink
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import TriggerLike, as_trigger
-from stepsignal.rows.values import RESERVED
+from stepsignal.rows.names import RESERVED
 from stepsignal.rows.window import STEERING_PHASES, Window
 from stepsignal.sinks.text import format_values
 

@@ -12,6 +12,7 @@ import pytest
 from stepsignal.core.callback import Callback, when
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every
+from stepsignal.rows.rules import Rule, Weighted
 from stepsignal.rows.window import Window
 from stepsignal.sinks.history import History
 from stepsignal.testing.job import Job
@@ -59,6 +60,18 @@ class _Stages(Callback):
         return [(stage, step) for seen_in, stage, step in self.seen if seen_in == phase]
 
 
+class _Adds(Callback):
+    def on_step_begin(self, tracker: Tracker) -> None:
+        if tracker.phase == "train":
+            tracker.add(tokens=1000, abandoned=True)
+            tracker.discard()
+            tracker.add(tokens=1, share=0.0)
+            tracker.add(tokens=3, share=tracker.step + 1.0)
+
+    def on_step_end(self, tracker: Tracker) -> None:
+        tracker.add(ended=tracker.step)
+
+
 def _close_to(values: Iterable[float]) -> Any:
     return pytest.approx(list(values), rel=1e-4)
 
@@ -96,6 +109,16 @@ class AdapterContract(SteeringContract):
         self.train(tracker, job)
         _assert_rows(history, job, 1, 6)
         assert (tracker.step, tracker.epoch, tracker.phase) == (6, 2, None)
+
+    def test_added_values_join_their_own_step(self, tmp_path: Path) -> None:
+        history, job = History(), Job(tmp_path, validation=(1.0,))
+        rules: dict[str, Rule] = {"tokens": "sum", "share": Weighted("tokens")}
+        self.train(Tracker([history, _Adds()], reduce=rules), job)
+        _assert_rows(history, job, 1, 6)
+        window, steps = history.window(), range(1, 7)
+        assert "abandoned" not in window
+        assert (window["tokens"].tolist(), window["ended"].tolist()) == ([4] * 6, list(steps))
+        assert window["share"].tolist() == [0.75 * step for step in steps]
 
     def test_stages_come_in_order(self, tmp_path: Path) -> None:
         stages = _Stages()

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 
+from stepsignal.core.protocols import KnowsNextStep
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger
 from stepsignal.support import checks
 
 
-class At(Trigger):
+class At(Trigger, KnowsNextStep):
     """Fires when training reaches or crosses a step, or a fraction of ``total_steps``."""
 
     def __init__(self, step: int | None = None, *, fraction: float | None = None) -> None:
@@ -25,6 +26,10 @@ class At(Trigger):
 
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:
         return previous_step < (self.step or self._step_of_fraction(tracker)) <= tracker.step
+
+    def next_step(self, tracker: Tracker) -> float:
+        step = self.step or self._step_of_fraction(tracker)
+        return step if step > tracker.step else math.inf
 
     def _step_of_fraction(self, tracker: Tracker) -> int:
         if tracker.total_steps is None or self.fraction is None:

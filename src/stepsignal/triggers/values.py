@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+import operator
+from itertools import repeat
+from typing import Any, Sequence
 
-from stepsignal.core.protocols import Labelled
+from stepsignal.core.protocols import Labelled, ScansColumn
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger
+from stepsignal.rows.window import Window
 from stepsignal.support import checks
 from stepsignal.triggers.watched import WatchedName
 
 # So many reports without the name make a typo likely enough to say so before the run ends.
 _REPORTS_BEFORE_WARNING = 3
+_REAL = frozenset({float, int, bool})
 _REUSED = (
     "has served an earlier tracker, and keeps its best value and patience from there; to start "
     "afresh, make new triggers for each tracker, as a function that returns the callbacks does"
 )
 
 
-class _OnValue(Trigger, Labelled):
+class _OnValue(Trigger, Labelled, ScansColumn):
     def __init__(self, name: str) -> None:
         self._watched = WatchedName(name, type(self).__name__)
         self.name = name
@@ -27,8 +31,20 @@ class _OnValue(Trigger, Labelled):
         self._replayed_at: int | None = None
         self._learned_in: object = None  # the run state of the tracker whose values it has seen
 
-    def _fires_on(self, value: float) -> bool:
+    def _firing(self, values: Sequence[float]) -> list[int]:
+        """Take in the next values, and return the places of those that fire."""
         raise NotImplementedError
+
+    def scan(self, tracker: Tracker, window: Window) -> list[int] | None:
+        if window.phase != "train":
+            return None
+        if self.name not in window:
+            return []
+        values, rows = window.table.columns[self.name]
+        if not _REAL.issuperset(map(type, values)):
+            return None
+        self._note_tracker(tracker)
+        return [rows[place] for place in self._firing(values)]
 
     def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
         is_report = row["phase"] == "report"
@@ -41,12 +57,15 @@ class _OnValue(Trigger, Labelled):
             replayed, self._replayed_at = row["step"] == self._replayed_at, None
             if replayed:
                 return False
+        self._note_tracker(tracker)
+        return bool(self._firing([self._number(row[self.name])]))
+
+    def _note_tracker(self, tracker: Tracker) -> None:
         state = tracker.internals.state
         if self._learned_in is not state:
             if self._learned_in is not None:
                 state.warn_once("reused trigger", f"{self!r} {_REUSED}")
             self._learned_in = state
-        return self._fires_on(self._number(row[self.name]))
 
     def _number(self, value: Any) -> float:
         number = value.item() if getattr(value, "size", 0) == 1 else value
@@ -65,7 +84,7 @@ class _OnValue(Trigger, Labelled):
 
 
 class _Threshold(_OnValue):
-    _sign = 1
+    _crosses = staticmethod(operator.lt)
 
     def __init__(self, name: str, x: float) -> None:
         super().__init__(name)
@@ -75,10 +94,12 @@ class _Threshold(_OnValue):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, {self.x!r})"
 
-    def _fires_on(self, value: float) -> bool:
-        fires = not self._fired and self._sign * value < self._sign * self.x
-        self._fired |= fires
-        return fires
+    def _firing(self, values: Sequence[float]) -> list[int]:
+        if self._fired:
+            return []
+        crossed = list(map(self._crosses, values, repeat(self.x)))
+        self._fired = True in crossed
+        return [crossed.index(True)] if self._fired else []
 
     def state_dict(self) -> dict[str, Any]:
         return {"fired": self._fired}
@@ -98,7 +119,7 @@ class Below(_Threshold):
 class Above(_Threshold):
     """Fires once, at the first value of ``name`` above ``x``."""
 
-    _sign = -1
+    _crosses = staticmethod(operator.gt)
 
 
 class _AgainstBest(_OnValue):
@@ -112,15 +133,18 @@ class _AgainstBest(_OnValue):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, mode={self.mode!r})"
 
-    def _misses_with(self, value: float) -> int:
-        """Take in a value, and return how many in a row have been no new best."""
-        gain = math.inf if self.best is None else abs(value - self.best)
-        better = self.best is None or (value < self.best) == (self.mode == "min")
-        if math.isfinite(value) and better and gain > self.min_delta:
-            self.best, self._misses = value, 0
-        else:
-            self._misses += 1
-        return self._misses
+    def _new_bests(self, values: Sequence[float]) -> list[int]:
+        """Take in the next values, and return the places of those that are a new best."""
+        is_better = operator.lt if self.mode == "min" else operator.gt
+        best, delta, places = self.best, self.min_delta, []
+        for place, value in enumerate(values):
+            is_gain = best is None or (is_better(value, best) and abs(value - best) > delta)
+            if is_gain and math.isfinite(value):
+                best = value
+                places.append(place)
+        self.best = best
+        self._misses = len(values) - 1 - places[-1] if places else self._misses + len(values)
+        return places
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "misses": self._misses}
@@ -136,8 +160,8 @@ class _AgainstBest(_OnValue):
 class Improved(_AgainstBest):
     """Fires at each finite value that beats the best so far by more than ``min_delta``."""
 
-    def _fires_on(self, value: float) -> bool:
-        return self._misses_with(value) == 0
+    def _firing(self, values: Sequence[float]) -> list[int]:
+        return self._new_bests(values)
 
 
 class Stalled(_AgainstBest):
@@ -152,6 +176,12 @@ class Stalled(_AgainstBest):
     def __repr__(self) -> str:
         return f"Stalled({self.name!r}, {self.patience}, mode={self.mode!r})"
 
-    def _fires_on(self, value: float) -> bool:
-        misses = self._misses_with(value)
-        return misses > 0 and misses % self.patience == 0
+    def _firing(self, values: Sequence[float]) -> list[int]:
+        best, patience = -1 - self._misses, self.patience  # the last one's place lies before these
+        places: list[int] = []
+        for following in (*self._new_bests(values), len(values)):
+            if following - best > patience:
+                first = best + patience if best >= 0 else best % patience
+                places += range(first, following, patience)
+            best = following
+        return places

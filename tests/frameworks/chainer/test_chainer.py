@@ -80,7 +80,9 @@ def test_a_second_evaluator_keeps_its_name_and_odd_observations_do_no_harm(tmp_p
     trainer = trainer_for(Job(tmp_path, epochs=1, validation=(1.0,)))
     model = trainer.updater.get_optimizer("main").target
     trainer.extend(extensions.Evaluator(iterator([2.0], repeat=False), model), name="test")
-    trainer.extend(lambda trainer: chainer.report({"time": 1, "odd": None}), name="odd")
+    trainer.extend(
+        lambda trainer: chainer.report({"time": 1, "odd": {1}, "none": None}), name="odd"
+    )
     _, history = tracked(trainer)
     with pytest.warns(UserWarning, match="'odd'.*left out") as caught:
         trainer.run()
@@ -184,3 +186,16 @@ def test_a_snapshot_comes_after_later_extensions(tmp_path):
     tracked(trainer, ss.Snapshot(tmp_path / "s", ss.At(2)))
     trainer.run()
     assert np.load(tmp_path / "s" / "model.npz")["stepsignal/settings/main/lr"] == job.lr / 4
+
+
+def test_what_the_model_adds_in_an_evaluation_joins_no_step(tmp_path):
+    class Adds(chainer.LinkHook):
+        def forward_preprocess(self, call):
+            tracker.add(x=call.args[0].sum())
+
+    trainer, history = trainer_for(Job(tmp_path, validation=(100.0,))), ss.History()
+    tracker = ss.Tracker([history], reduce={"x": "sum"})
+    trainer.extend(TrackerExtension(tracker))
+    with Adds():
+        trainer.run()
+    assert history.window()["x"].tolist() == [1, 0.5, 1.5] * 2

@@ -47,6 +47,23 @@ def test_floats_are_averaged_over_the_ranks_that_have_them(run, overlap):
     assert phases == ["train"] * 6 + ["eval"] * 9 + ["train"] * 6
 
 
+def test_rules_hold_across_ranks(run):
+    folder, ranks = run[0], range(len(run[1]))
+    row, reports = ss.read_run(folder / "rules.jsonl").rows()[2], folder / "rules.jsonl"
+    assert row["tokens"] == sum(10 * rank + 10 for rank in ranks)
+    weighted = sum(rank * (10 * rank + 5) + 5 for rank in ranks)
+    assert row["loss"] == pytest.approx(weighted / row["tokens"], rel=1e-12)
+    assert (row["overflow"], row["tag"]) == (True, f"rank {ranks[-1]}")
+    assert row["counts"].tolist() == [len(ranks), sum(ranks)]
+    late, score = ss.read_run(reports, "report").rows()
+    assert (late["step"], late["late"], score["eval/accuracy"]) == (2, 1, 9 / (8 + len(ranks)))
+
+
+def test_a_dtensor_is_recorded_whole(run):
+    row, parts = ss.read_run(run[0] / "rules.jsonl").rows()[0], range(1, len(run[1]) + 1)
+    assert (row["whole"].tolist(), row["total"]) == (list(parts), sum(parts))
+
+
 def test_there_is_one_exchange_a_window_whatever_the_names(run):
     assert {tuple(rank["names"]) for rank in run[1]} == {(3, 3, 3)}
 

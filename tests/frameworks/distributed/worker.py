@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 import stepsignal as ss
 from stepsignal.adapters.torch import DistributedGroup, TorchControls
@@ -38,6 +40,26 @@ def names():
                             tracker.record(loss=5.0)
             outcome.append(group.exchanges)
     return outcome
+
+
+def rules():
+    @ss.when(ss.At(2))
+    def late(tracker):
+        tracker.flush()
+        if RANK == 0:
+            tracker.add(late=1)
+
+    mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
+    sharded = DTensor.from_local(torch.tensor([RANK + 1.0]), mesh, [Shard(0)])
+    reduce = {"tokens": "sum", "overflow": "max", "counts": "sum", "eval/n": "sum", "tag": "last"}
+    reduce.update({"loss": ss.Weighted("tokens"), "eval/accuracy": ss.Weighted("eval/n")})
+    callbacks = [ss.JsonLines("rules.jsonl"), late]
+    with ss.Tracker(callbacks, group=DistributedGroup(), reduce=reduce) as tracker:
+        for _ in range(3):
+            tracker.add(loss=1.0 * RANK, tokens=10 * RANK + 5)
+            tracker.add(loss=1.0, tokens=5, counts=[1, RANK], tag=f"rank {RANK}")
+            tracker.record(overflow=RANK == 1, whole=sharded, total=sharded.sum())
+        tracker.report(eval={"accuracy": float(RANK == 0), "n": 9 if RANK == 0 else 1})
 
 
 def stop():
@@ -106,7 +128,7 @@ def failure():
 
 def plain():
     distributed.init_process_group("gloo")
-    parts = (names, stop, steering, evaluation_on_a_multiple, uneven, failure)
+    parts = (names, rules, stop, steering, evaluation_on_a_multiple, uneven, failure)
     return {part.__name__: part() for part in parts}
 
 

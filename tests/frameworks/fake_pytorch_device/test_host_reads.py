@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import stepsignal as ss
-from fake_torch_device import DEVICE, reads
+from fake_torch_device import DEVICE, operations, reads
 from stepsignal.adapters.torch import TrackerHook
 from torch_values import TensorValues
 
@@ -61,3 +61,16 @@ def test_a_nested_mapping_is_not_read():
         tracker.record({"loss": norm, "time": {"data": norm}})
         assert reads == []
     assert history.window().names == ("grad/norm", "loss", "time/data")
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, 1), (torch.bfloat16, 2)])
+@pytest.mark.parametrize("call", ["record", "add"])
+def test_20_scalars_of_one_dtype_cost_at_most_two_operations(call, dtype, expected):
+    values = {f"v{n}": torch.tensor(n, dtype=dtype).to(DEVICE).requires_grad_() for n in range(20)}
+    history = ss.History()
+    with ss.Tracker([history]) as tracker:
+        operations.clear()
+        getattr(tracker, call)({"nested": values}, lr=0.1)
+        tracker.record()
+        assert len(operations) == expected
+    assert [history.window()[f"nested/v{n}"].item() for n in range(20)] == list(range(20))

@@ -28,8 +28,28 @@ def test_a_donated_buffer_keeps_its_recorded_value():
 
 def test_what_has_no_value_is_refused():
     constant = jnp.ones(())
-    for function in (lambda x: recorded({"x": x}), lambda x: recorded({"x": constant})):
+    for function in (
+        lambda x: recorded({"x": x}),
+        lambda x: recorded({"x": constant}),
+        lambda x: recorded({"x": constant, "y": constant}),
+        lambda x: recorded({"x": x, "y": x}),
+    ):
         with pytest.raises(TypeError, match="'x'.*traced"):
             jax.jit(function)(1.0)
     with pytest.raises(TypeError, match="'x'.*key_data"):
         recorded({"x": jax.random.key(0)})
+
+
+def test_scalars_that_are_copied_together_stay_exact_and_survive_donation():
+    plain = {"a": 0.5, "n": 2**30 + 1, "array": [1, 2], "b": float("inf"), "flag": True, "m": -1}
+    history, values = ss.History(), {name: jnp.array(value) for name, value in plain.items()}
+    values["half"], values["again"] = jnp.bfloat16(1.5), values["array"]
+    with ss.Tracker([history]) as tracker:
+        tracker.record(values, lr=0.1, listed=[values["a"], values["b"]])
+        for name in plain:
+            values[name].delete()
+        with pytest.raises(TypeError, match="'a'.*deleted"):
+            tracker.record(half=values["half"], a=values["a"])
+    found = {name: history.window()[name].tolist()[0] for name in history.window().names}
+    more = {"half": 1.5, "again": [1, 2], "lr": 0.1, "listed": [0.5, float("inf")]}
+    assert repr(found) == repr({**plain, **more})

@@ -215,3 +215,16 @@ def test_a_snapshot_comes_after_later_callbacks(tmp_path):
     for step, halvings in ((1, 1), (3, 4)):
         fresh.load_weights(tmp_path / str(step) / "model.weights.h5")
         assert fresh.optimizer.learning_rate.numpy() == job.lr / 2**halvings
+
+
+def test_a_variable_is_recorded_as_it_was(tmp_path):
+    @ss.when(ss.Every(1))
+    def note(tracker):
+        tracker.add(lr=tracker.native.optimizer.learning_rate, w=tracker.native.weights[0])
+
+    job = Job(tmp_path, 1)
+    callback, history = tracked(note, ss.Decay("lr", 0.5, ss.At(2)))
+    fit(model_for(job), job, callback)
+    assert history.window()["lr"].tolist() == [job.lr, job.lr, job.lr / 2]
+    expected = [job.weight_after(step, 2, 0.5) for step in (1, 2, 3)]
+    assert history.window()["w"].ravel().tolist() == pytest.approx(expected)

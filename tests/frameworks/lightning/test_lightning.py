@@ -42,6 +42,30 @@ def test_accumulation_gives_the_undivided_mean(factor, expected, tmp_path):
     assert (tracker.total_steps, tracker.epoch) == (len(expected), 1)
 
 
+def test_the_module_adds_weights_and_abandons_a_batch(tmp_path):
+    class Adding(Scale):
+        def training_step(self, x):
+            tracker.add(tokens=x.sum())
+            self.log("largest", x.sum())
+            if x == 9:
+                return tracker.discard()
+            return super().training_step(x)
+
+        def validation_step(self, x):
+            tracker.add(tokens=100)  # also in the sanity check
+            return super().validation_step(x)
+
+    job, history = Job(tmp_path, 1, 0, (3.0, 1.0, 9.0, 2.0), (1.0,), lr=0.0), ss.History()
+    rules = {"tokens": "sum", "loss": ss.Weighted("tokens"), "largest": "max"}
+    tracker = ss.Tracker([history], reduce=rules)
+    trainer = trainer_for(job, TrackerCallback(tracker), accumulate_grad_batches=2)
+    trainer.fit(Adding(job), loader(job.batches), loader(job.validation))
+    window = history.window()
+    assert window["loss"].tolist() == [(9 * 3 + 1) / 4, 4]
+    assert (window["tokens"].tolist(), window["largest"][0]) == ([4, 2], 3)
+    assert history.window("eval")["tokens"].tolist() == [100]
+
+
 def test_a_logged_value_belongs_to_its_own_step_alone(tmp_path):
     class Logging(Scale):
         def training_step(self, x):

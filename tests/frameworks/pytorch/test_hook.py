@@ -65,6 +65,23 @@ def test_accumulation_gives_one_step_with_the_undivided_mean():
     assert fired == [2, 4]
 
 
+def test_the_criterions_losses_take_added_weights_and_can_be_discarded():
+    run = Run(lr=0.0)
+    run.tracker = ss.Tracker([run.history], reduce={"loss": ss.Weighted("n"), "n": "sum"})
+    with run.hook() as hook:
+        run.loss(scale=float("inf"))
+        hook.add(n=1)
+        run.tracker.discard()
+        for scale, n in ((1, 3), (3, torch.tensor(1))):
+            run.loss(scale).backward()
+            run.tracker.add(n=n)
+        run.optimizer.step()
+        run.loss()
+        run.tracker.add(loss=7.0, n=2)
+        run.optimizer.step()
+    assert (run.losses, run.history.window()["n"].tolist()) == ([3, 7], [4, 2])
+
+
 def test_evaluation_leaves_the_loss_alone():
     run = Run()
     with run.hook():

@@ -33,6 +33,17 @@ def test_accumulation_gives_the_mean_of_the_micro_batches(tmp_path):
     assert "training_step" not in vars(trainer)
 
 
+def test_what_the_model_adds_in_an_evaluation_joins_no_step(tmp_path):
+    job, history = Job(tmp_path, batches=(1.0, 3.0), validation=(100.0,)), ss.History()
+    tracker = ss.Tracker([history], reduce={"x": "sum"})
+    trainer = trainer_for(job, TrackerCallback(tracker), gradient_accumulation_steps=2)
+    trainer.model.register_forward_pre_hook(
+        lambda model, args, inputs: tracker.add(x=inputs["labels"].sum()), with_kwargs=True
+    )
+    trainer.train()
+    assert history.window()["x"].tolist() == [4, 4]
+
+
 def language_model(folder, *callbacks, dropout=0.0, **options):
     """Llama's architecture, which normalises by token count, on rows of unequal length."""
     transformers.set_seed(0)

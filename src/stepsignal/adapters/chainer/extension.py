@@ -9,7 +9,7 @@ from typing import Any, Callable
 import chainer
 import numpy as np
 
-from stepsignal.adapters.base import Adapter
+from stepsignal.adapters.base import Adapter, record_steps
 from stepsignal.adapters.chainer import internals
 from stepsignal.adapters.chainer.controls import TRACKER_KEY, ChainerControls
 from stepsignal.adapters.chainer.trainer import (
@@ -18,6 +18,7 @@ from stepsignal.adapters.chainer.trainer import (
     split_observation,
     total_steps,
 )
+from stepsignal.adapters.hooking import replace
 from stepsignal.support.errors import attempt, raise_first
 
 
@@ -84,10 +85,14 @@ class TrackerExtension(Adapter, chainer.training.Extension):
             total_steps=total,
             controls=ChainerControls(trainer),
         )
+        replace(self.undo, self.tracker.internals, "ignores_additions", self._is_in_evaluator)
         if updater.iteration != self.tracker.step:
             fast_forward(trainer, self.tracker.step)
         self._end_epochs(trainer)
         return resumed and total is not None and self.tracker.step >= total
+
+    def _is_in_evaluator(self) -> bool:
+        return not chainer.config.train and self.tracker.phase == "train"
 
     def __call__(self, trainer: Any) -> None:
         if self.is_running:  # not under call_before_training
@@ -103,7 +108,7 @@ class TrackerExtension(Adapter, chainer.training.Extension):
 
     def _record(self, trainer: Any) -> None:
         values, metrics = split_observation(trainer.observation, self._evaluators)
-        self.tracker.record(self.recordable(values))
+        record_steps(self.tracker, 1, self.recordable(values))
         if metrics:
             self.report_evaluation(metrics)
 

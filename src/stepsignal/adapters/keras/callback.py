@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from stepsignal.adapters.base import Adapter
+from stepsignal.adapters.base import Adapter, record_steps
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.keras import internals
 from stepsignal.adapters.keras.controls import KerasControls, optimizer_of, synced
@@ -116,7 +116,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
             self._has_moved |= count > 0
         each = {} if losses is None else {"loss": losses}
         if count == 1:
-            self.tracker.record({**each, **last})
+            record_steps(self.tracker, 1, {**each, **last})
         elif count:
             self.tracker.record_loop(count, each, last)
         if phase == "train" and not self._is_listed:

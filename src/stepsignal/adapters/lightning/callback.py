@@ -11,14 +11,14 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from stepsignal.adapters.base import Adapter, record_steps
+from stepsignal.adapters.base import Adapter, coming_step, record_steps
 from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.lightning import internals, logged
 from stepsignal.adapters.lightning.controls import controls_for
 from stepsignal.adapters.torch.group import DistributedGroup
-from stepsignal.adapters.torch.losses import LossMean
 from stepsignal.adapters.torch.random_state import random_state, set_random_state
 from stepsignal.core.tracker import Tracker
+from stepsignal.rows.values import hold_value
 
 
 class TrackerCallback(Adapter, Callback):
@@ -30,6 +30,7 @@ class TrackerCallback(Adapter, Callback):
     def __init__(self, tracker: Tracker) -> None:
         super().__init__(tracker)
         self._loaded: dict[str, Any] | None = None
+        self._sanity_check = ExitStack()
 
     def __reduce__(self) -> Any:
         raise TypeError("a tracker cannot be sent to a spawned process; use strategy='ddp'")
@@ -52,12 +53,17 @@ class TrackerCallback(Adapter, Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         internals.check(trainer)
 
+    def on_sanity_check_start(self, trainer: Any, module: Any) -> None:
+        replace(self._sanity_check, self.tracker.internals, "ignores_additions", lambda: True)
+
+    def on_sanity_check_end(self, trainer: Any, module: Any) -> None:
+        self._sanity_check.close()
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._join(trainer)
         if self._loaded is not None:
             self.tracker.load_state_dict(self._loaded)
-        self._losses, self._step_values = LossMean(), logged.StepValues()
-        self._values: dict[str, Any] = {}
+        self._step_values = logged.StepValues()
         self._in_epoch = self._has_stepped = False
         self._random_before_validation: dict[str, Any] | None = None
         total = trainer.estimated_stepping_batches if module.automatic_optimization else -1
@@ -127,21 +133,19 @@ class TrackerCallback(Adapter, Callback):
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int
     ) -> None:
-        fresh = self._step_values.fresh(trainer)
+        fresh, factor = self._step_values.fresh(trainer), trainer.accumulate_grad_batches
+        loss, logged_loss = logged.loss_in(outputs), fresh.pop("loss", None)
+        if loss is not None and factor > 1:
+            loss = loss.detach().float() * factor  # Lightning has divided it
+        loss = logged_loss if loss is None else loss
+        if loss is not None:
+            coming_step(self.tracker).offer_loss(hold_value(loss))
         if fresh:
-            self._values.update(self.recordable(fresh))
-        loss, factor = logged.loss_in(outputs), trainer.accumulate_grad_batches
-        if loss is not None and factor == 1 and module.automatic_optimization:
-            self._values["loss"] = loss
-        elif loss is not None:
-            self._losses.add(loss.float() * factor)  # Lightning has divided it
+            self.tracker.add(self.recordable(fresh))
         steps = trainer.global_step - self.tracker.step
         if steps > 0:
-            values, self._values, mean = self._values, {}, self._losses.take()
-            if mean is not None:
-                values["loss"] = mean
             self.set_batch(index + 1)
-            record_steps(self.tracker, steps, values)
+            record_steps(self.tracker, steps, {})
             self._has_stepped = True
             self._pass_on_stop(trainer)
 
@@ -172,6 +176,7 @@ class TrackerCallback(Adapter, Callback):
         self.end_phase()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._sanity_check.close()
         if not (isinstance(exception, SIGTERMException) and self.is_running):
             self.end_phases(exception)
             return
@@ -194,7 +199,7 @@ class TrackerCallback(Adapter, Callback):
     def on_validation_batch_end(self, trainer: Any, module: Any, outputs: Any, *rest: Any) -> None:
         if not trainer.sanity_checking:
             loss = logged.loss_in(outputs)
-            self.tracker.record({} if loss is None else {"loss": loss})
+            record_steps(self.tracker, 1, {} if loss is None else {"loss": loss})
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:

@@ -125,7 +125,8 @@ class TrackerCallback(Adapter, Callback):
 
     def on_eval_step_end(self, run_context: Any) -> None:
         if not self._idle:
-            self.tracker.record(self._evaluation_values(run_context.original_args().net_outputs))
+            outputs = run_context.original_args().net_outputs
+            record_steps(self.tracker, 1, self._evaluation_values(outputs))
 
     def on_eval_end(self, run_context: Any) -> None:
         if not self._idle:

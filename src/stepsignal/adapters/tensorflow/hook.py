@@ -10,7 +10,7 @@ from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.sessions import RecordingHook
 from stepsignal.adapters.tensorflow.tensors import by_name, check_kind
 from stepsignal.core.tracker import Tracker
-from stepsignal.rows.values import hold_values
+from stepsignal.rows.names import refuse_reserved
 from stepsignal.rows.window import PHASES
 from stepsignal.support import checks
 
@@ -39,7 +39,7 @@ class TrackerHook(RecordingHook):
         checks.instance("tracker", tracker, Tracker)
         if tensors is not None and not isinstance(tensors, Outfeed):
             tensors = by_name(tensors)
-            _check_names(tensors)
+            refuse_reserved(tensors)
             for item in tensors.values():
                 check_kind(item)
         super().__init__(tensors, dependencies)
@@ -50,11 +50,7 @@ class TrackerHook(RecordingHook):
     def _make_recorder(self, planner: Planner) -> Recorder:
         phase = self._phase or planner.default_phase
         if planner.ring is not None:
-            _check_names(planner.ring.buffers)
+            refuse_reserved(planner.ring.buffers)
         elif planner.outfeed is not None and phase == "train":
             raise ValueError("the outfeed is not written in this graph; run outfeed.write(...)")
         return Recorder(self.tracker, planner, phase, self._steps_per_epoch)
-
-
-def _check_names(names: Any) -> None:
-    hold_values(dict.fromkeys(names, 0.0))

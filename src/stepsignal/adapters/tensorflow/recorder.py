@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepsignal.adapters.base import record_steps
+from stepsignal.adapters.base import coming_step, record_steps
 from stepsignal.adapters.tensorflow.controls import SessionControls
 from stepsignal.adapters.tensorflow.plan import BUFFERS, STEP, WRITTEN, Plan, Planner
 from stepsignal.core.tracker import Tracker
@@ -30,7 +30,7 @@ class Recorder:
         self._steps_per_epoch = steps_per_epoch if self.training else None
         self._epoch_is_open = False
         self._running: Plan | None = None
-        self._losses: list[Any] = []  # of this step's micro-batches, or of an evaluation
+        self._losses: list[Any] = []  # of an evaluation
         self._runs = self._records = self._records_finished = 0
         self._unseen_names_warned = False
 
@@ -49,6 +49,8 @@ class Recorder:
         """The session is lost, and with it the run that was under way."""
         self._running, self._epoch_is_open = None, False
         self._losses.clear()
+        if self.training:
+            coming_step(self.tracker).clear()
         self.tracker.flush()
 
     def reopen(self, session: Any) -> None:
@@ -124,17 +126,16 @@ class Recorder:
 
     def _record_step(self, plan: Plan, values: dict[Any, Any]) -> None:
         count = self._steps_done(values, otherwise=1) if plan.is_step else 0
-        if "loss" in values:
-            self._losses.append(values["loss"])
+        step = coming_step(self.tracker)
+        if "loss" in values and (step.has_loss or not count):
+            step.offer_loss(values.pop("loss"))
         if not count:
             return
-        losses, self._losses = self._losses, []
-        if losses and (len(losses) > 1 or "loss" not in values):
-            values["loss"] = np.mean(losses, axis=0, dtype=np.float64)
-        if len(values) < len(self.planner.sources) and not self._unseen_names_warned:
+        unseen = self.planner.sources.keys() - values.keys() - {"loss" if step.has_loss else ""}
+        if unseen and not self._unseen_names_warned:
             self._unseen_names_warned = True
             warnings.warn(
-                f"{sorted(set(self.planner.sources) - set(values))} are not recorded: they need "
+                f"{sorted(unseen)} are not recorded: they need "
                 "a feed, an input batch or a train op that the step's own run does not have",
                 stacklevel=2,
             )

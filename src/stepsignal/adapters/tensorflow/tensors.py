@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepsignal.adapters.tensorflow.graph import ancestors, handle_of, is_fetchable, v1, writers_of
-from stepsignal.rows.values import flatten
+from stepsignal.rows.names import flatten
 
 
 def by_name(tensors: Any) -> dict[str, Any]:

@@ -9,11 +9,13 @@ from typing import Any, Callable, Mapping
 
 import torch
 
+from stepsignal.adapters.base import coming_step
+from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.torch.controls import TorchControls
-from stepsignal.adapters.torch.losses import LossMean
 from stepsignal.adapters.torch.updates import UpdateWatcher
 from stepsignal.core.tracker import Tracker
-from stepsignal.rows.values import Values, flatten, hold_values
+from stepsignal.rows.names import flatten
+from stepsignal.rows.values import hold_row, hold_value
 from stepsignal.support import checks
 
 
@@ -69,9 +71,7 @@ class TrackerHook:
     def __enter__(self) -> TrackerHook:
         if self.undo is not None:
             raise RuntimeError("this hook is already attached; enter it once")
-        self._added_losses, self._criterion_losses = LossMean(), LossMean()
-        self._eval_mode_losses = LossMean()  # they count only if the model trains in that mode
-        self._values: Values = {}
+        self._step = coming_step(self.tracker)
         self._warned: set[str] = set()
         self._stop_seen = False
         self._recorded: int | None = None
@@ -80,6 +80,7 @@ class TrackerHook:
             self.tracker.begin("train", controls=self._controls)
             undo.push(lambda kind, error, traceback: self.tracker.end(error))
             self._updates.attach(undo)
+            replace(undo, self.tracker.internals, "ignores_additions", self._is_searching)
             if self._criterion is not None:
                 listener = _NotCopied(self._after_criterion)
                 undo.enter_context(self._criterion.register_forward_hook(listener))
@@ -93,22 +94,21 @@ class TrackerHook:
 
     @torch.compiler.disable
     def add(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
-        """Give the coming step these values.
+        """Like `Tracker.add`, but always for the coming training step.
 
-        ``loss`` replaces the criterion's and is averaged over the calls; of any other name,
-        the last value stays.
+        ``loss`` replaces the criterion's, and must be one number.
         """
         if self.undo is None:
             raise RuntimeError("add() was called outside the hook's `with` block")
         if self._updates.searching:
             return
         values = flatten({} if __mapping is None else __mapping, values)
-        has_loss = "loss" in values
-        loss = _checked_loss(values.pop("loss"), "the added loss") if has_loss else None
-        hold_values(values)
-        if has_loss:
-            self._added_losses.add(loss)
-        self._values.update(values)
+        if "loss" in values:
+            values["loss"] = _checked_loss(values["loss"], "the added loss")
+        self._step.add(*hold_row(values))
+
+    def _is_searching(self) -> bool:
+        return self._updates.searching
 
     def _after_criterion(self, criterion: Any, inputs: Any, output: Any) -> None:
         if (
@@ -117,8 +117,12 @@ class TrackerHook:
             and self.tracker.phase == "train"
         ):
             eval_mode = self._model is not None and not self._model.training
-            losses = self._eval_mode_losses if eval_mode else self._criterion_losses
-            losses.add(_checked_loss(output, "the criterion's output"))
+            loss = _checked_loss(output, "the criterion's output")
+            if torch.compiler.is_compiling() and isinstance(loss, torch.Tensor):
+                loss = loss.detach().clone()  # can be traced, and is held with the step's row
+            else:
+                loss = hold_value(loss)
+            self._step.offer_loss(loss, is_second_best=eval_mode)
 
     def _begin_step(self) -> None:
         if self.tracker.phase == "train":
@@ -127,12 +131,7 @@ class TrackerHook:
     def _record_step(self) -> None:
         if self.tracker.phase != "train":
             return
-        values, self._values = self._values, {}
-        sources = (self._added_losses, self._criterion_losses, self._eval_mode_losses)
-        means = [mean for mean in map(LossMean.take, sources) if mean is not None]
-        if means:
-            values = {"loss": means[0], **values}
-        elif self._criterion is not None:
+        if self._criterion is not None and not self._step.has_loss:
             self._warn_once(
                 "a step has no loss, because the criterion was not seen with gradients on; "
                 "call it as criterion(...), and enter the hook before compiled code first runs"
@@ -148,7 +147,7 @@ class TrackerHook:
                 "something besides the hook records steps, so they count twice; "
                 "give the hook further values with hook.add(...), not tracker.record(...)"
             )
-        self.tracker.record(values)
+        self.tracker.record()
         self._recorded = training.recorded
         self._stop_seen = self.tracker.stop_requested
 
@@ -161,7 +160,7 @@ class TrackerHook:
 def _checked_loss(loss: Any, source: str) -> Any:
     if isinstance(loss, torch.Tensor):
         if loss.numel() == 1:
-            return loss
+            return loss.reshape(()) if loss.ndim else loss
         got = f"shape {tuple(loss.shape)}"
     elif isinstance(loss, numbers.Real):
         return float(loss)

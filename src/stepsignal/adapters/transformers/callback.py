@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from stepsignal.adapters.base import Adapter
+from stepsignal.adapters.base import Adapter, record_steps
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.group import DistributedGroup
@@ -46,9 +46,14 @@ class TrackerCallback(Adapter, TrainerCallback):
         wrap(self.undo, trainer, internals.EVALUATE, self._evaluate)
         wrap(self.undo, trainer, internals.SAVE_CHECKPOINT, self._save_checkpoint)
         wrap(self.undo, trainer, internals.AFTER_CALLBACKS, self._after_callbacks)
+        replace(self.undo, self.tracker.internals, "ignores_additions", self._is_predicting)
         if self._resumed:
             state.global_step, state.epoch = self.tracker.step, float(self.tracker.epoch)
             internals.move_counters(trainer, state.global_step)
+
+    def _is_predicting(self) -> bool:
+        is_off = not (self._trainer.model.training or torch.is_grad_enabled())
+        return is_off and self.tracker.phase == "train"
 
     def _join(self) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -101,7 +106,7 @@ class TrackerCallback(Adapter, TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         loss, self._loss = self._loss, None
-        self.tracker.record({} if loss is None else {"loss": loss.reshape(())})
+        record_steps(self.tracker, 1, {} if loss is None else {"loss": loss.reshape(())})
         self._pass_on_stop()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:

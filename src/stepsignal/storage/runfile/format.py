@@ -4,44 +4,54 @@ from __future__ import annotations
 
 import json
 import math
-from itertools import chain
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Sequence
 
 import numpy as np
+import orjson
 
 from stepsignal.rows.window import ROW_PHASES, Window, exact_array
 
 LINE_START = b'{"step":'
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-_NUMBERS = frozenset({int, float, bool})
+NUMBERS = frozenset({int, float, bool})
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def encode_window(window: Window) -> bytes:
     """Format all rows with one template, so that names and types are looked at once."""
     steps, epochs, times, columns = window.table
-    # Since 2001 seven decimals give the very same float, and are cheaper than the shortest form.
-    clock = "%.7f" if times[0] > 1e9 else "%s"
-    template = f'{{"step":%d,"epoch":{epochs[0]},"phase":"{window.phase}","time":{clock}'
-    fields: list[Sequence[Any]] = [steps, times]
+    template = [
+        b'{"step":%%d,"epoch":%d,"phase":"%b","time":%%b' % (epochs[0], window.phase.encode())
+    ]
+    fields: list[Sequence[Any]] = [steps, _encode_column(times)]
     for name, (values, rows) in columns.items():
-        key = f",{_dumps(name)}:"
-        texts = values if _print_as_json(values) else [_dumps(encode_value(one)) for one in values]
+        key, texts = _key(name), _encode_column(values)
         if len(rows) == len(steps):
-            template += key.replace("%", "%%") + "%s"
+            template.append(key.replace(b"%", b"%%") + b"%b")
             fields.append(texts)
         else:
-            template += "%s"
-            sparse = [""] * len(steps)
+            template.append(b"%b")
+            sparse = [b""] * len(steps)
             for row, text in zip(rows, texts):
-                sparse[row] = f"{key}{text}"
+                sparse[row] = key + text
             fields.append(sparse)
-    return ((template + "}\n") * len(steps) % tuple(chain.from_iterable(zip(*fields)))).encode()
+    return b"".join(map((b"".join(template) + b"}\n").__mod__, zip(*fields)))
 
 
-def _print_as_json(values: Sequence[Any]) -> bool:
-    kinds = set(map(type, values))
-    return kinds == {int} or (kinds == {float} and math.isfinite(sum(values)))
+@lru_cache(maxsize=4096)
+def _key(name: str) -> bytes:
+    return f",{_dumps(name)}:".encode()
+
+
+def _encode_column(values: Sequence[Any]) -> list[bytes]:
+    """orjson is given the numbers. It would write NaN as null, and refuses a long integer."""
+    with suppress(orjson.JSONEncodeError):
+        text = orjson.dumps(values)
+        if b"n" not in text and b'"' not in text:
+            return text[1:-1].split(b",")
+    return [_dumps(encode_value(value)).encode() for value in values]
 
 
 def encode_value(value: Any) -> Any:
@@ -76,24 +86,24 @@ def decode_line(line: str | bytes) -> dict[str, Any]:
     for name, value in list(row.items()):
         if value is None:  # tools that save a table again write null for an absent value
             del row[name]
-        elif type(value) not in _NUMBERS:
-            row[name] = _decode(name, value)
+        elif type(value) not in NUMBERS:
+            row[name] = decode_value(name, value)
     return row
 
 
-def _decode(name: str, value: Any) -> Any:
+def decode_value(name: str, value: Any) -> Any:
     if isinstance(value, str):
         return _NON_FINITE.get(value, value)
     if isinstance(value, list):
-        return exact_array([_decode(name, item) for item in value])
-    if type(value) in _NUMBERS:
+        return exact_array([decode_value(name, item) for item in value])
+    if type(value) in NUMBERS:
         return value
     keys = set(value or ())
     try:
         if keys == {"text"}:
             return str(value["text"])
         if keys == {"real", "imag"}:
-            return complex(_decode(name, value["real"]), _decode(name, value["imag"]))
+            return complex(decode_value(name, value["real"]), decode_value(name, value["imag"]))
         if keys == {"empty"} and 0 in value["empty"]:
             return exact_array([]).reshape(value["empty"])
     except TypeError:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import codecs
+import io
+import json
 import os
 from typing import Any, Iterator, TextIO, Union
 
-from stepsignal.rows.table import Table, to_columns
+from stepsignal.rows.table import Table, concatenate
 from stepsignal.rows.window import ROW_PHASES, Window
+from stepsignal.storage.runfile.chunks import by_phase, decode_chunk, to_table
 from stepsignal.storage.runfile.format import LINE_START, decode_line
 from stepsignal.support import checks
 
 PathLike = Union[str, "os.PathLike[str]"]
+
+_CHUNK_CHARACTERS = 2**17
 
 
 class RunFileError(ValueError):
@@ -21,22 +25,28 @@ class RunFileError(ValueError):
 def read_run(path: PathLike, phase: str = "train") -> Window:
     """Return a run file's rows of one phase: "train", "eval", "predict" or "report"."""
     checks.one_of("phase", phase, ROW_PHASES)
-    steps, epochs, times, values = [], [], [], []
-    for row in iter_rows(path):
-        if row.pop("phase") == phase:
-            steps.append(row.pop("step"))
-            epochs.append(row.pop("epoch"))
-            times.append(row.pop("time"))
-            values.append(row)
-    return Window(phase, Table(steps, epochs, times, to_columns(values)))
+    return Window(phase, concatenate(table for own, table in iter_tables(path) if own == phase))
 
 
 def open_run(path: PathLike) -> TextIO:
-    with open(path, "rb") as raw:
-        utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    if utf16:
-        return open(path, encoding="utf-16", errors="replace")
-    return open(path, encoding="utf-8-sig", errors="surrogateescape")
+    raw = open(path, "rb")  # noqa: SIM115
+    encoding = json.detect_encoding(raw.peek().rstrip(b"\0"))  # zeros at the end are a torn write
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+    return io.TextIOWrapper(raw, encoding, errors)
+
+
+def iter_tables(path: PathLike) -> Iterator[tuple[str, Table]]:
+    """The rows in pieces, each of one phase. Only those of the same phase are in order."""
+    with open_run(path) as file:
+        done = 0
+        for lines in iter(lambda: file.readlines(_CHUNK_CHARACTERS), []):
+            tables = decode_chunk(lines)
+            if tables is None:
+                rows = (parse_line(line, path, done + n) for n, line in enumerate(lines, 1))
+                found = by_phase([row for row in rows if row is not None])
+                tables = {phase: to_table(own) for phase, own in found.items()}
+            done += len(lines)
+            yield from tables.items()
 
 
 def iter_rows(path: PathLike) -> Iterator[dict[str, Any]]:

@@ -1,0 +1,58 @@
+"""Brings held values to the host, with one call for each library."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
+from typing import Any, Callable, Iterable, Sequence
+
+from stepsignal.arrays.numpy import to_host_value
+from stepsignal.arrays.pending import Deferred, Fetch, Fetched, Pending
+
+
+class Transfer:
+    def __init__(self, columns: Iterable[Iterable[Any]]) -> None:
+        # A step's stack stands for all its items, of which there may be hundreds.
+        wholes: dict[Deferred, None] = {}
+        for column in columns:
+            try:
+                wholes.update(dict.fromkeys(map(attrgetter("whole"), column)))
+            except AttributeError:
+                wholes.update((held, None) for held in column if isinstance(held, Deferred))
+        by_library: dict[Fetch, dict[Pending, None]] = defaultdict(dict)
+        for whole in wholes:
+            for source in whole.sources():
+                by_library[source.fetch][source] = None
+        self._batches = list(map(list, by_library.values()))
+        self._started: dict[int, Callable[[], list[Any]]] = {}
+
+    def start(self) -> None:
+        for index, batch in enumerate(self._batches):
+            start = batch[0].start
+            if start is not None:
+                with suppress(Exception):  # `finish` meets the fault again, and reports it
+                    self._started[index] = start([one.array for one in batch])
+
+    def finish(self) -> tuple[Fetched, Exception | None]:
+        """Return all that can be read, and the device's error if it has failed."""
+        fetched, fault = Fetched(), None
+        for index, batch in enumerate(self._batches):
+            error = _read_into(fetched, batch, self._started.get(index))
+            if error is not None:
+                fault = fault or error
+                for alone in batch:  # the steps before the fault may still be readable
+                    _read_into(fetched, [alone], None)
+        return fetched, fault
+
+
+def _read_into(
+    fetched: Fetched, batch: Sequence[Pending], finish: Callable[[], list[Any]] | None
+) -> Exception | None:
+    finish = finish or partial(batch[0].fetch, [one.array for one in batch])
+    try:
+        fetched.update(zip(batch, map(to_host_value, finish())))
+    except Exception as error:
+        return error
+    return None

@@ -1,0 +1,79 @@
+"""Flattens what a user passes into one dict of named values."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, Dict, Iterable
+
+from stepsignal.arrays.holders import HOLDERS, is_array_or_scalar
+
+Values = Dict[str, Any]
+
+RESERVED = frozenset({"step", "epoch", "phase", "time"})
+
+
+def flatten(*mappings: Any) -> Values:
+    """Merge mappings into one new dict. Nested names are joined by a slash, and None is absent."""
+    flat: Values = {}
+    for given in mappings:
+        mapping = as_mapping(given)
+        if mapping is None:
+            raise TypeError(
+                f"values need names, got a bare {type(given).__name__}; "
+                "pass a mapping such as {'loss': loss}"
+            )
+        _flatten_into(flat, mapping, "")
+    return flat
+
+
+def _flatten_into(flat: Values, mapping: Mapping[Any, Any], prefix: str) -> None:
+    for key, value in mapping.items():
+        name = prefix + (key if type(key) is str and key else _as_name(key))
+        inner = None if type(value) in HOLDERS else as_mapping(value)
+        if inner is not None:
+            _flatten_into(flat, inner, name + "/")
+        elif value is None and name != "loss":
+            continue
+        elif name in flat:
+            raise ValueError(f"the name {name!r} is given twice; rename one of the two")
+        else:
+            flat[name] = value
+
+
+def _as_name(key: Any) -> str:
+    if isinstance(key, str) and key:
+        return str.__str__(key)
+    if isinstance(key, numbers.Integral) and not isinstance(key, bool):
+        return str(int(key))
+    raise TypeError(f"a value's name must be a non-empty string or an integer, got {key!r}")
+
+
+def as_mapping(value: Any) -> Mapping[Any, Any] | None:
+    """The parts of a mapping, a named tuple, a dataclass or a list of those, by name."""
+    kind = type(value)
+    if kind is dict or isinstance(value, Mapping):
+        return value  # type: ignore[no-any-return]
+    if is_array_or_scalar(kind):
+        return None
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return dict(zip(value._fields, value))  # type: ignore[attr-defined]
+    if hasattr(kind, "__dataclass_fields__"):
+        from dataclasses import fields  # slow to import, and loaded by now
+
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    if isinstance(value, (list, tuple)) and value and as_mapping(value[0]) is not None:
+        return dict(enumerate(value))
+    return None
+
+
+def is_plain_name(key: Any) -> bool:
+    return isinstance(key, str) and key != "" and key not in RESERVED
+
+
+def refuse_reserved(names: Iterable[str]) -> None:
+    for name in sorted(RESERVED.intersection(names)):
+        raise ValueError(
+            f"the name {name!r} is reserved, because every row has its own; "
+            f"use another, such as 'my_{name}'"
+        )

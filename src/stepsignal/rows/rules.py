@@ -1,0 +1,111 @@
+"""How several values of one name become one: within a step, and across ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from functools import reduce
+from typing import Any, Callable, Sequence, Union
+
+import numpy as np
+
+from stepsignal.arrays.numpy import to_host_value
+
+_NAMED_RULES = ("mean", "sum", "max", "min", "last")
+
+
+class Weighted:
+    """The rule for a mean in which each value counts by the value ``name`` that came with it."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"Weighted needs the name of a value, such as 'tokens', got {name!r}")
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"Weighted({self.name!r})"
+
+
+Rule = Union[str, Weighted]
+#: Is given the kind of a warning and its text, and says it once.
+Warn = Callable[[str, str], None]
+
+
+class Rules:
+    """A name has its own rule, or else that of the first pattern that matches it."""
+
+    def __init__(self, given: Mapping[str, Rule] | None) -> None:
+        given = {} if given is None else given
+        if not isinstance(given, Mapping):
+            raise TypeError(f"reduce must be a mapping such as {{'tokens': 'sum'}}, got {given!r}")
+        for key, rule in given.items():
+            if not isinstance(key, str) or not key:
+                raise TypeError(f"a key of reduce must be a name or a pattern, got {key!r}")
+            if not (isinstance(rule, Weighted) or (isinstance(rule, str) and rule in _NAMED_RULES)):
+                raise ValueError(
+                    f"reduce[{key!r}] must be one of {', '.join(map(repr, _NAMED_RULES))} "
+                    f"or Weighted(name), got {rule!r}"
+                )
+        self._given = dict(given)
+        self._patterns = [key for key in given if set(key) & set("*?[")]
+        self.weights = {rule.name for rule in given.values() if isinstance(rule, Weighted)}
+
+    def get(self, name: str) -> Rule | None:
+        if name in self._given or not self._patterns:
+            return self._given.get(name)
+        return next((self._given[key] for key in self._patterns if fnmatchcase(name, key)), None)
+
+    def within_step(self, name: str) -> Rule:
+        return self.get(name) or ("mean" if name == "loss" else "last")
+
+
+def combine(rule: Rule, values: Sequence[Any], weights: Sequence[Any] = ()) -> Any:
+    """Of numbers, or of arrays of one shape. Sums of integers are exact, and a NaN stays."""
+    if rule == "last" or len(values) == 1:
+        return values[-1]
+    if not isinstance(values[0], np.ndarray):
+        return _combine(rule, values, weights)
+    with np.errstate(all="ignore"):
+        return to_host_value(np.array(_combine(rule, list(map(_widened, values)), weights)))
+
+
+def _combine(rule: Rule, values: Sequence[Any], weights: Sequence[Any]) -> Any:
+    if rule == "sum":
+        return sum(values)
+    if rule in ("max", "min"):
+        if isinstance(values[0], np.ndarray):
+            return reduce(np.maximum if rule == "max" else np.minimum, values)
+        nans = [value for value in values if value != value]
+        return nans[0] if nans else (max if rule == "max" else min)(values, key=_real)
+    total = sum(weights)
+    if not total:
+        weights, total = [1] * len(values), len(values)
+    # What has no weight is left out: the mean loss of a batch without tokens is NaN.
+    counted = [(value, weight) for value, weight in zip(values, weights) if weight]
+    if all(type(value) is float and value == counted[0][0] for value, _ in counted):
+        return counted[0][0]  # exactly
+    return sum(value * weight for value, weight in counted) / total
+
+
+def _real(number: Any) -> Any:
+    return number.real
+
+
+def _widened(array: Any) -> Any:
+    """So that adding neither overflows a small integer nor rounds a short float."""
+    wide = {"b": np.int64, "i": np.int64, "f": np.float64, "c": np.complex128}.get(array.dtype.kind)
+    return array.astype(wide or (np.int64 if array.dtype.itemsize < 8 else array.dtype))
+
+
+def why_uncombinable(value: Any, other: Any) -> str | None:
+    """Of two held values, for any rule but "last"."""
+    for one in (value, other):
+        is_array = isinstance(one, np.ndarray)
+        if isinstance(one, str) or (is_array and one.size and isinstance(one.flat[0], str)):
+            return "it is text"
+    shapes = [tuple(getattr(one, "shape", ())) for one in (value, other)]
+    return None if shapes[0] == shapes[1] else "its shape is {}, and was {}".format(*shapes)
+
+
+def missing_weight(name: str, rule: Weighted) -> str:
+    return f"{name!r} came without its weight {rule.name!r}, so it counts with weight 1"
