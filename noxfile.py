@@ -44,7 +44,7 @@ def core(session):
 @nox.session
 def torch(session):
     """PyTorch, JAX, and the trainers that install beside them."""
-    install(session, "test", "torch", "jax", "keras", "lightning", "transformers")
+    install(session, "test", "torch", "loaders", "jax", "keras", "lightning", "transformers")
     folders = ("pytorch", "jax", "lightning", "transformers", "distributed")
     pytest(session, *(f"tests/frameworks/{name}" for name in folders))
     # A backend, or a registered device, is for the whole process, so each gets its own.

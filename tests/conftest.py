@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("helpers", "public_api", "released", "faults")
+pytest.register_assert_rewrite("helpers", "public_api", "released", "resuming", "faults")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

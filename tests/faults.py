@@ -57,7 +57,11 @@ def quiet():
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():
-            for expected in ("no epochs are left", ".* has not appeared"):
+            for expected in (
+                "no epochs are left",
+                ".* has not appeared",
+                "(.*/)?best held another",
+            ):
                 warnings.filterwarnings("ignore", expected)
             yield
     finally:

@@ -8,7 +8,16 @@ from pathlib import Path
 
 LISTED = Path(__file__).with_name("public_api.txt")
 # What core/protocols.py declares is not promised.
-INTERNAL = {"table", "state_label", "step_cell", "rows_per_call", "scan", "next_step"}
+INTERNAL = {
+    "table",
+    "state_label",
+    "step_cell",
+    "rows_per_call",
+    "scan",
+    "next_step",
+    "first_step",
+    "score_in",
+}
 
 
 def signature(function):

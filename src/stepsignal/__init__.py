@@ -17,7 +17,8 @@ from stepsignal.triggers.values import Above, Below, Improved, Stalled
 if TYPE_CHECKING:
     from stepsignal.actions.action import Action
     from stepsignal.actions.decay import Decay
-    from stepsignal.actions.snapshots import RestoreWeights, Resume, Snapshot
+    from stepsignal.actions.resume import RestoreWeights, Resume
+    from stepsignal.actions.snapshot import Snapshot
     from stepsignal.actions.stop import StopOnNonFinite, StopWhen
     from stepsignal.progress.ascend import AscendEnvironment
     from stepsignal.progress.curriculum import Curriculum
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from stepsignal.sinks.output import Output
     from stepsignal.sinks.progress_bar import ProgressBar
     from stepsignal.storage.runfile.reader import read_run
+    from stepsignal.storage.snapshots.loading import load_snapshot
 
 __version__ = "0.1.0"
 
@@ -70,6 +72,7 @@ __all__ = [
     "WandB",
     "Weighted",
     "Window",
+    "load_snapshot",
     "read_run",
     "register_array_type",
     "when",
@@ -79,9 +82,9 @@ __all__ = [
 _MODULES = {
     "Action": "actions.action",
     "Decay": "actions.decay",
-    "RestoreWeights": "actions.snapshots",
-    "Resume": "actions.snapshots",
-    "Snapshot": "actions.snapshots",
+    "RestoreWeights": "actions.resume",
+    "Resume": "actions.resume",
+    "Snapshot": "actions.snapshot",
     "StopOnNonFinite": "actions.stop",
     "StopWhen": "actions.stop",
     "AscendEnvironment": "progress.ascend",
@@ -96,6 +99,7 @@ _MODULES = {
     "Log": "sinks.log",
     "Output": "sinks.output",
     "ProgressBar": "sinks.progress_bar",
+    "load_snapshot": "storage.snapshots.loading",
     "read_run": "storage.runfile.reader",
 }
 

@@ -1,10 +1,14 @@
 """Runs that crash at a chosen step, against values worked out by hand."""
 
 import contextlib
+import copy
 import json
+import random
+import shutil
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import stepsignal as ss
@@ -193,3 +197,97 @@ def test_a_snapshot_that_waits_for_long_says_so():
 
     with pytest.warns(UserWarning, match="step 500 still waits at step 1500.*safe_point"):
         attempts(lambda: [ss.Snapshot("s", ss.Every(500))], loop)
+
+
+@pytest.mark.parametrize("crash", [5, 7, 8])
+@pytest.mark.parametrize("loop_of", ["epochs", "while"])
+def test_an_order_that_the_loop_draws_itself_is_drawn_again(loop_of, crash):
+    def orders(*crashes):
+        seen = {}
+
+        def loop(tracker, step):
+            passes = iter(lambda: tracker.step < 12, False)
+            for _ in tracker.epochs(3) if loop_of == "epochs" else passes:
+                order = random.sample(list(np.random.permutation(50)), 4)
+                for index in tracker.steps(order, skip_done=True):
+                    seen[tracker.step] = index, random.random()
+                    step()
+
+        def callbacks():
+            random.seed(0)
+            np.random.seed(0)
+            return [ss.Snapshot("s", ss.Every(2))]
+
+        attempts(callbacks, loop, *crashes)
+        shutil.rmtree("s")
+        return seen
+
+    assert orders(crash) == orders()
+
+
+def test_other_data_inside_an_epoch_starts_it_again():
+    sizes, seen = [5, 10], []
+
+    def loop(tracker, step):
+        for _ in tracker.epochs(1):
+            for item in tracker.steps(range(sizes.pop()), skip_done=True):
+                seen.append(item)
+                step()
+
+    with pytest.warns(UserWarning, match="had 10 batches, and now has 5.*starts again"):
+        attempts(lambda: [ss.Snapshot("s", ss.At(2))], loop, 3)
+    assert seen == [0, 1, 2, 0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("skip_done", [False, True])
+def test_a_curriculum_for_the_remaining_steps_is_not_skipped_into(skip_done):
+    seen = []
+
+    def loop(tracker, step):
+        steps = range(tracker.step, 8)
+        batches = ss.Curriculum(range(100), lambda *_: True, batch_size=1, steps=steps)
+        for _ in tracker.epochs(1):
+            for (example,) in tracker.steps(batches, skip_done=skip_done):
+                seen.append(example)
+                step()
+
+    assert attempts(lambda: [ss.Snapshot("s", ss.Every(2))], loop, 5, 7).epoch == 1
+    assert seen == [0, 1, 2, 3, 4, 4, 5, 6, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("trigger", "keep_stop", "steps"),
+    [
+        (lambda: ss.At(2), True, [2, 2, 2]),
+        (lambda: ss.At(2), False, [2, 5, 5]),
+        (lambda: ss.Every(1e-9, "second"), True, [1, 2, 3]),
+    ],
+)
+def test_keep_stop_keeps_a_callbacks_stop_but_no_time_limit(trigger, keep_stop, steps):
+    def start():
+        callbacks = [ss.Resume("s", keep_stop=keep_stop), ss.Snapshot("s", ss.AtEnd())]
+        with ss.Tracker([*callbacks, ss.StopWhen(trigger())], controls=DictControls()) as tracker:
+            steps_of(5)(tracker, tracker.record)
+        return tracker.step
+
+    assert [start() for _ in steps] == steps
+
+
+def test_the_loops_state_and_the_id_are_resumed_also_by_a_resume_added_later():
+    first = ss.Tracker([ss.Snapshot("s", ss.AtEnd())], controls=DictControls())
+    second = ss.Tracker([ss.Resume("s"), ss.Snapshot("s", ss.AtEnd())], controls=DictControls())
+    assert copy.deepcopy(first).run_id != first.run_id
+    with first:
+        first.state.update(frames=7, best=float("inf"))
+        first.data["kept"] = False
+    second.state.update(frames=0, new=1)
+    with second:
+        assert (second.state, second.data) == ({"frames": 7, "best": float("inf"), "new": 1}, {})
+        assert second.run_id == first.run_id
+
+
+def test_state_that_cannot_be_saved_fails_before_the_first_step():
+    tracker = ss.Tracker([ss.Snapshot("s", ss.Every(9))], controls=DictControls())
+    with pytest.raises(TypeError, match=r"tracker.state holds \{1\} at \['seen'\].*use"), tracker:
+        tracker.state["seen"] = {1}
+        next(tracker.steps([1]))

@@ -1,8 +1,10 @@
 import errno
+import itertools
 import json
 import os
 import shutil
 import signal
+import warnings
 from pathlib import Path
 
 import pytest
@@ -46,10 +48,10 @@ def test_newest_goes_by_step_and_not_by_name_or_clock(path):
 
 def test_pruning_leaves_what_the_template_did_not_write():
     train(save_every(1, "s.{epoch}"), until=1)
-    train([ss.Snapshot("s.{step}", ss.Every(2))], until=2)
+    train(save_every(2), until=2)
     Path("s.2/notes").write_text("mine")
     Path("s.1").write_text("mine")
-    train([ss.Snapshot("s.{step}", ss.Every(4), keep=1)], until=8)
+    train(save_every(4, keep=1), until=8)
     assert sorted(os.listdir()) == ["s.0", "s.1", "s.2", "s.8"]
     assert os.listdir("s.2") == ["notes"]
 
@@ -150,6 +152,55 @@ train([ss.Snapshot(sys.argv[1] + "/last", ss.Every(2)), ss.Resume("none")], arm)
         assert os.listdir(folder) == ["last"]
     assert found == sorted(found)
     assert set(found) == {2, 4}
+
+
+@pytest.mark.parametrize("best", ["best", "top/{step}", "s/{step}"])
+def test_after_a_kill_in_any_save_the_best_is_no_worse_and_a_whole_one_exists(best, tmp_path):
+    def attempt(folder, scores, fatal_call):
+        calls = itertools.count(1)
+
+        def fatal(function):
+            return lambda *given: os._exit(9) if next(calls) == fatal_call else function(*given)
+
+        callbacks = [*save_every(2, f"{folder}/s/{{step}}", keep=1)]
+        callbacks.append(ss.Snapshot(f"{folder}/{best}", ss.Improved("x"), keep=1))
+        with ss.Tracker(callbacks, controls=DictControls(weight=0)) as tracker:
+            for score in tracker.steps(scores, skip_done=True):
+                tracker.controls.state["weight"] = score
+                tracker.record()
+                tracker.report(x=score)
+                Path(folder, "seen").write_text(str(min(scores[: tracker.step])))
+                for name in ("rename", "remove", "rmdir", "fsync") * (tracker.step == 3):
+                    setattr(os, name, fatal(getattr(os, name)))
+
+    def is_killed(*arguments):
+        child = os.fork()
+        if not child:
+            try:
+                attempt(*arguments)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        status = os.WEXITSTATUS(os.waitpid(child, 0)[1])
+        assert status in (0, 9)
+        return status == 9
+
+    def best_score(folder):
+        controls = DictControls()
+        ss.load_snapshot(f"{folder}/{best}", controls)
+        return controls.state["weight"]
+
+    for call in itertools.count(1):
+        if not is_killed(str(call), [9, 8, 5, 6, 4, 7], call):
+            break
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "damaged snapshot")  # one that was half pruned
+            before = best_score(call)
+            assert before <= int(Path(str(call), "seen").read_text())
+            assert ss.load_snapshot(f"{call}/s/{{step}}", DictControls()).step >= 2
+            assert not is_killed(str(call), [9, 8, 7.5, 7.4, 7.3, 7.2], None)  # a worse replay
+        assert best_score(call) <= before
+    assert call > 30
 
 
 def test_preemption_saves_at_the_next_step(tmp_path):

@@ -51,6 +51,7 @@ def test_pandas_reads_a_run_file(tmp_path):
         ("mindspore", "mindspore"),
         ("chainer", "chainer"),
         ("keras", "keras"),
+        ("jax", "jax"),
         ("lightning", "lightning"),
         ("transformers", "transformers"),
     ],

@@ -43,3 +43,18 @@ def test_a_later_range_gives_the_same_batches(examples, size, start, stride):
 def test_bad_input_neither_hangs_nor_ends_silently(options, message):
     with pytest.raises(ValueError, match=message):
         list(make(**options))
+
+
+def test_a_dataset_ends_at_its_length_although_it_never_raises():
+    class Endless:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            assert index < 4
+            return index
+
+    options = {"batch_size": 3, "steps": range(2)}
+    assert list(ss.Curriculum(Endless(), lambda *_: True, **options)) == [[0, 1, 2], [3, 0, 1]]
+    with pytest.raises(ValueError, match="rejected every example"):
+        list(ss.Curriculum(Endless(), lambda *_: False, **options))

@@ -1,5 +1,7 @@
 import json
 import math
+import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -157,3 +159,17 @@ def test_some_other_file_is_left_alone(content, tmp_path):
     with pytest.raises(ValueError, match="not a run file"):
         write(tmp_path / "other", [{}])
     assert (tmp_path / "other").read_bytes() == content
+
+
+@pytest.mark.parametrize(("fate", "first"), [("replaced", 1), ("removed", 3), ("emptied", 3)])
+def test_writing_goes_on_at_the_path(fate, first, tmp_path, caplog):
+    path = tmp_path / "out" / "run.jsonl"
+    with ss.Tracker([ss.JsonLines(path)], flush_every=2) as tracker:
+        for _ in tracker.steps(range(6)):
+            tracker.record()
+            if tracker.step == 3 and fate == "replaced":
+                os.replace(shutil.copy(path, tmp_path / "edited"), path)
+            elif tracker.step == 3:
+                shutil.rmtree(path.parent) if fate == "removed" else path.write_text("")
+    assert ss.read_run(path).steps.tolist() == list(range(first, 7))
+    assert caplog.text.count("writing goes on") == 1

@@ -1,10 +1,33 @@
 """The contract on a hand-written loop, and on adapters that are wrong on purpose."""
 
+import math
+import random
+
 import pytest
 
 from helpers import DictControls
 from released import ReleasedSample
-from stepsignal.testing import AdapterContract
+from stepsignal.testing import AdapterContract, ControlsContract
+
+
+class TestPlainControls(ControlsContract):
+    class Checked(DictControls):
+        def find_non_finite(self):
+            return {name: one for name, one in self.state.items() if not math.isfinite(one)}
+
+        def learning_rates(self):
+            return [self.state["lr"]]
+
+    def make(self, job):
+        controls = self.Checked(weight=job.weight, lr=job.lr, velocity=0.0)
+
+        def step(x, state=controls.state):
+            loss = (state["weight"] * x) ** 2
+            state["velocity"] = job.momentum * state["velocity"] + 2 * state["weight"] * x**2
+            state["weight"] -= state["lr"] * state["velocity"]
+            return loss
+
+        return controls, step, random.random
 
 
 class TestHandWrittenLoop(AdapterContract, ReleasedSample):

@@ -21,10 +21,18 @@ class StopOnNonFinite(Callback):
 
     def __init__(self, name: str = "loss") -> None:
         self._watched = WatchedName(name, type(self).__name__)
+        self._has_fired = False
+
+    def on_begin(self, tracker: Tracker) -> None:
+        self._has_fired &= tracker.internals.state.diverged
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         name = self._watched.name
-        if window.phase not in STEERING_PHASES or name not in window or tracker.stop_requested:
+        if window.phase not in STEERING_PHASES or self._has_fired:
+            return
+        if name not in window:
+            if name == "loss" and window.phase == "train":  # any other name may be yet to come
+                self._watched.warn_if_absent(tracker)
             return
         table = window.table
         with suppress(TypeError, OverflowError):  # the usual column is cleared by one call
@@ -35,6 +43,7 @@ class StopOnNonFinite(Callback):
             if not is_finite(value):
                 what = "not finite" if isinstance(value, np.ndarray) else value
                 reason = f"{name} is {what} at step {table.steps[row]}"
+                self._has_fired = True
                 tracker.request_stop(reason)
                 tracker.internals.state.note_divergence()
                 logger.warning("stopping: %s", reason)

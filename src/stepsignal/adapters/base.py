@@ -81,6 +81,25 @@ class Adapter:
         state.declare_safe_points()
         return state.is_just_resumed
 
+    def batches_done(self, size: int | None) -> int:
+        """After `begin_training`: how many of an epoch's ``size`` batches are to be passed over.
+
+        If the snapshot is of other data or another number of ranks, that is 0, with a warning.
+        """
+        state = self.tracker.internals.state
+        if state.is_just_resumed and not self.tracker.stop_requested:
+            state.check_pass(size, in_epoch=True)
+        state.note_pass_size(size)
+        return self.tracker.batch if state.is_just_resumed else 0
+
+    def before_pass(self, skipping: bool) -> None:
+        """The data is about to draw its order; ``skipping`` if that of a resumed epoch."""
+        self.tracker.internals.replay.tell(self.tracker.controls, "before_pass", skipping)
+
+    def after_skipping(self) -> None:
+        """Random state goes on from where the snapshot left it."""
+        self.tracker.internals.replay.tell(self.tracker.controls, "after_skipping")
+
     def begin_phase(self, phase: str, native: Any, **position: Any) -> None:
         """Begin it, with ``native`` as ``tracker.native``."""
         outer, self.tracker.native = self.tracker.native, native

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, Mapping, Sequence
 
 from stepsignal.support import checks
 
 OPERATIONS = ("scale", "save", "load", "load_weights")
-_METHODS = (*OPERATIONS, "why_unable", "snapshot_file_name", "before_pass", "after_skipping")
 
 
 class Controls:
@@ -51,11 +50,36 @@ class Controls:
         """The last part of the path that `save` is given."""
         return "model"
 
+    def find_non_finite(self) -> Mapping[str, float]:
+        """By name, the weights and optimizer state that hold a NaN or an infinity, and which."""
+        return {}
+
+    def learning_rates(self) -> Sequence[float]:
+        """Before any schedule, so that a resume can tell if the script has changed them."""
+        return ()
+
+    def rank_state(self) -> bytes | None:
+        """In a group, what a rank other than 0 has for itself, such as its random state."""
+        return None
+
+    def load_rank_state(self, state: bytes) -> None:
+        """After `load`, take back what this rank's `rank_state` gave."""
+
+    def keeps_position(self, data: Any) -> bool:
+        """Whether `load` puts this data where it was, so that none of it is to be passed over."""
+        return False
+
+    def before_epoch(self, skipping: bool) -> None:
+        """The loop's own code may now draw an order; ``skipping`` if that of a resumed pass."""
+
     def before_pass(self, skipping: bool) -> None:
         """A pass over the data begins; ``skipping`` if with items that were trained on before."""
 
     def after_skipping(self) -> None:
         """The loop has passed over those items."""
+
+
+_METHODS = [name for name in vars(Controls) if not name.startswith("_")]
 
 
 def as_controls(given: Any) -> Controls | None:

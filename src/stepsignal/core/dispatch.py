@@ -13,6 +13,7 @@ from typing import Any, Callable, Iterable, Sequence
 from stepsignal.core.callback import Callback, Sink
 from stepsignal.core.failures import ErrorPolicy
 from stepsignal.core.listeners import Call, Listeners, Question, find_triggers
+from stepsignal.core.trigger import Every
 from stepsignal.rows.window import Window, row_at
 from stepsignal.support.errors import raise_first
 
@@ -162,6 +163,13 @@ class Dispatcher:
         if queue is None or queue.phase != phase:
             return False
         return "on_step_end" in (queue.stage, queue.current.stage)
+
+    def is_fired_by_clock(self, step: int) -> bool:
+        """Whether the callback that is running was called for a time that has passed."""
+        call = self.running[-1].current
+        parts = (trigger for trigger, places in self._served if call.place in places)
+        is_timed = any(isinstance(part, Every) and part.clock_fired_at == step for part in parts)
+        return is_timed and call.stage == "on_trigger" and call.argument is None
 
     def rows_wanted(self, phase: str) -> float:
         """Close the window once it has this many rows."""

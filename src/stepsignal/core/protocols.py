@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 from stepsignal.core.state import RunState
 from stepsignal.groups.team import Alone
+from stepsignal.replay.replay import Replay
 from stepsignal.rows.window import Window
 
 
@@ -19,6 +20,9 @@ class Internals:
     def __init__(self, state: RunState) -> None:
         self.state = state
         self.team = Alone()
+        self.replay = Replay()
+        #: For built-in callbacks that work together, each kind under its own class.
+        self.shared: dict[type, Any] = {}
         #: An adapter's, if its framework's object must be brought up to date before it is shown.
         self.before_native: Callable[[], object] | None = None
         #: An adapter's: true while the user's step code runs for something that is no step.
@@ -43,6 +47,10 @@ class Labelled:
 
 def label_of(owner: object) -> str:
     return owner.state_label() if isinstance(owner, Labelled) else type(owner).__name__
+
+
+class HasNoPast:
+    """A callback that may be added between two starts without a word."""
 
 
 class FollowsPosition:

@@ -9,23 +9,27 @@ from typing import Any, Iterable
 
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.listeners import Call
-from stepsignal.core.protocols import label_of
+from stepsignal.core.protocols import HasNoPast, label_of
 from stepsignal.support import checks
 from stepsignal.support.errors import raise_first
 from stepsignal.support.json_safe import decode, encode, encode_scalars
 
 VERSION = 1
 _COUNTERS = ("step", "epoch", "batch")
+_OPTIONAL = ("run_id", "inherits", "pass_size", "ranks")
 
 
-def save(dispatcher: Dispatcher, position: dict[str, Any]) -> dict[str, Any]:
+def save(dispatcher: Dispatcher, position: dict[str, Any], own_state: Any) -> dict[str, Any]:
     saved: dict[str, Any] = {"version": VERSION, **{name: position.pop(name) for name in _COUNTERS}}
+    saved.update({name: position.pop(name) for name in _OPTIONAL})
+    saved["state"] = encode(own_state, "tracker.state")
+    saved = {name: value for name, value in saved.items() if name in _COUNTERS or value}
     owners = _owners(dispatcher)
     for group in owners:
         saved[group] = {}
         for key, owner in owners[group].items():
             try:
-                saved[group][key] = encode(owner.state_dict(), key)
+                saved[group][key] = encode(owner.state_dict(), f"the state_dict of {key}")
             except Exception as error:
                 raise_first(dispatcher.policy.handle(owner, "state_dict", error))
     keys = list(owners["callbacks"])
@@ -54,6 +58,7 @@ def read_position(saved: Any) -> dict[str, Any]:
     midway = saved.get("midway", {})
     return {
         **{name: checks.whole_number(f"the saved {name}", saved[name], 0) for name in _COUNTERS},
+        **{name: saved.get(name) for name in _OPTIONAL},
         "in_epoch": midway.get("in_epoch", False),
         "repeats": midway.get("repeats", []),
         "added": decode(midway.get("added", {})),
@@ -66,7 +71,7 @@ def load(dispatcher: Dispatcher, saved: Mapping[str, Any]) -> None:
         unused += [key for key in saved[group] if key not in owners[group]]
         for key, owner in owners[group].items():
             if key not in saved[group]:
-                fresh.append(key)
+                fresh += [] if isinstance(owner, HasNoPast) else [key]
                 continue
             try:
                 owner.load_state_dict(decode(saved[group][key]))

@@ -16,11 +16,16 @@ import warnings
 from typing import Any, Sequence
 
 from stepsignal.process.handlers import is_signal_name
+from stepsignal.process.identity import new_run_id
 from stepsignal.rows.additions import Additions
 from stepsignal.rows.rules import Rules
 
 #: In an epoch that offers no safe point for so many steps, each further `record` is taken as one.
 LONG_EPOCH_STEPS = 100
+
+
+class LastingStop(str):
+    """The reason of a callback's stop, which `Resume` can keep, unlike that of a time limit."""
 
 
 class Phase:
@@ -51,6 +56,11 @@ class Phase:
 class RunState:
     def __init__(self, step: int, total_steps: int | None, rules: Rules) -> None:
         self.rules = rules
+        self._run_id: str | None = None
+        #: Whether it has resumed from a state without an id, so that such snapshots are its own.
+        self.inherits = False
+        self.ranks = 1
+        self._loaded_shape: tuple[int | None, int] | None = None  # the pass's size, and the ranks
         self.step = step
         self.epoch = 0
         self.total_steps = total_steps
@@ -72,6 +82,17 @@ class RunState:
         self._reset_training()
 
     # Runs and phases
+
+    @property
+    def run_id(self) -> str:
+        self._run_id = self._run_id or new_run_id()  # not earlier: a copy is another run
+        return self._run_id
+
+    def join(self, ranks: int) -> None:
+        self.ranks = ranks
+
+    def take_run_id(self, run_id: str) -> None:
+        self._run_id = run_id
 
     def open_run(self) -> None:
         self.stop_reason: str | None = None
@@ -155,14 +176,15 @@ class RunState:
         self.step, self.epoch, self._resumed_at = step, epoch, None
         self._epoch_is_unfinished, self._expected_repeats = False, []
 
-    def load(
-        self, batch: int, in_epoch: bool, repeats: Sequence[list[str]], added: dict[str, Any]
-    ) -> None:
+    def load(self, saved: dict[str, Any]) -> None:
         """After the `move` to a saved step and epoch."""
-        self._start_pass(self.training, batch)
+        self._run_id = saved["run_id"] or self._run_id
+        self.inherits = bool(saved["inherits"] or not saved["run_id"])
+        self._loaded_shape = (saved["pass_size"], saved["ranks"] or 0) if saved["batch"] else None
+        self._start_pass(self.training, saved["batch"])
         self.loaded_step = self.step
-        self.training.added.load(added)
-        self._epoch_is_unfinished, self._expected_repeats = in_epoch, list(repeats)
+        self.training.added.load(saved["added"])
+        self._epoch_is_unfinished, self._expected_repeats = saved["in_epoch"], [*saved["repeats"]]
         self._forget_loose_rows()
 
     def position(self) -> dict[str, Any]:
@@ -172,10 +194,14 @@ class RunState:
         batch = (
             training.batch if self.is_ending and self._passes == 1 else self._next_batch(training)
         )
+        shape = self._loaded_shape or (training.pass_size, self.ranks)
         return {
             "step": self.step,
             "epoch": self.epoch,
             "batch": batch,
+            "run_id": self.run_id,
+            "inherits": self.inherits,
+            **dict(zip(("pass_size", "ranks"), shape if batch else (None, None))),
             "in_epoch": self._epoch_is_unfinished,
             "repeats": [*repeats, *self._expected_repeats],
             # A step that has begun is trained again from its start.
@@ -280,6 +306,29 @@ class RunState:
 
     # Passes over the data, and their items
 
+    def note_pass_size(self, size: int | None) -> None:
+        self._loaded_shape, self.training.pass_size = None, size
+
+    def check_pass(self, size: int | None, in_epoch: bool) -> bool:
+        """Before a pass goes on. Return False, and start it again, if its items have changed."""
+        phase, (saved_size, saved_ranks) = self.training, self._loaded_shape or (None, 0)
+        self.note_pass_size(size)
+        changes = []
+        if size and saved_size and size != saved_size:
+            changes.append(f"the data had {saved_size} batches, and now has {size}")
+        if saved_ranks and saved_ranks != self.ranks:
+            changes.append(f"there were {saved_ranks} ranks, and now there are {self.ranks}")
+        if not (changes and phase.resume_at):
+            return True
+        if phase.resume_at == saved_size and not in_epoch:
+            return True  # a finished pass, over data that has grown
+        if phase.resume_at == saved_size and size:
+            self._start_pass(phase, size)  # only the rest of its epoch's body is left
+            return True
+        self._start_pass(phase, 0)
+        warnings.warn(f"{'; '.join(changes)}, so this epoch starts again", stacklevel=3)
+        return False
+
     def begin_pass(self, phase: Phase, size: int | None, skip_done: bool) -> int:
         """Return how many items are done already."""
         done = phase.resume_at if skip_done or (phase.trains and self.must_end) else 0
@@ -288,8 +337,13 @@ class RunState:
         phase.last_item_drawn = size is not None and done >= size
         if phase.trains:
             self._passes += 1
+            self._loaded_shape = None
             self._batch_of_last_step = done
         return done
+
+    @property
+    def is_first_pass(self) -> bool:
+        return not self._passes
 
     def take_item(self, phase: Phase, number: int) -> None:
         phase.last_item_drawn = number == phase.pass_size

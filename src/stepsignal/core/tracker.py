@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import warnings
 from contextlib import contextmanager
-from itertools import islice
 from time import time
 from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar
 
@@ -20,11 +19,12 @@ from stepsignal.core.controls import Controls, as_controls
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.failures import ErrorPolicy, attributed
 from stepsignal.core.protocols import FollowsPosition, Internals
-from stepsignal.core.state import Phase, RunState
+from stepsignal.core.state import LastingStop, Phase, RunState
 from stepsignal.groups.group import Group
 from stepsignal.groups.team import Alone
 from stepsignal.process.interrupts import uninterrupted
 from stepsignal.process.shutdown import SHUTDOWN, Guard, Terminated
+from stepsignal.replay.loaders import after, starts_at
 from stepsignal.rows.closed import ClosedWindow
 from stepsignal.rows.names import Values
 from stepsignal.rows.queue import RowQueue
@@ -35,6 +35,7 @@ from stepsignal.rows.window import PHASES, STEERING_PHASES, Window
 from stepsignal.support import checks
 from stepsignal.support.callers import users_code_names
 from stepsignal.support.errors import attempt, logger, raise_first
+from stepsignal.support.json_safe import decode
 
 Item = TypeVar("Item")
 
@@ -93,6 +94,8 @@ class Tracker:
         self.latest: dict[str, Any] = {}
         #: Free for users, to share things between the loop and callbacks.
         self.data: dict[Any, Any] = {}
+        #: The loop's own JSON-safe values. Unlike ``data``, they are saved and resumed.
+        self.state: dict[str, Any] = {}
         self.group = Group() if group is None else group
         checks.instance("group", self.group, Group)
         self._native: Any = None
@@ -144,6 +147,11 @@ class Tracker:
     @stop_reason.setter
     def stop_reason(self, stop_reason: str | None) -> None:
         self._state.assign(stop_reason=stop_reason)
+
+    @property
+    def run_id(self) -> str:
+        """The same after a resume. In a group it is rank 0's, from the first window on."""
+        return self._state.run_id
 
     @property
     def stop_requested(self) -> bool:
@@ -229,7 +237,7 @@ class Tracker:
             self._adapter_controls = as_controls(controls)
             if self.phase == "train" and self._own_controls is None:
                 self._dispatcher.stage("on_controls", self)
-                self._dispatcher.catch_up(self)
+                self._take_up_training()
         self._begin_phase(phase)
 
     def end(self, error: BaseException | None = None) -> None:
@@ -273,18 +281,29 @@ class Tracker:
         try:
             if phase.trains:
                 self._guard.trains = True
+                state.join(self.group.size)
                 self.internals.team = self.internals.team.join(
                     self.group, state.rules, state.warn_once
                 )
             self._reschedule(phase)
             self._dispatcher.stage("on_begin", self, () if phase.trains else None)
             if phase.trains:
-                self._dispatcher.catch_up(self)
+                self._take_up_training()
             else:
                 self.begin_epoch()
         except BaseException as error:
             self._end_phase(error, whole=False)
             raise
+
+    def _take_up_training(self) -> None:
+        """The callbacks know the controls, and a resume has happened if there is one."""
+        self._dispatcher.catch_up(self)
+        if self._state.training.resume_at or not self._state.is_just_resumed:
+            self._before_epoch()
+
+    def _before_epoch(self) -> None:
+        skipping = self._state.training.resume_at > 0
+        self.internals.replay.tell(self.controls, "before_epoch", skipping)
 
     @uninterrupted
     def _end_phase(self, error: BaseException | None, whole: bool) -> None:
@@ -370,6 +389,7 @@ class Tracker:
             while state.epoch < n and (unfinished or not state.must_end):
                 unfinished = False
                 state.enter_epochs_body()
+                self._before_epoch()
                 self.begin_epoch()
                 yield state.epoch
                 if state.epoch_is_cut_short:
@@ -399,27 +419,46 @@ class Tracker:
         self._dispatcher.stage("on_epoch_end", self, () if phase.trains else None)
         self._flush(phase.trains)  # in a group, a stop from this stage comes before the next epoch
 
-    def steps(self, iterable: Iterable[Item], skip_done: bool = False) -> Iterator[Item]:
+    def steps(self, iterable: Iterable[Item], skip_done: bool | str = False) -> Iterator[Item]:
         """Yield the items; in training, until a stop or ``total_steps``.
 
         ``skip_done`` passes over the items that a run resumed in mid-epoch has trained on.
+        With "fast", a ``DataLoader`` does not load them.
         """
+        if isinstance(skip_done, str) and skip_done != "fast":
+            raise ValueError(f"skip_done must be False, True or 'fast', got {skip_done!r}")
         return self._steps(self._require("steps"), iterable, skip_done)
 
-    def _steps(self, phase: Phase, iterable: Iterable[Item], skip_done: bool) -> Iterator[Item]:
-        state, size = self._state, checks.length_or_none(iterable)
-        if size and not skip_done and not state.must_end:
+    def _open_training_pass(self, data: Iterable[Item], how: object) -> Iterator[Item] | None:
+        state, phase, size = self._state, self._state.training, checks.length_or_none(data)
+        is_rest = phase.resume_at > 0 and starts_at(data, state.step)
+        if is_rest or (self.controls is not None and self.controls.keeps_position(data)):
+            how, size = "placed", size and size + is_rest * phase.resume_at
+        if size and not how and not state.must_end:
             self._warn_of_replay(phase, "pass skip_done=True to tracker.steps")
-        done = state.begin_pass(phase, size, skip_done)
-        if phase.trains and state.must_end:
+        only_counts = type(data) is range and not phase.in_epoch  # a longer one means training on
+        is_checked = how and not (state.must_end or is_rest or only_counts)
+        if is_checked and not state.check_pass(size, phase.in_epoch) and how == "placed":
+            how = "stale"
+        is_resumed = state.has_resumed and state.is_first_pass
+        done = state.begin_pass(phase, size, bool(how))
+        if state.must_end:
+            return None
+        return self.internals.replay.open_pass(
+            data, self.controls, done=done, how=how, epoch=state.epoch, is_resumed=is_resumed
+        )
+
+    def _steps(self, phase: Phase, iterable: Iterable[Item], skip_done: object) -> Iterator[Item]:
+        state = self._state
+        if phase.trains:
+            items = self._open_training_pass(iterable, skip_done)
+        else:
+            size = checks.length_or_none(iterable)
+            items = after(iterable, state.begin_pass(phase, size, bool(skip_done)))
+        if items is None:
             return
-        controls = (self.controls if phase.trains else None) or Controls()
-        controls.before_pass(done > 0)
-        items = iter(iterable)
         SHUTDOWN.mind_workers()
-        if done:
-            next(islice(items, done, done), None)
-            controls.after_skipping()
+        done = phase.batch
         try:
             for number, item in enumerate(items, done + 1):
                 if SHUTDOWN.requested:
@@ -432,6 +471,8 @@ class Tracker:
                 if phase.trains and state.must_end:
                     return
             state.finish_pass(phase)
+            if phase.trains and not phase.in_epoch:
+                self._before_epoch()
         finally:
             state.leave_pass(phase)
 
@@ -573,8 +614,10 @@ class Tracker:
 
     def request_stop(self, reason: str = "stop requested") -> None:
         """End training at the next boundary that the loop offers. The first reason stays."""
-        if not self.internals.team.takes_stop(str(reason)):
-            self._state.stop(str(reason))
+        is_verdict = self._dispatcher.running and not self._dispatcher.is_fired_by_clock(self.step)
+        reason = LastingStop(reason) if is_verdict else str(reason)
+        if not self.internals.team.takes_stop(reason):
+            self._state.stop(reason)
 
     # Windows
 
@@ -618,13 +661,15 @@ class Tracker:
         raise_first(errors)
 
     def _share(self, call: str, closed: list[ClosedWindow]) -> None:
+        state, team = self._state, self.internals.team
         try:
-            stop_reason = self.internals.team.share((call, self._state.step), closed)
+            stop_reason, run_id = team.share((call, state.step), closed, state.run_id)
         except BaseException:
             self.internals.leave_group()
             raise
+        state.take_run_id(run_id)
         if stop_reason is not None:
-            self._state.stop(stop_reason)
+            state.stop(stop_reason)
 
     def _admit(self, closed: ClosedWindow) -> tuple[Window, bool]:
         """Return the window, and whether triggers are to read it."""
@@ -713,7 +758,7 @@ class Tracker:
     def state_dict(self) -> dict[str, Any]:
         """Flush, and return the counters and the callbacks' state as JSON-safe data."""
         self._flush(False)
-        return saved.save(self._dispatcher, self._state.position())
+        return saved.save(self._dispatcher, self._state.position(), self.state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. If the callbacks have changed, load those that match."""
@@ -721,7 +766,8 @@ class Tracker:
         self._move(position.pop("step"), position.pop("epoch"))
         if position["added"] and self.group.rank:
             position["added"] = {}  # they are rank 0's
-        self._state.load(**position)
+        self._state.load(position)
+        self.state.update(decode(state.get("state", {})))
         saved.load(self._dispatcher, state)
         if self.phase == "train" and not self._dispatcher.running:
             self._dispatcher.catch_up(self)

@@ -112,6 +112,7 @@ class Every(Trigger, Labelled, KnowsNextStep):
             self.n = checks.whole_number("n", n, 1)
         self._seconds = 0.0
         self._last_look: float | None = None
+        self.clock_fired_at: int | None = None
 
     def __repr__(self) -> str:
         return f"Every({self.n}, {self.unit!r})"
@@ -128,6 +129,8 @@ class Every(Trigger, Labelled, KnowsNextStep):
         elapsed = 0.0 if self._last_look is None else now - self._last_look
         periods, self._seconds = divmod(self._seconds + elapsed, self.n)
         self._last_look = now
+        if periods:
+            self.clock_fired_at = tracker.step
         return periods > 0
 
     def next_step(self, tracker: Tracker) -> float:

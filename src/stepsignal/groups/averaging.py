@@ -20,6 +20,7 @@ class Message(NamedTuple):
     shared: Shared
     stop_reason: str | None
     seconds: float
+    run_id: str
     warnings: dict[str, str] = {}  # by kind; only the merged message has any
 
 

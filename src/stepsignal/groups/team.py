@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial
 from time import monotonic
-from typing import Sequence
+from typing import Any, Sequence
 
 from stepsignal.groups.averaging import Message, merge_messages, to_share, with_shared
 from stepsignal.groups.group import Group
@@ -44,9 +44,15 @@ class Alone:
         """The rows and the time by which a training window may close before its multiple."""
         return rows, now
 
-    def share(self, position: tuple[str, int], windows: Sequence[ClosedWindow]) -> str | None:
-        """Merge every rank's values into the windows, and return any rank's stop."""
-        return None
+    def share(
+        self, position: tuple[str, int], windows: Sequence[ClosedWindow], run_id: str
+    ) -> tuple[str | None, str]:
+        """Merge every rank's values into the windows; return any rank's stop, and rank 0's id."""
+        return None, run_id
+
+    def gather(self, value: Any) -> list[Any]:
+        """On rank 0, every rank's value."""
+        return [value]
 
     def check_same(self, value: object, what: str) -> None:
         """Wait for all ranks, and raise unless they have the same value."""
@@ -83,10 +89,14 @@ class Together(Alone):
     def window_limits(self, rows: float, now: float) -> tuple[float, float]:
         return math.inf, math.inf  # neither sinks nor clocks are the same on all ranks
 
-    def share(self, position: tuple[str, int], windows: Sequence[ClosedWindow]) -> str | None:
+    def share(
+        self, position: tuple[str, int], windows: Sequence[ClosedWindow], run_id: str
+    ) -> tuple[str | None, str]:
         tables = [(window.phase, window.table) for window in windows]
         seconds = monotonic() - self._began
-        message = Message(position, to_share(tables, self._rules), self._stop_reason, seconds)
+        message = Message(
+            position, to_share(tables, self._rules), self._stop_reason, seconds, run_id
+        )
         merged: Message | str = self._group.exchange(message, partial(merge_messages, self._rules))
         if isinstance(merged, str):
             raise RuntimeError(merged)
@@ -95,7 +105,16 @@ class Together(Alone):
         self._seconds = merged.seconds
         for kind, text in merged.warnings.items():
             self._warn(kind, text)
-        return merged.stop_reason
+        return merged.stop_reason, merged.run_id
+
+    def gather(self, value: Any) -> list[Any]:
+        gathered = []
+
+        def keep(each: list[Any]) -> list[Any] | None:
+            gathered.extend(each)
+            return each if self.rank else None  # it goes back to all ranks only if it must
+
+        return self._group.exchange(value, keep) or gathered
 
     def check_same(self, value: object, what: str) -> None:
         distinct = self._group.exchange(value, lambda each: list(dict.fromkeys(map(repr, each))))

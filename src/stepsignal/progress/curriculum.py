@@ -7,13 +7,14 @@ from collections.abc import Sized
 from itertools import count, islice
 from typing import Any, Callable, Iterable, Iterator
 
+from stepsignal.replay.loaders import KnowsItsSteps
 from stepsignal.support import checks
 
 #: For examples that have no length, and so perhaps no end.
 MOST_REJECTIONS = 1_000_000
 
 
-class Curriculum:
+class Curriculum(KnowsItsSteps):
     """For each ``s`` in ``steps``, a list of ``batch_size`` examples with ``keep(example, s)``.
 
     ``s`` is the number of steps completed when that batch is trained on. A range that starts
@@ -51,6 +52,9 @@ class Curriculum:
     def __len__(self) -> int:
         return len(self.steps)
 
+    def first_step(self) -> int:
+        return self.steps.start
+
     def __iter__(self) -> Iterator[Any]:
         steps = self.steps
         wanted = islice(self._batches(), steps.start, steps[-1] + 1, steps.step) if steps else ()
@@ -77,13 +81,20 @@ class Curriculum:
         return {**vars(self), "_reader": None}
 
     def _batches(self) -> Iterator[list[Any]]:
-        cursor = iter(self._examples)
+        cursor = self._open()
         for step in count():
             batch: list[Any] = []
             while len(batch) < self.batch_size:
                 if not self._take_one(cursor, step, batch):
-                    cursor = self._start_again(cursor, step, batch)
+                    cursor = self._start_again(step, batch)
             yield batch
+
+    def _open(self) -> Iterator[Any]:
+        examples: Any = self._examples
+        if hasattr(examples, "__len__") and not hasattr(examples, "__iter__"):
+            # By its length, because such a dataset need not raise IndexError at its end.
+            return (examples[index] for index in range(len(examples)))
+        return iter(self._examples)
 
     def _take_one(self, cursor: Iterator[Any], step: int, batch: list[Any]) -> bool:
         keep = self._keep
@@ -95,9 +106,9 @@ class Curriculum:
                 raise ValueError(f"at step {step}, keep rejected {rejections} examples in a row")
         return False
 
-    def _start_again(self, used_up: Iterator[Any], step: int, batch: list[Any]) -> Iterator[Any]:
-        cursor = iter(self._examples)
-        if cursor is used_up:
+    def _start_again(self, step: int, batch: list[Any]) -> Iterator[Any]:
+        cursor = self._open()
+        if cursor is self._examples:
             raise ValueError(
                 f"at step {step}, the examples ran out: an iterator cannot start again; pass a list"
             )

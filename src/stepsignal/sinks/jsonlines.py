@@ -18,6 +18,7 @@ from stepsignal.storage.runfile.reader import PathLike
 from stepsignal.storage.runfile.settled import SettledRows
 from stepsignal.storage.runfile.writer import RunWriter
 from stepsignal.support.errors import logger
+from stepsignal.support.paths import absolute
 
 BACKLOG_BYTES = 64 * 2**20
 
@@ -34,7 +35,7 @@ class JsonLines(Sink):
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = with_rank(path)
+        self.path = absolute(with_rank(path))
         self._writer: RunWriter | None = None
         self._backlog: deque[_Chunk] = deque()
         self._backlog_bytes = 0
@@ -82,12 +83,12 @@ class JsonLines(Sink):
 
     def on_end(self, tracker: Tracker) -> None:
         self._stop_reason = tracker.stop_reason or ""
-        if tracker.phase == "train" and self._writer is not None:
+        if tracker.phase == "train" and self._writer is not None and self._writer.is_in_place():
             self._writer.supersede_repeats(self._settled)
 
     def state_dict(self) -> dict[str, Any]:
         if self._writer is not None:
-            with contextlib.suppress(OSError):  # a full disk is reported by the writes
+            with contextlib.suppress(OSError, ValueError):  # a full disk is reported by the writes
                 self._writer.sync()  # after a power cut, no snapshot is ahead of the file
         spans = self._settled.spans(before=self._state.replays_from if self._state else None)
         return {"settled": spans} if spans else {}
@@ -100,6 +101,11 @@ class JsonLines(Sink):
             status.write_status(self._writer.path, state, reason, self._total)
 
     def _catch_up(self) -> None:
+        if self._backlog and self._writer is not None and not self._writer.is_in_place():
+            self._writer.abandon()
+            self._writer = RunWriter(self.path)
+            self._write_status(status.RUNNING)
+            logger.warning("%s was replaced or removed; writing goes on at that path", self.path)
         while self._backlog and self._writer is not None:
             lines, train_steps = self._backlog[0]
             if train_steps is None:

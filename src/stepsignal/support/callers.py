@@ -25,6 +25,11 @@ def find_caller(kind: type) -> Any:
     return next((owner for owner in owners if isinstance(owner, kind)), None)
 
 
+def find_local(name: str) -> Any:
+    """The nearest local variable of that name on the stack, or None."""
+    return next((frame.f_locals[name] for frame in stack() if name in frame.f_locals), None)
+
+
 def users_code_names(name: str) -> bool:
     """Whether a function on the stack, outside this library, uses that name."""
     return any(

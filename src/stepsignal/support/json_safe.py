@@ -11,7 +11,7 @@ import numpy as np
 _FLOAT_TAG = "__float__"
 
 
-def encode(value: Any, owner: str) -> Any:
+def encode(value: Any, owner: str, where: str = "") -> Any:
     if isinstance(value, (np.generic, np.ndarray)):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
@@ -19,11 +19,11 @@ def encode(value: Any, owner: str) -> Any:
     if value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, (list, tuple)):
-        return [encode(item, owner) for item in value]
+        return [encode(item, owner, where) for item in value]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: encode(item, owner) for key, item in value.items()}
+        return {key: encode(item, owner, f"{where}[{key!r}]") for key, item in value.items()}
     raise TypeError(
-        f"the state_dict of {owner} holds {value!r}; "
+        f"{owner} holds {value!r}{where and ' at '}{where}, which cannot be saved; "
         "use numbers, strings, lists, and dicts with string keys"
     )
 

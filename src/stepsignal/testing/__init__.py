@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from stepsignal.support.extras import require
@@ -10,19 +11,20 @@ from stepsignal.testing.job import Job
 
 if TYPE_CHECKING:
     from stepsignal.testing.contract import AdapterContract
+    from stepsignal.testing.controls_contract import ControlsContract
 
-__all__ = ["AdapterContract", "DeviceFault", "FakeArray", "FakeDevice", "Job"]
+_CONTRACTS = {"AdapterContract": "contract", "ControlsContract": "controls_contract"}
+__all__ = ["AdapterContract", "ControlsContract", "DeviceFault", "FakeArray", "FakeDevice", "Job"]
 
 
 def __getattr__(name: str) -> Any:
-    """Only the contract needs pytest."""
-    if name != "AdapterContract":
+    """Only the contracts need pytest."""
+    if name not in _CONTRACTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require("pytest", extra="testing")
     import pytest
 
-    pytest.register_assert_rewrite(f"{__name__}.contract", f"{__name__}.steering_contract")
-    from stepsignal.testing.contract import AdapterContract
-
-    globals()[name] = AdapterContract
-    return AdapterContract
+    module = f"{__name__}.{_CONTRACTS[name]}"
+    pytest.register_assert_rewrite(module, f"{__name__}.steering_contract")
+    globals()[name] = getattr(import_module(module), name)
+    return globals()[name]

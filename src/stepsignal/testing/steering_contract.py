@@ -11,7 +11,8 @@ from typing import Any
 import pytest
 
 from stepsignal.actions.decay import Decay
-from stepsignal.actions.snapshots import RestoreWeights, Resume, Snapshot
+from stepsignal.actions.resume import RestoreWeights, Resume
+from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stop import StopWhen
 from stepsignal.core.callback import Callback, when
 from stepsignal.core.tracker import Tracker

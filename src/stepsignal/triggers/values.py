@@ -158,10 +158,41 @@ class _AgainstBest(_OnValue):
 
 
 class Improved(_AgainstBest):
-    """Fires at each finite value that beats the best so far by more than ``min_delta``."""
+    """Fires at each finite value that beats the best so far by more than ``min_delta``.
+
+    With ``top``, it fires at each that enters the best so many.
+    """
+
+    def __init__(self, name: str, *, mode: str = "min", min_delta: float = 0, top: int = 1) -> None:
+        super().__init__(name, mode=mode, min_delta=min_delta)
+        self.top = checks.whole_number("top", top, 1)
+        self._leaders: list[float] = []  # best first
 
     def _firing(self, values: Sequence[float]) -> list[int]:
-        return self._new_bests(values)
+        new_bests = self._new_bests(values)
+        if self.top == 1:
+            return new_bests
+        sign, places = 1 if self.mode == "min" else -1, []
+        for place, value in enumerate(values):
+            is_full = len(self._leaders) >= self.top
+            gain = sign * (self._leaders[-1] - value) if is_full else math.inf
+            if math.isfinite(value) and gain > self.min_delta:
+                self._leaders = sorted([*self._leaders, value], reverse=sign < 0)[: self.top]
+                places.append(place)
+        return places
+
+    def score_in(self, row: dict[str, Any]) -> float | None:
+        """The row's value, if it is one of the best."""
+        value = self._number(row[self.name]) if self.name in row else math.nan
+        return value if value in (self.best, *self._leaders) else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), **({"leaders": self._leaders} if self.top > 1 else {})}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        leaders = state.get("leaders", [] if self.best is None else [self.best])
+        self._leaders = leaders[: self.top] if self.top > 1 else []
 
 
 class Stalled(_AgainstBest):

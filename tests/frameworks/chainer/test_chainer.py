@@ -10,12 +10,14 @@ from chainer_model import iterator, trainer_for
 from helpers import Stages, check_demo, check_page
 from public_api import check_api
 from released import ReleasedSample
+from resuming import Resuming
 from stepsignal.adapters.chainer import TrackerExtension
 from stepsignal.testing import AdapterContract, Job
 
 
-class TestChainer(AdapterContract, ReleasedSample):
+class TestChainer(AdapterContract, ReleasedSample, Resuming):
     sample = "chainer"
+    counts_batches = False
     lacks = {"evaluation batches": "Evaluator shows only its means"}
 
     def train(self, tracker, job):

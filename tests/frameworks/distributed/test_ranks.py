@@ -64,6 +64,21 @@ def test_a_dtensor_is_recorded_whole(run):
     assert (row["whole"].tolist(), row["total"]) == (list(parts), sum(parts))
 
 
+def test_each_rank_resumes_its_own_noise_under_one_id(run):
+    resumed, whole, *ids = zip(*(rank["own_noise"] for rank in run[1]))
+    assert resumed == whole
+    assert resumed[0] != resumed[1]
+    assert len({*ids[0], *ids[1]}) == 1
+
+
+def test_fewer_ranks_start_the_epoch_again(run):
+    state = json.loads((run[0] / "halfway" / "snapshot.json").read_text())["tracker"]
+    tracker = ss.Tracker()
+    tracker.load_state_dict({**state, "callbacks": {}, "triggers": {}})
+    with pytest.warns(UserWarning, match=f"were {len(run[1])} ranks, and now there are 1"), tracker:
+        assert list(tracker.steps([0, 1, 2, 3], skip_done=True)) == [0, 1, 2, 3]
+
+
 def test_there_is_one_exchange_a_window_whatever_the_names(run):
     assert {tuple(rank["names"]) for rank in run[1]} == {(3, 3, 3)}
 

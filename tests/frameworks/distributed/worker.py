@@ -2,10 +2,12 @@
 
 import json
 import os
+import random
 import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
@@ -92,6 +94,29 @@ def steering():
     return weights, optimizer.param_groups[0]["lr"]
 
 
+def own_noise():
+    def draws(path, total):
+        for seed in (torch.manual_seed, np.random.seed, random.seed):
+            seed(1337 + RANK)
+        loop, seen = {"ahead": torch.rand(())}, []
+        controls = TorchControls(model=torch.nn.Linear(1, 1), loop=loop)
+        callbacks = [ss.Resume(path), ss.Snapshot(path, ss.AtEnd())]
+        tracker = ss.Tracker(callbacks, group=DistributedGroup(), controls=controls)
+        tracker.total_steps = total
+        with tracker:
+            for _ in tracker.epochs(2):
+                for x in tracker.steps(torch.randperm(4).tolist(), skip_done=True):
+                    tracker.state["sum"] = tracker.state.get("sum", RANK) + random.random()
+                    seen.append((x, loop["ahead"].item(), np.random.rand(), tracker.state["sum"]))
+                    loop["ahead"] = torch.rand(())
+                    tracker.record()
+        return seen, tracker.run_id
+
+    (first, run_id), (second, same_id) = draws("cut-{rank}", 6), draws("cut-{rank}", 8)
+    draws("halfway", 2)
+    return first + second, draws("whole", 8)[0], run_id, same_id
+
+
 def evaluation_on_a_multiple():
     @ss.when(ss.Every(4))
     def evaluate(tracker):
@@ -128,7 +153,7 @@ def failure():
 
 def plain():
     distributed.init_process_group("gloo")
-    parts = (names, rules, stop, steering, evaluation_on_a_multiple, uneven, failure)
+    parts = (names, rules, stop, steering, own_noise, evaluation_on_a_multiple, uneven, failure)
     return {part.__name__: part() for part in parts}
 
 

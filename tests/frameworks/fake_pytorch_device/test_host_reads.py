@@ -4,7 +4,7 @@ from torch import nn
 
 import stepsignal as ss
 from fake_torch_device import DEVICE, operations, reads
-from stepsignal.adapters.torch import TrackerHook
+from stepsignal.adapters.torch import TorchControls, TrackerHook
 from torch_values import TensorValues
 
 
@@ -74,3 +74,10 @@ def test_20_scalars_of_one_dtype_cost_at_most_two_operations(call, dtype, expect
         tracker.record()
         assert len(operations) == expected
     assert [history.window()[f"nested/v{n}"].item() for n in range(20)] == list(range(20))
+
+
+def test_the_check_for_nan_reads_the_device_once():
+    training = Training(DEVICE)
+    training.model[2].bias.data.fill_(float("nan"))
+    controls = TorchControls(model=training.model, optimizer=training.optimizer)
+    assert (list(controls.find_non_finite()), len(reads)) == (["model.2.bias"], 1)

@@ -10,6 +10,7 @@ import stepsignal as ss
 from helpers import check_demo, check_page
 from public_api import check_api
 from released import ReleasedSample
+from resuming import Resuming
 from stepsignal.adapters.keras import TrackerCallback
 from stepsignal.testing import AdapterContract, Job
 
@@ -45,7 +46,7 @@ class BeforeStep(keras.callbacks.Callback):
             self.job.before_step()
 
 
-class TestKeras(AdapterContract, ReleasedSample):
+class TestKeras(AdapterContract, ReleasedSample, Resuming):
     sample = "keras"
 
     def train(self, tracker, job):
@@ -228,3 +229,36 @@ def test_a_variable_is_recorded_as_it_was(tmp_path):
     assert history.window()["lr"].tolist() == [job.lr, job.lr, job.lr / 2]
     expected = [job.weight_after(step, 2, 0.5) for step in (1, 2, 3)]
     assert history.window()["w"].ravel().tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("trigger", [(2, "epoch"), ss.At(6), ss.At(8)])
+def test_shuffling_and_dropout_are_resumed(trigger, tmp_path):
+    def losses(name, epochs=3):
+        keras.utils.set_random_seed(0)
+        layers = [keras.Input((4,)), keras.layers.Dropout(0.5), keras.layers.Dense(1)]
+        model = keras.Sequential([*layers, keras.layers.GaussianNoise(0.1)])
+        model.compile("adam", "mse")
+        callback, history = tracked(
+            ss.Resume(tmp_path / name), ss.Snapshot(tmp_path / name, trigger)
+        )
+        inputs = np.arange(32.0).reshape(8, 4)
+        model.fit(inputs, inputs[:, 0], 2, epochs, verbose=0, callbacks=[callback])
+        return history.window()["loss"].tolist()
+
+    whole, resumed = losses("s"), losses("s")
+    assert resumed == whole[-len(resumed) :]
+    assert len(resumed) in (4, 6)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="needs tf.data")
+def test_a_shuffled_tf_dataset_is_warned_of_at_the_resume(tmp_path):
+    import tensorflow as tf
+
+    def train():
+        callback, _ = tracked(ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", ss.At(1)))
+        inputs = tf.data.Dataset.from_tensor_slices(data([1, 2, 3])).shuffle(3).batch(1)
+        model_for(Job(tmp_path)).fit(inputs, shuffle=False, verbose=0, callbacks=[callback])
+
+    train()
+    with pytest.warns(UserWarning, match="shuffled tf.data"):
+        train()

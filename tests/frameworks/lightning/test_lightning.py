@@ -5,18 +5,19 @@ import signal
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 
 import stepsignal as ss
 from helpers import check_demo, check_page, timeless
 from lightning_model import Scale, loader, trainer_for
 from public_api import check_api
 from released import ReleasedSample
+from resuming import Resuming
 from stepsignal.adapters.lightning import TrackerCallback
 from stepsignal.testing import AdapterContract, Job
 
 
-class TestLightning(AdapterContract, ReleasedSample):
+class TestLightning(AdapterContract, ReleasedSample, Resuming):
     sample = "lightning"
 
     def train(self, tracker, job):
@@ -231,3 +232,41 @@ def test_a_crash_in_the_validation_at_max_steps_is_followed_by_it(tmp_path):
     with pytest.raises(AssertionError):
         run(Failing)
     assert run(Scale).window("report").steps.tolist() == [6]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_averaged_weights_are_the_best_and_are_resumed(order, tmp_path):
+    def train(name, epochs):
+        job, folder, history = (
+            Job(tmp_path, epochs, validation=(1.0,)),
+            tmp_path / name,
+            ss.History(),
+        )
+        saving = [
+            ss.Snapshot(folder / "best", ss.Improved("eval/loss")),
+            ss.Resume(folder / "last"),
+        ]
+        tracker = ss.Tracker([history, *saving, ss.Snapshot(folder / "last", ss.AtEnd())])
+        trainer = trainer_for(job, *[TrackerCallback(tracker), WeightAveraging()][::order])
+        trainer.fit(Scale(job), loader(job.batches), loader(job.validation))
+        return history.window()["loss"].tolist(), history.window("report")["eval/loss"].tolist()
+
+    losses, scores = train("whole", 3)
+    train("cut", 1)
+    assert train("cut", 3) == (losses[3:], scores[1:])
+    best = torch.load(tmp_path / "cut" / "best" / "model.pt")["model"]["weight"]
+    assert best.square().item() == scores[-1]
+
+
+def test_a_plateau_scheduler_resumes_from_an_epochs_end(tmp_path):
+    class Plateau(Scale):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, 0)
+            return [optimizer], [{"scheduler": scheduler, "monitor": "val_loss"}]
+
+    def losses():
+        saving = ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", (3, "epoch"))
+        return fit(Plateau(Job(tmp_path, 5, validation=(1.0,))), *saving)[0].window()["loss"]
+
+    assert losses()[9:].tolist() == losses().tolist()

@@ -14,13 +14,14 @@ from helpers import ROOT, Stages, check_demo, check_page, firings, recorded, run
 from ms_model import BeforeStep, Scale, dataset, model_for
 from public_api import check_api
 from released import ReleasedSample
+from resuming import Resuming
 from stepsignal.adapters.mindspore import TrackerCallback
 from stepsignal.arrays.mindspore import hold_on_device
 from stepsignal.testing import AdapterContract, Job
 
 
 @pytest.mark.usefixtures("mode")
-class TestMindSpore(AdapterContract, ReleasedSample):
+class TestMindSpore(AdapterContract, ReleasedSample, Resuming):
     sample = "mindspore"
 
     def train(self, tracker, job):

@@ -1,10 +1,56 @@
 import mindspore as ms
+import numpy as np
 import pytest
 from mindspore import nn
 
 import stepsignal as ss
 from ms_model import Scale, dataset
-from stepsignal.adapters.mindspore import TrackerCallback
+from stepsignal.adapters.mindspore import MindSporeControls, TrackerCallback
+from stepsignal.testing import ControlsContract
+
+
+@pytest.mark.usefixtures("mode")
+class TestMindSporeControls(ControlsContract):
+    def make(self, job):
+        network, rng = Scale(job.weight), np.random.default_rng(0)
+        optimizer = nn.SGD(network.trainable_params(), job.lr, job.momentum)
+        train = nn.TrainOneStepCell(nn.WithLossCell(network, nn.MSELoss()), optimizer)
+        return (
+            MindSporeControls(network=network, optimizer=optimizer, rng=rng),
+            lambda x: train(ms.Tensor([x], ms.float32), ms.Tensor([0], ms.float32)),
+            rng.random,
+        )
+
+
+def test_the_default_generator_is_resumed(tmp_path):
+    ms.manual_seed(7)
+    controls = MindSporeControls(network=Scale(1.0))
+    with ss.Tracker([ss.Snapshot(tmp_path / "s", ss.AtEnd())], controls=controls):
+        pass
+    ms.manual_seed(8)
+    ss.load_snapshot(tmp_path / "s", controls, weights_only=False)
+    assert ms.initial_seed() == 7
+
+
+def test_two_networks_with_the_same_names_stay_apart(tmp_path):
+    controls = MindSporeControls(first=Scale(1.0), second=Scale(2.0))
+    with ss.Tracker([ss.Snapshot(tmp_path / "s", ss.AtEnd())], controls=controls):
+        pass
+    first, second = Scale(0.0), Scale(0.0)
+    ss.load_snapshot(tmp_path / "s", MindSporeControls(second=second, first=first))
+    assert (first.weight.item(), second.weight.item()) == (1, 2)
+
+
+def test_a_shuffled_order_is_warned_of_at_the_resume(tmp_path):
+    def train():
+        network, path = Scale(1.0), tmp_path / "s"
+        model = ms.Model(network, nn.MSELoss(), nn.SGD(network.trainable_params()))
+        tracker = ss.Tracker([ss.Resume(path), ss.Snapshot(path, ss.At(1))])
+        model.train(1, dataset([1] * 4).shuffle(4), [TrackerCallback(tracker)])
+
+    train()
+    with pytest.warns(UserWarning, match="order of a shuffled"):
+        train()
 
 
 def losses(make_optimizer, *callbacks):

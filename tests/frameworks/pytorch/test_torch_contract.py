@@ -3,11 +3,12 @@ from torch import nn
 
 from public_api import check_api
 from released import ReleasedSample
+from resuming import Resuming
 from stepsignal.adapters.torch import TrackerHook
 from stepsignal.testing import AdapterContract
 
 
-class TestPyTorch(AdapterContract, ReleasedSample):
+class TestPyTorch(AdapterContract, ReleasedSample, Resuming):
     sample = "pytorch"
 
     def train(self, tracker, job):

@@ -2,13 +2,15 @@ import tensorflow as tf
 
 from public_api import check_api
 from released import ReleasedSample
+from resuming import Resuming
 from stepsignal.adapters.tensorflow import TrackerHook
 from stepsignal.testing import AdapterContract
 from tf_model import Model, session, v1
 
 
-class TestSession(AdapterContract, ReleasedSample):
+class TestSession(AdapterContract, ReleasedSample, Resuming):
     sample = "tensorflow"
+    counts_batches = False
 
     def train(self, tracker, job):
         size = len(job.batches)

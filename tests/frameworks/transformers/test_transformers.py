@@ -9,12 +9,13 @@ import stepsignal as ss
 from helpers import check_demo, check_page
 from public_api import check_api
 from released import ReleasedSample
+from resuming import Resuming
 from stepsignal.adapters.transformers import TrackerCallback
 from stepsignal.testing import AdapterContract, Job
 from transformers_model import arguments, trainer_for
 
 
-class TestTrainer(AdapterContract, ReleasedSample):
+class TestTrainer(AdapterContract, ReleasedSample, Resuming):
     sample = "transformers"
     lacks = {"evaluation batches": "the Trainer shows only their means"}
 

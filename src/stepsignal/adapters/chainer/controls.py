@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 from chainer.serializers import DictionarySerializer, NpzDeserializer
 
 from stepsignal.adapters.chainer import internals
+from stepsignal.adapters.replaying import non_finite_among
 from stepsignal.adapters.settings import unknown_setting
 from stepsignal.core.controls import Controls
 
@@ -36,6 +37,19 @@ class ChainerControls(Controls):
 
     def snapshot_file_name(self) -> str:
         return "model.npz"
+
+    def learning_rates(self) -> Sequence[float]:
+        settings = [_numbers(optimizer.hyperparam) for optimizer in self._optimizers().values()]
+        return [
+            one["lr" if "lr" in one else "alpha"] for one in settings if {"lr", "alpha"} & {*one}
+        ]
+
+    def find_non_finite(self) -> Mapping[str, float]:
+        serializer = DictionarySerializer()
+        for name, optimizer in self._optimizers().items():
+            serializer[f"model:{name}"].save(optimizer.target)
+            serializer[f"optimizer:{name}"].save(optimizer)
+        return non_finite_among(serializer.target.items())
 
     def save(self, path: str) -> None:
         serializer = DictionarySerializer()

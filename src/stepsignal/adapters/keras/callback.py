@@ -50,8 +50,9 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
             controls=KerasControls(model, getattr(callbacks, "callbacks", ())),
         )
         replace(self.undo, tracker.internals, "before_native", partial(synced, model))
-        self._to_skip = tracker.batch if self._resumed else 0
+        self._to_skip = self.batches_done(self.params.get("steps"))
         if self._resumed:
+            self._resume_order(internals.training_data())
             first = self.params["epochs"] if tracker.stop_requested else tracker.epoch
             internals.start_at_epoch(self.undo, model, first)
         self._is_listed = callbacks is not None  # or else it is called by hand, and so is the last
@@ -59,6 +60,11 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
             wrap(self.undo, callbacks, hook, self._after_all_callbacks)
         self._open_group()
         self._tap("train", "train")
+
+    def _resume_order(self, data: Any) -> None:
+        internals.skip_epochs(data, self.tracker.epoch)
+        if internals.is_shuffled_by_tf_data(data):
+            warnings.warn("the order of a shuffled tf.data.Dataset is not restored", stacklevel=2)
 
     def _open_group(self) -> None:
         """The optimizer may already have taken in micro-batches, whose losses are unknown."""
@@ -74,6 +80,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
             self._move_to_epoch(epoch)
         self._has_begun, self._batches = True, 0
         self.tracker.begin_epoch()
+        self.before_pass(skipping=self._to_skip > 0)
 
     def _move_to_epoch(self, epoch: int) -> None:
         tracker = self.tracker
@@ -95,6 +102,8 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         if phase == "train" and self._batches < self._to_skip:
             result = tap.skip(*args)
             self._batches += self._fitted.steps_per_execution
+            if self._batches >= self._to_skip:
+                self.after_skipping()
             return result
         try:
             execution = tap.run(*args)

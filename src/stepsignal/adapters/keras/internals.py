@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from stepsignal.adapters.hooking import replace, require_names
+from stepsignal.support.callers import find_local
 
 _JAX_STATE = ("trainable_variables", "non_trainable_variables", "optimizer_variables")
 _TESTED = "3.16"
@@ -24,6 +25,25 @@ def check(model: Any, optimizer: Any) -> None:
 
 def start_at_epoch(undo: ExitStack, model: Any, epoch: int) -> None:
     replace(undo, model, "_initial_epoch", epoch)
+
+
+def training_data() -> Any:
+    """The data adapter of the ``fit`` that is running, which it shows to no callback."""
+    return getattr(find_local("epoch_iterator"), "data_adapter", None)
+
+
+def skip_epochs(data: Any, count: int) -> None:
+    """Arrays and a ``PyDataset`` are shuffled by their own count of epochs."""
+    if type(data).__name__ in ("ArrayDataAdapter", "PyDatasetAdapter"):
+        require_names(keras, _TESTED, data, "_epoch")
+        data._epoch += count
+
+
+def is_shuffled_by_tf_data(data: Any) -> bool:
+    parts = [data._dataset] if type(data).__name__ == "TFDatasetAdapter" else []
+    for part in parts:
+        parts += getattr(part, "_inputs", list)()
+    return any("Shuffle" in type(part).__name__ for part in parts)
 
 
 def batches_taken(optimizer: Any) -> Any:

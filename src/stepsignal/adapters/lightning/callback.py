@@ -12,12 +12,13 @@ from lightning.pytorch import Callback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from stepsignal.adapters.base import Adapter, coming_step, record_steps
-from stepsignal.adapters.hooking import replace
+from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.lightning import internals, logged
-from stepsignal.adapters.lightning.controls import controls_for
+from stepsignal.adapters.lightning.controls import averaging_of, controls_for
 from stepsignal.adapters.torch.group import DistributedGroup
 from stepsignal.adapters.torch.random_state import random_state, set_random_state
 from stepsignal.core.tracker import Tracker
+from stepsignal.replay.randomness import host_state, set_host_state
 from stepsignal.rows.values import hold_value
 
 
@@ -74,9 +75,12 @@ class TrackerCallback(Adapter, Callback):
             total_steps=int(total) if 0 <= total < math.inf else None,
             controls=controls_for(trainer),
         )
+        size = trainer.num_training_batches
+        self._to_skip = self.batches_done(int(size) if size < math.inf else None)
         if resumed:
-            internals.move_loops(trainer, self.tracker.step, self.tracker.epoch, self.tracker.batch)
-        self._to_skip = self.tracker.batch if resumed else 0
+            internals.move_loops(trainer, self.tracker.step, self.tracker.epoch, self._to_skip)
+        if averaging_of(trainer) is not None:
+            wrap(self.undo, averaging_of(trainer), "on_train_end", self._end_before_averaging)
         internals.wrap_loops(
             self.undo,
             trainer,
@@ -92,15 +96,13 @@ class TrackerCallback(Adapter, Callback):
             self.join(DistributedGroup())
 
     def _start_pass(self, original: Any, fetcher: Any) -> None:
-        trainer, controls = self.tracker.native, self.tracker.controls
+        trainer = self.tracker.native
         count, self._to_skip = self._to_skip, 0
-        if controls is not None:
-            controls.before_pass(skipping=count > 0)
+        self.before_pass(skipping=count > 0)
         original(fetcher)
         if count:
             internals.skip_batches(trainer, fetcher, count)
-            if controls is not None:
-                controls.after_skipping()
+            self.after_skipping()
             internals.finish_batch(trainer, fetcher)  # a validation that was due
 
     def _finish_batch(self, original: Any, fetcher: Any) -> None:
@@ -109,7 +111,10 @@ class TrackerCallback(Adapter, Callback):
         original(fetcher)
 
     def _validate(self, original: Any) -> Any:
-        self._random_before_validation = self._random_before_validation or random_state()
+        self._random_before_validation = self._random_before_validation or {
+            **random_state(),
+            **host_state(),
+        }
         return original()
 
     def _finish_epoch(self, original: Any) -> None:
@@ -173,7 +178,12 @@ class TrackerCallback(Adapter, Callback):
         self._pass_on_stop(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        self.end_phase()
+        self.end_phases()
+
+    def _end_before_averaging(self, original: Any, *arguments: Any) -> None:
+        """It overwrites the weights that a last snapshot needs."""
+        self.end_phases()
+        original(*arguments)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._sanity_check.close()
@@ -183,6 +193,7 @@ class TrackerCallback(Adapter, Callback):
         self.end_phases(exception, keep=1)  # it comes between steps, so training ends cleanly
         if self.tracker.phase == "train" and self._random_before_validation is not None:
             set_random_state(self._random_before_validation)  # a resume validates again
+            set_host_state(self._random_before_validation)
         self.tracker.internals.interrupt("SIGTERM")
         self.end_phases(None)
 

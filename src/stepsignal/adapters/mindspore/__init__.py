@@ -1,9 +1,10 @@
-"""MindSpore: a callback for ``Model.train``, ``Model.eval`` and ``Model.fit``."""
+"""MindSpore: a callback for ``Model.train``, ``Model.eval`` and ``Model.fit``; controls."""
 
 from stepsignal.support.extras import require
 
 require("mindspore", extra="mindspore")
 
 from stepsignal.adapters.mindspore.callback import TrackerCallback
+from stepsignal.adapters.mindspore.controls import MindSporeControls
 
-__all__ = ["TrackerCallback"]
+__all__ = ["MindSporeControls", "TrackerCallback"]

@@ -10,7 +10,7 @@ from mindspore.train import Callback
 from stepsignal.adapters.base import Adapter, record_steps
 from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.mindspore import internals
-from stepsignal.adapters.mindspore.controls import MindSporeControls
+from stepsignal.adapters.mindspore.controls import NetworkControls
 from stepsignal.adapters.mindspore.outputs import evaluation_values, training_values
 from stepsignal.core.tracker import Tracker
 from stepsignal.support import checks
@@ -60,20 +60,21 @@ class TrackerCallback(Adapter, Callback):
             step=step,
             epoch=epoch,
             total_steps=step + params.epoch_num * self._epoch_size,
-            controls=MindSporeControls(params.train_network),
+            controls=NetworkControls(network=params.train_network),
         )
         manager = internals.callback_manager()
         self._is_managed = manager is not None  # or else it is called by hand, and so is the last
         for hook in ("on_train_step_end", "on_train_epoch_end") if self._is_managed else ():
             wrap(self.undo, manager, hook, self._after_all_callbacks)
+        done = self.batches_done(self._epoch_size)
         if resumed:
             self._last_epoch = initial_epoch + params.epoch_num
             tracker.total_steps = self._last_epoch * self._epoch_size
-            self._catch_up(params)
+            self._catch_up(params, done)
 
-    def _catch_up(self, params: Any) -> None:
+    def _catch_up(self, params: Any, done: int) -> None:
         self._idle = self.tracker.epoch >= self._last_epoch or self.tracker.stop_requested
-        done = self._epoch_size if self._idle else self.tracker.batch
+        done = self._epoch_size if self._idle else done
         if done and not params.get("dataset_sink_mode"):
             internals.skip_batches(params.train_dataset, done)
             params.setdefault("net_outputs", None)  # validation reads it, also after no step
@@ -81,6 +82,12 @@ class TrackerCallback(Adapter, Callback):
             raise RuntimeError("no epochs are left: the snapshot is of a run that has ended")
         elif done:
             warnings.warn("a data sink cannot skip batches: this epoch starts again", stacklevel=2)
+        elif self.tracker.step % params.train_dataset.get_dataset_size() and params.get(
+            "sink_size"
+        ):
+            warnings.warn("a data sink cannot skip batches: the data starts again", stacklevel=2)
+        if not self._idle and params.train_dataset.is_shuffled():
+            warnings.warn("the order of a shuffled MindSpore dataset is not restored", stacklevel=2)
 
     def on_train_step_begin(self, run_context: Any) -> None:
         self.tracker.begin_step()

@@ -1,11 +1,12 @@
-"""TensorFlow: a hook for sessions and Estimator, and every step of an on-device loop."""
+"""TensorFlow: a hook for sessions and Estimator, and the means for hand-written loops."""
 
 from stepsignal.support.extras import require
 
 require("tensorflow", extra="tensorflow")
 
+from stepsignal.adapters.tensorflow.controls import TensorFlowControls
 from stepsignal.adapters.tensorflow.data import curriculum, step_tensor
 from stepsignal.adapters.tensorflow.hook import TrackerHook
 from stepsignal.adapters.tensorflow.outfeed import Outfeed
 
-__all__ = ["Outfeed", "TrackerHook", "curriculum", "step_tensor"]
+__all__ = ["Outfeed", "TensorFlowControls", "TrackerHook", "curriculum", "step_tensor"]

@@ -1,95 +1,120 @@
-"""Saves, loads and steers the variables of a session."""
+"""Saves, loads and steers the objects of a hand-written TensorFlow 2 loop."""
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from typing import Any
+from typing import Any, Mapping, Sequence
 
+import numpy as np
+import tensorflow as tf
+
+from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import constant_setting, unknown_setting
-from stepsignal.adapters.tensorflow import internals
-from stepsignal.adapters.tensorflow.graph import ancestors, handle_of, increments_of, v1
-from stepsignal.core.controls import Controls
 
-_APPLY = re.compile(r"(Resource)?(Sparse)?Apply")
-_ALIASES = {"alpha": "lr", "learning_rate": "lr", "epsilon": "eps"}
-_SETTINGS = ("lr", "eps", "rho", "momentum", "beta1", "beta2", "l1", "l2")
-_STATISTICS = re.compile(r"moving_(mean|variance)$")
+_ALIASES = {"lr": "learning_rate", "eps": "epsilon"}
 
 
-class SessionControls(Controls):
-    def __init__(self, session: Any) -> None:
-        self.session = session
-        self._graph = session.graph
-        self._savers: dict[bool, Any] = {}
+class TensorFlowControls(ReplayingControls):
+    """Controls over whatever ``tf.train.Checkpoint`` takes, and random generators, each by name."""
+
+    def __init__(self, **objects: Any) -> None:
+        if not tf.executing_eagerly():
+            raise RuntimeError(
+                "TensorFlowControls needs eager execution; in a session, use the hook"
+            )
+        super().__init__(objects)
+        self._objects = {
+            name: one
+            for name, one in objects.items()
+            if one is not None and name not in self._generators
+        }
+        self._checkpoint = tf.train.Checkpoint(**self._objects)  # refuses what it cannot save
+        named = self._objects.items()
+        self._optimizers = [one for _, one in named if hasattr(one, "apply_gradients")]
+        self._weights = {name: one for name, one in named if _is_model(one)}
 
     def scale(self, name: str, factor: float) -> None:
-        for variable in self._variables_behind(name):
-            value = self.session.run(variable) * factor
-            self.session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+        key = _ALIASES.get(name, name)
+        settings = [_setting(one, key) for one in self._optimizers if hasattr(one, key)]
+        if _is_variable(self._objects.get(name)):
+            settings = [self._objects[name]]
+        if not settings:
+            variables = (own for own, one in self._objects.items() if _is_variable(one))
+            raise unknown_setting(name, {"lr", *variables})
+        if not all(map(_is_variable, settings)):
+            raise constant_setting(name, "only a variable can, such as a rate given as a number")
+        for setting in settings:
+            setting.assign(setting * factor)
 
-    def _variables_behind(self, name: str) -> list[Any]:
-        trainable = self._ops_in("trainable_variables")
-        adjustable = {
-            op: one
-            for op, one in self._ops_in("variables").items()
-            if op not in trainable
-            and (one.dtype.is_floating and one.shape.ndims == 0 and not increments_of(one))
-        }
-        named = {_ALIASES.get(op.name, op.name): op for op in adjustable}
-        inputs, wanted = _optimizer_inputs(self._graph), _ALIASES.get(name, name)
-        if wanted not in inputs and wanted not in named:
-            raise unknown_setting(name, {*inputs, *named})
-        uses = [ancestors([tensor]).intersection(adjustable) for tensor in inputs[wanted]]
-        if not all(uses):
-            raise constant_setting(name, "give the optimizer a tf.Variable(..., trainable=False)")
-        if all(named.get(wanted) in use for use in uses):
-            return [adjustable[named[wanted]]]
-        found = set().union(*uses)
-        if any(len(use) > 1 for use in uses):
-            names = sorted(op.name for op in found)
-            raise ValueError(f"{name!r} depends on the variables {names}; name one of them")
-        return [adjustable[op] for op in found]
+    def learning_rates(self) -> Sequence[float]:
+        rates = (_setting(one, "learning_rate") for one in self._optimizers)
+        return [float(rate.numpy()) for rate in rates if _is_variable(rate)]
 
     def snapshot_file_name(self) -> str:
         return "model.ckpt"
 
+    def find_non_finite(self) -> Mapping[str, float]:
+        return non_finite_among(
+            (f"{name}.{index}", variable.numpy())
+            for name, one in self._objects.items()
+            for index, variable in enumerate(_variables_of(one))
+        )
+
     def save(self, path: str) -> None:
-        self._saver(False).save(self.session, path, write_meta_graph=False, write_state=False)
+        self._checkpoint.write(path)
+        self._save_random(path)
 
     def load(self, path: str) -> None:
-        self._saver(False).restore(self.session, path)
+        # What is made only by the first step, as an optimizer's slots are, is restored then.
+        self._checkpoint.read(path).expect_partial().assert_existing_objects_matched()
+        self._load_random(path)
 
     def load_weights(self, path: str) -> None:
-        self._saver(True).restore(self.session, path)
-
-    def _saver(self, weights_only: bool) -> Any:
-        """Built at first use, so that a run with no snapshots has no such ops."""
-        if weights_only not in self._savers:
-            variables = self._weights() if weights_only else None
-            with internals.reopened(self._graph):
-                self._savers[weights_only] = v1.train.Saver(variables, max_to_keep=None)
-        return self._savers[weights_only]
-
-    def _weights(self) -> list[Any]:
-        weights = {*self._ops_in("trainable_variables"), *self._ops_in("model_variables")}
-        everything = self._ops_in("variables").items()
-        return [one for op, one in everything if op in weights or _STATISTICS.search(op.name)]
-
-    def _ops_in(self, collection: str) -> dict[Any, Any]:
-        return {handle_of(one).op: one for one in self._graph.get_collection(collection)}
+        seeds = [(one, one.numpy()) for one in self._seeds()]
+        status = tf.train.Checkpoint(**self._weights).read(path)
+        status.expect_partial().assert_existing_objects_matched()
+        for variable, value in seeds:
+            variable.assign(value)
 
     def why_unable(self, operation: str) -> str | None:
-        return "its training session is closed" if self.session is None else None
+        has_model = operation == "scale" or self._weights
+        return None if has_model else "no model was given; pass model=..."
+
+    def keeps_position(self, data: Any) -> bool:
+        return any(one is data for one in self._objects.values())
+
+    def _seeds(self) -> list[Any]:
+        """Those of Keras's layers, such as dropout."""
+        variables = (one for model in self._weights.values() for one in _variables_of(model))
+        return [one for one in variables if one.name == "seed_generator_state"]
+
+    def _random_state(self) -> dict[str, Any]:
+        generator = tf.random.get_global_generator()
+        states = [one.numpy().tolist() for one in (generator.state, *self._seeds())]
+        return {**super()._random_state(), "states": states}
+
+    def _set_random_state(self, state: dict[str, Any]) -> None:
+        super()._set_random_state(state)
+        variables = (tf.random.get_global_generator().state, *self._seeds())
+        for variable, saved in zip(variables, state["states"]):
+            variable.assign(np.array(saved, variable.numpy().dtype))
 
 
-def _optimizer_inputs(graph: Any) -> dict[str, set[Any]]:
-    """The tensors from which the graph's update ops take each setting."""
-    inputs = defaultdict(set)
-    for op in graph.get_operations():
-        if _APPLY.match(op.type):
-            for argument, tensor in zip(op.op_def.input_arg, op.inputs):
-                setting = _ALIASES.get(argument.name, argument.name)
-                if setting in _SETTINGS:
-                    inputs[setting].add(tensor)
-    return inputs
+def _is_variable(one: Any) -> bool:
+    return hasattr(one, "assign_add") and hasattr(one, "numpy")
+
+
+def _setting(optimizer: Any, key: str) -> Any:
+    """None for a schedule, whose current value Keras 2 shows as a variable."""
+    config = optimizer.get_config() if hasattr(optimizer, "get_config") else {}
+    return None if isinstance(config.get(key), dict) else getattr(optimizer, key, None)
+
+
+def _is_model(one: Any) -> bool:
+    if _is_variable(one):
+        return bool(one.trainable)
+    return hasattr(one, "trainable_variables") and not hasattr(one, "apply_gradients")
+
+
+def _variables_of(one: Any) -> Sequence[Any]:
+    variables = [one] if _is_variable(one) else getattr(one, "variables", ())
+    return variables() if callable(variables) else variables  # a method in older optimizers

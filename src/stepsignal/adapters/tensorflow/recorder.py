@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from stepsignal.adapters.base import coming_step, record_steps
-from stepsignal.adapters.tensorflow.controls import SessionControls
 from stepsignal.adapters.tensorflow.plan import BUFFERS, STEP, WRITTEN, Plan, Planner
+from stepsignal.adapters.tensorflow.session_controls import SessionControls
 from stepsignal.core.tracker import Tracker
 from stepsignal.support.errors import attempt, raise_first
 

@@ -2,54 +2,71 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import warnings
-from typing import Any
+from typing import Any, Mapping, Sequence
 
-import numpy as np
 import torch
 
-from stepsignal.adapters.torch import internals
-from stepsignal.adapters.torch.random_state import random_state, set_random_state
+from stepsignal.adapters.replaying import ReplayingControls
+from stepsignal.adapters.torch import internals, states
+from stepsignal.adapters.torch.random_state import (
+    as_tensor,
+    as_text,
+    random_state,
+    set_random_state,
+)
 from stepsignal.adapters.torch.settings import has_unknown_scheduler, scale_setting
-from stepsignal.core.controls import Controls
+from stepsignal.support.checks import length_or_none
 
 _RANDOM = "stepsignal.random"  # no keyword, so it cannot collide with an object's name
 
 
-class TorchControls(Controls):
-    """Controls over any modules, optimizers, schedulers, scalers and generators, each by name."""
+class TorchControls(ReplayingControls):
+    """Controls over anything with a ``state_dict``, each by name.
+
+    It also takes random generators, tensors, and dicts of tensors and numbers, and restores
+    them in place.
+    """
 
     def __init__(self, **objects: Any) -> None:
-        self._generators = {
-            n: one for n, one in objects.items() if isinstance(one, torch.Generator)
+        super().__init__(objects)
+        self._torch_generators = {
+            name: one for name, one in objects.items() if isinstance(one, torch.Generator)
         }
         self._objects = {
-            name: _unwrap(one)
+            name: _with_state(name, one)
             for name, one in objects.items()
-            if one is not None and name not in self._generators
+            if one is not None and name not in {*self._generators, *self._torch_generators}
         }
-        for name, one in self._objects.items():
-            if not (hasattr(one, "state_dict") and hasattr(one, "load_state_dict")):
-                raise TypeError(f"{name} must have state_dict and load_state_dict, got {one!r}")
-        everything = self._objects.values()
-        self._modules = [n for n, one in self._objects.items() if isinstance(one, torch.nn.Module)]
-        self._optimizers = [one for one in everything if hasattr(one, "param_groups")]
-        self._schedulers = [one for one in everything if _is_scheduler(one)]
-        self._random_at_pass: dict[str, Any] | None = None
-        self._loaded_random: dict[str, Any] | None = None
-        self._has_checked_loading = False
+        named = self._objects.items()
+        self._modules = [name for name, one in named if isinstance(one, torch.nn.Module)]
+        self._optimizers = [one for _, one in named if hasattr(one, "param_groups")]
+        self._schedulers = [one for _, one in named if _is_scheduler(one)]
+        self._in_place = [name for name, one in named if isinstance(one, states.InPlace)]
+        self._loaders = [
+            n for n, one in named if hasattr(one, "__iter__") and n not in self._modules
+        ]
+        self._has_checked_loading = self._loaders_are_unread = False
 
     def scale(self, name: str, factor: float) -> None:
         scale_setting(self._optimizers, self._schedulers, name, factor)
 
+    def learning_rates(self) -> Sequence[float]:
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        rates = (group.get("initial_lr", group.get("lr")) for group in groups)
+        return [float(rate) for rate in rates if rate is not None]
+
     def snapshot_file_name(self) -> str:
         return "model.pt"
 
+    def find_non_finite(self) -> Mapping[str, float]:
+        names = [name for name in self._objects if name not in self._loaders]
+        return states.find_non_finite({name: self._objects[name].state_dict() for name in names})
+
     def save(self, path: str) -> None:
-        states = {name: _plain(one.state_dict()) for name, one in self._objects.items()}
-        random = {"now": self._random_state(), "at_pass": self._random_at_pass}
-        torch.save({**states, _RANDOM: random}, path)
+        torch.save(self._states(list(self._objects)), path)
         if not self._has_checked_loading:
             self._read(path, [])
             self._has_checked_loading = True
@@ -57,22 +74,39 @@ class TorchControls(Controls):
                 message = "the optimizer's scheduler is not saved; give it to TorchControls"
                 warnings.warn(message, stacklevel=2)
 
+    def _states(self, names: list[str]) -> dict[str, Any]:
+        saved = {name: states.plain(self._objects[name].state_dict()) for name in names}
+        return {**saved, _RANDOM: {**self._random.save(), "rank": _rank()}}
+
     def load(self, path: str) -> None:
-        saved = self._read(path, list(self._objects))
-        for name, one in self._objects.items():
-            one.load_state_dict(saved[name])
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if _RANDOM in saved and not (distributed and torch.distributed.get_rank()):
-            self._loaded_random = saved[_RANDOM]  # rank 0's: the others must not repeat its noise
-            self._random_at_pass = saved[_RANDOM]["at_pass"]
-            self._set_random_state(saved[_RANDOM]["now"])
+        self._take(self._read(path, list(self._objects)), list(self._objects))
+
+    def _take(self, saved: dict[str, Any], names: list[str]) -> None:
+        for name in names:
+            self._objects[name].load_state_dict(saved[name])
+        self._loaders_are_unread = bool(self._loaders)
+        if _RANDOM in saved and saved[_RANDOM].get("rank", 0) == _rank():  # never another's noise
+            self._random.load(saved[_RANDOM])
+
+    def rank_state(self) -> bytes:
+        buffer, weights = io.BytesIO(), self._weights()
+        own = [name for name in (*self._loaders, *self._in_place) if name not in weights]
+        torch.save(self._states(own), buffer)
+        return buffer.getvalue()
+
+    def load_rank_state(self, state: bytes) -> None:
+        saved = self._read(io.BytesIO(state), [])
+        self._take(saved, [name for name in self._objects if name in saved])
 
     def load_weights(self, path: str) -> None:
-        saved = self._read(path, self._modules)
-        for name in self._modules:
+        saved = self._read(path, self._weights())
+        for name in self._weights():
             self._objects[name].load_state_dict(saved[name])
 
-    def _read(self, path: str, names: list[str]) -> Any:
+    def _weights(self) -> list[str]:
+        return self._modules + [name for name in self._in_place if self._objects[name].is_trained]
+
+    def _read(self, path: Any, names: list[str]) -> Any:
         try:
             saved = torch.load(path, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError as error:
@@ -87,33 +121,63 @@ class TorchControls(Controls):
     def why_unable(self, operation: str) -> str | None:
         if operation == "scale":
             return None if self._optimizers else "TorchControls was given no optimizer"
-        return None if self._modules else "no model was given; pass model=..."
+        has_model = self._weights() or (self._in_place and operation != "load_weights")
+        return None if has_model else "no model was given; pass model=..."
+
+    def keeps_position(self, data: Any) -> bool:
+        loaders = [self._objects[name] for name in self._loaders]
+        if any(one is data or one is getattr(data, "iterable", None) for one in loaders):
+            return True
+        # What has no length, such as enumerate(loader), is taken to be a wrapper of the loader.
+        has_loader = any(not isinstance(one, torch.utils.data.Sampler) for one in loaders)
+        return has_loader and length_or_none(data) is None
 
     def before_pass(self, skipping: bool) -> None:
-        """A shuffling loader must draw the order that it drew when the pass first began."""
-        if not skipping:
-            self._loaded_random = None
-        elif self._loaded_random and self._loaded_random["at_pass"]:
-            self._set_random_state(self._loaded_random["at_pass"])
-        self._random_at_pass = self._random_state()
+        if self._loaders_are_unread and not skipping:
+            # torchdata takes up a loaded state by starting an iterator, which draws a seed.
+            before = self._random_state()
+            for name in self._loaders:
+                self._objects[name].state_dict()
+            self._set_random_state(before)
+        self._loaders_are_unread = False
+        super().before_pass(skipping)
 
-    def after_skipping(self) -> None:
-        if self._loaded_random:
-            self._set_random_state(self._loaded_random["now"])
-        self._loaded_random = None
+    def _devices(self) -> set[Any]:
+        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        tensors = [tensor for group in groups for tensor in group["params"]]
+        tensors += [tensor for name in self._modules for tensor in self._objects[name].parameters()]
+        return {tensor.device for tensor in tensors if not tensor.is_cpu}
 
     def _random_state(self) -> dict[str, Any]:
-        own = {name: generator.get_state() for name, generator in self._generators.items()}
-        return {**random_state(), "generators": own}
+        own = {name: as_text(one.get_state()) for name, one in self._torch_generators.items()}
+        return {**super()._random_state(), **random_state(self._devices()), "generators": own}
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
-        set_random_state(state)
-        for name in self._generators.keys() & state["generators"].keys():
-            self._generators[name].set_state(state["generators"][name])
+        super()._set_random_state(state)
+        set_random_state(state, self._devices())
+        for name in self._torch_generators.keys() & state["generators"].keys():
+            self._torch_generators[name].set_state(as_tensor(state["generators"][name]))
+
+
+def _rank() -> int:
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return int(torch.distributed.get_rank()) if is_distributed else 0
 
 
 def _is_scheduler(one: Any) -> bool:
     return hasattr(getattr(one, "optimizer", None), "param_groups") and hasattr(one, "step")
+
+
+def _with_state(name: str, one: Any) -> Any:
+    one = _unwrap(one)
+    if hasattr(one, "state_dict") and hasattr(one, "load_state_dict"):
+        return one
+    if isinstance(one, (torch.Tensor, dict)):
+        return states.InPlace(name, one)
+    raise TypeError(
+        f"{name} must have state_dict and load_state_dict, or be a random generator, a tensor or "
+        f"a dict, got {one!r}"
+    )
 
 
 def _unwrap(one: Any) -> Any:
@@ -123,12 +187,3 @@ def _unwrap(one: Any) -> Any:
     internals.check(one)
     inner = internals.uncompiled(one)
     return one if inner is None else _unwrap(inner)
-
-
-def _plain(state: Any) -> Any:
-    """NumPy's scalars, as a computed learning rate may be, load only by running code."""
-    if isinstance(state, np.generic):
-        return state.item()
-    if type(state) is dict:
-        return {key: _plain(value) for key, value in state.items()}
-    return type(state)(map(_plain, state)) if type(state) in (list, tuple) else state

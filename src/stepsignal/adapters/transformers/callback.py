@@ -47,6 +47,9 @@ class TrackerCallback(Adapter, TrainerCallback):
         wrap(self.undo, trainer, internals.SAVE_CHECKPOINT, self._save_checkpoint)
         wrap(self.undo, trainer, internals.AFTER_CALLBACKS, self._after_callbacks)
         replace(self.undo, self.tracker.internals, "ignores_additions", self._is_predicting)
+        self.batches_done(self._epoch_size)
+        if self._epoch_size and not self._resumed:
+            self.set_batch(state.global_step % self._epoch_size, with_next_record=False)
         if self._resumed:
             state.global_step, state.epoch = self.tracker.step, float(self.tracker.epoch)
             internals.move_counters(trainer, state.global_step)
@@ -61,8 +64,7 @@ class TrackerCallback(Adapter, TrainerCallback):
 
     def _run_epoch(self, original: Any, **arguments: Any) -> None:
         tracker, trainer = self.tracker, self._trainer
-        size = self._epoch_size
-        done = tracker.batch if size is None else tracker.step - tracker.epoch * size
+        size, done = self._epoch_size, tracker.batch
         is_over = tracker.stop_requested or (
             tracker.step >= trainer.state.max_steps and done != size
         )
@@ -86,10 +88,9 @@ class TrackerCallback(Adapter, TrainerCallback):
 
     def _resume_inside_epoch(self, undo: ExitStack, steps_done: int) -> dict[str, Any]:
         """Have the Trainer skip batches as after a checkpoint, whose random state we bring."""
-        controls, args = self.tracker.controls, self._trainer.args
-        assert controls is not None
+        args = self._trainer.args
         replace(
-            undo, self._trainer, internals.LOAD_RANDOM_STATE, lambda path: controls.after_skipping()
+            undo, self._trainer, internals.LOAD_RANDOM_STATE, lambda path: self.after_skipping()
         )
         batches = steps_done * args.gradient_accumulation_steps
         return internals.inside_epoch(args.output_dir, self.tracker.epoch, batches)
@@ -110,8 +111,7 @@ class TrackerCallback(Adapter, TrainerCallback):
         self._pass_on_stop()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        tracker = self.tracker
-        whole = tracker.step >= (tracker.epoch + 1) * (self._epoch_size or math.inf)
+        whole = self.tracker.batch >= (self._epoch_size or math.inf)
         self._epoch_is_due = whole or not control.should_training_stop
         if not control.should_evaluate:
             self._end_epoch_if_due()

@@ -11,6 +11,7 @@ from stepsignal.process.rank import with_rank
 from stepsignal.rows.window import Window
 from stepsignal.sinks.dashboards.points import Points
 from stepsignal.support.extras import require
+from stepsignal.support.paths import absolute, is_url
 
 
 class TensorBoard(Sink):
@@ -18,7 +19,8 @@ class TensorBoard(Sink):
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         require("tensorboard", extra="tensorboard")
-        self.directory = with_rank(directory)
+        given = with_rank(directory)
+        self.directory = given if is_url(given) else absolute(given)  # its writer knows some URLs
         self._points = Points("TensorBoard")
         self._last_step: int | None = None
 

@@ -11,7 +11,7 @@ import shutil
 import stat
 from typing import Any, Iterator
 
-from stepsignal.storage.runfile import lock
+from stepsignal.storage import lock
 from stepsignal.storage.runfile.format import decode_line
 from stepsignal.storage.runfile.reader import RunFileError, is_torn, parse_line
 from stepsignal.storage.runfile.settled import SettledRows
@@ -38,12 +38,21 @@ class RunWriter:
             raise
         self._inherited = self._size  # the bytes that earlier runs wrote
 
+    def is_in_place(self) -> bool:
+        """False once somebody has replaced, removed or cut the file."""
+        size = None if self._file.closed else os.fstat(self._file.fileno()).st_size
+        return size == self._size and lock.is_at(self._file, self.path)
+
+    def abandon(self) -> None:
+        lock.release(self._file)
+
     def sync(self) -> None:
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
         try:
-            self.sync()
+            if not self._file.closed:
+                self.sync()
         finally:
             lock.release(self._file)
 

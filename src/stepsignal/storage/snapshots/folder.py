@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import zlib
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterable
+
+from stepsignal.support.paths import shown
 
 VERSION = 1
 MANIFEST = "snapshot.json"
 _STOPPING = "snapshot.stopping"  # an empty file, because removing one cannot be left half done
+_FAILED_WRITES = (errno.EIO, errno.ENOSPC)
 _FIELDS = {"template": str, "model": str, "files": dict, "latest": dict, "tracker": dict}
 
 
@@ -31,7 +35,9 @@ class Folder:
             if version <= VERSION:
                 self._check_manifest()
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
-            raise DamagedSnapshotError(f"{path} has no readable {MANIFEST} ({error!r})") from None
+            raise DamagedSnapshotError(
+                f"{shown(path)} has no readable {MANIFEST} ({error!r})"
+            ) from None
         if version > VERSION:
             raise ValueError(
                 f"{path} has format {version}, and this stepsignal reads up to {VERSION}; "
@@ -47,6 +53,13 @@ class Folder:
                 raise ValueError(f"{name} is outside the snapshot")
         self.position = int(manifest["tracker"]["step"]), int(manifest["tracker"]["epoch"])
         self.model_path = os.path.abspath(os.path.join(self.path, manifest["model"]))
+        #: None if release 0.1 saved it.
+        self.run_id: str | None = manifest["tracker"].get("run_id")
+        #: Whether its run has resumed from such a one.
+        self.inherits = self.run_id is None or bool(manifest["tracker"].get("inherits"))
+        #: For each callback that holds it: whether that hold may pass to a successor.
+        self.holders: dict[str, bool] = dict(manifest.get("holders", {}))
+        self.scores: dict[str, float] = dict(manifest.get("scores", {}))
 
     @property
     def pending_stop(self) -> str | None:
@@ -57,24 +70,41 @@ class Folder:
         for name, expected in self.manifest["files"].items():
             file = Path(self.path, name)
             if not file.is_file() or _fingerprint(file) != expected:
-                raise DamagedSnapshotError(f"{file} is missing, or is not as it was written")
+                raise DamagedSnapshotError(
+                    f"{shown(str(file))} is missing, or is not as it was written"
+                )
+
+    def is_whole(self) -> bool:
+        try:
+            self.verify()
+        except DamagedSnapshotError:
+            return False
+        return True
 
     def remove(self) -> None:
-        """Remove what the manifest lists, and no file that somebody has added."""
+        """Remove what the manifest lists, and no file that somebody has added or linked."""
+        if os.path.islink(self.path):
+            os.remove(self.path)
+            return
+        root = os.path.realpath(self.path)
         # The manifest goes last, so that a kill leaves the folder prunable.
         for name in (*self.manifest["files"], _STOPPING, MANIFEST):
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(os.path.join(self.path, name))
+            file = os.path.normpath(os.path.join(root, name))
+            if os.path.realpath(os.path.dirname(file)) == os.path.dirname(file):
+                with contextlib.suppress(FileNotFoundError):
+                    os.remove(file)
         for folder, _, _ in os.walk(self.path, topdown=False):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
 
 
+def newest_first(folders: Iterable[Folder]) -> list[Folder]:
+    return sorted(folders, key=lambda folder: folder.position, reverse=True)
+
+
 def seal(path: str, **fields: Any) -> None:
     """Add the manifest to a folder, and see to it that all of it is on the disk."""
     files = sorted(file for file in Path(path).rglob("*") if file.is_file())
-    if not files:
-        raise RuntimeError(f"Controls.save wrote nothing in {path}; write to the path it is given")
     listed = {file.relative_to(path).as_posix(): _fingerprint(file) for file in files}
     manifest = Path(path, MANIFEST)
     manifest.write_text(json.dumps({"version": VERSION, **fields, "files": listed}, indent=1))
@@ -94,6 +124,9 @@ def sync(path: str | Path) -> None:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:  # some network file systems cannot sync a folder
+            if error.errno in _FAILED_WRITES or not os.path.isdir(path):
+                raise
         finally:
             os.close(descriptor)
 

@@ -1,4 +1,4 @@
-"""The snapshots of one template: written whole or not at all, and ordered by step."""
+"""The snapshots of one template on the disk: written whole or not at all, and found again."""
 
 from __future__ import annotations
 
@@ -9,11 +9,20 @@ import tempfile
 import warnings
 from itertools import count
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
-from stepsignal.storage.snapshots.folder import MANIFEST, DamagedSnapshotError, Folder, seal, sync
+from stepsignal.storage.snapshots.folder import (
+    MANIFEST,
+    DamagedSnapshotError,
+    Folder,
+    newest_first,
+    seal,
+    sync,
+)
+from stepsignal.storage.snapshots.scores import score_of
 from stepsignal.storage.snapshots.template import Template
 from stepsignal.support.errors import logger
+from stepsignal.support.paths import shown
 
 _PARTIAL, _REPLACED = ".stepsignal-partial", ".stepsignal-replaced"
 
@@ -29,39 +38,76 @@ class Store:
             os.makedirs(folder, exist_ok=True)
             os.rmdir(tempfile.mkdtemp(dir=folder))
         except OSError as error:
-            message = f"cannot write snapshots to {folder}: {error.strerror}"
+            message = f"cannot write snapshots to {shown(folder)}: {error.strerror}"
             raise OSError(error.errno, message) from None
         if self.template.is_fixed and _is_occupied(path) and not _has_manifest(path):
-            raise FileExistsError(f"{path} exists and is not a snapshot; choose another path")
+            message = f"{shown(path)} exists and is not a snapshot; choose another path"
+            raise FileExistsError(message)
         for path in self.template.existing(_PARTIAL):
             shutil.rmtree(path + _PARTIAL)
         for path in self.template.existing(_REPLACED):
             _finish_replacing(path)
 
-    def write(self, path: str, save: Callable[[str], object], model: str, **fields: Any) -> None:
-        partial = os.path.abspath(path + _PARTIAL)
+    def write(
+        self,
+        path: str,
+        fill: Callable[[str], object],
+        before_renaming: Callable[[], object],
+        **fields: Any,
+    ) -> Folder:
+        partial = path + _PARTIAL
         os.makedirs(partial)
         try:
-            save(os.path.join(partial, model))
-            seal(partial, template=self.template.identity, model=model, **fields)
+            fill(partial)
+            seal(partial, template=self.template.identity, **fields)
+            before_renaming()
             _make_way(path)
             os.rename(partial, path)
             sync(os.path.dirname(partial))
         finally:
             shutil.rmtree(partial, ignore_errors=True)
             _finish_replacing(path)
+        return Folder(path)
 
-    def own(self) -> list[Folder]:
-        """Those that this very template wrote, newest first."""
-        folders, _ = self._read(self.template.existing())
-        return [one for one in folders if one.manifest["template"] == self.template.identity]
+    def remove(self, path: str, if_: Callable[[Folder], bool]) -> None:
+        """Nothing behind a link is touched, save that the template's own folder may be one."""
+        folder, root = read_or_none(path), self.template.folder
+        unlinked = os.path.join(os.path.realpath(root), os.path.relpath(path, root))
+        is_direct = os.path.realpath(os.path.dirname(path)) == os.path.dirname(unlinked)
+        if folder is not None and is_direct and if_(folder):
+            folder.remove()
+
+    def readable(self) -> list[Folder]:
+        return _read(self.template.existing())[0]
 
     def newest(self) -> Folder | None:
         """The whole snapshot with the highest step. Damaged ones are reported."""
-        paths = self.template.existing()
+        folders, problems = self._read_all()
+        chosen = self._first_whole(folders, problems)
+        runs = {one.run_id for one in folders}
+        if chosen is not None and len(runs - {None}) + (None in runs and not chosen.inherits) > 1:
+            warnings.warn(
+                f"{self.template.text} has snapshots of several runs, and {shown(chosen.path)} has "
+                "the highest step; move the others away, or give each run its own path",
+                stacklevel=2,
+            )
+        return chosen
+
+    def best(self, is_own: Callable[[Folder], bool], step: float) -> Folder | None:
+        """This run's before others'. Then the best score, or else the newest up to ``step``."""
+        folders, problems = self._read_all()
+        own = [one for one in folders if is_own(one)]
+        others = [one for one in folders if not is_own(one)]
+        own.sort(key=lambda one: one.position[0] > step)
+        return self._first_whole([*_best_first(own), *_best_first(others)], problems)
+
+    def _read_all(self) -> tuple[list[Folder], list[str]]:
+        paths = set(self.template.existing())
         # A kill between two renames leaves the only copy under its name for that moment.
-        paths += [one + _REPLACED for one in self.template.existing(_REPLACED) if one not in paths]
-        folders, problems = self._read(paths)
+        moved = [one + _REPLACED for one in self.template.existing(_REPLACED) if one not in paths]
+        return _read(sorted(paths) + moved)
+
+    def _first_whole(self, folders: list[Folder], problems: list[str]) -> Folder | None:
         for folder in folders:
             try:
                 folder.verify()
@@ -69,7 +115,8 @@ class Store:
                 problems.append(str(error))
                 continue
             for problem in problems:
-                warnings.warn(f"damaged snapshot: {problem}; using {folder.path}", stacklevel=2)
+                message = f"damaged snapshot: {problem}; using {shown(folder.path)}"
+                warnings.warn(message, stacklevel=2)
             return folder
         if problems:
             raise DamagedSnapshotError(
@@ -86,20 +133,34 @@ class Store:
         others = sorted(path.parent.name for path in Path(folder).glob(f"*/{MANIFEST}"))
         if others:
             message = "no snapshot matches %s, so training starts afresh; %s holds %s"
-            logger.warning(message, template.text, folder, others)
+            logger.warning(message, template.text, shown(folder), others)
 
-    def _read(self, paths: list[str]) -> tuple[list[Folder], list[str]]:
-        folders, problems = [], []
-        for path in filter(_was_a_snapshot, paths):
-            try:
-                folders.append(Folder(path))
-            except DamagedSnapshotError as error:
-                problems.append(str(error))
-        return sorted(folders, key=lambda folder: folder.position, reverse=True), problems
+
+def _best_first(folders: list[Folder]) -> list[Folder]:
+    keys = [key for folder in folders for key in folder.scores]
+    return score_of(keys[0]).best_first(folders) if keys else folders
+
+
+def _read(paths: Iterable[str]) -> tuple[list[Folder], list[str]]:
+    folders, problems = [], []
+    for path in filter(_was_a_snapshot, paths):
+        try:
+            folders.append(Folder(path))
+        except DamagedSnapshotError as error:
+            problems.append(str(error))
+    return newest_first(folders), problems
+
+
+def read_or_none(path: str) -> Folder | None:
+    try:
+        return Folder(path)
+    except ValueError:
+        return None
 
 
 def _is_occupied(path: str) -> bool:
-    return os.path.lexists(path) and not (os.path.isdir(path) and not os.listdir(path))
+    is_empty = os.path.isdir(path) and not os.path.islink(path) and not os.listdir(path)
+    return os.path.lexists(path) and not is_empty
 
 
 def _has_manifest(path: str) -> bool:
@@ -112,14 +173,10 @@ def _was_a_snapshot(path: str) -> bool:
 
 
 def _make_way(path: str) -> None:
-    if not _is_occupied(path):
-        return
-    try:
-        Folder(path)
-    except ValueError:
-        _set_aside(path, path)
-    else:
+    if read_or_none(path) is not None:
         os.rename(path, path + _REPLACED)
+    elif _is_occupied(path):
+        _warn_of_strays(path, set_aside(path, path))
 
 
 def _finish_replacing(path: str) -> None:
@@ -134,11 +191,16 @@ def _finish_replacing(path: str) -> None:
     with contextlib.suppress(OSError):
         os.rmdir(old)
     if os.path.isdir(old):
-        _set_aside(old, path)
+        _warn_of_strays(path, set_aside(old, path))
 
 
-def _set_aside(source: str, path: str) -> None:
+def set_aside(source: str, path: str) -> str:
     names = (f"{path}.kept-{number}" for number in count(1))
     target = next(name for name in names if not os.path.lexists(name))
     os.rename(source, target)
-    warnings.warn(f"{path} held files of no whole snapshot; they are now in {target}", stacklevel=2)
+    return target
+
+
+def _warn_of_strays(path: str, target: str) -> None:
+    message = f"{shown(path)} held files of no whole snapshot; they are now in {shown(target)}"
+    warnings.warn(message, stacklevel=2)

@@ -8,42 +8,52 @@ import re
 from string import Formatter
 
 from stepsignal.process.rank import process_rank
+from stepsignal.support.paths import absolute
+
+_SAMPLES = (0, 9876543210, 0xABCDEF)  # between them, all that a format can write
 
 
 class Template:
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        absolute(path)  # refuses a URL
+        #: As the user wrote it, for messages.
         self.text = os.path.normpath(os.fspath(path))
         if os.path.basename(self.text) in ("", ".", ".."):
             raise ValueError(f"a snapshot's path must end in a name, got {os.fspath(path)!r}")
-        try:
-            self._literals = self._split()
-            self.fill(0, 0)
-        except (ValueError, KeyError) as error:
-            raise ValueError(f"bad snapshot path {self.text!r}: {error}") from None
-        self.is_fixed = len(self._literals) == 1
-        self.folder = os.path.dirname(self._literals[0]) or "."
+        given_folder = os.path.dirname(self.text.partition("{")[0])
         #: The same for a template whose folder has been moved, or is spelled another way.
-        self.identity = self.text[len(os.path.dirname(self.text.partition("{")[0])) :].lstrip("/\\")
+        self.identity = self.text[len(given_folder) :].lstrip("/\\")
+        self._root = os.path.normpath(absolute(given_folder))
+        try:
+            self.use_rank(process_rank())
+        except (ValueError, KeyError, OverflowError) as error:
+            raise ValueError(f"bad snapshot path {self.text!r}: {error}") from None
 
-    def _split(self) -> list[str]:
-        """The text around the fields that vary."""
-        literals = [""]
-        for literal, field, spec, _ in Formatter().parse(self.text):
+    def use_rank(self, rank: int) -> None:
+        self._rank = rank
+        literals, self._pattern = [os.path.join(self._root, "")], ""
+        for literal, field, spec, _ in Formatter().parse(self.identity):
             literals[-1] += literal
             if field == "rank":
-                literals[-1] += format(process_rank(), spec or "")
+                literals[-1] += format(rank, spec or "")
             elif field in ("step", "epoch"):
+                digits = {" ", ",", "_", ".", *"".join(format(n, spec or "") for n in _SAMPLES)}
+                self._pattern += f"{re.escape(literals[-1])}[{re.escape(''.join(digits))}]+"
                 literals.append("")
             elif field is not None:
                 raise ValueError(f"{{{field}}} is none of {{step}}, {{epoch}} and {{rank}}")
-        return literals
+        self._pattern += re.escape(literals[-1])
+        self._glob = "*".join(map(glob.escape, literals))
+        self.is_fixed = len(literals) == 1
+        self.folder = os.path.dirname(literals[0])
+        #: The same for every spelling of this template on this machine.
+        self.key = os.path.realpath(self.folder) + self.fill(1, 2)[len(self.folder) :]
 
     def fill(self, step: int, epoch: int) -> str:
-        return self.text.format(step=step, epoch=epoch, rank=process_rank())
+        name = self.identity.format(step=step, epoch=epoch, rank=self._rank)
+        return os.path.join(self._root, name)
 
     def existing(self, suffix: str = "") -> list[str]:
         """The paths that the template could have given, and that exist with ``suffix`` added."""
-        pattern = re.compile(r"[\d ,_.]+".join(map(re.escape, self._literals)))
-        found = glob.glob("*".join(map(glob.escape, self._literals)) + suffix)
-        paths = (path[: len(path) - len(suffix)] for path in found)
-        return sorted(path for path in paths if pattern.fullmatch(path))
+        paths = (path[: len(path) - len(suffix)] for path in glob.glob(self._glob + suffix))
+        return sorted(filter(re.compile(self._pattern).fullmatch, paths))

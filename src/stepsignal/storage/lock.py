@@ -22,10 +22,17 @@ def open_exclusively(path: str) -> io.FileIO:
             raise RuntimeError(
                 f"{path} is being written by another run; give each run its own path"
             )
-        if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+        if is_at(file, path):
             _held.add(file)
             return file
-        file.close()  # its last writer replaced it while we were opening it
+        file.close()  # its last writer replaced or removed it while we were opening it
+
+
+def is_at(file: io.FileIO, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def _lock(file: io.FileIO) -> bool:

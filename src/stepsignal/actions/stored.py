@@ -1,0 +1,62 @@
+"""What the actions on snapshots have in common."""
+
+from __future__ import annotations
+
+import os
+
+from stepsignal.actions.action import Action
+from stepsignal.core.controls import Controls
+from stepsignal.core.state import RunState
+from stepsignal.core.tracker import Tracker
+from stepsignal.process.rank import process_rank
+from stepsignal.process.shutdown import SHUTDOWN
+from stepsignal.storage.snapshots.folder import Folder, clear_pending_stop
+from stepsignal.storage.snapshots.shelf import Shelf
+from stepsignal.storage.snapshots.store import Store
+
+
+class Ledger:
+    """What the snapshots of one tracker share."""
+
+    def __init__(self) -> None:
+        self.shelves: dict[str, Shelf] = {}
+        #: The templates in which some trigger saves at safe points.
+        self.saved_at_safe_points: set[str] = set()
+        #: The infinities of the last snapshot that was saved or loaded.
+        self.infinite: list[str] | None = None
+        #: The learning rates with which the run's first start began.
+        self.first_rates: list[float] | None = None
+
+
+class StoreAction(Action):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._store = Store(path)
+        self._stopping: list[str] = []  # the folders that hold this run's pending stop
+
+    def prepare(self, tracker: Tracker, controls: Controls) -> None:
+        self._state: RunState = tracker.internals.state
+        self._ledger: Ledger = tracker.internals.shared.setdefault(Ledger, Ledger())
+        # A group has one snapshot, which is rank 0's.
+        self._store.template.use_rank(0 if self._state.ranks > 1 else process_rank())
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """A stop outlasts a restart only until the run has come to its end."""
+        paths, self._stopping = self._stopping, []
+        if paths and error is None and not (SHUTDOWN.requested or self._state.interrupted_by):
+            for path in paths:
+                clear_pending_stop(path)
+
+    def _is_own(self, folder: Folder) -> bool:
+        return (
+            self._state.inherits if folder.run_id is None else folder.run_id == self._state.run_id
+        )
+
+    def _begin_saving(self, tracker: Tracker, controls: Controls) -> None:
+        tracker.internals.replay.keep_host_state()
+        if self._ledger.first_rates is None and tracker.step == 0:
+            self._ledger.first_rates = list(controls.learning_rates())
+
+    @staticmethod
+    def _check_all_ranks_found(folder: Folder | None, tracker: Tracker) -> None:
+        what = "the snapshot that they see (step, epoch), so its folder must be a shared one"
+        tracker.internals.team.check_same(folder and folder.position, what)

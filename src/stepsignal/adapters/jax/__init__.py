@@ -1,0 +1,9 @@
+"""JAX: controls for a hand-written loop. Its arrays are recorded without an adapter."""
+
+from stepsignal.support.extras import require
+
+require("jax", extra="jax")
+
+from stepsignal.adapters.jax.controls import JaxControls
+
+__all__ = ["JaxControls"]

@@ -1,0 +1,140 @@
+"""Saves, loads and steers a dict of pytrees, through Orbax."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import MutableMapping
+from typing import Any, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
+from stepsignal.adapters.settings import unknown_setting
+from stepsignal.support.extras import require
+
+_WEIGHTS = ("params", "model", "weights", "variables", "batch_stats")
+_ALIASES = {"learning_rate": "lr", "epsilon": "eps"}
+
+
+class JaxControls(ReplayingControls):
+    """Controls over ``state``: a dict of pytrees, which the loop reads and writes at each step.
+
+    Args:
+        weights: The names under which the model lies, at any depth, as `RestoreWeights` needs.
+    """
+
+    def __init__(self, state: dict[str, Any], weights: Sequence[str] = _WEIGHTS) -> None:
+        require("orbax", extra="orbax")
+        if not isinstance(state, MutableMapping):
+            raise TypeError(f"state must be a dict of pytrees, got {type(state).__name__}")
+        super().__init__(state)
+        self.state = state
+        self._weights = {weights} if isinstance(weights, str) else set(weights)
+        for path, leaf in self._leaves():
+            if not isinstance(leaf, (jax.Array, np.ndarray, np.generic, int, float)):
+                name = jax.tree_util.keystr(path)
+                raise TypeError(f"state{name} cannot be saved: use arrays or numbers, got {leaf!r}")
+
+    def _trees(self) -> dict[str, Any]:
+        return {name: tree for name, tree in self.state.items() if name not in self._generators}
+
+    def _leaves(self) -> list[tuple[Any, Any]]:
+        return list(jax.tree_util.tree_leaves_with_path(self._trees()))
+
+    def _settings(self) -> dict[Any, str]:
+        """The state's own scalars, and those that ``optax.inject_hyperparams`` has made."""
+        return {
+            path: _ALIASES.get(_name(path[-1]), _name(path[-1]))
+            for path, leaf in self._leaves()
+            if (len(path) == 1 or _name(path[-2]) == "hyperparams") and _is_float_scalar(leaf)
+        }
+
+    def scale(self, name: str, factor: float) -> None:
+        settings = self._settings()
+        paths = {path for path, own in settings.items() if own == _ALIASES.get(name, name)}
+        if not paths:
+            raise unknown_setting(name, set(settings.values()))
+        self._update(lambda path, leaf: leaf * factor if path in paths else leaf)
+
+    def _update(self, function: Any, *others: Any) -> None:
+        self.state.update(jax.tree_util.tree_map_with_path(function, self._trees(), *others))
+
+    def learning_rates(self) -> Sequence[float]:
+        settings = self._settings()
+        return [float(leaf) for path, leaf in self._leaves() if settings.get(path) == "lr"]
+
+    def find_non_finite(self) -> Mapping[str, float]:
+        return non_finite_among(
+            (jax.tree_util.keystr(path), leaf)
+            for path, leaf in self._leaves()
+            if hasattr(leaf, "dtype") and not _is_key(leaf)
+        )
+
+    def save(self, path: str) -> None:
+        with _checkpointer() as checkpointer:  # which waits for the writing when it closes
+            checkpointer.save(path, self._savable())
+        self._save_random(path)
+
+    def _savable(self) -> Any:
+        def savable(leaf: Any) -> Any:
+            if _is_key(leaf):
+                return jax.random.key_data(leaf)
+            return leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+
+        return jax.tree_util.tree_map(savable, self._trees())
+
+    def _read(self, path: str) -> Any:
+        with _checkpointer() as checkpointer:
+            return checkpointer.restore(path, self._savable())
+
+    def load(self, path: str) -> None:
+        self._update(lambda _, leaf, saved: _like(leaf, saved), self._read(path))
+        self._load_random(path)
+
+    def load_weights(self, path: str) -> None:
+        def chosen(where: Any, leaf: Any, saved: Any) -> Any:
+            return _like(leaf, saved) if self._is_weight(where) else leaf
+
+        self._update(chosen, self._read(path))
+
+    def _is_weight(self, path: Any) -> bool:
+        """Not where an optimizer's state mirrors the model's names."""
+        names = list(map(_name, path))
+        place = next((index for index, name in enumerate(names) if name in self._weights), None)
+        return place is not None and not any("opt" in name for name in names[:place])
+
+    def why_unable(self, operation: str) -> str | None:
+        if operation != "load_weights" or any(self._is_weight(path) for path, _ in self._leaves()):
+            return None
+        return (
+            f"the state has none of {sorted(self._weights)}; pass JaxControls(state, weights=...)"
+        )
+
+
+def _checkpointer() -> Any:
+    from orbax.checkpoint import StandardCheckpointer  # it takes seconds to import
+
+    return StandardCheckpointer()
+
+
+def _name(key: Any) -> str:
+    return str(getattr(key, "key", getattr(key, "name", key)))
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _is_float_scalar(leaf: Any) -> bool:
+    if isinstance(leaf, numbers.Number):
+        return isinstance(leaf, (float, np.floating))
+    return not leaf.shape and bool(jax.dtypes.issubdtype(leaf.dtype, np.floating))
+
+
+def _like(leaf: Any, saved: Any) -> Any:
+    if _is_key(leaf):
+        return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(leaf))
+    if isinstance(leaf, (jax.Array, np.ndarray)):
+        return saved
+    return np.asarray(saved)[()] if isinstance(leaf, np.generic) else np.asarray(saved).item()

@@ -1,0 +1,70 @@
+"""What the built-in controls share: random state, the user's generators, and the check for NaN."""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+from typing import Any, Iterable, Mapping
+
+import numpy as np
+
+from stepsignal.core.controls import Controls
+from stepsignal.replay.randomness import (
+    PassRandomness,
+    generator_state,
+    is_generator,
+    set_generator_state,
+)
+
+
+class ReplayingControls(Controls):
+    """A subclass gives its framework's random state, and saves ``self._random`` with the model."""
+
+    def __init__(self, objects: Mapping[str, Any]) -> None:
+        self._generators = {name: one for name, one in objects.items() if is_generator(one)}
+        self._random = PassRandomness(self._random_state, self._set_random_state)
+
+    def _random_state(self) -> dict[str, Any]:
+        return {"own": {name: generator_state(one) for name, one in self._generators.items()}}
+
+    def _set_random_state(self, state: dict[str, Any]) -> None:
+        for name in self._generators.keys() & state.get("own", {}).keys():
+            set_generator_state(self._generators[name], state["own"][name])
+
+    def before_epoch(self, skipping: bool) -> None:
+        self._random.before_epoch(skipping)
+
+    def before_pass(self, skipping: bool) -> None:
+        self._random.before_pass(skipping)
+
+    def after_skipping(self) -> None:
+        self._random.after_skipping()
+
+    def rank_state(self) -> bytes:
+        return json.dumps(self._random.save()).encode()
+
+    def load_rank_state(self, state: bytes) -> None:
+        self._random.load(json.loads(state))
+
+    def _save_random(self, path: str) -> None:
+        _random_file(path).write_bytes(self.rank_state())
+
+    def _load_random(self, path: str) -> None:
+        if _random_file(path).exists():  # release 0.1 wrote none
+            self.load_rank_state(_random_file(path).read_bytes())
+
+
+def _random_file(path: str) -> Path:
+    return Path(path).with_name("random.json")
+
+
+def non_finite_among(named: Iterable[tuple[str, Any]]) -> dict[str, float]:
+    """Of arrays that NumPy can read. Only the first read waits for the device."""
+    found = {}
+    for name, value in named:
+        array = np.asarray(value)
+        is_float = array.dtype.kind in "fc" or "float" in array.dtype.name
+        if is_float and not np.isfinite(array).all():
+            found[name] = math.nan if np.isnan(array).any() else math.inf
+    return found

@@ -1,0 +1,115 @@
+"""Nested states of tensors and plain data."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, Iterator
+
+import numpy as np
+import torch
+
+
+class InPlace:
+    """Gives a tensor, or a dict of tensors and numbers, the two methods of a module's state."""
+
+    def __init__(self, name: str, held: Any) -> None:
+        self.name, self.held = name, held
+        self.check()
+
+    def check(self) -> None:
+        for path, leaf in leaves(self.held, self.name):
+            if not (leaf is None or isinstance(leaf, (torch.Tensor, int, float, str, np.number))):
+                raise TypeError(f"{path} cannot be saved: use a tensor or a number, got {leaf!r}")
+
+    def state_dict(self) -> Any:
+        self.check()
+        return _own_copy(self.held)
+
+    def load_state_dict(self, saved: Any) -> None:
+        with torch.no_grad():
+            if isinstance(self.held, torch.Tensor):
+                self.held.copy_(saved)
+            else:
+                _restored(self.held, saved)
+
+    @property
+    def is_trained(self) -> bool:
+        return any(getattr(leaf, "requires_grad", False) for _, leaf in leaves(self.held, ""))
+
+
+def _own_copy(value: Any) -> Any:
+    """Of a view, ``torch.save`` would write all that it is a part of."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone() if _is_borrowed(value) else value.detach()
+    if isinstance(value, Mapping):
+        return {key: _own_copy(one) for key, one in value.items()}
+    if isinstance(value, (list, tuple)):
+        return (list if isinstance(value, list) else tuple)(map(_own_copy, value))
+    return value
+
+
+def _restored(old: Any, saved: Any) -> Any:
+    if isinstance(old, dict) and isinstance(saved, dict):
+        old.update({key: _restored(old.get(key), one) for key, one in saved.items()})
+        return old
+    if isinstance(old, (list, tuple)) and type(saved) is type(old) and len(old) == len(saved):
+        return type(old)(map(_restored, old, saved))
+    if not (isinstance(old, torch.Tensor) and isinstance(saved, torch.Tensor)):
+        return saved
+    if old.shape == saved.shape and (old.requires_grad or not _is_borrowed(old)):
+        return old.copy_(saved)
+    return saved.to(old.device)  # writing into a slice of the data set would change the data
+
+
+def _is_borrowed(tensor: Any) -> bool:
+    storage = tensor.untyped_storage()
+    return not storage.resizable() or storage.nbytes() != tensor.numel() * tensor.element_size()
+
+
+def leaves(state: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(state, (Mapping, list, tuple)):
+        for key, inner in state.items() if isinstance(state, Mapping) else enumerate(state):
+            yield from leaves(inner, f"{path}.{key}")
+    else:
+        yield path, state
+
+
+def plain(state: Any) -> Any:
+    """NumPy's scalars, as a computed learning rate may be, load only by running code."""
+    if isinstance(state, np.generic):
+        return state.item()
+    if type(state) is dict:
+        return {key: plain(value) for key, value in state.items()}
+    return type(state)(map(plain, state)) if type(state) in (list, tuple) else state
+
+
+def find_non_finite(states: Mapping[str, Any]) -> dict[str, float]:
+    """A tensor's extremes tell, for one pass over it and one read of each device."""
+    extremes: dict[Any, dict[str, Any]] = defaultdict(dict)
+    for name, state in states.items():
+        for path, tensor in leaves(state, name):
+            values = _real_values(tensor)
+            if values is not None and values.numel():
+                extremes[values.device][path] = torch.stack(torch.aminmax(values))
+    found = {}
+    for of_device in extremes.values():
+        for path, pair in zip(of_device, torch.stack([*of_device.values()]).cpu().tolist()):
+            if not all(map(math.isfinite, pair)):
+                found[path] = math.nan if any(map(math.isnan, pair)) else math.inf
+    return found
+
+
+def _real_values(tensor: Any) -> Any:
+    if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return None
+    tensor = tensor.detach()
+    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    if tensor.layout is not torch.strided:
+        tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    if not tensor.is_floating_point():
+        return None
+    return tensor.float() if tensor.element_size() == 1 else tensor  # float8 has no reductions

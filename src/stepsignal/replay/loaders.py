@@ -1,0 +1,109 @@
+"""What data loaders offer for going on in the middle. No framework is imported for it."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from itertools import islice
+from typing import Any, Iterable, Iterator
+
+_PARTS = ("", "sampler", "batch_sampler", "batch_sampler.sampler", "dataset")
+_EPOCH_NAMES = ("iteration", "epoch", "_epoch")  # Accelerate's, PyTorch's, and Hugging Face's
+
+
+class KnowsItsSteps:
+    """Data whose first item is meant for a certain step."""
+
+    def first_step(self) -> int:
+        raise NotImplementedError
+
+
+def starts_at(data: Any, step: int) -> bool:
+    sources = (data, getattr(data, "dataset", None))
+    return any(isinstance(one, KnowsItsSteps) and one.first_step() == step for one in sources)
+
+
+def after(data: Iterable[Any], count: int) -> Iterator[Any]:
+    items = iter(data)
+    next(islice(items, count, count), None)
+    return items
+
+
+def whole_pass(loader: Iterable[Any]) -> Iterator[Any]:
+    """Of a loader that keeps its position, and may have been saved on a pass's last item."""
+    items = iter(loader)
+    first = list(islice(items, 1))
+    yield from first
+    yield from items if first else loader
+
+
+def is_plain_data_loader(data: Any) -> bool:
+    """PyTorch's, over a dataset that is read by index."""
+    method = getattr(type(data), "__iter__", None)
+    if getattr(method, "__module__", "") != "torch.utils.data.dataloader":
+        return False
+    return all(kind.__name__ != "IterableDataset" for kind in type(data.dataset).__mro__)
+
+
+def start_workers(loader: Any) -> None:
+    """Persistent workers draw their seed in a run's first pass, so a resumed one hides that."""
+    torch = sys.modules["torch"]
+    owners = [loader, loader.sampler]
+    generators = [torch.default_generator, *(getattr(one, "generator", None) for one in owners)]
+    states = [(one, one.get_state()) for one in generators if isinstance(one, torch.Generator)]
+    iter(loader)
+    for generator, state in states:
+        generator.set_state(state)
+
+
+def after_without_loading(loader: Any, count: int, is_reused: bool) -> Iterator[Any]:
+    """``is_reused`` if its persistent workers would not draw a seed before the sampler does."""
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    rest, clone = _LaterIndices(getattr(loader, name), count, is_reused), copy.copy(loader)
+    # Through vars, because a DataLoader refuses a new sampler.
+    vars(clone).update({name: rest, "persistent_workers": False})
+    items: Iterator[Any] = iter(clone)
+    rest.skip()
+    return items
+
+
+class _LaterIndices:
+    """Asks the sampler for its indices when the loader would, since both draw random numbers."""
+
+    def __init__(self, sampler: Any, count: int, at_once: bool) -> None:
+        self._sampler, self._count, self._at_once = sampler, count, at_once
+        self._indices: Iterator[Any] | None = None
+
+    def __len__(self) -> int:
+        return max(0, len(self._sampler) - self._count)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._indices is None or not self._at_once:
+            self._indices, self._to_skip = iter(self._sampler), self._count
+        if self._at_once:
+            self.skip()
+        return self
+
+    def __next__(self) -> Any:
+        return next(self.skip())
+
+    def skip(self) -> Iterator[Any]:
+        assert self._indices is not None
+        count, self._to_skip = self._to_skip, 0
+        return after(self._indices, count)
+
+
+def parts_with_epochs(data: Any) -> dict[str, Any]:
+    found = {}
+    for path in _PARTS:
+        part = data
+        for name in filter(None, path.split(".")):
+            part = getattr(part, name, None)
+        if callable(getattr(part, "set_epoch", None)):
+            found[path] = part
+    return found
+
+
+def epoch_of(part: Any) -> int | None:
+    values = (getattr(part, name, None) for name in _EPOCH_NAMES)
+    return next((value for value in values if type(value) is int), None)

@@ -1,0 +1,87 @@
+"""Opens each training pass over the data, and keeps what it takes to open it again."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any, Iterable, Iterator, Mapping
+
+from stepsignal.replay import loaders
+from stepsignal.replay.randomness import PassRandomness, host_state, set_host_state
+
+
+class Replay:
+    """The controls keep their framework's random state. Python's and NumPy's are kept here."""
+
+    def __init__(self) -> None:
+        self._host: PassRandomness | None = None
+        self._parts: dict[str, Any] = {}  # of the data, that have `set_epoch`
+        self._epochs_at_pass: dict[str, int | None] = {}
+        self._loaded_epochs: dict[str, Any] = {}
+
+    def keep_host_state(self) -> PassRandomness:
+        """Only a run that has snapshots pays for it."""
+        self._host = self._host or PassRandomness(host_state, set_host_state)
+        return self._host
+
+    def save(self) -> dict[str, Any]:
+        epochs = {
+            path: [self._epochs_at_pass[path], loaders.epoch_of(part)]
+            for path, part in self._parts.items()
+        }
+        return {"random": self.keep_host_state().save(), "epochs": self._loaded_epochs or epochs}
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        self.keep_host_state().load(saved["random"])
+        self._loaded_epochs = saved["epochs"]
+
+    def tell(self, controls: Any, moment: str, *arguments: Any) -> None:
+        """Of ``before_epoch``, ``before_pass`` or ``after_skipping``."""
+        for listener in (controls, self._host):
+            if listener is not None:
+                getattr(listener, moment)(*arguments)
+
+    def open_pass(
+        self,
+        data: Iterable[Any],
+        controls: Any,
+        *,
+        done: int,
+        how: object,
+        epoch: int,
+        is_resumed: bool,
+    ) -> Iterator[Any]:
+        """Return the items after the first ``done``.
+
+        ``how`` is ``skip_done``; "placed" for data that is there by itself; or "stale" for such
+        data if it must start again.
+        """
+        self._restore_epochs(data, epoch, done > 0)
+        is_plain = loaders.is_plain_data_loader(data)
+        is_persistent = is_plain and getattr(data, "persistent_workers", False)
+        is_reused = is_persistent and is_resumed and epoch > 0
+        if how == "stale":
+            deque(data, maxlen=0)
+        self.tell(controls, "before_pass", done > 0)
+        if is_reused:
+            loaders.start_workers(data)
+        if how == "placed":
+            items = loaders.whole_pass(data) if is_resumed and not done else iter(data)
+        elif how == "fast" and is_plain and done:
+            items = loaders.after_without_loading(data, done, is_reused)
+            if is_persistent and not is_reused:
+                loaders.start_workers(data)
+        else:
+            items = loaders.after(data, done)
+        if done:
+            self.tell(controls, "after_skipping")
+        return items
+
+    def _restore_epochs(self, data: Any, epoch: int, skipping: bool) -> None:
+        loaded, self._loaded_epochs = self._loaded_epochs, {}
+        self._parts = loaders.parts_with_epochs(data) if self._host is not None else {}
+        for path, part in self._parts.items():
+            if path in loaded and not loaders.epoch_of(part):  # or the loop has set it
+                at_pass, now = loaded[path]
+                wanted = at_pass if skipping else max(now, epoch) if at_pass else now
+                part.set_epoch(epoch if wanted is None else wanted)
+        self._epochs_at_pass = {path: loaders.epoch_of(one) for path, one in self._parts.items()}

@@ -1,0 +1,51 @@
+"""Loads a snapshot outside any run."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any, NamedTuple
+
+from stepsignal.core.controls import Controls, as_controls
+from stepsignal.storage.snapshots.folder import MANIFEST, Folder
+from stepsignal.storage.snapshots.store import Store
+from stepsignal.support.json_safe import decode
+from stepsignal.support.paths import absolute
+
+
+class LoadedSnapshot(NamedTuple):
+    step: int
+    epoch: int
+    latest: dict[str, Any]
+    path: str
+
+
+def load_snapshot(
+    path: str | os.PathLike[str], controls: Controls, weights_only: bool = True
+) -> LoadedSnapshot:
+    """Load a snapshot's folder; or of a template the best, or without scores the newest.
+
+    The result has the snapshot's ``step``, ``epoch``, ``latest`` values and ``path``.
+    """
+    operation = "load_weights" if weights_only else "load"
+    checked = as_controls(controls) or Controls()
+    obstacle = checked.why_unable(operation)
+    if obstacle is not None:
+        raise ValueError(f"load_snapshot cannot work: {obstacle}")
+    folder = _find(absolute(path), path)
+    getattr(checked, operation)(folder.model_path)
+    return LoadedSnapshot(*folder.position, decode(folder.manifest["latest"]), folder.path)
+
+
+def _find(full: str, given: str | os.PathLike[str]) -> Folder:
+    if os.path.isfile(os.path.join(full, MANIFEST)):
+        exact = Folder(full)
+        exact.verify()
+        return exact
+    folder = Store(given).best(lambda one: True, math.inf)
+    if folder is None:
+        raise FileNotFoundError(
+            f"there is no snapshot at {os.fspath(given)}; give a snapshot's own folder, or the "
+            "template that saved it, such as 'snapshots/{step}'"
+        )
+    return folder

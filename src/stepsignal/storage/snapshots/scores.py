@@ -1,0 +1,34 @@
+"""What snapshots are ranked by."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterable, NamedTuple
+
+from stepsignal.storage.snapshots.folder import Folder
+
+
+class Score(NamedTuple):
+    mode: str
+    name: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.mode} {self.name}"
+
+    def of(self, folder: Folder) -> float | None:
+        if folder.run_id is None:  # release 0.1 stored no score, but had it among the latest values
+            value = folder.manifest["latest"].get(self.name)
+            return value if isinstance(value, (int, float)) else None
+        return folder.scores.get(self.key)
+
+    def badness(self, value: float | None) -> float:
+        return math.inf if value is None else value if self.mode == "min" else -value
+
+    def best_first(self, folders: Iterable[Folder]) -> list[Folder]:
+        """Of equal ones, the order that they have stays."""
+        return sorted(folders, key=lambda folder: self.badness(self.of(folder)))
+
+
+def score_of(key: str) -> Score:
+    return Score(*key.split(" ", 1))

@@ -1,0 +1,110 @@
+"""The pytest suite that every `Controls` for a hand-written loop passes."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import random
+from pathlib import Path
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import pytest
+
+from stepsignal.actions.decay import Decay
+from stepsignal.actions.resume import RestoreWeights, Resume
+from stepsignal.actions.snapshot import Snapshot
+from stepsignal.core.callback import Callback
+from stepsignal.core.controls import Controls
+from stepsignal.core.tracker import Tracker
+from stepsignal.core.trigger import Every
+from stepsignal.sinks.history import History
+from stepsignal.storage.snapshots.loading import load_snapshot
+from stepsignal.testing.job import Job
+from stepsignal.triggers.position import At
+
+
+class _Crash(Exception):
+    pass
+
+
+class ControlsContract:
+    """Subclass this as ``Test...``, and write `make`. It judges by the losses that follow."""
+
+    def make(self, job: Job) -> tuple[Controls, Callable[[float], Any], Callable[[], float]]:
+        """Build the job's model and optimizer afresh, seed the framework, and return three things.
+
+        They are the controls; a function that trains on a batch ``x`` and returns its loss; and
+        one that draws a number from 0 to 1 with a generator that the controls keep.
+        """
+        raise NotImplementedError("write make(self, job)")
+
+    def _losses(self, job: Job, *callbacks: Callback, xs: Sequence[float] = ()) -> list[float]:
+        (controls, step, _), history = self.make(job), History()
+        with Tracker([history, *callbacks], controls=controls) as tracker:
+            for x in tracker.steps(xs or job.batches * job.epochs, skip_done=True):
+                loss = step(x)
+                tracker.record(loss=loss if math.isfinite(x) else 0.0)
+        return list(history.window()["loss"])
+
+    def _noisy_run(self, job: Job, trigger: Any, crash_at: int | None) -> dict[int, float]:
+        random.seed(0)
+        np.random.seed(0)
+        (controls, step, draw), history = self.make(job), History()
+        path = job.folder / "{step}"
+        callbacks = [history, Resume(path), Snapshot(path, trigger), Decay("lr", 0.5, At(2))]
+        with contextlib.suppress(_Crash), Tracker(callbacks, controls=controls) as tracker:
+            for _ in tracker.epochs(job.epochs):
+                order = sorted(job.batches, key=lambda x: draw() + np.random.rand())
+                for x in tracker.steps(order, skip_done=True):
+                    tracker.record(loss=step(x * draw() + random.random() * np.random.rand()))
+                    if tracker.step == crash_at:
+                        raise _Crash
+        return dict(zip(history.window().steps.tolist(), history.window()["loss"].tolist()))
+
+    @pytest.mark.parametrize(
+        ("trigger", "first"),
+        [(At(4), 5), (At(3), 4), (Every(1, "epoch"), 4)],
+        ids=["in mid-epoch", "on an epoch's last step", "at an epoch's end"],
+    )
+    def test_a_resumed_run_has_the_very_same_losses(
+        self, tmp_path: Path, trigger: Any, first: int
+    ) -> None:
+        whole, cut = (Job(tmp_path / name, 3, momentum=0.5) for name in ("whole", "cut"))
+        expected = self._noisy_run(whole, trigger, None)
+        self._noisy_run(cut, trigger, crash_at=5)
+        assert self._noisy_run(cut, trigger, None) == {n: expected[n] for n in range(first, 10)}
+
+    def test_a_decay_shows(self, tmp_path: Path) -> None:
+        job = Job(tmp_path)
+        expected = [job.loss_of(step, decay_at=2, factor=0.25) for step in range(1, 7)]
+        assert self._losses(job, Decay("lr", 0.25, At(2))) == pytest.approx(expected, rel=1e-4)
+
+    def test_an_unknown_setting_is_refused(self, tmp_path: Path) -> None:
+        with pytest.raises(ValueError, match=r"'speed'.*'lr'"):
+            self._losses(Job(tmp_path), Decay("speed", 0.5, At(100)))
+
+    def test_restoring_weights_leaves_the_optimizer_alone(self, tmp_path: Path) -> None:
+        job, path = Job(tmp_path, momentum=0.5), tmp_path / "best"
+        weight, velocity, expected = 1.0, 0.0, []
+        for step in range(1, 7):
+            expected.append((weight * job.batch_of(step)) ** 2)
+            velocity = 0.5 * velocity + 2 * weight * job.batch_of(step) ** 2
+            weight = job.weight_after(1) if step == 3 else weight - job.lr * velocity
+        losses = self._losses(job, Snapshot(path, At(1)), RestoreWeights(path, At(3)))
+        assert losses == pytest.approx(expected, rel=1e-4)
+
+    @pytest.mark.parametrize("poison", [math.nan, math.inf])
+    def test_broken_weights_are_not_saved(self, tmp_path: Path, poison: float) -> None:
+        job, path = Job(tmp_path), tmp_path / "{step}"
+        self._losses(job, Snapshot(path, Every(1), keep=1), xs=[1.0, poison])
+        controls, step, _ = self.make(job)
+        assert load_snapshot(path, controls).step == 1
+        assert float(step(job.batch_of(2))) == pytest.approx(job.loss_of(2), rel=1e-4)
+
+    def test_a_rate_that_the_script_has_changed_is_warned_of(self, tmp_path: Path) -> None:
+        job, path = Job(tmp_path), tmp_path / "last"
+        self._losses(job, Snapshot(path, At(3)))
+        with pytest.warns(UserWarning, match=r"lr to 0.001.*began with 0.0625.*scale"):
+            losses = self._losses(Job(tmp_path, lr=0.001), Resume(path), Snapshot(path, At(3)))
+        assert losses == pytest.approx([job.loss_of(step) for step in (4, 5, 6)], rel=1e-4)

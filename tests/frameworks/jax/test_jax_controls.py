@@ -1,0 +1,67 @@
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import stepsignal as ss
+from public_api import check_api
+from stepsignal.adapters.jax import JaxControls
+from stepsignal.testing import ControlsContract
+
+
+class Injected(NamedTuple):
+    """Shaped like the state of `optax.inject_hyperparams`."""
+
+    hyperparams: dict
+    inner: dict
+
+
+@jax.jit
+def update(params, optimizer, x):
+    loss, gradient = jax.value_and_grad(lambda own: (own["w"] * x) ** 2)(params)
+    velocity = optimizer.hyperparams["momentum"] * optimizer.inner["params"] + gradient["w"]
+    params = {"w": params["w"] - optimizer.hyperparams["learning_rate"] * velocity}
+    return params, optimizer._replace(inner={"params": velocity}), loss
+
+
+class TestJaxControls(ControlsContract):
+    def make(self, job):
+        settings = {"learning_rate": job.lr, "momentum": job.momentum}
+        state = {"params": {"w": jnp.float32(job.weight)}, "key": jax.random.key(0)}
+        state["opt_state"] = Injected(settings, {"params": jnp.zeros(())})
+        state["rng"] = np.random.RandomState(0)
+
+        def step(x):
+            state["params"], state["opt_state"], loss = update(
+                state["params"], state["opt_state"], x
+            )
+            return loss
+
+        return JaxControls(state), step, state["rng"].rand
+
+
+def test_each_leaf_comes_back_as_its_own_kind(tmp_path):
+    def state_of(n):
+        plain = {"count": n, "flag": n > 1, "lr": n / 10, "host": np.full(2, n), "none": None}
+        return {**plain, "key": jax.random.key(n), "params": [jnp.full(2, n, jnp.bfloat16)]}
+
+    with ss.Tracker([ss.Snapshot(tmp_path / "s", ss.AtEnd())], controls=JaxControls(state_of(3))):
+        pass
+    state = state_of(1)
+    ss.load_snapshot(tmp_path / "s", JaxControls(state))
+    assert (state["params"][0].tolist(), state["count"]) == ([3, 3], 1)
+    ss.load_snapshot(tmp_path / "s", JaxControls(state), weights_only=False)
+    assert repr(state) == repr(state_of(3))
+
+
+def test_bad_state_is_refused_early(tmp_path):
+    with pytest.raises(TypeError, match=r"state\['a'\]\['name'\] cannot be saved"):
+        JaxControls({"a": {"name": "text"}})
+    with pytest.raises(ValueError, match="none of .*weights="):
+        ss.load_snapshot(tmp_path, JaxControls({"theta": jnp.ones(1)}))
+
+
+def test_the_public_signatures_stand():
+    check_api("stepsignal.adapters.jax")

@@ -1,0 +1,49 @@
+import pytest
+import tensorflow as tf
+
+import stepsignal as ss
+from stepsignal.adapters.tensorflow import TensorFlowControls
+from stepsignal.testing import ControlsContract
+
+
+class TestTensorFlowControls(ControlsContract):
+    def make(self, job):
+        tf.keras.utils.set_random_seed(0)
+        tf.random.get_global_generator().reset_from_seed(0)
+        start = tf.keras.initializers.Constant(job.weight)
+        dense = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer=start)
+        model = tf.keras.Sequential([tf.keras.Input([1]), dense])
+        optimizer = tf.keras.optimizers.SGD(job.lr, job.momentum)
+        rng = tf.random.Generator.from_seed(1)
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(model(tf.constant([[x]], tf.float32)) ** 2)
+            weights = model.trainable_variables
+            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+            return loss
+
+        def draw():
+            return float(tf.random.get_global_generator().uniform([]))
+
+        return TensorFlowControls(model=model, optimizer=optimizer, rng=rng), step, draw
+
+
+def test_an_iterator_and_a_generator_go_on_from_their_own_place(tmp_path):
+    def run(name, total):
+        items, rng = iter(tf.data.Dataset.range(8).shuffle(8, 0)), tf.random.Generator.from_seed(0)
+        controls = TensorFlowControls(weight=tf.Variable(1.0), items=items, rng=rng)
+        callbacks, seen = [ss.Resume(tmp_path / name), ss.Snapshot(tmp_path / name, ss.AtEnd())], []
+        with ss.Tracker(callbacks, controls=controls, total_steps=total) as tracker:
+            for item in tracker.steps(items, skip_done=True):
+                seen.append((int(item), float(rng.normal([]))))
+                tracker.record()
+        return seen
+
+    assert run("cut", 3) + run("cut", 8) == run("whole", 8)
+
+
+def test_a_scheduled_rate_cannot_decay():
+    optimizer = tf.keras.optimizers.SGD(tf.keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5))
+    with pytest.raises(ValueError, match="cannot decay"):
+        TensorFlowControls(optimizer=optimizer).scale("lr", 0.5)

@@ -1,0 +1,80 @@
+"""What the controls of every built-in adapter do besides the contract."""
+
+import json
+import math
+import os
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import stepsignal as ss
+from stepsignal.testing import Job
+
+
+class Resuming:
+    """Goes beside `AdapterContract`, whose ``train`` it uses."""
+
+    #: False where the framework's own position is in examples, or unknown.
+    counts_batches = True
+
+    def cut_and_resume(self, folder, second, *callbacks):
+        """Save at step 4 and fail, then go on with the job ``second``."""
+        histories = ss.History(), ss.History()
+        trackers = [
+            ss.Tracker(
+                [one, ss.Resume(folder / "s"), ss.Snapshot(folder / "s", ss.At(4)), *callbacks]
+            )
+            for one in histories
+        ]
+        with pytest.raises(FloatingPointError):
+            self.train(trackers[0], Job(folder / "1", epochs=3, fail_at=6))
+        self.train(trackers[1], replace(second, folder=folder / "2"))
+        assert trackers[0].run_id == trackers[1].run_id
+        return [history.window() for history in histories]
+
+    def test_nan_weights_behind_a_finite_loss_are_not_saved(self, tmp_path, caplog):
+        poison = ss.when(ss.At(2))(lambda tracker: tracker.controls.scale("lr", math.nan))
+        saving = ss.Snapshot(tmp_path / "s" / "{step}", ss.At(1) | ss.At(3), keep=1)
+        tracker = ss.Tracker([poison, saving, ss.StopWhen(ss.At(3))])
+        self.train(tracker, Job(tmp_path))
+        assert math.isfinite(tracker.latest["loss"])
+        assert (os.listdir(tmp_path / "s"), "holds nan" in caplog.text) == (["1"], True)
+
+    def test_pythons_and_numpys_generators_and_the_loops_state_go_on(self, tmp_path):
+        @ss.when(ss.Every(1))
+        def draw(tracker):
+            tracker.state["draws"] = tracker.state.get("draws", 0) + 1
+            tracker.add(python=random.random(), numpy=np.random.rand(), **tracker.state)
+
+        first, second = self.cut_and_resume(tmp_path, Job(None, epochs=3), draw)
+        assert second["draws"].tolist() == [5, 6, 7, 8, 9]
+        assert [second[name][0] for name in ("python", "numpy")] == [
+            first[name][4] for name in ("python", "numpy")
+        ]
+
+    def test_a_rate_that_the_script_has_changed_is_warned_of(self, tmp_path):
+        with pytest.warns(UserWarning, match="lr to 0.001, where this run began with 0.0625"):
+            _, second = self.cut_and_resume(tmp_path, Job(None, epochs=3, lr=0.001))
+        assert second["loss"][1] == pytest.approx(Job(None).loss_of(6), rel=1e-4)
+
+    def test_other_data_starts_the_epoch_again(self, tmp_path):
+        if not self.counts_batches:
+            pytest.skip("its position is not a number of batches")
+        longer = Job(None, epochs=3, batches=(1.0, 0.5, 1.5, 0.25))
+        with pytest.warns(UserWarning, match="had 3 batches, and now has 4.*starts again"):
+            _, second = self.cut_and_resume(tmp_path, longer)
+        assert second.epochs.tolist() == [1] * 4 + [2] * 4
+        assert second["loss"][0] == pytest.approx(Job(None).weight_after(4) ** 2, rel=1e-4)
+
+    def test_a_second_start_moves_the_first_ones_best_aside(self, tmp_path):
+        def start(epochs):
+            tracker = ss.Tracker([ss.Snapshot(tmp_path / "best", ss.Improved("eval/loss"))])
+            self.train(tracker, Job(tmp_path / str(epochs), epochs, validation=(1.0,)))
+
+        start(2)
+        with pytest.warns(UserWarning, match="another run's snapshot.*best.kept-1"):
+            start(1)
+        manifests = (tmp_path / name / "snapshot.json" for name in ("best", "best.kept-1"))
+        assert [json.loads(one.read_text())["tracker"]["step"] for one in manifests] == [3, 6]
