@@ -112,6 +112,7 @@ def bench_torch(session):
     session.run("python", "benchmarks/per_step.py")
     for script in ("steering", "jax_values", "reading", "memory", "import_time", "live_progress"):
         session.run("python", f"benchmarks/{script}.py")
+    session.run("python", "benchmarks/snapshots.py")
     session.run("python", "benchmarks/lightning_logger.py")
     for device in ("jax", "jax-short", "cuda"):
         session.run("python", "benchmarks/device.py", device)

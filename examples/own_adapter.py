@@ -30,8 +30,8 @@ class ToyAdapter(Adapter):
     def started(self, trainer):
         tracker, self.size = self.tracker, len(trainer.batches)
         position = {"step": trainer.epoch * self.size, "epoch": trainer.epoch}
-        if self.begin_training(trainer, controls=ToyControls(trainer), **position):
-            trainer.epoch, trainer.batch = tracker.epoch, tracker.batch  # follow a Resume
+        self.begin_training(trainer, controls=ToyControls(trainer), **position)
+        trainer.epoch, trainer.batch = tracker.epoch, self.batches_done(self.size)  # after a Resume
         trainer.stopping = tracker.stop_requested
 
     def epoch_started(self, trainer):

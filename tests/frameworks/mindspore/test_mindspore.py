@@ -180,6 +180,32 @@ def test_under_sinking_the_step_jumps_by_what_ran(job, mode, sink_on_the_cpu):
     assert (callback.tracker.epoch, callback.tracker.total_steps) == (3, 12)
 
 
+def test_a_resume_at_a_sinks_end_warns_that_the_data_starts_again(job, sink_on_the_cpu):
+    def train(epochs):
+        path = job.folder / "last"
+        callback, history = tracked(ss.Resume(path), ss.Snapshot(path, (1, "epoch")))
+        data = dataset(job.batches)
+        model_for(job).train(epochs, data, [callback], dataset_sink_mode=True, sink_size=2)
+        return history.window().steps[-1]
+
+    sink_on_the_cpu()
+    train(1)
+    with pytest.warns(UserWarning, match="the data starts again"):
+        assert train(3) == 6
+    assert train(4) == 8  # no warning, since the data has just ended
+
+
+def test_a_resume_warns_of_a_shuffled_order(job):
+    def train(epochs):
+        path = job.folder / "last"
+        callback, _ = tracked(ss.Resume(path), ss.Snapshot(path, (1, "epoch")))
+        model_for(job).train(epochs, dataset(job.batches).shuffle(3), [callback])
+
+    train(1)
+    with pytest.warns(UserWarning, match="shuffled MindSpore dataset is not restored"):
+        train(2)
+
+
 def test_outputs_with_no_loss_need_a_function(job):
     def train(callback):
         data = dataset([1, 2]).batch(2)

@@ -173,5 +173,6 @@ def test_the_steering_example_stops_early_with_a_good_model(tmp_path):
     assert len(list(tmp_path.glob("runs/steering/snapshot.ep.*"))) == 3
 
 
-def test_the_examples_in_the_manual_run(tmp_path):
-    check_page("docs/steering.md", tmp_path)
+@pytest.mark.parametrize("page", ["steering", "snapshots", "resuming"])
+def test_the_examples_in_the_manual_run(page, tmp_path):
+    check_page(f"docs/{page}.md", tmp_path)

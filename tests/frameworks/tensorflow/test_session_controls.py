@@ -3,7 +3,7 @@ import tensorflow as tf
 
 import stepsignal as ss
 from stepsignal.adapters.tensorflow import TrackerHook
-from tf_model import Model, run, v1
+from tf_model import Model, next_of, ones, run, v1
 
 
 def adadelta_losses(epsilon, *callbacks):
@@ -48,3 +48,21 @@ def test_an_action_between_two_sessions_waits_for_the_second(tmp_path):
             train_op = Model().build().train_op
             run(train_op, 1, TrackerHook(tracker), checkpoint_dir=str(tmp_path / "own"))
     assert history.window()["loss"].tolist() == [1, 1 / 4, 1 / 16, 1 / 4]
+
+
+@pytest.mark.parametrize(
+    ("scale", "lost"),
+    [
+        (lambda: 1.0, []),
+        (lambda: next_of(ones(9))(), ["the input's position"]),
+        (lambda: tf.random.uniform([], dtype=tf.float64), ["the graph's random ops"]),
+    ],
+)
+def test_a_resume_says_what_it_cannot_restore(scale, lost, tmp_path, caplog):
+    for _ in range(2):
+        with tf.Graph().as_default():
+            callbacks = [ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", ss.AtEnd())]
+            run(Model().build(scale()).train_op, 1, TrackerHook(ss.Tracker(callbacks)))
+    said = [message for message in caplog.messages if "not restored" in message]
+    assert len(said) == len(lost)
+    assert all(part in line for part, line in zip(lost, said))

@@ -24,7 +24,7 @@ class TestTensorFlowControls(ControlsContract):
             return loss
 
         def draw():
-            return float(tf.random.get_global_generator().uniform([]))
+            return float(tf.random.get_global_generator().uniform([]) * tf.random.uniform([]))
 
         return TensorFlowControls(model=model, optimizer=optimizer, rng=rng), step, draw
 

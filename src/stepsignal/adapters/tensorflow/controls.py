@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import constant_setting, unknown_setting
+from stepsignal.adapters.tensorflow import internals
+from stepsignal.replay.randomness import generator_state, set_generator_state
 
 _ALIASES = {"lr": "learning_rate", "eps": "epsilon"}
 
@@ -90,13 +92,20 @@ class TensorFlowControls(ReplayingControls):
     def _random_state(self) -> dict[str, Any]:
         generator = tf.random.get_global_generator()
         states = [one.numpy().tolist() for one in (generator.state, *self._seeds())]
-        return {**super()._random_state(), "states": states}
+        eager = internals.eager_seeds()
+        seeded = eager and [eager[0], generator_state(eager[1])]
+        return {**super()._random_state(), "states": states, "seeded": seeded}
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
         super()._set_random_state(state)
         variables = (tf.random.get_global_generator().state, *self._seeds())
         for variable, saved in zip(variables, state["states"]):
             variable.assign(np.array(saved, variable.numpy().dtype))
+        if state["seeded"] is not None:
+            seed, position = state["seeded"]
+            tf.random.set_seed(seed)  # also drops the kernels, which count their own calls
+            eager = internals.eager_seeds()
+            set_generator_state(eager and eager[1], position)
 
 
 def _is_variable(one: Any) -> bool:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Iterator
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from stepsignal.adapters.hooking import require_names
 
@@ -28,6 +29,16 @@ def reopened(graph: Any) -> Iterator[None]:
     finally:
         if was_final:
             graph.finalize()
+
+
+def eager_seeds() -> tuple[int, Any] | None:
+    """The global seed, if one is set, and the generator that gives each eager op its own."""
+    eager = context.context()
+    require_names(tf, _TESTED, eager, "_seed")
+    if eager._seed is None:
+        return None
+    require_names(tf, _TESTED, eager, "_rng")
+    return int(eager._seed), eager._rng
 
 
 def control_flow_context(op: Any) -> Any:
