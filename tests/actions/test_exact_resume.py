@@ -291,3 +291,41 @@ def test_state_that_cannot_be_saved_fails_before_the_first_step():
     with pytest.raises(TypeError, match=r"tracker.state holds \{1\} at \['seen'\].*use"), tracker:
         tracker.state["seen"] = {1}
         next(tracker.steps([1]))
+
+
+@pytest.mark.parametrize("how", ["a crash", "a stop"])
+@pytest.mark.parametrize("cut_at", range(1, 12))
+def test_an_epoch_of_several_passes_goes_on_in_the_right_one(cut_at, how):
+    def loop(tracker, step):
+        for _ in tracker.epochs(2):
+            for data in ("abc", "X", "12"):
+                for item in tracker.steps(data, skip_done=True):
+                    tracker.state["seen"] = tracker.state.get("seen", "") + item
+                    step()
+
+    def callbacks():
+        return [ss.Snapshot("s", ss.Every(1) | ss.AtEnd())]
+
+    if how == "a stop":
+        attempts(callbacks, loop, total_steps=cut_at)
+    tracker = attempts(callbacks, loop, *[cut_at + 1] * (how == "a crash"))
+    assert (tracker.state["seen"], tracker.step, tracker.epoch) == ("abcX12" * 2, 12, 2)
+
+
+def test_the_loops_state_is_put_back_in_place():
+    def run(steps):
+        tracker = ss.Tracker(
+            [ss.Resume("s"), ss.Snapshot("s", ss.AtEnd())], controls=DictControls()
+        )
+        seen = []
+        tracker.state.update(inner={"seen": seen}, is_warming_up=True)
+        with tracker:
+            at_start = "is_warming_up" in tracker.state
+            for item in tracker.steps(range(steps), skip_done=True):
+                seen.append(item)
+                tracker.state.pop("is_warming_up", None)
+                tracker.record()
+        return at_start, tracker.state
+
+    assert run(1) == (True, {"inner": {"seen": [0]}})
+    assert run(3) == (False, {"inner": {"seen": [0, 1, 2]}})

@@ -120,6 +120,52 @@ def test_another_callback_does_not_overwrite_the_best():
     assert (weight("s.kept-1"), weight("s")) == (1, 15)
 
 
+@pytest.mark.parametrize("other", [(1, "epoch"), ss.Improved("val", mode="max")])
+def test_nor_does_one_that_has_also_saved_at_its_step(other):
+    with pytest.warns(UserWarning, match="best score.*s.kept-1"):
+        run([ss.Snapshot("s", ss.Improved("val")), ss.Snapshot("s", other)], [1, 2, 3])
+    assert (weight("s.kept-1"), weight("s"), listing(".")) == (1, 3, ["s", "s.kept-1"])
+
+
+def test_restored_weights_never_get_the_score_of_others():
+    def callbacks(path, priority):
+        top = ss.Snapshot(path, ss.Improved("val", top=2) | ss.AtEnd())
+        top.priority = priority
+        return [top, ss.RestoreWeights(path, ss.Stalled("val"))]
+
+    run(callbacks("s/{step}", 1), [1, 2])
+    assert (weight("s/10"), weight("s/20")) == (1, 2)
+    with pytest.warns(UserWarning, match="t/20 is not saved.*priority to 1"):
+        run(callbacks("t/{step}", -100), [1, 2, 3])
+    assert listing("t") == ["10", "30"]
+
+
+def test_of_two_scores_the_watched_one_is_restored():
+    lowest, highest = (ss.Snapshot("s/{step}", ss.Improved(name), keep=1) for name in "ab")
+    restore = ss.RestoreWeights("s/{step}", ss.Stalled("a", 2))
+    with ss.Tracker([lowest, highest, restore], controls=DictControls()) as tracker:
+        for a, b in [(1, 9), (8, 5), (9, 6)]:
+            tracker.controls.state["weight"] = a
+            tracker.record()
+            tracker.report(a=a, b=b)
+    assert tracker.controls.state["weight"] == 1
+
+
+def test_loading_from_several_runs_is_warned_of():
+    run([ss.Snapshot("s/{step}", ss.Improved("val"), keep=1)], [5, 1])
+    run([ss.Snapshot("s/{step}", ss.Improved("val"), keep=1)], [2])
+    with pytest.warns(UserWarning, match="several runs, and s/20 is taken"):
+        ss.load_snapshot("s/{step}", DictControls())
+
+
+def test_a_changed_callbacks_snapshots_pass_to_the_one_that_keeps_the_most():
+    run([ss.Snapshot("s/{step}", ss.Every(5))], [1])
+    changed = [ss.Snapshot("s/{step}", ss.Every(7), keep=1), ss.Snapshot("s/{step}", ss.Every(20))]
+    with pytest.warns(UserWarning, match="callbacks have changed"):
+        run([ss.Resume("s/{step}"), *changed], [1, 1, 1])
+    assert listing() == ["10", "20", "28", "5"]
+
+
 def test_what_a_removed_callback_kept_for_good_stays():
     archive = ss.Snapshot("s/{step}", ss.Every(10))
     run([archive, ss.Snapshot("s/{step}", ss.Every(4), keep=1)], [1])

@@ -11,13 +11,13 @@ from stepsignal.core.controls import Controls
 from stepsignal.core.protocols import FiresOncePerWindow, HasNoPast
 from stepsignal.core.state import LastingStop
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.trigger import TriggerLike, as_trigger
+from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
 from stepsignal.rows.window import Window
 from stepsignal.storage.snapshots.folder import Folder
 from stepsignal.storage.snapshots.ranks import read_rank
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
-from stepsignal.support.json_safe import decode
+from stepsignal.support.json_safe import decode, update_in_place
 from stepsignal.support.paths import shown
 
 
@@ -31,17 +31,21 @@ class RestoreWeights(StoreAction, FiresOncePerWindow):
 
     def __init__(self, path: str | os.PathLike[str], trigger: TriggerLike) -> None:
         super().__init__(path)
-        self.trigger = as_trigger(trigger)
+        self.trigger: Trigger = as_trigger(trigger)
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
         if self._state.is_being_preempted:
             return  # this is not the end of training, which goes on from the weights as they are
-        folder = self._store.best(self._is_own, tracker.step)
+        watched = [getattr(part, "name", None) for part in parts_of(self.trigger)]
+        folder = self._store.best(self._is_own, tracker.step, watched)
         if folder is None:
             where = self._store.template.text
             warnings.warn(f"there is no snapshot at {where} to restore yet", stacklevel=2)
         else:
             controls.load_weights(folder.model_path)
+            self._ledger.restored_at = tracker.step, (tracker.trigger_row or {}).get("time")
+            for shelf in self._ledger.shelves.values():
+                shelf.note_other_weights()
             whose = "" if self._is_own(folder) else ", which is another run's,"
             log = logger.warning if whose else logger.info
             log("restored the weights of %s%s at step %d", shown(folder.path), whose, tracker.step)
@@ -115,7 +119,7 @@ class Resume(StoreAction, HasNoPast):
         own, of_controls = read_rank(folder.path, rank)
         if own is not None:
             tracker.internals.replay.load(own["replay"])
-            tracker.state.update(decode(own["state"]))
+            update_in_place(tracker.state, decode(own["state"]))
         elif rank:
             message = "%s has no random state of rank %d, which goes on from its own seed"
             logger.warning(message, shown(folder.path), rank)

@@ -26,6 +26,10 @@ from stepsignal.support.paths import shown
 from stepsignal.triggers.values import Improved
 
 _LONG_WAIT_STEPS = 1000
+_RESTORED_FIRST = (
+    "{} is not saved, because RestoreWeights has replaced the weights that were scored; "
+    "to save them first, set that Snapshot's priority to 1"
+)
 
 
 class Snapshot(StoreAction, FiresOncePerWindow):
@@ -158,8 +162,12 @@ class Snapshot(StoreAction, FiresOncePerWindow):
         assert self._held is not None
         (shelf, holder), saved = self._held, tracker.state_dict()
         path = self._store.template.fill(tracker.step, tracker.epoch)
+        row, restored_at = tracker.trigger_row, self._ledger.restored_at
+        if scores and row is not None and restored_at == (tracker.step, row["time"]):
+            self._state.warn_once("restored first", _RESTORED_FIRST.format(shown(path)))
+            return
         infinite = self._check_health(tracker, controls, path)
-        is_resumed_here = self._state.loaded_step == tracker.step
+        is_resumed_here = self._state.loaded_step == tracker.step != restored_at[0]
         fields = shelf.make_room(path, holder, scores, tracker.step, is_resumed_here)
         if infinite is None or fields is None:
             return

@@ -24,6 +24,8 @@ class Ledger:
         self.saved_at_safe_points: set[str] = set()
         #: The infinities of the last snapshot that was saved or loaded.
         self.infinite: list[str] | None = None
+        #: The step at which weights were last put back, and the time of the row that fired that.
+        self.restored_at: tuple[int, float | None] = (-1, None)
         #: The learning rates with which the run's first start began.
         self.first_rates: list[float] | None = None
 

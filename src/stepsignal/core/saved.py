@@ -12,17 +12,37 @@ from stepsignal.core.listeners import Call
 from stepsignal.core.protocols import HasNoPast, label_of
 from stepsignal.support import checks
 from stepsignal.support.errors import raise_first
-from stepsignal.support.json_safe import decode, encode, encode_scalars
+from stepsignal.support.json_safe import decode, encode, encode_scalars, update_in_place
 
 VERSION = 1
 _COUNTERS = ("step", "epoch", "batch")
-_OPTIONAL = ("run_id", "inherits", "pass_size", "ranks")
+_OPTIONAL = ("run_id", "inherits", "pass_size", "ranks", "earlier_passes")
 
 
-def save(dispatcher: Dispatcher, position: dict[str, Any], own_state: Any) -> dict[str, Any]:
+class LoopState:
+    """Tells a key of ``tracker.state`` that the run has dropped from one that is new."""
+
+    def __init__(self) -> None:
+        self._first_keys: set[str] = set()
+
+    def note_start(self, state: dict[str, Any]) -> None:
+        self._first_keys.update(state)
+
+    def save(self, state: dict[str, Any]) -> dict[str, Any]:
+        encoded = encode(state, "tracker.state")
+        return {"state": encoded, "dropped": sorted(self._first_keys - state.keys(), key=str)}
+
+    def load(self, state: dict[str, Any], saved: Mapping[str, Any]) -> None:
+        for key in saved.get("dropped", ()):
+            self._first_keys.add(key)
+            state.pop(key, None)
+        update_in_place(state, decode(saved.get("state", {})))
+
+
+def save(dispatcher: Dispatcher, position: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     saved: dict[str, Any] = {"version": VERSION, **{name: position.pop(name) for name in _COUNTERS}}
     saved.update({name: position.pop(name) for name in _OPTIONAL})
-    saved["state"] = encode(own_state, "tracker.state")
+    saved.update(own)
     saved = {name: value for name, value in saved.items() if name in _COUNTERS or value}
     owners = _owners(dispatcher)
     for group in owners:

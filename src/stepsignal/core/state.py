@@ -61,13 +61,14 @@ class RunState:
         self.inherits = False
         self.ranks = 1
         self._loaded_shape: tuple[int | None, int] | None = None  # the pass's size, and the ranks
+        self._earlier_passes = 0  # in this epoch, before the one that `batch` counts in
+        self._passes_to_skip = 0
         self.step = step
         self.epoch = 0
         self.total_steps = total_steps
         self.current: Phase | None = None
-        self.training = self._new_phase(
-            "train"
-        )  # outlives a run, because a closed tracker counts on
+        # It outlives a run, because a closed tracker counts on.
+        self.training = self._new_phase("train")
         #: For each `begin` still to be ended: its phase, and `_declared` as it was before.
         self._begun: list[tuple[Phase, bool]] = []
         #: The step of the last state that was loaded.
@@ -141,6 +142,7 @@ class RunState:
             self._start_pass(phase, self._next_batch(phase))
             phase.in_epoch, phase.step_begun_at, phase.planned_epochs = False, None, None
             if phase.trains:
+                self._passes_to_skip = self._earlier_passes
                 self._reset_training()
         self._begun.append((phase, self._declared))
         self.current = phase
@@ -172,7 +174,7 @@ class RunState:
 
     def move(self, step: int, epoch: int) -> None:
         if epoch != self.epoch:
-            self._start_pass(self.training, 0)
+            self._start_epoch(self.training)
         self.step, self.epoch, self._resumed_at = step, epoch, None
         self._epoch_is_unfinished, self._expected_repeats = False, []
 
@@ -182,6 +184,7 @@ class RunState:
         self.inherits = bool(saved["inherits"] or not saved["run_id"])
         self._loaded_shape = (saved["pass_size"], saved["ranks"] or 0) if saved["batch"] else None
         self._start_pass(self.training, saved["batch"])
+        self._earlier_passes = self._passes_to_skip = saved["earlier_passes"] or 0
         self.loaded_step = self.step
         self.training.added.load(saved["added"])
         self._epoch_is_unfinished, self._expected_repeats = saved["in_epoch"], [*saved["repeats"]]
@@ -199,6 +202,7 @@ class RunState:
             "step": self.step,
             "epoch": self.epoch,
             "batch": batch,
+            "earlier_passes": self._earlier_passes,
             "run_id": self.run_id,
             "inherits": self.inherits,
             **dict(zip(("pass_size", "ranks"), shape if batch else (None, None))),
@@ -278,7 +282,7 @@ class RunState:
 
     def begin_epoch(self, phase: Phase) -> None:
         if phase.in_epoch:  # the previous one was cut short
-            self._start_pass(phase, 0)
+            self._start_epoch(phase)
         phase.in_epoch = True
 
     def enter_epochs_body(self) -> None:
@@ -298,13 +302,28 @@ class RunState:
 
     def end_epoch(self, phase: Phase) -> None:
         phase.in_epoch = False
-        self._start_pass(phase, 0)
+        self._start_epoch(phase)
         if phase.trains:
             self.epoch += 1
             self._epoch_is_unfinished, self._expected_repeats = False, []
             self._forget_loose_rows()
 
+    def _start_epoch(self, phase: Phase) -> None:
+        self._start_pass(phase, 0)
+        if phase.trains:
+            self._earlier_passes = self._passes_to_skip = 0
+
     # Passes over the data, and their items
+
+    def leaves_pass_out(self, skip_done: bool) -> bool:
+        """Of an epoch's several: one that was done before a resume, or that follows a stop."""
+        phase = self.training
+        if not phase.in_epoch:
+            return False
+        if self._passes_to_skip and (skip_done or self.must_end):
+            self._passes_to_skip -= 1
+            return True
+        return self.epoch_is_cut_short
 
     def note_pass_size(self, size: int | None) -> None:
         self._loaded_shape, self.training.pass_size = None, size
@@ -332,6 +351,9 @@ class RunState:
     def begin_pass(self, phase: Phase, size: int | None, skip_done: bool) -> int:
         """Return how many items are done already."""
         done = phase.resume_at if skip_done or (phase.trains and self.must_end) else 0
+        if phase.trains:
+            self._earlier_passes += (phase.in_epoch and phase.iterated) - self._passes_to_skip
+            self._passes_to_skip = 0
         self._start_pass(phase, done)
         phase.resume_at, phase.pass_size, phase.iterated = 0, size, True
         phase.last_item_drawn = size is not None and done >= size

@@ -35,7 +35,6 @@ from stepsignal.rows.window import PHASES, STEERING_PHASES, Window
 from stepsignal.support import checks
 from stepsignal.support.callers import users_code_names
 from stepsignal.support.errors import attempt, logger, raise_first
-from stepsignal.support.json_safe import decode
 
 Item = TypeVar("Item")
 
@@ -96,6 +95,7 @@ class Tracker:
         self.data: dict[Any, Any] = {}
         #: The loop's own JSON-safe values. Unlike ``data``, they are saved and resumed.
         self.state: dict[str, Any] = {}
+        self._loop_state = saved.LoopState()
         self.group = Group() if group is None else group
         checks.instance("group", self.group, Group)
         self._native: Any = None
@@ -335,6 +335,7 @@ class Tracker:
 
     def _open_run(self) -> None:
         self._state.open_run()
+        self._loop_state.note_start(self.state)
         forget_layouts()  # an earlier run's values may have been on another device
         self.internals.team = Alone(self.group.rank)
         self._step_cells = [follower.step_cell() for follower in self._followers]
@@ -434,6 +435,8 @@ class Tracker:
         is_rest = phase.resume_at > 0 and starts_at(data, state.step)
         if is_rest or (self.controls is not None and self.controls.keeps_position(data)):
             how, size = "placed", size and size + is_rest * phase.resume_at
+        if state.leaves_pass_out(bool(how)):
+            return None
         if size and not how and not state.must_end:
             self._warn_of_replay(phase, "pass skip_done=True to tracker.steps")
         only_counts = type(data) is range and not phase.in_epoch  # a longer one means training on
@@ -758,7 +761,8 @@ class Tracker:
     def state_dict(self) -> dict[str, Any]:
         """Flush, and return the counters and the callbacks' state as JSON-safe data."""
         self._flush(False)
-        return saved.save(self._dispatcher, self._state.position(), self.state)
+        own = self._loop_state.save(self.state)
+        return saved.save(self._dispatcher, self._state.position(), own)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. If the callbacks have changed, load those that match."""
@@ -767,7 +771,7 @@ class Tracker:
         if position["added"] and self.group.rank:
             position["added"] = {}  # they are rank 0's
         self._state.load(position)
-        self.state.update(decode(state.get("state", {})))
+        self._loop_state.load(self.state, state)
         saved.load(self._dispatcher, state)
         if self.phase == "train" and not self._dispatcher.running:
             self._dispatcher.catch_up(self)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import gc
 import sys
 from itertools import islice
 from typing import Any, Iterable, Iterator
 
 _PARTS = ("", "sampler", "batch_sampler", "batch_sampler.sampler", "dataset")
+_PLAIN_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _EPOCH_NAMES = ("iteration", "epoch", "_epoch")  # Accelerate's, PyTorch's, and Hugging Face's
 
 
@@ -43,6 +45,15 @@ def is_plain_data_loader(data: Any) -> bool:
     if getattr(method, "__module__", "") != "torch.utils.data.dataloader":
         return False
     return all(kind.__name__ != "IterableDataset" for kind in type(data.dataset).__mro__)
+
+
+def wraps_plain_data(data: Any) -> bool:
+    """Whether it is something like ``enumerate`` over a list or PyTorch's own loader."""
+    if isinstance(data, (enumerate, zip, map, islice, tuple)):
+        inner = (one for one in gc.get_referents(data) if isinstance(one, (Iterator, tuple)))
+        return all(map(wraps_plain_data, inner))
+    kind = type(data)
+    return kind.__module__ == "torch.utils.data.dataloader" or kind in _PLAIN_ITERATORS
 
 
 def start_workers(loader: Any) -> None:

@@ -145,6 +145,8 @@ def hold_all(values: Sequence[Any]) -> list[Any]:
 
 
 def _hold_list(values: Sequence[Any]) -> Any:
+    if type(None) in map(type, values):
+        raise UnsupportedValueError("a list with None; use NaN, or give each item a name")
     items = hold_all(values)
     shapes = set(map(shape_of, items))
     if len(shapes) > 1 or str in map(type, items):

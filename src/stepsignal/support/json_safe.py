@@ -38,6 +38,20 @@ def decode(value: Any) -> Any:
     return {key: decode(item) for key, item in value.items()}
 
 
+def update_in_place(target: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """Inner dicts and lists are refilled, since the loop may have other names for them."""
+    for key, new in values.items():
+        old = target.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            for gone in old.keys() - new.keys():
+                del old[gone]
+            update_in_place(old, new)
+        elif isinstance(old, list) and isinstance(new, list):
+            old[:] = new
+        else:
+            target[key] = new
+
+
 def encode_scalars(values: Mapping[str, Any]) -> dict[str, Any]:
     """Arrays and complex numbers are left out."""
     scalars = (name for name, value in values.items() if isinstance(value, (int, float, str)))

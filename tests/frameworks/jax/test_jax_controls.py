@@ -56,6 +56,17 @@ def test_each_leaf_comes_back_as_its_own_kind(tmp_path):
     assert repr(state) == repr(state_of(3))
 
 
+def test_a_leaf_that_has_changed_its_kind_comes_back_as_it_was_saved(tmp_path):
+    saved = {"params": jnp.full(2, 1.001), "sum": 1.5, "mean": jnp.full(2, 0.1), "n": 2**40}
+    with ss.Tracker([ss.Snapshot(tmp_path / "s", ss.AtEnd())], controls=JaxControls(saved)):
+        pass
+    state = {"params": jnp.ones(2, jnp.bfloat16), "sum": 0, "mean": 0, "n": jnp.array(0)}
+    ss.load_snapshot(tmp_path / "s", JaxControls(state), weights_only=False)
+    assert jax.tree.map(lambda one: (type(one), np.asarray(one).tolist()), state) == jax.tree.map(
+        lambda one: (type(one), np.asarray(one).tolist()), saved
+    )
+
+
 def test_bad_state_is_refused_early(tmp_path):
     with pytest.raises(TypeError, match=r"state\['a'\]\['name'\] cannot be saved"):
         JaxControls({"a": {"name": "text"}})

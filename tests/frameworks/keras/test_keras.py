@@ -262,3 +262,14 @@ def test_a_shuffled_tf_dataset_is_warned_of_at_the_resume(tmp_path):
     train()
     with pytest.warns(UserWarning, match="shuffled tf.data"):
         train()
+
+
+def test_data_that_spans_epochs_is_warned_of_at_the_resume(tmp_path):
+    def train():
+        callback, _ = tracked(ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", ss.At(2)))
+        job = Job(tmp_path, 3)
+        fit(model_for(job), job, callback, steps_per_epoch=1)
+
+    train()
+    with pytest.warns(UserWarning, match="steps_per_epoch.*starts again"):
+        train()

@@ -270,3 +270,30 @@ def test_a_plateau_scheduler_resumes_from_an_epochs_end(tmp_path):
         return fit(Plateau(Job(tmp_path, 5, validation=(1.0,))), *saving)[0].window()["loss"]
 
     assert losses()[9:].tolist() == losses().tolist()
+
+
+@pytest.mark.parametrize("step", [2, 6])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}, {"generator": 3}],
+    ids=str,
+)
+def test_a_shuffled_order_is_resumed_whatever_the_restart_is_seeded_with(options, step, tmp_path):
+    def losses(seed):
+        torch.manual_seed(seed)
+        job, history, path = Job(tmp_path, 3, lr=0.0), ss.History(), tmp_path / "s"
+        tracker = ss.Tracker([history, ss.Resume(path), ss.Snapshot(path, ss.At(step))])
+        own = {"generator": torch.Generator().manual_seed(seed)} if "generator" in options else {}
+        data = torch.utils.data.DataLoader(
+            torch.arange(1.0, 5.0), shuffle=True, **{**options, **own}
+        )
+        trainer_for(job, TrackerCallback(tracker)).fit(Shuffled(job), data)
+        return history.window()["loss"].tolist()
+
+    class Shuffled(Scale):
+        validation_step = None
+
+        def training_step(self, x):
+            return super().training_step(x) * torch.rand(())
+
+    assert losses(0)[step:] == losses(1)

@@ -10,6 +10,7 @@ from accelerate.data_loader import prepare_data_loader
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
+from tqdm import tqdm
 
 import stepsignal as ss
 from stepsignal.adapters.torch import TorchControls
@@ -120,6 +121,30 @@ def test_the_same_batches_follow(kind, trigger, step, cut_at, tmp_path):
         assert batches(folder, kind, trigger, skip_done) == {
             number: expected[number] for number in range(step + 1, 13)
         }
+
+
+@pytest.mark.parametrize(("trigger", "step"), [(ss.At(6), 6), ((2, "epoch"), 8)])
+@pytest.mark.parametrize("wrapper", [enumerate, lambda loader: tqdm(loader, disable=True)])
+@pytest.mark.parametrize("kind", ["stateful", "shuffled"])
+def test_a_wrapped_loader_beside_a_stateful_one_for_validation(
+    kind, wrapper, trigger, step, tmp_path
+):
+    def run():
+        torch.manual_seed(0)
+        loader, validation, seen = LOADERS[kind](), LOADERS["stateful"](), []
+        stateful = {"validation": validation, "data": loader if kind == "stateful" else None}
+        controls = TorchControls(model=nn.Linear(1, 1), **stateful)
+        callbacks = [ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", trigger)]
+        with ss.Tracker(callbacks, controls=controls) as tracker:
+            for _ in tracker.epochs(3):
+                for item in tracker.steps(wrapper(loader), skip_done=True):
+                    batch = item[1] if wrapper is enumerate else item
+                    seen.append((batch.tolist(), torch.rand(()).item()))
+                    tracker.record()
+                list(validation)
+        return seen
+
+    assert run()[step:] == run()
 
 
 @pytest.mark.parametrize(("skip_done", "loaded"), [(True, 100), ("fast", 10)])

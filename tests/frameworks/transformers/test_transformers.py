@@ -144,3 +144,13 @@ def test_a_private_name_that_has_moved_is_refused_before_training(tmp_path, monk
     monkeypatch.delattr(transformers.Trainer, "_load_rng_state")
     with pytest.raises(RuntimeError, match=r"_load_rng_state, which transformers 5\."):
         trainer_for(Job(tmp_path), TrackerCallback(ss.Tracker())).train()
+
+
+def test_a_resume_does_not_evaluate_on_start_again(tmp_path):
+    def reports():
+        job, history, path = Job(tmp_path, validation=(1.0,)), ss.History(), tmp_path / "s"
+        tracker = ss.Tracker([history, ss.Resume(path), ss.Snapshot(path, ss.At(2))])
+        trainer_for(job, TrackerCallback(tracker), eval_on_start=True).train()
+        return history.window("report").steps.tolist()
+
+    assert (reports(), reports()) == ([0, 3, 6], [3, 6])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import numbers
 from collections.abc import MutableMapping
-from typing import Any, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import jax
 import numpy as np
@@ -73,30 +75,36 @@ class JaxControls(ReplayingControls):
 
     def save(self, path: str) -> None:
         with _checkpointer() as checkpointer:  # which waits for the writing when it closes
-            checkpointer.save(path, self._savable())
+            checkpointer.save(path, jax.tree_util.tree_map(_savable, self._trees()))
+        kinds = {jax.tree_util.keystr(where): _kind_of(leaf) for where, leaf in self._leaves()}
+        _kinds_file(path).write_text(json.dumps(kinds))
         self._save_random(path)
 
-    def _savable(self) -> Any:
-        def savable(leaf: Any) -> Any:
-            if _is_key(leaf):
-                return jax.random.key_data(leaf)
-            return leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+    def _restore(self, path: str, is_wanted: Callable[[Any], bool]) -> None:
+        """Each leaf comes back as it was saved: a sum that starts as 0 is a float by then."""
+        kinds = json.loads(_kinds_file(path).read_bytes())
 
-        return jax.tree_util.tree_map(savable, self._trees())
+        def kind_at(where: Any) -> _Kind:
+            name = jax.tree_util.keystr(where)
+            if name not in kinds:
+                raise ValueError(f"{path} lacks state{name}")
+            return _Kind(*kinds[name])
 
-    def _read(self, path: str) -> Any:
+        def restored(where: Any, leaf: Any, saved: Any) -> Any:
+            return _like(leaf, saved, kind_at(where)) if is_wanted(where) else leaf
+
+        target = jax.tree_util.tree_map_with_path(
+            lambda where, leaf: _target(leaf, kind_at(where)), self._trees()
+        )
         with _checkpointer() as checkpointer:
-            return checkpointer.restore(path, self._savable())
+            self._update(restored, checkpointer.restore(path, target))
 
     def load(self, path: str) -> None:
-        self._update(lambda _, leaf, saved: _like(leaf, saved), self._read(path))
+        self._restore(path, lambda where: True)
         self._load_random(path)
 
     def load_weights(self, path: str) -> None:
-        def chosen(where: Any, leaf: Any, saved: Any) -> Any:
-            return _like(leaf, saved) if self._is_weight(where) else leaf
-
-        self._update(chosen, self._read(path))
+        self._restore(path, self._is_weight)
 
     def _is_weight(self, path: Any) -> bool:
         """Not where an optimizer's state mirrors the model's names."""
@@ -132,9 +140,42 @@ def _is_float_scalar(leaf: Any) -> bool:
     return not leaf.shape and bool(jax.dtypes.issubdtype(leaf.dtype, np.floating))
 
 
-def _like(leaf: Any, saved: Any) -> Any:
+class _Kind(NamedTuple):
+    library: str
+    dtype: str
+    shape: Sequence[int]
+
+
+def _kinds_file(path: str) -> Path:
+    return Path(path).with_name("kinds.json")
+
+
+def _savable(leaf: Any) -> Any:
+    if _is_key(leaf):
+        return jax.random.key_data(leaf)
+    return leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+
+
+def _kind_of(leaf: Any) -> _Kind:
+    kinds = {"jax": jax.Array, "array": np.ndarray, "scalar": np.generic, "python": object}
+    array = _savable(leaf)
+    library = next(name for name, kind in kinds.items() if isinstance(leaf, kind))
+    return _Kind(library, array.dtype.name, array.shape)
+
+
+def _target(leaf: Any, kind: _Kind) -> Any:
+    array, dtype = _savable(leaf), jax.numpy.dtype(kind.dtype)
+    if isinstance(array, jax.Array) and kind.library == "jax":
+        return jax.ShapeDtypeStruct(array.shape, dtype, sharding=array.sharding)
+    return np.empty(array.shape or kind.shape, dtype)
+
+
+def _like(leaf: Any, saved: Any, kind: _Kind) -> Any:
     if _is_key(leaf):
         return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(leaf))
-    if isinstance(leaf, (jax.Array, np.ndarray)):
-        return saved
-    return np.asarray(saved)[()] if isinstance(leaf, np.generic) else np.asarray(saved).item()
+    if kind.library == "jax":
+        return jax.numpy.asarray(saved)
+    array = np.asarray(saved)
+    if kind.library == "python":
+        return array.item()
+    return array[()] if kind.library == "scalar" else array

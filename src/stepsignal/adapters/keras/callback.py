@@ -52,7 +52,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         replace(self.undo, tracker.internals, "before_native", partial(synced, model))
         self._to_skip = self.batches_done(self.params.get("steps"))
         if self._resumed:
-            self._resume_order(internals.training_data())
+            self._resume_order(*internals.training_data())
             first = self.params["epochs"] if tracker.stop_requested else tracker.epoch
             internals.start_at_epoch(self.undo, model, first)
         self._is_listed = callbacks is not None  # or else it is called by hand, and so is the last
@@ -61,8 +61,11 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         self._open_group()
         self._tap("train", "train")
 
-    def _resume_order(self, data: Any) -> None:
+    def _resume_order(self, data: Any, spans_epochs: bool) -> None:
         internals.skip_epochs(data, self.tracker.epoch)
+        if spans_epochs and self.tracker.epoch:
+            message = "with steps_per_epoch, earlier epochs' batches are not passed over"
+            warnings.warn(f"{message}: the data starts again", stacklevel=2)
         if internals.is_shuffled_by_tf_data(data):
             warnings.warn("the order of a shuffled tf.data.Dataset is not restored", stacklevel=2)
 

@@ -27,9 +27,12 @@ def start_at_epoch(undo: ExitStack, model: Any, epoch: int) -> None:
     replace(undo, model, "_initial_epoch", epoch)
 
 
-def training_data() -> Any:
-    """The data adapter of the ``fit`` that is running, which it shows to no callback."""
-    return getattr(find_local("epoch_iterator"), "data_adapter", None)
+def training_data() -> tuple[Any, bool]:
+    """The running ``fit``'s data adapter, and whether one pass over it spans several epochs."""
+    epochs = find_local("epoch_iterator")
+    data: Any = getattr(epochs, "data_adapter", None)
+    steps = getattr(epochs, "steps_per_epoch", None)
+    return data, bool(steps and steps != data.num_batches)
 
 
 def skip_epochs(data: Any, count: int) -> None:

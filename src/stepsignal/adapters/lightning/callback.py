@@ -31,7 +31,8 @@ class TrackerCallback(Adapter, Callback):
     def __init__(self, tracker: Tracker) -> None:
         super().__init__(tracker)
         self._loaded: dict[str, Any] | None = None
-        self._sanity_check = ExitStack()
+        self._sanity_check, self._setup = ExitStack(), ExitStack()
+        self._random_at_first_order: dict[str, Any] | None = None
 
     def __reduce__(self) -> Any:
         raise TypeError("a tracker cannot be sent to a spawned process; use strategy='ddp'")
@@ -50,9 +51,16 @@ class TrackerCallback(Adapter, Callback):
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
         self._loaded = None
+        self._setup.close()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         internals.check(trainer)
+        if stage == "fit":
+            internals.wrap_first_order(self._setup, trainer, self._note_first_order)
+
+    def _note_first_order(self, original: Any) -> None:
+        original()
+        self._random_at_first_order = _all_random_state()
 
     def on_sanity_check_start(self, trainer: Any, module: Any) -> None:
         replace(self._sanity_check, self.tracker.internals, "ignores_additions", lambda: True)
@@ -61,6 +69,7 @@ class TrackerCallback(Adapter, Callback):
         self._sanity_check.close()
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._setup.close()
         self._join(trainer)
         if self._loaded is not None:
             self.tracker.load_state_dict(self._loaded)
@@ -98,6 +107,9 @@ class TrackerCallback(Adapter, Callback):
     def _start_pass(self, original: Any, fetcher: Any) -> None:
         trainer = self.tracker.native
         count, self._to_skip = self._to_skip, 0
+        at_first_order, self._random_at_first_order = self._random_at_first_order, None
+        if at_first_order is not None and trainer.current_epoch == 0:
+            self._mind_first_order(at_first_order, fetcher, skipping=count > 0)
         self.before_pass(skipping=count > 0)
         original(fetcher)
         if count:
@@ -105,16 +117,27 @@ class TrackerCallback(Adapter, Callback):
             self.after_skipping()
             internals.finish_batch(trainer, fetcher)  # a validation that was due
 
+    def _mind_first_order(self, then: dict[str, Any], fetcher: Any, skipping: bool) -> None:
+        """Loaders with workers have drawn it already, so an unseeded script has another now."""
+        loaders, tracker = internals.train_loaders(self.tracker.native), self.tracker
+        has_workers = any(getattr(one, "num_workers", 0) for one in loaders)
+        if not has_workers or any(getattr(one, "generator", None) for one in loaders):
+            return
+        now = _all_random_state()
+        _set_all_random_state(then)
+        tracker.internals.replay.tell(tracker.controls, "before_epoch", skipping)
+        if skipping:
+            fetcher.teardown()  # or persistent workers would not draw their seed
+            iter(fetcher)
+        _set_all_random_state(now)
+
     def _finish_batch(self, original: Any, fetcher: Any) -> None:
         if self._has_stepped:
             self._reach_safe_point()
         original(fetcher)
 
     def _validate(self, original: Any) -> Any:
-        self._random_before_validation = self._random_before_validation or {
-            **random_state(),
-            **host_state(),
-        }
+        self._random_before_validation = self._random_before_validation or _all_random_state()
         return original()
 
     def _finish_epoch(self, original: Any) -> None:
@@ -187,13 +210,13 @@ class TrackerCallback(Adapter, Callback):
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._sanity_check.close()
+        self._setup.close()
         if not (isinstance(exception, SIGTERMException) and self.is_running):
             self.end_phases(exception)
             return
         self.end_phases(exception, keep=1)  # it comes between steps, so training ends cleanly
         if self.tracker.phase == "train" and self._random_before_validation is not None:
-            set_random_state(self._random_before_validation)  # a resume validates again
-            set_host_state(self._random_before_validation)
+            _set_all_random_state(self._random_before_validation)  # a resume validates again
         self.tracker.internals.interrupt("SIGTERM")
         self.end_phases(None)
 
@@ -225,3 +248,12 @@ class TrackerCallback(Adapter, Callback):
     def _pass_on_stop(self, trainer: Any) -> None:
         if self.tracker.stop_reason is not None:
             trainer.should_stop = True
+
+
+def _all_random_state() -> dict[str, Any]:
+    return {**random_state(), **host_state()}
+
+
+def _set_all_random_state(state: dict[str, Any]) -> None:
+    set_random_state(state)
+    set_host_state(state)

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
+from stepsignal.adapters.lightning import internals
 from stepsignal.adapters.torch.controls import TorchControls
 
 
@@ -21,6 +22,8 @@ def controls_for(trainer: Any) -> TorchControls | None:
     for index, config in enumerate(trainer.lr_scheduler_configs):
         objects[f"scheduler_{index}"] = config.scheduler
     objects["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
+    for index, loader in enumerate(internals.train_loaders(trainer)):
+        objects[f"generator_{index}"] = getattr(loader, "generator", None)
     if averaging_of(trainer) is not None:
         return _AveragedControls(trainer, objects)
     return TorchControls(model=trainer.lightning_module, **objects)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from itertools import islice
 from typing import Any, Callable, Iterator
 
 import lightning
@@ -22,6 +21,7 @@ def check(trainer: Any) -> None:
     for owner, names in (
         (trainer, "_results"),
         (fit_loop, "on_advance_end on_iteration_done epoch_progress"),
+        (fit_loop, "_combined_loader _load_combined_loader_states"),
         (fit_loop.epoch_progress, "increment_by"),
         (epoch_loop, "on_run_start on_advance_end val_loop batch_progress"),
         (epoch_loop, "_results _batches_that_stepped _num_ready_batches_reached"),
@@ -48,6 +48,15 @@ def wrap_loops(
     wrap(undo, trainer.fit_loop, "on_advance_end", finish_epoch)
 
 
+def wrap_first_order(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
+    """This comes just before the first epoch's loaders are opened, and before any callback."""
+    wrap(undo, trainer.fit_loop, "_load_combined_loader_states", wrapper)
+
+
+def train_loaders(trainer: Any) -> list[Any]:
+    return list(getattr(trainer.fit_loop._combined_loader, "flattened", ()))
+
+
 def has_seen_all_batches(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
 
@@ -67,7 +76,8 @@ def move_loops(trainer: Any, step: int, epoch: int, batch: int) -> None:
 
 
 def skip_batches(trainer: Any, fetcher: Any, count: int) -> None:
-    next(islice(fetcher, count, count), None)
+    for _ in range(count):  # not over the fetcher: `iter` would draw another order
+        next(fetcher, None)
     trainer.fit_loop.epoch_loop.batch_progress.increment_by(count, is_last_batch=fetcher.done)
 
 

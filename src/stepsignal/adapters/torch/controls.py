@@ -18,6 +18,7 @@ from stepsignal.adapters.torch.random_state import (
     set_random_state,
 )
 from stepsignal.adapters.torch.settings import has_unknown_scheduler, scale_setting
+from stepsignal.replay.loaders import wraps_plain_data
 from stepsignal.support.checks import length_or_none
 
 _RANDOM = "stepsignal.random"  # no keyword, so it cannot collide with an object's name
@@ -130,17 +131,24 @@ class TorchControls(ReplayingControls):
             return True
         # What has no length, such as enumerate(loader), is taken to be a wrapper of the loader.
         has_loader = any(not isinstance(one, torch.utils.data.Sampler) for one in loaders)
-        return has_loader and length_or_none(data) is None
+        return has_loader and length_or_none(data) is None and not wraps_plain_data(data)
+
+    def before_epoch(self, skipping: bool) -> None:
+        if not skipping:  # or else the loop has yet to set the sampler's epoch
+            self._wake_loaders()
+        super().before_epoch(skipping)
 
     def before_pass(self, skipping: bool) -> None:
-        if self._loaders_are_unread and not skipping:
-            # torchdata takes up a loaded state by starting an iterator, which draws a seed.
-            before = self._random_state()
+        self._wake_loaders()
+        super().before_pass(skipping)
+
+    def _wake_loaders(self) -> None:
+        """torchdata takes up a loaded state by starting an iterator, which draws a seed."""
+        if self._loaders_are_unread:
+            self._loaders_are_unread, before = False, self._random_state()
             for name in self._loaders:
                 self._objects[name].state_dict()
             self._set_random_state(before)
-        self._loaders_are_unread = False
-        super().before_pass(skipping)
 
     def _devices(self) -> set[Any]:
         groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]

@@ -117,6 +117,8 @@ class TrackerCallback(Adapter, TrainerCallback):
             self._end_epoch_if_due()
 
     def _evaluate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._resumed:
+            return {}  # that of eval_on_start, which the run has had
         metrics = original(*args, **kwargs)
         self._end_epoch_if_due()  # only now: with several datasets, on_evaluate comes for each
         return metrics

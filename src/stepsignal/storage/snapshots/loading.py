@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from typing import Any, NamedTuple
 
@@ -42,7 +41,7 @@ def _find(full: str, given: str | os.PathLike[str]) -> Folder:
         exact = Folder(full)
         exact.verify()
         return exact
-    folder = Store(given).best(lambda one: True, math.inf)
+    folder = Store(given).best_of_any_run()
     if folder is None:
         raise FileNotFoundError(
             f"there is no snapshot at {os.fspath(given)}; give a snapshot's own folder, or the "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
@@ -68,6 +69,10 @@ class Shelf:
         if not self.holders:
             self._claim.release()
 
+    def note_other_weights(self) -> None:
+        """What is saved at this step from now on is not what has been saved at it."""
+        self._written.clear()
+
     def newest_own(self) -> Folder | None:
         return next(iter(newest_first(filter(self._is_own, self._folders.values()))), None)
 
@@ -86,12 +91,13 @@ class Shelf:
             return {**fields, "displaces": "another run's snapshot"}
         is_same_step, is_better = old.position[0] == step, self._beats(old, scores)
         loses_score = bool(old.scores) and not scores
+        others_scores = old.scores.keys() - {score.key for score in holder.tops}
         if is_same_step and (path in self._written or is_resumed_here) and not is_better:
             fields["scores"] = {**old.scores, **scores}  # the same weights, saved once more
         elif (is_better or (loses_score and is_same_step)) and old.is_whole():
             logger.warning("%s stays, because it has a better score", shown(path))
             return None
-        elif loses_score and holder.key not in old.holders:
+        elif others_scores:
             return {**fields, "displaces": "the snapshot of a best score"}
         return {**fields, "holders": {**old.holders, **holders}}
 
@@ -144,9 +150,9 @@ class Shelf:
                 self._store.remove(one.path, if_=self._is_own)
 
     def _kept(self, own: list[Folder], position: tuple[int, int]) -> set[str]:
-        # A callback may have changed between starts. Its snapshots pass to one that keeps by age.
-        by_age = (key for key, one in self.holders.items() if one.keep and not one.has_only_scores)
-        heir = next(by_age, None)
+        # A callback may have changed between starts. Its snapshots pass to the most sparing one.
+        by_age = [one for one in self.holders.values() if not one.has_only_scores]
+        heir = max(by_age, key=lambda one: one.keep or math.inf).key if by_age else None
         held: dict[str, list[Folder]] = {key: [] for key in self.holders}
         kept = set()
         for folder in own:

@@ -9,7 +9,7 @@ import tempfile
 import warnings
 from itertools import count
 from pathlib import Path
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Container, Iterable
 
 from stepsignal.storage.snapshots.folder import (
     MANIFEST,
@@ -84,22 +84,36 @@ class Store:
         """The whole snapshot with the highest step. Damaged ones are reported."""
         folders, problems = self._read_all()
         chosen = self._first_whole(folders, problems)
-        runs = {one.run_id for one in folders}
-        if chosen is not None and len(runs - {None}) + (None in runs and not chosen.inherits) > 1:
-            warnings.warn(
-                f"{self.template.text} has snapshots of several runs, and {shown(chosen.path)} has "
-                "the highest step; move the others away, or give each run its own path",
-                stacklevel=2,
-            )
+        self._warn_of_several_runs(folders, chosen, "has the highest step")
         return chosen
 
-    def best(self, is_own: Callable[[Folder], bool], step: float) -> Folder | None:
-        """This run's before others'. Then the best score, or else the newest up to ``step``."""
+    def best(
+        self, is_own: Callable[[Folder], bool], step: float, names: Container[Any]
+    ) -> Folder | None:
+        """This run's before others'. Then the best score, or else the newest up to ``step``.
+
+        Of several scores, one of ``names`` counts.
+        """
         folders, problems = self._read_all()
         own = [one for one in folders if is_own(one)]
         others = [one for one in folders if not is_own(one)]
         own.sort(key=lambda one: one.position[0] > step)
-        return self._first_whole([*_best_first(own), *_best_first(others)], problems)
+        return self._first_whole([*_best_first(own, names), *_best_first(others, names)], problems)
+
+    def best_of_any_run(self) -> Folder | None:
+        folders, problems = self._read_all()
+        chosen = self._first_whole(_best_first(folders, ()), problems)
+        self._warn_of_several_runs(folders, chosen, "is taken")
+        return chosen
+
+    def _warn_of_several_runs(self, folders: list[Folder], chosen: Folder | None, why: str) -> None:
+        runs = {one.run_id for one in folders}
+        if chosen is not None and len(runs - {None}) + (None in runs and not chosen.inherits) > 1:
+            warnings.warn(
+                f"{self.template.text} has snapshots of several runs, and {shown(chosen.path)} "
+                f"{why}; move the others away, or give each run its own path",
+                stacklevel=2,
+            )
 
     def _read_all(self) -> tuple[list[Folder], list[str]]:
         paths = set(self.template.existing())
@@ -136,9 +150,10 @@ class Store:
             logger.warning(message, template.text, shown(folder), others)
 
 
-def _best_first(folders: list[Folder]) -> list[Folder]:
-    keys = [key for folder in folders for key in folder.scores]
-    return score_of(keys[0]).best_first(folders) if keys else folders
+def _best_first(folders: list[Folder], names: Container[Any]) -> list[Folder]:
+    scores = [score_of(key) for folder in folders for key in folder.scores]
+    scores.sort(key=lambda score: score.name not in names)
+    return scores[0].best_first(folders) if scores else folders
 
 
 def _read(paths: Iterable[str]) -> tuple[list[Folder], list[str]]:
