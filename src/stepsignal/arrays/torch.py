@@ -43,7 +43,7 @@ def _refuse_traced(tensor: Any) -> None:
 def hold(tensor: Any) -> Any:
     if _is_jit_tracing():
         _refuse_traced(tensor)
-    if tensor.is_cpu and not _dim(tensor):
+    if tensor.is_cpu and not tensor.ndim:
         try:
             return _tolist(tensor)  # the same as item(), but an array stays one
         except RuntimeError:

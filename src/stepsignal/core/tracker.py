@@ -591,7 +591,7 @@ class Tracker:
 
     def _after_steps(self, phase: Phase, n: int, nbytes: int, now: float) -> None:
         state, dispatcher, schedule = self._state, self._dispatcher, self._schedule
-        is_first = state.is_first_record(n)
+        last_row = self._rows[-1] if self._rows else None
         if state.is_fresh and phase.trains:
             self._warn_of_replay(phase, "loop over tracker.steps(data, skip_done=True)")
             self._first_step()
@@ -601,6 +601,7 @@ class Tracker:
             dispatcher.stage("on_step_end", self, (state.step - n,) if phase.trains else None)
         if at_multiple or schedule.is_due(phase.recorded, self._rows, nbytes, now):
             self._flush(at_multiple, on_schedule=True)
+            schedule.plan(phase.recorded, 0, last_row)
         if dispatcher.hears_step_end:
             schedule.look_at_next_step()
         for trigger in dispatcher.foreseen if phase.trains else ():
@@ -610,7 +611,9 @@ class Tracker:
         if not state.is_training:
             SHUTDOWN.obey(self._guard)
         # A loop that calls safe_point() after its record has not had the chance to say so yet.
-        elif state.records_are_safe and not (is_first and users_code_names("safe_point")):
+        elif state.records_are_safe and not (
+            state.is_first_record(n) and users_code_names("safe_point")
+        ):
             self._reach_safe_point()
         if dispatcher.waiting:
             schedule.look_at_next_step()

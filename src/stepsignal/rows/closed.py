@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from itertools import repeat
 from operator import itemgetter
-from typing import Any, Iterable, List
+from typing import Any, Iterable, List, Sequence
 
 import numpy as np
 
@@ -24,31 +24,34 @@ _ON_HOST = frozenset({float, int, bool, complex, str, np.ndarray})
 
 class ClosedWindow:
     def __init__(self, phase: str, epoch: int, rows: Rows) -> None:
-        rows = rows[:]  # in one piece: on SIGTERM, another thread may still be recording
-        steps, times, values = rows[0::3], rows[1::3], rows[2::3]
+        whole = tuple(rows)  # in one piece: on SIGTERM, another thread may still be recording
+        steps, times, values = whole[0::3], whole[1::3], whole[2::3]
         self.phase = phase
         #: Whether it may be delivered only once the other ranks' values are merged into it.
         self.awaits_ranks = phase == "train"
         self.table = Table(steps, (epoch,) * len(steps), times, {})
         self._fault: Exception | None = None
         self._deferred: list[str] = []
-        layout = _common_layout(values)
-        is_stacked = layout and all(type(row[1]) is Stacked for row in values)
-        self._stacked_rows = values if is_stacked else []
-        if is_stacked:
+        self._stacked_rows: Sequence[Any] = ()
+        self._transfer: Transfer | None = None
+        kinds = {*map(type, values)}
+        if kinds == {float}:
+            self.table.columns["loss"] = Column(values, range(len(values)))
+            return
+        is_common = kinds == {tuple} and len({*map(itemgetter(0), values)}) == 1
+        layout = values[0][0] if is_common else None
+        if layout and all(type(row[1]) is Stacked for row in values):
+            self._stacked_rows = values
             held: list[Any] = [map(itemgetter(1), values)]
         else:
             self._take_apart(values, layout)
             held = [self.table.columns[name].values for name in self._deferred]
         self._transfer = Transfer(held) if held else None
 
-    def _take_apart(self, rows: list[Any], layout: Layout | None) -> None:
+    def _take_apart(self, rows: Sequence[Any], layout: Layout | None) -> None:
         columns = self.table.columns
         if layout is not None:
             columns.update(_transposed(layout, [*map(itemgetter(1), rows)]))
-        elif {*map(type, rows)} == {float}:
-            columns["loss"] = Column(rows, range(len(rows)))
-            return
         else:
             columns.update(to_columns(list(map(as_dict, rows))))
         if layout is None or not layout.has_only_numbers:
@@ -93,11 +96,6 @@ class ClosedWindow:
             except Exception as error:  # unreadable after a fault, or too large to combine
                 self._fault = self._fault or error
         return Column(values, column.rows if len(rows) == len(column.rows) else rows)
-
-
-def _common_layout(rows: list[Any]) -> Layout | None:
-    is_packed = type(rows[0]) is tuple and {*map(type, rows)} == {tuple}
-    return rows[0][0] if is_packed and len({*map(itemgetter(0), rows)}) == 1 else None
 
 
 def _transposed(layout: Layout, rows: list[Any]) -> Iterable[tuple[str, Column]]:

@@ -51,15 +51,18 @@ class Schedule:
     def is_at_multiple(self, recorded: int) -> bool:
         return recorded >= self._due_recorded
 
+    def plan(self, recorded: int, rows: int, like: object) -> None:
+        """Set the next look, for a window that has ``rows`` and gets more of that kind."""
+        ahead = min(self._due_recorded - recorded, self._due_rows - rows, _STEPS_BETWEEN_LOOKS)
+        self.next_look = recorded + int(ahead)
+        self._room = BYTE_LIMIT - (rows + ahead) * (_ROW_BYTES + _VALUE_BYTES * count_values(like))
+
     def is_due(self, recorded: int, buffer: Rows, nbytes: int, now: float) -> bool:
         """Whether the window closes now that a step has added ``nbytes`` of arrays."""
         rows = len(buffer) // ITEMS_PER_ROW
         if recorded >= self._due_recorded or rows >= self._due_rows or now >= self.due_time:
             return True
         if recorded >= self.next_look and rows:
-            ahead = min(self._due_recorded - recorded, self._due_rows - rows, _STEPS_BETWEEN_LOOKS)
-            self.next_look = recorded + int(ahead)
-            row_bytes = _ROW_BYTES + _VALUE_BYTES * count_values(buffer[-1])
-            self._room = BYTE_LIMIT - (rows + ahead) * row_bytes
+            self.plan(recorded, rows, buffer[-1])
         self._array_bytes += nbytes
         return self._array_bytes + nbytes > self._room  # one more like it would not fit

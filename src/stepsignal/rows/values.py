@@ -47,6 +47,15 @@ class Layout:
         #: True while every row has come to plain numbers.
         self.has_only_numbers = True
         self._unchecked = 0
+        self._keys = names
+
+    def read_numbers(self, row: Values) -> Any:
+        """The values of one more row like the last, without a look at their types; or None."""
+        together = BATCH_HOLDERS.get(self._only_kind)
+        if together and self._unchecked and self.has_only_numbers and (*row,) == self._keys:
+            self._unchecked -= 1
+            return together([*row.values()], True)
+        return None
 
     def hold(self, values: list[Any]) -> tuple[Any, int]:
         """Those of one type are held in one call, if their library can."""
@@ -83,7 +92,13 @@ class Layout:
 
 
 _layout_of = lru_cache(maxsize=64)(Layout)
-forget_layouts = _layout_of.cache_clear
+_latest = [Layout((), ())]  # tried first, because a lookup costs as much as reading three tensors
+
+
+def forget_layouts() -> None:
+    _layout_of.cache_clear()
+    _latest[0] = Layout((), ())
+
 
 #: A layout, and the value for each of its names: as a list, or `Stacked`.
 Packed = Tuple[Layout, Any]
@@ -101,6 +116,10 @@ def hold_packed(mapping: Any, loss: Any, values: Values) -> tuple[Packed, int]:
         row = {**mapping, **row}
     elif mapping is not None:
         row = flatten(mapping, row)
+    layout = _latest[0]
+    numbers = layout.read_numbers(row)
+    if numbers:
+        return (layout, numbers[0]), 0
     given = [*row.values()]
     layout = _layout_of((*row,), (*map(type, given),))
     if not layout.is_plain:
@@ -109,6 +128,7 @@ def hold_packed(mapping: Any, loss: Any, values: Values) -> tuple[Packed, int]:
         given = [*row.values()]
         layout = _layout_of((*row,), (*map(type, given),))
     held, nbytes = layout.hold(given)
+    _latest[0] = layout
     return (layout, held), nbytes
 
 
