@@ -51,6 +51,18 @@ class TensorValues:
 
         check()
 
+    def test_a_name_may_change_its_kind_after_rows_of_scalars(self):
+        for other in (0.1, "a", None, {"x": 2}, torch.ones(1), torch.tensor(2.0).to(self.device)):
+            history = ss.History()
+            with ss.Tracker([history]) as tracker:
+                for b in (torch.tensor(1.0), torch.tensor(1.0), other, torch.tensor(3.0)):
+                    tracker.record(a=torch.tensor(0.5), b=b)
+            rows = history.window().rows()
+            expected = other.cpu().tolist() if torch.is_tensor(other) else other
+            found = {"x": rows[2]["b/x"]} if isinstance(other, dict) else rows[2].get("b")
+            assert np.asarray(found).tolist() == expected
+            assert ([row["a"] for row in rows], rows[3]["b"]) == ([0.5] * 4, 3)
+
     def test_every_dtype_stays_exact(self):
         values = {
             "bfloat16": torch.tensor([1.5, 256], dtype=torch.bfloat16),

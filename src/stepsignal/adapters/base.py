@@ -150,7 +150,9 @@ class Adapter:
 
     def recordable(self, logged: Mapping[str, Any]) -> Values:
         """Hold what a framework has logged. What it took and we cannot is left out."""
-        values = {f"logged/{name}" if name in RESERVED else name: logged[name] for name in logged}
+        values = logged
+        if not RESERVED.isdisjoint(logged):
+            values = {f"logged/{key}" if key in RESERVED else key: logged[key] for key in logged}
         try:
             return hold_row(values)[0]
         except TypeError:

@@ -12,6 +12,8 @@ _WIDEST_ITEM = {"f": 8, "c": 16}
 
 
 def hold(value: Any) -> Any:
+    if type(value) is np.ndarray and not value.ndim and value.dtype.char in "fd":
+        return value.item()  # as Chainer's losses are
     if type(value).__name__.startswith("Masked"):
         raise UnsupportedValueError("a masked array; record its .filled() or .compressed()")
     return to_host_value(np.array(value))
