@@ -121,7 +121,7 @@ class Resume(StoreAction, HasNoPast):
             tracker.internals.replay.load(own["replay"])
             update_in_place(tracker.state, decode(own["state"]))
         elif rank:
-            message = "%s has no random state of rank %d, which goes on from its own seed"
+            message = "%s lacks rank %d, which goes on from its own seed and rank 0's tracker.state"
             logger.warning(message, shown(folder.path), rank)
         if of_controls is not None:
             controls.load_rank_state(of_controls)

@@ -47,6 +47,17 @@ def is_plain_data_loader(data: Any) -> bool:
     return all(kind.__name__ != "IterableDataset" for kind in type(data.dataset).__mro__)
 
 
+def is_shuffled_out_of_reach(data: Any) -> bool:
+    """Whether TensorFlow or MindSpore draws its order, from a state that nothing can save."""
+    library = type(data).__module__.partition(".")[0]
+    if library == "mindspore":
+        return bool(getattr(getattr(data, "dataset", data), "is_shuffled", bool)())
+    parts = [data] if library == "tensorflow" else []
+    for part in parts:
+        parts += getattr(part, "_inputs", list)()
+    return any("Shuffle" in type(part).__name__ for part in parts)
+
+
 def wraps_plain_data(data: Any) -> bool:
     """Whether it is something like ``enumerate`` over a list or PyTorch's own loader."""
     if isinstance(data, (enumerate, zip, map, islice, tuple)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import deque
 from typing import Any, Iterable, Iterator, Mapping
 
@@ -56,6 +57,8 @@ class Replay:
         data if it must start again.
         """
         self._restore_epochs(data, epoch, done > 0)
+        if is_resumed and (done or epoch) and loaders.is_shuffled_out_of_reach(data):
+            warnings.warn("the order of this shuffled dataset is not restored", stacklevel=2)
         is_plain = loaders.is_plain_data_loader(data)
         is_persistent = is_plain and getattr(data, "persistent_workers", False)
         is_reused = is_persistent and is_resumed and epoch > 0

@@ -201,3 +201,16 @@ def test_what_the_model_adds_in_an_evaluation_joins_no_step(tmp_path):
     with Adds():
         trainer.run()
     assert history.window()["x"].tolist() == [1, 0.5, 1.5] * 2
+
+
+def test_a_dynamic_loss_scale_is_resumed(tmp_path):
+    def final_scale():
+        trainer, path = trainer_for(Job(tmp_path)), tmp_path / "s"
+        optimizer = trainer.updater.get_optimizer("main")
+        optimizer.loss_scaling(interval=3)
+        tracker = ss.Tracker([ss.Resume(path), ss.Snapshot(path, ss.At(4))])
+        trainer.extend(TrackerExtension(tracker))
+        trainer.run()
+        return optimizer._loss_scale
+
+    assert final_scale() == final_scale() == 2**6  # it doubles at each step until an overflow

@@ -1,7 +1,8 @@
 import mindspore as ms
 import numpy as np
 import pytest
-from mindspore import nn
+from mindspore import nn, ops
+from mindspore.experimental import optim
 
 import stepsignal as ss
 from ms_model import Scale, dataset
@@ -20,6 +21,49 @@ class TestMindSporeControls(ControlsContract):
             lambda x: train(ms.Tensor([x], ms.float32), ms.Tensor([0], ms.float32)),
             rng.random,
         )
+
+
+@pytest.mark.parametrize("mode", ["pynative"], indirect=True)
+@pytest.mark.usefixtures("mode")
+class TestAnOptimizerWithParameterGroups(ControlsContract):
+    def make(self, job):
+        network, rng = Scale(job.weight), np.random.default_rng(0)
+        optimizer = optim.SGD(network.trainable_params(), job.lr, job.momentum)
+        both = ms.value_and_grad(lambda x: (network(x) ** 2).sum(), None, optimizer.parameters)
+
+        def step(x):
+            loss, gradients = both(ms.Tensor([x], ms.float32))
+            optimizer(gradients)
+            return loss
+
+        return MindSporeControls(network=network, optimizer=optimizer, rng=rng), step, rng.random
+
+
+def test_a_loss_scaler_is_resumed_but_is_no_weight(tmp_path):
+    def controls_with(scale):
+        scaler = ms.amp.DynamicLossScaler(scale, 2, 1)
+        return scaler, MindSporeControls(network=Scale(1.0), scaler=scaler)
+
+    with ss.Tracker([ss.Snapshot(tmp_path / "s", ss.AtEnd())], controls=controls_with(8)[1]):
+        pass
+    scaler, controls = controls_with(2)
+    for weights_only, scale in ((True, 2), (False, 8)):
+        ss.load_snapshot(tmp_path / "s", controls, weights_only)
+        assert float(scaler.scale_value) == scale
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_a_hand_written_loop_is_told_what_is_not_restored(is_random, tmp_path, caplog, recwarn):
+    ms.set_seed(1)
+    for _ in range(2):
+        data = dataset([1] * 3).shuffle(3) if is_random else dataset([1] * 3)
+        callbacks = [ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", ss.At(1))]
+        with ss.Tracker(callbacks, controls=MindSporeControls(model=nn.Dense(1, 1))) as tracker:
+            for _ in tracker.steps(data.create_tuple_iterator(num_epochs=1), skip_done=True):
+                tracker.record(noise=ops.randn(1) if is_random else 0)
+    ms.set_seed(1)  # forgets the ops
+    assert ("mindspore.ops is not restored" in caplog.text) == is_random
+    assert any("shuffled dataset" in str(one.message) for one in recwarn) == is_random
 
 
 def test_the_default_generator_is_resumed(tmp_path):

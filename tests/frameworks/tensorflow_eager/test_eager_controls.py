@@ -47,3 +47,44 @@ def test_a_scheduled_rate_cannot_decay():
     optimizer = tf.keras.optimizers.SGD(tf.keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5))
     with pytest.raises(ValueError, match="cannot decay"):
         TensorFlowControls(optimizer=optimizer).scale("lr", 0.5)
+
+
+def test_the_first_loss_after_a_resume_has_the_saved_scale(tmp_path):
+    def losses():
+        weight, history, path = (
+            tf.keras.layers.Dense(1, None, False, "ones"),
+            ss.History(),
+            tmp_path,
+        )
+        weight.build([None, 1])
+        optimizer = tf.keras.mixed_precision.LossScaleOptimizer(
+            tf.keras.optimizers.SGD(0.125), dynamic_growth_steps=1
+        )
+        scaled = getattr(optimizer, "get_scaled_loss", None)  # Keras 2
+        callbacks = [history, ss.Resume(path / "s"), ss.Snapshot(path / "s", ss.At(2))]
+        controls = TensorFlowControls(model=weight, optimizer=optimizer)
+        with ss.Tracker(callbacks, controls=controls) as tracker:
+            for _ in tracker.steps(range(4), skip_done=True):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_sum(weight(tf.ones([1, 1])) ** 2)
+                    large = (scaled or optimizer.scale_loss)(loss)
+                gradients = tape.gradient(large, weight.trainable_variables)
+                gradients = optimizer.get_unscaled_gradients(gradients) if scaled else gradients
+                optimizer.apply_gradients(zip(gradients, weight.trainable_variables))
+                tracker.record(loss=loss)
+        return history.window()["loss"].tolist()
+
+    assert losses()[2:] == losses() == [0.75**4, 0.75**6]
+
+
+def test_a_shuffled_dataset_is_warned_of_at_the_resume(tmp_path):
+    def train(data):
+        callbacks = [ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", ss.At(1))]
+        with ss.Tracker(callbacks, controls=TensorFlowControls(w=tf.Variable(1.0))) as tracker:
+            for _ in tracker.steps(data.batch(1), skip_done=True):
+                tracker.record()
+
+    train(tf.data.Dataset.range(3).shuffle(3))
+    train(tf.data.Dataset.range(3))
+    with pytest.warns(UserWarning, match="shuffled dataset is not restored"):
+        train(tf.data.Dataset.range(3).shuffle(3))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 from chainer.serializers import DictionarySerializer, NpzDeserializer
@@ -54,9 +54,8 @@ class ChainerControls(Controls):
     def save(self, path: str) -> None:
         serializer = DictionarySerializer()
         serializer.save(self._trainer)
-        for prefix, owner in self._hyperparameters().items():
-            for key, value in _numbers(owner).items():
-                serializer(prefix + key, value)
+        for key, owner, name in self._unserialized():
+            serializer(key, getattr(owner, name))
         for index, part in enumerate(np.random.get_state()):
             serializer(f"{_RANDOM}{index}", part)
         # Chainer stores None as an object, which only pickle could read.
@@ -72,10 +71,9 @@ class ChainerControls(Controls):
         self.load_weights(path)  # which is strict; the list of extensions may have changed
         with np.load(path, allow_pickle=False) as saved:
             NpzDeserializer(saved, strict=False, ignore_names=_is_tracker).load(self._trainer)
-            for prefix, owner in self._hyperparameters().items():
-                for key in _numbers(owner):
-                    if prefix + key in saved:
-                        setattr(owner, key, saved[prefix + key].item())
+            for key, owner, name in self._unserialized():
+                if key in saved:
+                    setattr(owner, name, saved[key].item())
             np.random.set_state(tuple(saved[f"{_RANDOM}{index}"][()] for index in range(5)))
 
     def load_weights(self, path: str) -> None:
@@ -91,6 +89,14 @@ class ChainerControls(Controls):
 
     def _optimizers(self) -> Any:
         return self._trainer.updater.get_all_optimizers()
+
+    def _unserialized(self) -> Iterator[tuple[str, Any, str]]:
+        """The key in the file, the owner and the attribute of what Chainer leaves out."""
+        for prefix, owner in self._hyperparameters().items():
+            yield from ((prefix + name, owner, name) for name in _numbers(owner))
+        for key, optimizer in self._optimizers().items():
+            names = internals.loss_scaling_names(optimizer)
+            yield from ((f"{_SETTINGS}{key}/{name}", optimizer, name) for name in names)
 
     def _hyperparameters(self) -> dict[str, Any]:
         """Each optimizer's, and each parameter's own overrides, by their prefix in the file."""

@@ -28,3 +28,11 @@ def shifted_setting(extension: Any) -> str | None:
 
 def examples_per_epoch(iterator: Any) -> int:
     return getattr(iterator, "_epoch_size", None) or len(iterator.dataset)
+
+
+def loss_scaling_names(optimizer: Any) -> tuple[str, ...]:
+    """The attributes of a dynamic loss scale, which Chainer does not serialize."""
+    names = ("_loss_scale", "_loss_scaling_isnan_ever")
+    is_dynamic = getattr(optimizer, "_loss_scaling_is_dynamic", False)
+    require_names(chainer, _TESTED, optimizer, *names * is_dynamic)
+    return names * is_dynamic

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from stepsignal.adapters.hooking import replace, require_names
+from stepsignal.replay.loaders import is_shuffled_out_of_reach
 from stepsignal.support.callers import find_local
 
 _JAX_STATE = ("trainable_variables", "non_trainable_variables", "optimizer_variables")
@@ -43,10 +44,7 @@ def skip_epochs(data: Any, count: int) -> None:
 
 
 def is_shuffled_by_tf_data(data: Any) -> bool:
-    parts = [data._dataset] if type(data).__name__ == "TFDatasetAdapter" else []
-    for part in parts:
-        parts += getattr(part, "_inputs", list)()
-    return any("Shuffle" in type(part).__name__ for part in parts)
+    return type(data).__name__ == "TFDatasetAdapter" and is_shuffled_out_of_reach(data._dataset)
 
 
 def batches_taken(optimizer: Any) -> Any:

@@ -8,6 +8,7 @@ import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
 
+from stepsignal.adapters.mindspore import internals
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import constant_setting, unknown_setting
 from stepsignal.support.errors import logger
@@ -18,7 +19,10 @@ _SETTINGS = ("learning_rate", "eps", "epsilon", "rho", "momentum", "beta1", "bet
 
 
 class MindSporeControls(ReplayingControls):
-    """Controls over any cells, optimizers, parameters and random generators, each by name."""
+    """Controls over cells, optimizers, parameters and random generators, each by name.
+
+    It also takes what keeps its state in parameters, as loss scalers and schedulers do.
+    """
 
     def __init__(self, **objects: Any) -> None:
         super().__init__(objects)
@@ -28,18 +32,18 @@ class MindSporeControls(ReplayingControls):
             if one is not None and name not in self._generators
         }
         for name, one in self._objects.items():
-            if not isinstance(one, (nn.Cell, ms.Parameter)):
-                raise TypeError(f"{name} must be a Cell, a Parameter or a generator, got {one!r}")
+            if not (isinstance(one, nn.Cell) or _parameters_of(one)):
+                raise TypeError(f"{name} must be a Cell, a generator or hold a Parameter: {one!r}")
         roots = [one for one in self._objects.values() if isinstance(one, nn.Cell)]
         self._cells = list({id(c): c for root in roots for _, c in root.cells_and_names()}.values())
-        self._optimizers = [cell for cell in self._cells if isinstance(cell, nn.Optimizer)]
+        self._has_seeded_ops = False
+        self._optimizers = [cell for cell in self._cells if _is_optimizer(cell)]
 
     def scale(self, name: str, factor: float) -> None:
         settings = [
-            (_ALIASES.get(attribute, attribute), attribute, getattr(optimizer, attribute))
+            (_ALIASES.get(attribute, attribute), attribute, value)
             for optimizer in self._optimizers
-            for attribute in _SETTINGS
-            if hasattr(optimizer, attribute)
+            for attribute, value in _settings_of(optimizer).items()
         ]
         wanted = _ALIASES.get(name, name)
         parameters = {}
@@ -57,7 +61,8 @@ class MindSporeControls(ReplayingControls):
         return "model.ckpt"
 
     def learning_rates(self) -> Sequence[float]:
-        rates = (optimizer.learning_rate for optimizer in self._optimizers)
+        rates = (_settings_of(optimizer)["learning_rate"] for optimizer in self._optimizers)
+        rates = (rate[0] if isinstance(rate, tuple) else rate for rate in rates)
         return [float(rate) for rate in rates if isinstance(rate, ms.Parameter)]
 
     def find_non_finite(self) -> Mapping[str, float]:
@@ -73,8 +78,8 @@ class MindSporeControls(ReplayingControls):
     def load(self, path: str) -> None:
         _assign(self._parameters(), path)
         self._load_random(path)
-        if any(isinstance(cell, _OWN_SEEDS) for cell in self._cells):
-            logger.warning("the random state of nn.Dropout is not restored")
+        if self._has_seeded_ops or any(isinstance(cell, _OWN_SEEDS) for cell in self._cells):
+            logger.warning("the random state of nn.Dropout and of mindspore.ops is not restored")
 
     def load_weights(self, path: str) -> None:
         weights = self._weights()
@@ -84,11 +89,16 @@ class MindSporeControls(ReplayingControls):
         return None if self._parameters() else "no model was given; pass model=..."
 
     def _models(self) -> list[Any]:
-        return [one for one in self._objects.values() if not isinstance(one, nn.Optimizer)]
+        kinds = (nn.Cell, ms.Parameter)
+        return [
+            one
+            for one in self._objects.values()
+            if isinstance(one, kinds) and not _is_optimizer(one)
+        ]
 
     def _weights(self) -> set[int]:
         trained = {id(one) for optimizer in self._optimizers for one in optimizer.parameters}
-        state = {id(one) for cell in self._optimizers for one in cell.get_parameters()} - trained
+        state = {id(one) for cell in self._optimizers for one in _parameters_of(cell)} - trained
         return {id(one) for model in self._models() for one in _parameters_of(model)} - state
 
     def _parameters(self) -> dict[str, Any]:
@@ -101,10 +111,12 @@ class MindSporeControls(ReplayingControls):
         return found
 
     def _random_state(self) -> dict[str, Any]:
-        return {**super()._random_state(), "global": ms.get_rng_state().asnumpy().tolist()}
+        own = {"global": ms.get_rng_state().asnumpy().tolist(), "ops": internals.has_seeded_ops()}
+        return {**super()._random_state(), **own}
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
         super()._set_random_state(state)
+        self._has_seeded_ops = state["ops"]
         ms.set_rng_state(ms.Tensor(np.array(state["global"], np.uint8)))
 
 
@@ -115,8 +127,25 @@ class NetworkControls(MindSporeControls):
         return [getattr(one, "network", one) for one in self._objects.values()]
 
 
-def _parameters_of(one: Any) -> Any:
-    return [one] if isinstance(one, ms.Parameter) else one.get_parameters()
+def _is_optimizer(one: Any) -> bool:
+    return isinstance(one, nn.Optimizer) or hasattr(one, "param_groups")
+
+
+def _settings_of(optimizer: Any) -> dict[str, Any]:
+    if hasattr(optimizer, "param_groups"):  # those of mint and experimental, in PyTorch's style
+        return {"learning_rate": tuple(group["lr"] for group in optimizer.param_groups)}
+    return {name: getattr(optimizer, name) for name in _SETTINGS if hasattr(optimizer, name)}
+
+
+def _parameters_of(one: Any) -> list[Any]:
+    if isinstance(one, nn.Cell):
+        found = [
+            *one.get_parameters(),
+            *(group["lr"] for group in getattr(one, "param_groups", ())),
+        ]
+    else:
+        found = [one] if isinstance(one, ms.Parameter) else [*getattr(one, "__dict__", {}).values()]
+    return [part for part in found if isinstance(part, ms.Parameter)]
 
 
 def _remedy(attribute: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from itertools import islice
 from typing import Any
 
@@ -33,3 +34,11 @@ def skip_batches(dataset: Any, count: int) -> None:
             next(islice(iterator, count, count), None)
             return
     raise RuntimeError("cannot resume inside an epoch with this dataset; snapshot at epochs' ends")
+
+
+def has_seeded_ops() -> bool:
+    """Whether a random op other than an initializer has taken a seed, and counts on from it."""
+    seeds = sys.modules[mindspore.set_seed.__module__]  # a function hides the module's name
+    require_names(mindspore, _TESTED, seeds, "_KERNEL_SEED")
+    counts = seeds._KERNEL_SEED.items()
+    return any(kernel != "init" and now != first for (kernel, first), now in counts)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -63,11 +65,17 @@ class TensorFlowControls(ReplayingControls):
 
     def save(self, path: str) -> None:
         self._checkpoint.write(path)
+        scalers = ((n, one) for n, one in self._objects.items() if hasattr(one, "dynamic_scale"))
+        scales = {name: float(one.dynamic_scale.numpy()) for name, one in scalers}
+        _scales_file(path).write_text(json.dumps(scales))
         self._save_random(path)
 
     def load(self, path: str) -> None:
         # What is made only by the first step, as an optimizer's slots are, is restored then.
         self._checkpoint.read(path).expect_partial().assert_existing_objects_matched()
+        for name, scale in json.loads(_scales_file(path).read_bytes()).items():
+            if name in self._objects and not self._objects[name].built:
+                self._objects[name].initial_scale = scale  # the first loss is scaled before that
         self._load_random(path)
 
     def load_weights(self, path: str) -> None:
@@ -106,6 +114,10 @@ class TensorFlowControls(ReplayingControls):
             tf.random.set_seed(seed)  # also drops the kernels, which count their own calls
             eager = internals.eager_seeds()
             set_generator_state(eager and eager[1], position)
+
+
+def _scales_file(path: str) -> Path:
+    return Path(path).with_name("scales.json")
 
 
 def _is_variable(one: Any) -> bool:
