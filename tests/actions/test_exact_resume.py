@@ -155,6 +155,24 @@ def test_a_finished_single_pass_is_not_trained_again():
     assert attempts(lambda: [ss.Snapshot("s", ss.AtEnd())], steps_of(4), None).step == 4
 
 
+@pytest.mark.parametrize("total", [3, 6])
+def test_nor_is_a_first_pass_whose_score_has_been_saved(total):
+    crashes = [Crash]
+
+    def loop(tracker, step):
+        while True:
+            for _ in tracker.steps(range(3), skip_done=True):
+                step()
+            tracker.report(val=1 / tracker.step)
+            if crashes:
+                raise crashes.pop()
+            if tracker.step >= total:
+                return
+
+    tracker = attempts(lambda: [ss.Snapshot("s", ss.Improved("val"))], loop, None)
+    assert (tracker.step, reported_steps()) == (total, [*range(3, total + 1, 3)])
+
+
 def test_a_report_for_a_step_that_is_saved_gets_one_warning():
     def loop(tracker, step):
         while tracker.step < 30:

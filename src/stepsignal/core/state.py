@@ -190,13 +190,12 @@ class RunState:
         self._epoch_is_unfinished, self._expected_repeats = saved["in_epoch"], [*saved["repeats"]]
         self._forget_loose_rows()
 
-    def position(self) -> dict[str, Any]:
+    def position(self, is_for_score: bool) -> dict[str, Any]:
         """What `move` and `load` take back."""
         training, repeats = self.training, self._loose_reports if self.replays_from else []
         # After a script's only pass, a restart has nothing left to do; between passes it has.
-        batch = (
-            training.batch if self.is_ending and self._passes == 1 else self._next_batch(training)
-        )
+        may_be_last = (self.is_ending or is_for_score) and self._passes == 1
+        batch = training.batch if may_be_last else self._next_batch(training)
         shape = self._loaded_shape or (training.pass_size, self.ranks)
         return {
             "step": self.step,

@@ -764,8 +764,8 @@ class Tracker:
     def state_dict(self) -> dict[str, Any]:
         """Flush, and return the counters and the callbacks' state as JSON-safe data."""
         self._flush(False)
-        own = self._loop_state.save(self.state)
-        return saved.save(self._dispatcher, self._state.position(), own)
+        position = self._state.position(is_for_score=self.trigger_row is not None)
+        return saved.save(self._dispatcher, position, self._loop_state.save(self.state))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. If the callbacks have changed, load those that match."""

@@ -108,7 +108,13 @@ class TrackerExtension(Adapter, chainer.training.Extension):
 
     def _record(self, trainer: Any) -> None:
         values, metrics = split_observation(trainer.observation, self._evaluators)
-        record_steps(self.tracker, 1, self.recordable(values))
+        step = self.tracker.step
+        try:
+            record_steps(self.tracker, 1, values)
+        except (TypeError, ValueError):
+            if self.tracker.step != step:
+                raise  # a callback's error, and no refusal of a value
+            record_steps(self.tracker, 1, self.recordable(values))
         if metrics:
             self.report_evaluation(metrics)
 
