@@ -19,6 +19,16 @@ def measure(cases, repeats=15):
     return times
 
 
+def record_each(tracker, steps):
+    """A lone loss goes by its keyword, as users give it."""
+    if len(steps[0]) == 1:
+        for values in steps:
+            tracker.record(loss=values["loss"])
+    else:
+        for values in steps:
+            tracker.record(values)
+
+
 def spread(values, digits=2):
     low, median, high = statistics.quantiles(values, n=4)
     return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"

@@ -16,6 +16,7 @@ from ignite.engine import Engine, Events
 from torch.utils.tensorboard import SummaryWriter
 
 import stepsignal as ss
+from harness import record_each
 
 logging.disable(logging.WARNING)
 warnings.simplefilter("ignore")
@@ -23,12 +24,7 @@ warnings.simplefilter("ignore")
 
 def _record(steps, sinks):
     with ss.Tracker(sinks) as tracker:
-        if len(steps[0]) == 1:
-            for values in steps:
-                tracker.record(loss=values["loss"])
-        else:
-            for values in steps:
-                tracker.record(values)
+        record_each(tracker, steps)
 
 
 def history(steps, callbacks, folder):

@@ -8,7 +8,7 @@ from time import perf_counter
 import torch
 
 import stepsignal as ss
-from harness import measure, print_ratio, print_times
+from harness import measure, print_ratio, print_times, record_each
 
 CONTROLS = ss.Controls(
     scale=lambda name, factor: None, save=lambda path: Path(path).touch(), load=lambda path: None
@@ -30,12 +30,7 @@ def seconds(steps, more):
         callbacks = [ss.JsonLines(f"{folder}/run.jsonl"), *more(folder)]
         with ss.Tracker(callbacks, controls=CONTROLS) as tracker:
             start = perf_counter()
-            if len(steps[0]) == 1:
-                for values in steps:
-                    tracker.record(loss=values["loss"])
-            else:
-                for values in steps:
-                    tracker.record(values)
+            record_each(tracker, steps)
             return perf_counter() - start
 
 

@@ -23,6 +23,11 @@ class ReplayingControls(Controls):
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self._generators = {name: one for name, one in objects.items() if is_generator(one)}
+        self._objects = {
+            name: one
+            for name, one in objects.items()
+            if one is not None and name not in self._generators
+        }
         self._random = PassRandomness(self._random_state, self._set_random_state)
 
     def _random_state(self) -> dict[str, Any]:

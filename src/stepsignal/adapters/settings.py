@@ -1,8 +1,12 @@
-"""The errors for an optimizer setting that cannot decay."""
+"""The names of optimizer settings, and the errors for one that cannot decay."""
 
 from __future__ import annotations
 
 from typing import Any
+
+#: The names that `Decay` takes for what some frameworks spell out, and the reverse.
+SHORT_NAMES = {"learning_rate": "lr", "epsilon": "eps"}
+LONG_NAMES = {short: long for long, short in SHORT_NAMES.items()}
 
 
 def unknown_setting(name: str, known: Any) -> ValueError:

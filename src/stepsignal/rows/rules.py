@@ -10,6 +10,7 @@ from typing import Any, Callable, Sequence, Union
 import numpy as np
 
 from stepsignal.arrays.numpy import to_host_value
+from stepsignal.arrays.pending import shape_of
 
 _NAMED_RULES = ("mean", "sum", "max", "min", "last")
 
@@ -103,7 +104,7 @@ def why_uncombinable(value: Any, other: Any) -> str | None:
         is_array = isinstance(one, np.ndarray)
         if isinstance(one, str) or (is_array and one.size and isinstance(one.flat[0], str)):
             return "it is text"
-    shapes = [tuple(getattr(one, "shape", ())) for one in (value, other)]
+    shapes = shape_of(value), shape_of(other)
     return None if shapes[0] == shapes[1] else "its shape is {}, and was {}".format(*shapes)
 
 

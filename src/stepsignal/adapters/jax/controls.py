@@ -12,11 +12,10 @@ import jax
 import numpy as np
 
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
-from stepsignal.adapters.settings import unknown_setting
+from stepsignal.adapters.settings import SHORT_NAMES, unknown_setting
 from stepsignal.support.extras import require
 
 _WEIGHTS = ("params", "model", "weights", "variables", "batch_stats")
-_ALIASES = {"learning_rate": "lr", "epsilon": "eps"}
 
 
 class JaxControls(ReplayingControls):
@@ -47,14 +46,14 @@ class JaxControls(ReplayingControls):
     def _settings(self) -> dict[Any, str]:
         """The state's own scalars, and those that ``optax.inject_hyperparams`` has made."""
         return {
-            path: _ALIASES.get(_name(path[-1]), _name(path[-1]))
+            path: SHORT_NAMES.get(_name(path[-1]), _name(path[-1]))
             for path, leaf in self._leaves()
             if (len(path) == 1 or _name(path[-2]) == "hyperparams") and _is_float_scalar(leaf)
         }
 
     def scale(self, name: str, factor: float) -> None:
         settings = self._settings()
-        paths = {path for path, own in settings.items() if own == _ALIASES.get(name, name)}
+        paths = {path for path, own in settings.items() if own == SHORT_NAMES.get(name, name)}
         if not paths:
             raise unknown_setting(name, set(settings.values()))
         self._update(lambda path, leaf: leaf * factor if path in paths else leaf)

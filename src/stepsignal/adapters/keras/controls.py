@@ -13,9 +13,7 @@ from keras import ops
 
 from stepsignal.adapters.keras import internals
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
-from stepsignal.adapters.settings import constant_setting, unknown_setting
-
-_ALIASES = {"lr": "learning_rate", "eps": "epsilon"}
+from stepsignal.adapters.settings import LONG_NAMES, constant_setting, unknown_setting
 
 
 class KerasControls(ReplayingControls):
@@ -30,7 +28,7 @@ class KerasControls(ReplayingControls):
 
     def scale(self, name: str, factor: float) -> None:
         optimizer = optimizer_of(self._model)
-        key = _ALIASES.get(name, name)
+        key = LONG_NAMES.get(name, name)
         if key != "learning_rate":
             if isinstance(optimizer.get_config().get(key), float):
                 raise constant_setting(name, "Keras keeps only 'lr' in a variable")

@@ -74,19 +74,17 @@ class TrackerCallback(Adapter, Callback):
 
     def _catch_up(self, params: Any, done: int) -> None:
         self._idle = self.tracker.epoch >= self._last_epoch or self.tracker.stop_requested
-        done = self._epoch_size if self._idle else done
+        data, done = params.train_dataset, self._epoch_size if self._idle else done
         if done and not params.get("dataset_sink_mode"):
-            internals.skip_batches(params.train_dataset, done)
+            internals.skip_batches(data, done)
             params.setdefault("net_outputs", None)  # validation reads it, also after no step
         elif self._idle:
             raise RuntimeError("no epochs are left: the snapshot is of a run that has ended")
         elif done:
             warnings.warn("a data sink cannot skip batches: this epoch starts again", stacklevel=2)
-        elif self.tracker.step % params.train_dataset.get_dataset_size() and params.get(
-            "sink_size"
-        ):
+        elif params.get("sink_size") and self.tracker.step % data.get_dataset_size():
             warnings.warn("a data sink cannot skip batches: the data starts again", stacklevel=2)
-        if not self._idle and params.train_dataset.is_shuffled():
+        if not self._idle and data.is_shuffled():
             warnings.warn("the order of a shuffled MindSpore dataset is not restored", stacklevel=2)
 
     def on_train_step_begin(self, run_context: Any) -> None:

@@ -10,10 +10,9 @@ from mindspore import nn, ops
 
 from stepsignal.adapters.mindspore import internals
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
-from stepsignal.adapters.settings import constant_setting, unknown_setting
+from stepsignal.adapters.settings import SHORT_NAMES, constant_setting, unknown_setting
 from stepsignal.support.errors import logger
 
-_ALIASES = {"learning_rate": "lr", "epsilon": "eps"}
 _OWN_SEEDS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _SETTINGS = ("learning_rate", "eps", "epsilon", "rho", "momentum", "beta1", "beta2", "weight_decay")
 
@@ -26,11 +25,6 @@ class MindSporeControls(ReplayingControls):
 
     def __init__(self, **objects: Any) -> None:
         super().__init__(objects)
-        self._objects = {
-            name: one
-            for name, one in objects.items()
-            if one is not None and name not in self._generators
-        }
         for name, one in self._objects.items():
             if not (isinstance(one, nn.Cell) or _parameters_of(one)):
                 raise TypeError(f"{name} must be a Cell, a generator or hold a Parameter: {one!r}")
@@ -41,11 +35,11 @@ class MindSporeControls(ReplayingControls):
 
     def scale(self, name: str, factor: float) -> None:
         settings = [
-            (_ALIASES.get(attribute, attribute), attribute, value)
+            (SHORT_NAMES.get(attribute, attribute), attribute, value)
             for optimizer in self._optimizers
             for attribute, value in _settings_of(optimizer).items()
         ]
-        wanted = _ALIASES.get(name, name)
+        wanted = SHORT_NAMES.get(name, name)
         parameters = {}
         for attribute, value in (one[1:] for one in settings if one[0] == wanted):
             for part in value if isinstance(value, tuple) else (value,):

@@ -10,11 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
-from stepsignal.adapters.settings import constant_setting, unknown_setting
+from stepsignal.adapters.settings import LONG_NAMES, constant_setting, unknown_setting
 from stepsignal.adapters.tensorflow import internals
 from stepsignal.replay.randomness import generator_state, set_generator_state
-
-_ALIASES = {"lr": "learning_rate", "eps": "epsilon"}
 
 
 class TensorFlowControls(ReplayingControls):
@@ -26,18 +24,13 @@ class TensorFlowControls(ReplayingControls):
                 "TensorFlowControls needs eager execution; in a session, use the hook"
             )
         super().__init__(objects)
-        self._objects = {
-            name: one
-            for name, one in objects.items()
-            if one is not None and name not in self._generators
-        }
         self._checkpoint = tf.train.Checkpoint(**self._objects)  # refuses what it cannot save
         named = self._objects.items()
         self._optimizers = [one for _, one in named if hasattr(one, "apply_gradients")]
         self._weights = {name: one for name, one in named if _is_model(one)}
 
     def scale(self, name: str, factor: float) -> None:
-        key = _ALIASES.get(name, name)
+        key = LONG_NAMES.get(name, name)
         settings = [_setting(one, key) for one in self._optimizers if hasattr(one, key)]
         if _is_variable(self._objects.get(name)):
             settings = [self._objects[name]]

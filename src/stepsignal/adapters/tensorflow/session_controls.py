@@ -7,14 +7,14 @@ from collections import defaultdict
 from typing import Any, Mapping, Sequence
 
 from stepsignal.adapters.replaying import non_finite_among
-from stepsignal.adapters.settings import constant_setting, unknown_setting
+from stepsignal.adapters.settings import SHORT_NAMES, constant_setting, unknown_setting
 from stepsignal.adapters.tensorflow import internals
 from stepsignal.adapters.tensorflow.graph import ancestors, handle_of, increments_of, v1
 from stepsignal.core.controls import Controls
 from stepsignal.support.errors import logger
 
 _APPLY = re.compile(r"(Resource)?(Sparse)?Apply")
-_ALIASES = {"alpha": "lr", "learning_rate": "lr", "epsilon": "eps"}
+_ALIASES = {"alpha": "lr", **SHORT_NAMES}
 _SETTINGS = ("lr", "eps", "rho", "momentum", "beta1", "beta2", "l1", "l2")
 _RANDOM = re.compile(r"Random|TruncatedNormal$|Multinomial$")
 _STATISTICS = re.compile(r"moving_(mean|variance)$")

@@ -38,8 +38,8 @@ class TorchControls(ReplayingControls):
         }
         self._objects = {
             name: _with_state(name, one)
-            for name, one in objects.items()
-            if one is not None and name not in {*self._generators, *self._torch_generators}
+            for name, one in self._objects.items()
+            if name not in self._torch_generators
         }
         named = self._objects.items()
         self._modules = [name for name, one in named if isinstance(one, torch.nn.Module)]
