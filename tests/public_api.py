@@ -41,7 +41,7 @@ def lines_of(module_name):
     module, lines = importlib.import_module(module_name), set()
     for name in module.__all__:
         public, prefix = getattr(module, name), f"{module_name}:{name}"
-        lines.add(prefix if inspect.isclass(public) else prefix + signature(public))
+        lines.add(prefix + signature(public) if inspect.isfunction(public) else prefix)
         for member, value in members(public) if inspect.isclass(public) else ():
             hook = member.startswith("on_") and name != "Callback"
             internal = f"{name}.{member}" in ("Window.__init__", "FakeArray.__init__")

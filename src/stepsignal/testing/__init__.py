@@ -7,14 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 from stepsignal.support.extras import require
 from stepsignal.testing.device import DeviceFault, FakeArray, FakeDevice
-from stepsignal.testing.job import Job
+from stepsignal.testing.job import RECIPES, Job
 
 if TYPE_CHECKING:
     from stepsignal.testing.contract import AdapterContract
     from stepsignal.testing.controls_contract import ControlsContract
 
 _CONTRACTS = {"AdapterContract": "contract", "ControlsContract": "controls_contract"}
-__all__ = ["AdapterContract", "ControlsContract", "DeviceFault", "FakeArray", "FakeDevice", "Job"]
+__all__ = [
+    "RECIPES",
+    "AdapterContract",
+    "ControlsContract",
+    "DeviceFault",
+    "FakeArray",
+    "FakeDevice",
+    "Job",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -25,6 +33,7 @@ def __getattr__(name: str) -> Any:
     import pytest
 
     module = f"{__name__}.{_CONTRACTS[name]}"
-    pytest.register_assert_rewrite(module, f"{__name__}.steering_contract")
+    parts = (f"{__name__}.{part}_contract" for part in ("steering", "recipe"))
+    pytest.register_assert_rewrite(module, *parts)
     globals()[name] = getattr(import_module(module), name)
     return globals()[name]

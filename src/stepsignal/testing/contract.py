@@ -15,11 +15,12 @@ from stepsignal.core.trigger import Every
 from stepsignal.rows.rules import Rule, Weighted
 from stepsignal.rows.window import Window
 from stepsignal.sinks.history import History
-from stepsignal.testing.job import Job
+from stepsignal.testing.job import RECIPES, Job
+from stepsignal.testing.recipe_contract import RecipeContract
 from stepsignal.testing.steering_contract import SteeringContract
 from stepsignal.triggers.position import At
 
-_OPTIONAL = ("evaluation batches", "controls")
+_OPTIONAL = ("evaluation batches", "controls", *RECIPES)
 
 
 class _Stages(Callback):
@@ -83,7 +84,7 @@ def _assert_rows(history: History, job: Job, first: int, last: int) -> None:
     assert window["loss"].tolist() == _close_to(map(job.loss_of, steps))
 
 
-class AdapterContract(SteeringContract):
+class AdapterContract(SteeringContract, RecipeContract):
     """Subclass this as ``Test...``, and write `train`."""
 
     #: What the framework cannot offer, and why. The tests of it are skipped with that reason.
@@ -93,6 +94,9 @@ class AdapterContract(SteeringContract):
         unknown = sorted(set(cls.lacks) - set(_OPTIONAL))
         if unknown:
             raise ValueError(f"an adapter may lack only {list(_OPTIONAL)}, got {unknown}")
+        unknown = sorted({*cls.recipes, *cls.refuses} - set(RECIPES))
+        if unknown:
+            raise ValueError(f"the recipes are {list(RECIPES)}, got {unknown}")
 
     def train(self, tracker: Tracker, job: Job) -> None:
         """Run the job on the real framework, with the adapter attached to ``tracker``."""

@@ -5,6 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+#: The kinds of training that `Job.recipe` can ask for. docs/adapters.md says what each is.
+RECIPES = (
+    "accumulation",
+    "skipped update",
+    "two optimizers",
+    "swapped weights",
+    "own schedule",
+    "endless data",
+    "two passes",
+)
+
 
 @dataclass
 class Job:
@@ -17,6 +28,8 @@ class Job:
         validation: If not empty, evaluate these after each epoch, for ``eval/loss``: their mean.
         momentum: Of the SGD. The closed forms below hold for 0.
         fail_at: The call of `before_step` that raises.
+        recipe: One of `RECIPES`, or None for plain training.
+        adapter_first: Whether the adapter comes before the recipe's own callbacks in their list.
     """
 
     folder: Path
@@ -28,6 +41,23 @@ class Job:
     momentum: float = 0.0
     fail_at: int | None = None
     steps_begun: int = 0
+    recipe: str | None = None
+    adapter_first: bool = False
+
+    @property
+    def micro_batches(self) -> tuple[float, ...]:
+        """For "accumulation": two for each batch, whose mean loss and gradient are the batch's."""
+        return tuple(x * share**0.5 for x in self.batches for share in (0.5, 1.5))
+
+    @property
+    def stream(self) -> tuple[float, ...]:
+        """For "endless data": what repeats for ever. An epoch takes only ``len(batches)``."""
+        return (*self.batches, 0.75)
+
+    def lr_after(self, steps: int) -> float:
+        """For "own schedule": the rate halves with each epoch's worth of steps."""
+        halvings = steps // len(self.batches) if self.recipe == "own schedule" else 0
+        return self.lr * 0.5**halvings
 
     @property
     def weight(self) -> float:
@@ -43,12 +73,13 @@ class Job:
     def weight_after(self, steps: int, decay_at: int = 0, factor: float = 1.0) -> float:
         weight = 1.0
         for done in range(steps):
-            lr = self.lr * (factor if done >= decay_at else 1.0)
+            lr = self.lr_after(done) * (factor if done >= decay_at else 1.0)
             weight -= lr * 2 * weight * self.batch_of(done + 1) ** 2
         return weight
 
     def batch_of(self, step: int) -> float:
-        return self.batches[(step - 1) % len(self.batches)]
+        data = self.stream if self.recipe == "endless data" else self.batches
+        return data[(step - 1) % len(data)]
 
     def loss_of(self, step: int, decay_at: int = 0, factor: float = 1.0) -> float:
         return (self.weight_after(step - 1, decay_at, factor) * self.batch_of(step)) ** 2

@@ -13,6 +13,7 @@ from stepsignal.adapters.base import coming_step
 from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.updates import UpdateWatcher
+from stepsignal.core.controls import Controls, as_controls
 from stepsignal.core.tracker import Tracker
 from stepsignal.rows.names import flatten
 from stepsignal.rows.values import hold_row, hold_value
@@ -40,6 +41,7 @@ class TrackerHook:
         model: For snapshots. Losses from its eval mode give way to those from train mode.
         criterion: A module whose output, with gradients on, is a micro-batch's loss.
         scaler: The loop's ``GradScaler``, so that an update which it skips is still a step.
+        controls: In place of those over ``model``, ``optimizer`` and ``scaler``.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class TrackerHook:
         model: torch.nn.Module | None = None,
         criterion: torch.nn.Module | None = None,
         scaler: Any = None,
+        controls: Controls | None = None,
     ) -> None:
         checks.instance("tracker", tracker, Tracker)
         checks.instance("optimizer", optimizer, torch.optim.Optimizer)
@@ -65,7 +68,9 @@ class TrackerHook:
         self._model = model
         self._criterion = criterion
         self._updates = UpdateWatcher(optimizer, scaler, self._begin_step, self._record_step)
-        self._controls = TorchControls(model=model, optimizer=optimizer, scaler=scaler)
+        self._controls = as_controls(controls) or TorchControls(
+            model=model, optimizer=optimizer, scaler=scaler
+        )
         self.undo: ExitStack | None = None
 
     def __enter__(self) -> TrackerHook:

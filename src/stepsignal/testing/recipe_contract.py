@@ -1,0 +1,180 @@
+"""The part of the adapter contract that trains as real recipes do."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import math
+import re
+import warnings
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Collection, Iterator, Mapping
+
+import pytest
+
+from stepsignal.actions.decay import Decay
+from stepsignal.actions.resume import RestoreWeights, Resume
+from stepsignal.actions.snapshot import Snapshot
+from stepsignal.core.callback import Callback
+from stepsignal.core.tracker import Tracker
+from stepsignal.core.trigger import Every, Trigger
+from stepsignal.sinks.history import History
+from stepsignal.sinks.jsonlines import JsonLines
+from stepsignal.storage.runfile.reader import iter_rows
+from stepsignal.support.errors import logger
+from stepsignal.testing.job import RECIPES, Job
+from stepsignal.triggers.position import At
+from stepsignal.triggers.values import Improved
+
+_CLOSED_FORMS = [name for name in RECIPES if name != "skipped update"]
+_BOTH_ORDERS = pytest.mark.parametrize("adapter_first", [False, True], ids=["last", "first"])
+
+
+class _AfterEpoch(Trigger):
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def after_epoch(self, tracker: Tracker) -> bool:
+        return tracker.epoch == self._number
+
+
+@contextmanager
+def _said_before_a_step(tracker: Tracker) -> Iterator[list[str]]:
+    """What stepsignal warns of or logs before this training has recorded a step."""
+    said: list[str] = []
+    training = tracker.internals.state.training
+
+    def note(message: object, *details: object) -> bool:
+        if not training.recorded:
+            said.append(
+                message.getMessage() if type(message) is logging.LogRecord else f"{message}"
+            )
+        return True
+
+    logger.addFilter(note)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always")
+            warnings.showwarning = note  # type: ignore[assignment]
+            yield said
+    finally:
+        logger.removeFilter(note)
+
+
+class RecipeContract:
+    #: The recipes that `train` can build. The tests of the others are skipped.
+    recipes: ClassVar[Collection[str]] = ()
+    #: By recipe, a pattern of the error or the warning that comes in place of a right result.
+    refuses: ClassVar[Mapping[str, str]] = {}
+
+    def train(self, tracker: Tracker, job: Job) -> None:
+        raise NotImplementedError
+
+    def _needs(self, feature: str) -> None:
+        raise NotImplementedError
+
+    def _job(self, folder: Path, recipe: str, **options: Any) -> Job:
+        self._needs(recipe)
+        if recipe not in self.recipes:
+            pytest.skip(f"{recipe!r} is not among this class's recipes")
+        return Job(folder, recipe=recipe, **options)
+
+    def _is_refused(self, tracker: Tracker, job: Job) -> bool:
+        """Train. Return whether the refusal that the class declares came before the first step."""
+        pattern = self.refuses.get(str(job.recipe))
+        if pattern is None:
+            self.train(tracker, job)
+            return False
+        with _said_before_a_step(tracker) as said:
+            try:
+                self.train(tracker, job)
+            except (ValueError, RuntimeError) as error:
+                if tracker.internals.state.training.recorded or not re.search(pattern, str(error)):
+                    raise
+                return True
+        return any(re.search(pattern, text) for text in said)
+
+    def _losses(self, job: Job, *callbacks: Callback) -> list[float] | None:
+        """Those that are finite, or None after a refusal. A step need not have a loss."""
+        history = History()
+        if self._is_refused(Tracker([history, *callbacks]), job):
+            return None
+        window = history.window()
+        assert window.steps.tolist() == list(range(1, len(window) + 1))
+        if job.recipe not in ("two optimizers", "skipped update"):  # frameworks count these apart
+            assert len(window) == job.epochs * len(job.batches)
+        return [loss for loss in window["loss"].tolist() if math.isfinite(loss)]
+
+    @pytest.mark.parametrize("recipe", _CLOSED_FORMS)
+    def test_a_recipe_has_its_own_losses(self, tmp_path: Path, recipe: str) -> None:
+        job = self._job(tmp_path, recipe, validation=(1.0,))
+        expected = pytest.approx([job.loss_of(step) for step in range(1, 7)], rel=1e-4)
+        assert self._losses(job) in (None, expected)
+
+    def test_a_skipped_update_spoils_no_other_step(self, tmp_path: Path) -> None:
+        job = self._job(tmp_path, "skipped update", batches=(1.0, math.inf, 1.5))
+        without = Job(tmp_path, batches=(1.0, 1.5))
+        expected = pytest.approx([without.loss_of(step) for step in range(1, 5)], rel=1e-4)
+        assert self._losses(job) in (None, expected)
+
+    @pytest.mark.parametrize("recipe", ["accumulation", "two optimizers", "own schedule"])
+    def test_a_decay_under_a_recipe_takes_effect(self, tmp_path: Path, recipe: str) -> None:
+        self._needs("controls")
+        job = self._job(tmp_path, recipe, epochs=3)
+        expected = [job.loss_of(step, decay_at=3, factor=0.25) for step in range(1, 10)]
+        losses = self._losses(job, Decay("lr", 0.25, _AfterEpoch(1)))
+        assert losses in (None, pytest.approx(expected, rel=1e-4))
+
+    @_BOTH_ORDERS
+    def test_the_best_snapshot_has_the_weights_that_were_scored(
+        self, tmp_path: Path, adapter_first: bool
+    ) -> None:
+        self._needs("controls")
+        options: dict[str, Any] = {
+            "epochs": 3,
+            "validation": (1.0,),
+            "adapter_first": adapter_first,
+        }
+        job, best = self._job(tmp_path, "swapped weights", **options), tmp_path / "best"
+        history = History()  # the loss falls, so with the mode "max" the first score stays the best
+        keep = Snapshot(best, Improved("eval/loss", mode="max"))
+        losses = self._losses(job, history, keep, RestoreWeights(best, _AfterEpoch(2)))
+        if losses is not None:
+            score = history.window("report")["eval/loss"][0]
+            assert score != pytest.approx(job.weight_after(3) ** 2), "nothing was swapped"
+            assert losses[:6] == pytest.approx([job.loss_of(n) for n in range(1, 7)], rel=1e-4)
+            assert losses[6] == pytest.approx(score, rel=1e-4)
+
+    @pytest.mark.parametrize(
+        ("recipe", "adapter_first"),
+        [
+            *((name, False) for name in _CLOSED_FORMS),
+            ("swapped weights", True),
+            ("own schedule", True),
+        ],
+    )
+    @pytest.mark.parametrize("trigger", [Every(1, "epoch"), At(4)], ids=["epoch", "mid-epoch"])
+    def test_a_resumed_recipe_equals_an_uninterrupted_one(
+        self, tmp_path: Path, recipe: str, adapter_first: bool, trigger: Any
+    ) -> None:
+        self._needs("controls")
+        options: dict[str, Any] = {"validation": (1.0,), "adapter_first": adapter_first}
+        job = self._job(tmp_path, recipe, epochs=3, momentum=0.125, **options)
+
+        def run(name: str, attempt: int, fail_at: int | None = None) -> list[Any] | None:
+            folder, path = tmp_path / name, tmp_path / name / "resume.{step}"
+            callbacks = [JsonLines(folder / "run.jsonl"), Resume(path)]
+            tracker = Tracker([*callbacks, Snapshot(path, copy.deepcopy(trigger))])
+            started = replace(job, folder=folder / str(attempt), fail_at=fail_at)
+            if self._is_refused(tracker, started):
+                return None
+            keys = ("phase", "step", "epoch", "loss", "eval/loss")
+            return [[row.get(key) for key in keys] for row in iter_rows(folder / "run.jsonl")]
+
+        expected = run("whole", 1)
+        if expected is not None:
+            with pytest.raises(FloatingPointError, match="as planned"):
+                run("cut", 1, fail_at=6)
+            assert run("cut", 2, fail_at=9) in (None, expected)  # it fails if it starts afresh
