@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from itertools import groupby
 from pathlib import Path
-from typing import Any, ClassVar, Iterable, Mapping
+from typing import Any
 
 import pytest
 
@@ -15,6 +15,7 @@ from stepsignal.core.trigger import Every
 from stepsignal.rows.rules import Rule, Weighted
 from stepsignal.rows.window import Window
 from stepsignal.sinks.history import History
+from stepsignal.testing.contract_base import close_to
 from stepsignal.testing.job import RECIPES, Job
 from stepsignal.testing.recipe_contract import RecipeContract
 from stepsignal.testing.steering_contract import SteeringContract
@@ -73,22 +74,15 @@ class _Adds(Callback):
         tracker.add(ended=tracker.step)
 
 
-def _close_to(values: Iterable[float]) -> Any:
-    return pytest.approx(list(values), rel=1e-4)
-
-
 def _assert_rows(history: History, job: Job, first: int, last: int) -> None:
     window, steps = history.window(), range(first, last + 1)
     assert window.steps.tolist() == list(steps)
     assert window.epochs.tolist() == [(step - 1) // len(job.batches) for step in steps]
-    assert window["loss"].tolist() == _close_to(map(job.loss_of, steps))
+    assert window["loss"].tolist() == close_to([job.loss_of(step) for step in steps])
 
 
 class AdapterContract(SteeringContract, RecipeContract):
     """Subclass this as ``Test...``, and write `train`."""
-
-    #: What the framework cannot offer, and why. The tests of it are skipped with that reason.
-    lacks: ClassVar[Mapping[str, str]] = {}
 
     def __init_subclass__(cls) -> None:
         unknown = sorted(set(cls.lacks) - set(_OPTIONAL))
@@ -97,14 +91,6 @@ class AdapterContract(SteeringContract, RecipeContract):
         unknown = sorted({*cls.recipes, *cls.refuses} - set(RECIPES))
         if unknown:
             raise ValueError(f"the recipes are {list(RECIPES)}, got {unknown}")
-
-    def train(self, tracker: Tracker, job: Job) -> None:
-        """Run the job on the real framework, with the adapter attached to ``tracker``."""
-        raise NotImplementedError("write train(self, tracker, job)")
-
-    def _needs(self, feature: str) -> None:
-        if feature in self.lacks:
-            pytest.skip(f"lacks {feature}: {self.lacks[feature]}")
 
     @pytest.mark.parametrize("flush_every", [1, 100])
     def test_each_step_has_its_own_loss(self, tmp_path: Path, flush_every: int) -> None:
@@ -142,8 +128,8 @@ class AdapterContract(SteeringContract, RecipeContract):
         _assert_rows(history, job, 1, 6)
         reports = history.window("report")
         assert (reports.steps.tolist(), reports.epochs.tolist()) == ([3, 6], [0, 1])
-        expected = (2.5 * job.weight_after(step) ** 2 for step in (3, 6))
-        assert reports["eval/loss"].tolist() == _close_to(expected)
+        expected = [2.5 * job.weight_after(step) ** 2 for step in (3, 6)]
+        assert reports["eval/loss"].tolist() == close_to(expected)
 
     def test_evaluation_is_a_phase_inside_its_epoch(self, tmp_path: Path) -> None:
         self._needs("evaluation batches")
@@ -154,8 +140,8 @@ class AdapterContract(SteeringContract, RecipeContract):
         assert stages.of("eval") == [(stage, 3) for stage in order]
         phases = [phase for phase, stage, _ in stages.seen if stage != "report"]
         assert [phase for phase, _ in groupby(phases)] == ["train", "eval", "train", None]
-        expected = ((job.weight_after(3) * x) ** 2 for x in job.validation)
-        assert history.window("eval")["loss"].tolist() == _close_to(expected)
+        expected = [(job.weight_after(3) * x) ** 2 for x in job.validation]
+        assert history.window("eval")["loss"].tolist() == close_to(expected)
 
     @pytest.mark.parametrize(("trigger", "steps"), [(At(4), 4), (At(3), 3), (Every(1, "epoch"), 3)])
     def test_a_stop_is_obeyed_and_only_whole_epochs_count(

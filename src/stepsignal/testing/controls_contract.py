@@ -20,6 +20,7 @@ from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every
 from stepsignal.sinks.history import History
 from stepsignal.storage.snapshots.loading import load_snapshot
+from stepsignal.testing.contract_base import close_to
 from stepsignal.testing.job import Job
 from stepsignal.triggers.position import At
 
@@ -78,7 +79,7 @@ class ControlsContract:
     def test_a_decay_shows(self, tmp_path: Path) -> None:
         job = Job(tmp_path)
         expected = [job.loss_of(step, decay_at=2, factor=0.25) for step in range(1, 7)]
-        assert self._losses(job, Decay("lr", 0.25, At(2))) == pytest.approx(expected, rel=1e-4)
+        assert self._losses(job, Decay("lr", 0.25, At(2))) == close_to(expected)
 
     def test_an_unknown_setting_is_refused(self, tmp_path: Path) -> None:
         with pytest.raises(ValueError, match=r"'speed'.*'lr'"):
@@ -92,7 +93,7 @@ class ControlsContract:
             velocity = 0.5 * velocity + 2 * weight * job.batch_of(step) ** 2
             weight = job.weight_after(1) if step == 3 else weight - job.lr * velocity
         losses = self._losses(job, Snapshot(path, At(1)), RestoreWeights(path, At(3)))
-        assert losses == pytest.approx(expected, rel=1e-4)
+        assert losses == close_to(expected)
 
     @pytest.mark.parametrize("poison", [math.nan, math.inf])
     def test_broken_weights_are_not_saved(self, tmp_path: Path, poison: float) -> None:
@@ -100,11 +101,11 @@ class ControlsContract:
         self._losses(job, Snapshot(path, Every(1), keep=1), xs=[1.0, poison])
         controls, step, _ = self.make(job)
         assert load_snapshot(path, controls).step == 1
-        assert float(step(job.batch_of(2))) == pytest.approx(job.loss_of(2), rel=1e-4)
+        assert float(step(job.batch_of(2))) == close_to(job.loss_of(2))
 
     def test_a_rate_that_the_script_has_changed_is_warned_of(self, tmp_path: Path) -> None:
         job, path = Job(tmp_path), tmp_path / "last"
         self._losses(job, Snapshot(path, At(3)))
         with pytest.warns(UserWarning, match=r"lr to 0.001.*began with 0.0625.*scale"):
             losses = self._losses(Job(tmp_path, lr=0.001), Resume(path), Snapshot(path, At(3)))
-        assert losses == pytest.approx([job.loss_of(step) for step in (4, 5, 6)], rel=1e-4)
+        assert losses == close_to([job.loss_of(step) for step in (4, 5, 6)])

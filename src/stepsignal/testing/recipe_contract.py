@@ -22,8 +22,8 @@ from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every, Trigger
 from stepsignal.sinks.history import History
 from stepsignal.sinks.jsonlines import JsonLines
-from stepsignal.storage.runfile.reader import iter_rows
 from stepsignal.support.errors import logger
+from stepsignal.testing.contract_base import ContractBase, close_to, rows_in
 from stepsignal.testing.job import RECIPES, Job
 from stepsignal.triggers.position import At
 from stepsignal.triggers.values import Improved
@@ -63,17 +63,11 @@ def _said_before_a_step(tracker: Tracker) -> Iterator[list[str]]:
         logger.removeFilter(note)
 
 
-class RecipeContract:
+class RecipeContract(ContractBase):
     #: The recipes that `train` can build. The tests of the others are skipped.
     recipes: ClassVar[Collection[str]] = ()
     #: By recipe, a pattern of the error or the warning that comes in place of a right result.
     refuses: ClassVar[Mapping[str, str]] = {}
-
-    def train(self, tracker: Tracker, job: Job) -> None:
-        raise NotImplementedError
-
-    def _needs(self, feature: str) -> None:
-        raise NotImplementedError
 
     def _job(self, folder: Path, recipe: str, **options: Any) -> Job:
         self._needs(recipe)
@@ -110,13 +104,13 @@ class RecipeContract:
     @pytest.mark.parametrize("recipe", _CLOSED_FORMS)
     def test_a_recipe_has_its_own_losses(self, tmp_path: Path, recipe: str) -> None:
         job = self._job(tmp_path, recipe, validation=(1.0,))
-        expected = pytest.approx([job.loss_of(step) for step in range(1, 7)], rel=1e-4)
+        expected = close_to([job.loss_of(step) for step in range(1, 7)])
         assert self._losses(job) in (None, expected)
 
     def test_a_skipped_update_spoils_no_other_step(self, tmp_path: Path) -> None:
         job = self._job(tmp_path, "skipped update", batches=(1.0, math.inf, 1.5))
         without = Job(tmp_path, batches=(1.0, 1.5))
-        expected = pytest.approx([without.loss_of(step) for step in range(1, 5)], rel=1e-4)
+        expected = close_to([without.loss_of(step) for step in range(1, 5)])
         assert self._losses(job) in (None, expected)
 
     @pytest.mark.parametrize("recipe", ["accumulation", "two optimizers", "own schedule"])
@@ -125,7 +119,7 @@ class RecipeContract:
         job = self._job(tmp_path, recipe, epochs=3)
         expected = [job.loss_of(step, decay_at=3, factor=0.25) for step in range(1, 10)]
         losses = self._losses(job, Decay("lr", 0.25, _AfterEpoch(1)))
-        assert losses in (None, pytest.approx(expected, rel=1e-4))
+        assert losses in (None, close_to(expected))
 
     @_BOTH_ORDERS
     def test_the_best_snapshot_has_the_weights_that_were_scored(
@@ -144,8 +138,8 @@ class RecipeContract:
         if losses is not None:
             score = history.window("report")["eval/loss"][0]
             assert score != pytest.approx(job.weight_after(3) ** 2), "nothing was swapped"
-            assert losses[:6] == pytest.approx([job.loss_of(n) for n in range(1, 7)], rel=1e-4)
-            assert losses[6] == pytest.approx(score, rel=1e-4)
+            assert losses[:6] == close_to([job.loss_of(n) for n in range(1, 7)])
+            assert losses[6] == close_to(score)
 
     @pytest.mark.parametrize(
         ("recipe", "adapter_first"),
@@ -170,8 +164,7 @@ class RecipeContract:
             started = replace(job, folder=folder / str(attempt), fail_at=fail_at)
             if self._is_refused(tracker, started):
                 return None
-            keys = ("phase", "step", "epoch", "loss", "eval/loss")
-            return [[row.get(key) for key in keys] for row in iter_rows(folder / "run.jsonl")]
+            return rows_in(folder / "run.jsonl")
 
         expected = run("whole", 1)
         if expected is not None:

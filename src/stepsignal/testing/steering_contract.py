@@ -19,7 +19,7 @@ from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every, Trigger
 from stepsignal.sinks.history import History
 from stepsignal.sinks.jsonlines import JsonLines
-from stepsignal.storage.runfile.reader import iter_rows
+from stepsignal.testing.contract_base import ContractBase, close_to, rows_in
 from stepsignal.testing.job import Job
 from stepsignal.triggers.position import At, AtEnd
 from stepsignal.triggers.values import Improved, Stalled
@@ -34,13 +34,6 @@ def _recipe(folder: Path) -> list[Callback]:
         RestoreWeights(folder / "model.best", worse),
         Decay("lr", 0.5, worse),
         StopWhen(Stalled("eval/loss", 3, mode="max")),
-    ]
-
-
-def _rows(path: Path) -> list[Any]:
-    return [
-        (row["phase"], row["step"], row["epoch"], row.get("loss", row.get("eval/loss")))
-        for row in iter_rows(path)
     ]
 
 
@@ -60,19 +53,13 @@ class _AtReport(Trigger):
         return bool(row["phase"] == "report" and row["step"] == self._step)
 
 
-class SteeringContract:
-    def train(self, tracker: Tracker, job: Job) -> None:
-        raise NotImplementedError
-
-    def _needs(self, feature: str) -> None:
-        raise NotImplementedError
-
+class SteeringContract(ContractBase):
     def test_a_decay_shows_in_the_losses_that_follow(self, tmp_path: Path) -> None:
         self._needs("controls")
         history, job = History(), Job(tmp_path)
         self.train(Tracker([history, Decay("lr", 0.25, At(2))]), job)
         expected = [job.loss_of(step, decay_at=2, factor=0.25) for step in range(1, 7)]
-        assert history.window()["loss"].tolist() == pytest.approx(expected, rel=1e-4)
+        assert history.window()["loss"].tolist() == close_to(expected)
 
     def test_an_unknown_setting_fails_before_any_step(self, tmp_path: Path) -> None:
         self._needs("controls")
@@ -88,7 +75,7 @@ class SteeringContract:
         expected = [job.loss_of(step) for step in range(1, 7)]
         for factor in (0.5, 0.25):  # the second epoch again, from the same weights
             expected += [job.loss_of(step, decay_at=3, factor=factor) for step in (4, 5, 6)]
-        assert history.window()["loss"].tolist() == pytest.approx(expected, rel=1e-4)
+        assert history.window()["loss"].tolist() == close_to(expected)
         kept = sorted(path.name for path in tmp_path.glob("snapshot.*"))
         assert kept == ["snapshot.ep.2", "snapshot.ep.3", "snapshot.ep.4"]
 
@@ -108,7 +95,7 @@ class SteeringContract:
             callbacks = [JsonLines(folder / "run.jsonl"), *_recipe(folder)]
             tracker = Tracker([*callbacks, Snapshot(path, trigger), Resume(path)])
             self.train(tracker, replace(job, folder=folder / str(attempt), fail_at=fail_at))
-            return _rows(folder / "run.jsonl")
+            return rows_in(folder / "run.jsonl")
 
         expected = run("whole", 1)
         if fail_at:
@@ -141,7 +128,7 @@ class SteeringContract:
             tracker = Tracker(callbacks, handle_signals=[signal.SIGUSR2], grace_seconds=600)
             fail_at = 8 if attempt == 2 else None  # if it starts afresh
             self.train(tracker, replace(job, folder=folder / str(attempt), fail_at=fail_at))
-            return _rows(folder / "run.jsonl")
+            return rows_in(folder / "run.jsonl")
 
         before = signal.signal(signal.SIGUSR2, _die)
         try:

@@ -1,0 +1,37 @@
+"""What the parts of the adapter contract share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, ClassVar, Mapping
+
+import pytest
+
+from stepsignal.core.tracker import Tracker
+from stepsignal.storage.runfile.reader import iter_rows
+from stepsignal.testing.job import Job
+
+_COMPARED = ("phase", "step", "epoch", "loss", "eval/loss")
+
+
+def close_to(expected: float | list[float]) -> Any:
+    """Frameworks train in float32, and the closed forms do not."""
+    return pytest.approx(expected, rel=1e-4)
+
+
+def rows_in(run_file: Path) -> list[list[Any]]:
+    """What a resumed run must have in common with an uninterrupted one."""
+    return [[row.get(key) for key in _COMPARED] for row in iter_rows(run_file)]
+
+
+class ContractBase:
+    #: What the framework cannot offer, and why. The tests of it are skipped with that reason.
+    lacks: ClassVar[Mapping[str, str]] = {}
+
+    def train(self, tracker: Tracker, job: Job) -> None:
+        """Run the job on the real framework, with the adapter attached to ``tracker``."""
+        raise NotImplementedError("write train(self, tracker, job)")
+
+    def _needs(self, feature: str) -> None:
+        if feature in self.lacks:
+            pytest.skip(f"lacks {feature}: {self.lacks[feature]}")
