@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 
 import stepsignal as ss
@@ -13,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("signal_variables")
     [
         ("fast|step|0.9", 100, 1, 50, 91),
         ("fast|step|0.55", 100, 10, 50, 61),
+        ("fast|step|0.5", 35, 1, 50, 18),  # 17.5 counts as 17
         ("fast|step", 35, 10, 50, 31),  # the last loop is always in full precision
         # The loss is 1 / step and the target 1 / 25, so 1.05 times that is reached at step 24.
         ("fast1|loss", 100, 1, 1, 25),
@@ -40,6 +42,22 @@ def test_the_signal_is_right_from_the_start_and_stays(signal_variables):
         with tracker.run("eval"):
             tracker.record(loss=7.0)
     assert signal_variables() == {"STEP_NOW": "902", "LOSS_NOW": "2.0", **fixed}
+
+
+@pytest.mark.parametrize("loss", [np.float32(1e-15), np.float32(3e30), -1.2345678901234567e-300])
+def test_an_extreme_loss_is_short_and_exact(loss, signal_variables):
+    with ss.Tracker([ss.AscendEnvironment()], target_loss=float(loss)) as tracker:
+        tracker.record(loss=loss)
+    for name in ("LOSS_NOW", "TARGET_LOSS"):
+        assert len(signal_variables()[name]) < 32
+        assert float(signal_variables()[name]) == float(loss)
+    FakeDevice(accelerate_train_mode="fast|loss").run()
+
+
+def test_the_device_refuses_a_long_loss(monkeypatch):
+    monkeypatch.setenv("LOSS_NOW", "0." + "1" * 30)
+    with pytest.raises(RuntimeError, match="too long"):
+        FakeDevice(accelerate_train_mode="fast|loss").run()
 
 
 def test_what_the_runtime_could_not_parse_is_refused():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ STEP_NOW, TOTAL_STEP = "STEP_NOW", "TOTAL_STEP"
 LOSS_NOW, TARGET_LOSS = "LOSS_NOW", "TARGET_LOSS"
 NO_LOSS_YET = 0.0
 LARGEST_STEP = 2**32 - 1
+LONGEST_LOSS = 31  # characters
 
 
 def step_text(what: str, value: Any) -> str:
@@ -29,7 +31,8 @@ def loss_text(what: str, value: Any) -> str:
     loss = _one_number(what, value)
     if not math.isfinite(loss):
         raise ValueError(f"{what} must be finite, got {value!r}")
-    return np.format_float_positional(float(loss), trim="0")
+    text: str = np.format_float_positional(float(loss), trim="0")
+    return text if len(text) <= LONGEST_LOSS else repr(float(loss))
 
 
 def publish_loss(value: Any) -> None:
@@ -45,6 +48,9 @@ def publish(name: str, text: str) -> None:
 
 def _one_number(what: str, value: Any) -> Any:
     number = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+    if isinstance(number, str):  # as from a command line
+        with suppress(ValueError):
+            number = float(number)
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise TypeError(f"{what} must be one number, got {value!r}")
     return number

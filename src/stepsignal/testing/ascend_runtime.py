@@ -27,7 +27,7 @@ class PrecisionRule:
     def switches(self, iterations_per_loop: int) -> bool:
         if self._by == "step":
             step, total = _read_step(signal.STEP_NOW), _read_step(signal.TOTAL_STEP)
-            return step >= self._ratio * total or step + iterations_per_loop >= total
+            return step >= int(self._ratio * total) or step + iterations_per_loop >= total
         loss, target = _read_loss(signal.LOSS_NOW), _read_loss(signal.TARGET_LOSS)
         return loss != signal.NO_LOSS_YET and loss <= self._ratio * target
 
@@ -40,7 +40,10 @@ def _read_step(name: str) -> int:
 
 
 def _read_loss(name: str) -> float:
-    return float(_read(name, r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?"))
+    text = _read(name, r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
+    if len(text) > signal.LONGEST_LOSS:
+        raise RuntimeError(f"the runtime cannot parse {name}={text}, which is too long")
+    return float(text)
 
 
 def _read(name: str, form: str) -> str:
