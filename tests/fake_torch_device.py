@@ -1,5 +1,7 @@
 """A PyTorch device that computes on the CPU and counts host reads. Importing registers it."""
 
+from contextlib import contextmanager
+
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
@@ -13,6 +15,18 @@ aten = torch.ops.aten
 reads = []
 #: Every operation that has run on the device.
 operations = []
+_captures = []
+torch.fake.is_current_stream_capturing = lambda: bool(_captures)
+
+
+@contextmanager
+def capturing():
+    """The device says, as CUDA does, that its work goes into a graph."""
+    _captures.append(True)
+    try:
+        yield
+    finally:
+        _captures.pop()
 
 
 class OnDevice(torch.Tensor):

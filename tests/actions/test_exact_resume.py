@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import random
 import shutil
@@ -347,3 +348,24 @@ def test_the_loops_state_is_put_back_in_place():
 
     assert run(1) == (True, {"inner": {"seen": [0]}})
     assert run(3) == (False, {"inner": {"seen": [0, 1, 2]}})
+
+
+@pytest.mark.parametrize("saved_after", [1, 2])
+def test_an_iterator_that_the_epochs_share_is_warned_of_on_a_resume(saved_after, tmp_path):
+    def run(epochs, shares=True):
+        controls = ss.Controls(save=lambda path: Path(path).touch(), load=lambda path: None)
+        callbacks = [ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", (1, "epoch"))]
+        stream = itertools.count()
+        with ss.Tracker(callbacks, controls=controls) as tracker:
+            for _ in tracker.epochs(epochs):
+                data = itertools.islice(stream if shares else itertools.count(), 3)
+                for _ in tracker.steps(enumerate(data), skip_done=True):
+                    tracker.record()
+
+    run(saved_after)
+    with pytest.warns(UserWarning, match="one iterator, whose position is not restored") as caught:
+        run(3)
+    assert len(caught) == 1
+    shutil.rmtree(tmp_path / "s")
+    run(saved_after, shares=False)
+    run(3, shares=False)

@@ -91,3 +91,14 @@ def test_a_refused_call_counts_no_step_and_loses_no_row(call, message):
 def test_recording_needs_a_run(call):
     with pytest.raises(RuntimeError, match="outside a run.*with tracker"):
         call(ss.Tracker())
+
+
+def test_a_loop_that_never_records_is_warned_of_after_its_first_epoch():
+    with ss.Tracker() as tracker:
+        epochs = tracker.epochs(2)
+        next(epochs)
+        list(tracker.steps(range(3)))
+        with pytest.warns(UserWarning, match=r"call tracker\.record"):
+            next(epochs)
+    with pytest.warns(UserWarning, match="no step is recorded"), ss.Tracker() as tracker:
+        list(tracker.steps(range(3)))

@@ -21,6 +21,10 @@ _NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name) for name in _NUMPY_NAMES.split() if hasattr(torch, name)
 }
 _TRACED = "a traced tensor, which has no value yet; return it from the traced function first"
+CAPTURED = (
+    "being captured in a graph, whose replays run no Python; capture it outside the hook, and "
+    "after each replay call tracker.record(loss=...) with the graph's output"
+)
 _TRACED_TYPES = ("FakeTensor", "FunctionalTensor")
 _is_jit_tracing = torch._C._is_tracing  # noqa: SLF001
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor  # noqa: SLF001
@@ -38,6 +42,12 @@ def holder_for(kind: type) -> Any:
 
 def _refuse_traced(tensor: Any) -> None:
     raise UnsupportedValueError(_TRACED)
+
+
+def is_capturing(device: Any) -> bool:
+    """Whether work on it goes into a CUDA graph, or another accelerator's."""
+    ask = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
+    return ask is not None and bool(ask())
 
 
 def hold(tensor: Any) -> Any:
@@ -97,6 +107,8 @@ def _hold_copy(tensor: Any, is_private: bool = False) -> Any:
     copy = tensor.to(dtype) if is_private else tensor.detach().to(dtype, copy=True)
     if copy.is_cpu:
         return to_host_value(copy.numpy())
+    if is_capturing(copy.device):
+        raise UnsupportedValueError(f"a tensor that is {CAPTURED}")
     stream = torch.cuda.current_stream(copy.device) if copy.is_cuda else None
     return Pending((copy, stream), copy.shape, copy.numel() * copy.element_size(), _fetch, _start)
 

@@ -22,6 +22,8 @@ from stepsignal.rows.rules import Rules
 
 #: In an epoch that offers no safe point for so many steps, each further `record` is taken as one.
 LONG_EPOCH_STEPS = 100
+#: The kind of the warnings that a loop trains without steps, of which one is enough.
+NO_STEPS = "no steps"
 
 
 class LastingStop(str):
@@ -405,6 +407,16 @@ class RunState:
             self._resting_at = None
         begun, phase.step_begun_at = phase.step_begun_at, phase.recorded
         return begun != phase.recorded
+
+    def warn_if_nothing_is_recorded(self) -> None:
+        """After an epoch, or all of training. A resumed one may have only micro-batches left."""
+        is_idle = self._passes and not self.is_fresh and not self.training.recorded
+        if is_idle and self.loaded_step is None and self.stop_reason is None:
+            self.warn_once(
+                NO_STEPS,
+                "the loop has gone through tracker.steps, but no step is recorded; call "
+                "tracker.record(...) in it, or give TrackerHook the optimizer that the loop steps",
+            )
 
     def note_first_step(self) -> None:
         self.is_fresh = False

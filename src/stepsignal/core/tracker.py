@@ -319,6 +319,7 @@ class Tracker:
         if is_clean:
             state.begin_ending()
             attempt(errors, self._run_waiting)
+            attempt(errors, state.warn_if_nothing_is_recorded)
         if phase.trains and state.is_fresh:
             attempt(errors, self._first_step)
         attempt(errors, dispatcher.stage, "on_end", self, () if is_clean and not errors else None)
@@ -396,6 +397,7 @@ class Tracker:
                 if state.epoch_is_cut_short:
                     state.abandon_epoch()
                     return
+                state.warn_if_nothing_is_recorded()
                 self._end_epoch(self._require("end_epoch"))
                 self._reach_safe_point()
         finally:

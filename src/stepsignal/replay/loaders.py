@@ -8,7 +8,14 @@ import sys
 from itertools import islice
 from typing import Any, Iterable, Iterator
 
-_PARTS = ("", "sampler", "batch_sampler", "batch_sampler.sampler", "dataset")
+_PARTS = (
+    "",
+    "sampler",
+    "batch_sampler",
+    "batch_sampler.sampler",
+    "batch_sampler.batch_sampler.sampler",  # Accelerate's, on several processes
+    "dataset",
+)
 _PLAIN_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _EPOCH_NAMES = ("iteration", "epoch", "_epoch")  # Accelerate's, PyTorch's, and Hugging Face's
 
@@ -65,6 +72,14 @@ def wraps_plain_data(data: Any) -> bool:
         return all(map(wraps_plain_data, inner))
     kind = type(data)
     return kind.__module__ == "torch.utils.data.dataloader" or kind in _PLAIN_ITERATORS
+
+
+def sliced_iterator(data: Any) -> Any:
+    """What an ``islice`` draws from, also inside an ``enumerate``; or None."""
+    inner = (one for one in gc.get_referents(data) if isinstance(one, Iterator))
+    if isinstance(data, enumerate):
+        return sliced_iterator(next(inner))
+    return next(inner, None) if isinstance(data, islice) else None
 
 
 def start_workers(loader: Any) -> None:
@@ -129,3 +144,9 @@ def parts_with_epochs(data: Any) -> dict[str, Any]:
 def epoch_of(part: Any) -> int | None:
     values = (getattr(part, name, None) for name in _EPOCH_NAMES)
     return next((value for value in values if type(value) is int), None)
+
+
+def seeds_of(parts: dict[str, Any]) -> dict[str, int]:
+    """Accelerate's seedable sampler takes the seed that the process has, which may be random."""
+    seeds = {path: getattr(part, "initial_seed", None) for path, part in parts.items()}
+    return {path: seed for path, seed in seeds.items() if type(seed) is int}

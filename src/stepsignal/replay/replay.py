@@ -9,6 +9,11 @@ from typing import Any, Iterable, Iterator, Mapping
 from stepsignal.replay import loaders
 from stepsignal.replay.randomness import PassRandomness, host_state, set_host_state
 
+_NOT_REWOUND = (
+    "the epochs draw from one iterator, whose position is not restored; give the controls a "
+    "loader that has state_dict, or start the iterator at tracker.step"
+)
+
 
 class Replay:
     """The controls keep their framework's random state. Python's and NumPy's are kept here."""
@@ -18,6 +23,9 @@ class Replay:
         self._parts: dict[str, Any] = {}  # of the data, that have `set_epoch`
         self._epochs_at_pass: dict[str, int | None] = {}
         self._loaded_epochs: dict[str, Any] = {}
+        self._loaded_seeds: dict[str, int] = {}
+        self._source: Any = None  # of the last pass, if it was a slice of an iterator
+        self._shares_source = self._is_past_an_epoch = False
 
     def keep_host_state(self) -> PassRandomness:
         """Only a run that has snapshots pays for it."""
@@ -29,11 +37,18 @@ class Replay:
             path: [self._epochs_at_pass[path], loaders.epoch_of(part)]
             for path, part in self._parts.items()
         }
-        return {"random": self.keep_host_state().save(), "epochs": self._loaded_epochs or epochs}
+        return {
+            "random": self.keep_host_state().save(),
+            "epochs": self._loaded_epochs or epochs,
+            "seeds": self._loaded_seeds or loaders.seeds_of(self._parts),
+            "shares_source": self._shares_source,
+        }
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self.keep_host_state().load(saved["random"])
         self._loaded_epochs = saved["epochs"]
+        self._loaded_seeds = saved.get("seeds", {})
+        self._shares_source = saved.get("shares_source", False)
 
     def tell(self, controls: Any, moment: str, *arguments: Any) -> None:
         """Of ``before_epoch``, ``before_pass`` or ``after_skipping``."""
@@ -59,6 +74,8 @@ class Replay:
         self._restore_epochs(data, epoch, done > 0)
         if is_resumed and (done or epoch) and loaders.is_shuffled_out_of_reach(data):
             warnings.warn("the order of this shuffled dataset is not restored", stacklevel=2)
+        if self._host is not None and how != "placed":
+            self._check_source(data, is_resumed and epoch > 0)
         is_plain = loaders.is_plain_data_loader(data)
         is_persistent = is_plain and getattr(data, "persistent_workers", False)
         is_reused = is_persistent and is_resumed and epoch > 0
@@ -79,10 +96,21 @@ class Replay:
             self.tell(controls, "after_skipping")
         return items
 
+    def _check_source(self, data: Any, is_resumed_in_later_epoch: bool) -> None:
+        earlier, self._source = self._source, loaders.sliced_iterator(data)
+        self._shares_source |= earlier is not None and earlier is self._source
+        self._is_past_an_epoch |= is_resumed_in_later_epoch
+        if self._shares_source and self._is_past_an_epoch and self._source is not None:
+            self._is_past_an_epoch = False
+            warnings.warn(_NOT_REWOUND, stacklevel=2)
+
     def _restore_epochs(self, data: Any, epoch: int, skipping: bool) -> None:
         loaded, self._loaded_epochs = self._loaded_epochs, {}
+        seeds, self._loaded_seeds = self._loaded_seeds, {}
         self._parts = loaders.parts_with_epochs(data) if self._host is not None else {}
         for path, part in self._parts.items():
+            if path in seeds:
+                part.initial_seed = seeds[path]
             if path in loaded and not loaders.epoch_of(part):  # or the loop has set it
                 at_pass, now = loaded[path]
                 wanted = at_pass if skipping else max(now, epoch) if at_pass else now

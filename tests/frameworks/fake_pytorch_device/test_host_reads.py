@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import stepsignal as ss
-from fake_torch_device import DEVICE, operations, reads
+from fake_torch_device import DEVICE, capturing, operations, reads
 from stepsignal.adapters.torch import TorchControls, TrackerHook
 from torch_values import TensorValues
 
@@ -81,3 +81,16 @@ def test_the_check_for_nan_reads_the_device_once():
     training.model[2].bias.data.fill_(float("nan"))
     controls = TorchControls(model=training.model, optimizer=training.optimizer)
     assert (list(controls.find_non_finite()), len(reads)) == (["model.2.bias"], 1)
+
+
+def test_an_update_or_a_value_is_refused_while_a_graph_is_captured():
+    training, tracker = Training(DEVICE), ss.Tracker()
+    with TrackerHook(tracker, training.optimizer):
+        loss = training.step()
+        with capturing():
+            with pytest.raises(RuntimeError, match=r"after each replay call tracker\.record"):
+                training.step()
+            with pytest.raises(TypeError, match="'loss'.*being captured"):
+                tracker.record(loss=loss)
+        training.step()
+    assert tracker.step == 2

@@ -1,6 +1,7 @@
 """The model is one weight with the loss w**2, so every step's loss is known in advance."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -31,6 +32,10 @@ class Run:
         self.optimizer.zero_grad()
         self.loss().backward()
         self.optimizer.step()
+
+    def take_steps(self, items):
+        for _ in items:
+            self.step()
 
     @property
     def losses(self):
@@ -223,6 +228,7 @@ def test_an_error_delivers_the_rows_and_removes_every_hook():
     assert not run.criterion._forward_hooks
     assert not run.optimizer._optimizer_step_pre_hooks
     assert not run.optimizer._optimizer_step_post_hooks
+    assert not inspect.getmodule(torch.optim.Optimizer)._global_optimizer_post_hooks
 
 
 def test_a_model_that_owns_its_criterion_can_be_copied_and_saved_meanwhile(tmp_path):
@@ -245,6 +251,40 @@ def test_an_ignored_stop_and_an_unseen_loss_get_warnings():
         with pytest.warns(UserWarning, match="no loss"):
             run.optimizer.step()
     assert run.history.window().steps_of("loss").tolist() == [1, 2]
+
+
+def test_a_loop_that_steps_another_optimizer_is_warned_of_once():
+    run = Run()
+    hook, run.optimizer = run.hook(), torch.optim.Adam([run.weight])
+    with pytest.warns(UserWarning, match=r"3 updates.*Adam.*the hook's \(SGD") as caught, hook:
+        run.take_steps(run.tracker.steps(range(3)))
+    assert (len(caught), run.tracker.step) == (1, 0)
+
+
+def test_an_optimizer_that_is_replaced_in_mid_run_is_warned_of_soon():
+    run = Run()
+    with run.hook():
+        run.step()
+        run.optimizer = torch.optim.Adam([run.weight])
+        with pytest.warns(UserWarning, match="enter a new hook"):
+            run.take_steps(range(10))
+
+
+def test_a_critic_may_take_many_updates_in_a_row():
+    run, critic = Run(), Run()
+    with run.hook():
+        for _ in range(2):
+            critic.take_steps(range(600))
+            run.step()
+        with pytest.warns(UserWarning, match="1000 updates"):
+            critic.take_steps(range(1000))
+    assert run.losses == quartering(2)
+
+
+def test_losses_without_any_update_are_warned_of():
+    run = Run()
+    with pytest.warns(UserWarning, match="no call of its optimizer's step"), run.hook():
+        run.loss().backward()
 
 
 def test_bad_input_says_what_to_do():

@@ -6,6 +6,7 @@ from torch._subclasses import FakeTensorMode
 
 import stepsignal as ss
 from helpers import recorded
+from stepsignal.adapters.torch import TrackerHook
 from torch_values import TensorValues
 
 
@@ -78,3 +79,10 @@ class TestCuda(TensorValues):
                 graph.replay()
                 tracker.record(loss=counter)
         assert history.window()["loss"].tolist() == [1, 2, 3]
+
+    def test_the_capture_of_an_update_is_refused(self):
+        weight = torch.nn.Parameter(torch.ones(1, device="cuda"))
+        weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight], 0.1)
+        hook, graph = TrackerHook(ss.Tracker(), optimizer), torch.cuda.CUDAGraph()
+        with pytest.raises(RuntimeError, match="being captured"), hook, torch.cuda.graph(graph):
+            optimizer.step()

@@ -11,6 +11,7 @@ import torch
 
 from stepsignal.adapters.replaying import ReplayingControls
 from stepsignal.adapters.torch import internals, states
+from stepsignal.adapters.torch.prepared import unprepared
 from stepsignal.adapters.torch.random_state import (
     as_tensor,
     as_text,
@@ -32,7 +33,7 @@ class TorchControls(ReplayingControls):
     """
 
     def __init__(self, **objects: Any) -> None:
-        super().__init__(objects)
+        super().__init__({name: unprepared(one) for name, one in objects.items()})
         self._torch_generators = {
             name: one for name, one in objects.items() if isinstance(one, torch.Generator)
         }

@@ -8,12 +8,17 @@ from contextlib import ExitStack
 from typing import Any, Callable, Mapping
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stepsignal.adapters.base import coming_step
 from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.torch.controls import TorchControls
+from stepsignal.adapters.torch.prepared import scaler_of, unprepared
+from stepsignal.adapters.torch.strays import StrayUpdates
 from stepsignal.adapters.torch.updates import UpdateWatcher
+from stepsignal.arrays.torch import CAPTURED, is_capturing
 from stepsignal.core.controls import Controls, as_controls
+from stepsignal.core.state import NO_STEPS
 from stepsignal.core.tracker import Tracker
 from stepsignal.rows.names import flatten
 from stepsignal.rows.values import hold_row, hold_value
@@ -41,6 +46,7 @@ class TrackerHook:
         model: For snapshots. Losses from its eval mode give way to those from train mode.
         criterion: A module whose output, with gradients on, is a micro-batch's loss.
         scaler: The loop's ``GradScaler``, so that an update which it skips is still a step.
+            That of an optimizer which Accelerate has prepared is found without this.
         controls: In place of those over ``model``, ``optimizer`` and ``scaler``.
     """
 
@@ -67,7 +73,9 @@ class TrackerHook:
         self._optimizer = optimizer
         self._model = model
         self._criterion = criterion
-        self._updates = UpdateWatcher(optimizer, scaler, self._begin_step, self._record_step)
+        self._inner = unprepared(optimizer)
+        scaler = scaler_of(optimizer) if scaler is None else scaler
+        self._updates = UpdateWatcher(self._inner, scaler, self._begin_step, self._record_step)
         self._controls = as_controls(controls) or TorchControls(
             model=model, optimizer=optimizer, scaler=scaler
         )
@@ -80,11 +88,15 @@ class TrackerHook:
         self._warned: set[str] = set()
         self._stop_seen = False
         self._recorded: int | None = None
+        self._strays = StrayUpdates(self._inner, self._warn_of_no_steps)
         self.tracker.native = self._optimizer
         with ExitStack() as undo:
             self.tracker.begin("train", controls=self._controls)
             undo.push(lambda kind, error, traceback: self.tracker.end(error))
+            undo.push(self._check_steps_were_seen)
             self._updates.attach(undo)
+            watch_others = torch.compiler.disable(self._after_any_update)
+            undo.enter_context(register_optimizer_step_post_hook(watch_others))
             replace(undo, self.tracker.internals, "ignores_additions", self._is_searching)
             if self._criterion is not None:
                 listener = _NotCopied(self._after_criterion)
@@ -130,10 +142,14 @@ class TrackerHook:
             self._step.offer_loss(loss, is_second_best=eval_mode)
 
     def _begin_step(self) -> None:
+        weights = self._inner.param_groups[0]["params"]
+        if weights and not weights[0].is_cpu and is_capturing(weights[0].device):
+            raise RuntimeError(f"TrackerHook cannot count an update that is {CAPTURED}")
         if self.tracker.phase == "train":
             self.tracker.begin_step()
 
     def _record_step(self) -> None:
+        self._strays.count = 0
         if self.tracker.phase != "train":
             return
         if self._criterion is not None and not self._step.has_loss:
@@ -155,6 +171,22 @@ class TrackerHook:
         self.tracker.record()
         self._recorded = training.recorded
         self._stop_seen = self.tracker.stop_requested
+
+    def _after_any_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        is_part_of_ours = optimizer is self._inner or self._updates.is_under_way
+        if not is_part_of_ours and self.tracker.phase == "train":
+            self._strays.note(optimizer)
+
+    def _check_steps_were_seen(self, kind: object, error: object, traceback: object) -> None:
+        if error is None and self._recorded is None and self._strays.count:
+            self._warn_of_no_steps(self._strays.problem())
+        elif error is None and self._recorded is None and self._step.has_loss:
+            self._warn_of_no_steps(
+                "no step is recorded: the hook has seen losses, but no call of its optimizer's step"
+            )
+
+    def _warn_of_no_steps(self, message: str) -> None:
+        self.tracker.internals.state.warn_once(NO_STEPS, message)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

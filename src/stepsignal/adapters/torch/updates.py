@@ -29,6 +29,10 @@ class UpdateWatcher:
         #: True while a closure runs again, at trial weights, as LBFGS has it do.
         self.searching = False
 
+    @property
+    def is_under_way(self) -> bool:
+        return self._depth > 0
+
     def attach(self, undo: ExitStack) -> None:
         eager = torch.compiler.disable
         undo.enter_context(self._optimizer.register_step_pre_hook(eager(self._before_step)))

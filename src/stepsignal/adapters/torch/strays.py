@@ -1,0 +1,36 @@
+"""Notices a loop that updates with another optimizer than the one which is watched."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+# A GAN's other optimizer may take many updates in a row. One for the same weights takes few.
+_IN_A_ROW, _IN_A_ROW_OF_SAME_WEIGHTS = 1000, 10
+
+
+class StrayUpdates:
+    def __init__(self, optimizer: Any, warn: Callable[[str], None]) -> None:
+        self._optimizer, self._warn = optimizer, warn
+        #: The updates by others since the watched one's last.
+        self.count = 0
+        self._last_name = ""
+
+    def note(self, optimizer: Any) -> None:
+        self.count += 1
+        self._last_name = type(optimizer).__name__
+        if self.count == _IN_A_ROW or (
+            self.count == _IN_A_ROW_OF_SAME_WEIGHTS
+            and _weights_of(optimizer) & _weights_of(self._optimizer)
+        ):
+            self._warn(self.problem())
+
+    def problem(self) -> str:
+        return (
+            f"no step is recorded for {self.count} updates in a row by another optimizer "
+            f"({self._last_name}) than the hook's ({type(self._optimizer).__name__}); give "
+            "TrackerHook the one that the loop steps, and enter a new hook if that is replaced"
+        )
+
+
+def _weights_of(optimizer: Any) -> set[int]:
+    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
