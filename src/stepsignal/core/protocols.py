@@ -27,6 +27,8 @@ class Internals:
         self.before_native: Callable[[], object] | None = None
         #: An adapter's: true while the user's step code runs for something that is no step.
         self.ignores_additions: Callable[[], object] | None = None
+        #: An adapter's: given the tracker and a report's values, it returns those to deliver.
+        self.before_report: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
 
     def leave_group(self) -> None:
         team, self.team = self.team, Alone(self.team.rank)

@@ -294,7 +294,15 @@ class RunState:
         self._bare_epoch_from = -math.inf
 
     @property
+    def has_no_epoch_left(self) -> bool:
+        """In the body of `Tracker.epochs`: a state loaded there has them all behind it."""
+        planned = self.training.planned_epochs
+        return self._bare_epoch_from >= 0 and planned is not None and self.epoch >= planned
+
+    @property
     def epoch_is_cut_short(self) -> bool:
+        if self.has_no_epoch_left:
+            return True
         return self.training.iterated and not self.training.last_item_drawn and self.must_end
 
     def abandon_epoch(self) -> None:
@@ -488,6 +496,10 @@ class RunState:
         if is_repeat:
             self._expected_repeats.remove(report)
         return is_repeat
+
+    def expect_repeat(self, report: list[str]) -> None:
+        """Triggers pass over the next report of these names, here or after a resume from here."""
+        self._expected_repeats.append(report)
 
     def note_training_rows(self) -> None:
         self._expected_repeats = []

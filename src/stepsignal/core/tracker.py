@@ -632,7 +632,8 @@ class Tracker:
     def report(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
         """Deliver, at once, results that belong to the current step without being one."""
         self._require("report")
-        self._flush(True, report=hold_row(__mapping, ABSENT, values)[0])
+        held, screen = hold_row(__mapping, ABSENT, values)[0], self.internals.before_report
+        self._flush(True, report=held if screen is None else screen(self, held))
         if self._state.step_is_saved_early and not self._dispatcher.running:
             self._state.warn_once(
                 "saved early",
