@@ -6,10 +6,12 @@ import warnings
 from contextlib import ExitStack
 from typing import Any, Mapping, TypeVar
 
+from stepsignal.actions.stored import Ledger
 from stepsignal.core.tracker import Tracker
 from stepsignal.groups.group import Group
-from stepsignal.rows.additions import Additions
+from stepsignal.rows.additions import Additions, Terms
 from stepsignal.rows.names import RESERVED, Values, flatten
+from stepsignal.rows.rules import why_uncombinable
 from stepsignal.rows.values import hold_row
 from stepsignal.support import checks
 from stepsignal.support.errors import attempt, raise_first
@@ -34,6 +36,28 @@ def record_steps(tracker: Tracker, count: int, last: Mapping[str, Any]) -> None:
         tracker.record(last)  # the same, and cheaper
     else:
         tracker.record_loop(count, last=last)
+
+
+def add_micro_batch(tracker: Tracker, held: Values) -> None:
+    """Give the coming step a trainer's values. A number without a rule in ``reduce`` is averaged.
+
+    A loss that the user adds replaces these.
+    """
+    added, rules, values = coming_step(tracker), tracker.internals.state.rules, dict(held)
+    if "loss" in values:
+        added.offer_loss(values.pop("loss"))
+    for name, value in values.items():
+        if not (rules.get(name) or name in rules.weights or why_uncombinable(value, 1)):
+            earlier = added.row.get(name)
+            terms = [*earlier.values, value] if type(earlier) is Terms else [value]
+            values[name] = Terms("mean", terms, [])
+    added.add(values, 0)
+
+
+def saves_best(tracker: Tracker) -> bool:
+    """Whether this process has a `Snapshot` that an `Improved` fires."""
+    shelves = tracker.internals.shared.get(Ledger, Ledger()).shelves.values()
+    return any(holder.tops for shelf in shelves for holder in shelf.holders.values())
 
 
 class Adapter:
