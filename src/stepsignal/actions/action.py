@@ -7,7 +7,7 @@ from typing import Sequence
 
 from stepsignal.core.callback import Callback
 from stepsignal.core.controls import OPERATIONS, Controls
-from stepsignal.core.protocols import UsesControls, label_of
+from stepsignal.core.protocols import OutlivesTraining, UsesControls, label_of
 from stepsignal.core.tracker import Tracker
 from stepsignal.support import checks
 
@@ -37,6 +37,12 @@ class Action(Callback, UsesControls):
         if tracker.phase == "train":
             self.__awaits_controls = True
             self.on_controls(tracker)  # an adapter inside `with tracker:` brings them only later
+        elif (
+            isinstance(tracker.controls, OutlivesTraining)
+            and not tracker.internals.state.is_training
+            and not self.__obstacle(tracker.controls)
+        ):
+            self.on_controls(tracker)
 
     def on_controls(self, tracker: Tracker) -> None:
         controls = tracker.controls

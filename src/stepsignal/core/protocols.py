@@ -72,6 +72,10 @@ class UsesControls:
         """Training takes its first step, or ends without one. No controls will come now."""
 
 
+class OutlivesTraining:
+    """Controls that may reach the model from a validation which is a run of its own."""
+
+
 class WantsRows:
     def rows_per_call(self) -> int:
         """A window closes at each multiple of so many rows of a phase, unless this is 0."""
