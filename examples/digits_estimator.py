@@ -33,7 +33,6 @@ with tempfile.TemporaryDirectory() as folder, tracker:  # one run around all of 
     estimator = tf.estimator.Estimator(model_fn, folder)
     for _ in tracker.epochs(shared.EPOCHS):
         estimator.train(input_fn(train), hooks=[hook])
-        results = estimator.evaluate(input_fn(validation), hooks=[hook])
-        tracker.report({"eval/accuracy": results["accuracy"]})
+        estimator.evaluate(input_fn(validation), hooks=[hook])  # reports eval/accuracy
 
 shared.summarize(RUN_FILE)

@@ -45,6 +45,11 @@ class Model:
         return tf.while_loop(lambda done, _: done < iterations, body, start, parallel_iterations=1)
 
 
+def with_loss_scale(optimizer):
+    module = getattr(v1, "mixed_precision", v1.train.experimental)
+    return module.MixedPrecisionLossScaleOptimizer(optimizer, "dynamic")
+
+
 def ones(count):
     return tf.data.Dataset.from_tensors(tf.constant(1.0, tf.float64)).repeat(count)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Callable
 
 import numpy as np
@@ -14,11 +14,12 @@ require("tensorflow", extra="tensorflow")
 import tensorflow as tf
 
 from stepsignal.adapters.tensorflow.graph import ancestors, is_input, updates_a_variable, v1
+from stepsignal.adapters.tensorflow.neighbours import Neighbours
 from stepsignal.adapters.tensorflow.outfeed import Outfeed
-from stepsignal.adapters.tensorflow.plan import Planner
+from stepsignal.adapters.tensorflow.plan import Plan, Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.sessions import RecordingHook
-from stepsignal.adapters.tensorflow.tensors import check_kind
+from stepsignal.adapters.tensorflow.tensors import check_kind, is_one
 from stepsignal.core.tracker import Tracker
 from stepsignal.progress import ascend_signal as signal
 from stepsignal.sinks.log import log_line
@@ -57,14 +58,14 @@ class TellMeStepOrLossHook(RecordingHook):
         for name, text in start.items():
             signal.publish(name, text)
 
-    def _make_recorder(self, planner: Planner) -> Recorder:
-        return _SignalRecorder(planner)
+    def _make_recorder(self, planner: Planner, neighbours: Neighbours) -> Recorder:
+        return _SignalRecorder(planner, neighbours)
 
 
 class _SignalRecorder(Recorder):
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: Planner, neighbours: Neighbours) -> None:
         tracker = Tracker([Output(self._publish, every=1)], handle_signals=False)
-        super().__init__(tracker, planner, _EVERY_RUN)
+        super().__init__(tracker, planner, neighbours, _EVERY_RUN)
         step = planner.sources.get(signal.STEP_NOW)
         self._is_variable = isinstance(step, tf.Variable)
         self._step = planner.reads[signal.STEP_NOW] if self._is_variable else step
@@ -103,8 +104,9 @@ def _publish_step(step: Any) -> None:
 class NPUOutputTensorHook(RecordingHook, v1.train.LoggingTensorHook):
     """Calls ``output_fn`` with a list of ``output_every_n_steps`` dicts, one per run.
 
-    ``tensors`` is a dict from tag to tensor or name, or a list of them, or an `Outfeed`, which
-    gives a dict per step of an on-device loop. With 0 there is one call, at the end.
+    ``tensors`` is a dict from tag to tensor or name, an iterable of them, an `Outfeed`, which
+    gives a dict per step of an on-device loop, or None for no calls. With 0 there is one
+    call, at the end.
     """
 
     def __init__(
@@ -115,10 +117,14 @@ class NPUOutputTensorHook(RecordingHook, v1.train.LoggingTensorHook):
         output_every_n_steps: int = 0,
     ) -> None:
         self._tags: dict[str, Any] = {}
+        self._is_off = tensors is None
         if not isinstance(tensors, Outfeed):
-            if not isinstance(tensors, (Mapping, list, tuple)):
+            tensors = () if tensors is None else tensors
+            if is_one(tensors) or not isinstance(tensors, Iterable):
                 raise TypeError(f"tensors must be a dict, a list or an Outfeed, got {tensors!r}")
-            pairs = tensors.items() if isinstance(tensors, Mapping) else zip(tensors, tensors)
+            pairs = (
+                tensors.items() if isinstance(tensors, Mapping) else ((one, one) for one in tensors)
+            )
             tensors = {}
             for number, (tag, item) in enumerate(pairs):  # a tag may be anything, "step" too
                 check_kind(item)
@@ -128,7 +134,15 @@ class NPUOutputTensorHook(RecordingHook, v1.train.LoggingTensorHook):
         checks.function("output_fn", self._output_fn)
         self._every = checks.whole_number("output_every_n_steps", output_every_n_steps, 0)
 
-    def _make_recorder(self, planner: Planner) -> Recorder:
+    def begin(self) -> None:
+        if not self._is_off:
+            super().begin()
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        if not self._is_off:
+            super().after_create_session(session, coord)
+
+    def _make_recorder(self, planner: Planner, neighbours: Neighbours) -> Recorder:
         if planner.outfeed is not None and planner.ring is None:
             raise ValueError("the outfeed is not written in this graph; run outfeed.write(...)")
         buffers = planner.ring.buffers if planner.ring else {}
@@ -147,15 +161,35 @@ class NPUOutputTensorHook(RecordingHook, v1.train.LoggingTensorHook):
                 ]
             )
 
-        recorder = Recorder(Tracker([Output(send, self._every)]), planner, _EVERY_RUN)
-        recorder.outfeed_prefix = "_"
-        return recorder
+        return _OutputRecorder(Output(send, self._every), planner, neighbours, self._tags)
+
+
+class _OutputRecorder(Recorder):
+    def __init__(
+        self, output: Output, planner: Planner, neighbours: Neighbours, tags: dict[str, Any]
+    ) -> None:
+        super().__init__(Tracker([output]), planner, neighbours, _EVERY_RUN)
+        self.outfeed_prefix = "_"
+        self._tags = tags
+
+    def _on_missing(self, plan: Plan) -> None:
+        tags = {
+            name: str(getattr(self._tags[name], "name", self._tags[name])) for name in plan.missing
+        }
+        for name, placeholder in plan.missing.items():
+            if placeholder is not None:
+                raise ValueError(
+                    f"the tensor {tags[name]!r} needs the placeholder {placeholder!r}, which this "
+                    "run does not feed; feed it, or leave that tensor out"
+                )
+        self._note_missing(tags.values())
 
 
 def _as_fetched(value: Any, dtype: Any) -> Any:
     """Undo the tracker's widening, to give what ``session.run`` would have."""
     if dtype.base_dtype == tf.string:
-        return np.frompyfunc(lambda text: text.encode("utf-8", "surrogateescape"), 1, 1)(value)
+        encode = np.frompyfunc(lambda text: text.encode("utf-8", "surrogateescape"), 1, 1)
+        return encode(np.array(value, object))  # NumPy's own text drops trailing NULs
     return np.array(value, dtype.as_numpy_dtype)[()]
 
 

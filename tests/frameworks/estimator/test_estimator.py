@@ -1,35 +1,16 @@
+import json
+import math
+
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import stepsignal as ss
 from helpers import ROOT, Stages, check_demo, check_length_limit, run_script
-from stepsignal.adapters.ascend import NPUOutputTensorHook
+from stepsignal.adapters.ascend import NPUOutputTensorHook, TellMeStepOrLossHook
 from stepsignal.adapters.tensorflow import TrackerHook
+from tf_estimator import estimator
 from tf_model import ones, quartering, v1
-
-
-def estimator(folder, spec_hooks=(), **config):
-    def model_fn(features, mode):
-        weight = v1.get_variable("weight", initializer=tf.constant(1.0, tf.float64))
-        output = tf.multiply(weight, features, name="output")
-        if mode == "infer":
-            return tf.estimator.EstimatorSpec(mode, output[None], prediction_hooks=spec_hooks)
-        part = tf.square(output) / 2
-        v1.losses.add_loss(part)  # only a part of the loss, so not the one to record
-        loss = part + part
-        with tf.control_dependencies([loss]):
-            optimizer = v1.train.GradientDescentOptimizer(0.25)
-            train_op = optimizer.minimize(loss, v1.train.get_global_step())
-        return tf.estimator.EstimatorSpec(
-            mode,
-            loss=loss,
-            train_op=train_op,
-            eval_metric_ops={"output": v1.metrics.mean(output)},
-            training_hooks=spec_hooks,
-            evaluation_hooks=spec_hooks,
-        )
-
-    return tf.estimator.Estimator(model_fn, str(folder), tf.estimator.RunConfig(**config))
 
 
 def counting():
@@ -69,6 +50,33 @@ def test_train_and_evaluate_gives_each_evaluation_its_true_step(share_hook, tmp_
     assert evaluations.steps.tolist() == [4, 8, 10]
     assert evaluations["loss"].tolist() == [0.25**4, 0.25**8, 0.25**10]
     assert stages.seen.count("enter") == 1
+    reports = ss.read_run(path, "report")
+    assert reports["eval/output"].tolist() == [0.5**4, 0.5**8, 0.5**10]
+    assert reports["eval/loss"].tolist() == evaluations["loss"].tolist()
+    steps = [row["step"] for row in map(json.loads, path.read_text().splitlines())]
+    assert steps == [1, 2, 3, 4, 4, 4, 5, 6, 7, 8, 8, 8, 9, 10, 10, 10]
+
+
+def test_the_row_of_a_nan_loss_comes_before_the_estimators_error(tmp_path):
+    history, calls = ss.History(), []
+    hooks = [TrackerHook(ss.Tracker([history])), NPUOutputTensorHook(["loss"], None, calls.extend)]
+    with pytest.raises(v1.train.NanLossDuringTrainingError):
+        estimator(tmp_path, hooks).train(
+            lambda: tf.data.Dataset.from_tensor_slices(np.array([1, math.nan, 1]))
+        )
+    assert history.window().steps.tolist() == [1, 2]
+    for losses in (history.window()["loss"], [row["loss"] for row in calls]):
+        np.testing.assert_equal(losses, [1, math.nan])
+
+
+def test_the_name_loss_means_the_estimators_loss(tmp_path, signal_variables):
+    history = ss.History()
+    hooks = [TrackerHook(ss.Tracker([history]), ["loss"]), TellMeStepOrLossHook(loss="loss:0")]
+    model = estimator(tmp_path).train(lambda: ones(2), hooks)
+    assert history.window()["loss"].tolist() == [1, 1 / 4]
+    assert signal_variables()["LOSS_NOW"] == "0.25"
+    model.evaluate(lambda: ones(1), hooks=hooks)
+    assert history.window("eval")["loss"].tolist() == [1 / 16]
 
 
 def test_a_stop_ends_training_and_is_checkpointed(tmp_path):
@@ -103,6 +111,53 @@ def test_the_ascend_hook_keeps_training_and_evaluation_apart(tmp_path):
 
 def test_the_example_learns(tmp_path):
     check_demo("estimator", tmp_path)
+
+
+def test_the_recipe_agrees_with_the_estimators_own_numbers(tmp_path):
+    def start(*arguments):
+        script = ROOT / "examples" / "train_and_evaluate.py"
+        return run_script(script, tmp_path, *arguments)
+
+    folder = tmp_path / "runs" / "train-and-evaluate"
+    assert "as asked" in start("--crash-at", 200).stderr
+    result = start()
+    assert result.returncode == 0, result.stderr
+
+    steps, reports = (ss.read_run(folder / "run.jsonl", phase) for phase in ("train", "report"))
+    last = tf.train.load_variable(str(folder / "model"), "global_step")
+    assert steps.steps.tolist() == list(range(1, last + 1))
+    assert reports.steps.tolist() == list(range(45, last + 1, 45))
+    logged = scalars_in(folder / "model", "loss")
+    assert len(logged) > last / 10
+    assert [steps["loss"][step - 1] for step in logged] == pytest.approx(list(logged.values()))
+    for name in ("accuracy", "loss"):
+        scores = scalars_in(folder / "model" / "eval", name)
+        assert dict(zip(reports.steps.tolist(), reports[f"eval/{name}"])) == pytest.approx(scores)
+
+    accuracy = reports["eval/accuracy"]
+    best = int(accuracy.argmax())
+    assert len(accuracy) == best + 1 + 4  # the patience
+    assert accuracy[best] > 0.9
+    final, kept = (
+        tf.train.load_variable(str(folder / one), "scores") for one in ("model", "best/model.ckpt")
+    )
+    assert np.array_equal(final, kept)
+    assert f"accuracy {accuracy[best]:.4f} from step {reports.steps[best]}" in result.stdout
+    assert f"STEP_NOW={last} " in result.stdout
+    handed_out = dict(np.loadtxt(str(folder / "npu-losses.txt")))
+    assert handed_out == pytest.approx(dict(zip(steps.steps.tolist(), steps["loss"])))
+
+
+def scalars_in(folder, tag):
+    """By step, from TensorBoard's files. A step that was trained again has its later value."""
+    paths = sorted(folder.glob("events.*"))
+    events = (one for path in paths for one in v1.train.summary_iterator(str(path)))
+    return {
+        event.step: value.simple_value
+        for event in events
+        for value in event.summary.value
+        if value.tag == tag
+    }
 
 
 def test_the_length_limit_grows_across_a_restart(tmp_path):

@@ -1,3 +1,6 @@
+import cProfile
+from itertools import accumulate
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -17,7 +20,14 @@ class TestTellMeStepOrLoss:
         TellMeStepOrLossHook(loss="loss:0", final_loss=2)
         assert (signal_variables()["LOSS_NOW"], signal_variables()["TARGET_LOSS"]) == ("0.0", "2.0")
 
-    @pytest.mark.parametrize("total", [-1, 2.5, 2**32, "100", float("nan")])
+    def test_numbers_may_be_given_as_text(self, signal_variables):
+        TellMeStepOrLossHook("global_step:0", "200", "loss:0", "0.5")
+        assert (signal_variables()["TOTAL_STEP"], signal_variables()["TARGET_LOSS"]) == (
+            "200",
+            "0.5",
+        )
+
+    @pytest.mark.parametrize("total", [-1, 2.5, 2**32, "many", "2.5", float("nan")])
     def test_a_total_that_the_runtime_cannot_parse_is_refused(self, total, signal_variables):
         with pytest.raises((TypeError, ValueError), match="total_step must"):
             TellMeStepOrLossHook(step="global_step:0", total_step=total)
@@ -65,8 +75,8 @@ class TestOutputTensor:
             "half": tf.constant(0.1, tf.float16),
             "brain": tf.cast([1.5], tf.bfloat16),
             "int": tf.constant([[1, 2]], tf.int32),
-            "bytes": tf.constant(b"\xff"),
-            "texts": tf.constant(["a", "é"]),
+            "bytes": tf.constant(b"a\xff\0"),
+            "texts": tf.constant(["a\0", "é"]),
         }
         calls = []
         with session(NPUOutputTensorHook(tensors, output_fn=calls.append)) as monitored:
@@ -75,6 +85,40 @@ class TestOutputTensor:
             assert type(value) is type(expected[tag])
             assert np.asarray(value).dtype == np.asarray(expected[tag]).dtype
             assert np.all(value == expected[tag])
+        assert calls[0][0]["bytes"] == b"a\xff\0"
+
+    @pytest.mark.parametrize("kind", [iter, set, lambda names: dict.fromkeys(names).keys()])
+    def test_any_iterable_will_do(self, kind):
+        model, calls = Model().build(), []
+        hook = NPUOutputTensorHook(kind(["weight:0"]), kind([model.train_op]), calls.append)
+        run(model.train_op, 2, hook)
+        assert calls == [[{"weight:0": 0.5}, {"weight:0": 0.25}]]
+
+    def test_without_tensors_nothing_is_called(self):
+        model, calls = Model().build(), []
+        run(model.train_op, 2, NPUOutputTensorHook(None, model.train_op, calls.append, 1))
+        assert calls == []
+
+    @pytest.mark.parametrize("others", [{}, {"loss": "loss:0"}])
+    def test_a_tensor_that_lacks_its_feed_is_named(self, others):
+        model, labels = Model().build(), v1.placeholder(tf.float64, [], name="labels")
+        with session(NPUOutputTensorHook({"error": model.loss - labels, **others})) as monitored:
+            monitored.run(model.train_op, {labels: 1})
+            with pytest.raises(ValueError, match="'error' needs the placeholder 'labels'"):
+                monitored.run(model.train_op)
+
+    def test_a_chain_of_tensors_is_walked_a_fixed_number_of_times(self):
+        def calls_for(length):
+            with tf.Graph().as_default():
+                model, rows, profile = Model().build(), [], cProfile.Profile()
+                chain = list(accumulate([model.loss, *[1.0] * length]))
+                profile.runcall(
+                    run, model.train_op, 1, NPUOutputTensorHook(chain, None, rows.extend)
+                )
+            assert list(rows[0].values()) == list(range(1, length + 2))
+            return sum(entry.callcount for entry in profile.getstats())
+
+        assert calls_for(400) < 4 * calls_for(100)
 
     def test_a_list_with_names_and_dependencies(self):
         model, calls = Model().build(), []

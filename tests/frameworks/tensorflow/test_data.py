@@ -2,8 +2,8 @@ import pytest
 import tensorflow as tf
 
 import stepsignal as ss
-from stepsignal.adapters.tensorflow import curriculum, step_tensor
-from tf_model import v1
+from stepsignal.adapters.tensorflow import TrackerHook, curriculum, step_tensor
+from tf_model import Model, run, v1
 
 Dataset = tf.data.Dataset
 
@@ -50,6 +50,35 @@ def test_the_start_may_be_a_variable():
     start = v1.Variable(5, dtype=tf.int64)
     kept = curriculum(Dataset.range(9), tf.equal, batch_size=2, start_step=start)
     assert take(kept.batch(2), 2, one_shot=False) == [[5, 5], [6, 6]]
+
+
+@pytest.mark.parametrize(("replay", "first"), [(True, [1, 2, 3]), (False, [0, 1, 2])])
+def test_a_later_start_goes_on_from_its_position(replay, first):
+    # The steps 0 to 2 take [0, 0, 0], [1, 0, 1] and [2, 0, 1]; then come [2, 3, 0] and [1, 2, 3].
+    kept = curriculum(Dataset.range(9), tf.less_equal, batch_size=3, start_step=4, replay=replay)
+    assert take(kept.batch(3), 1) == [first]
+
+
+@pytest.mark.parametrize("resource", [True, False])
+def test_the_curriculum_follows_a_resume_that_comes_after_its_initializer(
+    resource, tmp_path, caplog
+):
+    history = ss.History()
+    for _ in range(2):
+        with tf.Graph().as_default():
+            model = Model(resource)
+            kept = curriculum(Dataset.range(9), tf.less_equal, batch_size=3, start_step=model.step)
+            iterator = v1.data.make_initializable_iterator(kept.batch(3).prefetch(5))
+            batch = iterator.get_next()
+            with tf.control_dependencies([batch]):
+                model.build()
+            saving = [ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", ss.AtEnd())]
+            hook = TrackerHook(ss.Tracker([history, *saving]), {"batch": batch})
+            ready = tf.group(v1.local_variables_initializer(), iterator.initializer)
+            run(model.train_op, 4, hook, scaffold=v1.train.Scaffold(local_init_op=ready))
+    expected = ss.Curriculum(range(9), lambda x, step: x <= step, batch_size=3, steps=range(8))
+    assert history.window()["batch"].tolist() == list(expected)
+    assert "not restored" not in caplog.text
 
 
 @pytest.mark.parametrize(("size", "message"), [(3, r"50 examples.*step\] \[3"), (0, "is empty")])

@@ -4,31 +4,49 @@ from public_api import check_api
 from released import ReleasedSample
 from resuming import Resuming
 from stepsignal.adapters.tensorflow import TrackerHook
-from stepsignal.testing import AdapterContract
-from tf_model import Model, session, v1
+from stepsignal.testing import RECIPES, AdapterContract
+from tf_model import session, v1
+from tf_recipes import Recipe, batches_of, dtype_of
 
 
 class TestSession(AdapterContract, ReleasedSample, Resuming):
     sample = "tensorflow"
     counts_batches = False
+    recipes = RECIPES
 
     def train(self, tracker, job):
         size = len(job.batches)
-        hook = TrackerHook(tracker, steps_per_epoch=size)
         with tf.Graph().as_default():
-            model, x = Model(), v1.placeholder(tf.float64, [])
-            lr = v1.get_variable("lr", initializer=tf.constant(job.lr, tf.float64), trainable=False)
-            loss = tf.square(model.weight * x, name="loss")
-            with tf.control_dependencies([loss]):
-                train_op = v1.train.MomentumOptimizer(lr, job.momentum).minimize(loss, model.step)
-            with session(hook, checkpoint_dir=str(job.folder / "checkpoints")) as monitored:
+            x = v1.placeholder(dtype_of(job), [])
+            recipe = Recipe(job, x)
+            weight, tensors = recipe.weight, None
+            if job.recipe == "two optimizers":
+                tensors = {"loss": recipe.loss, "other": recipe.other_loss}
+            hook = TrackerHook(tracker, tensors, steps_per_epoch=size)
+
+            def validate():
+                trained = monitored.run(weight)
+                if job.recipe == "swapped weights":
+                    weight.load((trained + 1) / 2, monitored)
+                self.evaluate(
+                    TrackerHook(tracker) if tensors else hook, job, float(monitored.run(weight))
+                )
+                if job.recipe == "swapped weights":
+                    weight.load(trained, monitored)
+
+            own_files = str(job.folder / "own") if job.recipe in (None, "own schedule") else None
+            with session(hook, checkpoint_dir=own_files) as monitored:
                 if tracker.step > tracker.epoch * size and tracker.step % size == 0:
-                    self.evaluate(hook, job, monitored.run(model.weight))  # resumed before it
-                while not monitored.should_stop() and tracker.step < job.epochs * size:
+                    validate()  # resumed before it
+                for done in range(tracker.step, job.epochs * size):
+                    if monitored.should_stop():
+                        break
                     job.before_step()
-                    monitored.run(train_op, {x: job.batches[tracker.step % size]})
-                    if job.validation and tracker.step % size == 0:
-                        self.evaluate(hook, job, monitored.run(model.weight))
+                    for batch in batches_of(job, done):
+                        for op in recipe.runs:
+                            monitored.run(op, {x: batch})
+                    if job.validation and (done + 1) % size == 0:
+                        validate()
 
     def evaluate(self, hook, job, weight):
         with tf.Graph().as_default():

@@ -66,3 +66,52 @@ def test_a_resume_says_what_it_cannot_restore(scale, lost, tmp_path, caplog):
     said = [message for message in caplog.messages if "not restored" in message]
     assert len(said) == len(lost)
     assert all(part in line for part, line in zip(lost, said))
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_a_finished_run_trains_no_further_step(first, tmp_path):
+    history = ss.History()
+    for _ in range(2):
+        with tf.Graph().as_default():
+            saving = [ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", ss.AtEnd())]
+            hooks = [
+                TrackerHook(ss.Tracker([history, *saving])),
+                v1.train.StopAtStepHook(last_step=3),
+            ]
+            run(Model().build().train_op, 9, *(hooks if first else hooks[::-1]))
+    assert history.window().steps.tolist() == [1, 2, 3]
+
+
+def test_each_tracker_goes_on_from_its_own_state_beside_the_checkpoint(tmp_path):
+    def start():
+        with tf.Graph().as_default():
+            trackers = ss.Tracker(), ss.Tracker()
+            train_op = Model().build().train_op
+            scaffold = v1.train.Scaffold(saver=v1.train.Saver(max_to_keep=2))
+            options = {"checkpoint_dir": str(tmp_path), "save_checkpoint_steps": 2}
+            run(train_op, 3, *map(TrackerHook, trackers), scaffold=scaffold, **options)
+        return [tracker.run_id for tracker in trackers]
+
+    ids = start()
+    assert start() == ids != ids[::-1]
+    states = sorted(path.name for path in tmp_path.glob("*.stepsignal.json"))
+    assert states == [f"model.ckpt-{step}.stepsignal.json" for step in (5, 6)]
+
+
+def test_a_state_that_cannot_be_saved_does_not_end_training(tmp_path):
+    tracker = ss.Tracker()
+    tracker.state["lock"] = object()
+    with pytest.warns(UserWarning, match="lock.*afresh"):
+        run(Model().build().train_op, 2, TrackerHook(tracker), checkpoint_dir=str(tmp_path))
+    assert tracker.step == 2
+
+
+def test_restoring_the_weights_includes_their_moving_averages(tmp_path):
+    model, averages = Model().build(), v1.train.ExponentialMovingAverage(0.5)
+    with tf.control_dependencies([model.train_op]):
+        train_op = averages.apply([model.weight])
+    saving = [ss.Snapshot(tmp_path / "s", ss.At(1)), ss.RestoreWeights(tmp_path / "s", ss.AtEnd())]
+    run(train_op, 3, TrackerHook(ss.Tracker(saving)), checkpoint_dir=str(tmp_path / "own"))
+    for name in ("weight", averages.average_name(model.weight)):
+        saved = tf.train.load_variable(str(tmp_path / "s" / "model.ckpt"), name)
+        assert tf.train.load_variable(str(tmp_path / "own"), name) == saved >= 0.5

@@ -161,6 +161,26 @@ def test_a_stop_between_two_runs_costs_no_further_step():
         assert monitored.run(model.step) == 4
 
 
+def test_training_stops_at_the_total():
+    history = ss.History()
+    run(Model().build().train_op, 9, TrackerHook(ss.Tracker([history], total_steps=4)))
+    assert history.window()["loss"].tolist() == quartering(1, 4)
+
+
+def test_the_callers_list_of_hooks_and_the_savers_listeners_are_left_as_they_were(tmp_path):
+    model, listeners = Model().build(), [v1.train.CheckpointSaverListener()]
+    saver = v1.train.CheckpointSaverHook(
+        str(tmp_path), save_steps=2, saver=v1.train.Saver(), listeners=listeners
+    )
+    hook, history = tracked()
+    hooks = [saver, hook, hook]
+    with v1.train.MonitoredSession(hooks=hooks) as monitored:
+        for _ in range(3):
+            monitored.run(model.train_op)
+    assert history.window()["loss"].tolist() == quartering(1, 3)
+    assert (hooks, len(listeners)) == ([saver, hook, hook], 1)
+
+
 def test_epochs_end_after_their_validation():
     stages, model = Stages(), Model().build()
     stop = ss.when((2, "epoch"))(lambda tracker: tracker.request_stop("two"))

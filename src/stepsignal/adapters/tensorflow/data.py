@@ -7,6 +7,7 @@ from typing import Any, Callable
 import numpy as np
 import tensorflow as tf
 
+from stepsignal.adapters.tensorflow.graph import ancestors, v1
 from stepsignal.progress.live import LiveProgress
 from stepsignal.support import checks
 
@@ -25,35 +26,57 @@ def curriculum(
     batch_size: int,
     start_step: Any = 0,
     max_rejections: int = 100_000,
+    replay: bool = True,
 ) -> Any:
     """Cycle through ``dataset``, and yield the examples for which ``keep(example, step)`` holds.
 
     Batch the result by ``batch_size``: ``step`` is then the number of steps completed when that
-    batch is trained on. ``max_rejections`` in a row are an error.
+    batch is trained on. ``max_rejections`` in a row are an error. A later ``start_step`` gives
+    the same batches, by calling ``keep`` for the steps before it too; without ``replay`` it
+    begins at the first example.
     """
     checks.instance("dataset", dataset, tf.compat.v2.data.Dataset)
     checks.function("keep", keep)
     checks.whole_number("batch_size", batch_size, 1)
     checks.whole_number("max_rejections", max_rejections, 1)
+    checks.instance("replay", replay, bool)
     if not tf.is_tensor(start_step):
         checks.whole_number("start_step", start_step, 0)
 
     def judge(state: Any, example: Any) -> Any:
-        position, rejections = state
+        position, rejections, start = state
         step = position // batch_size
         kept = tf.reshape(tf.cast(keep(example, step), tf.bool), [])
         rejections = tf.where(kept, tf.zeros_like(rejections), rejections + 1)
         message = f"keep rejected {max_rejections} examples in a row at step"
         with _unless(rejections >= max_rejections, message, step):
-            return (position + tf.cast(kept, tf.int64), rejections), (tf.identity(kept), example)
+            is_due = tf.logical_and(kept, position >= start)
+            return (position + tf.cast(kept, tf.int64), rejections, start), (is_due, example)
 
     start = tf.cast(tf.convert_to_tensor(start_step), tf.int64) * batch_size
-    state, examples = (start, tf.constant(0, tf.int64)), _cycle(dataset)
+    if not tf.executing_eagerly():
+        v1.add_to_collection(_Start, start)
+    zero = tf.constant(0, tf.int64)
+    state, examples = (zero if replay else start, zero, start), _cycle(dataset)
     if hasattr(examples, "scan"):
         judged = examples.scan(state, judge)
     else:
         judged = examples.apply(tf.data.experimental.scan(state, judge))
     return judged.filter(lambda kept, example: kept).map(lambda kept, example: example)
+
+
+class _Start:
+    """The key of a graph's collection. Unlike a string, it stays out of saved graphs."""
+
+
+def curricula_in(graph: Any) -> list[Any]:
+    """The ops that begin a curriculum at its ``start_step``, and need no feed."""
+    starts, found = {start.op for start in graph.get_collection(_Start)}, []
+    for op in graph.get_operations() if starts else ():
+        needed = ancestors([op]) if op.type == "MakeIterator" else set()
+        if starts & needed and not any(one.type == "Placeholder" for one in needed):
+            found.append(op)
+    return found
 
 
 def _cycle(dataset: Any) -> Any:

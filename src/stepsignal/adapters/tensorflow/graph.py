@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Collection, Iterable
+from typing import Any, Collection, Iterable, NamedTuple
 
 import tensorflow as tf
 
@@ -17,6 +17,10 @@ _UPDATES = re.compile(
 )
 _CALLS = frozenset({"While", "If", "Case", "StatefulPartitionedCall", "XlaLaunch"})
 _INPUTS = re.compile(r"Placeholder(V2)?$|(MultiDevice)?IteratorGetNext|QueueDequeue|ReaderRead")
+_BRANCHES = frozenset({"If", "StatelessIf"})
+_RANDOM = re.compile(r"Random(?!Dataset)|TruncatedNormal$|Multinomial$")
+_JOINS = frozenset({"LogicalAnd", "Identity", "Squeeze"})
+_CHECKS = re.compile(r"Is(Finite|Nan|Inf)$|NPU.*FloatStatus")
 
 
 def op_of(element: Any) -> Any:
@@ -36,6 +40,26 @@ def ancestors(elements: Iterable[Any], fed: Collection[str] = ()) -> set[Any]:
     return found
 
 
+def descendants(roots: Iterable[Any], among: set[Any], fed: Collection[str]) -> set[Any]:
+    """Those ops of ``among`` that cannot run without one of ``roots``, and the roots."""
+    users: dict[Any, list[Any]] = {}
+    for op in among:
+        for needed in (*op.control_inputs, *(one.op for one in op.inputs if one.name not in fed)):
+            users.setdefault(needed, []).append(op)
+    found, waiting = set(), list(roots)
+    while waiting:
+        op = waiting.pop()
+        if op not in found:
+            found.add(op)
+            waiting += users.get(op, ())
+    return found
+
+
+def draws_at_random(op_type: str) -> bool:
+    """From a counter of its own, which no checkpoint holds."""
+    return bool(_RANDOM.match(op_type))
+
+
 def is_input(op: Any) -> bool:
     return bool(_INPUTS.match(op.type))
 
@@ -48,6 +72,11 @@ def _writes(op: Any, index: int) -> bool:
     if op.type not in _CALLS:
         return index == 0 and bool(_UPDATES.match(op.type))
     return op.inputs[index].dtype == tf.resource and index not in internals.read_only_inputs(op)
+
+
+def end_of(op: Any) -> list[Any]:
+    """What to wait for, to see an op's writes. A branch's own op counts as done too early."""
+    return [op, *map(tf.identity, op.outputs)] if op.type in ("If", "Case") else [op]
 
 
 def handle_of(variable: Any) -> Any:
@@ -96,3 +125,49 @@ def training_ops(graph: Any, global_step: Any) -> set[Any]:
         return declared
     variables = graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
     return {op for variable in variables for op in increments_of(variable)}
+
+
+class Gate(NamedTuple):
+    """A condition on which the global step moves."""
+
+    tensor: Any
+    checks_values: bool  # as a loss scaler does; otherwise it counts, as accumulation does
+
+
+def gates_of(increments: Iterable[Any], graph: Any) -> list[Gate]:
+    weights = {handle_of(one).op for one in graph.get_collection("trainable_variables")}
+    gates = []
+    for tensor in _conditions(op for op in increments if op.type not in _CALLS - _BRANCHES):
+        sources = _data_ancestors(tensor.op)
+        is_check = any(op in weights or _CHECKS.match(op.type) for op in sources)
+        if is_fetchable(tensor, graph) and graph.is_fetchable(tensor):
+            gates.append(Gate(tensor, is_check))
+    return gates
+
+
+def _conditions(ops: Iterable[Any]) -> list[Any]:
+    """The nearest flags that the values of these ops come from."""
+    found, seen, waiting = [], set(), list(ops)
+    while waiting:
+        op = waiting.pop()
+        for tensor in [op.inputs[0]] if op.type in _BRANCHES else op.inputs:
+            if tensor.name in seen:
+                continue
+            seen.add(tensor.name)
+            is_flag = tensor.dtype == tf.bool and tensor.shape.ndims in (0, None)
+            if is_flag and tensor.op.type not in _JOINS | {"Switch"}:
+                found.append(tensor)
+            else:
+                waiting.append(tensor.op)
+    return found
+
+
+def _data_ancestors(op: Any) -> set[Any]:
+    """Without the ops that merely run first."""
+    found, waiting = set(), [op]
+    while waiting:
+        op = waiting.pop()
+        if op not in found:
+            found.add(op)
+            waiting += [tensor.op for tensor in op.inputs]
+    return found

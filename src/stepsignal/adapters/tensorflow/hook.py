@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from stepsignal.adapters.tensorflow.neighbours import Neighbours
 from stepsignal.adapters.tensorflow.outfeed import Outfeed
+from stepsignal.adapters.tensorflow.phases import EvaluationRecorder, TrainingRecorder
 from stepsignal.adapters.tensorflow.plan import Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.sessions import RecordingHook
@@ -47,10 +49,14 @@ class TrackerHook(RecordingHook):
         self._phase = None if phase is None else checks.one_of("phase", phase, PHASES)
         self._steps_per_epoch = checks.optional_whole_number("steps_per_epoch", steps_per_epoch, 1)
 
-    def _make_recorder(self, planner: Planner) -> Recorder:
+    def _make_recorder(self, planner: Planner, neighbours: Neighbours) -> Recorder:
         phase = self._phase or planner.default_phase
         if planner.ring is not None:
             refuse_reserved(planner.ring.buffers)
         elif planner.outfeed is not None and phase == "train":
             raise ValueError("the outfeed is not written in this graph; run outfeed.write(...)")
-        return Recorder(self.tracker, planner, phase, self._steps_per_epoch)
+        if phase == "train":
+            return TrainingRecorder(self.tracker, planner, neighbours, self._steps_per_epoch)
+        if phase == "eval":
+            return EvaluationRecorder(self.tracker, planner, neighbours)
+        return Recorder(self.tracker, planner, neighbours, phase)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Any, Iterator
+import inspect
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Callable, Iterator
 
 import tensorflow as tf
 from tensorflow.python.eager import context
@@ -39,6 +41,62 @@ def eager_seeds() -> tuple[int, Any] | None:
         return None
     require_names(tf, _TESTED, eager, "_rng")
     return int(eager._seed), eager._rng
+
+
+def starting_session() -> tuple[Any, bool, str]:
+    """From ``begin``: the monitored session, whether an Estimator's, and its evaluation's folder.
+
+    TensorFlow shows a hook none of them, so they are looked up among the callers.
+    """
+    kinds = tf.compat.v1.train.MonitoredSession, tf.compat.v1.train.SingularMonitoredSession
+    frame = inspect.currentframe()
+    while frame and not (
+        frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), kinds)
+    ):
+        frame = frame.f_back
+    monitored = frame and frame.f_locals["self"]
+    while frame and frame.f_globals.get("__name__", "").startswith("tensorflow"):
+        if frame.f_globals["__name__"].startswith("tensorflow_estimator"):
+            return monitored, True, str(frame.f_locals.get("output_dir", ""))
+        frame = frame.f_back
+    return monitored, False, ""
+
+
+def hooks_of(monitored: Any) -> list[Any]:
+    require_names(tf, _TESTED, monitored, "_hooks")
+    for hook in monitored._hooks:
+        if isinstance(hook, tf.compat.v1.train.CheckpointSaverHook):
+            require_names(tf, _TESTED, hook, "_get_saver", "_save_path", "_listeners")
+    require_names(tf, _TESTED, tf.compat.v1.train.StopAtStepHook(1), "_last_step")
+    return list(monitored._hooks)
+
+
+def set_hooks(monitored: Any, hooks: list[Any]) -> None:
+    """The caller's own list stays as it is, and ``begin`` goes on through that."""
+    monitored._hooks = hooks
+
+
+def last_step_of(stop_hook: Any) -> Any:
+    return getattr(stop_hook, "_last_step", None)  # a subclass may have its own
+
+
+def saver_of(saver_hook: Any) -> tuple[Any, str]:
+    """Its ``Saver``, and the path to which that adds the step."""
+    return saver_hook._get_saver(), saver_hook._save_path
+
+
+def listen_first(undo: ExitStack, saver_hook: Any, listener: Any) -> None:
+    """Ahead of the one that evaluates."""
+    listeners = saver_hook._listeners
+    listeners.insert(0, listener)
+    undo.callback(listeners.remove, listener)
+
+
+def traced_functions() -> dict[str, Callable[[], Any]]:
+    """By name, what fetches the definition of each live ``tf.function``. 1.15 cannot list them."""
+    eager = context.context()
+    names = eager.list_function_names() if hasattr(eager, "list_function_names") else ()
+    return {name: partial(eager.get_function_def, name) for name in names}
 
 
 def control_flow_context(op: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
@@ -10,10 +10,10 @@ from stepsignal.adapters.tensorflow import graph as structure
 from stepsignal.adapters.tensorflow.graph import ancestors, op_of, v1
 from stepsignal.adapters.tensorflow.outfeed import Outfeed
 from stepsignal.adapters.tensorflow.ring import rings_in
-from stepsignal.adapters.tensorflow.tensors import find, graph_loss, resolve
+from stepsignal.adapters.tensorflow.tensors import find, graph_loss, resolve_all
 
 # Keys beside the user's names. Those are strings, so these cannot collide with them.
-STEP, WRITTEN, BUFFERS = range(3)
+STEP, WRITTEN, BUFFERS, GATE = range(4)
 _MOST_PLANS = 1000
 
 
@@ -25,25 +25,32 @@ class Plan(NamedTuple):
     is_micro_batch: bool = False
     is_batch: bool = False  # outside training
     sets_step: bool = False
+    trains_others: bool = False  # whether it updates weights without being a step
+    updates: Collection[Any] = ()  # its ops that write a variable
+    missing: Mapping[str, Any] = {}  # the tensors that it must do without, and a placeholder each
 
 
 class Planner:
     """Adds its ops in the constructor, because the graph is final once a session exists."""
 
-    def __init__(self, graph: Any, tensors: Any, dependencies: Sequence[Any]) -> None:
+    def __init__(
+        self, graph: Any, tensors: Any, dependencies: Sequence[Any], under_estimator: bool
+    ) -> None:
         self.graph = graph
         self.global_step = v1.train.get_global_step(graph)
         self.outfeed = tensors if isinstance(tensors, Outfeed) else None
         self.ring = None if self.outfeed is None else next(iter(rings_in(graph, tensors)), None)
         self._find_training_ops()
+        self.names_its_loss = isinstance(tensors, dict) and "loss" in tensors
         if tensors is None:
-            loss = graph_loss(graph)
+            loss = graph_loss(graph, under_estimator)
             tensors = {} if loss is None else {"loss": loss}
         named = {} if self.outfeed else tensors
-        self.sources = {name: resolve(item, graph) for name, item in named.items()}
+        self.sources = resolve_all(named, graph, under_estimator)
         self._build_reads([op_of(find(item, graph)) for item in dependencies])
         self._plans: dict[Any, tuple[Plan, Any]] = {}
         self._callers_inputs: set[Any] = set()
+        self._distances: dict[tuple[Any, str], int] = {}
 
     def _find_training_ops(self) -> None:
         step = self.global_step
@@ -52,6 +59,7 @@ class Planner:
         self._ring_writes = structure.increments_of(self.ring.written) if self.ring else set()
         self.follows_global_step = bool(increments)
         self._step_ops = increments or structure.training_ops(self.graph, step) | self._ring_writes
+        self.gates = [] if self.ring else structure.gates_of(increments, self.graph)
         declared = self.graph.get_collection(v1.GraphKeys.TRAIN_OP)
         self._train_ops = self._step_ops | set(map(op_of, declared))
 
@@ -86,7 +94,8 @@ class Planner:
         self.reads = read_all([])
         fetchable = [op for op in self._train_ops if structure.is_fetchable(op, self.graph)]
         self._reads_after = [
-            (op, ancestors([op]), read_all([op, *dependencies])) for op in fetchable
+            (op, ancestors([op]), read_all([*structure.end_of(op), *dependencies]))
+            for op in fetchable
         ]
         self._reads_after.sort(key=lambda entry: -len(entry[1]))
         self._reads_only = read_all(dependencies)
@@ -117,36 +126,82 @@ class Planner:
     def _make_plan(self, reached: set[Any], fed: set[str], training: bool) -> Plan:
         inputs = set(filter(structure.is_input, reached))
         self._callers_inputs |= inputs
-        updates = any(map(structure.updates_a_variable, reached))
+        updates = frozenset(filter(structure.updates_a_variable, reached))
         is_step = not self._step_ops.isdisjoint(reached)
-        extra = {name: ancestors([one], fed) - reached for name, one in self._tensors.items()}
-        fetch = {name: self._tensors[name] for name, ops in extra.items() if self._may_run(ops)}
+        extra = ancestors(self._tensors.values(), fed) - reached
+        barred = structure.descendants(filter(self._is_barred, extra), extra, fed)
+        fetch: dict[Any, Any] = {
+            name: one
+            for name, one in self._tensors.items()
+            if one.name in fed or one.op not in barred
+        }
         needed = ancestors([self._dependencies], fed) - reached if self._dependencies else set()
 
         if training:
             is_batch = False
-            is_micro_batch = updates and any("gradient" in op.name for op in reached)
+            is_micro_batch = bool(updates) and any("gradient" in op.name for op in reached)
         else:
-            needs_input = any(structure.is_input(op) for ops in extra.values() for op in ops)
+            needs_input = any(map(structure.is_input, extra))
             is_micro_batch = False
             is_batch = bool(updates or inputs or fed or not needs_input) and self._may_run(needed)
-            is_batch &= len(fetch) == len(extra) or bool(fetch and updates)
+            is_batch &= len(fetch) == len(self._tensors) or bool(fetch and updates)
+        is_work = is_step or is_batch or (bool(inputs or fed) and not (updates or self._step_ops))
+        missing = self._missing(fetch, extra, fed) if is_work else {}
         if not (is_batch or (training and (is_step or is_micro_batch))):
             sets_step = training and not self._setters.isdisjoint(reached)
-            return Plan(None, (), read_after=sets_step, sets_step=sets_step)
+            return Plan(None, (), read_after=sets_step, sets_step=sets_step, missing=missing)
 
         reads = self._current_reads(reached) if self._may_run(needed) else None
         fetch.update(reads or {})
+        if training and is_step:
+            gates = enumerate(gate.tensor for gate in self.gates)
+            fetch.update({(GATE, place): one for place, one in gates if one.op in reached})
+        trains_others = is_micro_batch and not is_step and self._writes_weights(updates)
         request = v1.train.SessionRunArgs(list(fetch.values()))
         read_after = reads is None and bool(self.reads)
-        return Plan(request, list(fetch), read_after, is_step, is_micro_batch, is_batch)
+        return Plan(
+            request,
+            list(fetch),
+            read_after,
+            is_step,
+            is_micro_batch,
+            is_batch,
+            False,
+            trains_others,
+            updates,
+            missing,
+        )
+
+    def _missing(self, fetch: Collection[Any], extra: set[Any], fed: set[str]) -> dict[str, Any]:
+        missing = {name: None for name in self._tensors if name not in fetch}
+        for unfed in [op for op in extra if op.type == "Placeholder"] if missing else ():
+            users = structure.descendants([unfed], extra, fed)
+            missing.update(
+                {name: unfed.name for name in missing if self._tensors[name].op in users}
+            )
+        return missing
+
+    def _writes_weights(self, updates: Collection[Any]) -> bool:
+        weights = self.graph.get_collection(v1.GraphKeys.TRAINABLE_VARIABLES)
+        return any(not structure.writers_of(one).isdisjoint(updates) for one in weights)
+
+    def is_computed(self, name: str) -> bool:
+        """False for a variable."""
+        return name in self._tensors
+
+    def distance(self, plan: Plan, name: str) -> int:
+        """How many ops a tensor needs besides those of the run's updates."""
+        key = plan.updates, name
+        if key not in self._distances:
+            self._distances[key] = len(ancestors([self.sources[name]]) - ancestors(plan.updates))
+        return self._distances[key]
 
     def _may_run(self, extra_ops: set[Any]) -> bool:
-        """Whether we may add ops to a run: none may train, or need or take the caller's input."""
-        return not any(
-            op in self._train_ops or op in self._callers_inputs or op.type == "Placeholder"
-            for op in extra_ops
-        )
+        return not any(map(self._is_barred, extra_ops))
+
+    def _is_barred(self, op: Any) -> bool:
+        """No op that we add to a run may train, or need or take the caller's input."""
+        return op in self._train_ops or op in self._callers_inputs or op.type == "Placeholder"
 
     def _current_reads(self, reached: set[Any]) -> dict[Any, Any] | None:
         """Reads that come after this run's writes, if the graph has such; else None."""

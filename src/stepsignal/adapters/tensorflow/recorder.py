@@ -1,23 +1,26 @@
-"""Turns the runs of one monitored session into a tracker's phase, epochs and steps."""
+"""Turns the runs of one monitored session into a tracker's phase and its rows."""
 
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import Any, Collection
 
 import numpy as np
 
-from stepsignal.adapters.base import coming_step, record_steps
+from stepsignal.adapters.base import record_steps
+from stepsignal.adapters.tensorflow.neighbours import Neighbours
 from stepsignal.adapters.tensorflow.plan import BUFFERS, STEP, WRITTEN, Plan, Planner
-from stepsignal.adapters.tensorflow.session_controls import SessionControls
 from stepsignal.core.tracker import Tracker
 from stepsignal.support.errors import attempt, raise_first
 
 
 class Recorder:
+    """As it is, it records a prediction. phases.py has training and evaluation."""
+
     def __init__(
-        self, tracker: Tracker, planner: Planner, phase: str, steps_per_epoch: int | None = None
+        self, tracker: Tracker, planner: Planner, neighbours: Neighbours, phase: str
     ) -> None:
+        self.neighbours = neighbours
         self.tracker = tracker
         self.planner = planner
         self.training = phase == "train"
@@ -27,35 +30,28 @@ class Recorder:
             name for name, one in planner.sources.items() if one.dtype.name == "string"
         ]
         self._phase = phase
-        self._steps_per_epoch = steps_per_epoch if self.training else None
-        self._epoch_is_open = False
         self._running: Plan | None = None
-        self._losses: list[Any] = []  # of an evaluation
-        self._runs = self._records = self._records_finished = 0
+        self._results: Any = None  # of that run, once it has returned
+        self._runs = self._records = 0
         self._unseen_names_warned = False
 
     def open(self, session: Any) -> None:
         tracker = self.tracker
-        # train_and_evaluate evaluates a step before the training hook has heard of it.
+        # An evaluation may be of another step than the one at which training stands.
         self._step_outside = tracker.step if tracker.phase and not self.training else None
         self._native_outside = tracker.native if tracker.phase else None
-        self._controls = SessionControls(session)
-        controls = self._controls if self.training else None
-        tracker.begin(self._phase, controls=controls, **self._position_of(session))
-        if self.training:
-            tracker.internals.state.declare_safe_points()
+        self._begin(self._position_of(session))
+
+    def _begin(self, position: dict[str, Any]) -> None:
+        self.tracker.begin(self._phase, **position)
 
     def suspend(self) -> None:
         """The session is lost, and with it the run that was under way."""
-        self._running, self._epoch_is_open = None, False
-        self._losses.clear()
-        if self.training:
-            coming_step(self.tracker).clear()
+        self._running = self._results = None
         self.tracker.flush()
 
     def reopen(self, session: Any) -> None:
         """Go on in the new session of a recovery, whose step may be an earlier one."""
-        self._controls.session = session
         self._move_to(**self._position_of(session))
 
     def _position_of(self, session: Any) -> dict[str, int]:
@@ -68,8 +64,7 @@ class Recorder:
         return self._position_at(int(now[STEP]))
 
     def _position_at(self, step: int) -> dict[str, int]:
-        per_epoch = self._steps_per_epoch
-        return {"step": step} if per_epoch is None else {"step": step, "epoch": step // per_epoch}
+        return {"step": step}
 
     def _move_to(self, **position: Any) -> None:
         self.tracker.begin(str(self.tracker.phase), **position)
@@ -81,36 +76,55 @@ class Recorder:
             return None  # the user evaluates in this session, and records that themselves
         plan = self.planner.plan(fetches, feed_dict, self.training)
         self._runs += 1
+        if plan.missing and not self.training:
+            self._on_missing(plan)
         if plan.request is not None:
-            self.finish_step()
-            if self._steps_per_epoch and not self._epoch_is_open:
-                self._epoch_is_open = True
-                self.tracker.begin_epoch()
-            self.tracker.begin_step()
+            self._begin_step()
         self._running = plan
         return plan.request
 
-    def after_run(self, results: Any) -> None:
-        plan, self._running = self._running, None
+    def _begin_step(self) -> None:
+        self.tracker.begin_step()
+
+    def _on_missing(self, plan: Plan) -> None:
+        self._note_missing(plan.missing)
+
+    def _note_missing(self, names: Collection[str]) -> None:
+        if names and not self._unseen_names_warned:
+            self._unseen_names_warned = True
+            warnings.warn(
+                f"{sorted(names)} are not recorded: they need "
+                "a feed, an input batch or a train op that the step's own run does not have",
+                stacklevel=2,
+            )
+
+    def hold(self, results: Any) -> None:
+        """The run has returned. `after_run` may come only after other hooks."""
+        self._results = results or ()
+
+    def after_run(self) -> None:
+        plan, results = self._running, self._results
+        if results is None:
+            return
+        self._running = self._results = None
         if plan is None or (plan.request is None and not plan.sets_step):
             return
-        values = dict(zip(plan.fetched, results or ()))
+        values = dict(zip(plan.fetched, results))
         if plan.read_after:
             values.update(self._read_variables())
         for name in self._text_names:
             if name in values:  # a scalar string is fetched as bare bytes
-                values[name] = np.asarray(values[name], object)
+                values[name] = np.array(values[name], object)
         if plan.sets_step:
             self._move_to(**self._position_at(int(values[STEP])))
         elif self.planner.ring is not None:
             self._record_outfeed(values, cut_short=False)
-        elif self.training:
-            self._record_step(plan, values)
         else:
-            values.pop(STEP, None)
-            self._record(1, values)
-            if self._phase == "eval" and "loss" in values:
-                self._losses.append(np.mean(values["loss"], dtype=np.float64))
+            self._record_run(plan, values)
+
+    def _record_run(self, plan: Plan, values: dict[Any, Any]) -> None:
+        values.pop(STEP, None)
+        self._record(1, values)
 
     def _read_variables(self) -> dict[Any, Any]:
         reads = self.planner.reads
@@ -123,23 +137,6 @@ class Recorder:
         if step < self.tracker.step:  # restored behind our back
             self._move_to(**self._position_at(max(0, int(step) - otherwise)))
         return int(step) - self.tracker.step
-
-    def _record_step(self, plan: Plan, values: dict[Any, Any]) -> None:
-        count = self._steps_done(values, otherwise=1) if plan.is_step else 0
-        step = coming_step(self.tracker)
-        if "loss" in values and (step.has_loss or not count):
-            step.offer_loss(values.pop("loss"))
-        if not count:
-            return
-        unseen = self.planner.sources.keys() - values.keys() - {"loss" if step.has_loss else ""}
-        if unseen and not self._unseen_names_warned:
-            self._unseen_names_warned = True
-            warnings.warn(
-                f"{sorted(unseen)} are not recorded: they need "
-                "a feed, an input batch or a train op that the step's own run does not have",
-                stacklevel=2,
-            )
-        self._record(count, values)
 
     def _record(self, count: int, values: dict[str, Any]) -> None:
         self._records += 1
@@ -157,7 +154,8 @@ class Recorder:
                 self._record(steps, {})
             raise ValueError(
                 f"the outfeed was written {written} times while the global step rose by {steps}; "
-                "run its write once in each step, as a dependency of the loop"
+                "run its write once in each step, as a dependency of the loop, and in the "
+                "update's own branch if that can be skipped"
             )
         if min(steps, written):
             self._records += 1
@@ -169,6 +167,8 @@ class Recorder:
 
     def _settle_failed_run(self) -> None:
         """Record the steps that a loop completed before its run raised."""
+        if self._results is not None:  # it returned, and an earlier hook raised
+            self.after_run()
         plan, self._running = self._running, None
         if plan is None or plan.request is None:
             return
@@ -179,22 +179,8 @@ class Recorder:
             if count:
                 self._record(count, {})
 
-    def finish_step(self) -> None:
-        """Called as late as possible, so that other hooks and the loop's validation come first."""
-        if not self.training:
-            return
-        self._end_epochs()
-        if self._records_finished != self._records:
-            self._records_finished = self._records
-            self.tracker.safe_point()
-
-    def _end_epochs(self) -> None:
-        tracker, per_epoch = self.tracker, self._steps_per_epoch
-        while per_epoch and tracker.phase == "train" and tracker.step // per_epoch > tracker.epoch:
-            if not self._epoch_is_open:  # one loop has run through several
-                tracker.begin_epoch()
-            self._epoch_is_open = False
-            tracker.end_epoch()
+    def must_stop(self) -> bool:
+        return False
 
     def close(self, error: BaseException | None) -> None:
         errors: list[BaseException] = []
@@ -202,18 +188,10 @@ class Recorder:
         if error is None and not errors:
             attempt(errors, self._finish)
         attempt(errors, self.tracker.end, error or next(iter(errors), None))
-        self.tracker.native, self._controls.session = self._native_outside, None
+        self.tracker.native = self._native_outside
         if self._step_outside is not None and self.tracker.phase is not None:
             attempt(errors, lambda: self._move_to(step=self._step_outside or 0))
         raise_first(errors, unless=error)
 
     def _finish(self) -> None:
-        self.finish_step()
-        if self._phase == "eval" and self._losses:
-            self.tracker.report({"eval/loss": np.mean(self._losses)})
-        if self.training and self._runs > 1 and not self._records:
-            warnings.warn(
-                f"none of {self._runs} runs was a training step; if they were not meant to be, "
-                "pass phase='eval' or phase='predict'",
-                stacklevel=2,
-            )
+        """The session has come to a clean end."""

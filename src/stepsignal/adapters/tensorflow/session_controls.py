@@ -4,32 +4,63 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from typing import Any, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Iterator, Mapping, Sequence
 
 from stepsignal.adapters.replaying import non_finite_among
 from stepsignal.adapters.settings import SHORT_NAMES, constant_setting, unknown_setting
 from stepsignal.adapters.tensorflow import internals
-from stepsignal.adapters.tensorflow.graph import ancestors, handle_of, increments_of, v1
+from stepsignal.adapters.tensorflow.checkpoints import Checkpoints
+from stepsignal.adapters.tensorflow.data import curricula_in
+from stepsignal.adapters.tensorflow.graph import (
+    ancestors,
+    draws_at_random,
+    handle_of,
+    increments_of,
+    v1,
+)
 from stepsignal.core.controls import Controls
+from stepsignal.core.protocols import OutlivesTraining
 from stepsignal.support.errors import logger
 
 _APPLY = re.compile(r"(Resource)?(Sparse)?Apply")
 _ALIASES = {"alpha": "lr", **SHORT_NAMES}
+_CLOSED = "its training session is closed"
 _SETTINGS = ("lr", "eps", "rho", "momentum", "beta1", "beta2", "l1", "l2")
-_RANDOM = re.compile(r"Random|TruncatedNormal$|Multinomial$")
-_STATISTICS = re.compile(r"moving_(mean|variance)$")
+_STATISTICS = re.compile(r"moving_(mean|variance)$|/ExponentialMovingAverage$")
 
 
-class SessionControls(Controls):
-    def __init__(self, session: Any) -> None:
+class SessionControls(Controls, OutlivesTraining):
+    """With ``outlives_session``, the newest checkpoint stands in for a session that has closed."""
+
+    def __init__(
+        self, session: Any, checkpoints: Checkpoints | None, outlives_session: bool
+    ) -> None:
+        self._checkpoints = checkpoints
+        self.stand_in = checkpoints if outlives_session else None
         self.session = session
         self._graph = session.graph
         self._savers: dict[bool, Any] = {}
 
+    @contextmanager
+    def _opened(self, to_change: bool = False) -> Iterator[Any]:
+        with ExitStack() as stack:
+            session = self.session
+            if session is None:
+                if self.stand_in is None or not self.stand_in.can_stand_in():
+                    raise RuntimeError(f"the model cannot be reached: {_CLOSED}")
+                session = stack.enter_context(self.stand_in.opened())
+            stack.enter_context(self._graph.as_default())  # the caller may be in eager mode
+            yield session
+            if to_change and self._checkpoints is not None:
+                self._checkpoints.note_change()
+
     def scale(self, name: str, factor: float) -> None:
-        for variable in self._variables_behind(name):
-            value = self.session.run(variable) * factor
-            self.session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+        variables = self._variables_behind(name)
+        with self._opened(to_change=factor != 1) as session:
+            for variable in variables:
+                value = session.run(variable) * factor
+                session.run(variable.initializer, {variable.initializer.inputs[1]: value})
 
     def _variables_behind(self, name: str) -> list[Any]:
         trainable = self._ops_in("trainable_variables")
@@ -62,27 +93,35 @@ class SessionControls(Controls):
             variables = sorted(self._variables_behind("lr"), key=lambda one: one.name)
         except ValueError:  # a constant is in no snapshot, so the script's own stands
             return []
-        return [float(rate) for rate in self.session.run(variables)]
+        with self._opened() as session:
+            return [float(rate) for rate in session.run(variables)]
 
     def find_non_finite(self) -> Mapping[str, float]:
         variables = {op.name: one for op, one in self._ops_in("variables").items()}
-        return non_finite_among(self.session.run(variables).items())
+        with self._opened() as session:
+            return non_finite_among(session.run(variables).items())
 
     def save(self, path: str) -> None:
-        self._saver(False).save(self.session, path, write_meta_graph=False, write_state=False)
+        with self._opened() as session:
+            self._saver(False).save(session, path, write_meta_graph=False, write_state=False)
 
     def load(self, path: str) -> None:
-        self._saver(False).restore(self.session, path)
+        is_saveable = bool(self._graph.get_collection(v1.GraphKeys.SAVEABLE_OBJECTS))
+        curricula = [] if is_saveable else curricula_in(self._graph)
+        with self._opened(to_change=True) as session:
+            self._saver(False).restore(session, path)
+            session.run(curricula)  # they may have read the step that was there before
         operations = self._graph.get_operations()
-        has_iterator = any(op.type.startswith("IteratorGetNext") for op in operations)
-        if has_iterator and not self._graph.get_collection(v1.GraphKeys.SAVEABLE_OBJECTS):
+        iterators = sum(op.type.startswith("IteratorGetNext") for op in operations)
+        if iterators > len(curricula) and not is_saveable:
             logger.warning("the input's position is not restored, since no iterator is saveable")
         steps = ancestors([op for op in operations if _APPLY.match(op.type)])
-        if any(_RANDOM.match(op.type) for op in steps):
+        if any(draws_at_random(op.type) for op in steps):
             logger.warning("the state of the graph's random ops, as in dropout, is not restored")
 
     def load_weights(self, path: str) -> None:
-        self._saver(True).restore(self.session, path)
+        with self._opened(to_change=True) as session:
+            self._saver(True).restore(session, path)
 
     def _saver(self, weights_only: bool) -> Any:
         """Built at first use, so that a run with no snapshots has no such ops."""
@@ -101,7 +140,8 @@ class SessionControls(Controls):
         return {handle_of(one).op: one for one in self._graph.get_collection(collection)}
 
     def why_unable(self, operation: str) -> str | None:
-        return "its training session is closed" if self.session is None else None
+        has_stand_in = self.session is None and self.stand_in and self.stand_in.can_stand_in()
+        return _CLOSED if self.session is None and not has_stand_in else None
 
 
 def _optimizer_inputs(graph: Any) -> dict[str, set[Any]]:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import sys
 import threading
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Iterable, TypeVar
 
 import tensorflow as tf
 
 from stepsignal.adapters.tensorflow import internals
 from stepsignal.adapters.tensorflow.graph import v1
+from stepsignal.adapters.tensorflow.neighbours import Neighbours, Relay
 from stepsignal.adapters.tensorflow.plan import Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
+from stepsignal.adapters.tensorflow.tensors import is_one
 
 _Self = TypeVar("_Self", bound="RecordingHook")
 _RECOVERABLE = (tf.errors.AbortedError, tf.errors.UnavailableError)
@@ -38,16 +40,16 @@ class _CloseNotice(threading.Thread):
 class RecordingHook(tf.compat.v1.train.SessionRunHook):
     def __init__(self, tensors: Any, dependencies: Any) -> None:
         self._wanted = tensors
-        many = isinstance(dependencies, (list, tuple))
+        many = isinstance(dependencies, Iterable) and not is_one(dependencies)
         self._dependencies = (
             list(dependencies) if many else [dependencies] * (dependencies is not None)
         )
-        self._planner: Planner | None = None
+        self._starting: tuple[Planner, Neighbours] | None = None
         self._recorders: list[Recorder] = []  # innermost last
         self._recovering: Recorder | None = None
         self._closed: dict[Recorder, BaseException | None] = {}
 
-    def _make_recorder(self, planner: Planner) -> Recorder:
+    def _make_recorder(self, planner: Planner, neighbours: Neighbours) -> Recorder:
         raise NotImplementedError
 
     def __enter__(self: _Self) -> _Self:
@@ -60,16 +62,23 @@ class RecordingHook(tf.compat.v1.train.SessionRunHook):
     def begin(self) -> None:
         if self._recovering is not None:  # its session never came back
             self._close(self._recovering, RuntimeError("the session was lost"))
-        internals.check(v1.get_default_graph())
-        self._planner = Planner(v1.get_default_graph(), self._wanted, self._dependencies)
+        graph = v1.get_default_graph()
+        internals.check(graph)
+        neighbours = Neighbours(self)
+        if self._starting and self._starting[1].is_of_same_session(neighbours):
+            return  # the hook is in the list twice
+        planner = Planner(graph, self._wanted, self._dependencies, neighbours.under_estimator)
+        self._starting = planner, neighbours
+        neighbours.go_first(Relay(before_run=self._before_run, after_run=self._hold))
+        neighbours.go_last(Relay(end=self._end))
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         if self._recorder_of(session) is not None:
             return  # the hook is in the list twice
         recorder, self._recovering = self._recovering, None
         if recorder is None:
-            assert self._planner is not None
-            recorder = self._make_recorder(self._planner)
+            assert self._starting is not None
+            recorder = self._make_recorder(*self._starting)
             recorder.open(session)
             self._recorders.append(recorder)
         else:
@@ -80,15 +89,34 @@ class RecordingHook(tf.compat.v1.train.SessionRunHook):
                 _obey_stops(coord, recorder)
 
     def before_run(self, run_context: Any) -> Any:
+        recorder = self._recorder_of(run_context.session)
+        if recorder is None or recorder.neighbours.has_gone_first:
+            return None
+        caller = run_context.original_args
+        return recorder.before_run(caller.fetches, caller.feed_dict)
+
+    def _before_run(self, run_context: Any) -> Any:
         recorder, caller = self._recorder_of(run_context.session), run_context.original_args
         return recorder and recorder.before_run(caller.fetches, caller.feed_dict)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         recorder = self._recorder_of(run_context.session)
         if recorder is not None:
-            recorder.after_run(run_values.results)
+            if not recorder.neighbours.has_gone_first:
+                recorder.hold(run_values.results)
+            recorder.after_run()
+
+    def _hold(self, run_context: Any, run_values: Any) -> None:
+        recorder = self._recorder_of(run_context.session)
+        if recorder is not None:
+            recorder.hold(run_values.results)
 
     def end(self, session: Any) -> None:
+        recorder = self._recorder_of(session)
+        if recorder is not None and not recorder.neighbours.has_gone_last:
+            self._close(recorder, None)
+
+    def _end(self, session: Any) -> None:
         recorder = self._recorder_of(session)
         if recorder is not None:
             self._close(recorder, None)
@@ -126,7 +154,6 @@ def _obey_stops(coordinator: Any, recorder: Recorder) -> None:
             return True
         if threading.get_ident() != training_thread or recorder.tracker.phase != "train":
             return False
-        recorder.finish_step()
-        return recorder.tracker.stop_requested
+        return recorder.must_stop()
 
     coordinator.should_stop = should_stop

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -17,8 +17,13 @@ def by_name(tensors: Any) -> dict[str, Any]:
     """Name each item of a list after itself, so ``"loss:0"`` is recorded as ``loss``."""
     if isinstance(tensors, Mapping):
         return flatten(tensors)
-    items = tensors if isinstance(tensors, (list, tuple)) else [tensors]
+    items = tensors if isinstance(tensors, Iterable) and not is_one(tensors) else [tensors]
     return flatten(*({_short_name(item): item} for item in items))
+
+
+def is_one(item: Any) -> bool:
+    """These can be iterated too, but are not meant to be."""
+    return isinstance(item, (str, bytes, tf.Tensor, tf.Variable))
 
 
 def _short_name(item: Any) -> str:
@@ -32,8 +37,21 @@ def check_kind(item: Any) -> None:
         raise TypeError(f"expected a tensor, a variable or the name of one, got {item!r}")
 
 
-def resolve(item: Any, graph: Any) -> Any:
-    """Return a fetchable tensor, or the variable itself where that is what is meant."""
+def resolve_all(items: Mapping[str, Any], graph: Any, under_estimator: bool) -> dict[str, Any]:
+    """Return fetchable tensors, or the variable itself where that is what is meant."""
+    keys = v1.GraphKeys.LOCAL_VARIABLES, v1.GraphKeys.GLOBAL_VARIABLES
+    variables = {handle_of(one).name: one for key in keys for one in graph.get_collection(key)}
+    resolved = {}
+    for name, item in items.items():
+        is_loss = isinstance(item, str) and item in ("loss", "loss:0")
+        if is_loss and under_estimator and _named_loss(graph) is None:
+            loss = graph_loss(graph, under_estimator)  # at most its summary has that name
+            item = item if loss is None else loss
+        resolved[name] = _resolve(item, graph, variables)
+    return resolved
+
+
+def _resolve(item: Any, graph: Any, variables: dict[str, Any]) -> Any:
     element = find(item, graph)
     if isinstance(element, tf.Operation):
         if len(element.outputs) != 1:
@@ -43,11 +61,8 @@ def resolve(item: Any, graph: Any) -> Any:
         return element
     op = element.op
     source = op.inputs[0] if op.type in ("Identity", "ReadVariableOp") else element
-    if not op.control_inputs:  # a raw fetch would give a handle's bytes, or a stale value
-        for key in (v1.GraphKeys.GLOBAL_VARIABLES, v1.GraphKeys.LOCAL_VARIABLES):
-            for variable in graph.get_collection(key):
-                if handle_of(variable) is source:
-                    return variable
+    if not op.control_inputs and source.name in variables:
+        return variables[source.name]  # a raw fetch would give a handle's bytes, or a stale value
     if element.dtype in (tf.resource, tf.variant):
         raise TypeError(f"{element.name!r} is a handle, with no value; pass the variable itself")
     return element
@@ -90,26 +105,34 @@ def _inside_a_loop(name: str) -> ValueError:
     )
 
 
-def graph_loss(graph: Any) -> Any:
+def graph_loss(graph: Any, under_estimator: bool) -> Any:
     """The loss that a graph names, or None."""
     if graph.get_collection(v1.GraphKeys.EVAL_STEP):
         loss = _estimators_evaluation_loss(graph)
         if loss is not None:
             return loss
     losses = [one for one in graph.get_collection(v1.GraphKeys.LOSSES) if is_fetchable(one, graph)]
-    # Estimator puts the whole loss last, and writes a summary of it named "loss".
+    # Estimator puts the whole loss last, and like many scripts writes a summary of it.
     summaries = [one.op for one in graph.get_collection(v1.GraphKeys.SUMMARIES)]
-    if losses and any(op.name == "loss" and op.inputs[-1] is losses[-1] for op in summaries):
+    summarized = [op.inputs[-1] for op in summaries if op.name == "loss"]
+    is_estimators = under_estimator and not graph.get_collection(v1.GraphKeys.EVAL_STEP)
+    if losses and (is_estimators or any(one is losses[-1] for one in summarized)):
         return losses[-1]
-    named = [op.outputs[0] for op in graph.get_operations() if op.name == "loss" and op.outputs]
-    if named and named[0].dtype.is_floating and is_fetchable(named[0], graph):
-        return named[0]
+    named = _named_loss(graph)
+    if named is not None:
+        return named
     if losses and {loss.op for loss in losses} <= ancestors(losses[-1:]):
         return losses[-1]
     if losses:
         names = [loss.name for loss in losses]
         warnings.warn(f"the graph has several losses, {names}; pass tensors=...", stacklevel=2)
     return None
+
+
+def _named_loss(graph: Any) -> Any:
+    named = [op.outputs[0] for op in graph.get_operations() if op.name == "loss" and op.outputs]
+    is_loss = named and named[0].dtype.is_floating and is_fetchable(named[0], graph)
+    return named[0] if is_loss else None
 
 
 def _estimators_evaluation_loss(graph: Any) -> Any:

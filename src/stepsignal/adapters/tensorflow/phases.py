@@ -1,0 +1,213 @@
+"""The recorders of a training session, and of an evaluation."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from stepsignal.adapters.base import coming_step
+from stepsignal.adapters.tensorflow.checkpoints import Checkpoints
+from stepsignal.adapters.tensorflow.graph import v1
+from stepsignal.adapters.tensorflow.neighbours import Neighbours
+from stepsignal.adapters.tensorflow.partial_runs import PartialRuns
+from stepsignal.adapters.tensorflow.plan import Plan, Planner
+from stepsignal.adapters.tensorflow.recorder import Recorder
+from stepsignal.adapters.tensorflow.reports import Reports
+from stepsignal.adapters.tensorflow.session_controls import SessionControls
+from stepsignal.core.tracker import Tracker
+from stepsignal.support.errors import attempt, raise_first
+
+
+class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
+    def __init__(
+        self,
+        tracker: Tracker,
+        planner: Planner,
+        neighbours: Neighbours,
+        steps_per_epoch: int | None,
+    ) -> None:
+        super().__init__(tracker, planner, neighbours, "train")
+        self._steps_per_epoch = steps_per_epoch
+        self._state = tracker.internals.state
+        self._partial = PartialRuns(tracker, planner)
+        self._checkpoints: Checkpoints | None = None
+        self._undo = ExitStack()
+        self._epoch_is_open = self._repeats_a_session = False
+        self._records_finished = 0
+
+    def _begin(self, position: dict[str, Any]) -> None:
+        tracker, state, neighbours = self.tracker, self._state, self.neighbours
+        self._reports = Reports.of(tracker)
+        if neighbours.saver is not None and self.planner.follows_global_step:
+            number = neighbours.number_of(tracker)
+            self._checkpoints = Checkpoints(tracker, neighbours.saver, self.session, number)
+            self._checkpoints.load_state(position["step"])
+        if state.is_just_resumed and tracker.step == position.get("step"):
+            position = {}  # its epoch may have yet to end
+        self._controls = SessionControls(
+            self.session, self._checkpoints, outlives_session=neighbours.under_estimator
+        )
+        tracker.begin("train", controls=self._controls, **position)
+        state.declare_safe_points()
+        self._repeats_a_session = self._is_epochs_session_done()
+        if not self._repeats_a_session:
+            state.note_pass_size(None)
+        if self._checkpoints is not None:
+            self._catch_up()
+            self._checkpoints.listen(self._undo, self)
+
+    def _is_epochs_session_done(self) -> bool:
+        """In `Tracker.epochs`: whether the run was cut off after this session, or has ended."""
+        state = self._state
+        if not state.is_just_resumed or state.training.planned_epochs is None:
+            return False
+        saved = state.position(is_for_score=False)
+        return state.has_no_epoch_left or 0 < saved["batch"] == saved["pass_size"]
+
+    def suspend(self) -> None:
+        self._epoch_is_open = False
+        self._partial.clear()
+        coming_step(self.tracker).clear()
+        super().suspend()
+
+    def reopen(self, session: Any) -> None:
+        self._controls.session = session
+        super().reopen(session)
+
+    def _position_at(self, step: int) -> dict[str, int]:
+        per_epoch = self._steps_per_epoch
+        return {"step": step} if per_epoch is None else {"step": step, "epoch": step // per_epoch}
+
+    def _begin_step(self) -> None:
+        self.finish_step()
+        if self._steps_per_epoch and not self._epoch_is_open:
+            self._epoch_is_open = True
+            self.tracker.begin_epoch()
+        self.tracker.begin_step()
+
+    def _record_run(self, plan: Plan, values: dict[Any, Any]) -> None:
+        count = self._steps_done(values, otherwise=1) if plan.is_step else 0
+        if not count:
+            self._partial.add(plan, values)
+            return
+        if self._partial.waiting or self.planner.gates:
+            self._partial.merge_into(plan, values)
+        if plan.missing:
+            has_loss = coming_step(self.tracker).has_loss
+            self._note_missing(plan.missing.keys() - values.keys() - {"loss" if has_loss else ""})
+        self._record(count, values)
+
+    def finish_step(self) -> None:
+        """Called as late as possible, so that other hooks and the loop's validation come first."""
+        tracker, per_epoch = self.tracker, self._steps_per_epoch
+        while per_epoch and tracker.phase == "train" and tracker.step // per_epoch > tracker.epoch:
+            if not self._epoch_is_open:  # one loop has run through several
+                tracker.begin_epoch()
+            self._epoch_is_open = False
+            tracker.end_epoch()
+        if self._records_finished != self._records:
+            self._records_finished = self._records
+            tracker.safe_point()
+
+    def must_stop(self) -> bool:
+        self.finish_step()
+        if self._state.must_end:
+            return True
+        if self._records or not self._state.is_just_resumed:
+            return False
+        return self._repeats_a_session or self.neighbours.is_last_step(self.tracker.step)
+
+    def before_save(self, session: Any, global_step_value: Any) -> None:
+        """The step's row comes before an evaluation, and the state before its checkpoint."""
+        assert self._checkpoints is not None
+        self.after_run()
+        self.tracker.flush()
+        self._checkpoints.note_save(int(global_step_value))
+        self._checkpoints.save_state()
+
+    def after_save(self, session: Any, global_step_value: Any) -> None:
+        assert self._checkpoints is not None
+        self._checkpoints.remove_orphans()
+        self.tracker.at_safe_point(self._catch_up)
+
+    def _catch_up(self) -> None:
+        if self._checkpoints is not None:
+            self._checkpoints.catch_up(self._controls.session)
+
+    def _finish(self) -> None:
+        self.finish_step()
+        if self._state.training.planned_epochs is not None:
+            self._state.note_pass_size(self.tracker.batch)  # so that a restart leaves it out
+        self._reports.expect_again(self.tracker)
+        if self._runs > 1 and not self._records:
+            warnings.warn(
+                f"none of {self._runs} runs was a training step; if they were not meant to be, "
+                "pass phase='eval' or phase='predict'",
+                stacklevel=2,
+            )
+
+    def close(self, error: BaseException | None) -> None:
+        errors: list[BaseException] = []
+        attempt(errors, super().close, error)
+        if error is None and not errors:
+            attempt(errors, self._catch_up)
+            if self._state.is_training and self._checkpoints is not None:
+                self.tracker.at_safe_point(self._catch_up)  # for what the loop does next
+        self._controls.session = None
+        self._undo.close()
+        raise_first(errors, unless=error)
+
+
+class EvaluationRecorder(Recorder):
+    def __init__(self, tracker: Tracker, planner: Planner, neighbours: Neighbours) -> None:
+        super().__init__(tracker, planner, neighbours, "eval")
+        self._losses: list[Any] = []
+        self._borrowed: Checkpoints | None = None  # of the training before this run
+        self._reports = Reports.of(tracker)
+
+    def _begin(self, position: dict[str, int]) -> None:
+        tracker, name = self.tracker, self.neighbours.evaluation_name
+        self._is_in_session = isinstance(self._native_outside, v1.Session)
+        is_validation = self._is_in_session or not name.startswith(("test", "train"))
+        self._prefix = "eval" if is_validation else name
+        is_first = self._reports.begin_evaluation(position.get("step", tracker.step), is_validation)
+        if is_first and tracker.phase is None and isinstance(tracker.controls, SessionControls):
+            self._borrowed = tracker.controls.stand_in
+        if self._borrowed is not None:
+            self._borrowed.is_lent = True
+        super()._begin(position)
+
+    def suspend(self) -> None:
+        self._losses.clear()
+        super().suspend()
+
+    def _record_run(self, plan: Plan, values: dict[Any, Any]) -> None:
+        super()._record_run(plan, values)
+        if "loss" in values:
+            self._losses.append(np.mean(values["loss"], dtype=np.float64))
+
+    def _finish(self) -> None:
+        metrics = self.neighbours.metrics()
+        if self._losses and ("loss" not in metrics or self.planner.names_its_loss):
+            metrics["loss"] = np.mean(self._losses)
+        is_of_older_weights = self.tracker.step < (self._step_outside or 0)
+        self._reports.report(
+            self.tracker,
+            self._prefix,
+            metrics,
+            steers=not is_of_older_weights,
+            by_checkpoint=self._is_in_session and self.neighbours.under_estimator,
+        )
+        if self._borrowed is not None and self._borrowed.can_stand_in():
+            self._borrowed.save_state()
+
+    def close(self, error: BaseException | None) -> None:
+        try:
+            super().close(error)
+        finally:
+            if self._borrowed is not None:
+                self._borrowed.is_lent = False

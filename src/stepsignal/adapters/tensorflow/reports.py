@@ -1,0 +1,101 @@
+"""Reports an evaluation's results so that each counts once, also if the user reports it too."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+import numpy as np
+
+from stepsignal.core.tracker import Tracker
+from stepsignal.rows.names import Values, flatten
+
+
+class Reports:
+    """One for each tracker. It sees every report, from the first session on."""
+
+    def __init__(self) -> None:
+        self._step: int | None = None  # of the last evaluation
+        self._validated: int | None = None
+        self._ours: Values = {}
+        self._by_hand: set[str] = set()  # during that evaluation
+        self._of_checkpoint: list[str] = []  # its names, if a checkpoint's save began it
+        self._left_to_user: set[str] = set()
+
+    @classmethod
+    def of(cls, tracker: Tracker) -> Reports:
+        reports: Reports = tracker.internals.shared.setdefault(cls, cls())
+        tracker.internals.before_report = reports._screen
+        return reports
+
+    def begin_evaluation(self, step: int, is_validation: bool) -> bool:
+        """Return whether it is the first validation of that step."""
+        self._step, self._ours, self._by_hand = step, {}, set()
+        is_first = is_validation and self._validated != step
+        self._validated = step if is_validation else self._validated
+        return is_first
+
+    def report(
+        self,
+        tracker: Tracker,
+        prefix: str,
+        metrics: Mapping[str, Any],
+        steers: bool,
+        by_checkpoint: bool,
+    ) -> None:
+        values = {
+            name: value
+            for name, value in flatten({prefix: metrics}).items()
+            if _is_numeric(value) and name not in self._by_hand | self._left_to_user
+        }
+        if values:
+            if not steers:
+                tracker.internals.state.expect_repeat([*values])
+            tracker.report(values)
+            self._ours = values
+            self._of_checkpoint = [*values] if by_checkpoint else []
+
+    def expect_again(self, tracker: Tracker) -> None:
+        """``train_and_evaluate`` scores its last checkpoint again, even if nothing has trained."""
+        if self._of_checkpoint and self._step == tracker.step:
+            tracker.internals.state.expect_repeat(self._of_checkpoint)
+        self._of_checkpoint = []
+
+    def _screen(self, tracker: Tracker, values: Values) -> Values:
+        state = tracker.internals.state
+        if tracker.step == self._step:
+            self._by_hand.update(values)
+            values = self._without_ours(tracker, values)
+        if values and state.has_no_epoch_left:  # a finished run, started again
+            state.expect_repeat([*values])
+        return values
+
+    def _without_ours(self, tracker: Tracker, values: Values) -> Values:
+        ours = {name: self._ours.pop(name) for name in values if name in self._ours}
+        differing = {name: values[name] for name in ours if not _agree(ours[name], values[name])}
+        if "eval/loss" in differing:  # it has always been ours, so this is another evaluation
+            del differing["eval/loss"], ours["eval/loss"]
+        if differing:
+            self._left_to_user.update(differing)
+            state = tracker.internals.state
+            state.expect_repeat([*differing])
+            tracker.report(differing)
+            state.warn_once(
+                "reported twice",
+                f"the hook has reported {sorted(differing)} from the Estimator's metrics, with "
+                "other values. Triggers have seen the Estimator's this once, and will see yours "
+                "from now on; give yours another name to have both",
+                stacklevel=4,
+            )
+        return {name: value for name, value in values.items() if name not in ours}
+
+
+def _is_numeric(value: Any) -> bool:
+    """A metric may also be a serialized summary."""
+    return isinstance(value, (int, float)) or (
+        isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf"
+    )
+
+
+def _agree(ours: Any, theirs: Any) -> bool:
+    is_comparable = _is_numeric(theirs) and np.shape(ours) == np.shape(theirs)
+    return is_comparable and bool(np.allclose(ours, theirs, rtol=1e-5, atol=0, equal_nan=True))

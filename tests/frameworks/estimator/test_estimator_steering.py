@@ -1,0 +1,184 @@
+"""Reports, actions between sessions, and restarts. Each epoch of two steps quarters the weight."""
+
+import pytest
+import tensorflow as tf
+
+import stepsignal as ss
+from helpers import firings
+from stepsignal.adapters.tensorflow import TrackerHook
+from stepsignal.testing import Job
+from tf_estimator import estimator
+from tf_model import ones
+from tf_recipes import Recipe, batches_of, dtype_of
+
+WORSE = {"name": "eval/output", "mode": "max"}  # so the first epoch stays the best
+
+
+def train_in_epochs(folder, epochs, *callbacks, after_training=None, after_evaluation=None):
+    model = estimator(folder / "model")
+    tracker = ss.Tracker([ss.JsonLines(folder / "run.jsonl"), *callbacks])
+    hook = TrackerHook(tracker)
+    with tracker:
+        for _ in tracker.epochs(epochs):
+            model.train(lambda: ones(2), [hook])
+            if after_training:
+                after_training(tracker)
+            results = model.evaluate(lambda: ones(1), hooks=[hook])
+            if after_evaluation:
+                after_evaluation(tracker, results)
+    return tracker
+
+
+def train_and_evaluate(folder, *callbacks, **options):
+    hook = TrackerHook(ss.Tracker([ss.JsonLines(folder / "run.jsonl"), *callbacks], **options))
+    tf.estimator.train_and_evaluate(
+        estimator(folder / "model", save_checkpoints_steps=2),
+        tf.estimator.TrainSpec(lambda: ones(-1), 100, [hook]),
+        tf.estimator.EvalSpec(lambda: ones(1), hooks=[hook], throttle_secs=0),
+    )
+
+
+def saved(path, name="weight"):
+    return tf.train.load_variable(str(path), name)
+
+
+def test_a_report_by_hand_counts_once(tmp_path):
+    def report(tracker, results):
+        tracker.report({"eval/output": results["output"], "eval/loss": results["loss"], "own": 1})
+
+    (missed, steps), (own_missed, own_steps) = (
+        firings(ss.Stalled(**WORSE)),
+        firings(ss.Stalled("own")),
+    )
+    train_in_epochs(tmp_path, 2, missed, own_missed, after_evaluation=report)
+    assert steps == own_steps == [4]
+    reports = ss.read_run(tmp_path / "run.jsonl", "report")
+    assert reports["eval/output"].tolist() == [1 / 4, 1 / 16]
+
+
+def test_another_value_under_a_metrics_name_takes_it_over(tmp_path):
+    def report(tracker, results):
+        tracker.report({"eval/output": results["output"] / 2})
+
+    missed, steps = firings(ss.Stalled(**WORSE))
+    with pytest.warns(UserWarning, match="eval/output.*another name"):
+        train_in_epochs(tmp_path, 2, missed, after_evaluation=report)
+    assert steps == [4]
+    reports = ss.read_run(tmp_path / "run.jsonl", "report")
+    assert reports["eval/output"].tolist() == [1 / 4, 1 / 8, 1 / 32]
+
+
+def test_a_test_run_or_an_older_checkpoint_is_no_best_score(tmp_path):
+    model, history = estimator(tmp_path), ss.History()
+    improved, steps = firings(ss.Improved(**WORSE))
+    hook = TrackerHook(ss.Tracker([history, improved]))
+    with hook.tracker:
+        model.train(lambda: ones(2), [hook])
+        model.evaluate(lambda: ones(1), hooks=[hook], name="test")
+        model.evaluate(lambda: ones(1), None, [hook], str(tmp_path / "model.ckpt-0"))
+        assert steps == []
+        model.evaluate(lambda: ones(1), hooks=[hook], name="validation")
+    assert steps == [2]
+    assert history.window("report")["test/output"].tolist() == [1 / 4]
+    assert history.window("report")["eval/output"].tolist() == [1, 1 / 4]
+
+
+def test_actions_after_the_last_session_reach_the_checkpoint(tmp_path):
+    first, lowest = tmp_path / "first", tmp_path / "lowest"
+    train_in_epochs(
+        tmp_path,
+        2,
+        ss.Snapshot(first, ss.Improved(**WORSE)),
+        ss.Snapshot(lowest, ss.Improved("eval/loss")),
+        ss.Decay("lr", 0.5, ss.Stalled(**WORSE)),
+        ss.RestoreWeights(first, ss.AtEnd()),
+    )
+    assert saved(lowest / "model.ckpt") == 1 / 16
+    assert [saved(tmp_path / "model", name) for name in ("weight", "lr", "global_step")] == [
+        1 / 4,
+        1 / 8,
+        4,
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*has not appeared")  # at the end of each training
+def test_each_call_may_be_a_run_of_its_own_and_each_start_a_process(tmp_path):
+    for _ in range(2):
+        keep = [ss.Snapshot(tmp_path / "best", ss.Improved(**WORSE))]
+        hooks = [TrackerHook(ss.Tracker([*keep, ss.Decay("lr", 0.5, ss.Stalled(**WORSE))]))]
+        model = estimator(tmp_path / "model").train(lambda: ones(2), hooks)
+        model.evaluate(lambda: ones(1), hooks=hooks)
+        assert saved(tmp_path / "best" / "model.ckpt") == 1 / 4
+    assert saved(tmp_path / "model", "lr") == 1 / 8
+    with pytest.warns(UserWarning, match="no model is in training"):
+        model.evaluate(lambda: ones(1).map(lambda x: 100 * x), hooks=hooks)  # other data
+    assert saved(tmp_path / "best" / "model.ckpt") == 1 / 4
+
+
+def test_a_resume_does_not_wind_back_the_last_epoch(tmp_path):
+    for epochs in (1, 2):
+        path = tmp_path / "epoch-{epoch}"
+        train_in_epochs(tmp_path, epochs, ss.Resume(path), ss.Snapshot(path, (1, "epoch")))
+    assert ss.read_run(tmp_path / "run.jsonl").epochs.tolist() == [0, 0, 1, 1]
+    assert saved(tmp_path / "epoch-2" / "model.ckpt") == 1 / 16
+
+
+@pytest.mark.parametrize("crash", ["after_training", "after_evaluation", "none"])
+def test_a_restart_from_model_dir_goes_on_with_epochs_patience_and_best(crash, tmp_path):
+    def fail(tracker, *results):
+        if tracker.step == 4:
+            raise ZeroDivisionError
+
+    def start(epochs, **options):
+        keep = ss.Snapshot(tmp_path / "best", ss.Improved(**WORSE))
+        decay = ss.Decay("lr", 0.5, ss.Stalled(**WORSE))
+        return train_in_epochs(tmp_path, epochs, keep, decay, **options)
+
+    if crash == "none":
+        assert [start(2).epoch, start(2).epoch] == [2, 2]  # the second has nothing left to do
+    else:
+        with pytest.raises(ZeroDivisionError):
+            start(3, **{crash: fail})
+    assert start(3).epoch == 3
+    assert ss.read_run(tmp_path / "run.jsonl").epochs.tolist() == [0, 0, 1, 1, 2, 2]
+    assert saved(tmp_path / "best" / "model.ckpt") == 1 / 4
+    assert saved(tmp_path / "model", "lr") == 0.25 / 4
+    assert saved(tmp_path / "model") == 0.75**2 / 16
+
+
+def test_train_and_evaluate_goes_on_with_the_decay_of_its_last_checkpoint(tmp_path):
+    def start(fail_at):
+        decay = ss.Decay("lr", 0.5, ss.Stalled(**WORSE))
+        fail = ss.when(ss.At(fail_at))(lambda tracker: 1 / 0)
+        train_and_evaluate(tmp_path, decay, fail, ss.StopWhen(ss.Stalled(patience=2, **WORSE)))
+
+    with pytest.raises(ZeroDivisionError):
+        start(fail_at=5)
+    start(fail_at=99)
+    reports = ss.read_run(tmp_path / "run.jsonl", "report")
+    assert reports["eval/output"].tolist() == [1 / 4, 1 / 16, 0.75**2 / 16]
+
+
+def test_a_finished_run_that_evaluates_again_counts_no_further_miss(tmp_path):
+    for _ in range(2):
+        train_and_evaluate(tmp_path, ss.Decay("lr", 0.5, ss.Stalled(**WORSE)), total_steps=4)
+        assert [saved(tmp_path / "model", name) for name in ("global_step", "lr")] == [4, 1 / 8]
+
+
+@pytest.mark.parametrize("recipe", ["accumulation", "skipped update", "own schedule", "two passes"])
+def test_a_recipe_has_its_own_losses(recipe, tmp_path):
+    job, history = Job(tmp_path, recipe=recipe), ss.History()
+    batches = [x for done in range(6) for x in batches_of(job, done)]
+    if recipe == "skipped update":
+        batches.insert(2, 1e18)
+
+    def model_fn(features, mode):
+        built = Recipe(job, features)
+        return tf.estimator.EstimatorSpec(mode, loss=built.loss, train_op=built.runs[0])
+
+    tf.estimator.Estimator(model_fn, str(tmp_path)).train(
+        lambda: tf.data.Dataset.from_tensor_slices(tf.constant(batches, dtype_of(job))),
+        [TrackerHook(ss.Tracker([history]))],
+    )
+    expected = [job.loss_of(step) for step in range(1, 7)]
+    assert history.window()["loss"].tolist() == pytest.approx(expected, rel=1e-4)
