@@ -88,3 +88,22 @@ def test_a_shuffled_dataset_is_warned_of_at_the_resume(tmp_path):
     train(tf.data.Dataset.range(3))
     with pytest.warns(UserWarning, match="shuffled dataset is not restored"):
         train(tf.data.Dataset.range(3).shuffle(3))
+
+
+def test_a_resume_names_the_functions_whose_random_state_is_lost(tmp_path, caplog):
+    generator = tf.random.Generator.from_seed(0)
+
+    @tf.function
+    def with_own_counter():
+        return tf.random.normal([])
+
+    @tf.function
+    def with_generator():
+        return generator.normal([])
+
+    with_own_counter(), with_generator()
+    controls = TensorFlowControls(weight=tf.Variable(1.0), generator=generator)
+    controls.save(str(tmp_path / "model.ckpt"))
+    controls.load(str(tmp_path / "model.ckpt"))
+    assert "'with_own_counter'" in caplog.text
+    assert "with_generator" not in caplog.text

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
@@ -12,7 +14,9 @@ import tensorflow as tf
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import LONG_NAMES, constant_setting, unknown_setting
 from stepsignal.adapters.tensorflow import internals
+from stepsignal.adapters.tensorflow.graph import draws_at_random
 from stepsignal.replay.randomness import generator_state, set_generator_state
+from stepsignal.support.errors import logger
 
 
 class TensorFlowControls(ReplayingControls):
@@ -28,6 +32,7 @@ class TensorFlowControls(ReplayingControls):
         named = self._objects.items()
         self._optimizers = [one for _, one in named if hasattr(one, "apply_gradients")]
         self._weights = {name: one for name, one in named if _is_model(one)}
+        self._draws: dict[str, bool] = {}  # by traced function
 
     def scale(self, name: str, factor: float) -> None:
         key = LONG_NAMES.get(name, name)
@@ -62,6 +67,19 @@ class TensorFlowControls(ReplayingControls):
         scales = {name: float(one.dynamic_scale.numpy()) for name, one in scalers}
         _scales_file(path).write_text(json.dumps(scales))
         self._save_random(path)
+        drawing = self._functions_that_draw()
+        if drawing:  # a resumed script has not traced them yet
+            _functions_file(path).write_text(json.dumps(drawing))
+
+    def _functions_that_draw(self) -> list[str]:
+        functions = internals.traced_functions()
+        for name in functions.keys() - self._draws.keys():
+            with suppress(tf.errors.NotFoundError):  # it has been collected meanwhile
+                self._draws[name] = any(
+                    draws_at_random(one.op) for one in functions[name]().node_def
+                )
+        drawing = filter(self._draws.get, functions)
+        return sorted({re.sub(r"^__inference_|_\d+$", "", name) for name in drawing})
 
     def load(self, path: str) -> None:
         # What is made only by the first step, as an optimizer's slots are, is restored then.
@@ -70,6 +88,12 @@ class TensorFlowControls(ReplayingControls):
             if name in self._objects and not self._objects[name].built:
                 self._objects[name].initial_scale = scale  # the first loss is scaled before that
         self._load_random(path)
+        if _functions_file(path).exists():
+            logger.warning(
+                "the state of tf.random's ops in the functions %s is not restored; "
+                "draw from a tf.random.Generator there",
+                json.loads(_functions_file(path).read_bytes()),
+            )
 
     def load_weights(self, path: str) -> None:
         seeds = [(one, one.numpy()) for one in self._seeds()]
@@ -111,6 +135,10 @@ class TensorFlowControls(ReplayingControls):
 
 def _scales_file(path: str) -> Path:
     return Path(path).with_name("scales.json")
+
+
+def _functions_file(path: str) -> Path:
+    return Path(path).with_name("functions.json")
 
 
 def _is_variable(one: Any) -> bool:
