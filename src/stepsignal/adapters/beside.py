@@ -23,6 +23,8 @@ def load_state(tracker: Tracker, path: str, step: int) -> bool:
     """Go on from the state of the checkpoint at ``step``. Return False if there is none."""
     try:
         state = json.loads(Path(path).read_bytes())
+        if not isinstance(state, dict):
+            raise ValueError("it holds no JSON object")
     except FileNotFoundError:
         return False
     except ValueError as error:
