@@ -1,58 +1,29 @@
-"""Runs once for each KERAS_BACKEND."""
+"""The callback's own cases. They run once for each Keras and each backend."""
 
 import copy
 
-import keras
 import numpy as np
 import pytest
 
 import stepsignal as ss
 from helpers import check_demo, check_page
+from keras_model import (
+    BACKEND,
+    IS_KERAS_2,
+    VERSION,
+    BeforeStep,
+    data,
+    fit,
+    keras,
+    model_for,
+    needs_keras_3,
+    tracked,
+)
 from public_api import check_api
-from released import ReleasedSample
-from resuming import Resuming
 from stepsignal.adapters.keras import TrackerCallback
-from stepsignal.testing import AdapterContract, Job
-
-BACKEND = keras.backend.backend()
-
-
-def model_for(job, kind=keras.Model, accumulation=None, **options):
-    inputs = keras.Input((1,))
-    start = keras.initializers.Constant(job.weight)
-    model = kind(inputs, keras.layers.Dense(1, use_bias=False, kernel_initializer=start)(inputs))
-    optimizer = keras.optimizers.SGD(job.lr, job.momentum, gradient_accumulation_steps=accumulation)
-    model.compile(optimizer, "mse", **options)
-    return model
-
-
-def data(batches):
-    inputs = np.array(batches, np.float32)[:, None]
-    return inputs, inputs * 0
-
-
-def fit(model, job, *callbacks, **options):
-    options = {"verbose": 0, "shuffle": False, "initial_epoch": job.epochs_done, **options}
-    return model.fit(*data(job.batches), 1, job.epochs, callbacks=list(callbacks), **options)
-
-
-class BeforeStep(keras.callbacks.Callback):
-    def __init__(self, job):
-        super().__init__()
-        self.job = job
-
-    def on_train_batch_begin(self, batch, logs=None):
-        if self.job.tracker.batch == batch:  # not one that a resume passes over
-            self.job.before_step()
-
-
-class TestKeras(AdapterContract, ReleasedSample, Resuming):
-    sample = "keras"
-
-    def train(self, tracker, job):
-        job.tracker, validation = tracker, data(job.validation) if job.validation else None
-        with TrackerCallback(tracker) as callback:
-            fit(model_for(job), job, BeforeStep(job), callback, validation_data=validation)
+from stepsignal.adapters.keras.controls import KerasControls
+from stepsignal.adapters.keras.library import Library
+from stepsignal.testing import Job
 
 
 @pytest.fixture
@@ -60,13 +31,14 @@ def job(tmp_path):
     return Job(tmp_path, batches=(1.0, 0.5, 1.5, 0.25, 1.25) * 2)
 
 
-def tracked(*callbacks):
-    history = ss.History()
-    return TrackerCallback(ss.Tracker([history, *callbacks])), history
+def skip_unless_it_runs_several_steps(size=2):
+    if size > 1 and BACKEND == "torch" and VERSION < (3, 16):
+        pytest.skip("this Keras has no steps_per_execution on PyTorch")
 
 
 @pytest.mark.parametrize("size", [3, 4])
 def test_every_step_inside_an_execution_has_its_own_loss(job, size):
+    skip_unless_it_runs_several_steps()
     callback, history = tracked()
     logged = fit(model_for(job, steps_per_execution=size), job, callback, verbose=2).history
     losses = history.window()["loss"]
@@ -76,6 +48,8 @@ def test_every_step_inside_an_execution_has_its_own_loss(job, size):
 
 
 def test_a_resume_passes_over_whole_executions(job):
+    skip_unless_it_runs_several_steps()
+
     def attempt(*callbacks):
         path = job.folder / "s"
         callback, history = tracked(ss.Snapshot(path, ss.At(13)), ss.Resume(path), *callbacks)
@@ -88,14 +62,17 @@ def test_a_resume_passes_over_whole_executions(job):
     assert window["loss"].tolist() == pytest.approx([*map(job.loss_of, range(15, 21))], rel=1e-4)
 
 
+@needs_keras_3
 @pytest.mark.parametrize("size", [1, 4])
 def test_micro_batches_are_one_step(size, tmp_path):
+    skip_unless_it_runs_several_steps(size)
     job = Job(tmp_path, 1, batches=(1.0, 3.0, 2.0, 2.0, 1.0, 1.0), lr=0.0)
     callback, history = tracked()
     fit(model_for(job, accumulation=2, steps_per_execution=size), job, callback)
     assert history.window()["loss"].tolist() == [5, 4, 1]
 
 
+@needs_keras_3
 def test_micro_batches_inside_a_loss_scaler_are_one_step(tmp_path):
     job, (callback, history) = Job(tmp_path, 1, batches=(1.0, 3.0) * 2, lr=0.0), tracked()
     model = model_for(job, accumulation=2)
@@ -125,6 +102,7 @@ def test_a_script_of_two_fits_resumes_where_it_was(fail_at, same_tracker, tmp_pa
     assert script(first if same_tracker else resuming(tmp_path, (1, "epoch")), None) == (12, 12, 4)
 
 
+@needs_keras_3
 def test_a_resume_inside_an_accumulation_repeats_no_batch(tmp_path):
     for epochs in (1, 2):
         job = Job(tmp_path, epochs)
@@ -138,9 +116,14 @@ def test_a_resume_inside_an_accumulation_repeats_no_batch(tmp_path):
 
 def test_data_of_unknown_length(job):
     callback, history = tracked()
-    model, batches = model_for(job, steps_per_execution=4), (data([x]) for x in (*job.batches, 1))
+    size = 4 if VERSION >= (3, 16) else 1
+    model, batches = (
+        model_for(job, steps_per_execution=size),
+        (data([x]) for x in (*job.batches, 1)),
+    )
     logged = model.fit(batches, callbacks=[callback], verbose=0, shuffle=False).history["loss"]
-    assert len(history.window()) == model.optimizer.iterations.numpy() > 8
+    # Keras 2's optimizer may also count the call that finds the data used up.
+    assert len(history.window()) == (11 if IS_KERAS_2 else model.optimizer.iterations.numpy()) > 8
     assert [history.window()["loss"].mean()] == pytest.approx(logged)
     assert callback.tracker.epoch == 1
 
@@ -153,7 +136,7 @@ def test_the_model_is_as_if_the_callback_had_never_been_there(job):
     assert set(vars(model)) == set(vars(plain))
     assert set(vars(model.metrics[0])) == set(vars(plain.metrics[0]))
     expected = fit(plain, job).history
-    assert fit(model, job).history == fit(keras.saving.load_model(path), job).history == expected
+    assert fit(model, job).history == fit(keras.models.load_model(path), job).history == expected
     assert callback.tracker.step == 20
 
 
@@ -165,9 +148,11 @@ def test_evaluate_alone(job):
 
 
 def test_a_hidden_loss_is_said_once_and_named_honestly(job):
+    skip_unless_it_runs_several_steps()
+
     class Hiding(keras.Model):
         def train_step(self, *arguments):
-            logs = {"loss": keras.ops.ones(())}
+            logs = {"loss": self.weights[0][0, 0] * 1 if IS_KERAS_2 else keras.ops.ones(())}
             return (logs, arguments[0]) if BACKEND == "jax" else logs
 
     callback, history = tracked()
@@ -185,7 +170,7 @@ def test_a_decay_that_would_not_hold_is_refused(name, message, job):
         fit(model_for(job), job, tracked(ss.Decay(name, 0.5, ss.At(9)))[0], scheduler)
 
 
-@pytest.mark.skipif(BACKEND != "jax", reason="one backend is enough")
+@pytest.mark.skipif(BACKEND != "jax" or VERSION < (3, 16), reason="one backend is enough")
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("keras", tmp_path)
     check_page("docs/keras.md", tmp_path)
@@ -204,7 +189,8 @@ def test_an_unused_callback_can_be_copied(tmp_path):
 
 def test_a_snapshot_comes_after_later_callbacks(tmp_path):
     def halve(*details, **logs):
-        callback.tracker.native.optimizer.learning_rate /= 2
+        rate = callback.tracker.native.optimizer.learning_rate
+        rate.assign(rate / 2)
 
     job = Job(tmp_path, 1)
     model, fresh = model_for(job), model_for(job)
@@ -212,9 +198,9 @@ def test_a_snapshot_comes_after_later_callbacks(tmp_path):
     saving = ss.Snapshot(tmp_path / "{step}", ss.At(1) | (1, "epoch"))
     callback = tracked(saving)[0]
     fit(model, job, callback, later)
-    fresh.optimizer.build(fresh.trainable_variables)
     for step, halvings in ((1, 1), (3, 4)):
-        fresh.load_weights(tmp_path / str(step) / "model.weights.h5")
+        controls = KerasControls(Library(fresh), fresh, ())
+        controls.load(str(tmp_path / str(step) / "model.weights.h5"))
         assert fresh.optimizer.learning_rate.numpy() == job.lr / 2**halvings
 
 
@@ -231,6 +217,7 @@ def test_a_variable_is_recorded_as_it_was(tmp_path):
     assert history.window()["w"].ravel().tolist() == pytest.approx(expected)
 
 
+@pytest.mark.skipif(BACKEND == "tensorflow" and VERSION < (3, 16), reason="it is warned of")
 @pytest.mark.parametrize("trigger", [(2, "epoch"), ss.At(6), ss.At(8)])
 def test_shuffling_and_dropout_are_resumed(trigger, tmp_path):
     def losses(name, epochs=3):
@@ -261,15 +248,4 @@ def test_a_shuffled_tf_dataset_is_warned_of_at_the_resume(tmp_path):
 
     train()
     with pytest.warns(UserWarning, match="shuffled tf.data"):
-        train()
-
-
-def test_data_that_spans_epochs_is_warned_of_at_the_resume(tmp_path):
-    def train():
-        callback, _ = tracked(ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", ss.At(2)))
-        job = Job(tmp_path, 3)
-        fit(model_for(job), job, callback, steps_per_epoch=1)
-
-    train()
-    with pytest.warns(UserWarning, match="steps_per_epoch.*starts again"):
         train()

@@ -1,4 +1,4 @@
-"""Keras 3: a callback for ``fit`` and ``evaluate``, on TensorFlow, PyTorch and JAX."""
+"""Keras 3 on TensorFlow, PyTorch and JAX, and Keras 2: a callback for its three loops."""
 
 from stepsignal.support.extras import require
 

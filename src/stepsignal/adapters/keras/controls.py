@@ -3,130 +3,209 @@
 from __future__ import annotations
 
 import json
-from contextlib import nullcontext
+import warnings
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
-import keras
 import numpy as np
-from keras import ops
 
 from stepsignal.adapters.keras import internals
+from stepsignal.adapters.keras.accumulation import MicroBatches
+from stepsignal.adapters.keras.library import Library
+from stepsignal.adapters.keras.neighbours import Neighbours
+from stepsignal.adapters.keras.optimizers import Optimizers
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import LONG_NAMES, constant_setting, unknown_setting
+from stepsignal.support.json_safe import decode, encode
+
+_SEEDS, _STATE, _ARRAYS = "seeds.json", "keras.json", "keras.npz"
+_OUT_OF_REACH = "keep the Keras optimizers that train_step uses as attributes of the model"
 
 
 class KerasControls(ReplayingControls):
-    def __init__(self, model: Any, callbacks: Sequence[Any]) -> None:
+    def __init__(self, library: Library, model: Any, callbacks: Sequence[Any]) -> None:
         super().__init__({})
-        self._unsynced = model
-        self._callbacks = callbacks
+        self._library, self._unsynced = library, model
+        self.optimizers = Optimizers(library, model)
+        self.micro_batches = MicroBatches(library, self.optimizers)
+        self.neighbours = Neighbours(library, callbacks)
+        #: True while the model's metrics are a validation's, and not the epoch's.
+        self.is_validated = False
+        self._loaded_metrics: dict[str, Any] = {}
 
     @property
     def _model(self) -> Any:
-        return synced(self._unsynced)
+        return self._library.synced(self._unsynced)
 
     def scale(self, name: str, factor: float) -> None:
-        optimizer = optimizer_of(self._model)
-        key = LONG_NAMES.get(name, name)
-        if key != "learning_rate":
-            if isinstance(optimizer.get_config().get(key), float):
+        leaves = self._built().leaves()
+        if LONG_NAMES.get(name, name) != "learning_rate":
+            settings = (one.get_config().get(LONG_NAMES.get(name, name)) for one in leaves)
+            if any(isinstance(one, (float, np.floating)) for one in settings):
                 raise constant_setting(name, "Keras keeps only 'lr' in a variable")
             raise unknown_setting(name, ["lr"])
-        if not internals.has_adjustable_rate(optimizer):
+        if any(internals.rate_variable(one) is None for one in leaves):
             raise constant_setting(name, "give the optimizer a number instead of a schedule")
-        if any(isinstance(one, keras.callbacks.LearningRateScheduler) for one in self._callbacks):
+        if self.neighbours.named("LearningRateScheduler"):
             raise ValueError(f"LearningRateScheduler would overwrite {name!r}; use one of the two")
-        optimizer.learning_rate = optimizer.learning_rate * factor
+        if factor != 1 and self.optimizers.has_own_step and not self.optimizers.updates():
+            message = f"{name!r} decays only in optimizers that have made no update"
+            warnings.warn(f"{message}; {_OUT_OF_REACH}", stacklevel=2)
+        for rate in self.optimizers.rates():
+            rate.assign(rate * factor)
 
     def snapshot_file_name(self) -> str:
         return "model.weights.h5"
 
     def learning_rates(self) -> Sequence[float]:
-        optimizer = optimizer_of(self._model)
-        is_known = isinstance(optimizer, keras.optimizers.Optimizer)
-        if not (is_known and internals.has_adjustable_rate(optimizer)):
-            return []
-        return [float(ops.convert_to_numpy(optimizer.learning_rate))]
+        self._library.synced(self._unsynced)
+        return [float(self._library.to_numpy(one)) for one in self.optimizers.rates()]
+
+    def set_learning_rates(self, rates: Sequence[float]) -> None:
+        self._library.synced(self._unsynced)
+        for variable, rate in zip(self.optimizers.rates(), rates):
+            self._library.assign(variable, rate)
 
     def find_non_finite(self) -> Mapping[str, float]:
-        model = self._model
-        parts = {"weights": model.weights, "optimizer": getattr(model.optimizer, "variables", ())}
+        parts = {"weights": self._model.weights, "optimizer": self.optimizers.variables()}
         return non_finite_among(  # by number, because Keras's names vary between processes
-            (f"{part}[{index}]", ops.convert_to_numpy(variable))
+            (f"{part}[{index}]", self._library.ops.convert_to_numpy(variable))
             for part, variables in parts.items()
             for index, variable in enumerate(variables)
         )
 
     def save(self, path: str) -> None:
-        self._built().save_weights(path)
-        self._save_random(path)
-        seeds = [ops.convert_to_numpy(one).tolist() for one in self._seeds()]
-        _seeds_file(path).write_text(json.dumps(seeds))
+        self._built()
+        self._model.save_weights(path)
+        self.save_beside(path)
 
     def load(self, path: str) -> None:
-        self._built().load_weights(path)
+        self.build_for(path)
+        self._model.load_weights(path)
+        self.load_beside(path)
+
+    def load_weights(self, path: str) -> None:
+        self.build_for(path)
+        kept = [(one, self._library.to_numpy(one)) for one in self.optimizers.variables()]
+        self._model.load_weights(path)  # which loads the optimizers too
+        for variable, value in kept:
+            variable.assign(value)
+        self.neighbours.keep_restored_weights()
+
+    def why_unable(self, operation: str) -> str | None:
+        if operation == "load" and not self._unsynced.built:
+            return "the model has no weights yet; call model.build(...) before fit"
+        if operation in ("scale", "load") and self.optimizers.has_foreign:
+            return f"train_step uses an optimizer of torch.optim; {_OUT_OF_REACH}"
+        return None
+
+    def _built(self, layout: list[list[int]] | None = None) -> Optimizers:
+        if self._model.built and (layout or not self.optimizers.has_own_step):
+            self.optimizers.build(layout)
+        return self.optimizers
+
+    # What Keras's own file lacks
+
+    def build_for(self, path: str) -> None:
+        """Give the optimizers the variables that they had when ``path`` was saved."""
+        self._library.synced(self._unsynced)
+        self.optimizers.build(_read(path, _STATE, {}).get("optimizers"))
+
+    def save_beside(self, path: str) -> None:
+        to_numpy, (callbacks, arrays) = self._library.to_numpy, self.neighbours.save()
+        self._save_random(path)
+        _write(path, _SEEDS, [to_numpy(one).tolist() for one in self._seeds()])
+        unsaved = self.optimizers.variables_unsaved_by_keras()
+        arrays = {**arrays, **{f"optimizer.{n}": to_numpy(one) for n, one in enumerate(unsaved)}}
+        metrics = {} if self.is_validated else self._metric_variables()
+        arrays.update(self._loaded_metrics or {key: to_numpy(one) for key, one in metrics.items()})
+        np.savez(Path(path).with_name(_ARRAYS), **{key: _plain(arrays[key]) for key in arrays})
+        state = {
+            "optimizers": self.optimizers.layout(),
+            "swapped": self.neighbours.is_swapped,
+            "micro_batches": self.micro_batches.save(),
+            "callbacks": callbacks,
+        }
+        _write(path, _STATE, state)
+
+    def load_beside(self, path: str) -> None:
         self._load_random(path)
-        seeds = json.loads(_seeds_file(path).read_bytes()) if _seeds_file(path).exists() else ()
-        for variable, seed in zip(self._seeds(), seeds):
-            variable.assign(np.array(seed, variable.dtype))
+        for variable, seed in zip(self._seeds(), _read(path, _SEEDS, ())):
+            self._library.assign(variable, seed)
+        state = _read(path, _STATE, {})
+        if state:  # earlier releases wrote none
+            with np.load(Path(path).with_name(_ARRAYS)) as file:
+                arrays = dict(file)
+            self._load_optimizers([arrays[key] for key in arrays if key.startswith("optimizer.")])
+            self._loaded_metrics = {key: arrays[key] for key in arrays if key.startswith("metric.")}
+            self.neighbours.load(state["callbacks"], arrays)
+            self.neighbours.take_back_trained_weights(state["swapped"])
+        self.micro_batches.load(state.get("micro_batches"))
+        if internals.has_unsaved_randomness(self._library, self._model):
+            warnings.warn("the state of Keras 2's random layers is not restored", stacklevel=2)
+
+    def _load_optimizers(self, values: list[Any]) -> None:
+        variables = self.optimizers.variables_unsaved_by_keras()
+        if [tuple(one.shape) for one in variables] != [one.shape for one in values]:
+            warnings.warn("the optimizers have changed, so not all is restored", stacklevel=2)
+            return
+        for variable, value in zip(variables, values):
+            self._library.assign(variable, value)
+
+    def take_up_metrics(self, in_epoch: bool, is_whole: bool) -> dict[str, Any]:
+        """Keras has just reset them, but a resumed epoch's means include its earlier batches.
+
+        If those are the whole epoch, return its logs.
+        """
+        loaded, self._loaded_metrics = self._loaded_metrics, {}
+        if not (loaded and in_epoch):
+            return {}
+        for key, variable in self._metric_variables().items():
+            if key in loaded and loaded[key].shape == tuple(variable.shape):
+                self._library.assign(variable, loaded[key])
+        logs, listed = {}, {id(one) for one in self._model.metrics}
+        for metric in internals.all_metrics(self._library, self._model) if is_whole else ():
+            result = metric.result() if metric.variables else {}
+            logs.update(result if isinstance(result, dict) else {metric.name: result})
+            if id(metric) not in listed:  # Keras 2 resets it only after it has made a step
+                metric.reset_state()
+        return logs
+
+    def _metric_variables(self) -> dict[str, Any]:
+        metrics = internals.all_metrics(self._library, self._model)
+        return {
+            f"metric.{metric.name}.{number}": variable
+            for metric in reversed(metrics)
+            for number, variable in enumerate(metric.variables)
+        }
 
     def _seeds(self) -> list[Any]:
         """Those of layers such as dropout. They are no weights, and no pass over the data's."""
         return [one for one in self._model.variables if one.name == "seed_generator_state"]
 
     def _random_state(self) -> dict[str, Any]:
-        return _torch_random().random_state() if _on_torch() else {}
+        return _torch_random().random_state() if self._library.backend == "torch" else {}
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
-        if _on_torch() and state:
+        if self._library.backend == "torch" and state:
             _torch_random().set_random_state(state)
 
-    def load_weights(self, path: str) -> None:
-        model = self._built()
-        kept = [(one, ops.convert_to_numpy(one).copy()) for one in model.optimizer.variables]
-        model.load_weights(path)  # which loads the optimizer too
-        for variable, value in kept:
-            variable.assign(value)
 
-    def _built(self) -> Any:
-        model = self._model
-        if not model.optimizer.built:
-            with model.distribute_strategy.scope() if _on_tensorflow() else nullcontext():
-                model.optimizer.build(model.trainable_variables)
-        return model
-
-    def why_unable(self, operation: str) -> str | None:
-        if operation == "load" and not self._unsynced.built:
-            return "the model has no weights yet; call model.build(...) before fit"
-        return None
+def _write(path: str, name: str, value: Any) -> None:
+    Path(path).with_name(name).write_text(json.dumps(encode(value, name)))
 
 
-def _seeds_file(path: str) -> Path:
-    return Path(path).with_name("seeds.json")
+def _read(path: str, name: str, default: Any) -> Any:
+    file = Path(path).with_name(name)
+    return decode(json.loads(file.read_bytes())) if file.exists() else default
 
 
-def _on_torch() -> bool:
-    return bool(keras.backend.backend() == "torch")
+def _plain(array: Any) -> Any:
+    """NumPy's files know no bfloat16."""
+    return array.astype("float32") if array.dtype.kind == "V" else array
 
 
 def _torch_random() -> Any:
     from stepsignal.adapters.torch import random_state
 
     return random_state
-
-
-def optimizer_of(model: Any) -> Any:
-    """The one inside a loss scaler."""
-    return getattr(model.optimizer, "inner_optimizer", model.optimizer)
-
-
-def _on_tensorflow() -> bool:
-    return bool(keras.backend.backend() == "tensorflow")
-
-
-def synced(model: Any) -> Any:
-    """During ``fit``, JAX keeps the values outside the model's variables."""
-    if keras.backend.backend() == "jax":
-        model.jax_state_sync()
-    return model

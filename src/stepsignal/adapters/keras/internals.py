@@ -2,58 +2,78 @@
 
 from __future__ import annotations
 
+import inspect
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Callable, Sequence
 
-import keras
-
-from stepsignal.adapters.hooking import replace, require_names
+from stepsignal.adapters.hooking import replace, require_names, unsupported, wrap
+from stepsignal.adapters.keras.library import Library
 from stepsignal.replay.loaders import is_shuffled_out_of_reach
 from stepsignal.support.callers import find_local
 
 _JAX_STATE = ("trainable_variables", "non_trainable_variables", "optimizer_variables")
-_TESTED = "3.16"
+_TESTED = "Keras 2.15, 3.8, 3.12 and 3.16, and tf_keras 2.22"
 
 
-def check(model: Any, optimizer: Any) -> None:
-    require_names(keras, _TESTED, model, "_initial_epoch")
-    if isinstance(optimizer, keras.optimizers.Optimizer):
-        require_names(keras, _TESTED, optimizer, "_iterations", "_learning_rate")
-    if keras.backend.backend() == "jax":
-        require_names(keras, _TESTED, model, "_make_function", "_jax_state_synced")
+def _require(library: Library, owner: Any, *names: str) -> None:
+    require_names(library.keras, _TESTED, owner, *names)
 
 
-def start_at_epoch(undo: ExitStack, model: Any, epoch: int) -> None:
-    replace(undo, model, "_initial_epoch", epoch)
+def _local(library: Library, name: str) -> Any:
+    found = find_local(name)
+    if found is None:
+        raise unsupported(library.keras, _TESTED, f"the loop's variable {name}")
+    return found
 
 
-def training_data() -> tuple[Any, bool]:
-    """The running ``fit``'s data adapter, and whether one pass over it spans several epochs."""
-    epochs = find_local("epoch_iterator")
-    data: Any = getattr(epochs, "data_adapter", None)
-    steps = getattr(epochs, "steps_per_epoch", None)
-    return data, bool(steps and steps != data.num_batches)
+# The model
 
 
-def skip_epochs(data: Any, count: int) -> None:
-    """Arrays and a ``PyDataset`` are shuffled by their own count of epochs."""
-    if type(data).__name__ in ("ArrayDataAdapter", "PyDatasetAdapter"):
-        require_names(keras, _TESTED, data, "_epoch")
-        data._epoch += count
+def check_model(library: Library, model: Any) -> None:
+    if library.is_keras_2:
+        _require(library, model, "_maybe_load_initial_counters_from_ckpt", "steps_per_execution")
+        if model.autotune_steps_per_execution:
+            raise ValueError("steps_per_execution='auto' cannot be tracked; give it a number")
+    else:
+        _require(library, model, "_initial_epoch")
+    if library.backend == "jax":
+        _require(library, model, "_make_function", "_jax_state_synced")
 
 
-def is_shuffled_by_tf_data(data: Any) -> bool:
-    return type(data).__name__ == "TFDatasetAdapter" and is_shuffled_out_of_reach(data._dataset)
+def start_at_epoch(library: Library, undo: ExitStack, model: Any, epoch: int) -> None:
+    if library.is_keras_2:
+        replace(undo, model, "_maybe_load_initial_counters_from_ckpt", lambda *_: (epoch, 0))
+    else:
+        replace(undo, model, "_initial_epoch", epoch)
 
 
-def batches_taken(optimizer: Any) -> Any:
-    """The public ``iterations`` counts only the updates."""
-    return getattr(optimizer, "_iterations", 0)
+def all_metrics(library: Library, model: Any) -> list[Any]:
+    """Keras 2 lists that of the compiled loss only after the first step."""
+    metrics = list(model.metrics)
+    if library.is_keras_2 and model.compiled_loss is not None:
+        _require(library, model.compiled_loss, "_total_loss_mean")
+        metrics.append(model.compiled_loss._total_loss_mean)
+    return list({id(one): one for one in metrics}.values())
 
 
-def has_adjustable_rate(optimizer: Any) -> bool:
-    return isinstance(optimizer._learning_rate, keras.Variable)
+def evaluate_with(library: Library, function: Any) -> None:
+    """Keras 2 takes the model's function before it tells the callbacks."""
+    if library.is_keras_2 and find_local("data_handler") is not None:
+        runner = _local(library, "test_function_runner")
+        _require(library, runner, "_function")
+        runner._function = function
+
+
+def layers_of(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def has_unsaved_randomness(library: Library, model: Any) -> bool:
+    """Keras 2's dropout and noise draw from the state of an op."""
+    kinds = ("Dropout", "GaussianNoise", "Random")
+    names = (type(layer).__name__ for layer in layers_of(model) if library.is_keras_2)
+    return any(kind in name for name in names for kind in kinds)
 
 
 def keep_every_steps_logs(undo: ExitStack, model: Any) -> None:
@@ -62,4 +82,148 @@ def keep_every_steps_logs(undo: ExitStack, model: Any) -> None:
 
 
 def note_jax_state(model: Any, state: Any) -> None:
-    model._jax_state = dict(zip(_JAX_STATE, state[:-1]), metrics_variables=state[-1])
+    """A prediction's has two parts. An evaluation's has three, of which the last is the metrics."""
+    parts = dict(zip(_JAX_STATE, state if len(state) == 2 else state[:-1]))
+    model._jax_state = parts if len(state) == 2 else {**parts, "metrics_variables": state[-1]}
+
+
+# Optimizers. Keras 2's legacy ones are those that have `_slots`.
+
+
+def check_optimizer(library: Library, optimizer: Any) -> None:
+    if not library.is_keras_2:
+        _require(library, optimizer, "_iterations", "_learning_rate", "_var_key")
+        _require(library, optimizer, "_trainable_variables_indices")
+    elif hasattr(optimizer, "_slots"):
+        _require(library, optimizer, "_create_all_weights")
+    else:
+        _require(library, optimizer, "_learning_rate", "_var_key", "_build_index_dict")
+
+
+def batches_taken(optimizer: Any) -> Any:
+    """The public ``iterations`` counts only the updates."""
+    return optimizer._iterations
+
+
+def rate_variable(optimizer: Any) -> Any:
+    """None if the rate is a schedule or a function."""
+    rate = optimizer.learning_rate if hasattr(optimizer, "_slots") else optimizer._learning_rate
+    return rate if hasattr(rate, "assign") else None
+
+
+def places_trained(optimizer: Any, weights: Sequence[Any]) -> list[int]:
+    """Of the weights that it is built for, in its own order. Empty if it is not built."""
+    if hasattr(optimizer, "_slots"):
+        keys, places = optimizer._slots, {one._unique_id: n for n, one in enumerate(weights)}
+    else:
+        own = vars(optimizer)
+        keys = own.get("_trainable_variables_indices") or own.get("_index_dict") or {}
+        places = {optimizer._var_key(one): n for n, one in enumerate(weights)}
+    return [places[key] for key in keys if key in places]
+
+
+def build(optimizer: Any, weights: Sequence[Any]) -> None:
+    if hasattr(optimizer, "_slots"):
+        optimizer._create_all_weights(weights)
+    else:
+        optimizer.build(weights)
+
+
+def loss_scale_variables(optimizer: Any) -> list[Any]:
+    """Keras 2 does not count them among the optimizer's."""
+    if not getattr(optimizer, "dynamic", False):
+        return []
+    return [optimizer._loss_scale.current_loss_scale, optimizer.dynamic_counter]
+
+
+# The data of the running `fit`
+
+
+def epoch_iterator(library: Library) -> Any:
+    """None if the callback is called by hand."""
+    return find_local("data_handler" if library.is_keras_2 else "epoch_iterator")
+
+
+def first_epoch_of_data() -> int:
+    """The epoch that the data would serve first, had nothing been resumed."""
+    return int(find_local("initial_epoch") or 0)
+
+
+def spans_epochs(library: Library, epochs: Any) -> bool:
+    """Whether an epoch takes up the data where the one before has left it."""
+    if library.is_keras_2:
+        _require(library, epochs, "_adapter", "_steps_per_epoch")
+        steps, data = epochs._steps_per_epoch, epochs._adapter
+        return bool(steps and steps != data.get_size() and not data.should_recreate_iterator())
+    return bool(epochs.steps_per_epoch not in (None, epochs.data_adapter.num_batches))
+
+
+def keras_2_iterator(library: Library) -> Any:
+    return _local(library, "iterator")
+
+
+def stacks_executions(library: Library) -> bool:
+    """On JAX, newer releases hand out all the batches of an execution as one item."""
+    method = epoch_iterator(library).data_adapter.get_jax_iterator
+    return "super_batch" in inspect.signature(method).parameters
+
+
+def skip_epochs(library: Library, epochs: Any, count: int) -> None:
+    """In newer releases, arrays and a ``PyDataset`` are shuffled by their own count of epochs."""
+    data = getattr(epochs, "data_adapter", None)
+    if type(data).__name__ not in ("ArrayDataAdapter", "PyDatasetAdapter"):
+        return
+    if tuple(map(int, library.keras.__version__.split(".")[:2])) >= (3, 16):
+        _require(library, data, "_epoch")
+    if data is not None and hasattr(data, "_epoch"):
+        data._epoch += count
+
+
+def shuffled_out_of_reach(library: Library, epochs: Any) -> str | None:
+    """What the data is, if its order comes from a state that nothing can save."""
+    data = epochs._adapter if library.is_keras_2 else epochs.data_adapter
+    if type(data).__name__ in ("TFDatasetAdapter", "DatasetAdapter"):
+        return "a shuffled tf.data.Dataset" if is_shuffled_out_of_reach(data._dataset) else None
+    is_shuffled = any(vars(data).get(name) for name in ("_shuffle", "shuffle", "_shuffle_sequence"))
+    if is_shuffled and library.backend == "tensorflow" and not hasattr(data, "_epoch"):
+        return f"data that Keras {library.keras.__version__} shuffles on TensorFlow"
+    return None
+
+
+# Keras's own callbacks
+
+
+def check_swapper(library: Library, swapper: Any) -> None:
+    _require(library, swapper, "_ema_weights_in_model", "_swap_variables", "_finalize_ema_values")
+
+
+def is_swapped(swapper: Any) -> bool:
+    return bool(swapper._ema_weights_in_model)
+
+
+def swap(swapper: Any) -> None:
+    swapper._swap_variables()
+
+
+def start_average_again(swapper: Any) -> None:
+    swapper._finalize_ema_values()
+
+
+def set_best(undo: ExitStack, monitor: Any, best: Any) -> None:
+    """Some forget it when they first work out whether higher is better."""
+
+    def work_out(original: Any) -> None:
+        original()
+        monitor.best = best
+
+    monitor.best = best
+    if best is not None and hasattr(monitor, "_set_monitor_op"):
+        wrap(undo, monitor, "_set_monitor_op", work_out)
+
+
+def intercept_backups(
+    library: Library, undo: ExitStack, backup: Any, wrapper: Callable[..., Any]
+) -> None:
+    name = "_backup" if library.is_keras_2 else "_save_model"
+    _require(library, backup, name)
+    wrap(undo, backup, name, wrapper)

@@ -1,0 +1,41 @@
+"""Joins the micro-batches of ``gradient_accumulation_steps`` into steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stepsignal.adapters.keras.library import Library
+from stepsignal.adapters.keras.optimizers import Optimizers
+
+
+class MicroBatches:
+    def __init__(self, library: Library, optimizers: Optimizers) -> None:
+        self._library, self._optimizers = library, optimizers
+        self.follow_optimizer()
+
+    def follow_optimizer(self) -> None:
+        """It may already have taken some in, whose losses are unknown."""
+        self.per_step, taken = self._optimizers.accumulation()
+        self._losses: list[Any] = [None] * taken
+
+    def join(self, count: int, losses: Any) -> tuple[int, Any]:
+        """Return how many steps are now complete, and their mean losses."""
+        ops, size = self._library.ops, self.per_step
+        self._losses += [losses] * count if losses is None or count == 1 else ops.unstack(losses)
+        means = []
+        while len(self._losses) >= size:
+            group, self._losses = self._losses[:size], self._losses[size:]
+            known = [loss for loss in group if loss is not None]
+            means.append(sum(known) / len(known) if known else None)
+        if losses is None or not means:
+            return len(means), None
+        return len(means), ops.stack(means) if means[1:] else means[0]
+
+    def save(self) -> list[float | None]:
+        to_numpy = self._library.to_numpy
+        return [one if one is None else float(to_numpy(one)) for one in self._losses]
+
+    def load(self, saved: list[float | None] | None) -> None:
+        self.follow_optimizer()
+        if saved is not None and len(saved) < self.per_step:
+            self._losses = list(saved)

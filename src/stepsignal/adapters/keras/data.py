@@ -1,0 +1,67 @@
+"""Brings the data of a resumed ``fit`` to the epoch at which it goes on."""
+
+from __future__ import annotations
+
+import warnings
+from itertools import islice
+from time import monotonic
+from typing import Any, Iterator
+
+from stepsignal.adapters.keras import internals
+from stepsignal.adapters.keras.library import Library
+from stepsignal.replay.randomness import host_state, set_host_state
+from stepsignal.support.errors import logger
+
+#: Reading the data of weeks again would take about as long as training on it did.
+_PATIENCE_SECONDS = 300
+
+
+def batches_per_call(model: Any) -> int:
+    """Keras 2 has a variable for it, which it lowers for an epoch's last call."""
+    size = model.steps_per_execution
+    return int(size.numpy() if hasattr(size, "numpy") else size or 1)
+
+
+def pass_over_epochs(library: Library, count: int, model: Any) -> None:
+    """Call it before the resumed epoch draws its first batch."""
+    epochs = internals.epoch_iterator(library)
+    if epochs is None:
+        return
+    shuffled = internals.shuffled_out_of_reach(library, epochs)
+    if shuffled:
+        warnings.warn(f"the order of {shuffled} is not restored", stacklevel=2)
+    if shuffled or not (count and internals.spans_epochs(library, epochs)):
+        internals.skip_epochs(library, epochs, count)
+        return
+    logger.info("passing over the batches of %d epochs", count)
+    random_state, deadline = host_state(), monotonic() + _PATIENCE_SECONDS
+    draws = _keras_2_draws if library.is_keras_2 else _keras_3_draws
+    if any(monotonic() > deadline for _ in draws(library, epochs, count, model)):
+        warnings.warn(
+            f"passing over the batches of {count} epochs took more than {_PATIENCE_SECONDS} "
+            "seconds and is given up, so the data goes on from an earlier place",
+            stacklevel=2,
+        )
+    set_host_state(random_state)
+
+
+def _keras_2_draws(library: Library, epochs: Any, count: int, model: Any) -> Iterator[Any]:
+    return islice(internals.keras_2_iterator(library), count * epochs.inferred_steps)
+
+
+def _keras_3_draws(library: Library, epochs: Any, count: int, model: Any) -> Iterator[Any]:
+    """An epoch at a time, because an iterator that is left in mid-epoch cannot begin the next."""
+    for _ in range(count):
+        with epochs.catch_stop_iteration():
+            for *_, batches in epochs:
+                draw_execution(library, batches, model.steps_per_execution)
+        yield
+
+
+def draw_execution(library: Library, batches: Any, size: int) -> None:
+    """Use up what one call of the training function would."""
+    if library.backend == "torch":
+        return  # it is handed batches that are drawn already
+    is_one_item = library.backend == "jax" and internals.stacks_executions(library)
+    if not list(islice(batches, 1 if is_one_item else size)):
+        raise StopIteration

@@ -1,0 +1,28 @@
+import pytest
+
+from keras_model import BACKEND, IS_KERAS_2, VERSION, BeforeStep, data, fit, recipe_for
+from released import ReleasedSample
+from resuming import Resuming
+from stepsignal.adapters.keras import TrackerCallback
+from stepsignal.testing import RECIPES, AdapterContract
+
+
+class TestKeras(AdapterContract, ReleasedSample, Resuming):
+    sample, recipes = "keras", RECIPES
+    refuses = {"own schedule": "LearningRateScheduler would overwrite"}
+    lacks = {}
+    if IS_KERAS_2:
+        lacks["accumulation"] = "Keras 2's optimizers do not accumulate"
+    if BACKEND == "jax" and VERSION < (3, 16):
+        lacks["two optimizers"] = "on JAX that takes a MultiOptimizer"
+
+    def train(self, tracker, job):
+        model, others, options = recipe_for(job)
+        validation = data(job.validation) if job.validation else None
+        with TrackerCallback(tracker) as callback:
+            listed = [callback, *others] if job.adapter_first else [*others, callback]
+            fit(model, job, BeforeStep(job), *listed, validation_data=validation, **options)
+
+    @pytest.mark.skipif(IS_KERAS_2, reason="that release ran on Keras 3 alone")
+    def test_a_snapshot_of_the_first_release_gives_the_same_run(self, tmp_path):
+        super().test_a_snapshot_of_the_first_release_gives_the_same_run(tmp_path)
