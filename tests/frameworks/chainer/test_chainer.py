@@ -12,13 +12,17 @@ from public_api import check_api
 from released import ReleasedSample
 from resuming import Resuming
 from stepsignal.adapters.chainer import TrackerExtension
-from stepsignal.testing import AdapterContract, Job
+from stepsignal.testing import RECIPES, AdapterContract, Job
 
 
 class TestChainer(AdapterContract, ReleasedSample, Resuming):
     sample = "chainer"
     counts_batches = False
-    lacks = {"evaluation batches": "Evaluator shows only its means"}
+    recipes = RECIPES
+    refuses = {
+        "own schedule": "StepShift would overwrite 'lr'",
+        "two passes": "main/loss is reported more than once",
+    }
 
     def train(self, tracker, job):
         trainer = trainer_for(job)
@@ -201,6 +205,7 @@ def test_what_the_model_adds_in_an_evaluation_joins_no_step(tmp_path):
     with Adds():
         trainer.run()
     assert history.window()["x"].tolist() == [1, 0.5, 1.5] * 2
+    assert history.window("eval")["x"].tolist() == [100] * 2
 
 
 def test_a_dynamic_loss_scale_is_resumed(tmp_path):

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import chainer
@@ -45,7 +46,8 @@ def test_a_shuffled_run_resumes_exactly_and_its_weights_open_alone(tmp_path):
     assert model.weight.item() == pytest.approx(Job(tmp_path).weight_after(12))
 
 
-def test_controls_that_know_only_the_model_resume_the_trainer_too(tmp_path):
+@pytest.mark.parametrize("has_trainers_file", [True, False], ids=["new", "of an earlier release"])
+def test_controls_that_know_only_the_model_resume_the_trainer_too(has_trainers_file, tmp_path):
     def attempt(job):
         trainer = trainer_for(job)
         model = trainer.updater.get_optimizer("main").target
@@ -59,6 +61,11 @@ def test_controls_that_know_only_the_model_resume_the_trainer_too(tmp_path):
     job = Job(tmp_path, epochs=3, validation=(1.0,))
     with pytest.raises(FloatingPointError):
         attempt(replace(job, fail_at=6))
+    if not has_trainers_file:
+        (tmp_path / "s" / "model.trainer.npz").unlink()
+        manifest = json.loads((tmp_path / "s" / "snapshot.json").read_text())
+        del manifest["files"]["model.trainer.npz"]
+        (tmp_path / "s" / "snapshot.json").write_text(json.dumps(manifest))
     history = attempt(job)
     assert history.window()["loss"].tolist() == pytest.approx([*map(job.loss_of, range(5, 10))])
     assert history.window("report").steps.tolist() == [6, 9]

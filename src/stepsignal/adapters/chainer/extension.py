@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import json
 import sys
+import warnings
 from typing import Any, Callable
 
 import chainer
 import numpy as np
 
-from stepsignal.adapters.base import Adapter, record_steps
+from stepsignal.adapters.base import Adapter, add_micro_batch, record_steps
 from stepsignal.adapters.chainer import internals
-from stepsignal.adapters.chainer.controls import TRACKER_KEY, ChainerControls
+from stepsignal.adapters.chainer.controls import ChainerControls
+from stepsignal.adapters.chainer.evaluations import Evaluations
+from stepsignal.adapters.chainer.observations import Overwritten, split_observation
+from stepsignal.adapters.chainer.saving import TRACKER_KEY, TrainerFile
 from stepsignal.adapters.chainer.trainer import (
-    evaluator_names,
     fast_forward,
-    split_observation,
+    has_finished,
+    run_later_extensions,
     total_steps,
+    update_counter,
 )
-from stepsignal.adapters.hooking import replace
+from stepsignal.adapters.chainer.weights import swapped_weights
+from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.support.errors import attempt, raise_first
 
 
@@ -49,24 +55,36 @@ class TrackerExtension(Adapter, chainer.training.Extension):
 
     def initialize(self, trainer: Any) -> None:
         internals.check(trainer)
-        self._stop_trigger = _WatchedTrigger(trainer.stop_trigger, self._before_update)
-        self._trainer, trainer.stop_trigger = trainer, self._stop_trigger
-        self._evaluators = evaluator_names(trainer)
-        self._in_epoch = False
+        self.undo.close()  # Chainer finalizes nothing if it fails before its loop
+        self._trainer, self._file = trainer, TrainerFile(trainer)
+        self._stop_trigger = trainer.stop_trigger
+        watched = _WatchedTrigger(trainer.stop_trigger, self._before_update)
+        replace(self.undo, trainer, "stop_trigger", watched)
+        self._weights = swapped_weights(trainer)
+        self._evaluations = Evaluations(self, trainer, self._weights)
+        self._overwritten: Overwritten | None = None
+        self._in_epoch = self._is_accumulating = False
+        self._updates = 0
+        self._discarded: object = None
 
     def _before_update(self, trainer: Any) -> bool:
-        tracker, updater = self.tracker, trainer.updater
-        finished = False
+        tracker, finished = self.tracker, False
         if not self.is_running:  # not in initialize: an autoloaded snapshot comes after that
             finished = self._begin(trainer)
-        elif tracker.step != updater.iteration:
+        elif self._file.is_mid_iteration:  # and now every extension has run
+            self._file.is_mid_iteration = False
+            if self._weights.restored:
+                self._weights.restore_again()
+            updates = self._count_updates()
+            if updates != self._updates and not self._is_accumulating:  # or gradients are pending
+                self._updates = updates
+                tracker.safe_point()
+        else:
             raise ValueError(
-                f"TrackerExtension missed iteration {updater.iteration}; "
+                f"TrackerExtension missed iteration {trainer.updater.iteration}; "
                 "extend the trainer with it without a trigger"
             )
-        else:
-            tracker.safe_point()  # every extension has run
-        if self._stop_trigger.original(trainer) or tracker.stop_requested or finished:
+        if finished or self._stop_trigger(trainer) or tracker.stop_requested:
             self.end_phase()  # not in finalize, which another extension's failure would skip
             return True
         if not self._in_epoch:
@@ -77,22 +95,63 @@ class TrackerExtension(Adapter, chainer.training.Extension):
 
     def _begin(self, trainer: Any) -> bool:
         """Return whether the run has resumed at its end, which its stop trigger would miss."""
-        updater, total = trainer.updater, total_steps(trainer)
+        tracker, updater = self.tracker, trainer.updater
+        controls = ChainerControls(trainer, self._file)
+        self._weights.attach(controls, self.undo)
+        if not isinstance(tracker.controls, (ChainerControls, type(None))):
+            self._save_beside_own_controls()
+        self._given_total = tracker.total_steps
         resumed = self.begin_training(
             trainer,
             step=updater.iteration,
             epoch=getattr(updater, "epoch", 0),
-            total_steps=total,
-            controls=ChainerControls(trainer),
+            total_steps=total_steps(trainer),
+            controls=controls,
         )
-        replace(self.undo, self.tracker.internals, "ignores_additions", self._is_in_evaluator)
-        if updater.iteration != self.tracker.step:
+        replace(self.undo, tracker.internals, "ignores_additions", self._is_in_evaluator)
+        wrap(self.undo, tracker, "discard", self._discard)
+        if resumed:
+            self._follow_resume(trainer)
+        else:
+            if not updater.iteration:  # of evaluators with call_before_training
+                self._report(split_observation(trainer.observation, self._evaluations.names)[1])
+            self._end_epochs(trainer)
+        self._overwritten = Overwritten(self, trainer, self._evaluations.names)
+        self._count_updates = update_counter(updater)
+        self._updates = self._count_updates()
+        return resumed and has_finished(trainer)
+
+    def _save_beside_own_controls(self) -> None:
+        if self.tracker.phase == "train" and self.tracker.internals.state.is_just_resumed:
+            raise RuntimeError(
+                "Resume has loaded the tracker's own controls before the trainer was known, so "
+                "the trainer cannot follow; call trainer.run() outside `with tracker:`"
+            )
+        self._file.go_beside(self.tracker.controls, self.undo)
+        self._weights.attach(self.tracker.controls, self.undo)
+
+    def _follow_resume(self, trainer: Any) -> None:
+        self._evaluations.pending.clear()  # one before training was of the weights now replaced
+        if trainer.updater.iteration != self.tracker.step:
             fast_forward(trainer, self.tracker.step)
+        if getattr(trainer.updater, "epoch", self.tracker.epoch) < self.tracker.epoch:
+            message = "the trainer's data starts again; give its iterator a serialize method"
+            warnings.warn(message, stacklevel=2)
+        self._set_total(trainer, self._given_total)
         self._end_epochs(trainer)
-        return resumed and total is not None and self.tracker.step >= total
+        if self._file.is_mid_iteration:  # as a snapshot for a score is
+            run_later_extensions(trainer, self)
+            self._file.is_mid_iteration = False
+            self._weights.restore_again()
+            self.tracker.safe_point()
 
     def _is_in_evaluator(self) -> bool:
         return not chainer.config.train and self.tracker.phase == "train"
+
+    def _discard(self, original: Callable[[], None]) -> None:
+        original()
+        if chainer.config.train:
+            self._discarded = self._trainer.observation
 
     def __call__(self, trainer: Any) -> None:
         if self.is_running:  # not under call_before_training
@@ -104,27 +163,69 @@ class TrackerExtension(Adapter, chainer.training.Extension):
             if not self._in_epoch:  # a batch larger than the data
                 self.tracker.begin_epoch()
             self._in_epoch = False
+            if not self._is_accumulating:
+                self._set_total(trainer, self.tracker.total_steps)
             self.tracker.end_epoch()
 
+    def _set_total(self, trainer: Any, if_unknown: int | None) -> None:
+        total = total_steps(trainer)
+        self.tracker.total_steps = if_unknown if total is None else total
+
     def _record(self, trainer: Any) -> None:
-        values, metrics = split_observation(trainer.observation, self._evaluators)
-        step = self.tracker.step
+        tracker, step = self.tracker, self.tracker.step
+        self._file.is_mid_iteration = True
+        if self._weights.restored:  # before this update
+            self._weights.restored = {}
+        values, metrics = split_observation(trainer.observation, self._evaluations.names)
+        count = trainer.updater.iteration - step
+        if count != 1 or self._is_accumulating or self._overwritten is not None:
+            values = self._accumulate(trainer, count, values)
         try:
-            record_steps(self.tracker, 1, values)
+            if count:
+                record_steps(tracker, count, values)
         except (TypeError, ValueError):
-            if self.tracker.step != step:
+            if tracker.step != step:
                 raise  # a callback's error, and no refusal of a value
-            record_steps(self.tracker, 1, self.recordable(values))
-        if metrics:
-            self.report_evaluation(metrics)
+            record_steps(tracker, count, self.recordable(values))
+        if metrics or self._evaluations.pending:
+            self._report(metrics)
+
+    def _accumulate(self, trainer: Any, count: int, values: dict[str, Any]) -> dict[str, Any]:
+        """Return the values that are left to record: none, if they are one micro-batch's."""
+        if count < 0:
+            raise RuntimeError(
+                f"the updater went back from iteration {self.tracker.step} to "
+                f"{trainer.updater.iteration}; load only the model during training"
+            )
+        earlier = []
+        if self._overwritten is not None:
+            if not self._overwritten.is_watching:  # the first update shows whether it is one batch
+                self._set_total(trainer, self._given_total)
+            earlier = self._overwritten.take_micro_batches()
+            if not self._overwritten.is_watching:
+                self._overwritten = None
+        if not count and trainer.observation is self._discarded:
+            self._is_accumulating = False
+            return {}
+        is_part, self._is_accumulating = self._is_accumulating or earlier or not count, not count
+        if not is_part:
+            return values
+        for part in (*earlier, values):
+            add_micro_batch(self.tracker, self.recordable(part))
+        return {}
+
+    def _report(self, metrics: dict[str, Any]) -> None:
+        self._evaluations.record()
+        with self._weights.reporting():
+            if metrics:
+                self.report_evaluation(metrics)
 
     def on_error(self, trainer: Any, exc: BaseException, tb: object) -> None:
         self._close(exc)
 
     def finalize(self) -> None:
-        if self._trainer.stop_trigger is self._stop_trigger:
-            self._trainer.stop_trigger = self._stop_trigger.original
-        self._close(sys.exc_info()[1])  # Ctrl-C comes here alone
+        with self.undo:
+            self._close(sys.exc_info()[1])  # Ctrl-C comes here alone
 
     def _close(self, error: BaseException | None) -> None:
         errors: list[BaseException] = []

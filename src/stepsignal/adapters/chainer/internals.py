@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, Callable
 
 import chainer
 from chainer.training.extensions import ExponentialShift
+from chainer.training.triggers import EarlyStoppingTrigger
 
-from stepsignal.adapters.hooking import require_names
+from stepsignal.adapters.hooking import replace, require_names
 
 _TESTED = "7.8"
 
@@ -15,11 +17,30 @@ _TESTED = "7.8"
 def check(trainer: Any) -> None:
     require_names(chainer, _TESTED, trainer, "_extensions")
     require_names(chainer, _TESTED, ExponentialShift("lr", 1.0), "_attr")
+    if isinstance(trainer.stop_trigger, EarlyStoppingTrigger):
+        require_names(chainer, _TESTED, trainer.stop_trigger, "_interval_trigger", "_summary")
 
 
 def extension_entries(trainer: Any) -> dict[str, Any]:
     """By name; each has ``extension`` and ``trigger``."""
     return dict(trainer._extensions)
+
+
+def hide_extensions(undo: ExitStack, trainer: Any, is_hidden: Callable[[str], bool]) -> list[Any]:
+    """Until ``undo`` closes. Return their entries."""
+    entries = extension_entries(trainer)
+    hidden = [entries.pop(name) for name in [*entries] if is_hidden(name)]
+    replace(undo, trainer, "_extensions", entries)
+    return hidden
+
+
+def serialize_patience(trigger: Any, serializer: Any) -> None:
+    """Chainer saves nothing of an ``EarlyStoppingTrigger``."""
+    if isinstance(trigger, EarlyStoppingTrigger) and not hasattr(trigger, "serialize"):
+        trigger.count = serializer("count", trigger.count)
+        trigger.best = serializer("best", float(trigger.best))
+        trigger._interval_trigger.serialize(serializer["interval"])
+        trigger._summary.serialize(serializer["summary"])
 
 
 def shifted_setting(extension: Any) -> str | None:

@@ -1,0 +1,173 @@
+"""A PyTorch model under a Chainer trainer, judged by LogReport and by runs without a tracker."""
+
+import json
+import runpy
+from types import SimpleNamespace
+
+import chainer
+import numpy as np
+import pytest
+import torch
+from chainer.training import extensions, triggers
+
+import stepsignal as ss
+from helpers import ROOT, timeless
+from stepsignal.adapters.chainer import TrackerExtension
+from stepsignal.adapters.torch import TorchControls
+
+EXAMPLE = str(ROOT / "examples" / "speech_chainer.py")
+speech = SimpleNamespace(**runpy.run_path(EXAMPLE))
+BATCHES, STEPS = 8, 3  # of an epoch, in groups of 3, 3 and 2
+
+
+class Cut(Exception):
+    pass
+
+
+def train(folder, cut_at=None, extend=lambda trainer: None):
+    """``cut_at`` counts this start's batches."""
+    trainer, model, optimizer = speech.make_trainer(str(folder))
+    losses = []
+
+    def note(trainer):
+        losses.append(trainer.observation["main/loss"])
+        if len(losses) == cut_at:
+            raise Cut
+
+    trainer.extend(note, trigger=lambda trainer: True, priority=500)
+    # The example's own sees only the batches that end an iteration.
+    of_batches = extensions.LogReport(filename="batches")
+    trainer.extend(of_batches, "batches", lambda trainer: trainer.updater.iteration > 0)
+    extend(trainer)
+    trainer.extend(TrackerExtension(speech.make_tracker(folder, model, optimizer)))
+    trainer.run(show_loop_exception_msg=False)
+    return outcome(folder, model), losses
+
+
+def log_of(folder, name="log"):
+    return [{**entry, "elapsed_time": 0} for entry in json.loads((folder / name).read_text())]
+
+
+def weights_of(state):
+    return {name: one.tolist() for name, one in state.items()}
+
+
+def outcome(folder, model):
+    phases = ("train", "eval", "report")
+    return {
+        **{phase: timeless(ss.read_run(folder / "run.jsonl", phase)) for phase in phases},
+        "log": log_of(folder),
+        "of batches": log_of(folder, "batches"),
+        "weights": weights_of(model.state_dict()),
+        "best": weights_of(torch.load(folder / "best" / "model.pt")["model"]),
+    }
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("whole"))
+
+
+def test_the_rows_agree_with_log_report(whole):
+    found, losses = whole
+    log, epochs = found["log"], len(found["log"])
+    groups = [part for one in np.reshape(losses, (-1, BATCHES)) for part in np.split(one, [3, 6])]
+    rows = np.array([row["loss"] for row in found["train"]])
+    assert rows == pytest.approx([group.mean() for group in groups])
+    means = np.average(rows.reshape(epochs, STEPS), 1, weights=(3, 3, 2))
+    assert means[1:] == pytest.approx([entry["main/loss"] for entry in found["of batches"][1:]])
+    reported = [(row["step"], row["eval/loss"]) for row in found["report"]]
+    assert reported == [(entry["iteration"], entry["validation/main/loss"]) for entry in log]
+    batches = np.reshape([row["loss"] for row in found["eval"]], (epochs, 4))
+    assert batches.mean(1) == pytest.approx([score for _, score in reported])
+
+
+def test_it_steers_as_a_recipe_written_without_the_tracker(whole, tmp_path):
+    trainer, model, optimizer = speech.make_trainer(str(tmp_path))
+    kept = SimpleNamespace(score=np.inf, weights=None, setbacks=0)
+
+    def steer(trainer):
+        score = trainer.observation["validation/main/loss"]
+        if score < kept.score:
+            kept.score, kept.setbacks = score, 0
+            kept.weights = {name: one.clone() for name, one in model.state_dict().items()}
+        else:
+            kept.setbacks += 1
+            model.load_state_dict(kept.weights)
+            optimizer.param_groups[0]["eps"] *= 0.1
+
+    trainer.extend(steer, trigger=(1, "epoch"))
+    trainer.stop_trigger = lambda t: kept.setbacks == 3 or t.updater.epoch == speech.EPOCHS
+    trainer.run()
+    found, log = whole[0], log_of(tmp_path)
+    assert (found["log"], found["best"]) == (log, weights_of(kept.weights))
+    assert found["weights"] == weights_of(model.state_dict())
+    assert log[-1]["eps"] < log[0]["eps"], "nothing was steered"
+    assert kept.score < log[0]["validation/main/loss"] / 2
+
+
+def test_a_run_that_is_cut_again_and_again_equals_an_uninterrupted_one(whole, tmp_path):
+    def keep_best(trainer):
+        best = triggers.MinValueTrigger("validation/main/loss")
+        trainer.extend(lambda trainer: improved.add(trainer.updater.epoch), "best", best)
+
+    improved, starts, found = set(), 0, None
+    while found is None:
+        starts += 1
+        assert starts < 20
+        try:
+            found, _ = train(tmp_path, cut_at=20, extend=keep_best)
+        except Cut:
+            continue
+    assert starts > 3
+    assert found == whole[0]
+    scores = [entry["validation/main/loss"] for entry in found["log"]]
+    assert improved == {n for n, score in enumerate(scores, 1) if score == min(scores[:n])}
+    assert train(tmp_path) == (found, [])  # a finished run stays as it is
+
+
+def test_the_script_runs(whole, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(EXAMPLE, run_name="__main__")
+    assert capsys.readouterr().out.startswith(f"{len(whole[0]['log'])} epochs")
+
+
+def test_without_controls_for_pytorch_a_snapshot_is_refused_at_once(tmp_path):
+    trainer = speech.make_trainer(str(tmp_path))[0]
+    trainer.extend(TrackerExtension(ss.Tracker([ss.Snapshot(tmp_path / "s", (1, "epoch"))])))
+    with pytest.raises(ValueError, match=r"Adadelta.*TorchControls"):
+        trainer.run()
+    assert trainer.updater.epoch_detail == 0
+
+
+def test_a_resume_before_the_trainer_is_known_is_refused(tmp_path):
+    with pytest.raises(Cut):
+        train(tmp_path, cut_at=20)
+    trainer, model, optimizer = speech.make_trainer(str(tmp_path))
+    tracker = speech.make_tracker(tmp_path, model, optimizer)
+    trainer.extend(TrackerExtension(tracker))
+    with pytest.raises(RuntimeError, match="outside `with tracker:`"), tracker:
+        trainer.run()
+
+
+def test_tensors_in_the_log_and_weights_swapped_for_an_evaluation_are_saved(tmp_path):
+    trainer, model, optimizer = speech.make_trainer(str(tmp_path))
+    bias, evaluator = model.output[1].bias, trainer.get_extension("validation")
+    plain = evaluator.evaluate
+
+    def evaluate():
+        trained, bias.data = bias.data, torch.zeros_like(bias)
+        scores, bias.data = plain(), trained
+        return scores
+
+    evaluator.evaluate = evaluate
+    trainer.extend(lambda t: chainer.report({"size": bias.detach().norm()}), "size", priority=300)
+    trainer.extend(extensions.LogReport(trigger=(9, "epoch"), filename=None))
+    best = ss.Snapshot(tmp_path / "best", ss.Improved("eval/loss"))
+    controls = TorchControls(model=model, optimizer=optimizer)
+    trainer.extend(
+        TrackerExtension(ss.Tracker([best, ss.StopWhen(ss.At(STEPS))], controls=controls))
+    )
+    trainer.run()
+    assert not torch.load(tmp_path / "best" / "model.pt")["model"]["output.1.bias"].any()
+    assert bias.all()
