@@ -29,4 +29,6 @@ def hold(tensor: Any) -> Any:
 
 
 def hold_on_device(tensor: Any) -> Pending:
-    return Pending(ms.Tensor.copy(tensor), tensor.shape, tensor.nbytes, _fetch)
+    # In 2.7, Tensor.copy takes an integer through float32.
+    copy = ms.Tensor.copy if tensor.is_floating_point() else ms.ops.deepcopy
+    return Pending(copy(tensor), tensor.shape, tensor.nbytes, _fetch)

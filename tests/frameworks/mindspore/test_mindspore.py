@@ -11,27 +11,28 @@ from mindspore.train import model as model_module
 
 import stepsignal as ss
 from helpers import ROOT, Stages, check_demo, check_page, firings, recorded, run_python
-from ms_model import BeforeStep, Scale, dataset, model_for
+from ms_model import Scale, ScalesOnTheCpu, dataset, fit, model_for
 from public_api import check_api
 from released import ReleasedSample
 from resuming import Resuming
 from stepsignal.adapters.mindspore import TrackerCallback
 from stepsignal.arrays.mindspore import hold_on_device
-from stepsignal.testing import AdapterContract, Job
+from stepsignal.testing import RECIPES, AdapterContract, Job
 
 
 @pytest.mark.usefixtures("mode")
 class TestMindSpore(AdapterContract, ReleasedSample, Resuming):
-    sample = "mindspore"
+    sample, recipes = "mindspore", RECIPES
+    lacks = {"endless data": "an epoch is one pass, unless the data sinks, which needs a device"}
+    refuses = {"own schedule": "LearningRateScheduler would overwrite 'lr'"}
+
+    @pytest.fixture(autouse=True)
+    def compile_only_what_differs(self, mode):
+        if mode == "graph":
+            self.recipes = ("accumulation", "skipped update")
 
     def train(self, tracker, job):
-        model_for(job).fit(
-            job.epochs,
-            dataset(job.batches),
-            dataset(job.validation) if job.validation else None,
-            callbacks=[BeforeStep(job), TrackerCallback(tracker)],
-            initial_epoch=job.epochs_done,
-        )
+        fit(job, TrackerCallback(tracker))
 
 
 @pytest.fixture
@@ -64,12 +65,6 @@ def test_initial_epoch_places_a_fresh_tracker(job):
     model_for(job).train(3, dataset(job.batches), [callback], initial_epoch=2)
     assert history.window().steps.tolist() == [7, 8, 9]
     assert (callback.tracker.epoch, callback.tracker.total_steps) == (3, 9)
-
-
-class ScalesOnTheCpu(nn.TrainOneStepWithLossScaleCell):
-    def get_overflow_status(self, status, gradients):
-        """MindSpore's own checks have no CPU kernel."""
-        return ops.logical_not(ops.isfinite(gradients[0]).all())
 
 
 @pytest.mark.usefixtures("mode")
@@ -231,12 +226,13 @@ def test_tensors_are_values():
     assert window["array"].dtype == np.float32
 
 
-def test_a_parameter_is_recorded_as_it_was():
-    history, weight = ss.History(), ms.Parameter(ms.Tensor([1.0, 2.0]))
+@pytest.mark.parametrize("values", [[1.0, 2.0], [1, 123456789]])
+def test_a_parameter_is_recorded_as_it_was(values):
+    history, weight = ss.History(), ms.Parameter(ms.Tensor(values))
     with ss.Tracker([history]) as tracker:
         tracker.record(at_once=weight, as_on_a_device=hold_on_device(weight))
         ops.assign(weight, weight * 2)
-    assert [history.window()[name].tolist() for name in history.window().names] == [[[1, 2]]] * 2
+    assert [history.window()[name].tolist() for name in history.window().names] == [[values]] * 2
 
 
 def test_the_demo_learns(tmp_path):

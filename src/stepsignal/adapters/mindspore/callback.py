@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import nullcontext
 from typing import Any, Callable, Mapping
 
 from mindspore.train import Callback
 
-from stepsignal.adapters.base import Adapter, record_steps
+from stepsignal.adapters.base import Adapter, add_micro_batch, record_steps, saves_best
 from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.mindspore import internals
+from stepsignal.adapters.mindspore.accumulation import Accumulation
 from stepsignal.adapters.mindspore.controls import NetworkControls
-from stepsignal.adapters.mindspore.outputs import evaluation_values, training_values
+from stepsignal.adapters.mindspore.neighbours import Neighbours
+from stepsignal.adapters.mindspore.outputs import evaluation_values, is_loss_scaled, training_values
+from stepsignal.adapters.swapped import SwappedWeights
 from stepsignal.core.tracker import Tracker
 from stepsignal.support import checks
 
@@ -32,49 +36,85 @@ class TrackerCallback(Adapter, Callback):
         self._training_values = values or training_values
         self._evaluation_values = values or evaluation_values
         self._idle = False  # resumed with no epoch left; MindSpore still runs an empty one
+        self._weights: SwappedWeights | None = None  # during training
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        super().__exit__(kind, error, traceback)
+        if not self.is_running:
+            self.undo.close()  # training may have failed as it began
 
     def on_train_begin(self, run_context: Any) -> None:
-        internals.check()
         params = run_context.original_args()
+        internals.check(params.get("list_callback") or [])
         # Where sinking falls back, as on a CPU, batch_num still claims to be the sink size.
         sinks = params.get("dataset_sink_mode")
         self._epoch_size = params.batch_num if sinks else params.train_dataset.get_dataset_size()
         self._has_begun = self._idle = False
+        manager = internals.callback_manager()
+        self._is_managed = manager is not None  # or else it is called by hand, and so is the last
+        if self._is_managed:
+            wrap(self.undo, manager, "on_train_epoch_begin", self._before_all_callbacks)
+            wrap(self.undo, manager, "on_train_step_end", self._after_all_callbacks)
+            wrap(self.undo, manager, "on_train_epoch_end", self._after_all_callbacks)
 
-    def on_train_epoch_begin(self, run_context: Any) -> None:
-        params = run_context.original_args()
-        self._steps_seen = params.cur_step_num
+    def _before_all_callbacks(self, original: Any, run_context: Any) -> None:
+        params, begins_again = run_context.original_args(), False
         if not self._has_begun:  # not earlier, because only now is initial_epoch known
             self._has_begun = True
-            self._begin(run_context, params)
+            begins_again = self._begin(run_context, params) and self.tracker.batch > 0
+        params.cur_epoch_num += self._epochs_skipped
+        self._batches_seen = params.cur_step_num
+        with self._neighbours.keeping_rate() if begins_again else nullcontext():
+            original(run_context)
+
+    def on_train_epoch_begin(self, run_context: Any) -> None:
+        if not self._is_managed:
+            self._before_all_callbacks(lambda context: None, run_context)
         if not self._idle:
             self.tracker.begin_epoch()
 
-    def _begin(self, run_context: Any, params: Any) -> None:
+    def _begin(self, run_context: Any, params: Any) -> bool:
+        """Return whether the run has resumed."""
         tracker, initial_epoch = self.tracker, params.cur_epoch_num - 1
-        step = initial_epoch * self._epoch_size or tracker.step
+        groups = self._groups = Accumulation(params.train_network)
+        step = initial_epoch * self._epoch_size // groups.size or tracker.step
         epoch = initial_epoch or tracker.epoch
-        self._last_epoch = epoch + params.epoch_num
+        self._last_epoch, self._epochs_skipped = epoch + params.epoch_num, 0
         resumed = self.begin_training(
             run_context,
             step=step,
             epoch=epoch,
-            total_steps=step + params.epoch_num * self._epoch_size,
-            controls=NetworkControls(network=params.train_network),
+            total_steps=step
+            + (groups.pending + params.epoch_num * self._epoch_size) // groups.size,
+            controls=self._attach_controls(params),
         )
-        manager = internals.callback_manager()
-        self._is_managed = manager is not None  # or else it is called by hand, and so is the last
-        for hook in ("on_train_step_end", "on_train_epoch_end") if self._is_managed else ():
-            wrap(self.undo, manager, hook, self._after_all_callbacks)
         done = self.batches_done(self._epoch_size)
         if resumed:
+            groups.read()
             self._last_epoch = initial_epoch + params.epoch_num
-            tracker.total_steps = self._last_epoch * self._epoch_size
-            self._catch_up(params, done)
+            tracker.total_steps = self._last_epoch * self._epoch_size // groups.size
+            self._idle = tracker.epoch >= self._last_epoch or tracker.stop_requested
+            batches = tracker.step * groups.size + groups.pending
+            self._skip_data(params, self._epoch_size if self._idle else done, batches)
+            if not self._idle:  # MindSpore counts its steps from initial_epoch on
+                self._epochs_skipped = max(tracker.epoch - initial_epoch, 0)
+                self._neighbours.skip_to(max(batches - initial_epoch * self._epoch_size, 0))
+        return resumed
 
-    def _catch_up(self, params: Any, done: int) -> None:
-        self._idle = self.tracker.epoch >= self._last_epoch or self.tracker.stop_requested
-        data, done = params.train_dataset, self._epoch_size if self._idle else done
+    def _attach_controls(self, params: Any) -> NetworkControls:
+        """Return the network's. The tracker's own, if it has any, are used in their place."""
+        controls, own = NetworkControls(network=params.train_network), self.tracker.controls
+        self._neighbours, self._weights = Neighbours(params), controls.swapped_weights()
+        self.undo.callback(setattr, self, "_weights", None)
+        for one in (
+            [controls] if own is None or isinstance(own, NetworkControls) else [own, controls]
+        ):
+            self._neighbours.attach(one, self.undo)
+            self._weights.attach(one, self.undo)
+        return controls
+
+    def _skip_data(self, params: Any, done: int, in_all: int) -> None:
+        data = params.train_dataset
         if done and not params.get("dataset_sink_mode"):
             internals.skip_batches(data, done)
             params.setdefault("net_outputs", None)  # validation reads it, also after no step
@@ -82,7 +122,7 @@ class TrackerCallback(Adapter, Callback):
             raise RuntimeError("no epochs are left: the snapshot is of a run that has ended")
         elif done:
             warnings.warn("a data sink cannot skip batches: this epoch starts again", stacklevel=2)
-        elif params.get("sink_size") and self.tracker.step % data.get_dataset_size():
+        elif params.get("sink_size") and in_all % data.get_dataset_size():
             warnings.warn("a data sink cannot skip batches: the data starts again", stacklevel=2)
         if not self._idle and data.is_shuffled():
             warnings.warn("the order of a shuffled MindSpore dataset is not restored", stacklevel=2)
@@ -92,18 +132,41 @@ class TrackerCallback(Adapter, Callback):
 
     def on_train_step_end(self, run_context: Any) -> None:
         params = run_context.original_args()
-        count, self._steps_seen = params.cur_step_num - self._steps_seen, params.cur_step_num
-        record_steps(self.tracker, count, self._training_values(params.net_outputs))
+        count, self._batches_seen = params.cur_step_num - self._batches_seen, params.cur_step_num
+        if self._weights and self._weights.restored:  # before this step
+            self._weights.restored = {}
+        if self._groups.size == 1:
+            record_steps(self.tracker, count, self._training_values(params.net_outputs))
+        else:
+            self._accumulate(count, params.net_outputs)
         self._pass_on_stop(run_context)
         if not self._is_managed:
             self._after_all_callbacks(lambda context: None, run_context)
 
+    def _accumulate(self, batches: int, outputs: Any) -> None:
+        groups, before = self._groups, self._groups.pending
+        steps = groups.count(batches, may_skip=is_loss_scaled(outputs))
+        if steps or groups.pending != before:  # or the network has left this batch out
+            add_micro_batch(self.tracker, self.recordable(self._training_values(outputs)))
+        self.set_batch(self.tracker.batch + batches, with_next_record=steps > 0)
+        if steps:
+            record_steps(self.tracker, steps, {})
+
     def _after_all_callbacks(self, original: Any, run_context: Any) -> None:
         original(run_context)
+        weights, is_last = self._weights, self.tracker.batch >= self._epoch_size
+        if weights is not None:
+            if weights.restored:
+                weights.restore_again()
+            if is_last and saves_best(self.tracker):
+                weights.note_trained()
+            elif weights.trained:
+                weights.trained = {}
         # A sink cannot skip batches, so a resume from after its last would train the epoch again.
         sinks = run_context.original_args().get("dataset_sink_mode")
-        if not (self._idle or (sinks and self.tracker.batch >= self._epoch_size)):
-            self.safe_point()
+        if not (self._idle or (sinks and is_last)):
+            if not self._groups.pending:  # the losses of those batches are in no snapshot
+                self.safe_point()
             self._pass_on_stop(run_context)
 
     def on_train_epoch_end(self, run_context: Any) -> None:
@@ -130,11 +193,14 @@ class TrackerCallback(Adapter, Callback):
 
     def on_eval_step_end(self, run_context: Any) -> None:
         if not self._idle:
+            if self._weights and not self._weights.scored and saves_best(self.tracker):
+                self._weights.note_scored()
             outputs = run_context.original_args().net_outputs
             record_steps(self.tracker, 1, self._evaluation_values(outputs))
 
     def on_eval_end(self, run_context: Any) -> None:
         if not self._idle:
-            # Not eval_results: its eval_loss is only the last batch's.
-            self.report_evaluation(run_context.original_args().get("metrics") or {})
+            with self._weights.reporting() if self._weights else nullcontext():
+                # Not eval_results: its eval_loss is only the last batch's.
+                self.report_evaluation(run_context.original_args().get("metrics") or {})
             self.end_phase()

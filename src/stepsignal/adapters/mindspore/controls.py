@@ -6,11 +6,12 @@ from typing import Any, Mapping, Sequence
 
 import mindspore as ms
 import numpy as np
-from mindspore import nn, ops
+from mindspore import boost, nn, ops
 
 from stepsignal.adapters.mindspore import internals
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import SHORT_NAMES, constant_setting, unknown_setting
+from stepsignal.adapters.swapped import SwappedWeights
 from stepsignal.support.errors import logger
 
 _OWN_SEEDS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
@@ -60,9 +61,7 @@ class MindSporeControls(ReplayingControls):
         return [float(rate) for rate in rates if isinstance(rate, ms.Parameter)]
 
     def find_non_finite(self) -> Mapping[str, float]:
-        named = self._parameters().items()
-        floats = ((n, one.float() if one.dtype == ms.bfloat16 else one) for n, one in named)
-        return non_finite_among((name, one.asnumpy()) for name, one in floats)
+        return non_finite_among((name, _read(one)) for name, one in self._parameters().items())
 
     def save(self, path: str) -> None:
         named = [{"name": name, "data": one} for name, one in self._parameters().items()]
@@ -76,8 +75,7 @@ class MindSporeControls(ReplayingControls):
             logger.warning("the random state of nn.Dropout and of mindspore.ops is not restored")
 
     def load_weights(self, path: str) -> None:
-        weights = self._weights()
-        _assign({n: one for n, one in self._parameters().items() if id(one) in weights}, path)
+        _assign(self._weights(), path)
 
     def why_unable(self, operation: str) -> str | None:
         return None if self._parameters() else "no model was given; pass model=..."
@@ -90,18 +88,22 @@ class MindSporeControls(ReplayingControls):
             if isinstance(one, kinds) and not _is_optimizer(one)
         ]
 
-    def _weights(self) -> set[int]:
+    def _weights(self) -> dict[str, Any]:
         trained = {id(one) for optimizer in self._optimizers for one in optimizer.parameters}
-        state = {id(one) for cell in self._optimizers for one in _parameters_of(cell)} - trained
-        return {id(one) for model in self._models() for one in _parameters_of(model)} - state
+        gathering = [one for one in self._cells if isinstance(one, boost.GradientAccumulation)]
+        state = {id(one) for cell in self._optimizers + gathering for one in _parameters_of(cell)}
+        weights = {id(one) for model in self._models() for one in _parameters_of(model)}
+        weights -= state - trained
+        return {name: one for name, one in self._parameters().items() if id(one) in weights}
 
     def _parameters(self) -> dict[str, Any]:
         """Under its own name if no other has that, so that the file is a plain checkpoint."""
         found: dict[str, Any] = {}
         for owner, one in sorted(self._objects.items()):
             for parameter in _parameters_of(one):
-                is_free = found.get(parameter.name, parameter) is parameter
-                found[parameter.name if is_free else f"{owner}/{parameter.name}"] = parameter
+                name = parameter.name
+                while found.setdefault(name, parameter) is not parameter:
+                    name = f"{owner}/{name}"
         return found
 
     def _random_state(self) -> dict[str, Any]:
@@ -119,6 +121,17 @@ class NetworkControls(MindSporeControls):
 
     def _models(self) -> list[Any]:
         return [getattr(one, "network", one) for one in self._objects.values()]
+
+    def swapped_weights(self) -> SwappedWeights:
+        return SwappedWeights(self._weights, _read, _write)
+
+
+def _read(parameter: Any) -> Any:
+    return (parameter.float() if parameter.dtype == ms.bfloat16 else parameter).asnumpy()
+
+
+def _write(parameter: Any, array: Any) -> None:
+    ops.assign(parameter, ms.Tensor(array).astype(parameter.dtype))
 
 
 def _is_optimizer(one: Any) -> bool:

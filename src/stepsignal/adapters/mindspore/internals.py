@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from itertools import islice
 from typing import Any
 
 import mindspore
+from mindspore import boost
 from mindspore.dataset.engine import iterators
 from mindspore.train import callback
 
@@ -16,9 +18,14 @@ from stepsignal.support.callers import find_caller
 _TESTED = "2.10"
 
 
-def check() -> None:
+def check(callbacks: list[Any]) -> None:
     require_names(mindspore, _TESTED, callback, "_CallbackManager")
     require_names(mindspore, _TESTED, iterators, "ITERATORS_LIST")
+    for one in callbacks:
+        if isinstance(one, callback.ModelCheckpoint):
+            require_names(mindspore, _TESTED, one, "_config", "_last_triggered_step")
+        elif isinstance(one, callback.LossMonitor):
+            require_names(mindspore, _TESTED, one, "_per_print_times", "_last_print_time")
 
 
 def callback_manager() -> Any:
@@ -34,6 +41,35 @@ def skip_batches(dataset: Any, count: int) -> None:
             next(islice(iterator, count, count), None)
             return
     raise RuntimeError("cannot resume inside an epoch with this dataset; snapshot at epochs' ends")
+
+
+def skip_intervals(one: Any, params: Any) -> None:
+    """Or a callback that acts every so many steps would do so at once, and count from there."""
+    is_graph = mindspore.get_context("mode") == mindspore.GRAPH_MODE
+    stride = params.batch_num if is_graph and params.get("dataset_sink_mode") else 1
+
+    def last_multiple(period: int) -> int:
+        return int(
+            params.cur_step_num - params.cur_step_num % (math.ceil(period / stride) * stride)
+        )
+
+    if isinstance(one, callback.ModelCheckpoint) and one._config.save_checkpoint_steps:
+        one._last_triggered_step = last_multiple(one._config.save_checkpoint_steps)
+    elif isinstance(one, callback.LossMonitor) and one._per_print_times:
+        one._last_print_time = last_multiple(one._per_print_times)
+
+
+def accumulator(network: Any) -> tuple[Any, int, str]:
+    """The cell that accumulates gradients, its batches per update, and its counter's name."""
+    for _, cell in network.cells_and_names():
+        if isinstance(cell, boost.GradientAccumulation):
+            require_names(mindspore, _TESTED, cell, "_max_accumulation_step", "_accumulation_step")
+            return cell, cell._max_accumulation_step, "_accumulation_step"
+        if isinstance(cell, boost.BoostTrainOneStepCell):
+            require_names(mindspore, _TESTED, cell, "max_accumulation_step", "accumulation_step")
+            if cell.max_accumulation_step > 1 and not cell.freeze:
+                return cell, cell.max_accumulation_step, "accumulation_step"
+    return None, 1, ""
 
 
 def has_seeded_ops() -> bool:

@@ -17,9 +17,14 @@ def training_values(outputs: Any) -> dict[str, Any]:
             "TrackerCallback(tracker, values=lambda outputs: {'loss': outputs[1].mean()})"
         )
     values = {"loss": _scalar(parts[0])}
-    if len(parts) == 3 and getattr(parts[1], "dtype", None) == ms.bool_ and parts[1].size == 1:
+    if len(parts) == 3 and is_loss_scaled(parts):
         values.update(overflow=_scalar(parts[1]), loss_scale=_scalar(parts[2]))
     return values
+
+
+def is_loss_scaled(outputs: Any) -> bool:
+    parts = _parts(outputs)
+    return len(parts) == 3 and getattr(parts[1], "dtype", None) == ms.bool_ and parts[1].size == 1
 
 
 def evaluation_values(outputs: Any) -> dict[str, Any]:
