@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from contextlib import ExitStack
 from typing import Any, Mapping, TypeVar
@@ -58,6 +59,12 @@ def saves_best(tracker: Tracker) -> bool:
     """Whether this process has a `Snapshot` that an `Improved` fires."""
     shelves = tracker.internals.shared.get(Ledger, Ledger()).shelves.values()
     return any(holder.tops for shelf in shelves for holder in shelf.holders.values())
+
+
+def without_prefix(pattern: str, metrics: Mapping[str, Any]) -> Values:
+    """Take a first word off the names, unless two would then be the same."""
+    short = {re.sub(f"^({pattern})[_/](?=.)", "", name): metrics[name] for name in metrics}
+    return short if len(short) == len(metrics) else dict(metrics)
 
 
 class Adapter:
@@ -170,7 +177,34 @@ class Adapter:
 
     def report_evaluation(self, metrics: Mapping[str, Any]) -> None:
         """Report each as ``eval/<name>``."""
-        self.tracker.report(self.recordable(flatten({"eval": metrics})))
+        values = self.recordable(flatten({"eval": metrics}))
+        self._validated().update(values)
+        self.tracker.report(values)
+
+    def report_test(self, metrics: Mapping[str, Any]) -> None:
+        """Report each as ``test/<name>``, without a leading ``test_``, and as ``eval/<name>``.
+
+        Triggers and ``tracker.latest`` ignore an ``eval/<name>`` that may be a validation's.
+        """
+        values, validated = self.recordable(flatten({"eval": metrics})), self._validated()
+        aside = {
+            name: values.pop(name)
+            for name in list(values)
+            if name in validated or not (validated or re.search("(?<![a-z])test", name.lower()))
+        }
+        self.tracker.flush()  # so that the next report is this one
+        self.tracker.internals.next_report_is_aside = True
+        try:
+            self.tracker.report(aside)
+        finally:
+            self.tracker.internals.next_report_is_aside = False
+        tested = flatten({"test": without_prefix("test", flatten(metrics))})
+        self.tracker.report({**values, **self.recordable(tested)})
+
+    def _validated(self) -> set[str]:
+        """The names that validations have reported. A test may come through another adapter."""
+        names: set[str] = self.tracker.internals.shared.setdefault(Adapter, set())
+        return names
 
     def recordable(self, logged: Mapping[str, Any]) -> Values:
         """Hold what a framework has logged. What it took and we cannot is left out."""

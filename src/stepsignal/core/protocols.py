@@ -29,6 +29,8 @@ class Internals:
         self.ignores_additions: Callable[[], object] | None = None
         #: An adapter's: given the tracker and a report's values, it returns those to deliver.
         self.before_report: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
+        #: An adapter's: sinks get the next report, but neither triggers nor `Tracker.latest` do.
+        self.next_report_is_aside = False
 
     def leave_group(self) -> None:
         team, self.team = self.team, Alone(self.team.rank)

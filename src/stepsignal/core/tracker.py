@@ -683,6 +683,8 @@ class Tracker:
     def _admit(self, closed: ClosedWindow) -> tuple[Window, bool]:
         """Return the window, and whether triggers are to read it."""
         state, table, steers = self._state, closed.table, closed.phase in STEERING_PHASES
+        if closed.phase == "report" and self.internals.next_report_is_aside:
+            self.internals.next_report_is_aside = steers = False
         if steers:
             for name, column in table.columns.items():
                 self.latest[name] = column.values[-1]
