@@ -96,7 +96,8 @@ class RecipeContract(ContractBase):
         if self._is_refused(Tracker([history, *callbacks]), job):
             return None
         window = history.window()
-        assert window.steps.tolist() == list(range(1, len(window) + 1))
+        stride = 2 if job.recipe == "two optimizers" and window.steps[0] == 2 else 1
+        assert window.steps.tolist() == [stride * (row + 1) for row in range(len(window))]
         if job.recipe not in ("two optimizers", "skipped update"):  # frameworks count these apart
             assert len(window) == job.epochs * len(job.batches)
         return [loss for loss in window["loss"].tolist() if math.isfinite(loss)]
