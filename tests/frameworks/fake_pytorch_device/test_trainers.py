@@ -43,6 +43,18 @@ def transformers(job, tracker):
     trainer.train()
 
 
+def transformers_evaluation(job, tracker):
+    import transformers
+
+    from stepsignal.adapters.transformers import TrackerCallback
+    from transformers_model import trainer_for
+
+    callback = TrackerCallback(*tracker) if tracker else transformers.TrainerCallback()
+    trainer = trainer_for(job, callback)
+    trainer.prediction_step = lambda *_, **__: (torch.ones(()).to(DEVICE), None, None)
+    trainer.evaluate([{"labels": x} for x in job.batches])
+
+
 def keras(job, tracker):
     os.environ["KERAS_BACKEND"] = "torch"
     import keras
@@ -59,7 +71,7 @@ def keras(job, tracker):
         model.fit(inputs, inputs, 1, verbose=0, callbacks=list(map(TrackerCallback, tracker)))
 
 
-@pytest.mark.parametrize("train", [lightning, transformers, keras])
+@pytest.mark.parametrize("train", [lightning, transformers, transformers_evaluation, keras])
 def test_an_adapter_adds_one_read_a_window(train, tmp_path):
     def reads_added(steps):
         job, history, counts = Job(tmp_path, 1, batches=(1.0,) * steps), ss.History(), []
@@ -67,7 +79,8 @@ def test_an_adapter_adds_one_read_a_window(train, tmp_path):
             reads.clear()
             train(job, tracker)
             counts.append(len(reads))
-        assert len(history.window()["loss"]) == steps
+        phase = "eval" if train is transformers_evaluation else "train"
+        assert len(history.window(phase)["loss"]) == steps
         return counts[1] - counts[0]
 
     assert reads_added(40) - reads_added(10) == 3

@@ -5,26 +5,19 @@ import signal
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 
 import stepsignal as ss
-from helpers import check_demo, check_page, timeless
-from lightning_model import Scale, loader, trainer_for
+from helpers import check_demo, check_page, run_python, timeless
+from lightning_model import Scale, Swap, TwoPasses, loader, pl, trainer_for
 from public_api import check_api
-from released import ReleasedSample
-from resuming import Resuming
 from stepsignal.adapters.lightning import TrackerCallback
-from stepsignal.testing import AdapterContract, Job
+from stepsignal.testing import Job
 
-
-class TestLightning(AdapterContract, ReleasedSample, Resuming):
-    sample = "lightning"
-
-    def train(self, tracker, job):
-        trainer, path = trainer_for(job, TrackerCallback(tracker)), job.folder / "own.ckpt"
-        loaders = loader(job.batches), loader(job.validation)
-        trainer.fit(Scale(job), *loaders, ckpt_path=path if job.epochs_done else None)
-        trainer.save_checkpoint(path)
+ModelCheckpoint, WeightAveraging = (
+    pl.callbacks.ModelCheckpoint,
+    vars(pl.callbacks).get("WeightAveraging"),
+)
+needs_averaging = pytest.mark.skipif(WeightAveraging is None, reason="it came with Lightning 2.6")
 
 
 def fit(module, *callbacks, others=(), ckpt_path=None, **options):
@@ -98,7 +91,7 @@ def test_manual_accumulation_gives_the_mean(tmp_path):
     assert history.window()["loss"].tolist() == [5, 4]
 
 
-@pytest.mark.parametrize("step", [3, 4])
+@pytest.mark.parametrize("step", [1, 3, 4])
 def test_resume_beside_a_checkpoint_of_the_same_step(step, tmp_path):
     def run(job, **options):
         steering = ss.Snapshot(tmp_path / "s", ss.At(step)), ss.Resume(tmp_path / "s")
@@ -179,7 +172,7 @@ def test_a_private_name_that_has_moved_is_refused_before_training(tmp_path):
     job = Job(tmp_path)
     trainer = trainer_for(job, TrackerCallback(ss.Tracker()))
     del trainer.fit_loop.epoch_loop._batches_that_stepped
-    with pytest.raises(RuntimeError, match=r"_batches_that_stepped, which lightning 2\."):
+    with pytest.raises(RuntimeError, match=r"_batches_that_stepped, which \w*lightning 2\."):
         trainer.fit(Scale(job), loader(job.batches))
     assert job.steps_begun == 0
 
@@ -234,6 +227,7 @@ def test_a_crash_in_the_validation_at_max_steps_is_followed_by_it(tmp_path):
     assert run(Scale).window("report").steps.tolist() == [6]
 
 
+@needs_averaging
 @pytest.mark.parametrize("order", [1, -1])
 def test_averaged_weights_are_the_best_and_are_resumed(order, tmp_path):
     def train(name, epochs):
@@ -297,3 +291,195 @@ def test_a_shuffled_order_is_resumed_whatever_the_restart_is_seeded_with(options
             return super().training_step(x) * torch.rand(())
 
     assert losses(0)[step:] == losses(1)
+
+
+def test_logged_values_combine_over_micro_batches(tmp_path):
+    class Logging(Scale):
+        def training_step(self, x):
+            self.log_dict({"x": x.sum(), "step": x.sum()})
+            return super().training_step(x)
+
+    job = Job(tmp_path, 1, batches=(1.0, 3.0, 2.0, 6.0, 5.0), lr=0.0)
+    window = fit(Logging(job), accumulate_grad_batches=2)[0].window()
+    assert window["x"].tolist() == window["logged/step"].tolist() == [2, 4, 5]
+
+
+def test_a_logged_value_is_that_of_a_steps_first_pass(tmp_path):
+    job = Job(tmp_path, 1)
+    weights = fit(TwoPasses(job))[0].window()["weight"].tolist()
+    assert weights == pytest.approx([*map(job.weight_after, range(3))])
+
+
+def test_each_validation_loader_is_reported(tmp_path):
+    class TwoLoaders(Scale):
+        def validation_step(self, x, index, dataloader_idx):
+            self.log("val_x", x.sum())
+            if dataloader_idx == 0:
+                self.log("val_loss", 1.0, add_dataloader_idx=False)
+
+        def on_validation_epoch_end(self):
+            self.log("val_late", 7.0)
+
+    job = Job(tmp_path, 9, validation=(1.0,))
+    tracker = ss.Tracker([ss.StopWhen(ss.Stalled("eval/loss", 2))])
+    trainer = trainer_for(job, TrackerCallback(tracker))
+    trainer.fit(TwoLoaders(job), loader(job.batches), [loader([1.0, 3.0]), loader([5.0])])
+    theirs = {f"eval/{name[4:]}": value.item() for name, value in trainer.callback_metrics.items()}
+    assert {name: tracker.latest[name] for name in tracker.latest if name != "loss"} == theirs
+    assert (theirs["eval/x/dataloader_idx_0"], len(theirs), tracker.epoch) == (2, 4, 3)
+
+
+def test_a_test_run_is_not_the_best_score(tmp_path):
+    class Tested(Scale):
+        def test_step(self, x):
+            self.log_dict({"val_loss": 0.0, "test_error": 0.5})
+
+    module, scores = Tested(Job(tmp_path, validation=(1.0,))), []
+    best = ss.Snapshot(tmp_path / "best", ss.Improved("eval/loss"))
+    watch = ss.when(ss.Improved("eval/test_error"))(lambda tracker: scores.append(tracker.step))
+    with pytest.warns(UserWarning, match="'eval/test_error', which has not appeared"):
+        history, tracker = fit(module, best, watch)
+    score, saved = tracker.latest["eval/loss"], (tmp_path / "best" / "snapshot.json").read_text()
+    tracker.native.test(module, loader([1.0]), verbose=False)
+    assert (tmp_path / "best" / "snapshot.json").read_text() == saved
+    assert [tracker.latest[name] for name in ("eval/loss", "test/loss")] == [score, 0]
+    assert (tracker.latest["test/error"], scores) == (0.5, [6])
+    assert history.window("report")["eval/loss"][-1] == 0
+
+
+def test_predict_is_a_phase(tmp_path):
+    class Predicting(Scale):
+        def predict_step(self, x):
+            tracker.add(x=x.sum())
+            return 1 / x.item()
+
+    job, history = Job(tmp_path), ss.History()
+    tracker = ss.Tracker([history])
+    trainer = trainer_for(job, TrackerCallback(tracker))
+    assert trainer.predict(Predicting(job), loader([2.0, 4.0])) == [0.5, 0.25]
+    with pytest.raises(ZeroDivisionError):
+        trainer.predict(Predicting(job), loader([1.0, 0.0]))
+    assert history.window("predict")["x"].tolist() == [2, 4, 1]
+    assert (tracker.step, tracker.phase) == (0, None)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_later_callback_can_pickle_and_copy_the_module(checkpoints, tmp_path):
+    class Copying(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            copies.extend([pickle.loads(pickle.dumps(module)), copy.deepcopy(module)])
+
+    copies, job = [], Job(tmp_path)
+    _, tracker = fit(Scale(job), others=[Copying()], enable_checkpointing=checkpoints)
+    assert [one.weight.item() for one in copies] == pytest.approx(
+        [*map(job.weight_after, (3, 3, 6, 6))]
+    )
+    owners = [*copies, *tracker.native.callbacks]
+    assert tracker.epoch == 2
+    assert not any("on_train_epoch_end" in vars(one) for one in owners)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("hooks", ["on_validation", "on_validation_epoch"])
+def test_a_setback_restores_the_swapped_weights_that_were_best(hooks, order, tmp_path):
+    job, history, best = Job(tmp_path, 3, validation=(1.0,)), ss.History(), tmp_path / "best"
+    keep = ss.Snapshot(best, ss.Improved("eval/loss", mode="max"))
+    restore = ss.RestoreWeights(best, ss.Stalled("eval/loss", mode="max"))
+    adapter = TrackerCallback(ss.Tracker([history, keep, restore]))
+    trainer = trainer_for(job, *[adapter, Swap(f"{hooks}_start", f"{hooks}_end")][::order])
+    trainer.fit(Scale(job), loader(job.batches), loader(job.validation))
+    average = 1 / 8 + sum(job.weight_after(step) / 2 ** (4 - step) for step in (1, 2, 3))
+    assert history.window()["loss"][6] == pytest.approx(average**2)
+
+
+@pytest.mark.parametrize("kind", [Swap, pytest.param(WeightAveraging, marks=needs_averaging)])
+def test_sigterm_in_a_validation_never_saves_swapped_weights_as_trained(kind, tmp_path):
+    class Signalled(Scale):
+        def validation_step(self, x):
+            if self.global_step == 6:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return super().validation_step(x)
+
+    def run(module):
+        saving = ss.Snapshot(tmp_path / "s", (1, "epoch") | ss.AtEnd()), ss.Resume(tmp_path / "s")
+        return fit(module, *saving, others=[kind()])[0].window()
+
+    job = Job(tmp_path, 3, validation=(1.0, 2.0))
+    with pytest.raises(SystemExit):
+        run(Signalled(job))
+    expected = [*map(job.loss_of, range(4 if kind is Swap else 7, 10))]
+    assert run(Scale(job))["loss"].tolist() == pytest.approx(expected)
+
+
+def test_lightnings_best_checkpoint_and_patience_go_on_after_a_resume(tmp_path):
+    def run(fail_at):
+        watch = {"monitor": "val_loss", "mode": "max"}
+        others = [ModelCheckpoint(tmp_path / "own", "{step}", **watch)]
+        others.append(pl.callbacks.EarlyStopping(patience=3, **watch))
+        saving = ss.Snapshot(tmp_path / "s", (1, "epoch")), ss.Resume(tmp_path / "s")
+        module = Scale(Job(tmp_path, 9, validation=(1.0,), fail_at=fail_at))
+        return fit(module, *saving, others=others, enable_checkpointing=True)[1]
+
+    with pytest.raises(FloatingPointError):
+        run(8)
+    assert (run(None).step, os.listdir(tmp_path / "own")) == (12, ["step=3.ckpt"])
+
+
+def test_a_callback_whose_state_could_run_code_is_named_and_left_out(tmp_path, caplog):
+    class Odd(pl.Callback):
+        def state_dict(self):
+            return {"folder": tmp_path}
+
+    for epochs in (1, 2):
+        saving = ss.Snapshot(tmp_path / "s", ss.AtEnd()), ss.Resume(tmp_path / "s")
+        history, _ = fit(Scale(Job(tmp_path, epochs)), *saving, others=[Odd()])
+    assert (history.window().steps.tolist(), "Odd starts afresh" in caplog.text) == (
+        [4, 5, 6],
+        True,
+    )
+
+
+def test_stochastic_averaging_takes_a_decay_and_is_resumed(tmp_path):
+    def run(name, fail_at=None):
+        module, path = Scale(Job(tmp_path, 5, fail_at=fail_at)), tmp_path / name
+        steering = ss.Snapshot(path, (1, "epoch")), ss.Resume(path), ss.Decay("lr", 0.5, ss.At(7))
+        others = [pl.callbacks.StochasticWeightAveraging(0.01, 2, annealing_epochs=2)]
+        losses = fit(module, *steering, others=others)[0].window()["loss"].tolist()
+        return [*losses[-6:], module.weight.item()]
+
+    with pytest.raises(FloatingPointError):
+        run("cut", 11)
+    assert run("cut") == pytest.approx(run("whole"))
+
+
+def test_a_stream_whose_position_may_be_lost_is_named(tmp_path, caplog):
+    class Endless(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.ones(9))
+
+    for epochs in (1, 2):
+        assert "afresh" not in caplog.text
+        job, path = Job(tmp_path, epochs), tmp_path / "s"
+        adapter = TrackerCallback(ss.Tracker([ss.Resume(path), ss.Snapshot(path, ss.AtEnd())]))
+        trainer = trainer_for(job, adapter, limit_train_batches=3)
+        trainer.fit(Scale(job), torch.utils.data.DataLoader(Endless()))
+    assert "Endless is opened afresh at epoch 1" in caplog.text
+
+
+def test_one_class_serves_both_packages():
+    import lightning
+    import pytorch_lightning
+
+    for package in (lightning.pytorch, pytorch_lightning):
+        assert issubclass(TrackerCallback, package.Callback)
+
+
+def test_either_package_is_enough_in_its_own_process(tmp_path):
+    absent = "lightning" if pl.__name__ == "pytorch_lightning" else "pytorch_lightning"
+    program = (
+        f"import sys; sys.modules[{absent!r}] = None\n"
+        "from stepsignal.adapters.lightning import TrackerCallback\n"
+        f"import {pl.__name__} as pl; assert issubclass(TrackerCallback, pl.Callback)"
+    )
+    result = run_python(program, tmp_path)
+    assert result.returncode == 0, result.stderr

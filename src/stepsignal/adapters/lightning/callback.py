@@ -8,18 +8,24 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from stepsignal.adapters.base import Adapter, coming_step, record_steps
+from stepsignal.adapters.base import (
+    Adapter,
+    add_micro_batch,
+    coming_step,
+    record_steps,
+    without_prefix,
+)
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.lightning import internals, logged
-from stepsignal.adapters.lightning.controls import averaging_of, controls_for
+from stepsignal.adapters.lightning.controls import callbacks_of, controls_for, keep_averagings_rates
+from stepsignal.adapters.lightning.order import Order, all_random_state, set_all_random_state
+from stepsignal.adapters.lightning.packages import Callback, package_of
 from stepsignal.adapters.torch.group import DistributedGroup
-from stepsignal.adapters.torch.random_state import random_state, set_random_state
+from stepsignal.adapters.torch_trainers import TrainerControls, uses_snapshots
 from stepsignal.core.tracker import Tracker
-from stepsignal.replay.randomness import host_state, set_host_state
 from stepsignal.rows.values import hold_value
+from stepsignal.support.errors import logger
 
 
 class TrackerCallback(Adapter, Callback):
@@ -32,7 +38,9 @@ class TrackerCallback(Adapter, Callback):
         super().__init__(tracker)
         self._loaded: dict[str, Any] | None = None
         self._sanity_check, self._setup = ExitStack(), ExitStack()
-        self._random_at_first_order: dict[str, Any] | None = None
+        self._epoch_end = ExitStack()
+        self._order = Order(self)
+        self._watched: TrainerControls | None = None  # in a validation whose swaps would matter
 
     def __reduce__(self) -> Any:
         raise TypeError("a tracker cannot be sent to a spawned process; use strategy='ddp'")
@@ -56,11 +64,7 @@ class TrackerCallback(Adapter, Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         internals.check(trainer)
         if stage == "fit":
-            internals.wrap_first_order(self._setup, trainer, self._note_first_order)
-
-    def _note_first_order(self, original: Any) -> None:
-        original()
-        self._random_at_first_order = _all_random_state()
+            internals.wrap_first_order(self._setup, trainer, self._order.note_first)
 
     def on_sanity_check_start(self, trainer: Any, module: Any) -> None:
         replace(self._sanity_check, self.tracker.internals, "ignores_additions", lambda: True)
@@ -76,24 +80,29 @@ class TrackerCallback(Adapter, Callback):
         self._step_values = logged.StepValues()
         self._in_epoch = self._has_stepped = False
         self._random_before_validation: dict[str, Any] | None = None
+        self._first_pass: tuple[Any, dict[str, Any]] | None = None
+        self._watched = None
+        self._controls = controls_for(trainer)
         total = trainer.estimated_stepping_batches if module.automatic_optimization else -1
         resumed = self.begin_training(
             trainer,
             step=trainer.global_step,
             epoch=trainer.current_epoch,
             total_steps=int(total) if 0 <= total < math.inf else None,
-            controls=controls_for(trainer),
+            controls=self._controls,
         )
-        size = trainer.num_training_batches
-        self._to_skip = self.batches_done(int(size) if size < math.inf else None)
-        if resumed:
-            internals.move_loops(trainer, self.tracker.step, self.tracker.epoch, self._to_skip)
-        if averaging_of(trainer) is not None:
-            wrap(self.undo, averaging_of(trainer), "on_train_end", self._end_before_averaging)
+        self._order.follow(trainer, resumed)
+        for averaging in callbacks_of(trainer, "WeightAveraging", "StochasticWeightAveraging"):
+            wrap(self.undo, averaging, "on_train_end", self._end_before_averaging)
+        for averaging in callbacks_of(trainer, "StochasticWeightAveraging") if resumed else ():
+            wrap(self.undo, averaging, "on_train_epoch_start", keep_averagings_rates)
+        if logged.may_pass_twice(trainer):
+            internals.wrap_pass(self.undo, trainer, self._note_first_pass)
+        self.undo.push(self._epoch_end)
         internals.wrap_loops(
             self.undo,
             trainer,
-            start_pass=self._start_pass,
+            start_pass=self._order.start_pass,
             finish_batch=self._finish_batch,
             validate=self._validate,
             finish_epoch=self._finish_epoch,
@@ -104,41 +113,28 @@ class TrackerCallback(Adapter, Callback):
         if trainer.world_size > 1 and torch.distributed.is_initialized():
             self.join(DistributedGroup())
 
-    def _start_pass(self, original: Any, fetcher: Any) -> None:
-        trainer = self.tracker.native
-        count, self._to_skip = self._to_skip, 0
-        at_first_order, self._random_at_first_order = self._random_at_first_order, None
-        if at_first_order is not None and trainer.current_epoch == 0:
-            self._mind_first_order(at_first_order, fetcher, skipping=count > 0)
-        self.before_pass(skipping=count > 0)
-        original(fetcher)
-        if count:
-            internals.skip_batches(trainer, fetcher, count)
-            self.after_skipping()
-            internals.finish_batch(trainer, fetcher)  # a validation that was due
-
-    def _mind_first_order(self, then: dict[str, Any], fetcher: Any, skipping: bool) -> None:
-        """Loaders with workers have drawn it already, so an unseeded script has another now."""
-        loaders, tracker = internals.train_loaders(self.tracker.native), self.tracker
-        has_workers = any(getattr(one, "num_workers", 0) for one in loaders)
-        if not has_workers or any(getattr(one, "generator", None) for one in loaders):
-            return
-        now = _all_random_state()
-        _set_all_random_state(then)
-        tracker.internals.replay.tell(tracker.controls, "before_epoch", skipping)
-        if skipping:
-            fetcher.teardown()  # or persistent workers would not draw their seed
-            iter(fetcher)
-        _set_all_random_state(now)
-
     def _finish_batch(self, original: Any, fetcher: Any) -> None:
         if self._has_stepped:
             self._reach_safe_point()
         original(fetcher)
 
     def _validate(self, original: Any) -> Any:
-        self._random_before_validation = self._random_before_validation or _all_random_state()
-        return original()
+        self._random_before_validation = self._random_before_validation or all_random_state()
+        if self._controls is None or not uses_snapshots(self.tracker):
+            return original()
+        self._watched = controls = self._controls
+        controls.note_trained_weights()
+
+        def after_scoring(hooks: Any) -> None:
+            controls.note_scored_weights()
+            hooks()
+
+        with ExitStack() as undo:
+            internals.wrap_scoring_end(undo, self.tracker.native, after_scoring)
+            outputs = original()
+        self._watched = None
+        controls.finish_validation()
+        return outputs
 
     def _finish_epoch(self, original: Any) -> None:
         original()
@@ -158,10 +154,20 @@ class TrackerCallback(Adapter, Callback):
             self.on_train_epoch_start(trainer, module)
         self.tracker.begin_step()
 
+    def _note_first_pass(self, original: Any, *arguments: Any) -> Any:
+        """Later passes are at trial weights, and callbacks are shown only the last."""
+        result = original(*arguments)
+        if self._first_pass is None:
+            self._first_pass = result.loss, self._step_values.fresh(self.tracker.native)
+        return result
+
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int
     ) -> None:
         fresh, factor = self._step_values.fresh(trainer), trainer.accumulate_grad_batches
+        if self._first_pass is not None:
+            (outputs, first), self._first_pass = self._first_pass, None
+            fresh.update(first)
         loss, logged_loss = logged.loss_in(outputs), fresh.pop("loss", None)
         if loss is not None and factor > 1:
             loss = loss.detach().float() * factor  # Lightning has divided it
@@ -169,7 +175,7 @@ class TrackerCallback(Adapter, Callback):
         if loss is not None:
             coming_step(self.tracker).offer_loss(hold_value(loss))
         if fresh:
-            self.tracker.add(self.recordable(fresh))
+            add_micro_batch(self.tracker, self.recordable(fresh))
         steps = trainer.global_step - self.tracker.step
         if steps > 0:
             self.set_batch(index + 1)
@@ -179,15 +185,17 @@ class TrackerCallback(Adapter, Callback):
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         """The module's own hook comes next, and may log; checkpoints come after both."""
-        undo, own_hook = ExitStack(), module.on_train_epoch_end
 
-        def both() -> None:
-            undo.close()
-            own_hook()
+        def end_first(original: Any, *arguments: Any) -> None:
+            self._epoch_end.close()
             self._end_epoch(trainer)
+            original(*arguments)
 
-        replace(undo, module, "on_train_epoch_end", both)
-        self.undo.push(undo)
+        monitors = callbacks_of(trainer, "EarlyStopping", "Checkpoint")
+        if monitors:
+            wrap(self._epoch_end, monitors[0], "on_train_epoch_end", end_first)
+        else:
+            internals.wrap_logged_epoch(self._epoch_end, trainer, end_first)
 
     def _end_epoch(self, trainer: Any) -> None:
         self._in_epoch, self._random_before_validation = False, None
@@ -211,14 +219,26 @@ class TrackerCallback(Adapter, Callback):
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._sanity_check.close()
         self._setup.close()
-        if not (isinstance(exception, SIGTERMException) and self.is_running):
+        is_signal = isinstance(exception, package_of(trainer).utilities.exceptions.SIGTERMException)
+        if not (is_signal and self.is_running and self._has_trained_weights(trainer)):
             self.end_phases(exception)
             return
         self.end_phases(exception, keep=1)  # it comes between steps, so training ends cleanly
         if self.tracker.phase == "train" and self._random_before_validation is not None:
-            _set_all_random_state(self._random_before_validation)  # a resume validates again
+            set_all_random_state(self._random_before_validation)  # a resume validates again
         self.tracker.internals.interrupt("SIGTERM")
         self.end_phases(None)
+
+    def _has_trained_weights(self, trainer: Any) -> bool:
+        """A validation that is cut short may leave other weights in the module."""
+        if self._watched is None or not self._watched.has_swapped_weights():
+            return True
+        for averaging in callbacks_of(trainer, "WeightAveraging"):
+            averaging.on_validation_epoch_end(trainer, trainer.lightning_module)
+        if self._watched.has_swapped_weights():
+            logger.warning("SIGTERM came while the weights were swapped, so AtEnd does not fire")
+            return False
+        return True
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
@@ -237,7 +257,8 @@ class TrackerCallback(Adapter, Callback):
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
-            self.report_evaluation(logged.without_prefix(logged.epoch_values(trainer)))
+            report = self.report_test if trainer.testing else self.report_evaluation
+            report(without_prefix("val|valid|validation|eval", logged.epoch_values(trainer)))
             self.end_phase()
             if self.is_running:
                 self._pass_on_stop(trainer)
@@ -245,15 +266,19 @@ class TrackerCallback(Adapter, Callback):
     on_test_start, on_test_end = on_validation_start, on_validation_end
     on_test_batch_start, on_test_batch_end = on_validation_batch_start, on_validation_batch_end
 
+    def on_predict_start(self, trainer: Any, module: Any) -> None:
+        self._join(trainer)
+        self.begin_phase("predict", trainer)
+
+    def on_predict_batch_start(self, *details: Any) -> None:
+        self.tracker.begin_step()
+
+    def on_predict_batch_end(self, *details: Any) -> None:
+        self.tracker.record()
+
+    def on_predict_end(self, trainer: Any, module: Any) -> None:
+        self.end_phase()
+
     def _pass_on_stop(self, trainer: Any) -> None:
         if self.tracker.stop_reason is not None:
             trainer.should_stop = True
-
-
-def _all_random_state() -> dict[str, Any]:
-    return {**random_state(), **host_state()}
-
-
-def _set_all_random_state(state: dict[str, Any]) -> None:
-    set_random_state(state)
-    set_host_state(state)

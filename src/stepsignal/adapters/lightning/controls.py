@@ -5,18 +5,17 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from lightning.pytorch.callbacks import WeightAveraging
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
-
+from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.lightning import internals
-from stepsignal.adapters.torch.controls import TorchControls
+from stepsignal.adapters.lightning.packages import package_of
+from stepsignal.adapters.torch_trainers import TrainerControls
 
 
-def controls_for(trainer: Any) -> TorchControls | None:
+def controls_for(trainer: Any) -> TrainerControls | None:
     """None for a sharded model, of which no one rank holds the whole."""
-    strategy = trainer.strategy
-    is_whole = isinstance(strategy, (SingleDeviceStrategy, DDPStrategy))
-    if not is_whole or isinstance(strategy, DeepSpeedStrategy):
+    strategy, kinds = trainer.strategy, package_of(trainer).strategies
+    is_whole = isinstance(strategy, (kinds.SingleDeviceStrategy, kinds.DDPStrategy))
+    if not is_whole or isinstance(strategy, kinds.DeepSpeedStrategy):
         return None
     objects = {f"optimizer_{index}": one for index, one in enumerate(trainer.optimizers)}
     for index, config in enumerate(trainer.lr_scheduler_configs):
@@ -24,21 +23,71 @@ def controls_for(trainer: Any) -> TorchControls | None:
     objects["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
     for index, loader in enumerate(internals.train_loaders(trainer)):
         objects[f"generator_{index}"] = getattr(loader, "generator", None)
-    if averaging_of(trainer) is not None:
-        return _AveragedControls(trainer, objects)
-    return TorchControls(model=trainer.lightning_module, **objects)
+    # A time limit is for one start, and the average has an entry of its own.
+    apart = callbacks_of(trainer, "Timer", "WeightAveraging")
+    others = [one for one in trainer.callbacks if not (one in apart or isinstance(one, Adapter))]
+    kind = _AveragedControls if callbacks_of(trainer, "WeightAveraging") else _Controls
+    return kind(trainer, others, objects)
 
 
-def averaging_of(trainer: Any) -> Any:
-    return next((one for one in trainer.callbacks if isinstance(one, WeightAveraging)), None)
+def callbacks_of(trainer: Any, *class_names: str) -> list[Any]:
+    """Those of Lightning's own classes, of which an older release may lack some."""
+    kinds = tuple(getattr(package_of(trainer).callbacks, name, ()) for name in class_names)
+    return [one for one in trainer.callbacks if isinstance(one, kinds)]
 
 
-class _AveragedControls(TorchControls):
+def keep_averagings_rates(original: Any, trainer: Any, module: Any) -> None:
+    """After a resume, StochasticWeightAveraging makes its scheduler again, which resets them."""
+    groups = trainer.optimizers[0].param_groups
+    saved = [dict(group) for group in groups] if _is_averaging(trainer) else []
+    original(trainer, module)
+    for group, settings in zip(groups, saved):
+        group.update(settings)
+
+
+def _is_averaging(trainer: Any) -> bool:
+    return any("swa_lr" in one.param_groups[0] for one in trainer.optimizers)
+
+
+class _Controls(TrainerControls):
+    def __init__(self, trainer: Any, callbacks: list[Any], objects: dict[str, Any]) -> None:
+        super().__init__(model=trainer.lightning_module, **objects)
+        self._trainer, self._callbacks = trainer, callbacks
+
+    def _find_schedulers(self) -> None:
+        """StochasticWeightAveraging brings one in mid-run, which is in that callback's state."""
+        self._schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
+
+    def scale(self, name: str, factor: float) -> None:
+        self._find_schedulers()
+        is_yet_to_come = not self._schedulers and _is_averaging(self._trainer)
+        if not (is_yet_to_come and (name, factor) == ("lr", 1)):  # a resumed `Decay` only asks
+            super().scale(name, factor)
+
+    def save(self, path: str) -> None:
+        self._find_schedulers()
+        super().save(path)
+
+    def trainers_state(self) -> dict[str, Any]:
+        states = {one.state_key: one.state_dict() for one in self._callbacks}
+        return {key: state for key, state in states.items() if state}
+
+    def load_trainers_state(self, saved: dict[str, Any]) -> None:
+        for callback in self._callbacks:
+            if callback.state_key in saved:
+                callback.load_state_dict(saved[callback.state_key])
+
+
+class _AveragedControls(_Controls):
     """As in Lightning's own checkpoints, the model's entry has the average, which is validated."""
 
-    def __init__(self, trainer: Any, objects: dict[str, Any]) -> None:
-        super().__init__(model=trainer.lightning_module, **objects)
-        self._averaging, self._owners = averaging_of(trainer), (trainer, trainer.lightning_module)
+    def __init__(self, trainer: Any, callbacks: list[Any], objects: dict[str, Any]) -> None:
+        super().__init__(trainer, callbacks, objects)
+        self._averaging = callbacks_of(trainer, "WeightAveraging")[0]
+        self._owners = trainer, trainer.lightning_module
+
+    def note_scored_weights(self) -> None:
+        """The average needs no copy."""
 
     def _checkpoint(self) -> dict[str, Any]:
         checkpoint = {"state_dict": self._owners[1].state_dict()}

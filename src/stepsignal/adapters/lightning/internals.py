@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import ExitStack
+from dataclasses import fields
 from typing import Any, Callable, Iterator
 
-import lightning
-from lightning.pytorch.trainer.connectors.logger_connector import result
-
 from stepsignal.adapters.hooking import require_names, wrap
+from stepsignal.adapters.lightning.packages import package_of
 
 Wrapper = Callable[..., Any]
-_TESTED = "2.6"
+_TESTED = "2.4 and 2.6"
 
 
 def check(trainer: Any) -> None:
+    def require(owner: Any, names: str) -> None:
+        require_names(root, _TESTED, owner, *names.split())
+
+    root = sys.modules[package_of(trainer).__name__.partition(".")[0]]
+    require(trainer, "_results _logger_connector")
     fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-    require_names(lightning, _TESTED, result, "_ResultCollection", "_ResultMetric", "_Metadata")
+    require(trainer._logger_connector, "on_epoch_end")
+    require(fit_loop, "on_advance_end epoch_progress _restarting")
+    require(fit_loop, "_combined_loader _load_combined_loader_states")
+    require(epoch_loop, "on_run_start on_advance_end val_loop batch_progress")
+    require(epoch_loop, "_results _batches_that_stepped _num_ready_batches_reached")
+    require(epoch_loop, "automatic_optimization manual_optimization")
+    require(epoch_loop.automatic_optimization, "_training_step")
+    require(epoch_loop.val_loop, "_on_evaluation_epoch_end")
+    require(epoch_loop._results, "_get_cache _forked_name")
+    result = sys.modules[type(epoch_loop._results).__module__]
+    require(result, "_ResultMetric _Metadata")
     metric = result._ResultMetric(result._Metadata("training_step", "name"), is_tensor=True)
-    for owner, names in (
-        (trainer, "_results"),
-        (fit_loop, "on_advance_end on_iteration_done epoch_progress"),
-        (fit_loop, "_combined_loader _load_combined_loader_states"),
-        (fit_loop.epoch_progress, "increment_by"),
-        (epoch_loop, "on_run_start on_advance_end val_loop batch_progress"),
-        (epoch_loop, "_results _batches_that_stepped _num_ready_batches_reached"),
-        (result._ResultCollection, "valid_items _get_cache _forked_name"),
-        (metric, "_forward_cache"),
-    ):
-        require_names(lightning, _TESTED, owner, *names.split())
+    require(metric, "_forward_cache has_reset")
 
 
 def wrap_loops(
@@ -53,6 +58,21 @@ def wrap_first_order(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
     wrap(undo, trainer.fit_loop, "_load_combined_loader_states", wrapper)
 
 
+def wrap_scoring_end(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
+    """This comes after a validation's last batch, and before any hook."""
+    wrap(undo, trainer.fit_loop.epoch_loop.val_loop, "_on_evaluation_epoch_end", wrapper)
+
+
+def wrap_pass(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
+    """Each call of ``training_step`` by an optimizer's closure. Its result has a ``loss``."""
+    wrap(undo, trainer.fit_loop.epoch_loop.automatic_optimization, "_training_step", wrapper)
+
+
+def wrap_logged_epoch(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
+    """This comes after all hooks of an epoch's end, and before its plateau schedulers."""
+    wrap(undo, trainer._logger_connector, "on_epoch_end", wrapper)
+
+
 def train_loaders(trainer: Any) -> list[Any]:
     return list(getattr(trainer.fit_loop._combined_loader, "flattened", ()))
 
@@ -64,21 +84,33 @@ def has_seen_all_batches(trainer: Any) -> bool:
 def move_loops(trainer: Any, step: int, epoch: int, batch: int) -> None:
     fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
     fit_loop.epoch_progress.reset()
-    fit_loop.epoch_progress.increment_by(epoch)
+    _advance(fit_loop.epoch_progress, epoch)
     epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
     epoch_loop.manual_optimization.optim_step_progress.total.completed = step
-    epoch_loop._batches_that_stepped = step
     epoch_loop.batch_progress.reset()
     size, per_step = trainer.num_training_batches, trainer.accumulate_grad_batches
     before_this_epoch = max(0, step * per_step - batch) if size == float("inf") else epoch * size
-    epoch_loop.batch_progress.increment_by(before_this_epoch)
-    fit_loop.on_iteration_done()  # forgets a restart from one of Lightning's own checkpoints
+    _advance(epoch_loop.batch_progress, before_this_epoch)
+    is_automatic = trainer.lightning_module.automatic_optimization
+    epoch_loop._batches_that_stepped = step if is_automatic else before_this_epoch + batch
+    for loop in (fit_loop, epoch_loop, epoch_loop.val_loop):
+        loop._restarting = False  # from one of Lightning's own checkpoints
+        if hasattr(loop, "on_iteration_done"):  # since 2.5, with more of that restart
+            loop.on_iteration_done()
 
 
 def skip_batches(trainer: Any, fetcher: Any, count: int) -> None:
     for _ in range(count):  # not over the fetcher: `iter` would draw another order
         next(fetcher, None)
-    trainer.fit_loop.epoch_loop.batch_progress.increment_by(count, is_last_batch=fetcher.done)
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    _advance(progress, count)
+    progress.is_last_batch = fetcher.done
+
+
+def _advance(progress: Any, count: int) -> None:
+    for counts in (progress.total, progress.current):
+        for field in fields(counts):
+            setattr(counts, field.name, getattr(counts, field.name) + count)
 
 
 def finish_batch(trainer: Any, fetcher: Any) -> None:
@@ -92,7 +124,9 @@ def step_metrics(trainer: Any) -> Iterator[tuple[str, Any, Any]]:
 
 
 def epoch_metrics(trainer: Any) -> Iterator[tuple[str, Any]]:
+    """Those of all loaders, each under the name that it has in ``callback_metrics``."""
     results = trainer._results
-    for _, metric in results.valid_items():
-        name = results._forked_name(metric, on_step=False)[0]
-        yield name, results._get_cache(metric, on_step=False)
+    for metric in results.values():
+        if not metric.has_reset:
+            name = results._forked_name(metric, on_step=False)[0]
+            yield name, results._get_cache(metric, on_step=False)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
 
 from stepsignal.adapters.lightning import internals
+from stepsignal.adapters.lightning.packages import package_of
 
 
 class StepValues:
@@ -32,10 +32,16 @@ def epoch_values(trainer: Any) -> dict[str, Any]:
     return {name: value for name, value in metrics if isinstance(value, torch.Tensor)}
 
 
-def without_prefix(metrics: dict[str, Any]) -> dict[str, Any]:
-    short = {name: re.sub(r"^(val|valid|validation|eval)[_/](?=.)", "", name) for name in metrics}
-    unique = len(set(short.values())) == len(short)
-    return {short[name] if unique else name: value for name, value in metrics.items()}
+def may_pass_twice(trainer: Any) -> bool:
+    """Whether a step may compute its loss several times, as under LBFGS or SAM."""
+    module = trainer.lightning_module
+    if not module.automatic_optimization:
+        return False
+    own_step = type(module).optimizer_step is not package_of(trainer).LightningModule.optimizer_step
+    return own_step or any(
+        isinstance(one, torch.optim.LBFGS) or not type(one).__module__.startswith("torch.optim")
+        for one in trainer.optimizers
+    )
 
 
 def loss_in(outputs: Any) -> Any:

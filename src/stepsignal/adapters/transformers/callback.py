@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import math
 import re
-from contextlib import ExitStack
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, Mapping
 
 import torch
 from transformers import Trainer, TrainerCallback
 
-from stepsignal.adapters.base import Adapter, record_steps
+from stepsignal.adapters.base import Adapter, add_micro_batch, record_steps, without_prefix
 from stepsignal.adapters.hooking import replace, wrap
-from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.group import DistributedGroup
+from stepsignal.adapters.torch_trainers import TrainerControls, uses_snapshots
 from stepsignal.adapters.transformers import internals
+from stepsignal.adapters.transformers.controls import controls_for
+from stepsignal.adapters.transformers.epochs import Epochs
+from stepsignal.adapters.transformers.evaluations import Evaluations
+from stepsignal.adapters.transformers.old_epochs import OldEpochs
+from stepsignal.core.tracker import Tracker
 from stepsignal.support.callers import find_caller
 
 _STATE_KEY = "stepsignal"
@@ -24,35 +29,39 @@ _NO_METRIC = re.compile(r"^epoch$|_(runtime|per_second|model_preparation_time)$"
 class TrackerCallback(Adapter, TrainerCallback):
     """Records each step of a ``Trainer``. The tracker's state is in its checkpoints."""
 
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__(tracker)
+        self._evaluations = Evaluations(self)
+        self._evaluations_log: dict[str, Any] = {}
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         trainer = self._trainer = find_caller(Trainer)  # callbacks are shown neither it nor a loss
         internals.check(trainer)
         self.end_stale_phases()
         self._join()
         self._loss: Any = None
-        self._epoch_is_due = False
-        self._epoch_size = _steps_per_epoch(args, parts["train_dataloader"])
+        self._epoch_is_due = self._in_step = self._logs_on_all_ranks = False
+        kind = Epochs if internals.HAS_EPOCH_METHOD else OldEpochs
+        self._epochs = epochs = kind(self, trainer, parts["train_dataloader"])
         if _STATE_KEY in state.stateful_callbacks:
             self.tracker.load_state_dict(state.stateful_callbacks[_STATE_KEY])
-        self._resumed = self.begin_training(
+        controls = controls_for(trainer)
+        resumed = self.begin_training(
             trainer,
             step=state.global_step,
-            epoch=self._epoch_size and state.global_step // self._epoch_size,
+            epoch=epochs.size and state.global_step // epochs.size,
             total_steps=state.max_steps,
-            controls=_controls_for(trainer),
+            controls=controls,
         )
+        self._watched: TrainerControls | None = controls if uses_snapshots(self.tracker) else None
         wrap(self.undo, trainer, "training_step", self._training_step)
-        wrap(self.undo, trainer, internals.RUN_EPOCH, self._run_epoch)
         wrap(self.undo, trainer, internals.EVALUATE, self._evaluate)
         wrap(self.undo, trainer, internals.SAVE_CHECKPOINT, self._save_checkpoint)
         wrap(self.undo, trainer, internals.AFTER_CALLBACKS, self._after_callbacks)
+        wrap(self.undo, trainer, internals.LOAD_BEST, self._end_before_loading)
         replace(self.undo, self.tracker.internals, "ignores_additions", self._is_predicting)
-        self.batches_done(self._epoch_size)
-        if self._epoch_size and not self._resumed:
-            self.set_batch(state.global_step % self._epoch_size, with_next_record=False)
-        if self._resumed:
-            state.global_step, state.epoch = self.tracker.step, float(self.tracker.epoch)
-            internals.move_counters(trainer, state.global_step)
+        self._evaluations.attach(trainer, self._watched)
+        epochs.follow(resumed)
 
     def _is_predicting(self) -> bool:
         is_off = not (self._trainer.model.training or torch.is_grad_enabled())
@@ -62,39 +71,6 @@ class TrackerCallback(Adapter, TrainerCallback):
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             self.join(DistributedGroup())
 
-    def _run_epoch(self, original: Any, **arguments: Any) -> None:
-        tracker, trainer = self.tracker, self._trainer
-        size, done = self._epoch_size, tracker.batch
-        is_over = tracker.stop_requested or (
-            tracker.step >= trainer.state.max_steps and done != size
-        )
-        if self._resumed and is_over:
-            trainer.control.should_training_stop = True
-            return
-        if self._resumed and arguments["epoch"] < tracker.epoch:
-            return
-        try:
-            if self._resumed and arguments["epoch"] > tracker.epoch:
-                raise ValueError("resume_from_checkpoint is ahead of Resume's snapshot; use one")
-            with ExitStack() as undo:
-                if self._resumed:
-                    self._resumed = False
-                    arguments.update(self._resume_inside_epoch(undo, done))
-                tracker.begin_epoch()
-                original(**arguments)
-        except BaseException as error:  # the Trainer tells its callbacks nothing of one
-            self.end_phases(error)
-            raise
-
-    def _resume_inside_epoch(self, undo: ExitStack, steps_done: int) -> dict[str, Any]:
-        """Have the Trainer skip batches as after a checkpoint, whose random state we bring."""
-        args = self._trainer.args
-        replace(
-            undo, self._trainer, internals.LOAD_RANDOM_STATE, lambda path: self.after_skipping()
-        )
-        batches = steps_done * args.gradient_accumulation_steps
-        return internals.inside_epoch(args.output_dir, self.tracker.epoch, batches)
-
     def _training_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Its result is the micro-batch's share of the step's loss, by count or by tokens."""
         share = original(*args, **kwargs)
@@ -103,23 +79,31 @@ class TrackerCallback(Adapter, TrainerCallback):
         return share
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._in_step = True
         self.tracker.begin_step()
 
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._watched is not None:
+            self._watched.note_trained_weights()  # no later hook is sure to come before a swap
+
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        loss, self._loss = self._loss, None
+        loss, self._loss, self._in_step = self._loss, None, False
         record_steps(self.tracker, 1, {} if loss is None else {"loss": loss.reshape(())})
         self._pass_on_stop()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        whole = self.tracker.batch >= (self._epoch_size or math.inf)
+        whole = self.tracker.batch >= (self._epochs.size or math.inf)
         self._epoch_is_due = whole or not control.should_training_stop
-        if not control.should_evaluate:
+        if not (control.should_evaluate or control.should_log):
             self._end_epoch_if_due()
 
     def _evaluate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._resumed:
+        if self._epochs.is_resuming:
             return {}  # that of eval_on_start, which the run has had
+        self._logs_on_all_ranks = False
         metrics = original(*args, **kwargs)
+        if self._watched is not None:
+            self._watched.finish_validation()
         self._end_epoch_if_due()  # only now: with several datasets, on_evaluate comes for each
         return metrics
 
@@ -131,24 +115,66 @@ class TrackerCallback(Adapter, TrainerCallback):
 
     def _after_callbacks(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """The Trainer logs, evaluates and saves after each step and epoch."""
+        self._logs_on_all_ranks = self._trainer.control.should_log
         original(*args, **kwargs)
+        self._logs_on_all_ranks = False
+        self._end_epoch_if_due()
+        if self._watched is not None:
+            self._watched.finish_validation()  # one that a callback has asked for
         self.safe_point()
         self._pass_on_stop()
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        metrics = {
-            re.sub("^eval_", "", name): value
-            for name, value in parts["metrics"].items()
-            if not _NO_METRIC.search(name)
-        }
-        if self.is_running:
-            self.report_evaluation(metrics)
+    def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        logs = parts["logs"]
+        if any(name.endswith("_runtime") and name != "train_runtime" for name in logs):
+            self._evaluations_log = {name: logs[name] for name in logs if name.startswith("eval_")}
+            return  # a subclass's `log` may have added to the metrics, which are reported next
+        if not self.is_running or self.tracker.phase != "train" or "total_flos" in logs:
             return
-        self._join()
-        with self.tracker.run("eval"):
-            self.report_evaluation(metrics)
+        values = _metrics_in(logs)
+        values.pop("loss", None)  # a mean of those that the rows have
+        if self._in_step:
+            add_micro_batch(self.tracker, self.recordable(values))
+        elif self._logs_on_all_ranks or args.world_size == 1:  # all must take part in a report
+            self._logs_on_all_ranks = False
+            self.tracker.report(self.recordable(values))
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        running = None if self.is_running else internals.running_evaluation()
+        if running is not None:
+            self._join()
+            self._evaluations.begin_alone(*running)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        is_test = any(name.startswith("test_") for name in parts["metrics"]) and not any(
+            name.startswith("eval_") and name.endswith("_runtime") for name in parts["metrics"]
+        )
+        logged, self._evaluations_log = self._evaluations_log, {}
+        metrics = _metrics_in({**logged, **parts["metrics"]})
+        report = self.report_test if is_test else self.report_evaluation
+        self._conclude(report, {re.sub("^eval_", "", name): metrics[name] for name in metrics})
+
+    def on_predict(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        metrics = without_prefix("test|predict|eval", _metrics_in(parts["metrics"]))
+        if self.is_running:
+            self._conclude(self.tracker.report, self.recordable({"test": metrics}))
+
+    def _conclude(self, report: Any, metrics: Mapping[str, Any]) -> None:
+        """Report. Outside training, end the phase of the batches, or use one if they had none."""
+        if not self.is_running:
+            self._join()
+        try:
+            with nullcontext() if self.is_running else self.tracker.run("eval"):
+                report(metrics)
+        except BaseException as error:
+            if self._evaluations.is_alone:
+                self.end_phases(error)
+            raise
+        if self._evaluations.is_alone:
+            self.end_phases()
 
     def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        self._end_epoch_if_due()
         self.tracker.flush()
         self._trainer.state.stateful_callbacks[_STATE_KEY] = self.tracker.state_dict()
         original(*args, **kwargs)
@@ -156,25 +182,15 @@ class TrackerCallback(Adapter, TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self.end_phases(None)
 
+    def _end_before_loading(self, original: Any) -> None:
+        """It overwrites the weights that a last snapshot needs."""
+        self.end_phases()
+        original()
+
     def _pass_on_stop(self) -> None:
         if self.tracker.stop_reason is not None:
             self._trainer.control.should_training_stop = True
 
 
-def _steps_per_epoch(args: Any, loader: Any) -> int | None:
-    try:
-        return max(1, math.ceil(len(loader) / args.gradient_accumulation_steps))
-    except TypeError:  # a stream
-        return None
-
-
-def _controls_for(trainer: Any) -> TorchControls | None:
-    """None for a sharded model, of which no one rank holds the whole."""
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        return None
-    return TorchControls(
-        model=trainer.model,
-        optimizer=getattr(trainer.optimizer, "optimizer", trainer.optimizer),
-        scheduler=getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler),
-        scaler=trainer.accelerator.scaler,
-    )
+def _metrics_in(logs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in logs.items() if not _NO_METRIC.search(name)}

@@ -8,16 +8,28 @@ from typing import Any
 import transformers
 
 from stepsignal.adapters.hooking import require_names, unsupported
+from stepsignal.support.callers import stack
 
 RUN_EPOCH, EVALUATE, SAVE_CHECKPOINT = "_run_epoch", "_evaluate", "_save_checkpoint"
 AFTER_CALLBACKS, LOAD_RANDOM_STATE = "_maybe_log_save_evaluate", "_load_rng_state"
-_COUNTERS = ("_globalstep_last_logged", "_initial_global_step")
-_TESTED = "5.27"
+LOAD_BEST = "_load_best_model"
+#: Before transformers 5, one method holds all of training.
+HAS_EPOCH_METHOD = int(transformers.__version__.partition(".")[0]) >= 5
+#: How the Trainer's log begins when an epoch has no batch.
+NO_BATCH = "There seems not to be a single sample"
+_COUNTERS = ("_globalstep_last_logged", *["_initial_global_step"] * HAS_EPOCH_METHOD)
+_TESTED = "4.57 and 5.27"
 
 
 def check(trainer: Any) -> None:
-    methods = (RUN_EPOCH, EVALUATE, SAVE_CHECKPOINT, AFTER_CALLBACKS, LOAD_RANDOM_STATE)
-    require_names(transformers, _TESTED, trainer, *methods, *_COUNTERS)
+    methods = (EVALUATE, SAVE_CHECKPOINT, AFTER_CALLBACKS, LOAD_RANDOM_STATE, LOAD_BEST)
+    require_names(transformers, _TESTED, trainer, "get_batch_samples", *methods, *_COUNTERS)
+    if not HAS_EPOCH_METHOD:
+        loop = inspect.unwrap(transformers.Trainer._inner_training_loop).__code__
+        if "current_gradient_accumulation_steps" not in loop.co_names:
+            raise unsupported(transformers, _TESTED, "Trainer.current_gradient_accumulation_steps")
+        return
+    require_names(transformers, _TESTED, trainer, RUN_EPOCH)
     taken = inspect.signature(getattr(transformers.Trainer, RUN_EPOCH)).parameters
     for name in {"epoch", *inside_epoch("", 0, 0)}.difference(taken):
         raise unsupported(transformers, _TESTED, f"the argument {name} of Trainer.{RUN_EPOCH}")
@@ -35,3 +47,15 @@ def inside_epoch(checkpoint: str, epoch: int, batches: int) -> dict[str, Any]:
         "epochs_trained": epoch,
         "steps_trained_in_current_epoch": batches,
     }
+
+
+def running_evaluation() -> tuple[Any, str, Any] | None:
+    """The trainer, the description and the last batch's loss of the loop that has called us."""
+    for frame in stack():
+        if frame.f_code.co_name == "evaluation_loop":
+            own = frame.f_locals
+            if not {"self", "description"} <= own.keys():
+                return None  # a subclass's loop, of another make
+            losses = own.get("losses")  # repeated for each example, and gathered from the ranks
+            return own["self"], own["description"], None if losses is None else losses.flatten()[0]
+    return None

@@ -1,0 +1,78 @@
+"""Has a resumed trainer draw the batches that it would have drawn."""
+
+from __future__ import annotations
+
+import math
+from itertools import islice
+from typing import Any, Iterator
+
+from stepsignal.adapters.base import Adapter
+from stepsignal.adapters.lightning import internals
+from stepsignal.adapters.torch.random_state import random_state, set_random_state
+from stepsignal.adapters.torch_trainers import warn_of_stream
+from stepsignal.replay.randomness import host_state, set_host_state
+
+
+class Order:
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        self._random_at_first: dict[str, Any] | None = None
+        self._to_skip = 0
+
+    def note_first(self, original: Any) -> None:
+        original()
+        self._random_at_first = all_random_state()
+
+    def follow(self, trainer: Any, resumed: bool) -> None:
+        """Training has begun. Move the trainer to where a `Resume` has put the tracker."""
+        tracker, size = self._adapter.tracker, trainer.num_training_batches
+        self._to_skip = self._adapter.batches_done(int(size) if size < math.inf else None)
+        if not resumed:
+            return
+        internals.move_loops(trainer, tracker.step, tracker.epoch, self._to_skip)
+        if tracker.internals.state.must_end:
+            return
+        for loader in internals.train_loaders(trainer):
+            if isinstance(loader, Iterator) and size < math.inf:  # it goes on from epoch to epoch
+                before, earlier = all_random_state(), tracker.epoch * int(size)
+                next(islice(loader, earlier, earlier), None)
+                set_all_random_state(before)
+            else:
+                warn_of_stream(tracker, loader)
+
+    def start_pass(self, original: Any, fetcher: Any) -> None:
+        trainer = self._adapter.tracker.native
+        count, self._to_skip = self._to_skip, 0
+        at_first, self._random_at_first = self._random_at_first, None
+        if at_first is not None and trainer.current_epoch == 0:
+            self._mind_first(at_first, fetcher, skipping=count > 0)
+        self._adapter.before_pass(skipping=count > 0)
+        original(fetcher)
+        if count:
+            internals.skip_batches(trainer, fetcher, count)
+            self._adapter.after_skipping()
+            internals.finish_batch(trainer, fetcher)  # a validation that was due
+
+    def _mind_first(self, then: dict[str, Any], fetcher: Any, skipping: bool) -> None:
+        """Loaders with workers have drawn it already, so an unseeded script has another now."""
+        tracker = self._adapter.tracker
+        loaders = internals.train_loaders(tracker.native)
+        has_workers = any(getattr(one, "num_workers", 0) for one in loaders)
+        if not has_workers or any(getattr(one, "generator", None) for one in loaders):
+            return
+        now = all_random_state()
+        set_all_random_state(then)
+        tracker.internals.replay.tell(tracker.controls, "before_epoch", skipping)
+        if skipping:
+            fetcher.teardown()  # or persistent workers would not draw their seed
+            iter(fetcher)
+        set_all_random_state(now)
+
+
+def all_random_state() -> dict[str, Any]:
+    return {**random_state(), **host_state()}
+
+
+def set_all_random_state(state: dict[str, Any]) -> None:
+    set_random_state(state)
+    set_host_state(state)

@@ -1,0 +1,72 @@
+"""The batches of ``evaluate`` and ``predict``, as the rows of a phase."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+from stepsignal.adapters.base import Adapter, record_steps
+from stepsignal.adapters.hooking import wrap
+from stepsignal.adapters.torch_trainers import TrainerControls
+
+
+class Evaluations:
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        #: Whether the adapter's outermost phase is an evaluation, and not training.
+        self.is_alone = False
+
+    def attach(self, trainer: Any, watched: TrainerControls | None) -> None:
+        """During training. ``watched`` are told of the weights that are scored."""
+        self._trainer, self._watched = trainer, watched
+        wrap(self._adapter.undo, trainer, "evaluation_loop", self._loop)
+
+    def begin_alone(self, trainer: Any, description: str, loss: Any) -> None:
+        """Outside training, callbacks hear of an evaluation only after its first batch."""
+        undo = self._adapter.undo
+        self._adapter.begin_phase(_phase_of(description), trainer)
+        self.is_alone = True
+        undo.callback(setattr, self, "is_alone", False)
+        wrap(undo, trainer, "evaluation_loop", self._after_unfinished)
+        wrap(undo, trainer, "prediction_step", self._batch)
+        for name in ("prediction_step", "compute_metrics"):
+            if getattr(trainer, name) is not None:
+                wrap(undo, trainer, name, self._end_on_error)
+        self._adapter.tracker.begin_step()
+        self._record(loss)
+
+    def _after_unfinished(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._adapter.end_phases(RuntimeError("the evaluation before this one did not end"))
+        return original(*args, **kwargs)
+
+    def _end_on_error(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            self._adapter.end_phases(error)
+            raise
+
+    def _loop(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        phase = _phase_of(args[1] if len(args) > 1 else kwargs.get("description"))
+        self._adapter.tracker.flush()  # on every rank, so that no row waits for an exchange
+        with self._adapter, ExitStack() as undo:
+            self._adapter.begin_phase(phase, self._trainer)
+            wrap(undo, self._trainer, "prediction_step", self._batch)
+            output = original(*args, **kwargs)
+        if self._watched is not None and phase == "eval":
+            self._watched.note_scored_weights()
+        return output
+
+    def _batch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._adapter.tracker.begin_step()
+        result = original(*args, **kwargs)
+        self._record(result[0])
+        return result
+
+    def _record(self, loss: Any) -> None:
+        values = {} if loss is None else {"loss": loss.mean() if loss.ndim else loss}
+        record_steps(self._adapter.tracker, 1, values)
+
+
+def _phase_of(description: str | None) -> str:
+    return "predict" if description == "Prediction" else "eval"
