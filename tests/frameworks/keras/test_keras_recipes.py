@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import shutil
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -28,6 +29,7 @@ from keras_model import (
     tracked,
     with_multi_optimizer,
 )
+from stepsignal.adapters.keras import TrackerCallback
 from stepsignal.adapters.keras import data as resumed_data
 from stepsignal.testing import Job
 
@@ -240,6 +242,20 @@ def test_a_restart_from_a_backup_keeps_the_best_and_the_patience(is_first, save_
     assert not list(tmp_path.glob("backup/**/*.json")) + list(tmp_path.glob("best.*"))
 
 
+def test_a_kill_between_a_backup_and_the_trackers_state_keeps_the_best(tmp_path):
+    with pytest.raises(FloatingPointError):
+        backed_up(Job(tmp_path, epochs=3, fail_at=4), True)
+    (state,) = tmp_path.glob("backup/**/stepsignal")
+    shutil.copytree(state, tmp_path / "older")
+    with pytest.raises(FloatingPointError):
+        backed_up(Job(tmp_path, epochs=3, fail_at=4), True)
+    shutil.rmtree(state)
+    shutil.move(tmp_path / "older", state)
+    with pytest.warns(UserWarning, match="is of update 3, and the backup of update 6"):
+        best, losses = backed_up(Job(tmp_path, epochs=3), True)
+    assert (best, len(losses)) == (3, 9)
+
+
 @pytest.mark.parametrize("saved_at", [2, 4])
 def test_of_a_backup_and_a_snapshot_the_newer_one_wins(saved_at, tmp_path):
     def run(fail_at):
@@ -364,11 +380,29 @@ def test_predict_is_a_phase(size, tmp_path):
         model_for(Job(tmp_path), steps_per_execution=size),
     )
     inputs = data([1, 2, 3])[0]
+    if size == 1:
+        model = keras.Model(model.input, model.output)  # which is not compiled
     outputs = model.predict(inputs, batch_size=1, verbose=0, callbacks=[callback])
     np.testing.assert_array_equal(outputs, inputs)
     model.predict(inputs, batch_size=1, verbose=0)
     assert history.window("predict")["batch"].tolist() == list(range(size, 4))
     assert (set(weights), callback.tracker.step, callback.tracker.phase) == ({1}, 0, None)
+
+
+@pytest.mark.parametrize("fit_validates", [True, False])
+def test_an_evaluation_after_a_validated_fit_is_no_best_score(fit_validates, tmp_path):
+    job, best = Job(tmp_path, 1), tmp_path / "best"
+    (callback, history), model = (
+        tracked(ss.Snapshot(best, ss.Improved("eval/loss"))),
+        model_for(job),
+    )
+    with callback.tracker as tracker:
+        fit(model, job, callback, validation_data=data([2]) if fit_validates else None)
+        tested = model.evaluate(*data([1]), verbose=0, callbacks=[TrackerCallback(tracker)])
+    scores = json.loads((best / "snapshot.json").read_text())["scores"]
+    assert scores["min eval/loss"] == pytest.approx(4 * tested if fit_validates else tested)
+    assert history.window("report")["eval/loss"].tolist().count(tested) == 1
+    assert tracker.latest.get("test/loss") == (tested if fit_validates else None)
 
 
 def test_a_private_name_that_has_moved_is_named_before_any_step(tmp_path, monkeypatch):

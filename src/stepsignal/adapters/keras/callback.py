@@ -20,6 +20,10 @@ from stepsignal.core.tracker import Tracker
 from stepsignal.support.callers import find_caller
 
 
+class _FitValidates:
+    """The key under which a tracker knows whether its last ``fit`` had validation data."""
+
+
 class TrackerCallback(Adapter, keras.callbacks.Callback):
     """Records each step's own loss in ``fit``, and each batch in ``evaluate`` and ``predict``.
 
@@ -58,7 +62,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
             sync = partial(library.synced, model)
             replace(self.undo, self.tracker.internals, "before_native", sync)
         if kind == "predict":
-            wrapper = partial(self._predict, model, current)
+            wrapper = partial(self._predict, library, model, current)
         else:
             tap = _tap_for(library.backend)(library, model, kind, undo)
             wrapper = partial(self._execute, tap, phase, current)
@@ -121,6 +125,8 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         training = Training(self, self.model, self.params, self._listed())
         try:
             training.begin()
+            # On the tracker, because a test may come through another callback.
+            self.tracker.internals.shared[_FitValidates] = internals.has_validation_data()
             self._training = training
             self.undo.callback(setattr, self, "_training", None)
             self._tap(training.model, "train", "train")
@@ -174,7 +180,9 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     def _report(self, logs: Any) -> None:
         new = {name: value for name, value in logs.items() if name not in self._reported}
         self._reported.update(new)
-        if new:
+        if new and self._training is None and self.tracker.internals.shared.get(_FitValidates):
+            self.report_test(new)
+        elif new:
             self.report_evaluation(new)
 
     # predict
@@ -187,7 +195,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.tracker.begin_step()
 
-    def _predict(self, model: Any, original: Any, *args: Any) -> Any:
+    def _predict(self, library: Library, model: Any, original: Any, *args: Any) -> Any:
         if self.tracker.phase != "predict":
             return original(*args)
         count = len(args[-1]) if isinstance(args[-1], list) else batches_per_call(model)
@@ -195,8 +203,8 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
             count = max(1, min(count, self._to_predict - self.tracker.batch))
         try:
             outputs = original(*args)
-            if isinstance(outputs, tuple) and len(args) == 2:  # JAX's state comes with them
-                internals.note_jax_state(model, outputs[1])
+            if library.backend == "jax":
+                internals.note_jax_prediction(model, outputs[1])
             record_steps(self.tracker, count, {})
         except BaseException as error:
             self._end_unless_out_of_data(error)

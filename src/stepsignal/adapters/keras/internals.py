@@ -32,7 +32,8 @@ def _local(library: Library, name: str) -> Any:
 
 def check_model(library: Library, model: Any) -> None:
     if library.is_keras_2:
-        _require(library, model, "_maybe_load_initial_counters_from_ckpt", "steps_per_execution")
+        _require(library, model, "_maybe_load_initial_counters_from_ckpt")
+        _require(library, model, "steps_per_execution", "autotune_steps_per_execution")
         if model.autotune_steps_per_execution:
             raise ValueError("steps_per_execution='auto' cannot be tracked; give it a number")
     else:
@@ -88,9 +89,12 @@ def keep_every_steps_logs(undo: ExitStack, model: Any) -> None:
 
 
 def note_jax_state(model: Any, state: Any) -> None:
-    """A prediction's has two parts. An evaluation's has three, of which the last is the metrics."""
-    parts = dict(zip(_JAX_STATE, state if len(state) == 2 else state[:-1]))
-    model._jax_state = parts if len(state) == 2 else {**parts, "metrics_variables": state[-1]}
+    model._jax_state = dict(zip(_JAX_STATE, state[:-1]), metrics_variables=state[-1])
+
+
+def note_jax_prediction(model: Any, state: Any) -> None:
+    """Older releases hand back only the list of what does not train."""
+    model._jax_state = dict(zip(_JAX_STATE, state if isinstance(state, tuple) else (None, state)))
 
 
 # Optimizers. Keras 2's legacy ones are those that have `_slots`.
@@ -143,6 +147,10 @@ def loss_scale_variables(optimizer: Any) -> list[Any]:
 
 
 # The data of the running `fit`
+
+
+def has_validation_data() -> bool:
+    return find_local("validation_data") is not None
 
 
 def epoch_iterator(library: Library) -> Any:

@@ -100,7 +100,7 @@ class Optimizers:
                 if layout is not None and number < len(layout):
                     own = [weights[place] for place in layout[number] if place < len(weights)]
                 else:
-                    own = model.trainable_variables if self._all == [model.optimizer] else []
+                    own = model.trainable_variables if one is model.optimizer else []
                 if own and not built:
                     internals.build(_unscaled(one) if self._library.is_keras_2 else one, own)
 
