@@ -98,6 +98,16 @@ def test_a_snapshot_waits_for_gradients_that_cross_an_epoch(kind, tmp_path):
     assert train(tmp_path / "cut", fail_at=5) == train(tmp_path / "whole")
 
 
+def test_an_updater_that_never_calls_its_optimizer_is_saved_all_the_same(tmp_path):
+    class ByHand(Updater):
+        def update_core(self):
+            self.get_optimizer("main").target(self.next_batch())
+
+    trainer = trainer_for(Job(tmp_path, epochs=40), kind=ByHand)
+    run(trainer, ss.Snapshot(tmp_path / "s.{step}", ss.At(110)))
+    assert [path.name for path in tmp_path.glob("s.*")] == ["s.110"]
+
+
 def test_a_finished_run_with_accumulation_trains_no_further(tmp_path):
     job = Job(tmp_path, recipe="accumulation")
     run(trainer_for(job), *resuming(tmp_path, ss.AtEnd()))

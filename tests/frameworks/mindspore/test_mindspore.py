@@ -11,7 +11,15 @@ from mindspore.train import model as model_module
 
 import stepsignal as ss
 from helpers import ROOT, Stages, check_demo, check_page, firings, recorded, run_python
-from ms_model import Scale, ScalesOnTheCpu, dataset, fit, model_for
+from ms_model import (
+    Accumulating,
+    Scale,
+    ScalesOnTheCpu,
+    dataset,
+    fit,
+    model_for,
+    model_with_own_cell,
+)
 from public_api import check_api
 from released import ReleasedSample
 from resuming import Resuming
@@ -173,6 +181,15 @@ def test_under_sinking_the_step_jumps_by_what_ran(job, mode, sink_on_the_cpu):
     assert history.window()["loss"].tolist() == pytest.approx([*map(job.loss_of, steps)], rel=1e-4)
     assert fired == ([8, 12] if mode == "graph" else [5, 10])
     assert (callback.tracker.epoch, callback.tracker.total_steps) == (3, 12)
+
+
+def test_under_sinking_an_accumulation_counts_its_updates(job, mode, sink_on_the_cpu):
+    (callback, history), model = tracked(), model_with_own_cell(job, Accumulating)
+    sink_on_the_cpu()
+    model.train(4, dataset(job.micro_batches), [callback], dataset_sink_mode=True, sink_size=3)
+    steps = [1, 3, 4, 6] if mode == "graph" else [1, 2, 3, 4, 5, 6]
+    assert history.window().steps.tolist() == steps
+    assert (callback.tracker.epoch, callback.tracker.total_steps) == (4, 6)
 
 
 def test_a_resume_at_a_sinks_end_warns_that_the_data_starts_again(job, sink_on_the_cpu):

@@ -11,7 +11,7 @@ from chainer.training.triggers import EarlyStoppingTrigger
 
 from stepsignal.adapters.hooking import replace, require_names
 
-_TESTED = "7.8"
+_TESTED = "7.0 and 7.8"
 
 
 def check(trainer: Any) -> None:

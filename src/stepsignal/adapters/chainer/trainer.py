@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from itertools import count
 from operator import attrgetter
 from typing import Any, Callable, Iterable
 
@@ -13,6 +12,8 @@ from chainer.serializers import NpzDeserializer
 from chainer.training.triggers import IntervalTrigger
 
 from stepsignal.adapters.chainer.internals import examples_per_epoch, extension_entries
+
+_LONGEST_FIRST_UPDATE = 100  # iterations
 
 
 def _length(trainer: Any) -> tuple[float, str | None]:
@@ -55,7 +56,14 @@ def update_counter(updater: Any) -> Callable[[], int]:
         if isinstance(one, chainer.Optimizer) and list(one.target.params())
     ]
     updates_of = attrgetter("t")
-    return (lambda: sum(map(updates_of, counting))) if counting else count().__next__
+
+    def count() -> int:
+        updates = sum(map(updates_of, counting))
+        if updates or (counting and updater.iteration < _LONGEST_FIRST_UPDATE):
+            return int(updates)
+        return -int(updater.iteration)  # these optimizers do not count
+
+    return count
 
 
 def hyperparameters(optimizer: Any) -> dict[str, Any]:

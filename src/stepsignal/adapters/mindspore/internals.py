@@ -15,7 +15,7 @@ from mindspore.train import callback
 from stepsignal.adapters.hooking import require_names
 from stepsignal.support.callers import find_caller
 
-_TESTED = "2.10"
+_TESTED = "2.7 and 2.10"
 
 
 def check(callbacks: list[Any]) -> None:
