@@ -122,8 +122,8 @@ def test_data_of_unknown_length(job):
         (data([x]) for x in (*job.batches, 1)),
     )
     logged = model.fit(batches, callbacks=[callback], verbose=0, shuffle=False).history["loss"]
-    # Keras 2's optimizer may also count the call that finds the data used up.
-    assert len(history.window()) == (11 if IS_KERAS_2 else model.optimizer.iterations.numpy()) > 8
+    # An older optimizer on TensorFlow may also count the call that finds the data used up.
+    assert len(history.window()) == (11 if size == 1 else model.optimizer.iterations.numpy()) > 8
     assert [history.window()["loss"].mean()] == pytest.approx(logged)
     assert callback.tracker.epoch == 1
 

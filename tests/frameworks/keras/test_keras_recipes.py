@@ -274,7 +274,7 @@ def test_of_a_backup_and_a_snapshot_the_newer_one_wins(saved_at, tmp_path):
 @pytest.mark.parametrize("trigger", [(2, "epoch"), ss.At(6)], ids=["epoch", "last batch"])
 def test_the_monitors_of_keras_go_on(trigger, tmp_path):
     def start(job, *listed):
-        callbacks, model = keras.callbacks, model_for(job)
+        callbacks, model = keras.callbacks, model_for(job, metrics=["mae"])
         watching = {"monitor": "loss", "mode": "max"}
         path = str(job.folder / "{epoch}.weights.h5")
         others = [
@@ -363,6 +363,21 @@ def test_arrays_that_tensorflow_shuffles_are_warned_of(tmp_path):
 
     run()
     with pytest.warns(UserWarning, match="order of data that Keras.*shuffles"):
+        run()
+
+
+@on_keras_2
+def test_dropout_under_keras_2_is_warned_of(tmp_path):
+    def run():
+        model = keras.Sequential(
+            [keras.Input((1,)), keras.layers.Dropout(0.5), keras.layers.Dense(1)]
+        )
+        model.compile("sgd", "mse")
+        path = tmp_path / "s"
+        fit(model, Job(tmp_path, 1), tracked(ss.Resume(path), ss.Snapshot(path, ss.At(1)))[0])
+
+    run()
+    with pytest.warns(UserWarning, match="random layers is not restored"):
         run()
 
 

@@ -58,10 +58,12 @@ def _keras_3_draws(library: Library, epochs: Any, count: int, model: Any) -> Ite
         yield
 
 
-def draw_execution(library: Library, batches: Any, size: int) -> None:
-    """Use up what one call of the training function would."""
+def draw_execution(library: Library, batches: Any, size: int) -> Any:
+    """Use up what one call of the training function would, and return the first of it."""
     if library.backend == "torch":
-        return  # it is handed batches that are drawn already
+        return batches[0]  # it is handed batches that are drawn already
     is_one_item = library.backend == "jax" and internals.stacks_executions(library)
-    if not list(islice(batches, 1 if is_one_item else size)):
+    drawn = list(islice(batches, 1 if is_one_item else size))
+    if not drawn:
         raise StopIteration
+    return drawn[0]

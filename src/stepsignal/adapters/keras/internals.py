@@ -64,6 +64,18 @@ def all_metrics(library: Library, model: Any) -> list[Any]:
     return list({id(one): one for one in metrics}.values())
 
 
+def has_unbuilt_metrics(library: Library, model: Any) -> bool:
+    """Keras 3 on TensorFlow builds them in the first step, and fails to end an epoch without."""
+    compiled = None if library.is_keras_2 else getattr(model, "_compile_metrics", None)
+    return compiled is not None and not compiled.built
+
+
+def build_metrics(library: Library, model: Any, batch: Any) -> None:
+    _require(library, model, "_symbolic_build")
+    with library.scope_of(model):
+        model._symbolic_build(data_batch=batch)
+
+
 def evaluate_with(library: Library, function: Any) -> None:
     """Keras 2 takes the model's function before it tells the callbacks."""
     if library.is_keras_2 and find_local("data_handler") is not None:

@@ -25,7 +25,7 @@ class Training:
         self._callbacks = list(getattr(listed, "callbacks", ()))
         self.controls = KerasControls(self._library, model, self._callbacks)
         self._backups: Backups | None = None
-        self._has_begun = self._has_moved = self._has_skipped = False
+        self._has_begun = self._has_moved = self._has_skipped = self._builds_metrics = False
         self._batches = self._to_skip = 0
         self._logs_of_skipped: dict[str, Any] = {}
 
@@ -66,12 +66,18 @@ class Training:
             original(*args, **kwargs)
             return
         controls.neighbours.take_up_loaded(self._adapter.undo)
-        is_whole = self._to_skip == self._size
-        self._logs_of_skipped = controls.take_up_metrics(self._to_skip > 0, is_whole)
+        is_unbuilt = internals.has_unbuilt_metrics(self._library, self.model)
+        self._builds_metrics = is_unbuilt and self._to_skip == self._size
+        if not self._builds_metrics:
+            self._take_up_metrics()
         rates = controls.learning_rates()
         original(*args, **kwargs)
         if self._is_in_epoch and controls.neighbours.named("LearningRateScheduler"):
             controls.set_learning_rates(rates)  # they have this epoch's change already
+
+    def _take_up_metrics(self) -> None:
+        is_whole = self._to_skip == self._size
+        self._logs_of_skipped = self.controls.take_up_metrics(self._to_skip > 0, is_whole)
 
     def begin_epoch(self, epoch: int) -> None:
         if not self._has_begun and self._is_resumed:
@@ -113,12 +119,17 @@ class Training:
 
     def skip(self, *args: Any) -> Any:
         """Use up one call's batches without training, and return what Keras expects."""
-        size, logs = data.batches_per_call(self.model), self._logs_of_skipped
-        data.draw_execution(self._library, args[-1], size)
+        size = data.batches_per_call(self.model)
+        batch = data.draw_execution(self._library, args[-1], size)
+        if self._builds_metrics:
+            self._builds_metrics = False
+            internals.build_metrics(self._library, self.model, batch)
+            self._take_up_metrics()
         self._batches += size
         self._has_skipped = True
         if not self.is_skipping:
             self._adapter.after_skipping()
+        logs = self._logs_of_skipped
         return (logs, args[0]) if self._library.backend == "jax" else logs
 
     def note_trained(self, count: int, losses: Any) -> tuple[int, Any]:
