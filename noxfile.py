@@ -12,10 +12,13 @@ nox.options.error_on_missing_interpreters = os.environ.get("CI") == "true"
 # Packages are installed uncompiled; without a cache each subprocess would compile them again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+CLI_AND_DASHBOARDS = ("tests/extras/test_cli.py", "tests/extras/test_dashboards.py")
+NEED_PYTHON_3_8 = "watch or mlflow or wandb"
+
 
 def install(session, *names):
     files = [part for name in names for part in ("-r", f"requirements/{name}.txt")]
-    if "chainer" in names:
+    if "chainer" in names or "oldest" in names:
         session.install("pip==26.3.1")  # older ones have no --build-constraint
         files += ["--build-constraint", "requirements/build.txt"]
     session.install("--no-compile", "-e", ".", *files)
@@ -73,10 +76,27 @@ def estimator(session):
 
 @nox.session(python="3.7")
 def ascend(session):
-    """The stack that Ascend runs, and the oldest Python that the core supports."""
+    """The stack that Ascend runs, and the oldest Python and libraries that the core supports."""
     install(session, "ascend")
     pytest(session, "-k", "not every_line", ROUNDS="50")  # those do not depend on the version
     pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/estimator")
+    pytest(session, *CLI_AND_DASHBOARDS, "-k", f"not ({NEED_PYTHON_3_8})")
+
+
+@nox.session(python="3.11")
+def oldest(session):
+    """The floors of what installs beside PyTorch; and Chainer with PyTorch."""
+    install(session, "test", "oldest")
+    pytest(session, *CLI_AND_DASHBOARDS, "-k", NEED_PYTHON_3_8)
+    pytest(session, "tests/frameworks/jax", "tests/frameworks/pytorch/test_accelerate.py")
+
+
+@nox.session(python="3.11", default=False)
+def oldest_torch(session):
+    install(session, "test", "loaders", "oldest-torch")
+    # It has no fused SGD on the CPU, and its compiled code does see a hook that is added later.
+    others = "not (scaler_skips_is_a_step and True or compiled_before_the_hook)"
+    pytest(session, "tests/frameworks/pytorch", "-k", others)
 
 
 @nox.session(python="3.11")

@@ -61,7 +61,7 @@ def test_an_output_never_replaces_the_run(capsys):
     assert len(ss.read_run("run.jsonl")) == 1
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[0])
 def test_damage_and_a_missing_file_are_named(command, capsys):
     write([{"loss": 1}, {"step": "\x1b[2J"}])
     assert main([*command, "run.jsonl"]) == main([*command, "none"]) == 1

@@ -99,7 +99,8 @@ class TrackerHook:
             undo.enter_context(register_optimizer_step_post_hook(watch_others))
             replace(undo, self.tracker.internals, "ignores_additions", self._is_searching)
             if self._criterion is not None:
-                listener = _NotCopied(self._after_criterion)
+                # PyTorch 2.3 can compile the call of a function here, but not that of a method.
+                listener = _NotCopied(lambda *call: self._after_criterion(*call))
                 undo.enter_context(self._criterion.register_forward_hook(listener))
             self.undo = undo.pop_all()
         return self

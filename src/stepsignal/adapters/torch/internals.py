@@ -11,7 +11,7 @@ from stepsignal.adapters.hooking import require_names
 
 #: What a scheduler computes the next learning rate from, besides its optimizer's groups.
 RATES_IN_SCHEDULERS = ("base_lrs", "max_lrs", "eta_min", "_last_lr")
-_TESTED = "2.13"
+_TESTED = "2.3 and 2.13"
 
 
 def check(given: Any) -> None:
