@@ -1,5 +1,6 @@
 PYTHON ?= python3
 FRAMEWORK ?= numpy
+JOBS ?= 2
 FRAMEWORKS := $(patsubst examples/digits_%.py,%,$(wildcard examples/digits_*.py))
 NOX := .venvs/nox/bin/nox
 PIP_FLAGS_chainer := --build-constraint requirements/build.txt
@@ -9,8 +10,10 @@ PIP_FLAGS_chainer := --build-constraint requirements/build.txt
 demo: .venvs/demo-$(FRAMEWORK)/ready
 	.venvs/demo-$(FRAMEWORK)/bin/python examples/digits_$(FRAMEWORK).py
 
+# Installs go one at a time, because each writes the package's metadata into src/.
 test: .venvs/nox/ready
-	$(NOX) $(if $(SESSIONS),--sessions $(SESSIONS))
+	$(NOX) --install-only $(if $(SESSIONS),--sessions $(SESSIONS))
+	$(NOX) -R --parallel $(JOBS) $(if $(SESSIONS),--sessions $(SESSIONS))
 
 bench: .venvs/nox/ready
 	$(NOX) --tags bench

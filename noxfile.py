@@ -6,26 +6,29 @@ import nox
 
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
+nox.options.allow_parallel = True
 nox.options.download_python = "never"
 nox.options.error_on_missing_interpreters = os.environ.get("CI") == "true"
 
 # Packages are installed uncompiled; without a cache each subprocess would compile them again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # sessions run side by side
 CLI_AND_DASHBOARDS = ("tests/extras/test_cli.py", "tests/extras/test_dashboards.py")
+QUICK_KERAS = "not (signal or recipe and resumed or setbacks or run_equals)"
 NEED_PYTHON_3_8 = "watch or mlflow or wandb"
 
 
 def install(session, *names):
     files = [part for name in names for part in ("-r", f"requirements/{name}.txt")]
-    if "chainer" in names or "oldest" in names:
+    if {"chainer", "oldest", "oldest-chainer"}.intersection(names):
         session.install("pip==26.3.1")  # older ones have no --build-constraint
         files += ["--build-constraint", "requirements/build.txt"]
     session.install("--no-compile", "-e", ".", *files)
 
 
 def pytest(session, *folders, **env):
-    session.run("pytest", "-q", *folders, *session.posargs, env=env)
+    session.run("pytest", "-q", *folders, *session.posargs, env={**ONE_THREAD, **env})
 
 
 @nox.session
@@ -58,9 +61,10 @@ def torch(session):
 
 @nox.session
 def tensorflow(session):
-    install(session, "test", "tensorflow")
+    install(session, "test", "tensorflow", "tf-keras")
     pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/tensorflow_eager")
     pytest(session, "tests/frameworks/keras", KERAS_BACKEND="tensorflow")
+    pytest(session, "tests/frameworks/keras", "-k", QUICK_KERAS, TESTED_KERAS="tf_keras")
 
 
 @nox.session(python="3.11")
@@ -72,6 +76,7 @@ def estimator(session):
         "tests/frameworks/tensorflow_eager",
         "tests/frameworks/estimator",
     )
+    pytest(session, "tests/frameworks/keras")
 
 
 @nox.session(python="3.7")
@@ -88,7 +93,20 @@ def oldest(session):
     """The floors of what installs beside PyTorch; and Chainer with PyTorch."""
     install(session, "test", "oldest")
     pytest(session, *CLI_AND_DASHBOARDS, "-k", NEED_PYTHON_3_8)
-    pytest(session, "tests/frameworks/jax", "tests/frameworks/pytorch/test_accelerate.py")
+    folders = ("jax", "lightning", "transformers", "keras", "pytorch/test_accelerate.py")
+    quick = ("-k", "not demo and not own_process")
+    pytest(
+        session, *(f"tests/frameworks/{name}" for name in folders), *quick, KERAS_BACKEND="torch"
+    )
+    pytest(session, "tests/frameworks/lightning", *quick, LIGHTNING_PACKAGE="pytorch_lightning")
+    pytest(session, "tests/frameworks/chainer_torch", SETUPTOOLS_USE_DISTUTILS="stdlib")
+
+
+@nox.session(python="3.11", default=False)
+@nox.parametrize("framework", ["mindspore", "chainer"])
+def oldest_alone(session, framework):
+    install(session, "test", f"oldest-{framework}")
+    pytest(session, f"tests/frameworks/{framework}")
 
 
 @nox.session(python="3.11", default=False)
