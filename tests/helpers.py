@@ -65,10 +65,13 @@ class DictControls(ss.Controls):
     def __init__(self, **state):
         self.state = state
 
-    def scale(self, name, factor):
+    def get(self, name):
         if name not in self.state:
             raise ValueError(f"no setting {name!r} among {list(self.state)}")
-        self.state[name] *= factor
+        return self.state[name]
+
+    def scale(self, name, factor):
+        self.state[name] = self.get(name) * factor
 
     def save(self, path):
         Path(path).write_text(json.dumps(self.state))

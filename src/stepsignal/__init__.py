@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from stepsignal.arrays.holders import register_array_type
 from stepsignal.core.callback import Callback, Sink, when
 from stepsignal.core.controls import Controls
+from stepsignal.core.monitor import Monitor
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every, Trigger
 from stepsignal.groups.group import Group
@@ -18,8 +19,14 @@ if TYPE_CHECKING:
     from stepsignal.actions.action import Action
     from stepsignal.actions.decay import Decay
     from stepsignal.actions.resume import RestoreWeights, Resume
+    from stepsignal.actions.rollback import Rollback
     from stepsignal.actions.snapshot import Snapshot
     from stepsignal.actions.stop import StopOnNonFinite, StopWhen
+    from stepsignal.monitors.averages import Averages
+    from stepsignal.monitors.memory import Memory
+    from stepsignal.monitors.running import MovingMean, Total
+    from stepsignal.monitors.throughput import Throughput
+    from stepsignal.monitors.updates import GradientNorms, OptimizerSettings
     from stepsignal.progress.ascend import AscendEnvironment
     from stepsignal.progress.curriculum import Curriculum
     from stepsignal.progress.live import LiveProgress
@@ -34,6 +41,7 @@ if TYPE_CHECKING:
     from stepsignal.sinks.progress_bar import ProgressBar
     from stepsignal.storage.runfile.reader import read_run
     from stepsignal.storage.snapshots.loading import load_snapshot
+    from stepsignal.triggers.spike import Spike
 
 __version__ = "0.1.0"
 
@@ -43,6 +51,7 @@ __all__ = [
     "AscendEnvironment",
     "At",
     "AtEnd",
+    "Averages",
     "Background",
     "Below",
     "Callback",
@@ -50,6 +59,7 @@ __all__ = [
     "Curriculum",
     "Decay",
     "Every",
+    "GradientNorms",
     "Group",
     "History",
     "Improved",
@@ -57,16 +67,24 @@ __all__ = [
     "LiveProgress",
     "Log",
     "MLflow",
+    "Memory",
+    "Monitor",
+    "MovingMean",
+    "OptimizerSettings",
     "Output",
     "ProgressBar",
     "RestoreWeights",
     "Resume",
+    "Rollback",
     "Sink",
     "Snapshot",
+    "Spike",
     "Stalled",
     "StopOnNonFinite",
     "StopWhen",
     "TensorBoard",
+    "Throughput",
+    "Total",
     "Tracker",
     "Trigger",
     "WandB",
@@ -84,9 +102,17 @@ _MODULES = {
     "Decay": "actions.decay",
     "RestoreWeights": "actions.resume",
     "Resume": "actions.resume",
+    "Rollback": "actions.rollback",
     "Snapshot": "actions.snapshot",
     "StopOnNonFinite": "actions.stop",
     "StopWhen": "actions.stop",
+    "Averages": "monitors.averages",
+    "Memory": "monitors.memory",
+    "MovingMean": "monitors.running",
+    "Total": "monitors.running",
+    "Throughput": "monitors.throughput",
+    "GradientNorms": "monitors.updates",
+    "OptimizerSettings": "monitors.updates",
     "AscendEnvironment": "progress.ascend",
     "Curriculum": "progress.curriculum",
     "LiveProgress": "progress.live",
@@ -101,6 +127,7 @@ _MODULES = {
     "ProgressBar": "sinks.progress_bar",
     "load_snapshot": "storage.snapshots.loading",
     "read_run": "storage.runfile.reader",
+    "Spike": "triggers.spike",
 }
 
 if not TYPE_CHECKING:  # or a type checker would take any misspelt name for one of them

@@ -31,7 +31,7 @@ class TestPlainControls(ControlsContract):
 
 
 class TestHandWrittenLoop(AdapterContract, ReleasedSample):
-    sample = "functions"
+    sample, monitors = "functions", ("OptimizerSettings",)
 
     def train(self, tracker, job):
         controls = DictControls(weight=job.weight, lr=job.lr, velocity=0.0)

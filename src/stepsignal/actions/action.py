@@ -7,7 +7,7 @@ from typing import Sequence
 
 from stepsignal.core.callback import Callback
 from stepsignal.core.controls import OPERATIONS, Controls
-from stepsignal.core.protocols import OutlivesTraining, UsesControls, label_of
+from stepsignal.core.protocols import LeavesWeights, OutlivesTraining, UsesControls, label_of
 from stepsignal.core.tracker import Tracker
 from stepsignal.support import checks
 
@@ -69,6 +69,8 @@ class Action(Callback, UsesControls):
             )
 
     def on_trigger(self, tracker: Tracker) -> None:
+        if tracker.internals.before_action is not None and not isinstance(self, LeavesWeights):
+            tracker.internals.before_action(tracker)
         controls = tracker.controls
         # Before training has begun, a `Resume` may still be about to replace the model.
         if self.__is_prepared and controls is not None and self.__obstacle(controls) is None:

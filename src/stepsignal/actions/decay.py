@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from stepsignal.actions.action import Action
 from stepsignal.core.controls import Controls
+from stepsignal.core.protocols import LeavesWeights
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import TriggerLike, as_trigger
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 
 
-class Decay(Action):
-    """Multiplies ``"lr"``, ``"eps"`` or another setting by ``factor``, in every parameter group."""
+class Decay(Action, LeavesWeights):
+    """Multiplies ``"lr"``, ``"eps"`` or another setting by ``factor``, in every parameter group.
+
+    ``"critic.lr"`` means only the optimizer that the controls know as ``critic``.
+    """
 
     needs = ("scale",)
 

@@ -10,7 +10,7 @@ from typing import Any
 from stepsignal.actions.stop import is_finite
 from stepsignal.actions.stored import StoreAction
 from stepsignal.core.controls import Controls
-from stepsignal.core.protocols import FiresOncePerWindow
+from stepsignal.core.protocols import FiresOncePerWindow, LeavesWeights
 from stepsignal.core.state import LastingStop
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
@@ -32,7 +32,7 @@ _RESTORED_FIRST = (
 )
 
 
-class Snapshot(StoreAction, FiresOncePerWindow):
+class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
     """Saves model, optimizer and tracker state in the folder ``path`` when ``trigger`` fires.
 
     A value trigger saves at once, and any other at the next safe point. ``path`` may hold
@@ -143,6 +143,8 @@ class Snapshot(StoreAction, FiresOncePerWindow):
         self._is_flushing = True
         try:
             tracker.flush()
+            if tracker.internals.before_action is not None and not is_score:
+                tracker.internals.before_action(tracker)
         finally:
             self._is_flushing = False
         scores, self._scores = self._scores, {}
@@ -166,8 +168,15 @@ class Snapshot(StoreAction, FiresOncePerWindow):
         if scores and row is not None and restored_at == (tracker.step, row["time"]):
             self._state.warn_once("restored first", _RESTORED_FIRST.format(shown(path)))
             return
+        if self._state.has_spiked or (scores and row is not None and self._is_undone(row)):
+            logger.warning("%s is not saved, because its training is rolled back", shown(path))
+            return
         infinite = self._check_health(tracker, controls, path)
-        is_resumed_here = self._state.loaded_step == tracker.step != restored_at[0]
+        is_resumed_here = (
+            self._state.loaded_step
+            == tracker.step
+            not in (restored_at[0], self._state.rolled_back_at)
+        )
         fields = shelf.make_room(path, holder, scores, tracker.step, is_resumed_here)
         if infinite is None or fields is None:
             return
@@ -190,10 +199,15 @@ class Snapshot(StoreAction, FiresOncePerWindow):
             self._stopping.append(path)
         shelf.prune((tracker.step, tracker.epoch))
 
+    def _is_undone(self, row: dict[str, Any]) -> bool:
+        is_same_row = row["time"] == self._ledger.rolled_back_for
+        return is_same_row or self._state.is_undone(row["phase"], row["step"])
+
     def _check_health(self, tracker: Tracker, controls: Controls, path: str) -> list[str] | None:
         """Return the names that hold an infinity, or None if this state must not be saved."""
         assert self._held is not None
-        if self._state.diverged or not is_finite(tracker.latest.get("loss")):
+        is_current = self._state.rolled_back_at != tracker.step
+        if self._state.diverged or (is_current and not is_finite(tracker.latest.get("loss"))):
             logger.warning("%s is not saved, because a value is not finite", shown(path))
             return None
         found, before = controls.find_non_finite(), self._ledger.infinite

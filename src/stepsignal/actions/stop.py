@@ -11,9 +11,9 @@ import numpy as np
 from stepsignal.core.callback import Callback
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import TriggerLike, as_trigger
+from stepsignal.core.watched import WatchedName
 from stepsignal.rows.window import STEERING_PHASES, Window
 from stepsignal.support.errors import logger
-from stepsignal.triggers.watched import WatchedName
 
 
 class StopOnNonFinite(Callback):
@@ -29,6 +29,8 @@ class StopOnNonFinite(Callback):
     def on_window(self, tracker: Tracker, window: Window) -> None:
         name = self._watched.name
         if window.phase not in STEERING_PHASES or self._has_fired:
+            return
+        if tracker.internals.state.is_undone(window.phase, window.table.steps[-1]):
             return
         if name not in window:
             if name == "loss" and window.phase == "train":  # any other name may be yet to come

@@ -26,6 +26,8 @@ class Ledger:
         self.infinite: list[str] | None = None
         #: The step at which weights were last put back, and the time of the row that fired that.
         self.restored_at: tuple[int, float | None] = (-1, None)
+        #: The time of the row that last fired a rollback.
+        self.rolled_back_for: float | None = None
         #: The learning rates with which the run's first start began.
         self.first_rates: list[float] | None = None
 

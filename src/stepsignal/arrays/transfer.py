@@ -26,6 +26,7 @@ class Transfer:
             for source in whole.sources():
                 by_library[source.fetch][source] = None
         self._batches = list(map(list, by_library.values()))
+        self.has_arrays = bool(self._batches)
         self._started: dict[int, Callable[[], list[Any]]] = {}
 
     def start(self) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Callable, Mapping, Sequence
 
 from stepsignal.support import checks
+from stepsignal.support.errors import logger
 
-OPERATIONS = ("scale", "save", "load", "load_weights")
+_FIRST_OPERATIONS = ("scale", "save", "load", "load_weights")  # a dict has `get` too
+OPERATIONS = (*_FIRST_OPERATIONS, "get", "roll_back", "gradient_norms")
 
 
 class Controls:
@@ -19,8 +22,10 @@ class Controls:
         save: Callable[[str], object] | None = None,
         load: Callable[[str], object] | None = None,
         load_weights: Callable[[str], object] | None = None,
+        get: Callable[[str], Any] | None = None,
+        roll_back: Callable[[str], object] | None = None,
     ) -> None:
-        for name, function in zip(OPERATIONS, (scale, save, load, load_weights)):
+        for name, function in zip(OPERATIONS, (scale, save, load, load_weights, get, roll_back)):
             if function is not None:
                 checks.function(name, function)
                 setattr(self, name, function)
@@ -41,10 +46,55 @@ class Controls:
         """Take back the model alone."""
         raise NotImplementedError(self.why_unable("load_weights"))
 
+    def get(self, name: str) -> Any:
+        """An optimizer setting: a number, or an array that is still on its device."""
+        raise NotImplementedError(self.why_unable("get"))
+
+    def roll_back(self, path: str) -> None:
+        """Take back the model and the optimizer's running state. Settings and data go on.
+
+        By default this is `load`, after which the rate is scaled back to what `get` gave before.
+        """
+        can_scale = self.why_unable("scale") is None
+        rate = self._rate() if can_scale else None
+        self.load(path)
+        loaded = self._rate()
+        if rate is not None and loaded:
+            self.scale("lr", rate / loaded)
+        elif can_scale:
+            logger.warning("the rate is what `load` has left; give the controls get or roll_back")
+
+    def _rate(self) -> float | None:
+        with contextlib.suppress(KeyError, ValueError):  # it has no such setting
+            return None if self.why_unable("get") else float(self.get("lr"))
+        return None
+
+    def gradient_norms(
+        self, optimizer: str, per_layer: bool
+    ) -> tuple[Any, Mapping[str, Any]] | None:
+        """Before an update, if there are gradients: their norm, and if asked for each layer's."""
+        raise NotImplementedError(self.why_unable("gradient_norms"))
+
     def why_unable(self, operation: str) -> str | None:
-        """Why one of the four methods above cannot work, if it cannot."""
-        is_there = checks.overrides(self, Controls, operation)
-        return None if is_there else f"the controls have no {operation}"
+        """Why one of the methods above cannot work, if it cannot."""
+        if checks.overrides(self, Controls, operation):
+            return None
+        if operation == "roll_back":
+            return self.why_unable("load")
+        if operation == "gradient_norms":
+            return "gradients are within reach only under PyTorch, its trainers and Chainer"
+        return f"the controls have no {operation}"
+
+    def watch_updates(self, function: Callable[[str], object]) -> Callable[[], object] | None:
+        """Call ``function`` with an optimizer's name before each of its updates, if that can be.
+
+        Return what ends it.
+        """
+        return None
+
+    def device_bytes(self) -> int | None:
+        """The memory that arrays take up on the model's devices, if the framework tells."""
+        return None
 
     def snapshot_file_name(self) -> str:
         """The last part of the path that `save` is given."""
@@ -86,7 +136,7 @@ def as_controls(given: Any) -> Controls | None:
     """Any object with some of the methods will do."""
     if given is None or isinstance(given, Controls):
         return given
-    if isinstance(given, type) or not any(hasattr(given, name) for name in OPERATIONS):
+    if isinstance(given, type) or not any(hasattr(given, name) for name in _FIRST_OPERATIONS):
         raise TypeError(f"controls must be an instance of stepsignal.Controls, got {given!r}")
     controls = Controls()
     for name in _METHODS:

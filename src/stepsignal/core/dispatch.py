@@ -13,6 +13,7 @@ from typing import Any, Callable, Iterable, Sequence
 from stepsignal.core.callback import Callback, Sink
 from stepsignal.core.failures import ErrorPolicy
 from stepsignal.core.listeners import Call, Listeners, Question, find_triggers
+from stepsignal.core.protocols import Timed, VoidsTraining
 from stepsignal.core.trigger import Every
 from stepsignal.rows.window import Window, row_at
 from stepsignal.support.errors import raise_first
@@ -95,12 +96,16 @@ class Dispatcher:
         errors: list[BaseException] = []
         calls = [Call(place, _ROWS, one) for place, box in self._inboxes.items() for one in box]
         earlier: list[Call] = []
-        is_asked = bool(self._listeners.questions[_ROWS])
+        is_asked, state = bool(self._listeners.questions[_ROWS]), tracker.internals.state
         if not postpone:
             earlier, self.postponed = self.postponed, []
         for window, steers in windows:
             self._delivered[window.phase] += len(window)
-            firings = self._firings(tracker, window, errors) if steers and is_asked else []
+            firings = []
+            if steers and is_asked and not state.has_spiked:
+                firings = self._firings(tracker, window, errors)
+            if firings and any(self._voids(one) for one in firings):
+                state.note_spike()
             if window.phase != "train":
                 calls += earlier
             elif postpone:
@@ -114,6 +119,12 @@ class Dispatcher:
             calls += _in_order([Call(place, _ROWS, window) for place in self._inboxes], firings)
         self._run(_Queue(_ROWS, calls + earlier, lasts=True), tracker, errors)
         return errors
+
+    def fire_at_start(self, tracker: Any) -> None:
+        served = (places for one, places in self._served if isinstance(one, Every) and one.at_start)
+        places = {place for own in served for place in own}.intersection(self._entered)
+        calls = [Call(place, "on_trigger") for place in sorted(places)]
+        raise_first(self._run(_Queue("at_start", calls, lasts=False), tracker, []))
 
     def wait(self, function: Callable[[], object]) -> None:
         """Keep a function for `run_waiting`, in the name of the callback that is running."""
@@ -150,7 +161,8 @@ class Dispatcher:
     @property
     def loop_is_in_charge(self) -> bool:
         """False inside a call that a restart would not make again."""
-        return not self.running or self.running[0].stage.endswith("_begin")
+        first = self.running[0] if self.running else None
+        return first is None or first.stage.endswith("_begin") or first.phase != "train"
 
     @property
     def trigger_row(self) -> dict[str, Any] | None:
@@ -168,7 +180,7 @@ class Dispatcher:
         """Whether the callback that is running was called for a time that has passed."""
         call = self.running[-1].current
         parts = (trigger for trigger, places in self._served if call.place in places)
-        is_timed = any(isinstance(part, Every) and part.clock_fired_at == step for part in parts)
+        is_timed = any(isinstance(part, Timed) and part.has_fired_by_clock(step) for part in parts)
         return is_timed and call.stage == "on_trigger" and call.argument is None
 
     def rows_wanted(self, phase: str) -> float:
@@ -215,6 +227,9 @@ class Dispatcher:
         return (
             [error] if place == _LOOP else self.policy.handle(self.callbacks[place], stage, error)
         )
+
+    def _voids(self, call: Call) -> bool:
+        return isinstance(self.callbacks[call.place], VoidsTraining)
 
     def _is_sinks(self, call: Call) -> bool:
         return isinstance(self.callbacks[call.place], Sink)

@@ -17,8 +17,19 @@ from stepsignal.rows.window import Window
 class Internals:
     """Built-in code reads the state, and changes it only through the state's own methods."""
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(
+        self,
+        state: RunState,
+        last_values: Callable[[], dict[str, Any] | None],
+        follow_weights: Callable[[Any], None],
+    ) -> None:
         self.state = state
+        #: Those of the newest row, unless its window has closed.
+        self.last_values = last_values
+        #: Given a snapshot's tracker state, tells the triggers that the model is that one again.
+        self.follow_weights = follow_weights
+        #: A rollback that waits for its safe point, and must not come after another action.
+        self.before_action: Callable[[Any], None] | None = None
         self.team = Alone()
         self.replay = Replay()
         #: For built-in callbacks that work together, each kind under its own class.
@@ -76,6 +87,34 @@ class UsesControls:
 
 class OutlivesTraining:
     """Controls that may reach the model from a validation which is a run of its own."""
+
+
+class LeavesWeights:
+    """An action that a waiting rollback need not hurry for."""
+
+
+class VoidsTraining:
+    """Once its trigger has fired for a row, no later row steers until the model is put back."""
+
+
+class FollowsWeights:
+    def follow_weights(self, state: dict[str, Any] | None) -> None:
+        """The model is as it was when this trigger had ``state``, if it had one."""
+        raise NotImplementedError
+
+
+class Timed:
+    """A trigger that may fire by the clock. A stop for that reason does not last."""
+
+    _clock_fired_at: int | None = None
+
+    def note_firing(self, step: int, fires: bool) -> bool:
+        if fires:
+            self._clock_fired_at = step
+        return fires
+
+    def has_fired_by_clock(self, step: int) -> bool:
+        return self._clock_fired_at == step
 
 
 class WantsRows:

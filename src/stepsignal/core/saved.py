@@ -9,7 +9,7 @@ from typing import Any, Iterable
 
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.listeners import Call
-from stepsignal.core.protocols import HasNoPast, label_of
+from stepsignal.core.protocols import FollowsWeights, HasNoPast, label_of
 from stepsignal.support import checks
 from stepsignal.support.errors import raise_first
 from stepsignal.support.json_safe import decode, encode, encode_scalars, update_in_place
@@ -112,6 +112,12 @@ def load(dispatcher: Dispatcher, saved: Mapping[str, Any]) -> None:
             f"no longer here: {unused}; starting afresh: {fresh}",
             stacklevel=3,
         )
+
+
+def follow_weights(dispatcher: Dispatcher, saved: Mapping[str, Any]) -> None:
+    for key, trigger in _by_key(dispatcher.triggers).items():
+        if isinstance(trigger, FollowsWeights):
+            trigger.follow_weights(decode(saved["triggers"].get(key)))
 
 
 def _owners(dispatcher: Dispatcher) -> dict[str, dict[str, Any]]:

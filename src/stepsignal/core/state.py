@@ -81,6 +81,8 @@ class RunState:
         self._loose_since: float | None = None
         self._loose_reports: list[list[str]] = []
         self._warned: set[str] = set()
+        #: Whether the triggers that fire before a new run's first step have had their turn.
+        self._has_started = False
         self.open_run()
         self._reset_training()
 
@@ -103,6 +105,9 @@ class RunState:
         self.interrupted_by: str | None = None
         #: Whether a value that is not finite has stopped this run.
         self.diverged = False
+        #: Whether a row has fired a `Rollback`, which has not put the model back since.
+        self.has_spiked = False
+        self.rolled_back_at: int | None = None
         #: The snapshot templates that a restarted script will read.
         self.resume_paths: set[str] = set()
 
@@ -246,6 +251,23 @@ class RunState:
 
     def note_divergence(self) -> None:
         self.diverged = True
+
+    def note_spike(self) -> None:
+        self.has_spiked = True
+
+    def note_rollback(self) -> None:
+        self.has_spiked, self.rolled_back_at = False, self.step
+
+    def is_undone(self, phase: str, step: int) -> bool:
+        """Whether a row is of training that a rollback has taken back, or is about to."""
+        is_before = self.rolled_back_at is not None and step <= self.rolled_back_at
+        return self.has_spiked or (is_before and phase == "train")
+
+    def take_start(self) -> bool:
+        """True once, for a run that neither goes on from a saved state nor has taken a step."""
+        is_start = not (self._has_started or self.step) and self.loaded_step is None
+        self._has_started = True
+        return is_start
 
     def interrupt(self, cause: str) -> None:
         self.interrupted_by = cause
@@ -453,6 +475,12 @@ class RunState:
         """True in a loop that offers nothing better than the end of `record`."""
         bare_steps = self.training.recorded - self._bare_epoch_from
         return not (self._declared or self._in_steps) and bare_steps > LONG_EPOCH_STEPS
+
+    @property
+    def expects_safe_point(self) -> bool:
+        """Whether one will come before the next step, or training is ending."""
+        is_between_passes = self.training.in_epoch and self.training.iterated
+        return bool(self._declared or self._in_steps or is_between_passes or self.interrupted_by)
 
     def is_first_record(self, n: int) -> bool:
         return self.training.recorded == self._began_at + n

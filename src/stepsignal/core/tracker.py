@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from contextlib import contextmanager
+from functools import partial
 from time import time
 from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar
 
@@ -18,18 +19,20 @@ from stepsignal.core.callback import Callback, checked_callbacks
 from stepsignal.core.controls import Controls, as_controls
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.failures import ErrorPolicy, attributed
-from stepsignal.core.protocols import FollowsPosition, Internals
+from stepsignal.core.monitor import Monitors
+from stepsignal.core.protocols import FollowsPosition, Internals, UsesControls
 from stepsignal.core.state import LastingStop, Phase, RunState
 from stepsignal.groups.group import Group
 from stepsignal.groups.team import Alone
 from stepsignal.process.interrupts import uninterrupted
 from stepsignal.process.shutdown import SHUTDOWN, Guard, Terminated
-from stepsignal.replay.loaders import after, starts_at
+from stepsignal.replay.loaders import StepCount, after, starts_at
 from stepsignal.rows.closed import ClosedWindow
 from stepsignal.rows.names import Values
 from stepsignal.rows.queue import RowQueue
 from stepsignal.rows.rules import Rule, Rules
 from stepsignal.rows.schedule import Schedule
+from stepsignal.rows.timing import Stopwatch
 from stepsignal.rows.values import ABSENT, forget_layouts, hold_loop, hold_packed, hold_row
 from stepsignal.rows.window import PHASES, STEERING_PHASES, Window
 from stepsignal.support import checks
@@ -38,6 +41,7 @@ from stepsignal.support.errors import attempt, logger, raise_first
 
 Item = TypeVar("Item")
 
+_COUNT: Any = ABSENT
 _NOT_SAVED = "%s: no safe point came within grace_seconds, so AtEnd does not fire"
 _SAVED_ANYWAY = (
     "%s: no safe point came in time, so AtEnd fires between two steps; "
@@ -85,7 +89,6 @@ class Tracker:
             checks.optional_whole_number("total_steps", total_steps, 0),
             Rules(reduce),
         )
-        self.internals = Internals(self._state)
         self.target_loss = (
             None if target_loss is None else checks.finite_number("target_loss", target_loss)
         )
@@ -103,10 +106,16 @@ class Tracker:
         self._adapter_controls: Controls | None = None
         self._guard = Guard(handle_signals, grace_seconds)
         self._schedule = Schedule(flush_every)
-        self._queue = RowQueue(overlap)
+        ordered, policy = checked_callbacks(callbacks), ErrorPolicy(on_sink_error)
+        self._dispatcher = Dispatcher(ordered, policy)
+        self._monitors = Monitors(ordered, policy)
+        clock = self._monitors.clock
+        self._stopwatch = None if clock is None else Stopwatch(clock)
+        self._queue = RowQueue(overlap, self._stopwatch)
         self._rows = self._queue.rows
-        ordered = checked_callbacks(callbacks)
-        self._dispatcher = Dispatcher(ordered, ErrorPolicy(on_sink_error))
+        self.internals = Internals(
+            self._state, self._queue.last_values, partial(saved.follow_weights, self._dispatcher)
+        )
         self._followers = [one for one in ordered if isinstance(one, FollowsPosition)]
         self._step_cells: list[memoryview] = []
         self._entered_at: list[int] = []
@@ -193,6 +202,10 @@ class Tracker:
     @native.setter
     def native(self, native: Any) -> None:
         self._native = native
+
+    def rule_for(self, name: str) -> Rule | None:
+        """The rule that ``reduce`` gives a name, if any."""
+        return self._state.rules.get(name)
 
     # Runs and phases: whatever began also ends
 
@@ -297,9 +310,20 @@ class Tracker:
 
     def _take_up_training(self) -> None:
         """The callbacks know the controls, and a resume has happened if there is one."""
-        self._dispatcher.catch_up(self)
+        dispatcher = self._dispatcher
+        dispatcher.catch_up(self)
+        needs_controls = any(isinstance(one, UsesControls) for one in dispatcher.callbacks)
+        if (self.controls is not None or not needs_controls) and self._state.take_start():
+            dispatcher.fire_at_start(self)
+            if dispatcher.waiting:
+                self._run_waiting()
         if self._state.training.resume_at or not self._state.is_just_resumed:
             self._before_epoch()
+        self._skip_rest()
+
+    def _skip_rest(self) -> None:
+        if self._stopwatch is not None:
+            self._stopwatch.skip_rest(self._state.training.recorded)
 
     def _before_epoch(self) -> None:
         skipping = self._state.training.resume_at > 0
@@ -327,6 +351,8 @@ class Tracker:
             attempt(errors, self.internals.leave_group)
             self._guard.trains, dispatcher.waiting = False, []
         attempt(errors, self._flush, False)
+        if is_clean and not errors:
+            attempt(errors, self._monitors.warn_of_absent_names, self)
         state.leave()
         if state.current is None:
             self._close_run(errors, error or next(iter(errors), None))
@@ -336,6 +362,7 @@ class Tracker:
 
     def _open_run(self) -> None:
         self._state.open_run()
+        self.internals.before_action = None
         self._loop_state.note_start(self.state)
         forget_layouts()  # an earlier run's values may have been on another device
         self.internals.team = Alone(self.group.rank)
@@ -408,6 +435,7 @@ class Tracker:
         if phase.trains or not phase.in_epoch:  # other phases begin theirs by themselves
             self._state.begin_epoch(phase)
             self._dispatcher.stage("on_epoch_begin", self)
+            self._skip_rest()
 
     def end_epoch(self) -> None:
         """Count a whole epoch. Leave this out for one that a stop cut short."""
@@ -422,12 +450,18 @@ class Tracker:
         self._dispatcher.stage("on_epoch_end", self, () if phase.trains else None)
         self._flush(phase.trains)  # in a group, a stop from this stage comes before the next epoch
 
-    def steps(self, iterable: Iterable[Item], skip_done: bool | str = False) -> Iterator[Item]:
-        """Yield the items; in training, until a stop or ``total_steps``.
+    def steps(
+        self, iterable: Iterable[Item] = _COUNT, skip_done: bool | str = False
+    ) -> Iterator[Item]:
+        """Yield the items, or without any `step`; in training, until a stop or ``total_steps``.
 
         ``skip_done`` passes over the items that a run resumed in mid-epoch has trained on.
         With "fast", a ``DataLoader`` does not load them.
         """
+        if iterable is _COUNT:
+            if not self._require("steps").trains:
+                raise TypeError(f"steps() needs the data in the phase {self.phase!r}")
+            iterable = StepCount(lambda: self.step, self._state.warn_if_nothing_is_recorded)
         if isinstance(skip_done, str) and skip_done != "fast":
             raise ValueError(f"skip_done must be False, True or 'fast', got {skip_done!r}")
         return self._steps(self._require("steps"), iterable, skip_done)
@@ -457,6 +491,9 @@ class Tracker:
         state = self._state
         if phase.trains:
             items = self._open_training_pass(iterable, skip_done)
+            if items is not None and self._stopwatch is not None:
+                self._skip_rest()
+                items = self._stopwatch.drawing(items)
         else:
             size = checks.length_or_none(iterable)
             items = after(iterable, state.begin_pass(phase, size, bool(skip_done)))
@@ -499,6 +536,8 @@ class Tracker:
         if state.begin_step(phase):
             if state.is_fresh and phase.trains:
                 self._first_step()
+                if not phase.iterated:
+                    self._skip_rest()
             if self._dispatcher.hears_step_begin:
                 self._dispatcher.stage("on_step_begin", self)
 
@@ -655,18 +694,22 @@ class Tracker:
             phase = state.current
             if phase is None:
                 return
-            queue.close(phase.name, state.epoch)
+            self._monitors.refuse_flush_in_measure()
+            queue.close(phase.name, state.epoch, phase.recorded)
             if report is not None:
                 queue.add_report(state.epoch, [state.step, time(), report])
             all_ranks = team.all_take_part(bool(every_rank_calls))
             closed = queue.take(all_ranks, on_schedule)
-            errors: list[BaseException] = [*filter(None, map(ClosedWindow.fetch, closed))]
+            errors: list[BaseException] = queue.fetch(closed, on_schedule)
+            if self._stopwatch is not None and not on_schedule:
+                self._stopwatch.rest(state.training.recorded)
             if all_ranks:
                 attempt(errors, self._share, "flush" if report is None else "report", closed)
             errors = [attributed(error) for error in errors]
-            windows = [self._admit(one) for one in closed if not one.is_empty_report]
+            windows = [self._admit(one, errors) for one in closed if not one.is_empty_report]
             errors += self._dispatcher.deliver(self, windows, postpone=state.is_being_preempted)
             self._reschedule(phase)
+            self._skip_rest()
         raise_first(errors)
 
     def _share(self, call: str, closed: list[ClosedWindow]) -> None:
@@ -680,20 +723,26 @@ class Tracker:
         if stop_reason is not None:
             state.stop(stop_reason)
 
-    def _admit(self, closed: ClosedWindow) -> tuple[Window, bool]:
-        """Return the window, and whether triggers are to read it."""
+    def _admit(self, closed: ClosedWindow, errors: list[BaseException]) -> tuple[Window, bool]:
+        """Return the window with the monitors' values, and whether triggers are to read it."""
         state, table, steers = self._state, closed.table, closed.phase in STEERING_PHASES
-        if closed.phase == "report" and self.internals.next_report_is_aside:
+        is_repeat, is_aside = (
+            False,
+            closed.phase == "report" and self.internals.next_report_is_aside,
+        )
+        if is_aside:
             self.internals.next_report_is_aside = steers = False
-        if steers:
-            for name, column in table.columns.items():
-                self.latest[name] = column.values[-1]
         if closed.phase == "train":
             state.note_training_rows()
         elif state.is_training and self._dispatcher.loop_is_in_charge:
             is_repeat = state.note_loose_rows(table.times[0], [*table.columns] if steers else None)
-            steers = steers and not is_repeat
-        return Window(closed.phase, table), steers
+        window = Window(closed.phase, table, closed.timing, is_repeat)
+        if self._monitors.all and not is_aside:
+            errors += self._monitors.measure(self, window)
+        if steers:
+            for name, column in table.columns.items():
+                self.latest[name] = column.values[-1]
+        return window, steers and not is_repeat
 
     def _reschedule(self, phase: Phase) -> None:
         limits = self._dispatcher.rows_wanted(phase.name), time()
@@ -735,6 +784,8 @@ class Tracker:
         state.pass_safe_point()
         if dispatcher.waiting:
             self._run_waiting()
+        if self._stopwatch is not None:
+            self._stopwatch.skip_rest(state.training.recorded)
         if SHUTDOWN.requested and not self.internals.team.outlasts_signal(str(SHUTDOWN.cause)):
             phases = state.open_phases()
             SHUTDOWN.obey(self._guard)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, Tuple, Union
 
-from stepsignal.core.protocols import KnowsNextStep, Labelled
+from stepsignal.core.protocols import KnowsNextStep, Labelled, Timed
+from stepsignal.core.watched import WatchedName
 from stepsignal.support import checks
 
 if TYPE_CHECKING:
@@ -97,25 +98,40 @@ class Either(Trigger):
         return any(answers)
 
 
-class Every(Trigger, Labelled, KnowsNextStep):
+class Every(Trigger, Labelled, KnowsNextStep, Timed):
     """Fires when training reaches or crosses a multiple of ``n`` steps, epochs or seconds.
 
     It lives here because a pair such as ``(1, "epoch")`` stands for it wherever a trigger is taken.
+
+    Args:
+        at_start: Also fire before the first step of a new run.
+        of: Count this recorded value, such as "tokens/total", in place of a unit.
     """
 
-    def __init__(self, n: float, unit: str = "step") -> None:
+    def __init__(
+        self, n: float, unit: str = "step", *, at_start: bool = False, of: str | None = None
+    ) -> None:
         unit = "step" if unit == "iteration" else unit
         self.unit = checks.one_of("unit", unit, ("step", "epoch", "second"))
-        if unit == "second":
+        checks.instance("at_start", at_start, bool)
+        self.at_start, self.of = at_start, of
+        if of is not None:
+            if unit != "step":
+                raise ValueError(f"Every takes a unit or `of`, got {unit!r} and {of!r}")
+            self.unit, self._watched, self._multiple = "value", WatchedName(of, "Every"), 0.0
+            # On this one alone, since a trigger that has these methods is shown every row.
+            vars(self).update(after_row=self._after_value, at_end=self._check_name)
+        if self.unit in ("second", "value"):
             self.n = checks.positive_number("n", n)
         else:
             self.n = checks.whole_number("n", n, 1)
         self._seconds = 0.0
         self._last_look: float | None = None
-        self.clock_fired_at: int | None = None
 
     def __repr__(self) -> str:
-        return f"Every({self.n}, {self.unit!r})"
+        return (
+            f"Every({self.n:g}, of={self.of!r})" if self.of else f"Every({self.n}, {self.unit!r})"
+        )
 
     def start(self, tracker: Tracker) -> None:
         self._last_look = tracker.internals.team.clock()
@@ -123,32 +139,46 @@ class Every(Trigger, Labelled, KnowsNextStep):
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:
         if self.unit == "step":
             return tracker.step // self.n > previous_step // self.n
-        if self.unit == "epoch":
+        if self.unit != "second":
             return False
         now = tracker.internals.team.clock()
         elapsed = 0.0 if self._last_look is None else now - self._last_look
         periods, self._seconds = divmod(self._seconds + elapsed, self.n)
         self._last_look = now
-        if periods:
-            self.clock_fired_at = tracker.step
-        return periods > 0
+        return self.note_firing(tracker.step, periods > 0)
+
+    def _after_value(self, tracker: Tracker, row: dict[str, Any]) -> bool:
+        if self.of not in row:
+            self._watched.note_row_without(tracker, row)
+            return False
+        before, value = self._multiple, self._watched.number_in(row, self)
+        if math.isfinite(value):
+            self._multiple = value // self.n
+        return self._multiple > before
+
+    def _check_name(self, tracker: Tracker) -> bool:
+        self._watched.warn_if_absent(tracker)
+        return False
 
     def next_step(self, tracker: Tracker) -> float:
         if self.unit == "step":
             return (tracker.step // self.n + 1) * self.n
-        return math.inf if self.unit == "epoch" else tracker.step + 1
+        return tracker.step + 1 if self.unit == "second" else math.inf
 
     def after_epoch(self, tracker: Tracker) -> bool:
         return self.unit == "epoch" and tracker.epoch % self.n == 0
 
     def state_dict(self) -> dict[str, Any]:
+        if self.of:
+            return {"reached": self._multiple * self.n}
         return {"seconds": self._seconds} if self.unit == "second" else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seconds = state.get("seconds", 0.0)
+        self._multiple = (state.get("reached", 0) / self.n + 1e-9) // 1
 
     def state_label(self) -> str:
-        return f"Every {self.unit}"
+        return f"Every {self.of or self.unit}"
 
 
 def parts_of(trigger: Trigger) -> tuple[Trigger, ...]:

@@ -6,7 +6,7 @@ import copy
 import gc
 import sys
 from itertools import islice
-from typing import Any, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 _PARTS = (
     "",
@@ -25,6 +25,22 @@ class KnowsItsSteps:
 
     def first_step(self) -> int:
         raise NotImplementedError
+
+
+class StepCount(KnowsItsSteps):
+    """The step, again and again. It calls ``check`` once a loop may have forgotten to move it."""
+
+    def __init__(self, step: Callable[[], int], check: Callable[[], None]) -> None:
+        self._step, self._check = step, check
+
+    def first_step(self) -> int:
+        return self._step()
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            for _ in range(100_000):
+                yield self._step()
+            self._check()
 
 
 def starts_at(data: Any, step: int) -> bool:

@@ -13,6 +13,7 @@ from stepsignal.arrays.pending import Deferred, Fetched, Stacked
 from stepsignal.arrays.transfer import Transfer
 from stepsignal.rows.table import Column, Table, to_columns
 from stepsignal.rows.values import Layout, as_dict
+from stepsignal.rows.window import Timing
 
 #: Each row's step, time and values in turn, flat because a tuple per step costs time.
 #: The values are `Packed`, a dict, or the scalar of a loss that came alone.
@@ -30,6 +31,7 @@ class ClosedWindow:
         #: Whether it may be delivered only once the other ranks' values are merged into it.
         self.awaits_ranks = phase == "train"
         self.table = Table(steps, (epoch,) * len(steps), times, {})
+        self.timing: Timing | None = None
         self._fault: Exception | None = None
         self._deferred: list[str] = []
         self._stacked_rows: Sequence[Any] = ()
@@ -61,6 +63,10 @@ class ClosedWindow:
     def start_copy(self) -> None:
         if self._transfer is not None:
             self._transfer.start()
+
+    @property
+    def is_on_device(self) -> bool:
+        return self._transfer is not None and self._transfer.has_arrays
 
     @property
     def is_empty_report(self) -> bool:

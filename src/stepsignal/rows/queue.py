@@ -4,23 +4,32 @@ from __future__ import annotations
 
 from stepsignal.rows.closed import ITEMS_PER_ROW, ClosedWindow, Rows
 from stepsignal.rows.names import Values
+from stepsignal.rows.timing import Stopwatch
 from stepsignal.rows.values import as_dict
 from stepsignal.support import checks
 
 
 class RowQueue:
-    def __init__(self, overlap: bool) -> None:
+    def __init__(self, overlap: bool, stopwatch: Stopwatch | None = None) -> None:
         checks.instance("overlap", overlap, bool)
         self.rows: Rows = []
-        self._overlap = overlap
+        self._overlap, self._stopwatch = overlap, stopwatch
         self._closed: list[ClosedWindow] = []
         self._copying = 0  # how many of those the last `take` left behind
 
-    def close(self, phase: str, epoch: int) -> None:
+    def close(self, phase: str, epoch: int, recorded: int) -> None:
         if self.rows:
             window = ClosedWindow(phase, epoch, self.rows)
             self._closed.append(window)
             del self.rows[: ITEMS_PER_ROW * len(window.table.steps)]
+            if self._stopwatch is not None and phase == "train":
+                self._stopwatch.close(window, recorded)
+
+    def fetch(self, windows: list[ClosedWindow], on_schedule: bool) -> list[BaseException]:
+        """Bring their values to the host, and return the device's errors."""
+        if self._stopwatch is None:
+            return [*filter(None, map(ClosedWindow.fetch, windows))]
+        return [*filter(None, (self._stopwatch.fetch(one, on_schedule) for one in windows))]
 
     def last_values(self) -> Values | None:
         """Those of the newest row, to be changed in place, unless its window has closed."""
@@ -37,8 +46,7 @@ class RowQueue:
         """Remove and return the windows whose turn it is."""
         count = len(self._closed)
         if not all_ranks and any(window.awaits_ranks for window in self._closed):
-            for window in self._closed:
-                window.fetch()  # or a long evaluation would fill the device
+            self.fetch(self._closed, on_schedule)  # or a long evaluation would fill the device
             return []  # they wait for the next exchange, and all later rows behind them
         if self._overlap and on_schedule and all_ranks and count:
             self._closed[-1].start_copy()

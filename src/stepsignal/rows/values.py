@@ -16,6 +16,7 @@ from stepsignal.arrays.pending import (
     shape_of,
     size_of,
 )
+from stepsignal.arrays.transfer import Transfer
 from stepsignal.rows.names import Values, flatten, is_plain_name, refuse_reserved
 from stepsignal.rows.window import exact_array
 
@@ -152,6 +153,20 @@ def hold_value(value: Any) -> Any:
     if isinstance(value, (list, tuple)) and not is_array_or_scalar(type(value)):
         return _hold_list(value)
     return hold(value)
+
+
+def host_value(name: str, value: Any) -> Any:
+    """As a window holds it. If it is on a device, that takes a wait."""
+    try:
+        held = hold_value(value)
+    except UnsupportedValueError as problem:
+        raise TypeError(f"cannot record {name!r}: it is {problem}") from None
+    if not isinstance(held, Deferred):
+        return held
+    fetched, fault = Transfer([[held]]).finish()
+    if fault is not None:
+        raise fault
+    return fetched.value_of(held)
 
 
 def hold_all(values: Sequence[Any]) -> list[Any]:

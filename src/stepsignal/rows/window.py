@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -15,13 +15,24 @@ ROW_PHASES = (*PHASES, "report")
 STEERING_PHASES = ("train", "report")
 
 
+class Timing(NamedTuple):
+    """What a training window took, without evaluations and snapshots."""
+
+    steps: int
+    seconds: float
+    #: The part of it that `Tracker.steps` waited for items, if the loop uses that.
+    data_seconds: float | None
+
+
 class Window:
     """Consecutive rows of one phase. It never changes, so a callback may keep it."""
 
-    __slots__ = ("_arrays", "_phase", "table")
+    __slots__ = ("_arrays", "_is_repeat", "_phase", "_timing", "table")
 
-    def __init__(self, phase: str, table: Table) -> None:
-        self._phase = phase
+    def __init__(
+        self, phase: str, table: Table, timing: Timing | None = None, is_repeat: bool = False
+    ) -> None:
+        self._phase, self._timing, self._is_repeat = phase, timing, is_repeat
         self.table = table  # internal, for the built-in callbacks that work by column
         self._arrays: dict[str, Any] = {}
 
@@ -46,6 +57,16 @@ class Window:
     @property
     def phase(self) -> str:
         return self._phase
+
+    @property
+    def timing(self) -> Timing | None:
+        """If some monitor has a ``clock``, and the time of these training steps can be told."""
+        return self._timing
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether a resumed run makes this report again, after its saved state has counted it."""
+        return self._is_repeat
 
     @property
     def names(self) -> tuple[str, ...]:

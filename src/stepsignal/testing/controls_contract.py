@@ -18,10 +18,12 @@ from stepsignal.core.callback import Callback
 from stepsignal.core.controls import Controls
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every
+from stepsignal.monitors.updates import OptimizerSettings
 from stepsignal.sinks.history import History
 from stepsignal.storage.snapshots.loading import load_snapshot
 from stepsignal.testing.contract_base import close_to
 from stepsignal.testing.job import Job
+from stepsignal.testing.monitors_contract import POISONED, check_recovery, recovery
 from stepsignal.triggers.position import At
 
 
@@ -102,6 +104,22 @@ class ControlsContract:
         controls, step, _ = self.make(job)
         assert load_snapshot(path, controls).step == 1
         assert float(step(job.batch_of(2))) == close_to(job.loss_of(2))
+
+    @POISONED
+    def test_a_rollback_leaves_the_rate_and_the_random_state_alone(
+        self, tmp_path: Path, batches: tuple[float, ...], every: int
+    ) -> None:
+        history, job = History(), Job(tmp_path, batches=batches, momentum=0.25)
+        controls, step, draw = self.make(job)
+        decays = controls.why_unable("get") is None
+        callbacks = [history, *recovery(job, every, decays), *[OptimizerSettings()] * decays]
+        with Tracker(callbacks, controls=controls, flush_every=1) as tracker:
+            for x in tracker.steps(batches * 2):
+                tracker.record(loss=step(x), drawn=draw())
+        check_recovery(history, job, every, decays)
+        assert len(set(history.window()["drawn"])) == 10
+        if decays:
+            assert list(history.window()["lr"]) == close_to([job.lr] * 3 + [job.lr / 2] * 7)
 
     def test_a_rate_that_the_script_has_changed_is_warned_of(self, tmp_path: Path) -> None:
         job, path = Job(tmp_path), tmp_path / "last"

@@ -4,30 +4,58 @@ from __future__ import annotations
 
 import math
 
-from stepsignal.core.protocols import KnowsNextStep
+from stepsignal.core.protocols import KnowsNextStep, Timed
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger
 from stepsignal.support import checks
 
 
-class At(Trigger, KnowsNextStep):
-    """Fires when training reaches or crosses a step, or a fraction of ``total_steps``."""
+class At(Trigger, KnowsNextStep, Timed):
+    """Fires when training reaches or crosses a step, or a fraction of ``total_steps``.
 
-    def __init__(self, step: int | None = None, *, fraction: float | None = None) -> None:
-        if (step is None) == (fraction is None):
-            raise ValueError(f"At takes a step or a fraction, got {step!r} and {fraction!r}")
+    With ``seconds``, it fires once when this process has trained for so long.
+    """
+
+    def __init__(
+        self,
+        step: int | None = None,
+        *,
+        fraction: float | None = None,
+        seconds: float | None = None,
+    ) -> None:
+        if [step, fraction, seconds].count(None) != 2:
+            raise ValueError(
+                f"At takes a step or a fraction or seconds, got {(step, fraction, seconds)}"
+            )
+        self.seconds = None if seconds is None else checks.positive_number("seconds", seconds)
+        self._timed: object = None  # the run state of the tracker that the clock is for
+        self._last_look = self._elapsed = 0.0
         if fraction is not None and checks.positive_number("fraction", fraction) > 1:
             raise ValueError(f"fraction must be at most 1, got {fraction!r}")
         self.step = checks.optional_whole_number("step", step, 1)
         self.fraction = fraction
 
     def __repr__(self) -> str:
+        if self.seconds:
+            return f"At(seconds={self.seconds:g})"
         return f"At({self.step})" if self.step else f"At(fraction={self.fraction})"
 
+    def start(self, tracker: Tracker) -> None:
+        now = tracker.internals.team.clock()
+        if self._timed is not tracker.internals.state:
+            self._timed, self._last_look, self._elapsed = tracker.internals.state, now, 0.0
+        self._last_look = min(self._last_look, now)  # a group's clock starts again
+
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:
+        if self.seconds:
+            before, now = self._elapsed, tracker.internals.team.clock()
+            self._elapsed, self._last_look = before + now - self._last_look, now
+            return self.note_firing(tracker.step, before < self.seconds <= self._elapsed)
         return previous_step < (self.step or self._step_of_fraction(tracker)) <= tracker.step
 
     def next_step(self, tracker: Tracker) -> float:
+        if self.seconds:
+            return tracker.step + 1 if self._elapsed < self.seconds else math.inf
         step = self.step or self._step_of_fraction(tracker)
         return step if step > tracker.step else math.inf
 

@@ -10,12 +10,10 @@ from typing import Any, Sequence
 from stepsignal.core.protocols import Labelled, ScansColumn
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger
+from stepsignal.core.watched import WatchedName
 from stepsignal.rows.window import Window
 from stepsignal.support import checks
-from stepsignal.triggers.watched import WatchedName
 
-# So many reports without the name make a typo likely enough to say so before the run ends.
-_REPORTS_BEFORE_WARNING = 3
 _REAL = frozenset({float, int, bool})
 _REUSED = (
     "has served an earlier tracker, and keeps its best value and patience from there; to start "
@@ -23,11 +21,10 @@ _REUSED = (
 )
 
 
-class _OnValue(Trigger, Labelled, ScansColumn):
+class OnValue(Trigger, Labelled, ScansColumn):
     def __init__(self, name: str) -> None:
         self._watched = WatchedName(name, type(self).__name__)
         self.name = name
-        self._reports_without = 0
         self._replayed_at: int | None = None
         self._learned_in: object = None  # the run state of the tracker whose values it has seen
 
@@ -49,16 +46,14 @@ class _OnValue(Trigger, Labelled, ScansColumn):
     def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
         is_report = row["phase"] == "report"
         if self.name not in row:
-            self._reports_without += is_report
-            if is_report and self._reports_without == _REPORTS_BEFORE_WARNING:
-                self._watched.warn_if_absent(tracker)
+            self._watched.note_row_without(tracker, row)
             return False
         if self._replayed_at is not None and is_report:
             replayed, self._replayed_at = row["step"] == self._replayed_at, None
             if replayed:
                 return False
         self._note_tracker(tracker)
-        return bool(self._firing([self._number(row[self.name])]))
+        return bool(self._firing([self._watched.number_in(row, self)]))
 
     def _note_tracker(self, tracker: Tracker) -> None:
         state = tracker.internals.state
@@ -66,12 +61,6 @@ class _OnValue(Trigger, Labelled, ScansColumn):
             if self._learned_in is not None:
                 state.warn_once("reused trigger", f"{self!r} {_REUSED}")
             self._learned_in = state
-
-    def _number(self, value: Any) -> float:
-        number = value.item() if getattr(value, "size", 0) == 1 else value
-        if not isinstance(number, (int, float)):
-            raise TypeError(f"{self!r} needs one real number, got {value!r}")
-        return number
 
     def at_end(self, tracker: Tracker) -> bool:
         self._watched.warn_if_absent(tracker)
@@ -83,7 +72,7 @@ class _OnValue(Trigger, Labelled, ScansColumn):
         self._replayed_at = state.get("reported_at")
 
 
-class _Threshold(_OnValue):
+class _Threshold(OnValue):
     _crosses = staticmethod(operator.lt)
 
     def __init__(self, name: str, x: float) -> None:
@@ -122,7 +111,7 @@ class Above(_Threshold):
     _crosses = staticmethod(operator.gt)
 
 
-class _AgainstBest(_OnValue):
+class _AgainstBest(OnValue):
     def __init__(self, name: str, *, mode: str = "min", min_delta: float = 0) -> None:
         super().__init__(name)
         self.mode = checks.one_of("mode", mode, ("min", "max"))
@@ -183,7 +172,7 @@ class Improved(_AgainstBest):
 
     def score_in(self, row: dict[str, Any]) -> float | None:
         """The row's value, if it is one of the best."""
-        value = self._number(row[self.name]) if self.name in row else math.nan
+        value = self._watched.number_in(row, self) if self.name in row else math.nan
         return value if value in (self.best, *self._leaders) else None
 
     def state_dict(self) -> dict[str, Any]:
@@ -196,13 +185,32 @@ class Improved(_AgainstBest):
 
 
 class Stalled(_AgainstBest):
-    """Fires at each ``patience``-th value in a row that is no new best."""
+    """Fires at each ``patience``-th value in a row that is no new best.
+
+    Misses count only after the step ``start_after``. The best is kept from the start.
+    """
 
     def __init__(
-        self, name: str, patience: int = 1, *, mode: str = "min", min_delta: float = 0
+        self,
+        name: str,
+        patience: int = 1,
+        *,
+        mode: str = "min",
+        min_delta: float = 0,
+        start_after: int = 0,
     ) -> None:
         super().__init__(name, mode=mode, min_delta=min_delta)
         self.patience = checks.whole_number("patience", patience, 1)
+        self.start_after = checks.whole_number("start_after", start_after, 0)
+
+    def scan(self, tracker: Tracker, window: Window) -> list[int] | None:
+        return super().scan(tracker, window) if window.table.steps[0] > self.start_after else None
+
+    def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
+        fires = super().after_row(tracker, row)
+        if self.start_after and row["step"] <= self.start_after:
+            fires, self._misses = False, 0
+        return fires
 
     def __repr__(self) -> str:
         return f"Stalled({self.name!r}, {self.patience}, mode={self.mode!r})"

@@ -94,3 +94,27 @@ def test_an_update_or_a_value_is_refused_while_a_graph_is_captured():
                 tracker.record(loss=loss)
         training.step()
     assert tracker.step == 2
+
+
+@pytest.mark.parametrize("per_layer", [False, True])
+def test_gradient_norms_take_no_wait_and_as_many_calls_for_any_number_of_layers(per_layer):
+    def calls(layers):
+        model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(layers))).to(DEVICE)
+        for weight in model.parameters():
+            weight.grad = torch.ones(2, 2).to(DEVICE)
+        optimizer, history = Idle(model.parameters(), {"lr": 0.1}), ss.History()
+        monitors = ss.GradientNorms(per_layer=per_layer), ss.OptimizerSettings(), ss.Memory()
+        with TrackerHook(ss.Tracker([history, *monitors]), optimizer, model=model):
+            optimizer.step()
+            operations.clear(), reads.clear()
+            optimizer.step()
+            count = len(operations)
+            assert reads == []
+        assert history.window()["grad/norm"].tolist() == pytest.approx([2 * layers**0.5] * 2)
+        return count
+
+    class Idle(torch.optim.Optimizer):
+        def step(self):
+            pass
+
+    assert calls(2) == calls(40) <= 12

@@ -76,3 +76,29 @@ def test_bad_state_is_refused_early(tmp_path):
 
 def test_the_public_signatures_stand():
     check_api("stepsignal.adapters.jax")
+
+
+class Adam(NamedTuple):
+    count: jax.Array
+    mu: dict
+
+
+class Schedule(NamedTuple):
+    count: jax.Array
+
+
+def test_a_rollback_takes_back_adams_count_but_not_the_schedules_or_the_key(tmp_path):
+    def state_at(step):
+        count, moments = jnp.int32(step), {"w": jnp.full(2, float(step))}
+        rates = {name: Injected({"learning_rate": jnp.float32(step)}, {}) for name in ("a", "b")}
+        optimizer = Adam(count, moments), Schedule(count)
+        return {"params": moments, "opt": optimizer, "key": jax.random.PRNGKey(step), **rates}
+
+    JaxControls(state_at(1)).save(str(tmp_path / "model"))
+    state = state_at(8)
+    controls = JaxControls(state)
+    controls.scale("b.lr", 0.5)
+    controls.roll_back(str(tmp_path / "model"))
+    assert [state["params"]["w"][0], state["opt"][0].mu["w"][0], state["opt"][0].count] == [1, 1, 1]
+    assert [state["opt"][1].count, state["key"][1]] == [8, 8]
+    assert [controls.get("a.lr"), controls.get("b.lr")] == [8, 4]

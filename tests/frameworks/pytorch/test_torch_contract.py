@@ -104,6 +104,7 @@ class Loop:
 
 class TestPyTorch(AdapterContract, ReleasedSample, Resuming):
     sample, recipes = "pytorch", RECIPES
+    monitors = ("OptimizerSettings", "GradientNorms")
 
     def train(self, tracker, job):
         loop = Loop(job)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import numbers
 from collections.abc import MutableMapping
+from functools import reduce
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
-from stepsignal.adapters.settings import SHORT_NAMES, unknown_setting
+from stepsignal.adapters.settings import SHORT_NAMES, chosen_optimizers, unknown_setting
 from stepsignal.support.extras import require
 
 _WEIGHTS = ("params", "model", "weights", "variables", "batch_stats")
@@ -31,6 +32,7 @@ class JaxControls(ReplayingControls):
             raise TypeError(f"state must be a dict of pytrees, got {type(state).__name__}")
         super().__init__(state)
         self.state = state
+        self._paths: dict[str, list[Any]] = {}
         self._weights = {weights} if isinstance(weights, str) else set(weights)
         for path, leaf in self._leaves():
             if not isinstance(leaf, (jax.Array, np.ndarray, np.generic, int, float)):
@@ -51,12 +53,31 @@ class JaxControls(ReplayingControls):
             if (len(path) == 1 or _name(path[-2]) == "hyperparams") and _is_float_scalar(leaf)
         }
 
+    def _paths_of(self, name: str) -> list[Any]:
+        """In "critic.lr", the first part is a key of the state."""
+        if name not in self._paths:  # found once, since `get` is called at each step
+            owners, setting = chosen_optimizers(name, {str(key): key for key in self._trees()})
+            settings = {
+                path: own for path, own in self._settings().items() if path[0].key in owners
+            }
+            paths = [
+                path for path in settings if settings[path] == SHORT_NAMES.get(setting, setting)
+            ]
+            if not paths:
+                raise unknown_setting(setting, set(settings.values()))
+            self._paths[name] = paths
+        return self._paths[name]
+
     def scale(self, name: str, factor: float) -> None:
-        settings = self._settings()
-        paths = {path for path, own in settings.items() if own == SHORT_NAMES.get(name, name)}
-        if not paths:
-            raise unknown_setting(name, set(settings.values()))
+        paths = self._paths_of(name)
         self._update(lambda path, leaf: leaf * factor if path in paths else leaf)
+
+    def get(self, name: str) -> Any:
+        return reduce(_child, self._paths_of(name)[0], self.state)
+
+    def device_bytes(self) -> int | None:
+        sizes: Any = [(one.memory_stats() or {}).get("bytes_in_use") for one in jax.local_devices()]
+        return None if None in sizes else sum(sizes)
 
     def _update(self, function: Any, *others: Any) -> None:
         self.state.update(jax.tree_util.tree_map_with_path(function, self._trees(), *others))
@@ -105,6 +126,24 @@ class JaxControls(ReplayingControls):
     def load_weights(self, path: str) -> None:
         self._restore(path, self._is_weight)
 
+    def roll_back(self, path: str) -> None:
+        leaves, steered = dict(self._leaves()), [one for own in self._paths.values() for one in own]
+        settings = self._settings()
+        adams = {where[:-1] for where in _prefixes(leaves) if _name(where[-1]) in ("mu", "nu")}
+
+        def is_running_state(where: Any) -> bool:
+            leaf = leaves[where]
+            if self._is_weight(where):
+                return True
+            if where in settings:
+                return len(where) == 1 and settings[where] != "lr" and where not in steered
+            if _is_key(leaf) or getattr(leaf, "dtype", None) == np.uint32:  # as older keys are
+                return False
+            # Schedules go by a count, but Adam's belongs to its moments.
+            return np.ndim(leaf) > 0 or _is_float_scalar(leaf) or where[:-1] in adams
+
+        self._restore(path, is_running_state)
+
     def _is_weight(self, path: Any) -> bool:
         """Not where an optimizer's state mirrors the model's names."""
         names = list(map(_name, path))
@@ -127,6 +166,16 @@ def _checkpointer() -> Any:
 
 def _name(key: Any) -> str:
     return str(getattr(key, "key", getattr(key, "name", key)))
+
+
+def _child(node: Any, key: Any) -> Any:
+    if hasattr(key, "name"):
+        return getattr(node, key.name)
+    return node[key.idx if hasattr(key, "idx") else key.key]
+
+
+def _prefixes(paths: Any) -> set[Any]:
+    return {path[:end] for path in paths for end in range(1, len(path) + 1)}
 
 
 def _is_key(leaf: Any) -> bool:

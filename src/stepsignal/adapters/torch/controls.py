@@ -5,12 +5,16 @@ from __future__ import annotations
 import io
 import pickle
 import warnings
-from typing import Any, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Callable, Mapping, Sequence
 
 import torch
 
 from stepsignal.adapters.replaying import ReplayingControls
+from stepsignal.adapters.settings import chosen_optimizers
 from stepsignal.adapters.torch import internals, states
+from stepsignal.adapters.torch.gradients import Norms, before_each_update
 from stepsignal.adapters.torch.prepared import unprepared
 from stepsignal.adapters.torch.random_state import (
     as_tensor,
@@ -18,7 +22,12 @@ from stepsignal.adapters.torch.random_state import (
     random_state,
     set_random_state,
 )
-from stepsignal.adapters.torch.settings import has_unknown_scheduler, scale_setting
+from stepsignal.adapters.torch.settings import (
+    get_setting,
+    has_unknown_scheduler,
+    keeping_settings,
+    scale_setting,
+)
 from stepsignal.replay.loaders import wraps_plain_data
 from stepsignal.support.checks import length_or_none
 
@@ -44,7 +53,9 @@ class TorchControls(ReplayingControls):
         }
         named = self._objects.items()
         self._modules = [name for name, one in named if isinstance(one, torch.nn.Module)]
-        self._optimizers = [one for _, one in named if hasattr(one, "param_groups")]
+        self._named_optimizers = {name: one for name, one in named if hasattr(one, "param_groups")}
+        self._optimizers = list(self._named_optimizers.values())
+        self._norms = Norms({name: self._objects[name] for name in self._modules})
         self._schedulers = [one for _, one in named if _is_scheduler(one)]
         self._in_place = [name for name, one in named if isinstance(one, states.InPlace)]
         self._loaders = [
@@ -53,7 +64,32 @@ class TorchControls(ReplayingControls):
         self._has_checked_loading = self._loaders_are_unread = False
 
     def scale(self, name: str, factor: float) -> None:
-        scale_setting(self._optimizers, self._schedulers, name, factor)
+        optimizers, setting = chosen_optimizers(name, self._named_optimizers)
+        groups = {id(one.param_groups) for one in optimizers}
+        own = [one for one in self._schedulers if id(one.optimizer.param_groups) in groups]
+        scale_setting(optimizers, own if "." in name else self._schedulers, setting, factor)
+
+    def get(self, name: str) -> Any:
+        return get_setting(*chosen_optimizers(name, self._named_optimizers))
+
+    def watch_updates(self, function: Callable[[str], object]) -> Callable[[], object]:
+        hooks = ExitStack()
+        for name, optimizer in self._named_optimizers.items():
+            hooks.enter_context(before_each_update(optimizer, partial(function, name)))
+        return hooks.close
+
+    def gradient_norms(self, optimizer: str, per_layer: bool) -> tuple[Any, dict[str, Any]] | None:
+        with torch.no_grad():
+            return self._norms.of(self._named_optimizers[optimizer], per_layer)
+
+    def device_bytes(self) -> int | None:
+        modules: Any = {device: getattr(torch, device.type, None) for device in self._devices()}
+        sizes = [
+            one.memory_allocated(device)
+            for device, one in modules.items()
+            if hasattr(one, "memory_allocated")
+        ]
+        return sum(sizes) if sizes else None
 
     def learning_rates(self) -> Sequence[float]:
         groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
@@ -90,6 +126,22 @@ class TorchControls(ReplayingControls):
         if _RANDOM in saved and saved[_RANDOM].get("rank", 0) == _rank():  # never another's noise
             self._random.load(saved[_RANDOM])
 
+    def roll_back(self, path: str) -> None:
+        names = [name for name in self._objects if self._is_rolled_back(name)]
+        with keeping_settings(self._optimizers):
+            self._roll_back_to(self._read(path, names), names)
+
+    def _roll_back_to(self, saved: dict[str, Any], names: list[str]) -> None:
+        for name in names:
+            self._objects[name].load_state_dict(saved[name])
+
+    def _is_rolled_back(self, name: str) -> bool:
+        """A tensor that is not trained may be the next batch. It goes on, unless it is ruined."""
+        one = self._objects[name]
+        if name in self._in_place:
+            return one.is_trained or bool(states.find_non_finite({name: one.state_dict()}))
+        return name not in self._loaders and not _is_scheduler(one)
+
     def rank_state(self) -> bytes:
         buffer, weights = io.BytesIO(), self._weights()
         own = [name for name in (*self._loaders, *self._in_place) if name not in weights]
@@ -121,7 +173,9 @@ class TorchControls(ReplayingControls):
         return saved
 
     def why_unable(self, operation: str) -> str | None:
-        if operation == "scale":
+        if operation == "gradient_norms":
+            internals.check_norms()
+        if operation in ("scale", "get", "gradient_norms"):
             return None if self._optimizers else "TorchControls was given no optimizer"
         has_model = self._weights() or (self._in_place and operation != "load_weights")
         return None if has_model else "no model was given; pass model=..."

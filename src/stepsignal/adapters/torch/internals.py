@@ -29,3 +29,12 @@ def inner_schedulers(scheduler: Any) -> Sequence[Any]:
 def uncompiled(module: Any) -> Any:
     """The module that ``torch.compile`` has wrapped, or None."""
     return getattr(module, "_orig_mod", None)
+
+
+def check_norms() -> None:
+    require_names(torch, _TESTED, torch, "_foreach_norm")
+
+
+def norm_of_each(tensors: list[Any]) -> Sequence[Any]:
+    """In one call, as ``clip_grad_norm_`` does it."""
+    return torch._foreach_norm(tensors)  # type: ignore[no-any-return]

@@ -1,7 +1,8 @@
-"""Multiplies an optimizer's setting so that its schedulers do not undo it."""
+"""Reads an optimizer's settings, and changes them so that its schedulers do not undo it."""
 
 from __future__ import annotations
 
+from contextlib import contextmanager
 from typing import Any, Iterator, Sequence
 
 import torch
@@ -13,11 +14,40 @@ from stepsignal.adapters.torch import internals
 _IN_GROUPS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
 
 
+def get_setting(optimizers: Sequence[Any], name: str) -> Any:
+    """That of the first parameter group which has it."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    for group in groups:
+        if _is_number(group.get(name)):
+            return group[name]
+    raise unknown_setting(name, _settings_of(groups).difference(_IN_GROUPS))
+
+
+def _settings_of(groups: Sequence[Any]) -> set[str]:
+    return {key for group in groups for key, value in group.items() if _is_number(value)}
+
+
+@contextmanager
+def keeping_settings(optimizers: Sequence[Any]) -> Iterator[None]:
+    """Around a load. Some optimizers keep running state in their groups too, and that is loaded."""
+    kept = [
+        [
+            {key: group[key] for key in group if key in one.defaults or key in _IN_GROUPS}
+            for group in one.param_groups
+        ]
+        for one in optimizers
+    ]
+    yield
+    for optimizer, of_groups in zip(optimizers, kept):
+        for group, settings in zip(optimizer.param_groups, of_groups):
+            group.update(settings)
+
+
 def scale_setting(
     optimizers: Sequence[Any], schedulers: Sequence[Any], name: str, factor: float
 ) -> None:
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    known = {key for group in groups for key, value in group.items() if _is_number(value)}
+    known = _settings_of(groups)
     if name not in known:
         raise unknown_setting(name, known.difference(_IN_GROUPS))
     if name == "momentum" and "max_momentum" in known:

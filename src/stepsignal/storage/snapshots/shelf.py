@@ -73,6 +73,15 @@ class Shelf:
         """What is saved at this step from now on is not what has been saved at it."""
         self._written.clear()
 
+    def set_aside_from(self, first: int, last: int) -> None:
+        """This run's snapshots of those steps are of a model that has been given up."""
+        for path, folder in list(self._folders.items()):
+            if self._is_own(folder) and first <= folder.position[0] <= last:
+                del self._folders[path]
+                if os.path.exists(path):
+                    target = shown(set_aside(path, path))
+                    logger.warning("%s is from after the spike, and is now %s", shown(path), target)
+
     def newest_own(self) -> Folder | None:
         return next(iter(newest_first(filter(self._is_own, self._folders.values()))), None)
 

@@ -87,6 +87,11 @@ class Store:
         self._warn_of_several_runs(folders, chosen, "has the highest step")
         return chosen
 
+    def newest_before(self, is_own: Callable[[Folder], bool], step: int) -> Folder | None:
+        folders, problems = self._read_all()
+        earlier = [one for one in folders if is_own(one) and one.position[0] < step]
+        return self._first_whole(earlier, problems)
+
     def best(
         self, is_own: Callable[[Folder], bool], step: float, names: Container[Any]
     ) -> Folder | None:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
-from stepsignal.core.tracker import Tracker
 from stepsignal.process.handlers import is_signal_name
+
+# So many reports without the name make a typo likely enough to say so before the run ends.
+_REPORTS_BEFORE_WARNING = 3
+_NO_EVALUATION = ("rollback/", "epoch/")
 
 
 class WatchedName:
@@ -15,8 +19,22 @@ class WatchedName:
         self.name = name
         self._watcher = watcher
         self._warned = False
+        self._reports_without = 0
 
-    def warn_if_absent(self, tracker: Tracker) -> None:
+    def note_row_without(self, tracker: Any, row: dict[str, Any]) -> None:
+        if row["phase"] == "report" and not any(name.startswith(_NO_EVALUATION) for name in row):
+            self._reports_without += 1
+            if self._reports_without == _REPORTS_BEFORE_WARNING:
+                self.warn_if_absent(tracker)
+
+    def number_in(self, row: dict[str, Any], watcher: object) -> float:
+        value = row[self.name]
+        number = value.item() if getattr(value, "size", 0) == 1 else value
+        if not isinstance(number, (int, float)):
+            raise TypeError(f"{watcher!r} needs one real number, got {value!r}")
+        return number
+
+    def warn_if_absent(self, tracker: Any) -> None:
         if is_signal_name(tracker.stop_reason):
             return  # the name may not have been due yet
         if tracker.latest and self.name not in tracker.latest and not self._warned:

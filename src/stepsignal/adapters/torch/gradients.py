@@ -1,0 +1,80 @@
+"""The moment before an update, and the norms of the gradients then."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+import torch
+
+from stepsignal.adapters.torch import internals
+
+
+def before_each_update(optimizer: Any, function: Callable[[], object]) -> Any:
+    """With a closure, that is after its first call, which makes the gradients. Return the hook."""
+
+    def hook(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        closure, is_due = args[1] if len(args) > 1 else kwargs.get("closure"), True
+
+        def then_function(*arguments: Any, **keywords: Any) -> Any:
+            nonlocal is_due
+            loss, was_due, is_due = closure(*arguments, **keywords), is_due, False
+            if was_due:
+                function()
+            return loss
+
+        if not callable(closure):
+            function()
+            return None
+        if len(args) > 1:
+            return (args[0], then_function, *args[2:]), kwargs
+        return args, {**kwargs, "closure": then_function}
+
+    return optimizer.register_step_pre_hook(torch.compiler.disable(hook))
+
+
+class Norms:
+    """It takes the same few calls to a device, however many layers there are."""
+
+    def __init__(self, modules: Mapping[str, Any]) -> None:
+        self._modules = modules
+        self._layouts: dict[int, tuple[list[int], list[str], Any]] = {}  # by optimizer
+
+    def of(self, optimizer: Any, per_layer: bool) -> tuple[Any, dict[str, Any]] | None:
+        groups = optimizer.param_groups
+        weights = [one for group in groups for one in group["params"] if one.grad is not None]
+        if not weights:
+            return None
+        gradients = [one.grad for one in weights]
+        gradients = [one.coalesce().values() if one.is_sparse else one for one in gradients]
+        each, device = internals.norm_of_each(gradients), gradients[0].device
+        if len({one.device for one in gradients}) > 1:
+            each = [one.to(device, non_blocking=device.type != "cpu") for one in each]
+        norms = torch.stack(each)
+        scale = getattr(optimizer, "grad_scale", None)  # a fused one takes it off by itself
+        norms = norms if scale is None else norms / scale.to(device)
+        total = torch.linalg.vector_norm(norms)
+        if not per_layer:
+            return total, {}
+        names, places = self._layers_of(optimizer, weights, device)
+        squares = norms.new_zeros(len(names)).index_add_(0, places, norms.square())
+        return total, dict(zip(names, squares.sqrt().unbind()))
+
+    def _layers_of(self, optimizer: Any, weights: list[Any], device: Any) -> tuple[list[str], Any]:
+        """Their names, and each weight's place among them."""
+        ids, known = list(map(id, weights)), self._layouts.get(id(optimizer))
+        if known is None or known[0] != ids:
+            layers = self._layer_names()
+            own = [layers.get(one, "other") for one in ids]
+            numbers = {name: number for number, name in enumerate(dict.fromkeys(own))}
+            places = torch.tensor([numbers[name] for name in own]).to(device, non_blocking=True)
+            known = self._layouts[id(optimizer)] = ids, list(numbers), places
+        return known[1:]
+
+    def _layer_names(self) -> dict[int, str]:
+        """A layer is the module that owns a weight. The model's own weights go by their names."""
+        found: dict[int, str] = {}
+        for key, module in self._modules.items():
+            prefix = key if len(self._modules) > 1 else ""
+            for name, weight in module.named_parameters(prefix):
+                found.setdefault(id(weight), name.rpartition(".")[0] or name)
+        return found

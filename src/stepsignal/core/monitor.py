@@ -1,0 +1,132 @@
+"""Callbacks that compute values from a window, and how those join it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Callable, Sequence
+
+import numpy as np
+
+from stepsignal.core.callback import Callback
+from stepsignal.core.failures import ErrorPolicy
+from stepsignal.core.protocols import label_of
+from stepsignal.core.watched import WatchedName
+from stepsignal.rows.names import flatten, refuse_reserved
+from stepsignal.rows.table import Column
+from stepsignal.rows.values import host_value
+from stepsignal.rows.window import ROW_PHASES, Window
+from stepsignal.support import checks
+
+if TYPE_CHECKING:
+    from stepsignal.core.tracker import Tracker
+
+
+class Monitor(Callback):
+    """Write `measure`. It runs after the ranks are merged, and before any trigger or sink."""
+
+    #: Those whose windows it measures, of "train", "eval", "predict" and "report".
+    phases: Sequence[str] = ("train",)
+    #: The names that it reads. One that never appears gets a warning.
+    reads: Sequence[str] = ()
+    #: A function that gives seconds. With one, training windows have their ``timing``.
+    clock: Callable[[], float] | None = None
+
+    def measure(self, tracker: Tracker, window: Window) -> Mapping[str, Any] | None:
+        """By name: a value for each row, with None for none; or one scalar, for the last row."""
+        return None
+
+    def add(self, tracker: Tracker, values: Mapping[str, Any]) -> None:
+        """`Tracker.add` for ``on_step_end``, which refuses a name that the step has already."""
+        _refuse_taken(self, values, tracker.internals.last_values() or {})
+        tracker.add(values)
+
+
+class Monitors:
+    """Those of one tracker. Each sees what the ones before it have added."""
+
+    def __init__(self, callbacks: Sequence[Callback], policy: ErrorPolicy) -> None:
+        self.all = [one for one in callbacks if isinstance(one, Monitor)]
+        self.clock = next((one.clock for one in self.all if one.clock is not None), None)
+        self._policy = policy
+        self._is_measuring = False
+        self._by_phase: dict[str, list[Monitor]] = {phase: [] for phase in ROW_PHASES}
+        self._unseen: dict[tuple[int, str], WatchedName] = {}
+        for monitor in self.all:
+            for phase in _listed(monitor.phases):
+                checks.one_of(f"a phase of {label_of(monitor)}", phase, ROW_PHASES)
+                self._by_phase[phase].append(monitor)
+            for name in _listed(monitor.reads):
+                self._unseen[id(monitor), name] = WatchedName(name, label_of(monitor))
+
+    def measure(self, tracker: Any, window: Window) -> list[BaseException]:
+        """Give the window their columns, and return their errors."""
+        errors: list[BaseException] = []
+        columns = window.table.columns
+        for monitor in self._by_phase[window.phase]:
+            self._is_measuring = True
+            try:
+                columns.update(_columns_of(monitor, monitor.measure(tracker, window), window))
+            except BaseException as error:
+                errors += self._policy.handle(monitor, "measure", error)
+            finally:
+                self._is_measuring = False
+        if self._unseen:
+            measured = set(map(id, self._by_phase[window.phase]))
+            for key in [key for key in self._unseen if key[0] in measured and key[1] in columns]:
+                del self._unseen[key]
+        return errors
+
+    def refuse_flush_in_measure(self) -> None:
+        if self._is_measuring:
+            raise RuntimeError(
+                "a monitor cannot flush, report or evaluate in measure, since its window has yet "
+                "to be delivered; return the values, or do that in on_window"
+            )
+
+    def warn_of_absent_names(self, tracker: Any) -> None:
+        for watched in self._unseen.values():
+            watched.warn_if_absent(tracker)
+
+
+def _listed(names: Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def _refuse_taken(monitor: Monitor, names: Any, taken: Any) -> None:
+    refuse_reserved(names)
+    for name in names:
+        if name in taken:
+            raise ValueError(
+                f"{label_of(monitor)} gives {name!r}, which is already recorded; drop one of them"
+            )
+
+
+def _columns_of(monitor: Monitor, result: Any, window: Window) -> dict[str, Column]:
+    if result is None:
+        return {}
+    if not isinstance(result, Mapping):
+        raise TypeError(
+            f"{label_of(monitor)}.measure must return a mapping from names to values, or None, "
+            f"got {type(result).__name__}"
+        )
+    values = flatten(result)
+    _refuse_taken(monitor, values, window)
+    columns = {name: _column(monitor, name, value, len(window)) for name, value in values.items()}
+    return {name: column for name, column in columns.items() if column.values}
+
+
+def _column(monitor: Monitor, name: str, given: Any, size: int) -> Column:
+    values = given if isinstance(given, (list, tuple)) else host_value(name, given)
+    if not isinstance(values, (list, tuple, np.ndarray)):
+        return Column([values], [size - 1])
+    if len(values) != size:
+        raise ValueError(
+            f"{label_of(monitor)} gives {name!r} {len(values)} values for a window of {size} "
+            "rows; return one for each row, with None where there is none, or a single scalar"
+        )
+    if isinstance(values, np.ndarray) and values.ndim == 1:
+        values = values.tolist()
+    if {float, int}.issuperset(map(type, values)):
+        return Column(list(values), range(size))
+    rows = [row for row, value in enumerate(values) if value is not None]
+    return Column([host_value(name, values[row]) for row in rows], rows)

@@ -1,0 +1,1 @@
+"""The built-in monitors. They use the public API alone."""

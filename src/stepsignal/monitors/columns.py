@@ -1,0 +1,39 @@
+"""What the monitors that read a recorded name have in common."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Sequence
+
+from stepsignal.rows.window import Window
+
+
+def checked_names(owner: object, names: Iterable[Any]) -> tuple[str, ...]:
+    for name in names:
+        if not isinstance(name, str) or not name:
+            raise TypeError(
+                f"{type(owner).__name__} takes names, one to an argument, such as 'loss'; "
+                f"got {name!r}"
+            )
+    return tuple(dict.fromkeys(names))
+
+
+def numbers_of(owner: object, window: Window, name: str) -> list[Any]:
+    """Python's, so that sums of integers are exact."""
+    if name not in window:
+        return []
+    array = window[name]
+    numbers: list[Any] = array.reshape(-1).tolist()
+    is_real = array.dtype.kind in "biuf" or {int, float, bool}.issuperset(map(type, numbers))
+    if not is_real or len(numbers) != len(array):
+        raise TypeError(
+            f"{type(owner).__name__} needs one real number in {name!r}, got {array[-1]!r}"
+        )
+    return numbers
+
+
+def spread(window: Window, name: str, values: Sequence[Any], absent: Any = None) -> Sequence[Any]:
+    """A value for each row, from those of the rows that have ``name``."""
+    if len(values) == len(window):
+        return values
+    remaining = iter(values)
+    return [next(remaining) if name in row else absent for row in window.rows()]

@@ -1,0 +1,82 @@
+"""The monitors that follow a value from window to window."""
+
+from __future__ import annotations
+
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+
+from stepsignal.core.monitor import Monitor
+from stepsignal.core.tracker import Tracker
+from stepsignal.monitors.columns import checked_names, numbers_of, spread
+from stepsignal.rows.window import Window
+from stepsignal.support import checks
+
+
+class MovingMean(Monitor):
+    """Adds ``<name>/mean``: the mean of its last ``steps`` values, recorded or reported."""
+
+    phases = ("train", "report")
+
+    def __init__(self, name: str, steps: int) -> None:
+        self.reads = checked_names(self, [name])
+        self.name, self.steps = name, checks.whole_number("steps", steps, 1)
+        self._last: Any = np.empty(0)
+
+    def measure(self, tracker: Tracker, window: Window) -> dict[str, Any] | None:
+        new = numbers_of(self, window, self.name)
+        if not new:
+            return None
+        if window.is_repeat and len(self._last):
+            return {f"{self.name}/mean": self._last.mean()}
+        values = np.concatenate([self._last, new])
+        self._last = values[-self.steps :]
+        with np.errstate(all="ignore"):
+            means = _last_means(values, len(new), self.steps)
+        return {f"{self.name}/mean": spread(window, self.name, means.tolist())}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last": {self.name: self._last.tolist()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._last = np.array(state["last"].get(self.name, [])[-self.steps :], float)
+
+
+def _last_means(values: Any, count: int, size: int) -> Any:
+    """Each is summed afresh: a running sum would keep a NaN, and the rounding of a spike."""
+    ends = np.arange(len(values) - count, len(values)) + 1
+    filling = ends[ends < size]
+    sums = [np.cumsum(values)[filling - 1] / filling] if len(filling) else []
+    if len(filling) < count:
+        rest = values[ends[len(filling)] - size :]
+        shape = (len(rest) - size + 1, size)
+        sums.append(np.ndarray(shape, float, rest, 0, rest.strides * 2).sum(axis=1) / size)
+    return np.concatenate(sums)
+
+
+class Total(Monitor):
+    """Adds ``<name>/total``, the running sum, to every train and report row."""
+
+    phases = ("train", "report")
+
+    def __init__(self, *names: str) -> None:
+        if not names:
+            raise TypeError("Total needs a name, such as 'tokens'")
+        self.reads = checked_names(self, names)
+        self._totals: dict[str, Any] = dict.fromkeys(self.reads, 0)
+
+    def measure(self, tracker: Tracker, window: Window) -> dict[str, Any]:
+        columns = {}
+        for name, total in self._totals.items():
+            new = [] if window.is_repeat else numbers_of(self, window, name)
+            added = spread(window, name, new, absent=0) if new else [0] * len(window)
+            columns[name] = list(accumulate(chain([total], added)))[1:]
+        self._totals = {name: column[-1] for name, column in columns.items()}
+        return {f"{name}/total": column for name, column in columns.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"totals": self._totals}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._totals = {name: state["totals"].get(name, 0) for name in self.reads}

@@ -1,0 +1,37 @@
+"""The monitor of training's speed."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import Callable
+
+from stepsignal.core.monitor import Monitor
+from stepsignal.core.tracker import Tracker
+from stepsignal.monitors.columns import checked_names, numbers_of
+from stepsignal.rows.window import Window
+
+
+class Throughput(Monitor):
+    """Gives each training window's last row its steps a second, and the counts ``names`` a second.
+
+    Args:
+        clock: In place of the real one, such as a `FakeDevice`'s.
+    """
+
+    def __init__(self, *names: str, clock: Callable[[], float] = perf_counter) -> None:
+        if not callable(clock):
+            raise TypeError(f"clock must be a function, got {clock!r}")
+        self.reads, self.clock = checked_names(self, names), clock
+
+    def measure(self, tracker: Tracker, window: Window) -> dict[str, float] | None:
+        if window.timing is None:
+            return None
+        steps, seconds, data_seconds = window.timing
+        speeds = {"speed/steps_per_second": steps / seconds}
+        for name in filter(window.__contains__, self.reads):
+            # Of a device loop, only the last step may have a row.
+            count = sum(numbers_of(self, window, name)) * steps / len(window)
+            speeds[f"speed/{name}_per_second"] = count / seconds
+        if data_seconds is not None:
+            speeds["speed/data_wait"] = min(1.0, data_seconds / seconds)
+        return speeds

@@ -1,0 +1,126 @@
+"""The monitors that look at the optimizer as it updates."""
+
+from __future__ import annotations
+
+import warnings
+from functools import partial
+from typing import Any, Callable
+
+from stepsignal.actions.action import Action
+from stepsignal.core.controls import Controls
+from stepsignal.core.monitor import Monitor
+from stepsignal.core.tracker import Tracker
+from stepsignal.monitors.columns import checked_names
+from stepsignal.support import checks
+
+
+class _AtUpdates(Monitor, Action):
+    """Notes values before each update, and gives them to the step that is recorded next."""
+
+    priority = 500  # before a callback changes a setting, or flushes the step's row away
+
+    def __init__(self) -> None:
+        self._noted: dict[str, Any] = {}
+        self._stop_watching: Callable[[], object] | None = None
+        self._has_checked_order = False
+
+    def _note(self, tracker: Tracker, controls: Controls, optimizer: str) -> None:
+        raise NotImplementedError
+
+    def _values(self, controls: Controls, noted: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def prepare(self, tracker: Tracker, controls: Controls) -> None:
+        self._stop()
+        self._has_checked_order = False
+        self._stop_watching = controls.watch_updates(partial(self._before_update, tracker))
+
+    def _stop(self) -> None:
+        stop, self._stop_watching, self._noted = self._stop_watching, None, {}
+        if stop is not None:
+            stop()
+
+    def _before_update(self, tracker: Tracker, optimizer: str) -> None:
+        if tracker.phase == "train" and tracker.controls is not None:
+            self._note(tracker, tracker.controls, optimizer)
+            if self._noted and not self._has_checked_order:
+                self._has_checked_order = True
+                tracker.at_safe_point(self._check_order)
+
+    def _check_order(self) -> None:
+        if self._noted:
+            self._stop()
+            self._updates_come_late()
+
+    def _updates_come_late(self) -> None:
+        """The loop records a step before that step's update."""
+
+    def on_step_end(self, tracker: Tracker) -> None:
+        if tracker.phase == "train" and tracker.controls is not None:
+            noted, self._noted = self._noted, {}
+            self.add(tracker, self._values(tracker.controls, noted))
+
+    def on_end(self, tracker: Tracker) -> None:
+        if tracker.phase == "train":
+            self._stop()
+
+    def __exit__(self, *details: object) -> None:
+        self._stop()
+
+
+class OptimizerSettings(_AtUpdates):
+    """Adds the value that each step used of settings such as "lr", the default, or "critic.lr"."""
+
+    needs = ("get",)
+
+    def __init__(self, *names: str) -> None:
+        super().__init__()
+        self.names = checked_names(self, names or ["lr"])
+
+    def prepare(self, tracker: Tracker, controls: Controls) -> None:
+        for name in self.names:
+            controls.get(name)
+        super().prepare(tracker, controls)
+
+    def _note(self, tracker: Tracker, controls: Controls, optimizer: str) -> None:
+        for name in self.names:
+            if name not in self._noted and name.rpartition(".")[0] in ("", optimizer):
+                self._noted[name] = controls.get(name) * 1  # a copy, if it is a tensor
+
+    def _values(self, controls: Controls, noted: dict[str, Any]) -> dict[str, Any]:
+        return {name: noted[name] if name in noted else controls.get(name) for name in self.names}
+
+
+class GradientNorms(_AtUpdates):
+    """Adds ``grad/norm`` at each ``every``-th step, of the gradients as the optimizer gets them.
+
+    With ``per_layer``, it also adds ``grad/<layer>``.
+    """
+
+    needs = ("gradient_norms",)
+
+    def __init__(self, every: int = 1, per_layer: bool = False) -> None:
+        super().__init__()
+        checks.instance("per_layer", per_layer, bool)
+        self.every, self.per_layer = checks.whole_number("every", every, 1), per_layer
+
+    def _note(self, tracker: Tracker, controls: Controls, optimizer: str) -> None:
+        if (tracker.step + 1) % self.every == 0:
+            norms = controls.gradient_norms(optimizer, self.per_layer)
+            if norms is not None:
+                self._noted[optimizer] = norms
+
+    def _values(self, controls: Controls, noted: dict[str, Any]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for norm, layers in noted.values():
+            named = {f"grad/{'norm_' if one == 'norm' else one}": layers[one] for one in layers}
+            for name, value in (("grad/norm", norm), *named.items()):
+                values[name] = (values[name] ** 2 + value**2) ** 0.5 if name in values else value
+        return values
+
+    def _updates_come_late(self) -> None:
+        warnings.warn(
+            "GradientNorms adds nothing, because this loop records a step before its update; "
+            "call tracker.record after optimizer.step",
+            stacklevel=2,
+        )

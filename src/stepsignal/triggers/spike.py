@@ -1,0 +1,135 @@
+"""The trigger that fires where a value leaves its recent level."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import numpy as np
+
+from stepsignal.core.protocols import FollowsWeights
+from stepsignal.support import checks
+from stepsignal.triggers.values import OnValue
+
+_ENOUGH_VALUES = 32
+_SIGMAS_PER_MAD = 1.4826
+_LEAST_DEVIATION = 0.01  # of the median's size
+_NO_LEVEL = math.nan  # no value is at or below it
+
+
+class Spike(OnValue, FollowsWeights):
+    """Fires at a NaN or an infinity, or ``threshold`` deviations above the recent median.
+
+    That is the median of the last ``window`` healthy values, once there are 32. It fires once
+    for an episode, which ends when a value is back within half the threshold.
+    """
+
+    def __init__(self, name: str = "loss", *, window: int = 128, threshold: float = 6.0) -> None:
+        super().__init__(name)
+        self.window = checks.whole_number("window", window, 2)
+        self.threshold = checks.positive_number("threshold", threshold)
+        self._healthy: list[float] = []
+        self._high: list[float] = []  # the finite values in a row that are above the limit
+        self._is_in_episode = False
+        #: The limit for weights that a rollback has taken back to the run's first steps.
+        self._early_limit: float | None = None
+
+    def __repr__(self) -> str:
+        return f"Spike({self.name!r})"
+
+    def _firing(self, values: Sequence[float]) -> list[int]:
+        places = []
+        for start in range(0, len(values), self.window):
+            chunk = values[start : start + self.window]
+            safe = self._safe_level(chunk)
+            if max(chunk) <= safe:
+                self._healthy = [*self._healthy, *chunk][-self.window :]
+                continue
+            for place, value in enumerate(chunk, start):
+                if value <= safe:
+                    self._healthy.append(value)
+                    continue
+                if self._takes_as_spike(value):
+                    places.append(place)
+                if self._is_in_episode:
+                    safe = _NO_LEVEL
+            del self._healthy[: -self.window]
+        return places
+
+    def _safe_level(self, chunk: Sequence[float]) -> float:
+        """No limit within the chunk is lower, so the values up to it need no median of their own.
+
+        Each window is part of one pool, so its median is no lower than the pool's ``half``-th
+        value, and half of it is no closer together than the pool's closest ``half`` values.
+        """
+        if self._is_in_episode or len(self._healthy) < self.window or len(chunk) < 2:
+            return _NO_LEVEL
+        pool, half = np.array([*self._healthy, *chunk], float), self.window // 2
+        pool.sort()
+        if not math.isfinite(float(pool[-1]) - float(pool[0])):
+            return _NO_LEVEL
+        lowest, highest = float(pool[half - 1]), float(pool[-half])
+        closest = float((pool[half - 1 :] - pool[: len(pool) - half + 1]).min())
+        size = max(lowest, -highest, 0.0)
+        deviation = max(_SIGMAS_PER_MAD * closest / 2, _LEAST_DEVIATION * size)
+        return lowest + self.threshold * deviation * 0.999  # whatever the rounding
+
+    def _takes_as_spike(self, value: float) -> bool:
+        was_in_episode, (limit, recovered) = self._is_in_episode, self._limits()
+        if math.isfinite(value) and value <= limit:
+            self._healthy.append(value)
+            self._high = []
+            self._is_in_episode &= value > recovered
+            if self._early_limit is None and len(self._healthy) >= self._enough:
+                self._early_limit = max(self._healthy) + self.threshold * self._level()[1]
+            return False
+        self._is_in_episode = True
+        self._high = [*self._high, value] if math.isfinite(value) else []
+        if len(self._high) >= self.window:
+            self._healthy, self._high, self._is_in_episode = self._high, [], False
+        return not was_in_episode
+
+    @property
+    def _enough(self) -> int:
+        return min(_ENOUGH_VALUES, self.window)
+
+    def _limits(self) -> tuple[float, float]:
+        """Above the first a value is a spike, and at the second it has recovered."""
+        if len(self._healthy) < self._enough:
+            limit = math.inf if self._early_limit is None else self._early_limit
+            return limit, limit
+        median, deviation = self._level()
+        return median + self.threshold * deviation, median + self.threshold * deviation / 2
+
+    def _level(self) -> tuple[float, float]:
+        recent = self._healthy[-self.window :]
+        median = _median(recent)
+        spread = _SIGMAS_PER_MAD * _median([abs(value - median) for value in recent])
+        return median, max(spread, _LEAST_DEVIATION * abs(median))
+
+    def follow_weights(self, state: dict[str, Any] | None) -> None:
+        """Older weights may have a higher loss, which is no spike."""
+        self._healthy = list(state["healthy"])[-self.window :] if state else []
+        self._high, self._is_in_episode = [], False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "healthy": self._healthy,
+            "high": self._high,
+            "in_episode": self._is_in_episode,
+            "early_limit": self._early_limit,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.follow_weights(state)
+        self._high, self._is_in_episode = list(state["high"]), state["in_episode"]
+        self._early_limit = state["early_limit"]
+
+    def state_label(self) -> str:
+        return f"Spike {self.name}"
+
+
+def _median(values: list[float]) -> float:
+    ordered = sorted(values)
+    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2

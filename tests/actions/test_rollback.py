@@ -1,0 +1,213 @@
+"""The weight counts the steps that it has been trained on, so a rollback shows in each row."""
+
+import contextlib
+import math
+import os
+import re
+import shutil
+import signal
+
+import pytest
+
+import stepsignal as ss
+from helpers import DictControls, check_page, timeless
+
+
+class Run:
+    """A poisoned step ruins the weight, and the losses with it until a rollback."""
+
+    def __init__(self, folder, *more, poisoned=(45,), ruin=math.nan, trigger=None, **options):
+        self.poisoned, self.ruin, self.folder = poisoned, ruin, folder
+        self.controls = DictControls(weight=0, damage=0.0, lr=1.0)
+        self.state, self.path = self.controls.state, folder / "snapshots" / "{step}"
+        saving = options.pop("saving", ss.Every(20, at_start=True))
+        callbacks = [
+            ss.JsonLines(folder / "run.jsonl"),
+            ss.StopOnNonFinite(),
+            *more,
+            ss.Resume(self.path),
+            ss.Snapshot(self.path, saving, keep=2),
+            ss.Rollback(self.path, trigger or ss.Spike(), max_times=options.pop("max_times", 3)),
+        ]
+        options = {"flush_every": 10, "total_steps": 100, **options}
+        self.tracker = ss.Tracker(callbacks, controls=self.controls, **options)
+
+    def loss(self):
+        self.state["damage"] += self.ruin if self.tracker.step + 1 in self.poisoned else 0
+        return 1 + self.state["damage"]
+
+    def step(self):
+        loss = self.loss()
+        self.state["weight"] += 1
+        self.tracker.record(loss=loss, weight=self.state["weight"], lr=self.state["lr"])
+
+    def train(self, after_step=lambda tracker: None):
+        with self.tracker:
+            for _ in self.tracker.steps():
+                self.step()
+                after_step(self.tracker)
+        return self
+
+    def rows(self, phase="train"):
+        return ss.read_run(self.folder / "run.jsonl", phase)
+
+    @property
+    def rollbacks(self):
+        rows = [row for row in self.rows("report").rows() if "rollback/to_step" in row]
+        return [(row["step"], row["rollback/to_step"]) for row in rows]
+
+
+@pytest.mark.parametrize("ruin", [math.nan, 50.0])
+@pytest.mark.parametrize(("overlap", "at"), [(False, 50), (True, 60)])
+def test_the_weights_go_back_while_step_rate_and_file_go_on(ruin, overlap, at, tmp_path):
+    run = Run(tmp_path, ss.Decay("lr", 0.5, ss.At(42)), ruin=ruin, overlap=overlap).train()
+    rows = run.rows()
+    assert (run.rollbacks, run.tracker.stop_reason) == ([(at, 40)], None)
+    assert rows["weight"].tolist() == [*range(1, at + 1), *range(41, 141 - at)]
+    assert rows.steps[rows["loss"] != 1].tolist() == list(range(45, at + 1))
+    assert rows["lr"].tolist() == [1] * 42 + [0.5] * 58
+
+
+def test_a_snapshot_that_is_due_finds_the_spike_and_saves_the_restored_model(tmp_path):
+    run = Run(tmp_path, poisoned=(55,), flush_every=1000, total_steps=60).train()
+    loaded = DictControls()
+    assert ss.load_snapshot(run.path, loaded, weights_only=False).step == 60
+    assert (run.rollbacks, loaded.state["weight"]) == ([(60, 40)], 40)
+
+
+def test_a_spike_in_the_last_window_is_undone(tmp_path):
+    run = Run(tmp_path, total_steps=47, saving=ss.Every(20) | ss.AtEnd()).train()
+    assert (run.rollbacks, run.state["weight"]) == ([(47, 40)], 40)
+    assert sorted(os.listdir(tmp_path / "snapshots")) == ["40", "47"]
+
+
+def test_it_waits_for_an_update_that_follows_record(tmp_path):
+    run = Run(tmp_path, flush_every=1, total_steps=46)
+    with run.tracker:
+        for _ in run.tracker.steps():
+            run.tracker.record(loss=run.loss())
+            run.state["weight"] += 1
+    assert (run.rollbacks, run.state["weight"]) == ([(45, 40)], 41)
+
+
+def test_in_a_loop_without_safe_points_it_acts_at_once(tmp_path):
+    run = Run(tmp_path)
+    with run.tracker:
+        for _ in range(46):
+            run.step()
+        run.tracker.flush()
+        assert run.state["weight"] == 40
+
+
+def test_it_acts_before_another_action(tmp_path):
+    class Looks(ss.Action):
+        trigger, priority = ss.Spike(), 999
+
+        def act(self, tracker, controls):
+            seen.append(controls.state["weight"])
+
+    seen = []
+    Run(tmp_path, Looks()).train()
+    assert seen == [40]
+
+
+@pytest.mark.parametrize(
+    ("options", "rollbacks", "reason"),
+    [
+        ({"saving": ss.Every(45) | ss.AtEnd()}, [], "step 45, and .* has no snapshot"),
+        ({"poisoned": (45, 51, 65), "max_times": 2}, [(50, 40), (60, 40)], "step 65.*max_times=2"),
+    ],
+)
+def test_it_stops_the_run_when_it_cannot_help(options, rollbacks, reason, tmp_path):
+    run = Run(tmp_path, ruin=50.0, **options).train()
+    assert run.rollbacks == rollbacks
+    assert re.search(reason, run.tracker.stop_reason)
+    assert all(int(name) <= 60 and rollbacks for name in os.listdir(tmp_path / "snapshots"))
+
+
+def test_a_damaged_snapshot_gives_way_to_an_older_one(tmp_path):
+    def damage(tracker):
+        if tracker.step == 41:
+            (tmp_path / "snapshots/40/model").write_text("")
+
+    with pytest.warns(UserWarning, match="damaged snapshot"):
+        assert Run(tmp_path).train(damage).rollbacks == [(50, 20)]
+
+
+def test_another_runs_snapshot_is_never_taken(tmp_path):
+    Run(tmp_path / "other", total_steps=40).train()
+    run = Run(tmp_path, saving=ss.At(10))
+
+    def copy_in(tracker):
+        if tracker.step == 11:
+            shutil.copytree(tmp_path / "other/snapshots/40", tmp_path / "snapshots/40")
+
+    assert run.train(copy_in).rollbacks == [(50, 10)]
+
+
+@pytest.mark.parametrize("saving", [ss.Every(1000, at_start=True), ss.At(50)])
+def test_the_higher_loss_of_older_weights_is_no_spike_but_a_second_one_is(saving, tmp_path):
+    run = Run(tmp_path, poisoned=(295, 305), ruin=500.0, total_steps=400, saving=saving)
+    loss = run.loss
+    run.loss = lambda: loss() + 10 * 0.97 ** run.state["weight"]
+    assert [step for step, _ in run.train().rollbacks] == [300, 310]
+
+
+def test_a_score_of_the_ruined_model_steers_nothing(tmp_path):
+    best = ss.Snapshot(tmp_path / "best", ss.Improved("score"))
+    run = Run(tmp_path, best, ss.StopWhen(ss.Stalled("other")), ruin=50.0)
+
+    def evaluate(tracker):
+        if tracker.step in (30, 47):
+            tracker.report(score=-tracker.step, other=tracker.step)
+
+    run.train(evaluate)
+    assert (run.rollbacks, run.tracker.step) == ([(47, 40)], 100)
+    assert ss.load_snapshot(tmp_path / "best", DictControls()).step == 30
+
+
+def test_a_snapshot_from_after_the_spike_is_not_resumed_from(tmp_path):
+    @ss.when(ss.At(40))
+    def evaluate(tracker):
+        tracker.at_safe_point(lambda: tracker.report(score=math.inf))
+
+    evaluate.priority = -200  # after the snapshot
+    run = Run(tmp_path, evaluate, trigger=ss.Spike("score"), total_steps=41).train()
+    assert run.rollbacks == [(40, 20)]
+    assert sorted(os.listdir(tmp_path / "snapshots")) == ["20", "40.kept-1"]
+
+
+class Cut(BaseException):
+    pass
+
+
+def cut(*details):
+    raise Cut
+
+
+@pytest.mark.parametrize("ruin", [math.nan, 50.0])
+@pytest.mark.parametrize("how", ["error", "signal"])
+@pytest.mark.parametrize("at", [38, 47, 50, 53, 60, 66, 81])
+def test_a_resumed_run_equals_an_uninterrupted_one(at, how, ruin, tmp_path):
+    def make(name):
+        options = {"saving": ss.Every(20) | ss.AtEnd(), "handle_signals": [signal.SIGUSR2]}
+        return Run(tmp_path / name, poisoned=(45, 65, 85), ruin=ruin, max_times=2, **options)
+
+    def interrupt(tracker):
+        if tracker.step == at:
+            cut() if how == "error" else os.kill(os.getpid(), signal.SIGUSR2)
+
+    before = signal.signal(signal.SIGUSR2, cut)
+    try:
+        with contextlib.suppress(Cut):
+            make("cut").train(interrupt)
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    resumed, whole = make("cut").train(), make("whole").train()
+    assert resumed.rollbacks == whole.rollbacks
+    assert str(timeless(resumed.rows())) == str(timeless(whole.rows()))
+    assert (whole.rollbacks, resumed.tracker.step) == ([(50, 40), (70, 60)], 90)
+
+
+def test_the_examples_in_the_manual_run(tmp_path):
+    check_page("docs/recovering.md", tmp_path)

@@ -1,0 +1,98 @@
+"""On a fake device, whose speed and input wait are known, and which runs behind the host."""
+
+import time
+from pathlib import Path
+
+import pytest
+
+import stepsignal as ss
+from stepsignal.testing import FakeDevice
+
+
+class Run:
+    def __init__(self, *callbacks, step_seconds=0.01, input_seconds=0.002, **options):
+        self.input_seconds, self.history = input_seconds, ss.History()
+        model = lambda step: {"loss": 1.0, "tokens": 64}  # noqa: E731
+        self.device = FakeDevice(model, step_seconds=step_seconds, transfer_seconds=1e-9)
+        monitor = ss.Throughput("tokens", clock=lambda: self.device.now)
+        self.tracker = ss.Tracker([self.history, monitor, *callbacks], flush_every=50, **options)
+
+    def batches(self, count):
+        for _ in range(count):
+            self.device.host_work(self.input_seconds)
+            yield
+
+    def train(self, steps):
+        for _ in self.tracker.steps(self.batches(steps)):
+            self.tracker.record(self.device.run())
+
+    def speeds(self, name="steps_per_second"):
+        return self.history.window()[f"speed/{name}"].tolist()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(
+    ("step_seconds", "input_seconds", "speed", "data_wait"),
+    [(0.01, 0.002, 100, 0.2), (0.001, 0.02, 50, 1.0)],
+    ids=["the device sets the pace", "the input does"],
+)
+def test_the_speed_is_true(step_seconds, input_seconds, speed, data_wait, overlap):
+    run = Run(step_seconds=step_seconds, input_seconds=input_seconds, overlap=overlap)
+    with run.tracker:
+        run.train(230)
+    assert run.history.window().steps_of("speed/data_wait").tolist() == [50, 100, 150, 200, 230]
+    assert run.speeds() == pytest.approx([speed] * 5, rel=0.01)
+    assert run.speeds("tokens_per_second") == pytest.approx([64 * speed] * 5, rel=0.01)
+    assert run.speeds("data_wait") == pytest.approx([data_wait] * 5, rel=0.01)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_evaluations_snapshots_and_the_start_are_left_out(overlap, tmp_path):
+    def save(path):
+        run.device.host_work(30)
+        Path(path).touch()
+
+    snapshot = ss.Snapshot(tmp_path / "last", ss.Every(70, at_start=True))
+    run = Run(snapshot, controls=ss.Controls(save=save), overlap=overlap)
+    with run.tracker as tracker:
+        run.device.host_work(30)
+        for _ in tracker.epochs(2):
+            run.train(120)
+            with tracker.run("eval"):
+                run.train(40)
+                run.device.host_work(30)
+            run.device.host_work(30)
+    assert run.speeds() == pytest.approx([100] * 9, rel=0.03)
+
+
+def test_a_device_loop_counts_all_its_steps():
+    run = Run()
+    with run.tracker:
+        for _ in range(10):
+            values = [run.device.run() for _ in range(10)][-1]
+            run.tracker.record_loop(10, last=values)
+    assert run.speeds("tokens_per_second") == pytest.approx([6400] * 2)
+    assert "speed/data_wait" not in run.history.window()
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_an_evaluation_that_the_tracker_is_not_told_of(on_device, monkeypatch):
+    """After host values it is left out. After a device's, that window's speed cannot be known."""
+    run = Run(input_seconds=0.01)
+    for module in ("core.tracker", "rows.timing"):
+        monkeypatch.setattr(f"stepsignal.{module}.time", lambda: run.device.now)
+    with run.tracker as tracker:
+        for _ in tracker.steps(run.batches(70)):
+            tracker.record(run.device.run() if on_device else {"tokens": 1})
+        run.device.host_work(30)
+        tracker.report(score=1)
+    assert run.speeds() == pytest.approx([100] * (1 if on_device else 2), rel=0.03)
+
+
+def test_the_real_clock_is_the_default():
+    history, began = ss.History(), time.perf_counter()
+    with ss.Tracker([history, ss.Throughput()], flush_every=2) as tracker:
+        for _ in range(2):
+            time.sleep(0.01)
+            tracker.record()
+    assert 2 / (time.perf_counter() - began) <= history.window()["speed/steps_per_second"][0] <= 100
