@@ -151,6 +151,7 @@ def bench_torch(session):
     for script in ("steering", "jax_values", "reading", "memory", "import_time", "live_progress"):
         session.run("python", f"benchmarks/{script}.py")
     session.run("python", "benchmarks/snapshots.py")
+    session.run("python", "benchmarks/monitors.py")
     session.run("python", "benchmarks/lightning_logger.py")
     for device in ("jax", "jax-short", "cuda"):
         session.run("python", "benchmarks/device.py", device)

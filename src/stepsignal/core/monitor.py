@@ -116,6 +116,8 @@ def _columns_of(monitor: Monitor, result: Any, window: Window) -> dict[str, Colu
 
 
 def _column(monitor: Monitor, name: str, given: Any, size: int) -> Column:
+    if type(given) is float:
+        return Column([given], [size - 1])
     values = given if isinstance(given, (list, tuple)) else host_value(name, given)
     if not isinstance(values, (list, tuple, np.ndarray)):
         return Column([values], [size - 1])
@@ -126,6 +128,8 @@ def _column(monitor: Monitor, name: str, given: Any, size: int) -> Column:
         )
     if isinstance(values, np.ndarray) and values.ndim == 1:
         values = values.tolist()
+        if type(values[0]) is float:  # and so are all
+            return Column(values, range(size))
     if {float, int}.issuperset(map(type, values)):
         return Column(list(values), range(size))
     rows = [row for row, value in enumerate(values) if value is not None]

@@ -17,23 +17,20 @@ def checked_names(owner: object, names: Iterable[Any]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def numbers_of(owner: object, window: Window, name: str) -> list[Any]:
-    """Python's, so that sums of integers are exact."""
-    if name not in window:
-        return []
+def numbers_of(owner: object, window: Window, name: str) -> Any:
+    """As a flat array."""
     array = window[name]
-    numbers: list[Any] = array.reshape(-1).tolist()
-    is_real = array.dtype.kind in "biuf" or {int, float, bool}.issuperset(map(type, numbers))
-    if not is_real or len(numbers) != len(array):
+    is_real = array.dtype.kind in "biuf" or {int, float, bool}.issuperset(map(type, array.flat))
+    if not is_real or array.size != len(array):
         raise TypeError(
             f"{type(owner).__name__} needs one real number in {name!r}, got {array[-1]!r}"
         )
-    return numbers
+    return array.ravel()
 
 
 def spread(window: Window, name: str, values: Sequence[Any], absent: Any = None) -> Sequence[Any]:
     """A value for each row, from those of the rows that have ``name``."""
     if len(values) == len(window):
         return values
-    remaining = iter(values)
+    remaining = iter(list(values))
     return [next(remaining) if name in row else absent for row in window.rows()]

@@ -25,16 +25,16 @@ class MovingMean(Monitor):
         self._last: Any = np.empty(0)
 
     def measure(self, tracker: Tracker, window: Window) -> dict[str, Any] | None:
-        new = numbers_of(self, window, self.name)
-        if not new:
+        if self.name not in window:
             return None
+        new = numbers_of(self, window, self.name).astype(float, copy=False)
         if window.is_repeat and len(self._last):
             return {f"{self.name}/mean": self._last.mean()}
         values = np.concatenate([self._last, new])
         self._last = values[-self.steps :]
         with np.errstate(all="ignore"):
             means = _last_means(values, len(new), self.steps)
-        return {f"{self.name}/mean": spread(window, self.name, means.tolist())}
+        return {f"{self.name}/mean": spread(window, self.name, means)}
 
     def state_dict(self) -> dict[str, Any]:
         return {"last": {self.name: self._last.tolist()}}
@@ -45,14 +45,15 @@ class MovingMean(Monitor):
 
 def _last_means(values: Any, count: int, size: int) -> Any:
     """Each is summed afresh: a running sum would keep a NaN, and the rounding of a spike."""
-    ends = np.arange(len(values) - count, len(values)) + 1
-    filling = ends[ends < size]
-    sums = [np.cumsum(values)[filling - 1] / filling] if len(filling) else []
-    if len(filling) < count:
-        rest = values[ends[len(filling)] - size :]
-        shape = (len(rest) - size + 1, size)
-        sums.append(np.ndarray(shape, float, rest, 0, rest.strides * 2).sum(axis=1) / size)
-    return np.concatenate(sums)
+    first = len(values) - count
+    if first >= size - 1:
+        rest = values[first - size + 1 :]
+        return np.ndarray((count, size), float, rest, 0, rest.strides * 2).sum(axis=1) / size
+    few = values[: size - 1]
+    means = (np.cumsum(few) / np.arange(1, len(few) + 1))[first:]
+    if len(values) < size:
+        return means
+    return np.concatenate([means, _last_means(values, len(values) - len(few), size)])
 
 
 class Total(Monitor):
@@ -69,8 +70,9 @@ class Total(Monitor):
     def measure(self, tracker: Tracker, window: Window) -> dict[str, Any]:
         columns = {}
         for name, total in self._totals.items():
-            new = [] if window.is_repeat else numbers_of(self, window, name)
-            added = spread(window, name, new, absent=0) if new else [0] * len(window)
+            added: Any = [0] * len(window)
+            if name in window and not window.is_repeat:  # Python's integers do not wrap
+                added = spread(window, name, numbers_of(self, window, name).tolist(), absent=0)
             columns[name] = list(accumulate(chain([total], added)))[1:]
         self._totals = {name: column[-1] for name, column in columns.items()}
         return {f"{name}/total": column for name, column in columns.items()}

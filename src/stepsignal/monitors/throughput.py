@@ -30,7 +30,7 @@ class Throughput(Monitor):
         speeds = {"speed/steps_per_second": steps / seconds}
         for name in filter(window.__contains__, self.reads):
             # Of a device loop, only the last step may have a row.
-            count = sum(numbers_of(self, window, name)) * steps / len(window)
+            count = sum(numbers_of(self, window, name).tolist()) * steps / len(window)
             speeds[f"speed/{name}_per_second"] = count / seconds
         if data_seconds is not None:
             speeds["speed/data_wait"] = min(1.0, data_seconds / seconds)

@@ -134,7 +134,8 @@ def exact_array(values: Sequence[Any]) -> Any:
             return _read_only(np.stack(values))
     elif np.ndarray not in kinds and (str not in kinds or kinds == {str}):
         array = np.array(values)
-        if all(a == b or b != b for a, b in zip(array.tolist(), values)):
+        is_exact = kinds == {int} and array.dtype.kind in "iu"
+        if is_exact or all(a == b or b != b for a, b in zip(array.tolist(), values)):
             return _read_only(array)
     array = np.empty(len(values), dtype=object)
     for index, value in enumerate(values):

@@ -39,8 +39,9 @@ class Spike(OnValue, FollowsWeights):
 
     def _firing(self, values: Sequence[float]) -> list[int]:
         places = []
-        for start in range(0, len(values), self.window):
-            chunk = values[start : start + self.window]
+        size = self.window // 2  # a longer chunk's safe level would be too low to help
+        for start in range(0, len(values), size):
+            chunk = values[start : start + size]
             safe = self._safe_level(chunk)
             if max(chunk) <= safe:
                 self._healthy = [*self._healthy, *chunk][-self.window :]
