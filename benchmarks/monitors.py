@@ -18,7 +18,8 @@ def monitors():
 
 def seconds_to_record(steps, more):
     with tempfile.TemporaryDirectory() as folder:
-        with ss.Tracker([ss.JsonLines(f"{folder}/run.jsonl"), *more()]) as tracker:
+        callbacks = [ss.JsonLines(f"{folder}/run.jsonl"), *more()]
+        with ss.Tracker(callbacks) as tracker:
             start = perf_counter()
             record_each(tracker, steps)
             return perf_counter() - start

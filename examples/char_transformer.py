@@ -56,7 +56,7 @@ def rate_at(step, total):
 
 
 def callbacks(options, model):
-    @ss.when(ss.Every(100, at_start=True))
+    @ss.when(ss.Every(80, at_start=True))
     def evaluate(tracker):
         with tracker.run("eval"), torch.no_grad():
             for text in VALIDATION.unfold(0, CONTEXT + 1, 4 * CONTEXT).split(64):

@@ -124,6 +124,10 @@ def check_demo(framework, folder, times=1):
     accuracy = ss.read_run(path, "report")["eval/accuracy"]
     assert len(accuracy) == 15
     assert accuracy[-1] > 0.9
+    spike, alarms = firings(ss.Spike())
+    with ss.Tracker([spike]) as tracker:
+        tracker.record_loop(15 * 45, each={"loss": ss.read_run(path)["loss"]})
+    assert alarms == []
 
 
 def check_page(name, folder):

@@ -52,7 +52,9 @@ def lines_of(module_name):
 
 
 def extends(new, old):
-    """Whether it is the same signature, with optional arguments at the end."""
+    """Whether it is the same signature, with optional arguments at the end or more of them so."""
+    if new.replace("=<absent>", "") == old:
+        return True
     return old.endswith(")") and re.fullmatch(re.escape(old[:-1]) + r"(, \*|, \w+=[^,]+)+\)", new)
 
 

@@ -1,13 +1,14 @@
 """What users write themselves: callbacks, triggers, actions, groups and array types."""
 
 import copy
+import time
 import warnings
 
 import numpy as np
 import pytest
 
 import stepsignal as ss
-from helpers import DictControls, firings
+from helpers import ROOT, DictControls, firings
 from stepsignal.testing import FakeDevice
 
 
@@ -171,3 +172,20 @@ def test_times_and_the_expected_steps():
                 tracker.record()
     assert (expected[0], expected[1], ss.Tracker(total_steps=5).expected_steps) == (None, 12, 5)
     assert history.window().times.tolist() == [row["time"] for row in history.window().rows()]
+
+
+def test_the_watchdog_recipe_logs_where_the_loop_hangs(caplog):
+    blocks = (ROOT / "docs/recipes.md").read_text().split("```python\n")
+    recipe = {"ss": ss, "FakeDevice": FakeDevice}
+    exec(next(block for block in blocks if "class Watchdog" in block).split("```")[0], recipe)
+
+    def load_a_batch_until_noticed():
+        for _ in range(3000):
+            if "in load_a_batch_until_noticed" not in caplog.text:
+                time.sleep(0.01)
+
+    with ss.Tracker([recipe["Watchdog"](0.02)]) as tracker:
+        tracker.record()
+        load_a_batch_until_noticed()
+    assert "no step has ended for 0.02 seconds" in caplog.text
+    assert "in load_a_batch_until_noticed" in caplog.text

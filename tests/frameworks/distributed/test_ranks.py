@@ -97,6 +97,14 @@ def test_replicas_stay_identical_under_steering(run):
     assert all(rank["steering"] == [weights, lr] for rank in run[1])
 
 
+def test_all_ranks_roll_back_for_one_ranks_spike_and_share_an_evaluation(run):
+    size, examples = len(run[1]), 9 + (len(run[1]) > 2)
+    assert all(rank["recovery"] == [6, None, 9 / examples] for rank in run[1])
+    rollback, score = ss.read_run(run[0] / "recovery.jsonl", "report").rows()
+    assert (rollback["step"], rollback["rollback/to_step"]) == (8, 4)
+    assert (score["eval/n"], score["n/total"]) == (examples, 10 * size)
+
+
 def test_ranks_that_differ_or_fail_get_an_error_and_do_not_hang(run):
     assert all("must train the same steps" in rank["uneven"] for rank in run[1])
     assert [rank["failure"] for rank in run[1]][:2] == ["RuntimeError", "ZeroDivisionError"]

@@ -132,6 +132,24 @@ def evaluation_on_a_multiple():
     return tracker.step
 
 
+def recovery():
+    """Rank 1 alone meets a poisoned batch, and rank 0 alone has 9 of the validation's examples."""
+    weight = torch.nn.Parameter(torch.zeros(()))
+    path, history = "recovery/{step}", ss.JsonLines("recovery.jsonl")
+    callbacks = [ss.Snapshot(path, ss.Every(4, at_start=True)), ss.Rollback(path, ss.Spike())]
+    callbacks += [history, ss.StopOnNonFinite(), ss.Total("n"), ss.Averages("loss", "n")]
+    options = {"reduce": {"*n": "sum", "loss": ss.Weighted("n")}, "flush_every": 2, "overlap": True}
+    controls = TorchControls(weight=weight)
+    with ss.Tracker(callbacks, group=DistributedGroup(), controls=controls, **options) as tracker:
+        for step in tracker.steps(range(1, 11)):
+            weight.data += 1
+            tracker.record(loss=float("nan") if (RANK, step) == (1, 5) else 1.0, n=1)
+        with tracker.run("eval"):
+            for _ in range({0: 9, 2: 1}.get(RANK, 0)):
+                tracker.record(loss=float(RANK == 0), n=1)
+    return weight.item(), tracker.stop_reason, tracker.latest["eval/loss"]
+
+
 def uneven():
     try:
         with ss.Tracker(group=DistributedGroup()) as tracker:
@@ -153,7 +171,8 @@ def failure():
 
 def plain():
     distributed.init_process_group("gloo")
-    parts = (names, rules, stop, steering, own_noise, evaluation_on_a_multiple, uneven, failure)
+    parts = (names, rules, stop, steering, own_noise, evaluation_on_a_multiple, recovery)
+    parts += (uneven, failure)
     return {part.__name__: part() for part in parts}
 
 
