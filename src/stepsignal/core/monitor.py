@@ -20,6 +20,8 @@ from stepsignal.support import checks
 if TYPE_CHECKING:
     from stepsignal.core.tracker import Tracker
 
+_USUAL = (float, np.ndarray)
+
 
 class Monitor(Callback):
     """Write `measure`. It runs after the ranks are merged, and before any trigger or sink."""
@@ -109,8 +111,9 @@ def _columns_of(monitor: Monitor, result: Any, window: Window) -> dict[str, Colu
             f"{label_of(monitor)}.measure must return a mapping from names to values, or None, "
             f"got {type(result).__name__}"
         )
-    values = flatten(result)
-    _refuse_taken(monitor, values, window)
+    is_flat = all(type(name) is str and name and type(result[name]) in _USUAL for name in result)
+    values = result if is_flat else flatten(result)
+    _refuse_taken(monitor, values, window.table.columns)
     columns = {name: _column(monitor, name, value, len(window)) for name, value in values.items()}
     return {name: column for name, column in columns.items() if column.values}
 
@@ -118,7 +121,8 @@ def _columns_of(monitor: Monitor, result: Any, window: Window) -> dict[str, Colu
 def _column(monitor: Monitor, name: str, given: Any, size: int) -> Column:
     if type(given) is float:
         return Column([given], [size - 1])
-    values = given if isinstance(given, (list, tuple)) else host_value(name, given)
+    is_numbers = type(given) is np.ndarray and given.ndim == 1 and given.dtype.char in "dl"
+    values = given if is_numbers or isinstance(given, (list, tuple)) else host_value(name, given)
     if not isinstance(values, (list, tuple, np.ndarray)):
         return Column([values], [size - 1])
     if len(values) != size:
@@ -127,9 +131,7 @@ def _column(monitor: Monitor, name: str, given: Any, size: int) -> Column:
             "rows; return one for each row, with None where there is none, or a single scalar"
         )
     if isinstance(values, np.ndarray) and values.ndim == 1:
-        values = values.tolist()
-        if type(values[0]) is float:  # and so are all
-            return Column(values, range(size))
+        return Column(values.tolist(), range(size))
     if {float, int}.issuperset(map(type, values)):
         return Column(list(values), range(size))
     rows = [row for row, value in enumerate(values) if value is not None]

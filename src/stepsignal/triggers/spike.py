@@ -103,9 +103,9 @@ class Spike(OnValue, FollowsWeights):
         return median + self.threshold * deviation, median + self.threshold * deviation / 2
 
     def _level(self) -> tuple[float, float]:
-        recent = self._healthy[-self.window :]
+        recent = np.array(self._healthy[-self.window :], float)
         median = _median(recent)
-        spread = _SIGMAS_PER_MAD * _median([abs(value - median) for value in recent])
+        spread = _SIGMAS_PER_MAD * _median(np.abs(recent - median))
         return median, max(spread, _LEAST_DEVIATION * abs(median))
 
     def follow_weights(self, state: dict[str, Any] | None) -> None:
@@ -131,6 +131,7 @@ class Spike(OnValue, FollowsWeights):
         return f"Spike {self.name}"
 
 
-def _median(values: list[float]) -> float:
-    ordered = sorted(values)
-    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+def _median(values: Any) -> float:
+    """It sorts them in place. NumPy's own is several times slower on so few."""
+    values.sort()
+    return (float(values[len(values) // 2]) + float(values[(len(values) - 1) // 2])) / 2
