@@ -98,6 +98,7 @@ class Resume(StoreAction, HasNoPast):
         manifest, path = folder.manifest, shown(folder.path)
         given_rates = list(controls.learning_rates()) if tracker.step == 0 else None
         controls.load(folder.model_path)
+        self._ledger.resumed_from = folder.model_path
         tracker.load_state_dict(manifest["tracker"])
         tracker.latest.clear()
         tracker.latest.update(decode(manifest["latest"]))

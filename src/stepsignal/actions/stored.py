@@ -30,6 +30,8 @@ class Ledger:
         self.rolled_back_for: float | None = None
         #: The learning rates with which the run's first start began.
         self.first_rates: list[float] | None = None
+        #: The path that `Resume` last gave to `Controls.load`, for an adapter that comes later.
+        self.resumed_from: str | None = None
 
 
 class StoreAction(Action):

@@ -60,6 +60,11 @@ class ReplayingControls(Controls):
             self.load_rank_state(_random_file(path).read_bytes())
 
 
+def objects_of(controls: Controls | None) -> Mapping[str, Any]:
+    """What built-in controls were given, by name."""
+    return controls._objects if isinstance(controls, ReplayingControls) else {}
+
+
 def _random_file(path: str) -> Path:
     return Path(path).with_name("random.json")
 
