@@ -62,7 +62,7 @@ class ReplayingControls(Controls):
 
 def objects_of(controls: Controls | None) -> Mapping[str, Any]:
     """What built-in controls were given, by name."""
-    return controls._objects if isinstance(controls, ReplayingControls) else {}
+    return controls._objects if isinstance(controls, ReplayingControls) else {}  # noqa: SLF001
 
 
 def _random_file(path: str) -> Path:
