@@ -6,7 +6,7 @@ The core asks for those by class, so no name in a user's callback can be taken f
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 from stepsignal.core.state import RunState
 from stepsignal.groups.team import Alone
@@ -30,6 +30,8 @@ class Internals:
         self.follow_weights = follow_weights
         #: A rollback that waits for its safe point, and must not come after another action.
         self.before_action: Callable[[Any], None] | None = None
+        #: The tracker's, for an adapter that must know what it runs beside.
+        self.callbacks: Sequence[object] = ()
         self.team = Alone()
         self.replay = Replay()
         #: For built-in callbacks that work together, each kind under its own class.
