@@ -40,20 +40,31 @@ def recovery(job: Job, every: int, decays: bool) -> list[Callback]:
 
 def check_recovery(history: History, job: Job, every: int, decays: bool) -> None:
     """Each poisoned step is undone at once; the momentum comes back, and the rate goes on."""
+    (losses, rollbacks), (as_in_keras, _) = (
+        _recovered(job, every, decays, rate_is_in_velocity) for rate_is_in_velocity in (False, True)
+    )
+    reports, name = history.window("report"), "rollback/to_step"
+    assert list(zip(reports.steps_of(name).tolist(), reports[name].tolist())) == rollbacks
+    expected = [pytest.approx(one, rel=1e-4, nan_ok=True) for one in (losses, as_in_keras)]
+    assert history.window()["loss"].tolist() in expected
+
+
+def _recovered(
+    job: Job, every: int, decays: bool, rate_is_in_velocity: bool
+) -> tuple[list[float], list[tuple[int, int]]]:
     weight, velocity, saved, losses, rollbacks = 1.0, 0.0, (1.0, 0.0, 0), [], []
     for step in range(1, job.epochs * len(job.batches) + 1):
-        x = job.batch_of(step)
+        x, lr = job.batch_of(step), job.lr * (0.5 if decays and step > 3 else 1)
+        before, after = (lr, 1.0) if rate_is_in_velocity else (1.0, lr)
         losses.append((weight * x) ** 2)
-        velocity = job.momentum * velocity + 2 * weight * x**2
-        weight -= job.lr * (0.5 if decays and step > 3 else 1) * velocity
+        velocity = job.momentum * velocity + before * 2 * weight * x**2
+        weight -= after * velocity
         if math.isnan(x):
             weight, velocity = saved[:2]
             rollbacks.append((step, saved[2]))
         if step % every == 0:
             saved = weight, velocity, step
-    reports, name = history.window("report"), "rollback/to_step"
-    assert list(zip(reports.steps_of(name).tolist(), reports[name].tolist())) == rollbacks
-    assert history.window()["loss"].tolist() == pytest.approx(losses, rel=1e-4, nan_ok=True)
+    return losses, rollbacks
 
 
 class MonitorsContract(ContractBase):
