@@ -78,7 +78,7 @@ def test_a_snapshot_that_is_due_finds_the_spike_and_saves_the_restored_model(tmp
 def test_a_spike_in_the_last_window_is_undone(tmp_path):
     run = Run(tmp_path, total_steps=47, saving=ss.Every(20) | ss.AtEnd()).train()
     assert (run.rollbacks, run.state["weight"]) == ([(47, 40)], 40)
-    assert sorted(os.listdir(tmp_path / "snapshots")) == ["40", "47"]
+    assert sorted(os.listdir(tmp_path / "snapshots")) == ["20", "40", "47"]
 
 
 def test_it_waits_for_an_update_that_follows_record(tmp_path):
@@ -211,3 +211,33 @@ def test_a_resumed_run_equals_an_uninterrupted_one(at, how, ruin, tmp_path):
 
 def test_the_examples_in_the_manual_run(tmp_path):
     check_page("docs/recovering.md", tmp_path)
+
+
+def test_a_snapshot_that_holds_the_bad_update_pushes_no_good_one_out(tmp_path):
+    def ruin(tracker):
+        run.state["damage"] += 50.0 * (tracker.step == 40)
+
+    run = Run(tmp_path, poisoned=(), flush_every=20, total_steps=200)
+    assert run.train(ruin).rollbacks == [(60, 40), (80, 60), (100, 80)]
+    assert "max_times" in run.tracker.stop_reason
+    assert (tmp_path / "snapshots/20").exists()
+
+
+@pytest.mark.parametrize("flush_every", [1, 10])
+def test_means_forget_the_rows_that_are_undone(flush_every, tmp_path):
+    more = ss.MovingMean("loss", 30), ss.Averages(), ss.StopOnNonFinite("epoch/loss")
+    run = Run(tmp_path, *more, trigger=ss.Spike("loss/mean"), flush_every=flush_every)
+    with run.tracker:
+        for _ in run.tracker.epochs(1):
+            for _ in run.tracker.steps(range(90)):
+                run.step()
+    assert (len(run.rollbacks), run.tracker.stop_reason) == (1, None)
+    assert run.tracker.latest["epoch/loss"] == 1
+
+
+def test_each_rollback_brings_one_decay_and_undoes_none(tmp_path):
+    spike = ss.Spike()
+    decays = ss.Decay("lr", 0.5, spike), ss.Decay("eps", 0.25, ss.At(41))
+    run = Run(tmp_path, *decays, trigger=spike)
+    run.state["eps"], run.loss = 1.0, lambda: 50 if run.tracker.step in (42, 44, 46) else 1
+    assert (run.train().rollbacks, run.state["lr"], run.state["eps"]) == ([(50, 40)], 0.5, 0.25)

@@ -34,6 +34,11 @@ def test_triggers_sinks_and_later_monitors_see_its_values(tmp_path):
     assert (fired, tracker.latest["perplexity"]) == ([4], pytest.approx(expected[-1]))
 
 
+def test_one_that_reads_a_later_monitors_name_is_told(caplog):
+    FakeDevice().train(ss.Tracker([ss.MovingMean("loss/total", 2), ss.Total("loss")]), 3)
+    assert "MovingMean runs before the monitor that gives 'loss/total'" in caplog.text
+
+
 def test_a_scalar_goes_to_the_last_row_and_none_to_no_row():
     history, buffer = ss.History(), np.ones((3, 2))
     values = {"a": np.float32(2), "b": [None, "x", None], "c": {"d": buffer}, "e": None}

@@ -96,3 +96,14 @@ def test_the_real_clock_is_the_default():
             time.sleep(0.01)
             tracker.record()
     assert 2 / (time.perf_counter() - began) <= history.window()["speed/steps_per_second"][0] <= 100
+
+
+def test_such_an_evaluation_just_after_a_window_has_closed_with_overlap(caplog):
+    run = Run(overlap=True)
+    with run.tracker as tracker:
+        for _ in range(4):
+            run.train(50)
+            run.device.host_work(30)
+            tracker.report(score=1)
+    assert "speed/steps_per_second" not in run.history.window()
+    assert 'inside `with tracker.run("eval"):`' in caplog.text

@@ -23,6 +23,14 @@ def test_every_of_a_value_fires_at_each_crossing_also_after_a_restart(flush_ever
     assert rows == [3, 6, 8]
 
 
+def test_every_of_a_fraction_misses_no_multiple():
+    callback, fired = firings(ss.Every(0.1, of="share"))
+    with ss.Tracker([callback], flush_every=1) as tracker:
+        for tenths in range(1, 11):
+            tracker.record(share=tenths / 10)
+    assert fired == list(range(1, 11))
+
+
 def test_every_of_a_name_that_never_appears_is_warned_of():
     callback, _ = firings(ss.Every(10, of="tokens"))
     with pytest.warns(UserWarning, match="Every watches 'tokens'"), ss.Tracker(

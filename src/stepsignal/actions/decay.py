@@ -27,6 +27,13 @@ class Decay(Action, LeavesWeights):
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         controls.scale(self.name, 1.0)
+        tracker.internals.shared.setdefault(Decay, set()).add(self.name)
+
+    def on_trigger(self, tracker: Tracker) -> None:
+        if tracker.internals.before_action is None:
+            super().on_trigger(tracker)
+        else:  # after the rollback that waits there
+            tracker.at_safe_point(lambda: Action.on_trigger(self, tracker))
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
         controls.scale(self.name, self.factor)

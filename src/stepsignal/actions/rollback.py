@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from stepsignal.actions.decay import Decay
 from stepsignal.actions.stored import StoreAction
 from stepsignal.core.controls import Controls
 from stepsignal.core.protocols import VoidsTraining
@@ -105,7 +106,14 @@ class Rollback(StoreAction, VoidsTraining):
     def _restore(
         self, tracker: Tracker, controls: Controls, folder: Folder, row: dict[str, Any]
     ) -> None:
+        # What the controls' own `load` takes back may include a setting that has decayed since.
+        is_by_load = not checks.overrides(controls, Controls, "roll_back")
+        names = tracker.internals.shared.get(Decay, ()) if is_by_load else ()
+        before = {name: controls.get(name) for name in names if not controls.why_unable("get")}
         controls.roll_back(folder.model_path)
+        for name, value in before.items():
+            if controls.get(name) not in (value, 0):
+                controls.scale(name, value / controls.get(name))
         self._times += 1
         self._state.note_rollback()
         self._ledger.rolled_back_for = row["time"]

@@ -197,7 +197,9 @@ class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
         self._ledger.infinite = infinite
         if stop is not None:
             self._stopping.append(path)
-        shelf.prune((tracker.step, tracker.epoch))
+        # A copy of what a rollback has put back is unproven, and must push no older one out.
+        if self._state.rolled_back_at != tracker.step:
+            shelf.prune((tracker.step, tracker.epoch))
 
     def _is_undone(self, row: dict[str, Any]) -> bool:
         is_same_row = row["time"] == self._ledger.rolled_back_for

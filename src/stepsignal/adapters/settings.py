@@ -7,6 +7,8 @@ from typing import Any, Mapping
 #: The names that `Decay` takes for what some frameworks spell out, and the reverse.
 SHORT_NAMES = {"learning_rate": "lr", "epsilon": "eps"}
 LONG_NAMES = {short: long for long, short in SHORT_NAMES.items()}
+#: What a loop may change by hand, so that a rollback leaves it alone.
+SCHEDULED = ("lr", "eps", "weight_decay", "betas")
 
 
 def unknown_setting(name: str, known: Any) -> ValueError:

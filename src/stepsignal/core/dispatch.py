@@ -104,13 +104,13 @@ class Dispatcher:
             firings = []
             if steers and is_asked and not state.has_spiked:
                 firings = self._firings(tracker, window, errors)
-            if firings and any(self._voids(one) for one in firings):
+            if firings and any(self._voids(one.place) for one in firings):
                 state.note_spike()
             if window.phase != "train":
                 calls += earlier
             elif postpone:
-                self.postponed += [one for one in firings if not self._is_sinks(one)]
-                firings = [one for one in firings if self._is_sinks(one)]
+                self.postponed += [one for one in firings if not self._is_sinks(one.place)]
+                firings = [one for one in firings if self._is_sinks(one.place)]
             else:
                 firings = earlier + firings
             earlier = []
@@ -228,11 +228,11 @@ class Dispatcher:
             [error] if place == _LOOP else self.policy.handle(self.callbacks[place], stage, error)
         )
 
-    def _voids(self, call: Call) -> bool:
-        return isinstance(self.callbacks[call.place], VoidsTraining)
+    def _voids(self, place: int) -> bool:
+        return isinstance(self.callbacks[place], VoidsTraining)
 
-    def _is_sinks(self, call: Call) -> bool:
-        return isinstance(self.callbacks[call.place], Sink)
+    def _is_sinks(self, place: int) -> bool:
+        return isinstance(self.callbacks[place], Sink)
 
     def _firings(self, tracker: Any, window: Window, errors: list[BaseException]) -> list[Call]:
         fired: dict[int, set[int]] = defaultdict(set)  # the callbacks' places, by row
@@ -251,8 +251,11 @@ class Dispatcher:
         for index, row in enumerate(rows):
             fired[index] |= self._ask(by_row, (tracker, row), errors)
         each, last = [], {}
+        is_void = False
         for index in sorted(fired):
-            for place in fired[index]:
+            places = [place for place in fired[index] if not is_void or self._is_sinks(place)]
+            is_void = is_void or any(map(self._voids, places))
+            for place in places:
                 if place in self._listeners.once_per_window:
                     last[place] = index
                 else:

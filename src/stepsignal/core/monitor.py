@@ -16,6 +16,7 @@ from stepsignal.rows.table import Column
 from stepsignal.rows.values import host_value
 from stepsignal.rows.window import ROW_PHASES, Window
 from stepsignal.support import checks
+from stepsignal.support.errors import logger
 
 if TYPE_CHECKING:
     from stepsignal.core.tracker import Tracker
@@ -30,6 +31,8 @@ class Monitor(Callback):
     phases: Sequence[str] = ("train",)
     #: The names that it reads. One that never appears gets a warning.
     reads: Sequence[str] = ()
+    #: Whether a `Rollback` takes its state back too, so that it forgets the rows that are undone.
+    rolls_back = False
     #: A function that gives seconds. With one, training windows have their ``timing``.
     clock: Callable[[], float] | None = None
 
@@ -64,7 +67,10 @@ class Monitors:
         """Give the window their columns, and return their errors."""
         errors: list[BaseException] = []
         columns = window.table.columns
+        lacking: list[tuple[Monitor, str]] = []
         for monitor in self._by_phase[window.phase]:
+            if self._unseen:
+                self._note_names(monitor, window, lacking)
             self._is_measuring = True
             try:
                 columns.update(_columns_of(monitor, monitor.measure(tracker, window), window))
@@ -72,11 +78,20 @@ class Monitors:
                 errors += self._policy.handle(monitor, "measure", error)
             finally:
                 self._is_measuring = False
-        if self._unseen:
-            measured = set(map(id, self._by_phase[window.phase]))
-            for key in [key for key in self._unseen if key[0] in measured and key[1] in columns]:
-                del self._unseen[key]
+        for monitor, name in lacking:
+            if name in columns:
+                del self._unseen[id(monitor), name]
+                if checks.overrides(monitor, Monitor, "measure"):
+                    message = "%s runs before the monitor that gives %r; list it after that one"
+                    logger.warning(message, label_of(monitor), name)
         return errors
+
+    def _note_names(self, monitor: Monitor, window: Window, lacking: list[Any]) -> None:
+        for name in _listed(monitor.reads):
+            if name in window:
+                self._unseen.pop((id(monitor), name), None)
+            elif (id(monitor), name) in self._unseen:
+                lacking.append((monitor, name))
 
     def refuse_flush_in_measure(self) -> None:
         if self._is_measuring:

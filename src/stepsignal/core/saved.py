@@ -9,6 +9,7 @@ from typing import Any, Iterable
 
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.listeners import Call
+from stepsignal.core.monitor import Monitor
 from stepsignal.core.protocols import FollowsWeights, HasNoPast, label_of
 from stepsignal.support import checks
 from stepsignal.support.errors import raise_first
@@ -118,6 +119,9 @@ def follow_weights(dispatcher: Dispatcher, saved: Mapping[str, Any]) -> None:
     for key, trigger in _by_key(dispatcher.triggers).items():
         if isinstance(trigger, FollowsWeights):
             trigger.follow_weights(decode(saved["triggers"].get(key)))
+    for key, callback in _by_key(dispatcher.callbacks).items():
+        if isinstance(callback, Monitor) and callback.rolls_back and key in saved["callbacks"]:
+            callback.load_state_dict(decode(saved["callbacks"][key]))
 
 
 def _owners(dispatcher: Dispatcher) -> dict[str, dict[str, Any]]:

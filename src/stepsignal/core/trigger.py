@@ -153,8 +153,11 @@ class Every(Trigger, Labelled, KnowsNextStep, Timed):
             return False
         before, value = self._multiple, self._watched.number_in(row, self)
         if math.isfinite(value):
-            self._multiple = value // self.n
+            self._multiple = self._multiple_in(value)
         return self._multiple > before
+
+    def _multiple_in(self, value: float) -> float:
+        return round(value / self.n, 12) // 1  # rounded first, because 0.3 / 0.1 is below 3
 
     def _check_name(self, tracker: Tracker) -> bool:
         self._watched.warn_if_absent(tracker)
@@ -175,7 +178,7 @@ class Every(Trigger, Labelled, KnowsNextStep, Timed):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seconds = state.get("seconds", 0.0)
-        self._multiple = (state.get("reached", 0) / self.n + 1e-9) // 1
+        self._multiple = self._multiple_in(state.get("reached", 0))
 
     def state_label(self) -> str:
         return f"Every {self.of or self.unit}"

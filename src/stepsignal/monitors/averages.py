@@ -25,6 +25,7 @@ class Averages(Monitor):
     """
 
     phases = ("train", "eval")
+    rolls_back = True
     priority = 100  # so that other callbacks find its reports in their on_epoch_end
 
     def __init__(self, *names: str) -> None:
@@ -82,7 +83,7 @@ class Averages(Monitor):
 
     def on_epoch_end(self, tracker: Tracker) -> None:
         if tracker.phase == "train":
-            parts, self._training = self._training, {}
+            parts, self._training = self._training if self._epoch == tracker.epoch - 1 else {}, {}
             values = {f"epoch/{name}": _result(tracker, name, parts[name]) for name in parts}
         elif tracker.phase == "eval":
             parts = self._evaluation_of_all_ranks(tracker)

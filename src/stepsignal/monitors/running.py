@@ -18,6 +18,7 @@ class MovingMean(Monitor):
     """Adds ``<name>/mean``: the mean of its last ``steps`` values, recorded or reported."""
 
     phases = ("train", "report")
+    rolls_back = True
 
     def __init__(self, name: str, steps: int) -> None:
         self.reads = checked_names(self, [name])

@@ -9,6 +9,9 @@ from stepsignal.core.monitor import Monitor
 from stepsignal.core.tracker import Tracker
 from stepsignal.monitors.columns import checked_names, numbers_of
 from stepsignal.rows.window import Window
+from stepsignal.support.errors import logger
+
+_UNTIMED_BEFORE_WARNING = 4
 
 
 class Throughput(Monitor):
@@ -22,8 +25,15 @@ class Throughput(Monitor):
         if not callable(clock):
             raise TypeError(f"clock must be a function, got {clock!r}")
         self.reads, self.clock = checked_names(self, names), clock
+        self._untimed = 0  # windows in a row
 
     def measure(self, tracker: Tracker, window: Window) -> dict[str, float] | None:
+        self._untimed = self._untimed + 1 if window.timing is None else 0
+        if self._untimed == _UNTIMED_BEFORE_WARNING:
+            logger.warning(
+                "Throughput cannot tell training from the work that follows it; "
+                'put each evaluation inside `with tracker.run("eval"):`'
+            )
         if window.timing is None:
             return None
         steps, seconds, data_seconds = window.timing

@@ -20,9 +20,8 @@ class _AtUpdates(Monitor, Action):
     priority = 500  # before a callback changes a setting, or flushes the step's row away
 
     def __init__(self) -> None:
-        self._noted: dict[str, Any] = {}
         self._stop_watching: Callable[[], object] | None = None
-        self._has_checked_order = False
+        self._stop()
 
     def _note(self, tracker: Tracker, controls: Controls, optimizer: str) -> None:
         raise NotImplementedError
@@ -32,32 +31,43 @@ class _AtUpdates(Monitor, Action):
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         self._stop()
-        self._has_checked_order = False
         self._stop_watching = controls.watch_updates(partial(self._before_update, tracker))
 
     def _stop(self) -> None:
-        stop, self._stop_watching, self._noted = self._stop_watching, None, {}
-        if stop is not None:
-            stop()
+        if self._stop_watching is not None:
+            self._stop_watching()
+        self._stop_watching = None
+        self._noted: dict[str, Any] = {}
+        self._is_late: dict[str, bool] = {}  # by optimizer: whether it updates after `record`
+        self._steps, self._hears_step_begin = 0, False
+
+    def on_step_begin(self, tracker: Tracker) -> None:
+        self._hears_step_begin = True
 
     def _before_update(self, tracker: Tracker, optimizer: str) -> None:
-        if tracker.phase == "train" and tracker.controls is not None:
+        if tracker.phase != "train" or tracker.controls is None:
+            return
+        if optimizer not in self._is_late:
+            self._is_late[optimizer] = False
+            # A loop without `steps` has its safe point in `record`, so only its count tells.
+            if self._steps == 1 and not self._hears_step_begin:
+                self._check_order(optimizer, self._steps)
+            else:
+                tracker.at_safe_point(partial(self._check_order, optimizer, self._steps))
+        if not self._is_late[optimizer]:
             self._note(tracker, tracker.controls, optimizer)
-            if self._noted and not self._has_checked_order:
-                self._has_checked_order = True
-                tracker.at_safe_point(self._check_order)
 
-    def _check_order(self) -> None:
-        if self._noted:
-            self._stop()
-            self._updates_come_late()
+    def _check_order(self, optimizer: str, steps_at_update: int) -> None:
+        if self._steps == steps_at_update:
+            self._is_late[optimizer], self._noted = True, {}
+            self._updates_come_late(optimizer)
 
-    def _updates_come_late(self) -> None:
+    def _updates_come_late(self, optimizer: str) -> None:
         """The loop records a step before that step's update."""
 
     def on_step_end(self, tracker: Tracker) -> None:
         if tracker.phase == "train" and tracker.controls is not None:
-            noted, self._noted = self._noted, {}
+            noted, self._noted, self._steps = self._noted, {}, self._steps + 1
             self.add(tracker, self._values(tracker.controls, noted))
 
     def on_end(self, tracker: Tracker) -> None:
@@ -118,9 +128,9 @@ class GradientNorms(_AtUpdates):
                 values[name] = (values[name] ** 2 + value**2) ** 0.5 if name in values else value
         return values
 
-    def _updates_come_late(self) -> None:
+    def _updates_come_late(self, optimizer: str) -> None:
         warnings.warn(
-            "GradientNorms adds nothing, because this loop records a step before its update; "
-            "call tracker.record after optimizer.step",
+            f"GradientNorms leaves out {optimizer!r}, which updates after its step is recorded; "
+            "call tracker.record after optimizer.step, or give the hook the one that steps last",
             stacklevel=2,
         )

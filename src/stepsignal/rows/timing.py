@@ -67,9 +67,16 @@ class Stopwatch:
         )
         self._closed_at, self._began, self._drawing = recorded, now, 0.0
 
+    def _has_tail(self) -> bool:
+        """With overlap, the last window may have closed before the evaluation."""
+        if not self._laps:
+            return False
+        since = self._clock() - self._began
+        return any(lap.tail or since > _NOTABLE * lap.host for lap in [*self._laps.values()][-1:])
+
     def fetch(self, window: ClosedWindow, is_on_schedule: bool) -> Exception | None:
         """Fetch it, and give it its timing if that can be known."""
-        has_tail = not is_on_schedule and any(lap.tail for lap in self._laps.values())
+        has_tail = not is_on_schedule and self._has_tail()
         lap, is_on_device, asked = self._laps.pop(window, None), window.is_on_device, self._clock()
         fault, now = window.fetch(), self._clock()
         if lap is None:

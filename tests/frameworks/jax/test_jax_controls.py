@@ -102,3 +102,9 @@ def test_a_rollback_takes_back_adams_count_but_not_the_schedules_or_the_key(tmp_
     assert [state["params"]["w"][0], state["opt"][0].mu["w"][0], state["opt"][0].count] == [1, 1, 1]
     assert [state["opt"][1].count, state["key"][1]] == [8, 8]
     assert [controls.get("a.lr"), controls.get("b.lr")] == [8, 4]
+
+
+def test_gradient_norms_are_refused():
+    tracker = ss.Tracker([ss.GradientNorms()], controls=JaxControls({"params": jnp.ones(1)}))
+    with pytest.raises(ValueError, match="GradientNorms cannot work"), tracker:
+        pass

@@ -101,13 +101,14 @@ def test_the_gradients_are_as_the_optimizer_receives_them(how):
     assert history.window()["grad/norm"].tolist() == pytest.approx([0.5 if how == "clipped" else 2])
 
 
-def test_a_loop_that_records_before_its_update_gets_no_other_steps_norm():
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_a_loop_that_records_before_its_update_gets_no_other_steps_norm(is_bare):
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     history, tracker = watched(ss.GradientNorms(), model=model, optimizer=optimizer)
 
     def train():
-        for _ in tracker.steps(range(3)):
+        for _ in range(3) if is_bare else tracker.steps(range(3)):
             tracker.record()
             constant_gradients(model).backward()
             optimizer.step()
@@ -146,3 +147,31 @@ def test_a_rollback_equals_a_loop_that_leaves_those_batches_out(tmp_path):
         return [one.tolist() for one in (*model.parameters(), *average.parameters())]
 
     assert run(True) == run(False)
+
+
+def test_a_rollback_tells_an_average_from_data_and_running_state_from_a_setting(tmp_path):
+    class Batches:
+        place = 0
+
+        def state_dict(self):
+            return {"place": self.place, "buffer": torch.ones(5)}
+
+        def load_state_dict(self, state):
+            self.place = state["place"]
+
+    model, batches, average = nn.Linear(2, 3), Batches(), {"weight": torch.zeros(3, 2)}
+    optimizer = torch.optim.Optimizer(model.parameters(), {"lr": 1, "estimate": 1})
+    controls = TorchControls(model=model, optimizer=optimizer, batches=batches, average=average)
+    controls.save(tmp_path / "model")
+    batches.place, average["weight"][:] = 7, 7
+    optimizer.param_groups[0].update(lr=7, estimate=7)
+    controls.roll_back(tmp_path / "model")
+    assert (batches.place, controls.get("lr")) == (7, 7)
+    assert (average["weight"].max(), controls.get("estimate")) == (0, 1)
+
+
+def test_half_precision_norms_do_not_overflow():
+    model = nn.Linear(1, 1, bias=False).half()
+    model.weight.grad, optimizer = torch.full([1, 1], 448.0).half(), torch.optim.SGD([model.weight])
+    norms = TorchControls(model=model, optimizer=optimizer).gradient_norms("optimizer", True)
+    assert (norms[0], norms[1]["weight"]) == (448, 448)

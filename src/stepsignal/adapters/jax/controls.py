@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
-from stepsignal.adapters.settings import SHORT_NAMES, chosen_optimizers, unknown_setting
+from stepsignal.adapters.settings import SCHEDULED, SHORT_NAMES, chosen_optimizers, unknown_setting
 from stepsignal.support.extras import require
 
 _WEIGHTS = ("params", "model", "weights", "variables", "batch_stats")
@@ -135,12 +135,13 @@ class JaxControls(ReplayingControls):
             leaf = leaves[where]
             if self._is_weight(where):
                 return True
-            if where in settings:
-                return len(where) == 1 and settings[where] != "lr" and where not in steered
-            if _is_key(leaf) or getattr(leaf, "dtype", None) == np.uint32:  # as older keys are
+            name = SHORT_NAMES.get(_name(where[-1]), _name(where[-1]))
+            if where in steered or (where in settings and len(where) > 1) or _is_key(leaf):
                 return False
-            # Schedules go by a count, but Adam's belongs to its moments.
-            return np.ndim(leaf) > 0 or _is_float_scalar(leaf) or where[:-1] in adams
+            if np.ndim(leaf) == 0:  # schedules go by a count, but Adam's belongs to its moments
+                return name not in SCHEDULED if _is_float_scalar(leaf) else where[:-1] in adams
+            # Integers may be an order of the data, or an older kind of key.
+            return bool(jax.dtypes.issubdtype(leaf.dtype, np.inexact))
 
         self._restore(path, is_running_state)
 
@@ -151,6 +152,8 @@ class JaxControls(ReplayingControls):
         return place is not None and not any("opt" in name for name in names[:place])
 
     def why_unable(self, operation: str) -> str | None:
+        if operation == "gradient_norms":
+            return super().why_unable(operation)
         if operation != "load_weights" or any(self._is_weight(path) for path, _ in self._leaves()):
             return None
         return (

@@ -55,6 +55,7 @@ class TorchControls(ReplayingControls):
         self._modules = [name for name, one in named if isinstance(one, torch.nn.Module)]
         self._named_optimizers = {name: one for name, one in named if hasattr(one, "param_groups")}
         self._optimizers = list(self._named_optimizers.values())
+        self._scaled: set[str] = set()
         self._norms = Norms({name: self._objects[name] for name in self._modules})
         self._schedulers = [one for _, one in named if _is_scheduler(one)]
         self._in_place = [name for name, one in named if isinstance(one, states.InPlace)]
@@ -65,6 +66,7 @@ class TorchControls(ReplayingControls):
 
     def scale(self, name: str, factor: float) -> None:
         optimizers, setting = chosen_optimizers(name, self._named_optimizers)
+        self._scaled.add(setting)
         groups = {id(one.param_groups) for one in optimizers}
         own = [one for one in self._schedulers if id(one.optimizer.param_groups) in groups]
         scale_setting(optimizers, own if "." in name else self._schedulers, setting, factor)
@@ -128,7 +130,7 @@ class TorchControls(ReplayingControls):
 
     def roll_back(self, path: str) -> None:
         names = [name for name in self._objects if self._is_rolled_back(name)]
-        with keeping_settings(self._optimizers):
+        with keeping_settings(self._optimizers, self._scaled):
             self._roll_back_to(self._read(path, names), names)
 
     def _roll_back_to(self, saved: dict[str, Any], names: list[str]) -> None:
@@ -136,11 +138,16 @@ class TorchControls(ReplayingControls):
             self._objects[name].load_state_dict(saved[name])
 
     def _is_rolled_back(self, name: str) -> bool:
-        """A tensor that is not trained may be the next batch. It goes on, unless it is ruined."""
+        """An average is told from data by having the shapes of the model's tensors."""
         one = self._objects[name]
-        if name in self._in_place:
-            return one.is_trained or bool(states.find_non_finite({name: one.state_dict()}))
-        return name not in self._loaders and not _is_scheduler(one)
+        if name in self._loaders or _is_scheduler(one):
+            return False
+        if name in (*self._weights(), *self._named_optimizers) or hasattr(one, "get_scale"):
+            return True
+        own = {name: one.state_dict()}
+        of_model = states.float_shapes([self._objects[one].state_dict() for one in self._weights()])
+        shapes = states.float_shapes(own) - {()}
+        return bool((shapes and shapes <= of_model) or states.find_non_finite(own))
 
     def rank_state(self) -> bytes:
         buffer, weights = io.BytesIO(), self._weights()

@@ -50,6 +50,7 @@ class Norms:
         if len({one.device for one in gradients}) > 1:
             each = [one.to(device, non_blocking=device.type != "cpu") for one in each]
         norms = torch.stack(each)
+        norms = norms.float() if norms.element_size() < 4 else norms  # or squares would overflow
         scale = getattr(optimizer, "grad_scale", None)  # a fused one takes it off by itself
         norms = norms if scale is None else norms / scale.to(device)
         total = torch.linalg.vector_norm(norms)

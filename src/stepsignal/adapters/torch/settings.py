@@ -7,7 +7,7 @@ from typing import Any, Iterator, Sequence
 
 import torch
 
-from stepsignal.adapters.settings import unknown_setting
+from stepsignal.adapters.settings import SCHEDULED, unknown_setting
 from stepsignal.adapters.torch import internals
 
 # What PyTorch's schedulers compute the next learning rate from, besides the current one.
@@ -28,13 +28,11 @@ def _settings_of(groups: Sequence[Any]) -> set[str]:
 
 
 @contextmanager
-def keeping_settings(optimizers: Sequence[Any]) -> Iterator[None]:
+def keeping_settings(optimizers: Sequence[Any], scaled: set[str]) -> Iterator[None]:
     """Around a load. Some optimizers keep running state in their groups too, and that is loaded."""
+    names = {*SCHEDULED, *_IN_GROUPS, *scaled, "momentum"}
     kept = [
-        [
-            {key: group[key] for key in group if key in one.defaults or key in _IN_GROUPS}
-            for group in one.param_groups
-        ]
+        [{key: group[key] for key in names & group.keys()} for group in one.param_groups]
         for one in optimizers
     ]
     yield

@@ -76,6 +76,11 @@ def leaves(state: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, state
 
 
+def float_shapes(state: Any) -> set[tuple[int, ...]]:
+    tensors = (leaf for _, leaf in leaves(state, "") if isinstance(leaf, torch.Tensor))
+    return {tuple(one.shape) for one in tensors if one.is_floating_point()}
+
+
 def plain(state: Any) -> Any:
     """NumPy's scalars, as a computed learning rate may be, load only by running code."""
     if isinstance(state, np.generic):
