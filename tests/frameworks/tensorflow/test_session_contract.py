@@ -13,6 +13,7 @@ class TestSession(AdapterContract, ReleasedSample, Resuming):
     sample = "tensorflow"
     counts_batches = False
     recipes = RECIPES
+    monitors = ("OptimizerSettings",)
 
     def train(self, tracker, job):
         size = len(job.batches)

@@ -107,3 +107,94 @@ def test_a_resume_names_the_functions_whose_random_state_is_lost(tmp_path, caplo
     controls.load(str(tmp_path / "model.ckpt"))
     assert "'with_own_counter'" in caplog.text
     assert "with_generator" not in caplog.text
+
+
+def trainer(optimizer):
+    model = tf.keras.layers.Dense(2, None, False, "ones")
+    model.build([None, 1])
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(tf.constant([[x]], tf.float32)) ** 2)
+        weights = model.trainable_variables
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+        return loss
+
+    return model, step
+
+
+class Halving(tf.keras.optimizers.schedules.LearningRateSchedule):
+    """Like many, it has no get_config."""
+
+    def __call__(self, step):
+        return 0.25 * 0.5 ** tf.cast(step, tf.float32)
+
+
+def test_each_optimizer_has_its_own_rate(tmp_path):
+    actor, critic = tf.keras.optimizers.SGD(Halving()), tf.keras.optimizers.SGD(0.25)
+    (model, first), (_, second), history = trainer(actor), trainer(critic), ss.History()
+    callbacks = [history, ss.OptimizerSettings("lr", "critic.lr"), ss.Snapshot(tmp_path, ss.At(9))]
+    controls = TensorFlowControls(model=model, actor=actor, critic=critic)
+    with ss.Tracker([*callbacks, ss.Decay("critic.lr", 0.5, ss.At(2))], controls=controls) as run:
+        for _ in range(3):
+            run.record(loss=first(1) + second(1))
+    assert history.window()["lr"].tolist() == [1 / 4, 1 / 8, 1 / 16]
+    assert history.window()["critic.lr"].tolist() == [1 / 4, 1 / 4, 1 / 8]
+
+
+OPTIMIZERS = {
+    "Adam": lambda: tf.keras.optimizers.Adam(Halving(), use_ema=True),
+    "Adagrad": lambda: tf.keras.optimizers.Adagrad(0.25),
+    "Nadam": lambda: tf.keras.optimizers.Nadam(0.25),
+    "scaled": lambda: tf.keras.mixed_precision.LossScaleOptimizer(
+        tf.keras.optimizers.RMSprop(0.25), dynamic_growth_steps=2
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_rollback_to_the_start_gives_the_optimizer_its_first_state(name, tmp_path):
+    optimizer, fresh, path = OPTIMIZERS[name](), OPTIMIZERS[name](), str(tmp_path / "model.ckpt")
+    model, step = trainer(optimizer)
+    own = {
+        "average": [tf.Variable([1.0], False)],
+        "count": tf.Variable(0),
+        "heat": tf.Variable(1.0, False),
+    }
+    items = iter(tf.data.Dataset.range(9))
+    controls = TensorFlowControls(model=model, optimizer=optimizer, items=items, **own)
+    controls.save(path)
+    for x in (1, 1, float("nan")):
+        step(x), next(items)
+    own["average"][0].assign([2.0]), own["count"].assign(3), own["heat"].assign(4)
+    count = int(optimizer.iterations)
+    controls.roll_back(path)
+    assert model.get_weights()[0].tolist() == [[1, 1]]
+    assert [float(one.numpy().sum()) for one in (*own["average"], own["count"], own["heat"])] == [
+        1,
+        3,
+        4,
+    ]
+    assert (int(next(items)), int(optimizer.iterations)) == (3, count)
+
+    inner, fresh_inner = (getattr(one, "inner_optimizer", one) for one in (optimizer, fresh))
+    fresh_inner.build(model.trainable_variables)
+    for variable, first in zip(inner.variables, fresh_inner.variables):
+        if "average" in variable.name:
+            assert variable.numpy().tolist() == [[1, 1]]
+        elif len(variable.shape):
+            assert variable.numpy().tolist() == first.numpy().tolist()
+        else:
+            assert variable.numpy() > 0
+    if hasattr(optimizer, "dynamic_scale"):
+        assert float(optimizer.dynamic_scale.numpy()) == optimizer.initial_scale
+
+
+def test_a_model_without_weights_is_warned_of_at_the_first_snapshot(tmp_path, caplog):
+    model, path = tf.keras.layers.Dense(1), str(tmp_path / "model.ckpt")
+    controls = TensorFlowControls(model=model)
+    controls.save(path)
+    assert "call the model once" in caplog.text
+    model(tf.ones([1, 1]))
+    with pytest.raises(ValueError, match="lacks weights"):
+        controls.roll_back(path)

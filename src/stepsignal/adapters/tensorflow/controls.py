@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import json
 import re
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
-from stepsignal.adapters.settings import LONG_NAMES, constant_setting, unknown_setting
-from stepsignal.adapters.tensorflow import internals
+from stepsignal.adapters.settings import (
+    LONG_NAMES,
+    chosen_optimizers,
+    constant_setting,
+    unknown_setting,
+)
+from stepsignal.adapters.tensorflow import internals, optimizers
 from stepsignal.adapters.tensorflow.graph import draws_at_random
+from stepsignal.adapters.tensorflow.optimizers import is_variable, setting_of, variables_of
 from stepsignal.replay.randomness import generator_state, set_generator_state
 from stepsignal.support.errors import logger
+
+_BUILD_FIRST = "call the model once before training begins"
 
 
 class TensorFlowControls(ReplayingControls):
@@ -30,26 +39,47 @@ class TensorFlowControls(ReplayingControls):
         super().__init__(objects)
         self._checkpoint = tf.train.Checkpoint(**self._objects)  # refuses what it cannot save
         named = self._objects.items()
-        self._optimizers = [one for _, one in named if hasattr(one, "apply_gradients")]
+        self._optimizers = {name: one for name, one in named if hasattr(one, "apply_gradients")}
         self._weights = {name: one for name, one in named if _is_model(one)}
         self._draws: dict[str, bool] = {}  # by traced function
+        self._readers: dict[str, Callable[[], Any]] = {}
+
+    def _owners_of(self, name: str) -> tuple[list[Any], str]:
+        """The optimizers that have a setting, and what they call it."""
+        chosen, setting = chosen_optimizers(name, self._optimizers)
+        key = LONG_NAMES.get(setting, setting)
+        owners = [one for one in chosen if setting_of(one, key) is not None]
+        if not owners:
+            variables = (own for own, one in self._objects.items() if is_variable(one))
+            raise unknown_setting(setting, {*["lr"] * (setting != "lr"), *variables})
+        return owners, key
 
     def scale(self, name: str, factor: float) -> None:
-        key = LONG_NAMES.get(name, name)
-        settings = [_setting(one, key) for one in self._optimizers if hasattr(one, key)]
-        if _is_variable(self._objects.get(name)):
-            settings = [self._objects[name]]
-        if not settings:
-            variables = (own for own, one in self._objects.items() if _is_variable(one))
-            raise unknown_setting(name, {"lr", *variables})
-        if not all(map(_is_variable, settings)):
+        settings: list[Any] = [self._objects.get(name)]
+        if not is_variable(settings[0]):
+            owners, key = self._owners_of(name)
+            settings = [setting_of(one, key) for one in owners]
+        if not all(map(is_variable, settings)):
             raise constant_setting(name, "only a variable can, such as a rate given as a number")
-        for setting in settings:
+        for setting in {id(one): one for one in settings}.values():
             setting.assign(setting * factor)
 
+    def get(self, name: str) -> Any:
+        if is_variable(self._objects.get(name)):
+            return tf.convert_to_tensor(self._objects[name])
+        if name not in self._readers:
+            owners, key = self._owners_of(name)
+            self._readers[name] = optimizers.reader_of(owners[0], key)
+        return self._readers[name]()
+
+    def device_bytes(self) -> int | None:
+        names = [device.name for device in tf.config.list_logical_devices("GPU")]
+        sizes = [tf.config.experimental.get_memory_info(name)["current"] for name in names]
+        return sum(sizes) if sizes else None
+
     def learning_rates(self) -> Sequence[float]:
-        rates = (_setting(one, "learning_rate") for one in self._optimizers)
-        return [float(rate.numpy()) for rate in rates if _is_variable(rate)]
+        rates = (setting_of(one, "learning_rate") for one in self._optimizers.values())
+        return [float(rate.numpy()) for rate in rates if is_variable(rate)]
 
     def snapshot_file_name(self) -> str:
         return "model.ckpt"
@@ -58,11 +88,14 @@ class TensorFlowControls(ReplayingControls):
         return non_finite_among(
             (f"{name}.{index}", variable.numpy())
             for name, one in self._objects.items()
-            for index, variable in enumerate(_variables_of(one))
+            for index, variable in enumerate(variables_of(one))
         )
 
     def save(self, path: str) -> None:
         self._checkpoint.write(path)
+        for name, model in self._weights.items():
+            if not variables_of(model):
+                logger.warning("%s has no weights to save yet; %s", name, _BUILD_FIRST)
         scalers = ((n, one) for n, one in self._objects.items() if hasattr(one, "dynamic_scale"))
         scales = {name: float(one.dynamic_scale.numpy()) for name, one in scalers}
         _scales_file(path).write_text(json.dumps(scales))
@@ -96,22 +129,40 @@ class TensorFlowControls(ReplayingControls):
             )
 
     def load_weights(self, path: str) -> None:
-        seeds = [(one, one.numpy()) for one in self._seeds()]
-        status = tf.train.Checkpoint(**self._weights).read(path)
-        status.expect_partial().assert_existing_objects_matched()
-        for variable, value in seeds:
-            variable.assign(value)
+        with _keeping(self._seeds()):
+            status = tf.train.Checkpoint(**self._weights).read(path)
+            status.expect_partial().assert_existing_objects_matched()
+
+    def roll_back(self, path: str) -> None:
+        objects = {
+            name: getattr(self._checkpoint, name)  # where a list, too, has `variables`
+            for name, one in self._objects.items()
+            if not isinstance(one, (tf.data.Iterator, tf.random.Generator))
+        }
+        kept = [one for own in self._optimizers.values() for one in optimizers.going_on(own)]
+        for name in objects.keys() - self._optimizers.keys():
+            kept += filter(partial(_goes_on, name in self._weights), variables_of(objects[name]))
+        weights = [one for model in self._weights.values() for one in variables_of(model)]
+        with _keeping(kept):
+            try:
+                self.load_weights(path)
+            except AssertionError as error:
+                raise ValueError(f"{path} lacks weights; {_BUILD_FIRST}") from error
+            for optimizer in self._optimizers.values():
+                optimizers.start_afresh(optimizer, weights)
+            tf.train.Checkpoint(**objects).read(path).expect_partial()
 
     def why_unable(self, operation: str) -> str | None:
-        has_model = operation == "scale" or self._weights
-        return None if has_model else "no model was given; pass model=..."
+        if operation in ("scale", "get", "gradient_norms") or self._weights:
+            return super().why_unable(operation)
+        return "no model was given; pass model=..."
 
     def keeps_position(self, data: Any) -> bool:
         return any(one is data for one in self._objects.values())
 
     def _seeds(self) -> list[Any]:
         """Those of Keras's layers, such as dropout."""
-        variables = (one for model in self._weights.values() for one in _variables_of(model))
+        variables = (one for model in self._weights.values() for one in variables_of(model))
         return [one for one in variables if one.name == "seed_generator_state"]
 
     def _random_state(self) -> dict[str, Any]:
@@ -133,6 +184,23 @@ class TensorFlowControls(ReplayingControls):
             set_generator_state(eager and eager[1], position)
 
 
+@contextmanager
+def _keeping(variables: Sequence[Any]) -> Iterator[None]:
+    values = [one.numpy() for one in variables]
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, values):
+            variable.assign(value)
+
+
+def _goes_on(is_in_model: bool, variable: Any) -> bool:
+    """Counters and random state do, and settings: the sound scalars that are in no model."""
+    if not tf.as_dtype(variable.dtype).is_floating:
+        return True
+    return not (is_in_model or len(variable.shape)) and bool(np.isfinite(variable.numpy()))
+
+
 def _scales_file(path: str) -> Path:
     return Path(path).with_name("scales.json")
 
@@ -141,22 +209,7 @@ def _functions_file(path: str) -> Path:
     return Path(path).with_name("functions.json")
 
 
-def _is_variable(one: Any) -> bool:
-    return hasattr(one, "assign_add") and hasattr(one, "numpy")
-
-
-def _setting(optimizer: Any, key: str) -> Any:
-    """None for a schedule, whose current value Keras 2 shows as a variable."""
-    config = optimizer.get_config() if hasattr(optimizer, "get_config") else {}
-    return None if isinstance(config.get(key), dict) else getattr(optimizer, key, None)
-
-
 def _is_model(one: Any) -> bool:
-    if _is_variable(one):
+    if is_variable(one):
         return bool(one.trainable)
     return hasattr(one, "trainable_variables") and not hasattr(one, "apply_gradients")
-
-
-def _variables_of(one: Any) -> Sequence[Any]:
-    variables = [one] if _is_variable(one) else getattr(one, "variables", ())
-    return variables() if callable(variables) else variables  # a method in older optimizers

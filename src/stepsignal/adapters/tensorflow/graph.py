@@ -15,6 +15,7 @@ _FORWARDS = re.compile(r"(Ref)?(Enter|Switch|Identity)$")
 _UPDATES = re.compile(
     r"Assign|(Resource)?(Sparse)?Apply(?!Man)|(Resource)?Scatter(?!Nd$)|CountUpTo"
 )
+_APPLY = re.compile(r"(Resource)?(Sparse)?Apply")
 _CALLS = frozenset({"While", "If", "Case", "StatefulPartitionedCall", "XlaLaunch"})
 _INPUTS = re.compile(r"Placeholder(V2)?$|(MultiDevice)?IteratorGetNext|QueueDequeue|ReaderRead")
 _BRANCHES = frozenset({"If", "StatelessIf"})
@@ -64,6 +65,10 @@ def is_input(op: Any) -> bool:
     return bool(_INPUTS.match(op.type))
 
 
+def is_optimizers(op: Any) -> bool:
+    return bool(_APPLY.match(op.type))
+
+
 def updates_a_variable(op: Any) -> bool:
     return any(_writes(op, index) for index in range(len(op.inputs)))
 
@@ -83,6 +88,11 @@ def handle_of(variable: Any) -> Any:
     """The tensor through which ops reach a variable; of a mirrored one, its first copy."""
     variable = getattr(variable, "values", [variable])[0]
     return variable.op.outputs[0]
+
+
+def variables_in(graph: Any, collection: str) -> dict[Any, Any]:
+    """By the op of each one's handle."""
+    return {handle_of(one).op: one for one in graph.get_collection(collection)}
 
 
 def writers_of(variable: Any) -> set[Any]:
@@ -135,10 +145,10 @@ class Gate(NamedTuple):
 
 
 def gates_of(increments: Iterable[Any], graph: Any) -> list[Gate]:
-    weights = {handle_of(one).op for one in graph.get_collection("trainable_variables")}
+    weights = variables_in(graph, "trainable_variables")
     gates = []
     for tensor in _conditions(op for op in increments if op.type not in _CALLS - _BRANCHES):
-        sources = _data_ancestors(tensor.op)
+        sources = data_ancestors([tensor.op])
         is_check = any(op in weights or _CHECKS.match(op.type) for op in sources)
         if is_fetchable(tensor, graph) and graph.is_fetchable(tensor):
             gates.append(Gate(tensor, is_check))
@@ -162,9 +172,9 @@ def _conditions(ops: Iterable[Any]) -> list[Any]:
     return found
 
 
-def _data_ancestors(op: Any) -> set[Any]:
+def data_ancestors(ops: Iterable[Any]) -> set[Any]:
     """Without the ops that merely run first."""
-    found, waiting = set(), [op]
+    found, waiting = set(), list(ops)
     while waiting:
         op = waiting.pop()
         if op not in found:

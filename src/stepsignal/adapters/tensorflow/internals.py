@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 import tensorflow as tf
 from tensorflow.python.eager import context
@@ -101,6 +101,35 @@ def traced_functions() -> dict[str, Callable[[], Any]]:
 
 def control_flow_context(op: Any) -> Any:
     return op._get_control_flow_context()
+
+
+def inner_graphs(op: Any) -> list[Any]:
+    """Those of a branch or a loop in the new control flow."""
+    graphs = (getattr(op, name, None) for name in ("_true_graph", "_false_graph", "_body_graph"))
+    return [graph for graph in graphs if graph is not None]
+
+
+def given_rate(optimizer: Any) -> Any:
+    """Of a schedule, ``learning_rate`` may be just one value."""
+    rate = getattr(optimizer, "_learning_rate", None)
+    return getattr(optimizer, "learning_rate", None) if rate is None else rate
+
+
+def update_count(optimizer: Any) -> Any:
+    """The variable that schedules go by. Under accumulation, ``iterations`` is a quotient."""
+    count = getattr(optimizer, "_iterations", None)
+    return getattr(optimizer, "iterations", None) if count is None else count
+
+
+def averages_of(optimizer: Any, weights: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Each weight that the optimizer averages, with its average."""
+    if not getattr(optimizer, "use_ema", False):
+        return []
+    places = "_index_dict" if hasattr(optimizer, "_index_dict") else "_trainable_variables_indices"
+    require_names(tf, _TESTED, optimizer, "_var_key", places, "_model_variables_moving_average")
+    found = [(one, getattr(optimizer, places).get(optimizer._var_key(one))) for one in weights]
+    averages = optimizer._model_variables_moving_average
+    return [(one, averages[place]) for one, place in found if place is not None]
 
 
 def read_only_inputs(op: Any) -> Any:

@@ -30,13 +30,13 @@ class Neighbours:
         #: The ``name`` that ``Estimator.evaluate`` was given.
         self.evaluation_name = os.path.basename(folder).partition("_")[2]
         self.hooks = [] if self.monitored is None else internals.hooks_of(self.monitored)
-        self.saver = next(iter(self._of_kind(_SAVER)), None)
+        self.saver = next(iter(self.of_kind(_SAVER)), None)
         self.has_gone_first = self.has_gone_last = False
 
     def is_of_same_session(self, other: Neighbours) -> bool:
         return self.monitored is not None and self.monitored is other.monitored
 
-    def _of_kind(self, kind: type) -> list[Any]:
+    def of_kind(self, kind: type) -> list[Any]:
         return [one for one in self.hooks if isinstance(one, kind)]
 
     def _places(self, *kinds: type) -> list[int]:
@@ -66,17 +66,17 @@ class Neighbours:
 
     def number_of(self, tracker: object) -> int:
         """Its place among the trackers of this session's hooks, from 1."""
-        trackers = dict.fromkeys(id(one.tracker) for one in self._of_kind(type(self._hook)))
+        trackers = dict.fromkeys(id(one.tracker) for one in self.of_kind(type(self._hook)))
         return [*trackers, id(tracker)].index(id(tracker)) + 1
 
     def is_last_step(self, step: int) -> bool:
         """By a ``StopAtStepHook``, which itself looks only after a run."""
-        limits = map(internals.last_step_of, self._of_kind(v1.train.StopAtStepHook))
+        limits = map(internals.last_step_of, self.of_kind(v1.train.StopAtStepHook))
         return any(limit is not None and step >= limit for limit in limits)
 
     def metrics(self) -> dict[str, Any]:
         """Those that an Estimator's evaluation is about to return."""
-        hooks = self._of_kind(_RESULTS) if self.under_estimator else []
+        hooks = self.of_kind(_RESULTS) if self.under_estimator else []
         results = dict(hooks[-1].final_ops_values or {}) if hooks else {}
         results.pop(v1.GraphKeys.GLOBAL_STEP, None)
         return results

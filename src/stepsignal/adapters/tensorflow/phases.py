@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepsignal.adapters.base import coming_step
+from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.tensorflow.checkpoints import Checkpoints
 from stepsignal.adapters.tensorflow.graph import v1
 from stepsignal.adapters.tensorflow.neighbours import Neighbours
@@ -18,8 +19,11 @@ from stepsignal.adapters.tensorflow.plan import Plan, Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.reports import Reports
 from stepsignal.adapters.tensorflow.session_controls import SessionControls
+from stepsignal.core.protocols import VoidsTraining
 from stepsignal.core.tracker import Tracker
 from stepsignal.support.errors import attempt, raise_first
+
+_MOST_RUNS_TO_A_STEP = 1000  # a loss scaler may skip for ever
 
 
 class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
@@ -49,7 +53,7 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         if state.is_just_resumed and tracker.step == position.get("step"):
             position = {}  # its epoch may have yet to end
         self._controls = SessionControls(
-            self.session, self._checkpoints, outlives_session=neighbours.under_estimator
+            self.session, self.planner, self._checkpoints, neighbours.under_estimator
         )
         tracker.begin("train", controls=self._controls, **position)
         state.declare_safe_points()
@@ -59,6 +63,30 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         if self._checkpoints is not None:
             self._catch_up()
             self._checkpoints.listen(self._undo, self)
+        rolls_back = any(isinstance(one, VoidsTraining) for one in tracker.internals.callbacks)
+        if rolls_back and tracker.group.size == 1:  # other ranks could not follow a flush
+            for hook in neighbours.of_kind(v1.train.NanTensorHook):
+                wrap(self._undo, hook, "after_run", self._check_for_nan)
+
+    def _check_for_nan(self, check: Any, run_context: Any, run_values: Any) -> None:
+        """An Estimator raises on a NaN loss. A `Rollback` gets its chance first."""
+        try:
+            check(run_context, run_values)
+        except v1.train.NanLossDuringTrainingError:
+            self._deliver()
+            awaits_step = 0 < len(self._partial.waiting) < _MOST_RUNS_TO_A_STEP
+            is_undone = (
+                self._state.rolled_back_at == self.tracker.step and not self._partial.waiting
+            )
+            if self._state.diverged or not (is_undone or awaits_step):
+                raise
+
+    def _deliver(self) -> None:
+        """The last run's row, and then the rollback that it or an earlier one calls for."""
+        self.after_run()
+        self.tracker.flush()
+        if self.tracker.internals.before_action is not None:
+            self.tracker.internals.before_action(self.tracker)
 
     def _is_epochs_session_done(self) -> bool:
         """In `Tracker.epochs`: whether the run was cut off after this session, or has ended."""
@@ -124,8 +152,7 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
     def before_save(self, session: Any, global_step_value: Any) -> None:
         """The step's row comes before an evaluation, and the state before its checkpoint."""
         assert self._checkpoints is not None
-        self.after_run()
-        self.tracker.flush()
+        self._deliver()
         self._checkpoints.note_save(int(global_step_value))
         self._checkpoints.save_state()
 

@@ -13,7 +13,7 @@ from stepsignal.adapters.tensorflow.ring import rings_in
 from stepsignal.adapters.tensorflow.tensors import find, graph_loss, resolve_all
 
 # Keys beside the user's names. Those are strings, so these cannot collide with them.
-STEP, WRITTEN, BUFFERS, GATE = range(4)
+STEP, WRITTEN, BUFFERS, GATE, SETTING = range(5)
 _MOST_PLANS = 1000
 
 
@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     trains_others: bool = False  # whether it updates weights without being a step
     updates: Collection[Any] = ()  # its ops that write a variable
     missing: Mapping[str, Any] = {}  # the tensors that it must do without, and a placeholder each
+    constants: Mapping[str, Any] = {}  # the settings that need no fetch
 
 
 class Planner:
@@ -51,6 +52,19 @@ class Planner:
         self._plans: dict[Any, tuple[Plan, Any]] = {}
         self._callers_inputs: set[Any] = set()
         self._distances: dict[tuple[Any, str], int] = {}
+        #: By name, the `sources_of` each optimizer setting that steps are to fetch.
+        self.settings: dict[str, dict[Any, Any]] = {}
+        #: Their values in the step that is being recorded.
+        self.used: dict[str, Any] | None = None
+
+    def watch(self, name: str, sources: dict[Any, Any]) -> None:
+        self.settings[name] = sources
+        self._plans.clear()
+
+    def take_settings(self, plan: Plan, values: dict[Any, Any]) -> None:
+        self.used = {
+            name: values.pop((SETTING, name), plan.constants.get(name)) for name in self.settings
+        }
 
     def _find_training_ops(self) -> None:
         step = self.global_step
@@ -156,6 +170,13 @@ class Planner:
         if training and is_step:
             gates = enumerate(gate.tensor for gate in self.gates)
             fetch.update({(GATE, place): one for place, one in gates if one.op in reached})
+        constants = {}
+        for name, sources in self.settings.items() if is_step else ():
+            source = next((sources[op] for op in sources if op is None or op in reached), None)
+            if tf.is_tensor(source):
+                fetch[SETTING, name] = source
+            else:
+                constants[name] = source
         trains_others = is_micro_batch and not is_step and self._writes_weights(updates)
         request = v1.train.SessionRunArgs(list(fetch.values()))
         read_after = reads is None and bool(self.reads)
@@ -170,6 +191,7 @@ class Planner:
             trains_others,
             updates,
             missing,
+            constants,
         )
 
     def _missing(self, fetch: Collection[Any], extra: set[Any], fed: set[str]) -> dict[str, Any]:

@@ -117,10 +117,14 @@ class Recorder:
                 values[name] = np.array(values[name], object)
         if plan.sets_step:
             self._move_to(**self._position_at(int(values[STEP])))
-        elif self.planner.ring is not None:
+            return
+        if self.planner.settings:
+            self.planner.take_settings(plan, values)
+        if self.planner.ring is not None:
             self._record_outfeed(values, cut_short=False)
         else:
             self._record_run(plan, values)
+        self.planner.used = None
 
     def _record_run(self, plan: Plan, values: dict[Any, Any]) -> None:
         values.pop(STEP, None)
@@ -172,12 +176,14 @@ class Recorder:
         plan, self._running = self._running, None
         if plan is None or plan.request is None:
             return
+        self.planner.take_settings(plan, {})  # a later value would be another step's
         if self.planner.ring is not None:
             self._record_outfeed(self._read_variables(), cut_short=True)
         elif self.training and plan.is_step and self.planner.follows_global_step:
             count = self._steps_done(self._read_variables(), otherwise=0)
             if count:
                 self._record(count, {})
+        self.planner.used = None
 
     def must_stop(self) -> bool:
         return False

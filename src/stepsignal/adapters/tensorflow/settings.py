@@ -1,0 +1,99 @@
+"""Finds an optimizer's settings in a graph: the variables that set them, and the values in use."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from typing import Any, Iterable, Iterator
+
+import tensorflow as tf
+
+from stepsignal.adapters.settings import SHORT_NAMES, constant_setting, unknown_setting
+from stepsignal.adapters.tensorflow import internals
+from stepsignal.adapters.tensorflow.graph import (
+    ancestors,
+    increments_of,
+    is_fetchable,
+    is_optimizers,
+    variables_in,
+)
+
+_ALIASES = {"alpha": "lr", **SHORT_NAMES}
+_SETTINGS = ("lr", "eps", "rho", "momentum", "beta1", "beta2", "l1", "l2")
+_PASSES_ON = re.compile(r"(Ref)?(Enter|Switch)$|(Identity|Cast|ReadVariableOp)$")
+
+
+def setting_inputs(ops: Iterable[Any]) -> dict[str, list[Any]]:
+    """The tensors from which these of an optimizer's ops take each setting."""
+    inputs = defaultdict(list)
+    for op in filter(is_optimizers, ops):
+        for argument, tensor in zip(op.op_def.input_arg, op.inputs):
+            setting = _ALIASES.get(argument.name, argument.name)
+            if setting in _SETTINGS:
+                inputs[setting].append(tensor)
+    return inputs
+
+
+def _adjustable(graph: Any) -> dict[Any, Any]:
+    trainable = variables_in(graph, "trainable_variables")
+    return {
+        op: one
+        for op, one in variables_in(graph, "variables").items()
+        if op not in trainable
+        and (one.dtype.is_floating and one.shape.ndims == 0 and not increments_of(one))
+    }
+
+
+def variables_behind(graph: Any, name: str) -> list[Any]:
+    adjustable = _adjustable(graph)
+    named = {_ALIASES.get(op.name, op.name): op for op in adjustable}
+    inputs, wanted = setting_inputs(graph.get_operations()), _ALIASES.get(name, name)
+    if wanted not in inputs and wanted not in named:
+        raise unknown_setting(name, {*inputs, *named})
+    uses = [ancestors([tensor]).intersection(adjustable) for tensor in set(inputs[wanted])]
+    if not all(uses):
+        raise constant_setting(name, "give the optimizer a tf.Variable(..., trainable=False)")
+    if all(named.get(wanted) in use for use in uses):
+        return [adjustable[named[wanted]]]
+    found = set().union(*uses)
+    if any(len(use) > 1 for use in uses):
+        names = sorted(op.name for op in found)
+        raise ValueError(f"{name!r} depends on the variables {names}; name one of them")
+    return [adjustable[op] for op in found]
+
+
+def sources_of(graph: Any, name: str) -> dict[Any, Any]:
+    """By the op that uses a setting, what to fetch beside that op; or the constant itself."""
+    wanted, variables = _ALIASES.get(name, name), variables_in(graph, "variables")
+    if wanted not in _SETTINGS:
+        return {None: graph.as_graph_element(variables_behind(graph, name)[0])}
+    sources = {}
+    for op in graph.get_operations():
+        for tensor in setting_inputs(_with_inner(op))[wanted][:1]:
+            sources[op] = _outside(tensor, graph, variables)
+    if not sources or any(source is None for source in sources.values()):
+        raise ValueError(
+            f"{name!r} cannot be read, since no op of tf.train's optimizers takes it from outside "
+            f"a loop or a branch; give its tensor to the hook, as in tensors={{{name!r}: ...}}, "
+            "or write it to an Outfeed"
+        )
+    return sources
+
+
+def _with_inner(op: Any) -> Iterator[Any]:
+    yield op
+    for graph in internals.inner_graphs(op):
+        for inner in graph.get_operations():
+            yield from _with_inner(inner)
+
+
+def _outside(tensor: Any, graph: Any, variables: dict[Any, Any]) -> Any:
+    while not (is_fetchable(tensor, graph) and graph.is_fetchable(tensor)):
+        if tensor.op.type == "Const":
+            return tf.get_static_value(tensor)
+        captures = getattr(tensor.graph, "captures", ())
+        outer = [outer for outer, inner in captures if inner is tensor]
+        if not (outer or _PASSES_ON.match(tensor.op.type)):
+            return None
+        tensor = (outer or tensor.op.inputs)[0]
+    return graph.as_graph_element(variables.get(tensor.op, tensor))

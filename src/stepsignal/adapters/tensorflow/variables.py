@@ -1,0 +1,38 @@
+"""Which of a graph's variables are the model, and which move with it as it trains."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from stepsignal.adapters.tensorflow.graph import data_ancestors, variables_in, writers_of
+from stepsignal.adapters.tensorflow.settings import setting_inputs
+
+_STATISTICS = re.compile(r"moving_(mean|variance)$|/ExponentialMovingAverage$")
+_COUNTS_UPDATES = re.compile(r"beta\d_power|loss_scale|good_steps|ExponentialMovingAverage")
+
+
+def weights_of(graph: Any) -> dict[Any, Any]:
+    own = {*variables_in(graph, "trainable_variables"), *variables_in(graph, "model_variables")}
+    everything = variables_in(graph, "variables").items()
+    return {op: one for op, one in everything if op in own or _STATISTICS.search(op.name)}
+
+
+def running_state_of(graph: Any) -> dict[Any, Any]:
+    """With the weights. Counters, random state, settings and their schedules are left out."""
+    weights, trainable = weights_of(graph), variables_in(graph, "trainable_variables")
+    inputs = setting_inputs(graph.get_operations()).values()
+    settings = data_ancestors(tensor.op for tensors in inputs for tensor in tensors)
+
+    def is_running(op: Any, variable: Any) -> bool:
+        if op in weights or _COUNTS_UPDATES.search(op.name):
+            return bool(
+                variable.dtype.is_floating or op not in trainable
+            )  # a step may be "trainable"
+        if not variable.dtype.is_floating or op in settings:
+            return False
+        if variable.shape.ndims or any(f"{weight.name}/" in op.name for weight in weights):
+            return True  # the latter is the slot of a scalar weight
+        return not data_ancestors(writers_of(variable)).isdisjoint(weights)
+
+    return {op: one for op, one in variables_in(graph, "variables").items() if is_running(op, one)}
