@@ -38,6 +38,7 @@ class SwappedWeights:
 
     def attach(self, controls: Any, undo: ExitStack) -> None:
         wrappers = {"save": self._save, "load": self._load, "load_weights": self._load_weights}
+        wrappers["roll_back"] = self._roll_back
         for name, wrapper in wrappers.items():
             if controls.why_unable(name) is None:
                 wrap(undo, controls, name, wrapper)
@@ -79,6 +80,10 @@ class SwappedWeights:
 
     def _load(self, original: Callable[[str], None], path: str) -> None:
         original(path)
+        self.load_trained(path)
+
+    def load_trained(self, path: str) -> None:
+        """After a load: training goes on from the trained weights, not from those scored."""
         self.restored = {}
         if os.path.exists(_trained_file(path)):
             with np.load(_trained_file(path), allow_pickle=False) as trained:
@@ -86,6 +91,10 @@ class SwappedWeights:
 
     def _load_weights(self, original: Callable[[str], None], path: str) -> None:
         original(path)
+        self.restored, self.trained = self._copy(), {}
+
+    def _roll_back(self, original: Callable[[str], None], path: str) -> None:
+        self._load(original, path)
         self.restored, self.trained = self._copy(), {}
 
     def _copy(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from stepsignal.testing import RECIPES, AdapterContract, Job
 class TestChainer(AdapterContract, ReleasedSample, Resuming):
     sample = "chainer"
     counts_batches = False
-    recipes = RECIPES
+    recipes, monitors = RECIPES, ("OptimizerSettings", "GradientNorms")
     refuses = {
         "own schedule": "StepShift would overwrite 'lr'",
         "two passes": "main/loss is reported more than once",

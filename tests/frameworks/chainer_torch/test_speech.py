@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import chainer
@@ -24,7 +25,7 @@ class Cut(Exception):
     pass
 
 
-def train(folder, cut_at=None, extend=lambda trainer: None):
+def train(folder, cut_at=None, extend=lambda trainer: None, nested=False):
     """``cut_at`` counts this start's batches."""
     trainer, model, optimizer = speech.make_trainer(str(folder))
     losses = []
@@ -39,8 +40,11 @@ def train(folder, cut_at=None, extend=lambda trainer: None):
     of_batches = extensions.LogReport(filename="batches")
     trainer.extend(of_batches, "batches", lambda trainer: trainer.updater.iteration > 0)
     extend(trainer)
-    trainer.extend(TrackerExtension(speech.make_tracker(folder, model, optimizer)))
-    trainer.run(show_loop_exception_msg=False)
+    tracker = speech.make_tracker(folder, model, optimizer)
+    trainer.extend(TrackerExtension(tracker))
+    with tracker if nested else nullcontext():
+        trainer.run(show_loop_exception_msg=False)
+    assert "save" not in vars(tracker.controls)
     return outcome(folder, model), losses
 
 
@@ -140,24 +144,69 @@ def test_without_controls_for_pytorch_a_snapshot_is_refused_at_once(tmp_path):
     assert trainer.updater.epoch_detail == 0
 
 
-def test_a_resume_before_the_trainer_is_known_is_refused(tmp_path):
+def test_a_trainer_inside_the_trackers_block_resumes_too(whole, tmp_path):
     with pytest.raises(Cut):
-        train(tmp_path, cut_at=20)
+        train(tmp_path, cut_at=20, nested=True)
+    assert train(tmp_path, nested=True)[0] == whole[0]
+    assert train(tmp_path, nested=True) == (whole[0], [])
+
+
+def test_a_trainer_that_cannot_be_serialized_leaves_the_model_to_be_saved(tmp_path):
     trainer, model, optimizer = speech.make_trainer(str(tmp_path))
-    tracker = speech.make_tracker(tmp_path, model, optimizer)
-    trainer.extend(TrackerExtension(tracker))
-    with pytest.raises(RuntimeError, match="outside `with tracker:`"), tracker:
+    trainer.updater.get_iterator("main").serialize = lambda serializer: serializer("a", {1: 2})
+    callbacks = [ss.Snapshot(tmp_path / "s", ss.At(1)), ss.StopWhen(ss.At(1))]
+    controls = TorchControls(model=model, optimizer=optimizer)
+    trainer.extend(TrackerExtension(ss.Tracker(callbacks, controls=controls)))
+    with pytest.warns(UserWarning, match="snapshots lack the trainer.*no plain arrays"):
         trainer.run()
+    assert (tmp_path / "s" / "model.pt").exists()
+
+
+@pytest.mark.parametrize("has_controls", [False, True])
+def test_monitors_see_pytorchs_updates(has_controls, tmp_path):
+    (trainer, model, optimizer), history, norms = (
+        speech.make_trainer(str(tmp_path)),
+        ss.History(),
+        [],
+    )
+    layer = model.output[1]
+    optimizer.register_step_post_hook(
+        lambda *_: norms.append(
+            torch.cat([one.grad.flatten() for one in layer.parameters()]).norm()
+        )
+    )
+    monitors = ss.GradientNorms(per_layer=True), ss.OptimizerSettings("rho")
+    callbacks = [history, *monitors, ss.StopWhen(ss.At(4)), ss.Resume(tmp_path / "none")]
+    controls = TorchControls(model=model, optimizer=optimizer) if has_controls else None
+    trainer.extend(TrackerExtension(ss.Tracker(callbacks, controls=controls)))
+    trainer.run()
+    assert history.window()["grad/output.1"].tolist() == pytest.approx(norms)
+    assert history.window()["rho"].tolist() == [0.95] * 4
+
+
+def test_a_rollback_leaves_the_trainer_where_it_is(tmp_path):
+    trainer, model, optimizer = speech.make_trainer(str(tmp_path))
+    history, path = ss.History(), tmp_path / "{step}"
+    ruin = ss.when(ss.At(4))(lambda _: model.output[1].bias.data.fill_(np.nan))
+    actions = ss.Snapshot(path, ss.Every(3)), ss.Rollback(path, ss.Spike()), ss.StopWhen(ss.At(9))
+    controls = TorchControls(model=model, optimizer=optimizer)
+    trainer.extend(TrackerExtension(ss.Tracker([history, ruin, *actions], controls=controls)))
+    trainer.run()
+    assert history.window("report")["rollback/to_step"].tolist() == [3]
+    assert np.isfinite(history.window()["loss"][6:]).all()
+    assert (trainer.updater.iteration, trainer.updater.epoch) == (9, 3)
 
 
 def test_tensors_in_the_log_and_weights_swapped_for_an_evaluation_are_saved(tmp_path):
     trainer, model, optimizer = speech.make_trainer(str(tmp_path))
+    model.register_buffer("statistic", torch.ones(1))
     bias, evaluator = model.output[1].bias, trainer.get_extension("validation")
     plain = evaluator.evaluate
 
     def evaluate():
         trained, bias.data = bias.data, torch.zeros_like(bias)
-        scores, bias.data = plain(), trained
+        model.statistic = torch.zeros(1)
+        scores, bias.data, model.statistic = plain(), trained, torch.ones(1)
         return scores
 
     evaluator.evaluate = evaluate
@@ -169,5 +218,7 @@ def test_tensors_in_the_log_and_weights_swapped_for_an_evaluation_are_saved(tmp_
         TrackerExtension(ss.Tracker([best, ss.StopWhen(ss.At(STEPS))], controls=controls))
     )
     trainer.run()
-    assert not torch.load(tmp_path / "best" / "model.pt")["model"]["output.1.bias"].any()
+    saved = torch.load(tmp_path / "best" / "model.pt")["model"]
+    assert not saved["output.1.bias"].any()
+    assert not saved["statistic"]
     assert bias.all()

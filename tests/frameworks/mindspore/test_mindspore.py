@@ -31,6 +31,7 @@ from stepsignal.testing import RECIPES, AdapterContract, Job
 @pytest.mark.usefixtures("mode")
 class TestMindSpore(AdapterContract, ReleasedSample, Resuming):
     sample, recipes = "mindspore", RECIPES
+    monitors = ("OptimizerSettings",)
     lacks = {"endless data": "an epoch is one pass, unless the data sinks, which needs a device"}
     refuses = {"own schedule": "LearningRateScheduler would overwrite 'lr'"}
 

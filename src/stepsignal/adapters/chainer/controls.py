@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Callable, Mapping, Sequence
 
+import chainer
 import numpy as np
-from chainer.serializers import DictionarySerializer, NpzDeserializer
 
 from stepsignal.adapters.chainer import internals
+from stepsignal.adapters.chainer.gradients import gradient_norms
 from stepsignal.adapters.chainer.saving import TrainerFile
-from stepsignal.adapters.chainer.trainer import hyperparameters, numbers_of
+from stepsignal.adapters.chainer.trainer import hyperparameters, is_chainers, numbers_of
+from stepsignal.adapters.chainer.weights import load_link, on_host, state_of
 from stepsignal.adapters.replaying import non_finite_among
-from stepsignal.adapters.settings import unknown_setting
+from stepsignal.adapters.settings import chosen_optimizers, unknown_setting
 from stepsignal.core.controls import Controls
 
 
 class ChainerControls(Controls):
     def __init__(self, trainer: Any, file: TrainerFile) -> None:
         self._trainer, self._file = trainer, file
+        self._optimizers: dict[str, Any] = trainer.updater.get_all_optimizers()
+        self._of_torch: Controls | None = None
 
     def why_unable(self, operation: str) -> str | None:
-        for name, optimizer in self._optimizers().items():
-            if not hasattr(optimizer, "hyperparam"):
+        if operation in ("get", "gradient_norms") and self._torch_reader() is not None:
+            return None
+        return None if operation == "load" else self._why_foreign()  # there may be no snapshot
+
+    def _why_foreign(self) -> str | None:
+        for name, optimizer in self._optimizers.items():
+            if not is_chainers(optimizer):
                 return (
                     f"the optimizer {name!r} is a {type(optimizer).__name__} that Chainer does not "
                     "know; for PyTorch, pass "
@@ -29,56 +39,105 @@ class ChainerControls(Controls):
                 )
         return None
 
-    def scale(self, name: str, factor: float) -> None:
-        settings: list[tuple[Any, str]] = []
+    def _torch_reader(self) -> Controls | None:
+        """For monitors alone: a snapshot needs to be told the whole model."""
+        optimizers = self._optimizers.values()
+        if self._of_torch is None and all(
+            hasattr(one, "register_step_pre_hook") for one in optimizers
+        ):
+            from stepsignal.adapters.torch import TorchControls
+
+            own = vars(self._trainer.updater).items()
+            modules = {name: one for name, one in own if hasattr(one, "named_buffers")}
+            self._of_torch = TorchControls(**{**modules, **self._optimizers})
+        return self._of_torch
+
+    def _settings(self, name: str) -> list[tuple[Any, Any, str]]:
+        """The optimizer, the owner and the attribute of each number that the name means."""
+        optimizers, setting = chosen_optimizers(name, self._optimizers)
+        found: list[tuple[Any, Any, str]] = []
         known: set[str] = set()
-        for optimizer in self._optimizers().values():
+        for optimizer in optimizers:
             owners = hyperparameters(optimizer).values()
             keys = {key for owner in owners for key in numbers_of(owner)}
-            key = "alpha" if name == "lr" and name not in keys else name  # as Adam calls it
-            settings += [(owner, key) for owner in owners if key in numbers_of(owner)]
+            key = _key_among(keys, setting)
+            found += [(optimizer, owner, key) for owner in owners if key in numbers_of(owner)]
             known |= keys
-        if not settings:
-            raise unknown_setting(name, known)
+        if not found:
+            raise unknown_setting(setting, known)
+        return found
+
+    def scale(self, name: str, factor: float) -> None:
+        settings = self._settings(name)
         for entry in internals.extension_entries(self._trainer).values():
-            if internals.shifted_setting(entry.extension) in [key for _, key in settings]:
+            shifted = internals.shifted_setting(entry.extension, self._optimizers.get("main"))
+            if shifted in [(optimizer, key) for optimizer, _, key in settings]:
                 raise ValueError(f"{type(entry.extension).__name__} would overwrite {name!r}")
-        for owner, key in settings:
+        for _, owner, key in settings:
             setattr(owner, key, getattr(owner, key) * factor)
+
+    def get(self, name: str) -> Any:
+        if self._of_torch is not None:
+            return self._of_torch.get(name)
+        optimizers, setting = chosen_optimizers(name, self._optimizers)
+        for optimizer in optimizers:  # without a walk over the parameters, at each step
+            numbers = numbers_of(getattr(optimizer, "hyperparam", optimizer))
+            if _key_among(numbers, setting) in numbers:
+                return numbers[_key_among(numbers, setting)]
+        return getattr(*self._settings(name)[0][1:])
+
+    def watch_updates(self, function: Callable[[str], object]) -> Callable[[], object] | None:
+        if self._of_torch is not None:
+            return self._of_torch.watch_updates(function)
+        hooks, label = ExitStack(), f"stepsignal {id(function)}"
+        for name, optimizer in self._optimizers.items():  # the last hook: after any clipping
+            optimizer.add_hook(lambda _, name=name: function(name), label, "pre")
+            hooks.callback(optimizer.remove_hook, label)
+        return hooks.close
+
+    def gradient_norms(self, optimizer: str, per_layer: bool) -> Any:
+        if self._of_torch is not None:
+            return self._of_torch.gradient_norms(optimizer, per_layer)
+        prefix = f"{optimizer}." if len(self._optimizers) > 1 else ""
+        norms = gradient_norms(self._optimizers[optimizer], per_layer)
+        return norms and (norms[0], {prefix + name: one for name, one in norms[1].items()})
+
+    def device_bytes(self) -> int | None:
+        cuda = chainer.backends.cuda
+        return cuda.cupy.get_default_memory_pool().used_bytes() if cuda.available else None
 
     def snapshot_file_name(self) -> str:
         return "model.npz"
 
     def learning_rates(self) -> Sequence[float]:
-        settings = [numbers_of(optimizer.hyperparam) for optimizer in self._optimizers().values()]
-        return [
-            one["lr" if "lr" in one else "alpha"] for one in settings if {"lr", "alpha"} & {*one}
-        ]
+        owners = (getattr(one, "hyperparam", one) for one in self._optimizers.values())
+        rates = (one.get(_key_among(one, "lr")) for one in map(numbers_of, owners))
+        return [rate for rate in rates if rate is not None]
 
     def find_non_finite(self) -> Mapping[str, float]:
-        serializer = DictionarySerializer()
-        for name, optimizer in self._optimizers().items():
-            serializer[f"model:{name}"].save(optimizer.target)
-            serializer[f"optimizer:{name}"].save(optimizer)
-        return non_finite_among(serializer.target.items())
+        state: dict[str, Any] = {}
+        for name, optimizer in self._optimizers.items():
+            state.update(state_of(optimizer.target, f"model:{name}/"))
+            state.update(state_of(optimizer, f"optimizer:{name}/"))
+        return non_finite_among((key, on_host(one)) for key, one in state.items())
 
     def save(self, path: str) -> None:
         self._file.save(path)
 
     def load(self, path: str) -> None:
+        if self._why_foreign():
+            raise ValueError(f"cannot load {path}: {self._why_foreign()}")
         self.load_weights(path)  # which is strict; the list of extensions may have changed
         self._file.load(path)
 
     def load_weights(self, path: str) -> None:
         with np.load(path, allow_pickle=False) as saved:
-            for name, optimizer in self._optimizers().items():
-                prefix = f"updater/model:{name}/"
-                unset = [
-                    prefix + key.lstrip("/")
-                    for key, parameter in optimizer.target.namedparams()
-                    if parameter.array is None and prefix + key.lstrip("/") not in saved
-                ]
-                NpzDeserializer(saved, prefix, ignore_names=unset).load(optimizer.target)
+            for name, optimizer in self._optimizers.items():
+                load_link(saved, f"updater/model:{name}/", optimizer.target)
 
-    def _optimizers(self) -> Any:
-        return self._trainer.updater.get_all_optimizers()
+    def roll_back(self, path: str) -> None:
+        self._file.roll_back(path)
+
+
+def _key_among(keys: Any, setting: str) -> str:
+    return "alpha" if setting == "lr" and setting not in keys else setting  # as Adam calls it

@@ -44,7 +44,7 @@ class Evaluations:
 
     def __init__(self, adapter: Adapter, trainer: Any, weights: SwappedWeights) -> None:
         self._adapter, self._trainer, self._weights = adapter, trainer, weights
-        self.pending: list[list[_Batch]] = []
+        self.pending: list[_Batch] = []
         extensions = {name: entry.extension for name, entry in extension_entries(trainer).items()}
         found = {name: one for name, one in extensions.items() if isinstance(one, Evaluator)}
         #: The first is the one whose results need no further prefix.
@@ -64,7 +64,6 @@ class Evaluations:
             if reporter.observation is outermost or tracker.phase not in ("train", None):
                 return None  # no batch; or one of a phase that the user has begun
             if not batches:
-                self.pending.append(batches)
                 if (name == self.names[0] or not self._weights.scored) and saves_best(tracker):
                     self._weights.note_scored()
             elif batches[-1].observation is reporter.observation:
@@ -72,6 +71,7 @@ class Evaluations:
             else:
                 batches[-1].close()
             batches.append(_Batch(reporter.observation))
+            self.pending.append(batches[-1])
             return batches[-1]
 
         def report(*arguments: Any, **options: Any) -> None:
@@ -91,16 +91,21 @@ class Evaluations:
             replace(undo, tracker, "add", add)
             return original(*args, **kwargs)
 
-    def record(self) -> None:
-        """Each evaluation becomes a phase."""
+    def record(self, metrics: dict[str, Any]) -> None:
+        """The report comes inside the phase, so that `Averages` leaves its names alone."""
         adapter, tracker = self._adapter, self._adapter.tracker
-        while self.pending:
+        batches, self.pending = self.pending, []
+        if batches:
             adapter.begin_phase("eval", self._trainer)
-            for batch in self.pending.pop(0):
-                batch.close()
-                tracker.begin_step()
-                for added in batch.added:
-                    tracker.add(added)
-                values, metrics = split_observation(batch.observation, self.names)
-                record_steps(tracker, 1, adapter.recordable({**values, **metrics}))
-            adapter.end_phase()
+        for batch in batches:
+            batch.close()
+            tracker.begin_step()
+            for added in batch.added:
+                tracker.add(added)
+            values, scores = split_observation(batch.observation, self.names)
+            record_steps(tracker, 1, adapter.recordable({**values, **scores}))
+        with self._weights.reporting():
+            if metrics:
+                adapter.report_evaluation(metrics)
+            if batches:
+                adapter.end_phase()

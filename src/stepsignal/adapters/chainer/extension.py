@@ -25,6 +25,7 @@ from stepsignal.adapters.chainer.trainer import (
 )
 from stepsignal.adapters.chainer.weights import swapped_weights
 from stepsignal.adapters.hooking import replace, wrap
+from stepsignal.adapters.nested import resumed_early, undo_after_training
 from stepsignal.support.errors import attempt, raise_first
 
 
@@ -60,7 +61,7 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         self._stop_trigger = trainer.stop_trigger
         watched = _WatchedTrigger(trainer.stop_trigger, self._before_update)
         replace(self.undo, trainer, "stop_trigger", watched)
-        self._weights = swapped_weights(trainer)
+        self._weights = swapped_weights(trainer, self.tracker.controls)
         self._evaluations = Evaluations(self, trainer, self._weights)
         self._overwritten: Overwritten | None = None
         self._in_epoch = self._is_accumulating = False
@@ -98,15 +99,18 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         tracker, updater = self.tracker, trainer.updater
         controls = ChainerControls(trainer, self._file)
         self._weights.attach(controls, self.undo)
+        position = {"step": updater.iteration, "epoch": getattr(updater, "epoch", 0)}
         if not isinstance(tracker.controls, (ChainerControls, type(None))):
-            self._save_beside_own_controls()
+            undo, path = undo_after_training(self), resumed_early(tracker)
+            self._file.go_beside(tracker.controls, undo)
+            self._weights.attach(tracker.controls, undo)
+            if path is not None:
+                self._file.load_beside(path)
+                self._weights.load_trained(path)
+                position = {}
         self._given_total = tracker.total_steps
         resumed = self.begin_training(
-            trainer,
-            step=updater.iteration,
-            epoch=getattr(updater, "epoch", 0),
-            total_steps=total_steps(trainer),
-            controls=controls,
+            trainer, total_steps=total_steps(trainer), controls=controls, **position
         )
         replace(self.undo, tracker.internals, "ignores_additions", self._is_in_evaluator)
         wrap(self.undo, tracker, "discard", self._discard)
@@ -114,21 +118,13 @@ class TrackerExtension(Adapter, chainer.training.Extension):
             self._follow_resume(trainer)
         else:
             if not updater.iteration:  # of evaluators with call_before_training
-                self._report(split_observation(trainer.observation, self._evaluations.names)[1])
+                metrics = split_observation(trainer.observation, self._evaluations.names)[1]
+                self._evaluations.record(metrics)
             self._end_epochs(trainer)
         self._overwritten = Overwritten(self, trainer, self._evaluations.names)
         self._count_updates = update_counter(updater)
         self._updates = self._count_updates()
         return resumed and has_finished(trainer)
-
-    def _save_beside_own_controls(self) -> None:
-        if self.tracker.phase == "train" and self.tracker.internals.state.is_just_resumed:
-            raise RuntimeError(
-                "Resume has loaded the tracker's own controls before the trainer was known, so "
-                "the trainer cannot follow; call trainer.run() outside `with tracker:`"
-            )
-        self._file.go_beside(self.tracker.controls, self.undo)
-        self._weights.attach(self.tracker.controls, self.undo)
 
     def _follow_resume(self, trainer: Any) -> None:
         self._evaluations.pending.clear()  # one before training was of the weights now replaced
@@ -188,7 +184,7 @@ class TrackerExtension(Adapter, chainer.training.Extension):
                 raise  # a callback's error, and no refusal of a value
             record_steps(tracker, count, self.recordable(values))
         if metrics or self._evaluations.pending:
-            self._report(metrics)
+            self._evaluations.record(metrics)
 
     def _accumulate(self, trainer: Any, count: int, values: dict[str, Any]) -> dict[str, Any]:
         """Return the values that are left to record: none, if they are one micro-batch's."""
@@ -213,12 +209,6 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         for part in (*earlier, values):
             add_micro_batch(self.tracker, self.recordable(part))
         return {}
-
-    def _report(self, metrics: dict[str, Any]) -> None:
-        self._evaluations.record()
-        with self._weights.reporting():
-            if metrics:
-                self.report_evaluation(metrics)
 
     def on_error(self, trainer: Any, exc: BaseException, tb: object) -> None:
         self._close(exc)

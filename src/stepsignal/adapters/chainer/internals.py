@@ -16,7 +16,9 @@ _TESTED = "7.0 and 7.8"
 
 def check(trainer: Any) -> None:
     require_names(chainer, _TESTED, trainer, "_extensions")
-    require_names(chainer, _TESTED, ExponentialShift("lr", 1.0), "_attr")
+    require_names(chainer, _TESTED, ExponentialShift("lr", 1.0), "_attr", "_optimizer")
+    require_names(chainer, _TESTED, chainer.UpdateRule(), "_state", "_fp32_param")
+    require_names(chainer, _TESTED, chainer.Parameter(), "_loss_scale")
     if isinstance(trainer.stop_trigger, EarlyStoppingTrigger):
         require_names(chainer, _TESTED, trainer.stop_trigger, "_interval_trigger", "_summary")
 
@@ -43,8 +45,27 @@ def serialize_patience(trigger: Any, serializer: Any) -> None:
         trigger._summary.serialize(serializer["summary"])
 
 
-def shifted_setting(extension: Any) -> str | None:
-    return getattr(extension, "_attr", None)
+def shifted_setting(extension: Any, main: Any) -> tuple[Any, str | None]:
+    """The optimizer and the setting, if it is one of the ``...Shift`` extensions."""
+    return getattr(extension, "_optimizer", None) or main, getattr(extension, "_attr", None)
+
+
+def forget_state(rule: Any) -> None:
+    rule._state = None
+
+
+def forget_master_copy(parameter: Any) -> None:
+    """Under ``use_fp32_update``, the next update would overwrite loaded weights with it."""
+    if parameter.update_rule is not None:
+        parameter.update_rule._fp32_param = None
+
+
+def loss_scale(parameter: Any) -> float:
+    return parameter._loss_scale or 1.0
+
+
+def skips_update(optimizer: Any) -> bool:
+    return bool(loss_scaling_names(optimizer)) and not optimizer.is_safe_to_update()
 
 
 def examples_per_epoch(iterator: Any) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from contextlib import ExitStack
 from typing import Any, Callable, Iterator
 
@@ -11,8 +12,14 @@ import numpy as np
 from chainer.serializers import NpzDeserializer
 
 from stepsignal.adapters.chainer import internals
-from stepsignal.adapters.chainer.trainer import catch_up, hyperparameters, numbers_of
-from stepsignal.adapters.chainer.weights import on_host
+from stepsignal.adapters.chainer.trainer import catch_up, hyperparameters, is_chainers, numbers_of
+from stepsignal.adapters.chainer.weights import (
+    Collector,
+    load_link,
+    model_arrays,
+    on_host,
+    state_of,
+)
 from stepsignal.adapters.hooking import replace, wrap
 
 TRACKER_KEY = "stepsignal_tracker"
@@ -20,42 +27,43 @@ _SETTINGS, _RANDOM, _STOP = "stepsignal/settings/", "stepsignal/random/", "steps
 _OBSERVED, _MID_ITERATION = "stepsignal/observation/", "stepsignal/mid_iteration"
 
 
-class _Arrays(chainer.serializer.Serializer):
-    """Takes tensors too, and leaves out None, which only pickle could read back."""
-
-    def __init__(self, found: dict[str, Any], path: str = "") -> None:
-        self._found, self._path = found, path
-
-    def __getitem__(self, key: str) -> _Arrays:
-        return _Arrays(self._found, f"{self._path}{key.strip('/')}/")
-
-    def __call__(self, key: str, value: Any) -> Any:
-        if value is not None:
-            self._found[self._path + key.lstrip("/")] = on_host(value)
-        return value
-
-
 class TrainerFile:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._stop_trigger = trainer, trainer.stop_trigger
         #: Whether the extensions after ours have yet to run. It is saved and loaded.
         self.is_mid_iteration = False
+        self._is_rolling_back = False
 
     def go_beside(self, controls: Any, undo: ExitStack) -> None:
         """Join the snapshots of controls that know only the model."""
 
         def save(original: Callable[[str], None], path: str) -> None:
             original(path)
-            self.save(_beside(path))
+            try:
+                self.save(_beside(path))
+            except (AttributeError, NotImplementedError, TypeError, ValueError) as error:
+                message = f"snapshots lack the trainer, so a resume will not be exact: {error!r}"
+                warnings.warn(message, stacklevel=2)
 
         def load(original: Callable[[str], None], path: str) -> None:
             original(path)
-            if os.path.exists(_beside(path)):  # earlier releases wrote none
-                self.load(_beside(path))
+            if not self._is_rolling_back:  # which by default is a load
+                self.load_beside(path)
 
-        for name, wrapper in (("save", save), ("load", load)):
+        def roll_back(original: Callable[[str], None], path: str) -> None:
+            with ExitStack() as stack:
+                replace(stack, self, "_is_rolling_back", True)
+                original(path)
+            if os.path.exists(_beside(path)):
+                self.roll_back(_beside(path))
+
+        for name, wrapper in (("save", save), ("load", load), ("roll_back", roll_back)):
             if controls.why_unable(name) is None:
                 wrap(undo, controls, name, wrapper)
+
+    def load_beside(self, path: str) -> None:
+        if os.path.exists(_beside(path)):  # earlier releases wrote none
+            self.load(_beside(path))
 
     def save(self, path: str) -> None:
         arrays = self._arrays()
@@ -67,7 +75,7 @@ class TrainerFile:
 
     def _arrays(self) -> dict[str, Any]:
         arrays: dict[str, Any] = {}
-        serializer = _Arrays(arrays)
+        serializer = Collector(arrays)
         self._serialize(serializer)
         for key, owner, name in self._unserialized():
             serializer(key, getattr(owner, name))
@@ -78,7 +86,8 @@ class TrainerFile:
             value = value.array if isinstance(value, chainer.Variable) else value
             if np.isscalar(value) or getattr(value, "ndim", None) == 0:
                 serializer(_OBSERVED + key, value)
-        return arrays
+        # None is left out, because only pickle could read it back.
+        return {key: on_host(one) for key, one in arrays.items() if one is not None}
 
     def load(self, path: str) -> None:
         trainer = self._trainer
@@ -93,6 +102,21 @@ class TrainerFile:
             trainer.observation = {key: one[()] for key, one in _under(saved, _OBSERVED).items()}
             self.is_mid_iteration = bool(saved.get(_MID_ITERATION))
         catch_up(trainer, new)
+
+    def roll_back(self, path: str) -> None:
+        with np.load(path, allow_pickle=False) as saved:
+            for name, optimizer in self._trainer.updater.get_all_optimizers().items():
+                if is_chainers(optimizer):
+                    _roll_back_optimizer(saved, name, optimizer)
+                elif hasattr(optimizer, "zero_grad"):
+                    optimizer.zero_grad()
+            # One that keeps arrays in the shape of weights is taken for an average of them.
+            shapes = {tuple(one.shape) for _, one in model_arrays(self._trainer)} - {()}
+            for name, entry in internals.extension_entries(self._trainer).items():
+                prefix = f"extensions/{name}/"
+                arrays = _under(saved, prefix).values()
+                if any(one.shape in shapes and one.dtype.kind == "f" for one in arrays):
+                    entry.extension.serialize(NpzDeserializer(saved, prefix, strict=False))
 
     def _serialize(self, serializer: Any, with_stop: bool = True) -> None:
         with ExitStack() as undo:
@@ -111,6 +135,22 @@ class TrainerFile:
                 yield from ((f"{prefix}{path}/{name}", owner, name) for name in numbers_of(owner))
             for name in internals.loss_scaling_names(optimizer):
                 yield f"{prefix}/{name}", optimizer, name
+
+
+def _roll_back_optimizer(saved: Any, name: str, optimizer: Any) -> None:
+    """Its own ``t`` goes on, for schedules. Adam counts in each parameter's rule."""
+    load_link(saved, f"updater/model:{name}/", optimizer.target, begun_later=True)
+    optimizer.target.cleargrads()
+    for path, parameter in optimizer.target.namedparams():
+        rule, prefix = parameter.update_rule, f"updater/optimizer:{name}{path}/"
+        if rule is not None:
+            if any(key not in saved for key in state_of(rule, prefix)):  # it had no state yet
+                internals.forget_state(rule)
+            rule.serialize(NpzDeserializer(saved, prefix, strict=False))
+    for attribute in internals.loss_scaling_names(optimizer):
+        key = f"{_SETTINGS}{name}/{attribute}"
+        if key in saved:
+            setattr(optimizer, attribute, saved[key].item())
 
 
 def _beside(path: str) -> str:

@@ -66,10 +66,15 @@ def update_counter(updater: Any) -> Callable[[], int]:
     return count
 
 
+def is_chainers(optimizer: Any) -> bool:
+    """Or a wrapper of one, as ChainerMN's are."""
+    return isinstance(optimizer, chainer.Optimizer) or hasattr(optimizer, "hyperparam")
+
+
 def hyperparameters(optimizer: Any) -> dict[str, Any]:
     """The optimizer's under "", and each parameter's own overrides under its path."""
     found = {"": optimizer.hyperparam} if hasattr(optimizer, "hyperparam") else {}
-    for path, parameter in optimizer.target.namedparams():
+    for path, parameter in optimizer.target.namedparams() if is_chainers(optimizer) else ():
         if parameter.update_rule is not None:
             found[path] = parameter.update_rule.hyperparam
     return found

@@ -6,8 +6,32 @@ from typing import Any, Iterator
 
 import chainer
 import numpy as np
+from chainer.serializers import NpzDeserializer
 
+from stepsignal.adapters.chainer import internals
+from stepsignal.adapters.replaying import objects_of
 from stepsignal.adapters.swapped import SwappedWeights
+
+
+class Collector(chainer.serializer.Serializer):
+    """Puts the values into ``found`` as they are, without a copy."""
+
+    def __init__(self, found: dict[str, Any], path: str = "") -> None:
+        self._found, self._path = found, path
+
+    def __getitem__(self, key: str) -> Collector:
+        return Collector(self._found, f"{self._path}{key.strip('/')}/")
+
+    def __call__(self, key: str, value: Any) -> Any:
+        self._found[self._path + key.lstrip("/")] = value
+        return value
+
+
+def state_of(owner: Any, prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if hasattr(owner, "serialize"):
+        owner.serialize(Collector(found, prefix))
+    return found
 
 
 def on_host(value: Any) -> Any:
@@ -20,19 +44,43 @@ def on_host(value: Any) -> Any:
     return np.asarray(value)
 
 
-def swapped_weights(trainer: Any) -> SwappedWeights:
-    return SwappedWeights(lambda: dict(_parameters(trainer)), lambda one: on_host(one.data), _write)
+def load_link(saved: Any, prefix: str, link: Any, begun_later: bool = False) -> None:
+    """Strictly, but for what has no shape yet; with ``begun_later``, also what had none then."""
+    values = state_of(link, prefix).items()
+    unset = [key for key, one in values if key not in saved and (one is None or begun_later)]
+    NpzDeserializer(saved, prefix, ignore_names=unset).load(link)
+    for path, parameter in link.namedparams(include_uninit=False):
+        internals.forget_master_copy(parameter)
+        if prefix + path[1:] in unset:
+            parameter.initialize(parameter.shape)
+    for path, part in link.namedlinks():
+        for name, value in list(vars(part).items()):  # statistics, which the next batch makes anew
+            if _is_array(value) and f"{prefix[:-1]}{path.rstrip('/')}/{name}" in unset:
+                setattr(part, name, None)
 
 
-def _write(parameter: Any, array: Any) -> None:
-    is_chainers = isinstance(parameter, chainer.Variable)
-    parameter.data[...] = (parameter.device.send if is_chainers else parameter.new_tensor)(array)
-
-
-def _parameters(trainer: Any) -> Iterator[tuple[str, Any]]:
+def model_arrays(trainer: Any, controls: Any = None) -> Iterator[tuple[str, Any]]:
+    """The weights, and statistics such as those of batch normalization."""
     for name, optimizer in trainer.updater.get_all_optimizers().items():
-        for key, one in optimizer.target.namedparams(include_uninit=False):
-            yield name + key, one
+        if isinstance(optimizer.target, chainer.Link):
+            state = state_of(optimizer.target, f"{name}/")
+            yield from ((key, one) for key, one in state.items() if _is_array(one))
         groups = getattr(optimizer, "param_groups", ())
         for index, one in enumerate(one for group in groups for one in group["params"]):
-            yield f"{name}#{index}", one
+            yield f"{name}#{index}", one.data
+    for name, one in objects_of(controls).items():
+        if hasattr(one, "named_buffers"):
+            yield from one.named_buffers(name)
+
+
+def swapped_weights(trainer: Any, controls: Any) -> SwappedWeights:
+    return SwappedWeights(lambda: dict(model_arrays(trainer, controls)), on_host, _write)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, chainer.get_array_types())
+
+
+def _write(target: Any, array: Any) -> None:
+    send = chainer.backend.get_device_from_array(target).send if _is_array(target) else None
+    target[...] = (send or target.new_tensor)(array)

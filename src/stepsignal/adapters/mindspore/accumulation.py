@@ -12,19 +12,31 @@ class Accumulation:
 
     def __init__(self, network: Any) -> None:
         self._cell, self.size, self._counter = internals.accumulator(network)
-        #: The batches that await an update.
+        #: The batches that await an update, some of which the network may have left out.
         self.pending = 0
+        self._unsure: list[tuple[Any, Any]] = []
         self.read()
 
     def read(self) -> None:
         if self.size > 1:
-            self.pending = int(getattr(self._cell, self._counter).asnumpy())
+            self.pending, self._unsure = int(getattr(self._cell, self._counter).asnumpy()), []
 
-    def count(self, batches: int, may_skip: bool) -> int:
-        """Return the updates among these. If the network may skip one, only it can tell."""
-        gathered = self.pending + batches
-        if may_skip:
-            self.read()
-        else:
-            self.pending = gathered % self.size
-        return (gathered - self.pending) // self.size
+    def count(self, batches: int, values: Any, overflow: Any) -> tuple[int, list[Any]]:
+        """Return the updates among these, and the values of batches now known to count.
+
+        A network with an ``overflow`` flag may leave a batch out, and only it can tell. It is
+        asked when an update could have come, and no sooner.
+        """
+        gathered = self.pending = self.pending + batches
+        if overflow is None:
+            self.pending %= self.size
+            return gathered // self.size, [values]
+        self._unsure.append((values, overflow))
+        if gathered < self.size:
+            return 0, []
+        unsure = self._unsure
+        self.read()
+        kept = [values for values, overflow in unsure if not overflow]
+        if (gathered - len(unsure) + len(kept)) % self.size == self.pending:
+            return (gathered - len(unsure) + len(kept)) // self.size, kept
+        return (gathered - self.pending) // self.size, [values for values, _ in unsure]

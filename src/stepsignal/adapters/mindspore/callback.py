@@ -15,9 +15,18 @@ from stepsignal.adapters.mindspore.accumulation import Accumulation
 from stepsignal.adapters.mindspore.controls import NetworkControls
 from stepsignal.adapters.mindspore.neighbours import Neighbours
 from stepsignal.adapters.mindspore.outputs import evaluation_values, is_loss_scaled, training_values
+from stepsignal.adapters.nested import resumed_early, undo_after_training
 from stepsignal.adapters.swapped import SwappedWeights
 from stepsignal.core.tracker import Tracker
 from stepsignal.support import checks
+
+
+class _IsTraining:
+    """The key under which a tracker knows whether a ``Model`` is training."""
+
+
+class _HasValidated:
+    """The key under which a tracker knows whether its last training had validations in it."""
 
 
 class TrackerCallback(Adapter, Callback):
@@ -50,9 +59,12 @@ class TrackerCallback(Adapter, Callback):
         sinks = params.get("dataset_sink_mode")
         self._epoch_size = params.batch_num if sinks else params.train_dataset.get_dataset_size()
         self._has_begun = self._idle = False
-        manager = internals.callback_manager()
-        self._is_managed = manager is not None  # or else it is called by hand, and so is the last
-        if self._is_managed:
+        self.tracker.internals.shared.update({_IsTraining: True, _HasValidated: False})
+        self.undo.callback(self.tracker.internals.shared.pop, _IsTraining, None)
+        # Without one this callback is called by hand, and so is the last.
+        manager = self._manager = internals.callback_manager()
+        self.undo.callback(setattr, self, "_manager", None)
+        if manager is not None:
             wrap(self.undo, manager, "on_train_epoch_begin", self._before_all_callbacks)
             wrap(self.undo, manager, "on_train_step_end", self._after_all_callbacks)
             wrap(self.undo, manager, "on_train_epoch_end", self._after_all_callbacks)
@@ -68,7 +80,7 @@ class TrackerCallback(Adapter, Callback):
             original(run_context)
 
     def on_train_epoch_begin(self, run_context: Any) -> None:
-        if not self._is_managed:
+        if self._manager is None:
             self._before_all_callbacks(lambda context: None, run_context)
         if not self._idle:
             self.tracker.begin_epoch()
@@ -88,6 +100,8 @@ class TrackerCallback(Adapter, Callback):
             + (groups.pending + params.epoch_num * self._epoch_size) // groups.size,
             controls=self._attach_controls(params),
         )
+        if self._manager is not None and getattr(tracker.controls, "before_update", None):
+            wrap(self.undo, self._manager, "on_train_step_begin", self._before_update)
         done = self.batches_done(self._epoch_size)
         if resumed:
             groups.read()
@@ -106,12 +120,25 @@ class TrackerCallback(Adapter, Callback):
         controls, own = NetworkControls(network=params.train_network), self.tracker.controls
         self._neighbours, self._weights = Neighbours(params), controls.swapped_weights()
         self.undo.callback(setattr, self, "_weights", None)
-        for one in (
-            [controls] if own is None or isinstance(own, NetworkControls) else [own, controls]
-        ):
-            self._neighbours.attach(one, self.undo)
-            self._weights.attach(one, self.undo)
+        undos: list[tuple[Any, Any]] = [(controls, self.undo)]
+        if own is not None and not isinstance(own, NetworkControls):
+            undos.append((own, undo_after_training(self)))
+            path = resumed_early(self.tracker)
+            if path is not None:
+                self._neighbours.load_patience(path)
+                self._weights.load_trained(path)
+        for one, undo in undos:
+            self._neighbours.attach(one, undo)
+            self._weights.attach(one, undo)
         return controls
+
+    def _before_update(self, original: Any, run_context: Any) -> None:
+        """For the monitors, since a callback may set the next rate before ours records the step."""
+        original(run_context)
+        if self._groups.pending + 1 == self._groups.size:
+            for function, names in getattr(self.tracker.controls, "before_update", {}).items():
+                for name in names:
+                    function(name)
 
     def _skip_data(self, params: Any, done: int, in_all: int) -> None:
         data = params.train_dataset
@@ -140,14 +167,15 @@ class TrackerCallback(Adapter, Callback):
         else:
             self._accumulate(count, params.net_outputs)
         self._pass_on_stop(run_context)
-        if not self._is_managed:
+        if self._manager is None:
             self._after_all_callbacks(lambda context: None, run_context)
 
     def _accumulate(self, batches: int, outputs: Any) -> None:
-        groups, before = self._groups, self._groups.pending
-        steps = groups.count(batches, may_skip=is_loss_scaled(outputs))
-        if steps or groups.pending != before:  # or the network has left this batch out
-            add_micro_batch(self.tracker, self.recordable(self._training_values(outputs)))
+        values = self.recordable(self._training_values(outputs))
+        overflow = outputs[1] if is_loss_scaled(outputs) else None
+        steps, counted = self._groups.count(batches, values, overflow)
+        for values in counted:
+            add_micro_batch(self.tracker, values)
         self.set_batch(self.tracker.batch + batches, with_next_record=steps > 0)
         if steps:
             record_steps(self.tracker, steps, {})
@@ -184,6 +212,12 @@ class TrackerCallback(Adapter, Callback):
         self.end_phase()
 
     def on_eval_begin(self, run_context: Any) -> None:
+        # On the tracker, because an evaluation may come through another callback.
+        shared, self._is_test = self.tracker.internals.shared, False
+        if shared.get(_IsTraining):
+            shared[_HasValidated] = True
+        else:
+            self._is_test = bool(shared.get(_HasValidated))
         if not self._idle:
             self.begin_phase("eval", run_context)
 
@@ -200,7 +234,8 @@ class TrackerCallback(Adapter, Callback):
 
     def on_eval_end(self, run_context: Any) -> None:
         if not self._idle:
+            report = self.report_test if self._is_test else self.report_evaluation
             with self._weights.reporting() if self._weights else nullcontext():
                 # Not eval_results: its eval_loss is only the last batch's.
-                self.report_evaluation(run_context.original_args().get("metrics") or {})
-            self.end_phase()
+                report(run_context.original_args().get("metrics") or {})
+                self.end_phase()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+import re
+from typing import Any, Callable, Mapping, Sequence
 
 import mindspore as ms
 import numpy as np
@@ -10,7 +11,12 @@ from mindspore import boost, nn, ops
 
 from stepsignal.adapters.mindspore import internals
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
-from stepsignal.adapters.settings import SHORT_NAMES, constant_setting, unknown_setting
+from stepsignal.adapters.settings import (
+    SHORT_NAMES,
+    chosen_optimizers,
+    constant_setting,
+    unknown_setting,
+)
 from stepsignal.adapters.swapped import SwappedWeights
 from stepsignal.support.errors import logger
 
@@ -33,22 +39,42 @@ class MindSporeControls(ReplayingControls):
         self._cells = list({id(c): c for root in roots for _, c in root.cells_and_names()}.values())
         self._has_seeded_ops = False
         self._optimizers = [cell for cell in self._cells if _is_optimizer(cell)]
+        self._named_optimizers = _optimizers_by_name(self._objects)
+        #: The monitors' functions, and the names that `TrackerCallback` calls them with.
+        self.before_update: dict[Callable[[str], object], list[str]] = {}
+
+    def _settings(self, name: str) -> list[tuple[Any, str, Any]]:
+        """The optimizer, the attribute and the value of each setting that the name means."""
+        optimizers, setting = chosen_optimizers(name, self._named_optimizers)
+        known = [
+            (SHORT_NAMES.get(attribute, attribute), (optimizer, attribute, part))
+            for optimizer in optimizers
+            for attribute, value in _settings_of(optimizer).items()
+            for part in _of_each_group(value)
+        ]
+        found = [one for short, one in known if short == SHORT_NAMES.get(setting, setting)]
+        if not found:
+            raise unknown_setting(setting, {short for short, _ in known})
+        return found
+
+    def get(self, name: str) -> Any:
+        optimizer, _, value = self._settings(name)[0]
+        if isinstance(value, nn.Cell):  # a schedule: its value at the last update
+            value = value(ops.maximum(optimizer.global_step - 1, 0).astype(ms.int32))
+        return value.reshape(()) if getattr(value, "ndim", 0) else value
+
+    def watch_updates(self, function: Callable[[str], object]) -> Callable[[], object] | None:
+        if any(map(_has_schedule, self._optimizers)):
+            return None  # `get` looks back, which is right for the last step of a sink too
+        self.before_update[function] = list(self._named_optimizers)
+        return lambda: self.before_update.pop(function, None)
 
     def scale(self, name: str, factor: float) -> None:
-        settings = [
-            (SHORT_NAMES.get(attribute, attribute), attribute, value)
-            for optimizer in self._optimizers
-            for attribute, value in _settings_of(optimizer).items()
-        ]
-        wanted = SHORT_NAMES.get(name, name)
         parameters = {}
-        for attribute, value in (one[1:] for one in settings if one[0] == wanted):
-            for part in value if isinstance(value, tuple) else (value,):
-                if not isinstance(part, ms.Parameter):
-                    raise constant_setting(name, _remedy(attribute))
-                parameters[id(part)] = part
-        if not parameters:
-            raise unknown_setting(name, {one[0] for one in settings})
+        for _, attribute, value in self._settings(name):
+            if not isinstance(value, ms.Parameter):
+                raise constant_setting(name, _remedy(attribute))
+            parameters[id(value)] = value
         for parameter in parameters.values():
             ops.assign(parameter, parameter * factor)  # PyNative mode would not see a set_data
 
@@ -77,7 +103,36 @@ class MindSporeControls(ReplayingControls):
     def load_weights(self, path: str) -> None:
         _assign(self._weights(), path)
 
+    def roll_back(self, path: str) -> None:
+        sums, counters = internals.gathered_gradients(self._cells)
+        staying = {id(one) for one in (*sums, *counters, *self._going_on())}
+        _assign({k: one for k, one in self._parameters().items() if id(one) not in staying}, path)
+        for one in sums:
+            ops.assign(one, ops.zeros_like(one))
+
+    def _going_on(self) -> list[Any]:
+        """The parameters of settings, schedules and random generators."""
+        owners = [
+            one
+            for one in self._objects.values()
+            if isinstance(one, ms.Generator)
+            or (hasattr(one, "optimizer") and not isinstance(one, nn.Cell))
+        ]
+        for optimizer in self._optimizers:
+            values = _settings_of(optimizer).values()
+            owners += [part for value in values for part in _of_each_group(value)]
+            owners.append(getattr(optimizer, "global_step", None))
+        return [parameter for owner in owners for parameter in _parameters_of(owner)]
+
+    def device_bytes(self) -> int | None:
+        is_on_cpu = ms.get_context("device_target") == "CPU"
+        return None if is_on_cpu else int(ms.runtime.memory_allocated())
+
     def why_unable(self, operation: str) -> str | None:
+        if operation == "gradient_norms":
+            return super().why_unable(operation)
+        if operation == "get" and not self._optimizers:
+            return "MindSporeControls was given no optimizer"
         return None if self._parameters() else "no model was given; pass model=..."
 
     def _models(self) -> list[Any]:
@@ -136,6 +191,26 @@ def _write(parameter: Any, array: Any) -> None:
 
 def _is_optimizer(one: Any) -> bool:
     return isinstance(one, nn.Optimizer) or hasattr(one, "param_groups")
+
+
+def _has_schedule(optimizer: Any) -> bool:
+    return any(getattr(optimizer, name, False) for name in ("dynamic_lr", "dynamic_weight_decay"))
+
+
+def _optimizers_by_name(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """By keyword, or by the attributes that lead to one, without a last ``optimizer``."""
+    found = {key: one for key, one in objects.items() if _is_optimizer(one)}
+    for key, root in objects.items():
+        for path, cell in root.cells_and_names() if isinstance(root, nn.Cell) else ():
+            if _is_optimizer(cell):
+                name = re.sub(r"(^|\.)optimizer$", "", path) or key
+                if found.setdefault(name, cell) is not cell:
+                    found[f"{key}.{path}"] = cell
+    return found
+
+
+def _of_each_group(value: Any) -> Sequence[Any]:
+    return list(value) if isinstance(value, (tuple, list, nn.CellList)) else [value]
 
 
 def _settings_of(optimizer: Any) -> dict[str, Any]:

@@ -63,13 +63,26 @@ def accumulator(network: Any) -> tuple[Any, int, str]:
     """The cell that accumulates gradients, its batches per update, and its counter's name."""
     for _, cell in network.cells_and_names():
         if isinstance(cell, boost.GradientAccumulation):
-            require_names(mindspore, _TESTED, cell, "_max_accumulation_step", "_accumulation_step")
+            names = "_max_accumulation_step", "_accumulation_step", "_grad_accumulation"
+            require_names(mindspore, _TESTED, cell, *names)
             return cell, cell._max_accumulation_step, "_accumulation_step"
         if isinstance(cell, boost.BoostTrainOneStepCell):
             require_names(mindspore, _TESTED, cell, "max_accumulation_step", "accumulation_step")
             if cell.max_accumulation_step > 1 and not cell.freeze:
                 return cell, cell.max_accumulation_step, "accumulation_step"
     return None, 1, ""
+
+
+def gathered_gradients(cells: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The sums that await an update, and the counters of their batches."""
+    sums: list[Any] = []
+    counters = []
+    for cell in cells:
+        if isinstance(cell, (boost.GradientAccumulation, boost.BoostTrainOneStepCell)):
+            prefix = "_" * isinstance(cell, boost.GradientAccumulation)
+            sums += getattr(cell, f"{prefix}grad_accumulation", ())
+            counters.append(getattr(cell, f"{prefix}accumulation_step"))
+    return sums, counters
 
 
 def has_seeded_ops() -> bool:

@@ -11,9 +11,8 @@ import mindspore as ms
 from mindspore import ops
 from mindspore.train import EarlyStopping, LearningRateScheduler, ReduceLROnPlateau
 
-from stepsignal.adapters.hooking import wrap
+from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.mindspore import internals
-from stepsignal.adapters.settings import SHORT_NAMES
 
 _PATIENCE = ("best", "wait", "cooldown_counter")
 
@@ -28,14 +27,14 @@ class Neighbours:
     def attach(self, controls: Any, undo: ExitStack) -> None:
         wrappers: dict[str, Callable[..., None]] = {"scale": self._scale}
         if self._patient:
-            wrappers.update(save=self._save, load=self._load)
+            wrappers.update(save=self._save, load=self._load, roll_back=self._roll_back)
         for name, wrapper in wrappers.items():
             if controls.why_unable(name) is None:
                 wrap(undo, controls, name, wrapper)
 
     def _scale(self, original: Callable[[str, float], None], name: str, factor: float) -> None:
         is_scheduled = any(isinstance(one, LearningRateScheduler) for one in self._callbacks)
-        if is_scheduled and SHORT_NAMES.get(name, name) == "lr":
+        if is_scheduled and name.rpartition(".")[2] in ("lr", "learning_rate"):
             raise ValueError(
                 f"LearningRateScheduler would overwrite {name!r}; put the decay into its function"
             )
@@ -51,6 +50,14 @@ class Neighbours:
 
     def _load(self, original: Callable[[str], None], path: str) -> None:
         original(path)
+        self.load_patience(path)
+
+    def _roll_back(self, original: Callable[[str], None], path: str) -> None:
+        with ExitStack() as undo:
+            replace(undo, self, "_patient", {})  # by default it is a load, and patience goes on
+            original(path)
+
+    def load_patience(self, path: str) -> None:
         file = _patience_file(path)
         states = json.loads(file.read_text()) if file.exists() else {}
         for label, one in self._patient.items():

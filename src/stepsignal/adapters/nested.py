@@ -1,0 +1,44 @@
+"""For a trainer that runs inside ``with tracker:``, whose training begins sooner and ends later."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Callable
+
+from stepsignal.actions.stored import Ledger
+from stepsignal.adapters.base import Adapter
+from stepsignal.adapters.hooking import wrap
+from stepsignal.core.tracker import Tracker
+
+
+class _Patches(ExitStack):
+    """Those of the block's latest trainer."""
+
+
+def resumed_early(tracker: Tracker) -> str | None:
+    """The path that `Resume` has given the tracker's own controls, before the trainer came."""
+    if tracker.phase != "train" or not tracker.internals.state.is_just_resumed:
+        return None
+    ledger = tracker.internals.shared.get(Ledger, Ledger())
+    path: str | None = ledger.resumed_from
+    ledger.resumed_from = None
+    return path
+
+
+def undo_after_training(adapter: Adapter) -> ExitStack:
+    """Before `Adapter.begin_training`: for patches that the snapshot of `AtEnd` still needs."""
+    tracker = adapter.tracker
+    if tracker.phase != "train":
+        return adapter.undo
+    undo: ExitStack = tracker.internals.shared.setdefault(_Patches, _Patches())
+    undo.close()
+
+    def end(original: Callable[..., None], error: BaseException | None = None) -> None:
+        try:
+            original(error)
+        finally:
+            if not tracker.internals.state.is_training:
+                undo.close()
+
+    wrap(undo, tracker, "end", end)
+    return undo
