@@ -134,8 +134,12 @@ class Adapter:
     def begin_phase(self, phase: str, native: Any, **position: Any) -> None:
         """Begin it, with ``native`` as ``tracker.native``."""
         outer, self.tracker.native = self.tracker.native, native
-        self.tracker.begin(phase, **position)
-        self._outer_natives.append(outer)
+        self._outer_natives.append(outer)  # first, since a callback may evaluate at the start
+        try:
+            self.tracker.begin(phase, **position)
+        except BaseException:
+            self._outer_natives.pop()
+            raise
 
     def set_batch(self, batches: int, with_next_record: bool = True) -> None:
         """Make ``tracker.batch`` that many, for a trainer whose batches are not its steps."""
