@@ -15,6 +15,8 @@ BACKEND = keras.backend.backend()
 VERSION = tuple(int(part) for part in keras.__version__.split(".")[:2])
 IS_KERAS_2 = VERSION < (3, 0)
 needs_keras_3 = pytest.mark.skipif(IS_KERAS_2, reason="Keras 2 lacks it")
+on_keras_2 = pytest.mark.skipif(not IS_KERAS_2, reason="only Keras 2 has it")
+not_on_jax = pytest.mark.skipif(BACKEND == "jax", reason="its loop carries one optimizer")
 
 
 def dense(job):

@@ -10,6 +10,7 @@ from stepsignal.testing import RECIPES, AdapterContract
 class TestKeras(AdapterContract, ReleasedSample, Resuming):
     sample, recipes = "keras", RECIPES
     refuses = {"own schedule": "LearningRateScheduler would overwrite"}
+    monitors = ("OptimizerSettings",)
     lacks = {}
     if IS_KERAS_2:
         lacks["accumulation"] = "Keras 2's optimizers do not accumulate"

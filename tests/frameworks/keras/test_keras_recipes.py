@@ -25,6 +25,8 @@ from keras_model import (
     keras,
     model_for,
     needs_keras_3,
+    not_on_jax,
+    on_keras_2,
     sgd,
     tracked,
     with_multi_optimizer,
@@ -33,9 +35,7 @@ from stepsignal.adapters.keras import TrackerCallback
 from stepsignal.adapters.keras import data as resumed_data
 from stepsignal.testing import Job
 
-not_on_jax = pytest.mark.skipif(BACKEND == "jax", reason="its loop carries one optimizer")
 on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="needs TensorFlow")
-on_keras_2 = pytest.mark.skipif(not IS_KERAS_2, reason="only Keras 2 has it")
 
 
 def losses_in(history):

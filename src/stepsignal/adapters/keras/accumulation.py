@@ -18,6 +18,9 @@ class MicroBatches:
         self.per_step, taken = self._optimizers.accumulation()
         self._losses: list[Any] = [None] * taken
 
+    def forget_losses(self) -> None:
+        self._losses = [None] * len(self._losses)
+
     def join(self, count: int, losses: Any) -> tuple[int, Any]:
         """Return how many steps are now complete, and their mean losses."""
         ops, size = self._library.ops, self.per_step

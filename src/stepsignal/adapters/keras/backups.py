@@ -45,7 +45,7 @@ class Backups:
             )
             return
         tracker.internals.replay.keep_host_state()
-        internals.intercept_backups(self._library, undo, backup, self._put_off)
+        internals.intercept_saves(self._library, undo, backup, self._put_off)
         folder = next((one for one in (self._next, self._folder) if (one / _STATE).exists()), None)
         if folder is not None:
             controls.build_for(str(folder / _STATE))
@@ -77,6 +77,10 @@ class Backups:
         if due is None:
             return
         self._tracker.flush()  # what its rows set off belongs in the backup
+        if self._tracker.internals.before_action is not None:
+            self._tracker.internals.before_action(self._tracker)  # a rollback that is due
+        if self._tracker.internals.state.has_spiked:
+            return
         due()
         if process_rank() == 0:
             self._save_beside()

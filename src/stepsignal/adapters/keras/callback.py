@@ -143,6 +143,8 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         training = self._training
         if training is not None and not training.is_skipping:
             self._tap(training.model, "train", "train")
+            if training.controls.has_rolled_back:
+                training.controls.restart_spoiled_means()
             self.tracker.begin_step()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import json
 import warnings
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.keras import internals
 from stepsignal.adapters.keras.accumulation import MicroBatches
 from stepsignal.adapters.keras.library import Library
 from stepsignal.adapters.keras.neighbours import Neighbours
 from stepsignal.adapters.keras.optimizers import Optimizers
+from stepsignal.adapters.keras.settings import Settings
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
-from stepsignal.adapters.settings import LONG_NAMES, constant_setting, unknown_setting
+from stepsignal.adapters.settings import constant_setting, unknown_setting
 from stepsignal.support.json_safe import decode, encode
 
 _SEEDS, _STATE, _ARRAYS = "seeds.json", "keras.json", "keras.npz"
@@ -29,6 +32,9 @@ class KerasControls(ReplayingControls):
         self.optimizers = Optimizers(library, model)
         self.micro_batches = MicroBatches(library, self.optimizers)
         self.neighbours = Neighbours(library, callbacks)
+        self._settings = Settings(library, model, self.optimizers)
+        #: Whether Keras's running means may hold batches that a rollback has undone.
+        self.has_rolled_back = False
         #: True while the model's metrics are a validation's, and not the epoch's.
         self.is_validated = False
         self._loaded_metrics: dict[str, Any] = {}
@@ -38,9 +44,9 @@ class KerasControls(ReplayingControls):
         return self._library.synced(self._unsynced)
 
     def scale(self, name: str, factor: float) -> None:
-        leaves = self._built().leaves()
-        if LONG_NAMES.get(name, name) != "learning_rate":
-            settings = (one.get_config().get(LONG_NAMES.get(name, name)) for one in leaves)
+        leaves, setting = self._built().chosen(name)
+        if setting != "learning_rate":
+            settings = (one.get_config().get(setting) for one in leaves)
             if any(isinstance(one, (float, np.floating)) for one in settings):
                 raise constant_setting(name, "Keras keeps only 'lr' in a variable")
             raise unknown_setting(name, ["lr"])
@@ -51,8 +57,14 @@ class KerasControls(ReplayingControls):
         if factor != 1 and self.optimizers.has_own_step and not self.optimizers.updates():
             message = f"{name!r} decays only in optimizers that have made no update"
             warnings.warn(f"{message}; {_OUT_OF_REACH}", stacklevel=2)
-        for rate in self.optimizers.rates():
+        for rate in self.optimizers.rates(leaves):
             rate.assign(rate * factor)
+
+    def get(self, name: str) -> Any:
+        return self._settings.get(name)
+
+    def device_bytes(self) -> int | None:
+        return self._library.device_bytes(self._unsynced)
 
     def snapshot_file_name(self) -> str:
         return "model.weights.h5"
@@ -81,27 +93,62 @@ class KerasControls(ReplayingControls):
 
     def load(self, path: str) -> None:
         self.build_for(path)
-        self._model.load_weights(path)
+        self._load_file(path)
         self.load_beside(path)
 
     def load_weights(self, path: str) -> None:
         self.build_for(path)
-        kept = [(one, self._library.to_numpy(one)) for one in self.optimizers.variables()]
-        self._model.load_weights(path)  # which loads the optimizers too
-        for variable, value in kept:
-            variable.assign(value)
+        with self._keeping(self.optimizers.variables()):
+            self._load_file(path)
         self.neighbours.keep_restored_weights()
+
+    def roll_back(self, path: str) -> None:
+        self._library.synced(self._unsynced)
+        optimizers, state = self.optimizers, _read(path, _STATE, {})
+        sizes = state.get("sizes") or optimizers.sizes()
+        stateless = optimizers.changed_since(sizes)
+        with self._keeping(optimizers.counts_and_rates()):
+            self._load_file(path, left_out=stateless)
+            if state:
+                self._load_optimizers(_read_arrays(path), sizes)
+            optimizers.start_afresh(stateless)
+        optimizers.drop_gradients()
+        optimizers.begin_averages()
+        self.neighbours.take_back_trained_weights(state.get("swapped", False))
+        self.micro_batches.forget_losses()
+        self.has_rolled_back = True
+
+    def restart_spoiled_means(self) -> None:
+        """Only before a batch: an epoch that ended on an empty mean would have a best loss of 0."""
+        self.has_rolled_back = False
+        for metric in internals.all_metrics(self._library, self._model):
+            if not all(np.isfinite(self._library.to_numpy(one)).all() for one in metric.variables):
+                metric.reset_state()
+
+    def _load_file(self, path: str, left_out: Sequence[Any] = ()) -> None:
+        """It has the optimizers too. Keras 2 fails on a metric that came after it was saved."""
+        with ExitStack() as undo:
+            for one in (*left_out, *(self._model.metrics if self._library.is_keras_2 else ())):
+                replace(undo, one, "load_own_variables", lambda store: None)
+            self._model.load_weights(path)
+
+    @contextmanager
+    def _keeping(self, variables: list[Any]) -> Iterator[None]:
+        values = list(map(self._library.to_numpy, variables))
+        yield
+        for variable, value in zip(variables, values):
+            variable.assign(value)
 
     def why_unable(self, operation: str) -> str | None:
         if operation == "load" and not self._unsynced.built:
             return "the model has no weights yet; call model.build(...) before fit"
-        if operation in ("scale", "load") and self.optimizers.has_foreign:
+        if operation in ("scale", "load", "get", "roll_back") and self.optimizers.has_foreign:
             return f"train_step uses an optimizer of torch.optim; {_OUT_OF_REACH}"
-        return None
+        return super().why_unable(operation)
 
-    def _built(self, layout: list[list[int]] | None = None) -> Optimizers:
-        if self._model.built and (layout or not self.optimizers.has_own_step):
-            self.optimizers.build(layout)
+    def _built(self) -> Optimizers:
+        if self._model.built and not self.optimizers.has_own_step:
+            self.optimizers.build()
         return self.optimizers
 
     # What Keras's own file lacks
@@ -116,12 +163,13 @@ class KerasControls(ReplayingControls):
         self._save_random(path)
         _write(path, _SEEDS, [to_numpy(one).tolist() for one in self._seeds()])
         unsaved = self.optimizers.variables_unsaved_by_keras()
-        arrays = {**arrays, **{f"optimizer.{n}": to_numpy(one) for n, one in enumerate(unsaved)}}
+        arrays = {**arrays, **{key: to_numpy(one) for key, one in unsaved.items()}}
         metrics = {} if self.is_validated else self._metric_variables()
         arrays.update(self._loaded_metrics or {key: to_numpy(one) for key, one in metrics.items()})
         np.savez(Path(path).with_name(_ARRAYS), **{key: _plain(arrays[key]) for key in arrays})
         state = {
             "optimizers": self.optimizers.layout(),
+            "sizes": self.optimizers.sizes(),
             "swapped": self.neighbours.is_swapped,
             "micro_batches": self.micro_batches.save(),
             "callbacks": callbacks,
@@ -134,9 +182,10 @@ class KerasControls(ReplayingControls):
             self._library.assign(variable, seed)
         state = _read(path, _STATE, {})
         if state:  # earlier releases wrote none
-            with np.load(Path(path).with_name(_ARRAYS)) as file:
-                arrays = dict(file)
-            self._load_optimizers([arrays[key] for key in arrays if key.startswith("optimizer.")])
+            arrays = _read_arrays(path)
+            self._load_optimizers(arrays, state["sizes"])
+            if self.optimizers.sizes() != state["sizes"]:
+                warnings.warn("the optimizers have changed, so not all is restored", stacklevel=2)
             self._loaded_metrics = {key: arrays[key] for key in arrays if key.startswith("metric.")}
             self.neighbours.load(state["callbacks"], arrays)
             self.neighbours.take_back_trained_weights(state["swapped"])
@@ -144,13 +193,9 @@ class KerasControls(ReplayingControls):
         if internals.has_unsaved_randomness(self._library, self._model):
             warnings.warn("the state of Keras 2's random layers is not restored", stacklevel=2)
 
-    def _load_optimizers(self, values: list[Any]) -> None:
-        variables = self.optimizers.variables_unsaved_by_keras()
-        if [tuple(one.shape) for one in variables] != [one.shape for one in values]:
-            warnings.warn("the optimizers have changed, so not all is restored", stacklevel=2)
-            return
-        for variable, value in zip(variables, values):
-            self._library.assign(variable, value)
+    def _load_optimizers(self, arrays: dict[str, Any], sizes: list[int]) -> None:
+        for key, variable in self.optimizers.variables_unsaved_by_keras(sizes).items():
+            self._library.assign(variable, arrays[key])
 
     def take_up_metrics(self, in_epoch: bool, is_whole: bool) -> dict[str, Any]:
         """Keras has just reset them, but a resumed epoch's means include its earlier batches.
@@ -198,6 +243,11 @@ def _write(path: str, name: str, value: Any) -> None:
 def _read(path: str, name: str, default: Any) -> Any:
     file = Path(path).with_name(name)
     return decode(json.loads(file.read_bytes())) if file.exists() else default
+
+
+def _read_arrays(path: str) -> dict[str, Any]:
+    with np.load(Path(path).with_name(_ARRAYS)) as file:
+        return dict(file)
 
 
 def _plain(array: Any) -> Any:

@@ -104,6 +104,16 @@ def note_jax_state(model: Any, state: Any) -> None:
     model._jax_state = dict(zip(_JAX_STATE, state[:-1]), metrics_variables=state[-1])
 
 
+def value_now(library: Library, model: Any, variable: Any) -> Any:
+    """Of an optimizer's variable. To have JAX put all values back would slow each step."""
+    if library.backend == "jax" and not model._jax_state_synced:
+        values = (getattr(model, "_jax_state", None) or {}).get("optimizer_variables", ())
+        for one, value in zip(model.optimizer.variables, values):
+            if one is variable:
+                return value
+    return variable if library.is_keras_2 else variable.value
+
+
 def note_jax_prediction(model: Any, state: Any) -> None:
     """Older releases hand back only the list of what does not train."""
     model._jax_state = dict(zip(_JAX_STATE, state if isinstance(state, tuple) else (None, state)))
@@ -115,22 +125,63 @@ def note_jax_prediction(model: Any, state: Any) -> None:
 def check_optimizer(library: Library, optimizer: Any) -> None:
     if not library.is_keras_2:
         _require(library, optimizer, "_iterations", "_learning_rate", "_var_key")
-        _require(library, optimizer, "_trainable_variables_indices")
+        _require(library, optimizer, "_trainable_variables_indices", "_trainable_variables")
+        if optimizer.built and optimizer.gradient_accumulation_steps:
+            _require(library, optimizer, "_accumulated_gradients")
+        if optimizer.built and optimizer.use_ema:
+            _require(library, optimizer, "_model_variables_moving_average")
     elif hasattr(optimizer, "_slots"):
-        _require(library, optimizer, "_create_all_weights")
+        _require(library, optimizer, "_create_all_weights", "_hyper", "_initial_decay")
     else:
-        _require(library, optimizer, "_learning_rate", "_var_key", "_build_index_dict")
+        _require(library, optimizer, "_learning_rate", "_var_key", "_build_index_dict", "_iterations")
 
 
-def batches_taken(optimizer: Any) -> Any:
-    """The public ``iterations`` counts only the updates."""
-    return optimizer._iterations
+def batch_count(optimizer: Any) -> Any:
+    """The variable. Under accumulation, the public ``iterations`` counts only the updates."""
+    return optimizer.iterations if hasattr(optimizer, "_slots") else optimizer._iterations
+
+
+def given_rate(optimizer: Any) -> Any:
+    """A variable, a schedule or a function."""
+    return optimizer.learning_rate if hasattr(optimizer, "_slots") else optimizer._learning_rate
 
 
 def rate_variable(optimizer: Any) -> Any:
-    """None if the rate is a schedule or a function."""
-    rate = optimizer.learning_rate if hasattr(optimizer, "_slots") else optimizer._learning_rate
+    rate = given_rate(optimizer)
     return rate if hasattr(rate, "assign") else None
+
+
+def schedule_of(library: Library, optimizer: Any) -> Any:
+    """The rate as a function of `batch_count`, if it is one."""
+    rate, decay = given_rate(optimizer), getattr(optimizer, "_initial_decay", 0)
+    is_schedule = isinstance(rate, library.keras.optimizers.schedules.LearningRateSchedule)
+    if not hasattr(optimizer, "_slots") or not (is_schedule or decay):
+        return rate if is_schedule else None
+
+    def legacy(count: Any) -> Any:
+        count = library.ops.cast(count, "float32")
+        return (rate(count) if is_schedule else rate) / (1 + decay * count)
+
+    return legacy
+
+
+def accumulators(optimizer: Any) -> list[Any]:
+    return [one for one in vars(optimizer).get("_accumulated_gradients", ()) if one is not None]
+
+
+def weights_and_averages(optimizer: Any) -> list[tuple[Any, Any]]:
+    averages = vars(optimizer).get("_model_variables_moving_average", ())
+    pairs = zip(getattr(optimizer, "_trainable_variables", ()), averages)
+    return [pair for pair in pairs if pair[1] is not None]
+
+
+def unbuilt_twin(optimizer: Any) -> Any:
+    """With a number for a rate, since a user's schedule may have no config."""
+    name = "_hyper" if hasattr(optimizer, "_slots") else "_learning_rate"
+    plain = {**optimizer._hyper, "learning_rate": 1.0} if name == "_hyper" else 1.0
+    with ExitStack() as undo:
+        replace(undo, optimizer, name, plain)
+        return type(optimizer).from_config(optimizer.get_config())
 
 
 def places_trained(optimizer: Any, weights: Sequence[Any]) -> list[int]:
@@ -247,9 +298,11 @@ def set_best(undo: ExitStack, monitor: Any, best: Any) -> None:
         wrap(undo, monitor, "_set_monitor_op", work_out)
 
 
-def intercept_backups(
-    library: Library, undo: ExitStack, backup: Any, wrapper: Callable[..., Any]
+def intercept_saves(
+    library: Library, undo: ExitStack, saver: Any, wrapper: Callable[..., Any]
 ) -> None:
-    name = "_backup" if library.is_keras_2 else "_save_model"
-    _require(library, backup, name)
-    wrap(undo, backup, name, wrapper)
+    """Of a ``ModelCheckpoint`` or a ``BackupAndRestore``."""
+    is_backup = isinstance(saver, library.keras.callbacks.BackupAndRestore)
+    name = "_backup" if library.is_keras_2 and is_backup else "_save_model"
+    _require(library, saver, name)
+    wrap(undo, saver, name, wrapper)

@@ -38,10 +38,30 @@ class Library:
         """In which variables for this model must be made."""
         return model.distribute_strategy.scope() if self.backend == "tensorflow" else nullcontext()
 
+    def compiled(self, function: Any) -> Any:
+        """Run op by op, a branch would wait for the device."""
+        if self.backend == "torch":
+            return function
+        backend = sys.modules[self.backend]
+        return backend.jit(function) if self.backend == "jax" else backend.function(function)
+
+    def device_bytes(self, model: Any) -> int | None:
+        backend: Any = sys.modules[self.backend]
+        if self.backend == "torch":
+            from stepsignal.adapters.torch import TorchControls
+
+            return TorchControls(model=model).device_bytes()
+        if self.backend == "jax":
+            stats = (one.memory_stats() or {} for one in backend.local_devices())
+            sizes = [one["bytes_in_use"] for one in stats if "bytes_in_use" in one]
+        else:
+            info, gpus = backend.config.experimental.get_memory_info, backend.config.list_logical_devices("GPU")
+            sizes = [info(one.name)["current"] for one in gpus]
+        return sum(sizes) if sizes else None
+
 
 def _tensorflow_ops() -> Any:
     import tensorflow as tf
 
-    return SimpleNamespace(
-        stack=tf.stack, unstack=tf.unstack, convert_to_numpy=lambda one: one.numpy()
-    )
+    same = {name: getattr(tf, name) for name in ("stack", "unstack", "maximum", "cast")}
+    return SimpleNamespace(convert_to_numpy=lambda one: one.numpy(), **same)

@@ -8,8 +8,11 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import Any, Iterable, Iterator
 
+import numpy as np
+
 from stepsignal.adapters.keras import internals
 from stepsignal.adapters.keras.library import Library
+from stepsignal.adapters.settings import LONG_NAMES, chosen_optimizers
 
 
 class Optimizers:
@@ -20,21 +23,22 @@ class Optimizers:
         step = inspect.unwrap(getattr(model.train_step, "python_function", model.train_step))
         package = str(getattr(step, "__module__", "")).partition(".")[0]
         self.has_own_step = package != library.keras.__name__
-        held = [model.optimizer]
-        named: list[Any] = []
+        held = [("optimizer", model.optimizer)]
+        named: list[tuple[str, Any]] = []
         if self.has_own_step:
-            held += _opened(
-                one for part in internals.layers_of(model) for one in vars(part).values()
-            )
+            parts = internals.layers_of(model)
+            held += _opened(item for part in parts for item in vars(part).items())
             named += _opened(_named_in(step))
         kinds = self._kinds()
+        found = [(name, one) for name, one in held + named if isinstance(one, kinds)]
         #: Those that the model holds, so that Keras's own files may have them.
-        self._held = _unique(one for one in held if isinstance(one, kinds))
-        self._all = _unique(one for one in held + named if isinstance(one, kinds))
+        self._held = _unique(one for _, one in held if isinstance(one, kinds))
+        self._all = _unique(one for _, one in found)
+        self._names = [*found, *((getattr(one, "name", ""), one) for one in self.leaves())]
         #: Whether the step has one of PyTorch's own.
         self.has_foreign = any(
             kind.__module__ == "torch.optim.optimizer"
-            for one in held + named
+            for _, one in held + named
             for kind in type(one).__mro__
         )
         for one in self.leaves():
@@ -51,6 +55,15 @@ class Optimizers:
         """Those that have a rate: without the loss scalers and ``MultiOptimizer`` around them."""
         return _leaves(self._all)
 
+    def chosen(self, name: str) -> tuple[list[Any], str]:
+        """The leaves that a name such as "critic.lr" means, and what Keras calls the setting."""
+        known = {key: [one for own, one in self._names if own == key] for key, _ in self._names if key}
+        groups, setting = chosen_optimizers(name, known)
+        return _leaves(one for group in groups for one in group), LONG_NAMES.get(setting, setting)
+
+    def batches_of(self, leaf: Any) -> int:
+        return int(self._library.to_numpy(internals.batch_count(leaf)))
+
     def updates(self, held_only: bool = False) -> int:
         """A critic that updates several times in a step does not count for more."""
         leaves = _leaves(self._held) if held_only else self.leaves()
@@ -63,21 +76,67 @@ class Optimizers:
             sizes = [getattr(one, "gradient_accumulation_steps", None) or 1 for one in group]
             size = reduce(math.gcd, sizes, 0)
             if size > 1:
-                return size, int(self._library.to_numpy(internals.batches_taken(group[0]))) % size
+                return size, self.batches_of(group[0]) % size
         return 1, 0
 
-    def rates(self) -> list[Any]:
+    def rates(self, leaves: list[Any] | None = None) -> list[Any]:
         """The variables. A schedule has none."""
-        rates = map(internals.rate_variable, self.leaves())
+        rates = map(internals.rate_variable, leaves or self.leaves())
         return _unique(one for one in rates if one is not None)
 
     def variables(self) -> list[Any]:
         return [variable for one in self._all for variable in self._variables_of(one)]
 
-    def variables_unsaved_by_keras(self) -> list[Any]:
-        known = self._library.keras.optimizers.Optimizer
+    def counts_and_rates(self) -> list[Any]:
+        return [*map(internals.batch_count, map(_unscaled, self._all + self.leaves())), *self.rates()]
+
+    def sizes(self) -> list[int]:
+        """One that has yet to meet its weights has fewer variables."""
+        return [len(self._variables_of(one)) for one in self._all]
+
+    def variables_unsaved_by_keras(self, sizes: list[int] | None = None) -> dict[str, Any]:
+        """By a key. With ``sizes``, only of the optimizers that still have that many."""
+        known, now = self._library.keras.optimizers.Optimizer, self.sizes()
         saved = {id(v) for one in self._held if isinstance(one, known) for v in one.variables}
-        return [one for one in self.variables() if id(one) not in saved]
+        return {
+            f"optimizer.{number}.{place}": variable
+            for number, (one, size) in enumerate(zip(self._all, sizes or now))
+            for place, variable in enumerate(self._variables_of(one))
+            if size == now[number] and id(variable) not in saved
+        }
+
+    def changed_since(self, sizes: list[int]) -> list[Any]:
+        """Those that a snapshot with these sizes cannot restore, and what is inside them."""
+        now = enumerate(zip(self._all, self.sizes()))
+        changed = [one for number, (one, size) in now if sizes[number : number + 1] != [size]]
+        return _unique([*changed, *map(_unscaled, changed), *_leaves(changed)])
+
+    def start_afresh(self, optimizers: list[Any]) -> None:
+        weights = self._model.weights
+        for one in optimizers:
+            if hasattr(one, "dynamic_scale"):
+                self._library.assign(one.dynamic_scale, one.initial_scale)
+        for leaf in _leaves(optimizers):
+            twin, places = internals.unbuilt_twin(leaf), internals.places_trained(leaf, weights)
+            internals.build(twin, [weights[place] for place in places])
+            for variable, first in zip(self._running(leaf), self._running(twin)):
+                variable.assign(first)
+
+    def _running(self, leaf: Any) -> list[Any]:
+        return [one for one in self._variables_of(leaf) if one is not internals.rate_variable(leaf)]
+
+    def drop_gradients(self) -> None:
+        for leaf in self.leaves():
+            for one in internals.accumulators(leaf):
+                self._library.assign(one, np.zeros(one.shape))
+
+    def begin_averages(self) -> None:
+        """In Keras 3 they are 0 until the first update, which will not come again."""
+        for leaf in self.leaves():
+            pairs = internals.weights_and_averages(leaf)
+            if not any(self._library.to_numpy(average).any() for _, average in pairs):
+                for weight, average in pairs:
+                    average.assign(self._library.to_numpy(weight))
 
     def _variables_of(self, optimizer: Any) -> list[Any]:
         if not self._library.is_keras_2:
@@ -118,21 +177,21 @@ def _unique(items: Iterable[Any]) -> list[Any]:
     return list({id(one): one for one in items}.values())
 
 
-def _opened(values: Iterable[Any]) -> Iterator[Any]:
-    """With the items of lists and dicts."""
-    for value in values:
+def _opened(items: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """With what is in lists and dicts."""
+    for name, value in items:
         if isinstance(value, Mapping):
-            yield from value.values()
+            yield from ((str(key), one) for key, one in value.items())
         elif isinstance(value, (list, tuple)):
-            yield from value
+            yield from ((f"{name}.{place}", one) for place, one in enumerate(value))
         else:
-            yield value
+            yield name, value
 
 
-def _named_in(step: Any) -> list[Any]:
+def _named_in(step: Any) -> list[tuple[str, Any]]:
     """The variables from outside itself that a function uses."""
     try:
         found = inspect.getclosurevars(step)
     except (TypeError, ValueError):  # it is no plain function, or one of them is not set yet
         return []
-    return [*found.nonlocals.values(), *found.globals.values()]
+    return [*found.nonlocals.items(), *found.globals.items()]

@@ -10,6 +10,8 @@ from stepsignal.adapters.keras import data, internals
 from stepsignal.adapters.keras.backups import Backups
 from stepsignal.adapters.keras.controls import KerasControls
 from stepsignal.adapters.keras.library import Library
+from stepsignal.core.monitor import Monitor
+from stepsignal.core.protocols import VoidsTraining
 
 
 class Training:
@@ -24,6 +26,7 @@ class Training:
         internals.check_model(self._library, model)
         self._callbacks = list(getattr(listed, "callbacks", ()))
         self.controls = KerasControls(self._library, model, self._callbacks)
+        self._rolls_back = any(isinstance(one, VoidsTraining) for one in self._tracker.internals.callbacks)
         self._backups: Backups | None = None
         self._has_begun = self._has_moved = self._has_skipped = self._builds_metrics = False
         self._batches = self._to_skip = 0
@@ -51,8 +54,15 @@ class Training:
             wrap(adapter.undo, self._listed, "on_epoch_begin", self._around_epoch_begin)
             wrap(adapter.undo, self._listed, "on_train_batch_end", self._after_batch)
             wrap(adapter.undo, self._listed, "on_epoch_end", self._after_all_callbacks)
+        is_timed = any(isinstance(one, Monitor) and one.clock for one in tracker.internals.callbacks)
+        for saver in self.controls.neighbours.named("ModelCheckpoint") if is_timed else ():
+            internals.intercept_saves(self._library, adapter.undo, saver, self._stop_the_clock)
         if self._listed is not None and self._to_skip:
             wrap(adapter.undo, self._listed, "on_train_batch_begin", self._before_batch)
+
+    def _stop_the_clock(self, save: Any, *args: Any, **kwargs: Any) -> Any:
+        self._tracker.flush()  # so that the time it takes counts for no step
+        return save(*args, **kwargs)
 
     def _steps_in(self, epochs: int) -> int | None:
         per_step = self.controls.micro_batches.per_step
@@ -158,6 +168,8 @@ class Training:
     def _after_all_callbacks(self, original: Any, *args: Any, **kwargs: Any) -> None:
         try:
             original(*args, **kwargs)
+            if self._rolls_back and self._batches == self._size:
+                self._tracker.flush()  # so that Keras validates and saves the restored weights
             if self._backups is not None:
                 self._backups.save_if_due()
             if self._has_moved:
