@@ -9,7 +9,6 @@ import pytest
 import stepsignal as ss
 from keras_model import (
     BACKEND,
-    IS_KERAS_2,
     BeforeStep,
     data,
     fit,
@@ -139,7 +138,9 @@ def test_optimizers_that_had_no_state_yet_start_afresh(is_legacy, tmp_path):
     def trained(batches):
         job, kinds = Job(tmp_path, 1, batches=batches), keras.optimizers
         kind, model = (kinds.legacy if is_legacy else kinds).Adagrad, gan(job)
-        model.compile(kind(0.25), keras.mixed_precision.LossScaleOptimizer(kind(0.5), initial_scale=1.0))
+        model.compile(
+            kind(0.25), keras.mixed_precision.LossScaleOptimizer(kind(0.5), initial_scale=1.0)
+        )
         fit(model, job, recovering(tmp_path / str(len(batches)), 100)[0])
         return weights_of(model)
 

@@ -133,7 +133,9 @@ def check_optimizer(library: Library, optimizer: Any) -> None:
     elif hasattr(optimizer, "_slots"):
         _require(library, optimizer, "_create_all_weights", "_hyper", "_initial_decay")
     else:
-        _require(library, optimizer, "_learning_rate", "_var_key", "_build_index_dict", "_iterations")
+        _require(
+            library, optimizer, "_learning_rate", "_var_key", "_build_index_dict", "_iterations"
+        )
 
 
 def batch_count(optimizer: Any) -> Any:

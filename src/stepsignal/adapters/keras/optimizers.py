@@ -57,7 +57,9 @@ class Optimizers:
 
     def chosen(self, name: str) -> tuple[list[Any], str]:
         """The leaves that a name such as "critic.lr" means, and what Keras calls the setting."""
-        known = {key: [one for own, one in self._names if own == key] for key, _ in self._names if key}
+        known = {
+            key: [one for own, one in self._names if own == key] for key, _ in self._names if key
+        }
         groups, setting = chosen_optimizers(name, known)
         return _leaves(one for group in groups for one in group), LONG_NAMES.get(setting, setting)
 
@@ -88,7 +90,10 @@ class Optimizers:
         return [variable for one in self._all for variable in self._variables_of(one)]
 
     def counts_and_rates(self) -> list[Any]:
-        return [*map(internals.batch_count, map(_unscaled, self._all + self.leaves())), *self.rates()]
+        return [
+            *map(internals.batch_count, map(_unscaled, self._all + self.leaves())),
+            *self.rates(),
+        ]
 
     def sizes(self) -> list[int]:
         """One that has yet to meet its weights has fewer variables."""

@@ -26,7 +26,9 @@ class Training:
         internals.check_model(self._library, model)
         self._callbacks = list(getattr(listed, "callbacks", ()))
         self.controls = KerasControls(self._library, model, self._callbacks)
-        self._rolls_back = any(isinstance(one, VoidsTraining) for one in self._tracker.internals.callbacks)
+        self._rolls_back = any(
+            isinstance(one, VoidsTraining) for one in self._tracker.internals.callbacks
+        )
         self._backups: Backups | None = None
         self._has_begun = self._has_moved = self._has_skipped = self._builds_metrics = False
         self._batches = self._to_skip = 0
@@ -54,7 +56,9 @@ class Training:
             wrap(adapter.undo, self._listed, "on_epoch_begin", self._around_epoch_begin)
             wrap(adapter.undo, self._listed, "on_train_batch_end", self._after_batch)
             wrap(adapter.undo, self._listed, "on_epoch_end", self._after_all_callbacks)
-        is_timed = any(isinstance(one, Monitor) and one.clock for one in tracker.internals.callbacks)
+        is_timed = any(
+            isinstance(one, Monitor) and one.clock for one in tracker.internals.callbacks
+        )
         for saver in self.controls.neighbours.named("ModelCheckpoint") if is_timed else ():
             internals.intercept_saves(self._library, adapter.undo, saver, self._stop_the_clock)
         if self._listed is not None and self._to_skip:
