@@ -50,7 +50,7 @@ def core(session):
 @nox.session
 def torch(session):
     """PyTorch, JAX, and the trainers that install beside them."""
-    install(session, "test", "torch", "loaders", "jax", "keras", "lightning", "transformers")
+    install(session, "test", "torch", "loaders", "jax", "keras", "lightning", "transformers", "mpi")
     folders = ("pytorch", "jax", "lightning", "transformers", "distributed")
     pytest(session, *(f"tests/frameworks/{name}" for name in folders))
     # A backend, or a registered device, is for the whole process, so each gets its own.
@@ -152,6 +152,9 @@ def bench_torch(session):
         session.run("python", f"benchmarks/{script}.py")
     session.run("python", "benchmarks/snapshots.py")
     session.run("python", "benchmarks/monitors.py")
+    session.run("python", "benchmarks/ranks.py")
+    launcher = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "4"]
+    session.run(*launcher, "benchmarks/ranks.py", env={"GLOO_SOCKET_IFNAME": "lo"})
     session.run("python", "benchmarks/lightning_logger.py")
     for device in ("jax", "jax-short", "cuda"):
         session.run("python", "benchmarks/device.py", device)

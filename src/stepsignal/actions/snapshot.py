@@ -7,6 +7,7 @@ import os
 from functools import partial
 from typing import Any
 
+from stepsignal.actions.sharded import JointSave
 from stepsignal.actions.stop import is_finite
 from stepsignal.actions.stored import StoreAction
 from stepsignal.core.controls import Controls
@@ -61,6 +62,11 @@ class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
+        if controls.is_sharded() and self._state.ranks == 1:
+            raise ValueError(
+                "Snapshot cannot work: the model is sharded, so every rank must save its part; "
+                "pass Tracker(group=DistributedGroup())"
+            )
         self._begin_saving(tracker, controls)
         self._waiting_since = None
         if self._state.is_just_resumed:
@@ -152,9 +158,14 @@ class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
             own = {"replay": tracker.internals.replay.save()}
             own["state"] = encode(tracker.state, "tracker.state")
             ranks = team.gather((own, controls.rank_state() if team.rank else None))
-            if self._held is not None:
-                fill = partial(_fill, controls, ranks)
-                self._write(tracker, controls, fill, scores, is_score)
+            joint: Any = JointSave(controls, team) if controls.is_sharded() else None
+            if joint and not team.is_together:
+                logger.warning("nothing is saved: the model is sharded, and the ranks have parted")
+            elif self._held is not None:
+                fill = partial(_fill, joint or controls, ranks)
+                self._write(tracker, joint or controls, fill, scores, is_score)
+            if joint:
+                joint.finish()
             # No rank looks for the snapshot before it is there.
             team.check_same(tracker.step, "the step that they save")
 

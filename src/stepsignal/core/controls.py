@@ -108,6 +108,10 @@ class Controls:
         """Before any schedule, so that a resume can tell if the script has changed them."""
         return ()
 
+    def is_sharded(self) -> bool:
+        """Whether each rank has only a part, so that all must call `save`, with the same path."""
+        return False
+
     def rank_state(self) -> bytes | None:
         """In a group, what a rank other than 0 has for itself, such as its random state."""
         return None

@@ -49,10 +49,11 @@ class Internals:
         team, self.team = self.team, Alone(self.team.rank)
         team.leave()
 
-    def interrupt(self, cause: str) -> None:
+    def interrupt(self, cause: str, at_safe_point: bool = False) -> None:
         """A signal is about to end the run, and the other ranks may not be ending theirs."""
         self.state.interrupt(cause)
-        self.leave_group()
+        if not (at_safe_point and self.team.agreed_signal):
+            self.leave_group()
 
 
 class Labelled:

@@ -482,6 +482,10 @@ class RunState:
         is_between_passes = self.training.in_epoch and self.training.iterated
         return bool(self._declared or self._in_steps or is_between_passes or self.interrupted_by)
 
+    @property
+    def steps_of_this_training(self) -> int:
+        return self.training.recorded - self._began_at
+
     def is_first_record(self, n: int) -> bool:
         return self.training.recorded == self._began_at + n
 

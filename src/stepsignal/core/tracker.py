@@ -716,11 +716,15 @@ class Tracker:
     def _share(self, call: str, closed: list[ClosedWindow]) -> None:
         state, team = self._state, self.internals.team
         try:
-            stop_reason, run_id = team.share((call, state.step), closed, state.run_id)
+            stop_reason, run_id = team.share(
+                (call, state.step), closed, state.run_id, SHUTDOWN.cause
+            )
         except BaseException:
             self.internals.leave_group()
             raise
         state.take_run_id(run_id)
+        if team.agreed_signal is not None:
+            SHUTDOWN.take_on(team.agreed_signal)
         if stop_reason is not None:
             state.stop(stop_reason)
 
@@ -787,11 +791,16 @@ class Tracker:
             self._run_waiting()
         if self._stopwatch is not None:
             self._stopwatch.skip_rest(state.training.recorded)
-        if SHUTDOWN.requested and not self.internals.team.outlasts_signal(str(SHUTDOWN.cause)):
+        if SHUTDOWN.requested and not self._outlasts_signal():
             phases = state.open_phases()
             SHUTDOWN.obey(self._guard)
             if state.current is None and SHUTDOWN.requested:
                 state.reopen(phases)
+
+    def _outlasts_signal(self) -> bool:
+        left = self._schedule.steps_to_multiple(self._state.training.recorded)
+        done = self._state.steps_of_this_training
+        return self.internals.team.outlasts_signal(done, left, self._guard.grace_seconds)
 
     def _run_waiting(self) -> None:
         with self._guard.lock, SHUTDOWN.saving():
@@ -802,7 +811,7 @@ class Tracker:
         with self._guard.lock:
             state = self._state
             errors: list[BaseException] = []
-            attempt(errors, self.internals.interrupt, cause)
+            attempt(errors, self.internals.interrupt, cause, at_safe_point)
             error = None if at_safe_point else Terminated(cause)
             if error and SHUTDOWN.requested and state.is_training:
                 if state.is_at_rest:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, Dict, NamedTuple, Sequence, Tuple
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
+from stepsignal.groups.blocks import Blocks, Shared, merge_blocks, unpack
 from stepsignal.rows.rules import Rule, Rules, Weighted, combine, missing_weight, why_uncombinable
 from stepsignal.rows.table import Table, to_columns
 from stepsignal.rows.window import STEERING_PHASES
-
-#: For each phase and name, the steps that have a value, and those values.
-Shared = Dict[Tuple[str, str], Tuple[Any, Any]]
 
 
 class Message(NamedTuple):
@@ -21,6 +19,9 @@ class Message(NamedTuple):
     stop_reason: str | None
     seconds: float
     run_id: str
+    rules: str
+    blocks: Blocks
+    signal: str | None = None
     warnings: dict[str, str] = {}  # by kind; only the merged message has any
 
 
@@ -47,8 +48,16 @@ def merge_messages(rules: Rules, messages: list[Message]) -> Message | str:
                 f"rank 0 is at {messages[0].position} and rank {rank} at {where}; "
                 "every rank must train the same steps, and call report() and flush() alike"
             )
+        if message.rules != messages[0].rules:
+            return (
+                f"rank 0 has reduce={messages[0].rules} and rank {rank} reduce={message.rules}; "
+                "give every rank the same rules"
+            )
     of_ranks = [message.shared for message in messages]
-    shared: Shared = {}
+    is_apart = not any(of_ranks) or _is_apart(of_ranks, messages[0].blocks, rules)
+    shared = merge_blocks([message.blocks for message in messages], rules) if is_apart else None
+    if shared is None:
+        shared, of_ranks = {}, [{**unpack(one.blocks), **one.shared} for one in messages]
     warnings: dict[str, str] = {}
     for key in dict.fromkeys(key for own in of_ranks for key in own):
         rule = rules.get(key[1])
@@ -57,7 +66,19 @@ def merge_messages(rules: Rules, messages: list[Message]) -> Message | str:
         else:
             shared[key] = _merge_by_rule(key, rule, of_ranks, warnings)
     reasons = (message.stop_reason for message in messages if message.stop_reason is not None)
-    return messages[0]._replace(shared=shared, stop_reason=next(reasons, None), warnings=warnings)
+    return messages[0]._replace(
+        shared=shared,
+        blocks={},
+        stop_reason=next(reasons, None),
+        signal=next((message.signal for message in messages if message.signal), None),
+        warnings=warnings,
+    )
+
+
+def _is_apart(of_ranks: list[Shared], blocks: Blocks, rules: Rules) -> bool:
+    """Whether no value that lies outside the blocks needs its weight from one."""
+    wanted = (rules.get(name) for phase, name in set().union(*of_ranks) if phase == "train")
+    return not blocks or not any(isinstance(rule, Weighted) for rule in wanted)
 
 
 def _merge_by_rule(

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from operator import itemgetter
 from time import monotonic
 from typing import Any, Sequence
 
 from stepsignal.groups.averaging import Message, merge_messages, to_share, with_shared
+from stepsignal.groups.blocks import pack
 from stepsignal.groups.group import Group
 from stepsignal.rows.closed import ClosedWindow
 from stepsignal.rows.rules import Rules, Warn
@@ -15,6 +17,10 @@ from stepsignal.rows.rules import Rules, Warn
 
 class Alone:
     """One process, or a rank outside training or after an error. It agrees with itself."""
+
+    is_together = False
+    #: A signal that some rank has got, once all know of it. They then close at one safe point.
+    agreed_signal: str | None = None
 
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank  # kept, because the launcher's group may be gone before the run closes
@@ -33,8 +39,8 @@ class Alone:
         """Whether the request is kept for the next `share`, instead of acting now."""
         return False
 
-    def outlasts_signal(self, cause: str) -> bool:
-        """Whether this rank trains on past its safe point."""
+    def outlasts_signal(self, steps_done: int, steps_left: int, grace_seconds: float) -> bool:
+        """Whether this rank trains on past its safe point, ``steps_left`` before an exchange."""
         return False
 
     def all_take_part(self, every_rank_calls: bool) -> bool:
@@ -45,7 +51,11 @@ class Alone:
         return rows, now
 
     def share(
-        self, position: tuple[str, int], windows: Sequence[ClosedWindow], run_id: str
+        self,
+        position: tuple[str, int],
+        windows: Sequence[ClosedWindow],
+        run_id: str,
+        signal: str | None,
     ) -> tuple[str | None, str]:
         """Merge every rank's values into the windows; return any rank's stop, and rank 0's id."""
         return None, run_id
@@ -54,12 +64,18 @@ class Alone:
         """On rank 0, every rank's value."""
         return [value]
 
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value."""
+        return value
+
     def check_same(self, value: object, what: str) -> None:
         """Wait for all ranks, and raise unless they have the same value."""
 
 
 class Together(Alone):
     """From training's begin to its end or an error."""
+
+    is_together = True
 
     def __init__(self, group: Group, rank: int, rules: Rules, warn: Warn) -> None:
         super().__init__(rank)
@@ -80,8 +96,12 @@ class Together(Alone):
             self._stop_reason = reason
         return True
 
-    def outlasts_signal(self, cause: str) -> bool:
-        return self.rank != 0 and self.takes_stop(cause)  # rank 0 may need it to end one more step
+    def outlasts_signal(self, steps_done: int, steps_left: int, grace_seconds: float) -> bool:
+        if self.agreed_signal is not None:
+            return False
+        seconds_left = (monotonic() - self._began) / max(steps_done, 1) * steps_left
+        # If the exchange is too far off, rank 0 saves alone. It may need the others to get there.
+        return self.rank != 0 or seconds_left < grace_seconds / 2
 
     def all_take_part(self, every_rank_calls: bool) -> bool:
         return every_rank_calls
@@ -90,19 +110,25 @@ class Together(Alone):
         return math.inf, math.inf  # neither sinks nor clocks are the same on all ranks
 
     def share(
-        self, position: tuple[str, int], windows: Sequence[ClosedWindow], run_id: str
+        self,
+        position: tuple[str, int],
+        windows: Sequence[ClosedWindow],
+        run_id: str,
+        signal: str | None,
     ) -> tuple[str | None, str]:
         tables = [(window.phase, window.table) for window in windows]
         seconds = monotonic() - self._began
+        shared = to_share(tables, self._rules)
+        blocks, rules = pack(shared), repr(self._rules)
         message = Message(
-            position, to_share(tables, self._rules), self._stop_reason, seconds, run_id
+            position, shared, self._stop_reason, seconds, run_id, rules, blocks, signal
         )
         merged: Message | str = self._group.exchange(message, partial(merge_messages, self._rules))
         if isinstance(merged, str):
             raise RuntimeError(merged)
         for window, table in zip(windows, with_shared(tables, merged.shared)):
             window.table = table
-        self._seconds = merged.seconds
+        self._seconds, self.agreed_signal = merged.seconds, merged.signal
         for kind, text in merged.warnings.items():
             self._warn(kind, text)
         return merged.stop_reason, merged.run_id
@@ -115,6 +141,9 @@ class Together(Alone):
             return each if self.rank else None  # it goes back to all ranks only if it must
 
         return self._group.exchange(value, keep) or gathered
+
+    def broadcast(self, value: Any) -> Any:
+        return self._group.exchange(value, itemgetter(0))
 
     def check_same(self, value: object, what: str) -> None:
         distinct = self._group.exchange(value, lambda each: list(dict.fromkeys(map(repr, each))))

@@ -2,15 +2,34 @@
 
 from __future__ import annotations
 
+import json
 import os
+import sys
+from typing import Any
 
 # torchrun, Ascend, Open MPI, MPICH and Slurm. An inner launcher's word goes first.
 _VARIABLES = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
 def process_rank() -> int:
+    jax = sys.modules.get("jax._src.distributed")  # its public question would start the devices
+    if jax is not None and jax.global_state.client is not None:
+        return int(jax.global_state.process_id)
+    cluster = _tensorflow_rank(json.loads(os.environ.get("TF_CONFIG") or "{}"))
+    if cluster is not None:
+        return cluster
     values = (os.environ.get(name, "") for name in _VARIABLES)
     return next((int(value) for value in values if value.isdecimal()), 0)
+
+
+def _tensorflow_rank(config: dict[str, Any]) -> int | None:
+    """The chief is first, then the workers, and then any other task."""
+    jobs, task = config.get("cluster", {}), config.get("task", {})
+    if "type" not in task or not jobs:
+        return None
+    order = [*dict.fromkeys(["chief", "master", "worker", *sorted(jobs), task["type"]])]
+    before = order[: order.index(task["type"])]
+    return sum(len(jobs.get(name, ())) for name in before) + int(task.get("index", 0))
 
 
 def with_rank(path: str | os.PathLike[str]) -> str:

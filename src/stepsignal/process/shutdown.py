@@ -98,6 +98,11 @@ class _Shutdown:
             if not self._any_trains():
                 self._finish()
 
+    def take_on(self, cause: str) -> None:
+        """Another rank has got this signal, so this one must not go on as after a whole run."""
+        if not self.requested:
+            signal.pthread_kill(threading.get_ident(), signal.Signals[cause])
+
     def close_early(self) -> None:
         """A run has failed while the signal waited, so no safe point will come."""
         if not self._is_closing:

@@ -51,6 +51,11 @@ class Rules:
         self._patterns = [key for key in given if set(key) & set("*?[")]
         self.weights = {rule.name for rule in given.values() if isinstance(rule, Weighted)}
 
+    def __repr__(self) -> str:
+        """The same for the same meaning: only the order of patterns matters."""
+        names = sorted(self._given.keys() - self._patterns)
+        return repr({key: self._given[key] for key in (*names, *self._patterns)})
+
     def get(self, name: str) -> Rule | None:
         if name in self._given or not self._patterns:
             return self._given.get(name)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import stepsignal as ss
-from helpers import ROOT
+from group_contract import PATHS
 
 
 def launch(scenario, size, folder):
@@ -18,7 +18,7 @@ def launch(scenario, size, folder):
     return subprocess.run(
         ["timeout", "240", *command, str(Path(__file__).with_name("worker.py")), scenario],
         cwd=folder,
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT / "tests")},
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": PATHS},
         capture_output=True,
         text=True,
     )

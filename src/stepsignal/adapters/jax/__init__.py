@@ -5,5 +5,6 @@ from stepsignal.support.extras import require
 require("jax", extra="jax")
 
 from stepsignal.adapters.jax.controls import JaxControls
+from stepsignal.adapters.jax.group import DistributedGroup
 
-__all__ = ["JaxControls"]
+__all__ = ["DistributedGroup", "JaxControls"]

@@ -88,14 +88,22 @@ class JaxControls(ReplayingControls):
 
     def find_non_finite(self) -> Mapping[str, float]:
         return non_finite_among(
-            (jax.tree_util.keystr(path), leaf)
+            (jax.tree_util.keystr(path), part)
             for path, leaf in self._leaves()
             if hasattr(leaf, "dtype") and not _is_key(leaf)
+            for part in (
+                [one.data for one in leaf.addressable_shards] if _is_spread(leaf) else [leaf]
+            )
         )
+
+    def is_sharded(self) -> bool:
+        return bool(jax.process_count() > 1)  # Orbax needs them all, whatever the arrays are
 
     def save(self, path: str) -> None:
         with _checkpointer() as checkpointer:  # which waits for the writing when it closes
             checkpointer.save(path, jax.tree_util.tree_map(_savable, self._trees()))
+        if jax.process_index():
+            return
         kinds = {jax.tree_util.keystr(where): _kind_of(leaf) for where, leaf in self._leaves()}
         _kinds_file(path).write_text(json.dumps(kinds))
         self._save_random(path)
@@ -201,10 +209,15 @@ def _kinds_file(path: str) -> Path:
     return Path(path).with_name("kinds.json")
 
 
+def _is_spread(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+
+
 def _savable(leaf: Any) -> Any:
-    if _is_key(leaf):
-        return jax.random.key_data(leaf)
-    return leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+    """Among several processes, Orbax takes what each has for itself only from NumPy."""
+    leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    stays = isinstance(leaf, jax.Array) and (jax.process_count() == 1 or _is_spread(leaf))
+    return leaf if stays else np.asarray(leaf)
 
 
 def _kind_of(leaf: Any) -> _Kind:
@@ -225,7 +238,8 @@ def _like(leaf: Any, saved: Any, kind: _Kind) -> Any:
     if _is_key(leaf):
         return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(leaf))
     if kind.library == "jax":
-        return jax.numpy.asarray(saved)
+        is_placed = isinstance(saved, jax.Array) or not getattr(leaf, "committed", False)
+        return jax.numpy.asarray(saved) if is_placed else jax.device_put(saved, leaf.sharding)
     array = np.asarray(saved)
     if kind.library == "python":
         return array.item()

@@ -13,7 +13,7 @@ import torch
 
 from stepsignal.adapters.replaying import ReplayingControls
 from stepsignal.adapters.settings import chosen_optimizers
-from stepsignal.adapters.torch import internals, states
+from stepsignal.adapters.torch import internals, shards, states
 from stepsignal.adapters.torch.gradients import Norms, before_each_update
 from stepsignal.adapters.torch.prepared import unprepared
 from stepsignal.adapters.torch.random_state import (
@@ -105,8 +105,24 @@ class TorchControls(ReplayingControls):
         names = [name for name in self._objects if name not in self._loaders]
         return states.find_non_finite({name: self._objects[name].state_dict() for name in names})
 
+    def is_sharded(self) -> bool:
+        modules = (self._objects[name] for name in self._modules)
+        weights = [one for module in modules for one in module.parameters()]
+        weights += [
+            one
+            for each in self._optimizers
+            for group in each.param_groups
+            for one in group["params"]
+        ]
+        return any(shards.is_dtensor(one) and one.device_mesh.size() > 1 for one in weights)
+
     def save(self, path: str) -> None:
-        torch.save(self._states(list(self._objects)), path)
+        saved = self._states(list(self._objects))
+        if self.is_sharded():
+            saved = shards.save(saved, path)
+            if _rank():
+                return
+        torch.save(saved, path)
         if not self._has_checked_loading:
             self._read(path, [])
             self._has_checked_loading = True
@@ -177,7 +193,7 @@ class TorchControls(ReplayingControls):
         missing = [name for name in names if name not in saved]
         if missing:
             raise ValueError(f"{path} lacks {missing}; it has {sorted(set(saved) - {_RANDOM})}")
-        return saved
+        return shards.load(saved, path, {name: self._objects[name] for name in names})
 
     def why_unable(self, operation: str) -> str | None:
         if operation == "gradient_norms":
@@ -185,7 +201,9 @@ class TorchControls(ReplayingControls):
         if operation in ("scale", "get", "gradient_norms"):
             return None if self._optimizers else "TorchControls was given no optimizer"
         has_model = self._weights() or (self._in_place and operation != "load_weights")
-        return None if has_model else "no model was given; pass model=..."
+        if not has_model:
+            return "no model was given; pass model=..."
+        return next(filter(None, map(shards.why_unsupported, self._objects.values())), None)
 
     def keeps_position(self, data: Any) -> bool:
         loaders = [self._objects[name] for name in self._loaders]

@@ -7,6 +7,7 @@ from typing import Any, Callable, Mapping
 import torch
 
 from stepsignal.adapters.torch import internals
+from stepsignal.adapters.torch.shards import is_dtensor
 
 
 def before_each_update(optimizer: Any, function: Callable[[], object]) -> Any:
@@ -50,6 +51,7 @@ class Norms:
         if len({one.device for one in gradients}) > 1:
             each = [one.to(device, non_blocking=device.type != "cpu") for one in each]
         norms = torch.stack(each)
+        norms = norms.full_tensor() if is_dtensor(norms) else norms
         norms = norms.float() if norms.element_size() < 4 else norms  # or squares would overflow
         scale = getattr(optimizer, "grad_scale", None)  # a fused one takes it off by itself
         norms = norms if scale is None else norms / scale.to(device)

@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 from torch import distributed
 
+from stepsignal.adapters.torch import internals
 from stepsignal.groups.group import Group
 
 
@@ -28,7 +29,13 @@ class DistributedGroup(Group):
         return int(distributed.get_world_size()) if _is_up() else 1
 
     def connect(self) -> None:
-        self._own = distributed.new_group(backend="gloo")
+        try:
+            self._own = distributed.new_group(backend="gloo", timeout=internals.default_timeout())
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"the ranks could not connect over gloo ({error}); on several machines, set "
+                "GLOO_SOCKET_IFNAME to the network interface that they share"
+            ) from error
 
     def disconnect(self) -> None:
         own, self._own = self._own, None

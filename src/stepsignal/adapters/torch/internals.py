@@ -38,3 +38,12 @@ def check_norms() -> None:
 def norm_of_each(tensors: list[Any]) -> Sequence[Any]:
     """In one call, as ``clip_grad_norm_`` does it."""
     return torch._foreach_norm(tensors)  # type: ignore[no-any-return]
+
+
+def default_timeout() -> Any:
+    """What ``init_process_group`` was given; or None, if its backend does not tell."""
+    world = torch.distributed.group.WORLD
+    require_names(torch, _TESTED, world, "_device_types", "_get_backend")
+    backends = map(world._get_backend, world._device_types)
+    timeouts = (getattr(getattr(one, "options", None), "_timeout", None) for one in backends)
+    return next(filter(None, timeouts), None)

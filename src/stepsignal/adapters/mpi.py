@@ -1,0 +1,62 @@
+"""A group on mpi4py, which also serves Horovod and ChainerMN."""
+
+from __future__ import annotations
+
+from stepsignal.support.extras import require
+
+require("mpi4py", extra="mpi")
+
+from typing import Any
+
+from mpi4py import MPI
+
+from stepsignal.groups.mail import MailGroup
+
+__all__ = ["DistributedGroup"]
+
+_TAGS = 32767  # as many as every MPI has
+
+
+class DistributedGroup(MailGroup):
+    """The processes of ``comm``, by default all. It talks over a copy, apart from your messages."""
+
+    def __init__(self, comm: Any = None) -> None:
+        self._given = MPI.COMM_WORLD if comm is None else getattr(comm, "mpi_comm", comm)
+        if not isinstance(self._given, MPI.Intracomm):
+            raise TypeError(f"comm must be a communicator of mpi4py or ChainerMN, got {comm!r}")
+        # Kept, because a run may close after MPI has.
+        self._rank, self._size = self._given.Get_rank(), self._given.Get_size()
+        self._own: Any = None
+        self._tag = 0
+        self._sending: list[Any] = []
+        self._abandoned: list[Any] = []
+
+    @property
+    def rank(self) -> int:
+        return int(self._rank)
+
+    @property
+    def size(self) -> int:
+        return int(self._size)
+
+    def connect(self) -> None:
+        self._own = self._given.Dup() if self._own is None else self._own
+        self._tag = (self._tag + 1) % _TAGS
+        self._abandoned += self._sending  # nobody may ever receive those, but MPI holds their bytes
+        self._sending = []
+
+    def disconnect(self) -> None:
+        if not MPI.Is_finalized():
+            super().disconnect()
+
+    def exchange(self, message: Any, merge: Any) -> Any:
+        merged = super().exchange(message, merge)
+        MPI.Request.Waitall(self._sending)  # or a long one would move only in our next MPI call
+        self._sending = []
+        return merged
+
+    def _send(self, to: int, data: bytes) -> None:
+        self._sending.append(self._own.isend(data, to, self._tag))
+
+    def _receive(self, sender: int) -> bytes:
+        return bytes(self._own.recv(source=sender, tag=self._tag))

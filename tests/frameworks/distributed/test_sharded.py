@@ -1,0 +1,69 @@
+"""FSDP2 on a CPU mesh, against the same training in one process with a plain model."""
+
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import stepsignal as ss
+from group_contract import ranks_of, run_all
+from stepsignal.adapters.torch import TorchControls
+
+SCRIPT = Path(__file__).with_name("sharded.py")
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    codes, output = run_all(ranks_of(SCRIPT, "first"), folder)
+    assert codes == [0, 0], output
+    return folder, output
+
+
+def train_plainly(folder, *more, **options):
+    runpy.run_path(str(SCRIPT))["train"](str(folder), 8, *more, **options)
+
+
+def check_same_rows(folder, plain):
+    found, expected = (ss.read_run(one / "run.jsonl") for one in (folder, plain))
+    assert found.steps.tolist() == list(range(1, 9))
+    for name in ("loss", "clipped", "grad/norm", "grad/2"):
+        assert found[name].tolist() == pytest.approx(expected[name].tolist(), 1e-4, nan_ok=True)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_what_two_ranks_saved_resumes_on_another_number(first, size, tmp_path):
+    shutil.copytree(first[0] / "cut", tmp_path / "cut")
+    if size == 1:
+        train_plainly(tmp_path / "cut")
+    else:
+        codes, output = run_all(ranks_of(SCRIPT, "resume", size=size), tmp_path)
+        assert not any(codes), output
+    train_plainly(tmp_path / "whole")
+    check_same_rows(tmp_path / "cut", tmp_path / "whole")
+    times = [ss.read_run(one / "cut/run.jsonl").times[3] for one in (first[0], tmp_path)]
+    assert times[0] == times[1], "it started afresh"
+
+
+def test_a_rollback_takes_back_every_part(first, tmp_path):
+    train_plainly(tmp_path, ss.Rollback(tmp_path / "{step}", ss.Spike()), poisoned=1)
+    check_same_rows(first[0] / "rolled back", tmp_path)
+    assert ss.read_run(tmp_path / "run.jsonl", "report")["rollback/to_step"].tolist() == [0]
+
+
+def test_a_nan_in_another_ranks_part_is_not_saved(first):
+    assert [one.name for one in (first[0] / "broken").glob("[0-9]*")] == ["4"]
+
+
+def test_without_a_group_it_is_refused(first):
+    assert first[1].count("the model is sharded, so every rank must save its part") == 2
+
+
+def test_a_rank_that_dies_in_a_save_leaves_the_last_good_one(tmp_path):
+    codes, output = run_all(ranks_of(SCRIPT, "death"), tmp_path)
+    assert all(codes), output
+    assert [one.name for one in (tmp_path / "cut").glob("[0-9]*")] == ["4"]
+    model = torch.nn.Sequential(torch.nn.Linear(3, 7), torch.nn.Tanh(), torch.nn.Linear(7, 1))
+    assert ss.load_snapshot(tmp_path / "cut/{step}", TorchControls(model=model)).step == 4

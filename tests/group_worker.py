@@ -1,0 +1,101 @@
+"""What each of two ranks runs for the group contract, whatever the transport."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import stepsignal as ss
+from helpers import DictControls
+
+
+class Worker:
+    def __init__(self, make_group):
+        self.make_group, self.rank = make_group, make_group().rank
+
+    def tracker(self, *callbacks, **options):
+        return ss.Tracker(callbacks, group=self.make_group(), **{"flush_every": 4, **options})
+
+    def rows(self):
+        history, rank = ss.JsonLines("rows.jsonl"), self.rank
+        rules = {"tokens": "sum", "overflow": "max", "loss": ss.Weighted("tokens")}
+        with self.tracker(history, ss.Total("tokens"), reduce=rules) as tracker:
+            for step in tracker.steps(range(6)):
+                tokens = (10, 90)[rank]
+                tracker.record(loss=step + rank, tokens=tokens, overflow=rank == 1, plain=rank / 2)
+            tracker.report({"score": 0.25, "note": "x" * 200_000} if rank == 1 else {})
+        return [tracker.latest[name] for name in ("loss", "tokens/total", "score")]
+
+    def stop(self):
+        with self.tracker() as tracker:
+            for _ in tracker.steps():
+                tracker.record()
+                if (self.rank, tracker.step) == (1, 6):
+                    tracker.request_stop("rank 1 is done")
+        return tracker.step, tracker.stop_reason
+
+    def own_path(self):
+        with ss.Tracker([ss.JsonLines("own.{rank}.jsonl")]) as tracker:
+            tracker.record(rank=self.rank)
+
+    def error_of(self, steps=3, fails=False, **options):
+        try:
+            with self.tracker(**options) as tracker:
+                for _ in range(steps):
+                    tracker.record(loss=1 / (not fails or tracker.step < 5))
+        except (RuntimeError, ZeroDivisionError) as error:
+            return str(error)
+
+    def noisy(self, name, signalled=()):
+        """Each rank draws its own noise, so the rows show whether both went on from their state."""
+        np.random.seed(self.rank)
+        controls, path = DictControls(weight=0), f"{name}/last"
+        callbacks = (
+            ss.JsonLines(f"{name}/run.jsonl"),
+            ss.Resume(path),
+            ss.Snapshot(path, ss.AtEnd()),
+        )
+        with self.tracker(
+            *callbacks, controls=controls, total_steps=20, grace_seconds=60
+        ) as tracker:
+            first = tracker.step
+            for _ in tracker.steps():
+                controls.state["weight"] += 1
+                tracker.record(loss=np.random.rand(), weight=controls.state["weight"])
+                if tracker.step == 5 + self.rank and self.rank in signalled:
+                    os.kill(os.getpid(), signal.SIGTERM)
+        return first
+
+    def plain(self):
+        return {
+            "rows": self.rows(),
+            "stop": self.stop(),
+            "own_path": self.own_path(),
+            "uneven": self.error_of(steps=2 + self.rank),
+            "rules": self.error_of(reduce={"loss": ("max", "min")[self.rank]}),
+            "failure": self.error_of(steps=8, fails=self.rank == 1),
+            "failure of 0": self.error_of(steps=8, fails=self.rank == 0),
+            "resumed": [self.noisy(name) for name in ("whole", "one", "all")],
+        }
+
+    def signal_to_one(self):
+        return self.noisy("one", signalled=[1])
+
+    def signal_to_all(self):
+        return self.noisy("all", signalled=[0, 1])
+
+    def death(self):
+        with self.tracker(ss.JsonLines("death.jsonl")) as tracker:
+            for _ in tracker.steps(range(100)):
+                tracker.record(loss=float(self.rank))
+                if (self.rank, tracker.step) == (1, 6):
+                    time.sleep(0.5)  # for rank 0 to write the first window
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+    def run(self):
+        outcome = getattr(self, sys.argv[1])()
+        Path(f"{sys.argv[1]}.{self.rank}.json").write_text(json.dumps(outcome))
