@@ -28,10 +28,25 @@ class JointSave:
         self._is_decided = True
         path = self._team.broadcast(path)
         if path is not None:
-            self._controls.save(path)
+            self._controls.save_part(path)
             self._team.check_same(path, "the snapshot that they write")  # so every part is whole
 
     def finish(self) -> None:
         """The other ranks now write their parts, or learn that rank 0 saves nothing."""
         if not self._is_decided:
             self.save(None)
+
+
+def check_sharding(controls: Controls, is_in_group: bool, has_own_path: bool) -> bool:
+    """Return whether the ranks must save together. With ``{rank}``, each may also save alone."""
+    if not controls.is_sharded() or (has_own_path and not is_in_group):
+        return False
+    obstacle = controls.why_unable("save_part")
+    if obstacle is None and not is_in_group:
+        obstacle = (
+            "the model is sharded, so every rank must save its part; "
+            "pass Tracker(group=DistributedGroup())"
+        )
+    if obstacle is not None:
+        raise ValueError(f"Snapshot cannot work: {obstacle}")
+    return True

@@ -7,7 +7,7 @@ import os
 from functools import partial
 from typing import Any
 
-from stepsignal.actions.sharded import JointSave
+from stepsignal.actions.sharded import JointSave, check_sharding
 from stepsignal.actions.stop import is_finite
 from stepsignal.actions.stored import StoreAction
 from stepsignal.core.controls import Controls
@@ -58,15 +58,12 @@ class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
         self._scored_step: int | None = None
         self._waiting_since: int | None = None
         self._scores: dict[str, float] = {}  # of the save that comes next
-        self._is_flushing = False
+        self._is_flushing = self._is_joint = False
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
-        if controls.is_sharded() and self._state.ranks == 1:
-            raise ValueError(
-                "Snapshot cannot work: the model is sharded, so every rank must save its part; "
-                "pass Tracker(group=DistributedGroup())"
-            )
+        has_own_path = "{rank" in self._store.template.text
+        self._is_joint = check_sharding(controls, self._state.ranks > 1, has_own_path)
         self._begin_saving(tracker, controls)
         self._waiting_since = None
         if self._state.is_just_resumed:
@@ -158,7 +155,7 @@ class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
             own = {"replay": tracker.internals.replay.save()}
             own["state"] = encode(tracker.state, "tracker.state")
             ranks = team.gather((own, controls.rank_state() if team.rank else None))
-            joint: Any = JointSave(controls, team) if controls.is_sharded() else None
+            joint: Any = JointSave(controls, team) if self._is_joint else None
             if joint and not team.is_together:
                 logger.warning("nothing is saved: the model is sharded, and the ranks have parted")
             elif self._held is not None:

@@ -109,8 +109,12 @@ class Controls:
         return ()
 
     def is_sharded(self) -> bool:
-        """Whether each rank has only a part, so that all must call `save`, with the same path."""
+        """Whether each rank has only a part, so that a group must use `save_part`."""
         return False
+
+    def save_part(self, path: str) -> None:
+        """In place of `save`: all ranks call it together, with the same path."""
+        raise NotImplementedError(self.why_unable("save_part"))
 
     def rank_state(self) -> bytes | None:
         """In a group, what a rank other than 0 has for itself, such as its random state."""

@@ -16,7 +16,15 @@ from stepsignal.adapters.torch import DistributedGroup, TorchControls, TrackerHo
 RANK, SIZE = int(os.environ.get("PLACE", 0)), int(os.environ.get("SIZE", 1))
 
 
-def train(name, total, *more, poisoned=None, group=DistributedGroup, controls=TorchControls):
+def train(
+    name,
+    total,
+    *more,
+    poisoned=None,
+    group=DistributedGroup,
+    controls=TorchControls,
+    only_resumes=False,
+):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.Linear(7, 1))
     if distributed.is_initialized():
@@ -26,6 +34,7 @@ def train(name, total, *more, poisoned=None, group=DistributedGroup, controls=To
     path = name + "/{step}"
     callbacks = [ss.JsonLines(name + "/run.jsonl"), ss.Resume(path), ss.GradientNorms(1, True)]
     callbacks += [ss.Snapshot(path, ss.Every(4, at_start=True), keep=1), *more]
+    callbacks = [ss.Resume(path)] if only_resumes else callbacks
     parts = controls(model=model, optimizer=optimizer, scheduler=scheduler)
     tracker = ss.Tracker(callbacks, total_steps=total, controls=parts, group=group(), flush_every=2)
     with TrackerHook(tracker, optimizer):
@@ -46,18 +55,23 @@ def first():
     train("cut", 5)
     train("rolled back", 8, ss.Rollback("rolled back/{step}", ss.Spike()), poisoned=1)
     train("broken", 8, poisoned=8)
-    try:
-        train(f"alone {RANK}", 8, group=ss.Group)
-    except ValueError as error:
-        print(error)
+    os.environ["RANK"] = str(RANK)
+    for total in (5, 8):
+        train("apart {rank}", total, group=ss.Group)
+    distributed.barrier()
+    for name in (f"alone {RANK}", "apart 0"):
+        try:
+            train(name, 8, group=ss.Group, only_resumes=name == "apart 0")
+        except ValueError as error:
+            print(error)
 
 
 def death():
     class Dies(TorchControls):
-        def save(self, path):
+        def save_part(self, path):
             if RANK == 1 and "8.stepsignal-partial" in path:
                 os.kill(os.getpid(), signal.SIGKILL)
-            super().save(path)
+            super().save_part(path)
 
     train("cut", 8, controls=Dies)
 

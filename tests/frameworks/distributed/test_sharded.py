@@ -61,6 +61,12 @@ def test_without_a_group_it_is_refused(first):
     assert first[1].count("the model is sharded, so every rank must save its part") == 2
 
 
+def test_with_a_path_of_its_own_each_rank_saves_alone_and_loads_no_others(first, tmp_path):
+    train_plainly(tmp_path)
+    check_same_rows(first[0] / "apart 1", tmp_path)
+    assert first[1].count("holds only another rank's part") == 1
+
+
 def test_a_rank_that_dies_in_a_save_leaves_the_last_good_one(tmp_path):
     codes, output = run_all(ranks_of(SCRIPT, "death"), tmp_path)
     assert all(codes), output

@@ -100,6 +100,11 @@ class JaxControls(ReplayingControls):
         return bool(jax.process_count() > 1)  # Orbax needs them all, whatever the arrays are
 
     def save(self, path: str) -> None:
+        if self.is_sharded():
+            raise ValueError("JAX's processes must save together; pass group=DistributedGroup()")
+        self.save_part(path)
+
+    def save_part(self, path: str) -> None:
         with _checkpointer() as checkpointer:  # which waits for the writing when it closes
             checkpointer.save(path, jax.tree_util.tree_map(_savable, self._trees()))
         if jax.process_index():

@@ -114,14 +114,18 @@ class TorchControls(ReplayingControls):
             for group in each.param_groups
             for one in group["params"]
         ]
-        return any(shards.is_dtensor(one) and one.device_mesh.size() > 1 for one in weights)
+        is_spread = any(shards.is_dtensor(one) and one.device_mesh.size() > 1 for one in weights)
+        return is_spread or self.why_unable("save_part") is not None
 
     def save(self, path: str) -> None:
-        saved = self._states(list(self._objects))
-        if self.is_sharded():
-            saved = shards.save(saved, path)
-            if _rank():
-                return
+        self._write(self._states(list(self._objects)), path)
+
+    def save_part(self, path: str) -> None:
+        rest = shards.save(self._states(list(self._objects)), path)
+        if _rank() == 0:
+            self._write(rest, path)
+
+    def _write(self, saved: dict[str, Any], path: str) -> None:
         torch.save(saved, path)
         if not self._has_checked_loading:
             self._read(path, [])
@@ -196,14 +200,14 @@ class TorchControls(ReplayingControls):
         return shards.load(saved, path, {name: self._objects[name] for name in names})
 
     def why_unable(self, operation: str) -> str | None:
+        if operation == "save_part":
+            return next(filter(None, map(shards.why_unsupported, self._objects.values())), None)
         if operation == "gradient_norms":
             internals.check_norms()
         if operation in ("scale", "get", "gradient_norms"):
             return None if self._optimizers else "TorchControls was given no optimizer"
         has_model = self._weights() or (self._in_place and operation != "load_weights")
-        if not has_model:
-            return "no model was given; pass model=..."
-        return next(filter(None, map(shards.why_unsupported, self._objects.values())), None)
+        return None if has_model else "no model was given; pass model=..."
 
     def keeps_position(self, data: Any) -> bool:
         loaders = [self._objects[name] for name in self._loaders]

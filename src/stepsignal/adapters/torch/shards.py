@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Callable
 
 import torch
 
 _MARK = "stepsignal.shard"
-_UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine", "ZeroRedundancyOptimizer")
+_UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine")
 
 
 def is_dtensor(value: Any) -> bool:
@@ -45,17 +46,15 @@ def save(state: Any, path: str) -> Any:
 def load(saved: dict[str, Any], path: str, objects: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in the marks of those objects, each sharded as its weight is now."""
     found: dict[str, Any] = {}
-    weights = {name: _weights_of(one) for name, one in objects.items()}
+    weights = lru_cache(maxsize=None)(lambda name: _weights_of(objects[name]))
 
     def empty(where: tuple[Any, ...], leaf: Any) -> Any:
-        if is_dtensor(leaf) and leaf.to_local().shape != leaf.shape:
-            raise ValueError(
-                f"{path} holds only one rank's part of {where}, so it cannot be loaded"
-            )
-        if not _is_mark(leaf):
+        if not (_is_mark(leaf) or is_dtensor(leaf)):
             return leaf
-        own = weights[where[0]]
+        own = weights(where[0])
         like: Any = own.get(where[1:], own.get(where[1:3]))
+        if is_dtensor(leaf):
+            return _checked_own_part(leaf, like, path)
         if is_dtensor(like) and list(like.shape) == leaf["shape"]:
             found[leaf[_MARK]] = torch.empty_like(like, dtype=leaf["dtype"])
         else:
@@ -73,14 +72,21 @@ def load(saved: dict[str, Any], path: str, objects: Mapping[str, Any]) -> dict[s
     return {**saved, **filled}
 
 
+def _checked_own_part(saved: Any, like: Any, path: str) -> Any:
+    """Of a rank that has saved alone. It remembers where in the mesh that rank was."""
+    is_part = is_dtensor(like) and saved.to_local().shape != saved.shape
+    if is_part and saved.device_mesh.get_coordinate() != like.device_mesh.get_coordinate():
+        raise ValueError(f"{path} holds only another rank's part of the model")
+    return saved
+
+
 def _weights_of(one: Any) -> dict[tuple[Any, ...], Any]:
     """By where they, or for an optimizer their moments, lie in its state."""
     if hasattr(one, "param_groups"):
         weights = (weight for group in one.param_groups for weight in group["params"])
         return {("state", index): weight for index, weight in enumerate(weights)}
     found: dict[tuple[Any, ...], Any] = {}
-    if not hasattr(one, "__iter__") or isinstance(one, torch.nn.Module):  # a loader has none
-        _mapped(found.setdefault, one.state_dict(), ())
+    _mapped(found.setdefault, one.state_dict(), ())
     return found
 
 
