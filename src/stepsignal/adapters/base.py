@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any, Mapping, TypeVar
 
 from stepsignal.actions.stored import Ledger
+from stepsignal.adapters.hooking import wrap
 from stepsignal.core.tracker import Tracker
 from stepsignal.groups.group import Group
 from stepsignal.rows.additions import Additions, Terms
@@ -53,6 +54,12 @@ def add_micro_batch(tracker: Tracker, held: Values) -> None:
             terms = [*earlier.values, value] if type(earlier) is Terms else [value]
             values[name] = Terms("mean", terms, [])
     added.add(values, 0)
+
+
+def leave_untimed(adapter: Adapter, owner: Any, method: str) -> None:
+    """Keep a trainer's checkpoints or evaluations out of the speed, if that is measured."""
+    if adapter.tracker.internals.stopwatch is not None:
+        wrap(adapter.undo, owner, method, adapter.tracker.internals.stopwatch.leaving_out)
 
 
 def saves_best(tracker: Tracker) -> bool:

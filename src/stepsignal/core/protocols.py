@@ -11,6 +11,7 @@ from typing import Any, Callable, Sequence
 from stepsignal.core.state import RunState
 from stepsignal.groups.team import Alone
 from stepsignal.replay.replay import Replay
+from stepsignal.rows.timing import Stopwatch
 from stepsignal.rows.window import Window
 
 
@@ -32,6 +33,8 @@ class Internals:
         self.before_action: Callable[[Any], None] | None = None
         #: The tracker's, for an adapter that must know what it runs beside.
         self.callbacks: Sequence[object] = ()
+        #: There is one if a monitor needs the windows' times.
+        self.stopwatch: Stopwatch | None = None
         self.team = Alone()
         self.replay = Replay()
         #: For built-in callbacks that work together, each kind under its own class.

@@ -116,7 +116,7 @@ class Tracker:
         self.internals = Internals(
             self._state, self._queue.last_values, partial(saved.follow_weights, self._dispatcher)
         )
-        self.internals.callbacks = ordered
+        self.internals.callbacks, self.internals.stopwatch = ordered, self._stopwatch
         self._followers = [one for one in ordered if isinstance(one, FollowsPosition)]
         self._step_cells: list[memoryview] = []
         self._entered_at: list[int] = []

@@ -9,7 +9,7 @@ goes on: that leaves out evaluations and snapshots.
 from __future__ import annotations
 
 from time import time
-from typing import Callable, Iterator, NamedTuple, TypeVar
+from typing import Any, Callable, Iterator, NamedTuple, TypeVar
 
 from stepsignal.rows.closed import ClosedWindow
 from stepsignal.rows.window import Timing
@@ -35,6 +35,7 @@ class Stopwatch:
         self._laps: dict[ClosedWindow, _Lap] = {}
         self._closed_at, self._pace = 0, 0.0
         self._is_drawn_by_us = False
+        self._pauses: list[tuple[float, float]] = []  # from and to, in the time of rows
         self.rest(0)
 
     def rest(self, recorded: int) -> None:
@@ -48,6 +49,17 @@ class Stopwatch:
             self._began = self._caught_up = self._clock()
             self._drawing, self._steps_behind = 0.0, 0
 
+    def leaving_out(self, work: Callable[..., Item], *args: Any, **kwargs: Any) -> Item:
+        """Call what is no training, and comes in the middle of a window."""
+        start, since = self._clock(), time()
+        try:
+            return work(*args, **kwargs)
+        finally:
+            now = self._clock()
+            self._began = min(self._began + now - start, now)
+            self._caught_up = min(self._caught_up + now - start, now)
+            self._pauses.append((since, time()))
+
     def drawing(self, items: Iterator[Item]) -> Iterator[Item]:
         clock, self._is_drawn_by_us = self._clock, True
         asked = clock()
@@ -59,6 +71,8 @@ class Stopwatch:
     def close(self, window: ClosedWindow, recorded: int) -> None:
         now = self._clock()
         host, tail = now - self._began, time() - window.table.times[-1]
+        pauses, self._pauses = self._pauses, []
+        tail -= sum(end - start for start, end in pauses if start >= window.table.times[-1])
         self._laps[window] = _Lap(
             steps=recorded - self._closed_at,
             host=host,
