@@ -117,6 +117,9 @@ class Adapter:
         self.begin_phase("train", native, **position)
         state = self.tracker.internals.state
         state.declare_safe_points()
+        latest = self.tracker.latest  # after a resume, only this tells of earlier validations
+        tested = {f"eval/test_{name[5:]}" for name in latest if name.startswith("test/")}
+        self._validated().update({name for name in latest if name.startswith("eval/")} - tested)
         return state.is_just_resumed
 
     def batches_done(self, size: int | None) -> int:
@@ -170,6 +173,7 @@ class Adapter:
         try:
             self.tracker.end(error)
         finally:
+            self.tracker.internals.is_test_run = False
             if self._outer_natives:
                 self.tracker.native = outer
             else:
@@ -204,6 +208,7 @@ class Adapter:
             if name in validated or not (validated or re.search("(?<![a-z])test", name.lower()))
         }
         self.tracker.flush()  # so that the next report is this one
+        self.tracker.internals.is_test_run = self.is_running and self.tracker.phase == "eval"
         self.tracker.internals.next_report_is_aside = True
         try:
             self.tracker.report(aside)

@@ -23,8 +23,12 @@ class Internals:
         state: RunState,
         last_values: Callable[[], dict[str, Any] | None],
         follow_weights: Callable[[Any], None],
+        report_late: Callable[[dict[str, Any]], None],
+        stopwatch: Stopwatch | None,
     ) -> None:
-        self.state = state
+        self.state, self.stopwatch = state, stopwatch
+        #: A report that not all ranks need make. In a group it waits for the next exchange.
+        self.report_late = report_late
         #: Those of the newest row, unless its window has closed.
         self.last_values = last_values
         #: Given a snapshot's tracker state, tells the triggers that the model is that one again.
@@ -47,6 +51,8 @@ class Internals:
         self.before_report: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
         #: An adapter's: sinks get the next report, but neither triggers nor `Tracker.latest` do.
         self.next_report_is_aside = False
+        #: An adapter's: the evaluation that is open has turned out to be a test run.
+        self.is_test_run = False
 
     def leave_group(self) -> None:
         team, self.team = self.team, Alone(self.team.rank)

@@ -114,7 +114,11 @@ class Tracker:
         self._queue = RowQueue(overlap, self._stopwatch)
         self._rows = self._queue.rows
         self.internals = Internals(
-            self._state, self._queue.last_values, partial(saved.follow_weights, self._dispatcher)
+            self._state,
+            self._queue.last_values,
+            partial(saved.follow_weights, self._dispatcher),
+            self._report_late,
+            self._stopwatch,
         )
         self.internals.callbacks, self.internals.stopwatch = ordered, self._stopwatch
         self._followers = [one for one in ordered if isinstance(one, FollowsPosition)]
@@ -565,9 +569,13 @@ class Tracker:
             phase.added.merge_into(row, held)
             self._schedule.add_bytes(nbytes)
         elif held:
-            late = [self.step, time(), held]
-            self._queue.add_report(self.epoch, late, awaits_ranks=phase.trains > 0)
-            self._flush(False)
+            self._report_late(held)
+
+    def _report_late(self, held: Values) -> None:
+        phase = self._require("report")
+        self._queue.close(phase.name, self.epoch, phase.recorded)
+        self._queue.add_report(self.epoch, [self.step, time(), held], awaits_ranks=phase.trains > 0)
+        self._flush(False)
 
     def discard(self) -> None:
         """Drop what has been added to the coming step, for a batch that is abandoned."""

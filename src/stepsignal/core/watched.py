@@ -9,7 +9,7 @@ from stepsignal.process.handlers import is_signal_name
 
 # So many reports without the name make a typo likely enough to say so before the run ends.
 _REPORTS_BEFORE_WARNING = 3
-_NO_EVALUATION = ("rollback/", "epoch/")
+_NO_EVALUATION = ("rollback/", "epoch/", "learning_rate")  # the last marks a trainer's log
 
 
 class WatchedName:

@@ -34,6 +34,7 @@ class Averages(Monitor):
         self._training: _Parts = {}
         self._evaluation: _Parts = {}
         self._reported: set[str] = set()
+        self._reported_at: dict[str, int] = {}
         self._is_training = False
         #: The last evaluation's names, each with the step at which its own report has arrived.
         self._own: dict[str, int | None] = {}
@@ -52,6 +53,7 @@ class Averages(Monitor):
     def on_window(self, tracker: Tracker, window: Window) -> None:
         if window.phase == "report":
             self._reported.update(window.names)
+            self._reported_at.update(dict.fromkeys(window.names, int(window.steps[-1])))
             self._note_doubles(window)
         elif window.phase == "eval":
             self._take(tracker, window, self._evaluation)
@@ -85,10 +87,12 @@ class Averages(Monitor):
         if tracker.phase == "train":
             parts, self._training = self._training if self._epoch == tracker.epoch - 1 else {}, {}
             values = {f"epoch/{name}": _result(tracker, name, parts[name]) for name in parts}
+            values = {n: values[n] for n in values if self._reported_at.get(n) != tracker.step}
         elif tracker.phase == "eval":
             parts = self._evaluation_of_all_ranks(tracker)
             # A trainer's test run must not become the best score.
-            kind = "test" if any(name.startswith("test/") for name in self._reported) else "eval"
+            has_test_names = any(name.startswith("test/") for name in self._reported)
+            kind = "test" if has_test_names or tracker.internals.is_test_run else "eval"
             values = {f"{kind}/{name}": _result(tracker, name, parts[name]) for name in parts}
             taken = self._reported | self._left_to_loop
             values = {name: values[name] for name in values if name not in taken}

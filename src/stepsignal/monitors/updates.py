@@ -113,9 +113,17 @@ class GradientNorms(_AtUpdates):
         super().__init__()
         checks.instance("per_layer", per_layer, bool)
         self.every, self.per_layer = checks.whole_number("every", every, 1), per_layer
+        self._stride = 1  # Lightning counts each optimizer's update as a step
+        self._updated_at: int | None = None
+
+    def on_step_end(self, tracker: Tracker) -> None:
+        if tracker.phase == "train" and self._updated_at is not None:
+            self._stride, self._updated_at = max(1, tracker.step - self._updated_at), None
+        super().on_step_end(tracker)
 
     def _note(self, tracker: Tracker, controls: Controls, optimizer: str) -> None:
-        if (tracker.step + 1) % self.every == 0:
+        self._updated_at = tracker.step
+        if (tracker.step + self._stride) % self.every < self._stride:
             norms = controls.gradient_norms(optimizer, self.per_layer)
             if norms is not None:
                 self._noted[optimizer] = norms

@@ -33,7 +33,7 @@ class Stopwatch:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._laps: dict[ClosedWindow, _Lap] = {}
-        self._closed_at, self._pace = 0, 0.0
+        self._closed_at, self._pace, self._asked = 0, 0.0, 0.0
         self._is_drawn_by_us = False
         self._pauses: list[tuple[float, float]] = []  # from and to, in the time of rows
         self.rest(0)
@@ -67,6 +67,13 @@ class Stopwatch:
             self._drawing += clock() - max(asked, self._began)
             yield item
             asked = clock()
+
+    def begin_drawing(self) -> None:
+        """For a trainer that draws the items itself."""
+        self._asked, self._is_drawn_by_us = self._clock(), True
+
+    def end_drawing(self) -> None:
+        self._drawing += self._clock() - max(self._asked, self._began)
 
     def close(self, window: ClosedWindow, recorded: int) -> None:
         now = self._clock()
