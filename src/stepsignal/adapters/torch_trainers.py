@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 import torch
 
 from stepsignal.actions.stored import Ledger
+from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.torch.controls import TorchControls
-from stepsignal.adapters.torch.states import plain
+from stepsignal.adapters.torch.states import leaves, plain
 from stepsignal.core.tracker import Tracker
 from stepsignal.support.checks import length_or_none
 from stepsignal.support.errors import logger
 
-_OF_TRAINER = "stepsignal.trainer"
+_OF_TRAINER, _TRAINED = "stepsignal.trainer", "stepsignal.trained"
 _PLAIN = (bool, int, float, str, type(None), torch.Tensor, torch.nn.Parameter)
 _SAMPLE_SIZE = 1024
 
@@ -31,7 +33,10 @@ class TrainerControls(TorchControls):
         self._model = self._objects["model"]
         self._trained: list[tuple[Any, Any]] = []  # some parameters, each with its first numbers
         self._scored: dict[str, Any] | None = None
-        self._restored_from: str | None = None
+        #: Set by the adapter where a callback may swap them, until `finish_validation`.
+        self.may_be_swapped = False
+        self._redo: list[Callable[[], None]] = []  # once the trained weights are back
+        self._last_trained: dict[str, Any] | None = None  # if the trainer has put others in
 
     def trainers_state(self) -> dict[str, Any]:
         """By name, what the trainer's own checkpoints have besides the controls' objects."""
@@ -40,51 +45,116 @@ class TrainerControls(TorchControls):
     def load_trainers_state(self, saved: dict[str, Any]) -> None:
         raise NotImplementedError
 
+    def _callbacks_with_averages(self) -> dict[str, Any]:
+        """Of `trainers_state`, those that hold tensors in the shape of a trained weight."""
+        shapes = {one.shape for one in _trained_weights(self._optimizers)}
+        return {
+            name: state
+            for name, state in self.trainers_state().items()
+            if any(one.shape in shapes for one in _floats_in(state))
+        }
+
     def _states(self, names: list[str]) -> dict[str, Any]:
         saved = super()._states(names)
         if "model" in names:
             saved["model"] = self._scored or saved["model"]
+            if self._last_trained is not None:
+                saved[_TRAINED] = self._last_trained
             own = plain(self.trainers_state())
             saved[_OF_TRAINER] = {name: own[name] if _is_plain(own[name]) else None for name in own}
         return saved
 
     def _take(self, saved: dict[str, Any], names: list[str]) -> None:
         super()._take(saved, names)
+        if "model" in names:
+            self._take_trained(saved)
         own = saved.get(_OF_TRAINER, {})
         for name in (name for name in own if own[name] is None):
             logger.warning("%s starts afresh: its state is more than tensors and plain data", name)
         self.load_trainers_state({name: own[name] for name in own if own[name] is not None})
 
+    def _take_trained(self, saved: dict[str, Any]) -> None:
+        """Training goes on from other weights than the model's entry may have."""
+        if _TRAINED in saved:
+            self._model.load_state_dict(saved[_TRAINED])
+
+    def roll_back(self, path: str) -> None:
+        self._restore(partial(super().roll_back, path), self.may_be_swapped)  # NaN hides a swap
+
+    def _roll_back_to(self, saved: dict[str, Any], names: list[str]) -> None:
+        for name, optimizer in self._named_optimizers.items():
+            groups = saved[name]["param_groups"]  # fine-tuning adds some as it goes
+            groups += optimizer.state_dict()["param_groups"][len(groups) :]
+            optimizer.zero_grad()
+        super()._roll_back_to(saved, names)
+        self._take_trained(saved)
+        for name, now in self._callbacks_with_averages().items():
+            self._roll_back_average(name, now, saved.get(_OF_TRAINER, {}).get(name))
+
+    def _roll_back_average(self, name: str, now: Any, saved: Any) -> None:
+        """One that had yet to begin then starts from the restored weights."""
+        if not (_floats_in(saved) or _fill_from(self._model, _floats_in(now))):
+            logger.warning("%s is not rolled back: the snapshot has none of its tensors", name)
+        else:
+            self.load_trainers_state({name: saved if _floats_in(saved) else now})
+
     def load_weights(self, path: str) -> None:
-        super().load_weights(path)
-        if self._scored is not None:
-            self._restored_from = path
+        self._restore(partial(super().load_weights, path), self._scored is not None)
+
+    def _restore(self, load: Callable[[], None], is_swapped: bool) -> None:
+        load()
+        if is_swapped or self._redo:
+            self._redo.append(load)
         elif self._trained:
             self.note_trained_weights()
 
     def note_trained_weights(self) -> None:
         """Before any callback can swap them. It does not wait for the device."""
-        sampled = [weight for weight, _ in self._trained] or _first_and_last(self._optimizers)
+        sampled = [weight for weight, _ in self._trained]
+        if not sampled:
+            weights = _trained_weights(self._optimizers)
+            sampled = weights[:1] + weights[-1:]
         self._trained = [(weight, _sample_of(weight).clone()) for weight in sampled]
-        self._scored = self._restored_from = None
+        self._scored, self._redo = None, []
 
     def has_swapped_weights(self) -> bool:
-        return not all(torch.equal(_sample_of(weight), then) for weight, then in self._trained)
+        pairs = ((_sample_of(weight), then) for weight, then in self._trained)
+        return not all(torch.allclose(*pair, rtol=0, atol=0, equal_nan=True) for pair in pairs)
 
     def note_scored_weights(self) -> None:
         """After a validation's last batch."""
-        self._scored = None
-        if self.has_swapped_weights():
-            self._scored = self._model.state_dict()
-            for name, value in self._scored.items():
-                if isinstance(value, torch.Tensor):
-                    self._scored[name] = value.to("cpu", copy=True)
+        self._scored = _on_host(self._model) if self.has_swapped_weights() else None
 
     def finish_validation(self) -> None:
         """The trained weights are back, perhaps over those that an action has restored."""
-        path, self._scored, self._restored_from = self._restored_from, None, None
-        if path is not None:
-            self.load_weights(path)
+        redo, self._scored, self._redo = self._redo, None, []
+        self.may_be_swapped = False
+        for load in redo:
+            self._restore(load, is_swapped=False)
+
+    def keep_trained_weights(self) -> None:
+        """The trainer is about to end with others, which a last snapshot has as its model."""
+        self._last_trained = self._last_trained or _on_host(self._model)
+
+
+def before_final_weights(adapter: Adapter, original: Any, *arguments: Any) -> None:
+    """Wraps what puts in the best or the averaged weights. `AtEnd` sees them; a resume must not."""
+    tracker = adapter.tracker
+    if adapter.is_running:
+        catch_up(tracker)
+        tracker.safe_point()
+        if isinstance(tracker.controls, TrainerControls) and uses_snapshots(tracker):
+            tracker.controls.keep_trained_weights()
+        elif tracker.internals.state.resume_paths:  # the user's controls cannot save both
+            adapter.end_phases()
+    original(*arguments)
+
+
+def catch_up(tracker: Tracker) -> None:
+    """Deliver all rows, and undo a spike among them before the trainer scores or saves it."""
+    tracker.flush()
+    if tracker.internals.before_action is not None:
+        tracker.internals.before_action(tracker)
 
 
 def uses_snapshots(tracker: Tracker) -> bool:
@@ -105,11 +175,34 @@ def warn_of_stream(tracker: Tracker, loader: Any) -> None:
         )
 
 
-def _first_and_last(optimizers: list[Any]) -> list[Any]:
-    """Of the trained parameters. A subclass may be lazy, packed or spread over the ranks."""
+def _trained_weights(optimizers: list[Any]) -> list[Any]:
+    """A subclass of ``Parameter`` may be lazy, packed or spread over the ranks."""
     weights = (one for each in optimizers for group in each.param_groups for one in group["params"])
-    trained = [one for one in weights if type(one) is torch.nn.Parameter and one.requires_grad]
-    return trained[:1] + trained[-1:]
+    return [one for one in weights if type(one) is torch.nn.Parameter and one.requires_grad]
+
+
+def _floats_in(state: Any) -> list[Any]:
+    return [one for _, one in leaves(state, "") if torch.is_tensor(one) and one.is_floating_point()]
+
+
+def _fill_from(model: Any, averages: list[Any]) -> bool:
+    """Return False unless their shapes show them to be the model's tensors, in its order."""
+    weights = list(model.parameters())
+    trained = [one for one in weights if one.requires_grad]
+    for sources in (_floats_in(model.state_dict()), weights, trained):
+        if [one.shape for one in sources] == [one.shape for one in averages]:
+            for average, source in zip(averages, sources):
+                average.data.copy_(source.detach())
+            return True
+    return False
+
+
+def _on_host(model: Any) -> Any:
+    state = model.state_dict()
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor):
+            state[name] = value.to("cpu", copy=True)
+    return state
 
 
 def _sample_of(weight: Any) -> Any:

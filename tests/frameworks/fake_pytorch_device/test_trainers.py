@@ -28,14 +28,14 @@ def lightning(job, tracker):
     trainer.fit(OnTheDevice(job), loader(job.batches * 2))
 
 
-def transformers(job, tracker):
+def transformers(job, tracker, **options):
     import transformers
 
     from stepsignal.adapters.transformers import TrackerCallback
     from transformers_model import trainer_for
 
     callback = TrackerCallback(*tracker) if tracker else transformers.TrainerCallback()
-    trainer = trainer_for(job, callback, logging_nan_inf_filter=False)
+    trainer = trainer_for(job, callback, logging_nan_inf_filter=False, **options)
     vars(trainer.args)["_setup_devices"] = DEVICE
     trainer._prepare_inputs = lambda inputs: inputs
     trainer.accelerator.backward = trainer.accelerator.free_memory = lambda *_: None
@@ -84,3 +84,26 @@ def test_an_adapter_adds_one_read_a_window(train, tmp_path):
         return counts[1] - counts[0]
 
     assert reads_added(40) - reads_added(10) == 3
+
+
+def test_the_trainers_log_is_reported_after_its_own_wait(tmp_path):
+    job, counts = Job(tmp_path, 1, batches=(1.0,) * 12), []
+    for tracker in ([], [ss.Tracker([ss.History()])]):
+        reads.clear()
+        transformers(job, tracker, logging_steps=4)
+        counts.append(len(reads))
+    assert counts[1] - counts[0] == 3  # each just before one of the Trainer's
+
+
+@pytest.mark.parametrize("train", [lightning, transformers])
+def test_monitors_and_a_rollback_that_waits_add_no_read(train, tmp_path):
+    def reads_of(steps, *callbacks):
+        reads.clear()
+        train(Job(tmp_path, 1, batches=(1.0,) * steps), [ss.Tracker(callbacks, flush_every=10)])
+        return len(reads)
+
+    def watchers():
+        monitors = ss.OptimizerSettings(), ss.GradientNorms(), ss.Throughput(), ss.Memory()
+        return [*monitors, ss.Rollback(tmp_path / "s", ss.Spike())]
+
+    assert reads_of(30, *watchers()) - reads_of(10, *watchers()) == reads_of(30) - reads_of(10)

@@ -7,6 +7,7 @@ from stepsignal.testing import RECIPES, AdapterContract
 
 class TestLightning(AdapterContract, ReleasedSample, Resuming):
     sample, recipes = "lightning", RECIPES
+    monitors = ("OptimizerSettings", "GradientNorms")
 
     def train(self, tracker, job):
         trainer, module, data = build(job, TrackerCallback(tracker))

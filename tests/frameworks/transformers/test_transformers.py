@@ -266,7 +266,7 @@ def test_the_trainers_best_checkpoint_and_patience_go_on_after_a_resume(tmp_path
     assert (run(None), os.listdir(tmp_path / "own")) == (12, ["checkpoint-3"])
 
 
-def test_the_last_snapshot_comes_before_the_trainer_loads_its_best_model(tmp_path):
+def test_the_last_snapshot_has_the_trainers_best_model_and_resumes_from_the_trained_one(tmp_path):
     def run(epochs):
         history, path = ss.History(), tmp_path / "s"
         tracker = ss.Tracker([history, ss.Snapshot(path, ss.AtEnd()), ss.Resume(path)])
@@ -277,3 +277,5 @@ def test_the_last_snapshot_comes_before_the_trainer_loads_its_best_model(tmp_pat
         return history.window()["loss"].tolist()
 
     assert run(2) + run(3) == pytest.approx([*map(Job(tmp_path).loss_of, range(1, 10))])
+    saved = torch.load(tmp_path / "s" / "model.pt")["model"]["weight"].item()
+    assert saved == pytest.approx(Job(tmp_path).weight_after(3))

@@ -7,6 +7,7 @@ from transformers_model import trainer_for
 
 class TestTrainer(AdapterContract, ReleasedSample, Resuming):
     sample, recipes = "transformers", RECIPES
+    monitors = ("OptimizerSettings", "GradientNorms")
     lacks = {"two optimizers": "the Trainer takes one"}
     refuses = {"endless data": "Endless is opened afresh"}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,11 +19,21 @@ from stepsignal.adapters.base import (
 )
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.lightning import internals, logged
-from stepsignal.adapters.lightning.controls import callbacks_of, controls_for, keep_averagings_rates
+from stepsignal.adapters.lightning.controls import (
+    WATCHERS,
+    callbacks_of,
+    controls_for,
+    keep_averagings_rates,
+)
 from stepsignal.adapters.lightning.order import Order, all_random_state, set_all_random_state
 from stepsignal.adapters.lightning.packages import Callback, package_of
 from stepsignal.adapters.torch.group import DistributedGroup
-from stepsignal.adapters.torch_trainers import TrainerControls, uses_snapshots
+from stepsignal.adapters.torch_trainers import (
+    TrainerControls,
+    before_final_weights,
+    catch_up,
+    uses_snapshots,
+)
 from stepsignal.core.tracker import Tracker
 from stepsignal.rows.values import hold_value
 from stepsignal.support.errors import logger
@@ -93,11 +104,20 @@ class TrackerCallback(Adapter, Callback):
         )
         self._order.follow(trainer, resumed)
         for averaging in callbacks_of(trainer, "WeightAveraging", "StochasticWeightAveraging"):
-            wrap(self.undo, averaging, "on_train_end", self._end_before_averaging)
+            wrap(self.undo, averaging, "on_train_end", partial(before_final_weights, self))
         for averaging in callbacks_of(trainer, "StochasticWeightAveraging") if resumed else ():
             wrap(self.undo, averaging, "on_train_epoch_start", keep_averagings_rates)
         if logged.may_pass_twice(trainer):
             internals.wrap_pass(self.undo, trainer, self._note_first_pass)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        if scaler is not None and self._controls is not None:
+            wrap(self.undo, scaler, "step", self._controls.note_settings)
+        stopwatch = self.tracker.internals.stopwatch
+        if stopwatch is not None:
+            internals.around_fetch(
+                self.undo, trainer, stopwatch.begin_drawing, stopwatch.end_drawing
+            )
+        wrap(self.undo, trainer, "save_checkpoint", self._save_checkpoint)
         self.undo.push(self._epoch_end)
         internals.wrap_loops(
             self.undo,
@@ -118,12 +138,24 @@ class TrackerCallback(Adapter, Callback):
             self._reach_safe_point()
         original(fetcher)
 
+    def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._has_stepped:
+            catch_up(self.tracker)
+        return original(*args, **kwargs)
+
     def _validate(self, original: Any) -> Any:
         self._random_before_validation = self._random_before_validation or all_random_state()
+        catch_up(self.tracker)
+        outputs = self._minding_swaps(original)
+        self.tracker.flush()  # it restarts Throughput's clock, after a checkpoint for the score
+        return outputs
+
+    def _minding_swaps(self, original: Any) -> Any:
         if self._controls is None or not uses_snapshots(self.tracker):
             return original()
         self._watched = controls = self._controls
         controls.note_trained_weights()
+        controls.may_be_swapped = True
 
         def after_scoring(hooks: Any) -> None:
             controls.note_scored_weights()
@@ -180,6 +212,8 @@ class TrackerCallback(Adapter, Callback):
         if steps > 0:
             self.set_batch(index + 1)
             record_steps(self.tracker, steps, {})
+            if self._controls is not None:
+                self._controls.as_stepped.clear()
             self._has_stepped = True
             self._pass_on_stop(trainer)
 
@@ -191,7 +225,7 @@ class TrackerCallback(Adapter, Callback):
             self._end_epoch(trainer)
             original(*arguments)
 
-        monitors = callbacks_of(trainer, "EarlyStopping", "Checkpoint")
+        monitors = callbacks_of(trainer, *WATCHERS)
         if monitors:
             wrap(self._epoch_end, monitors[0], "on_train_epoch_end", end_first)
         else:
@@ -199,6 +233,7 @@ class TrackerCallback(Adapter, Callback):
 
     def _end_epoch(self, trainer: Any) -> None:
         self._in_epoch, self._random_before_validation = False, None
+        catch_up(self.tracker)
         metrics = logged.epoch_values(trainer)
         if metrics or trainer.world_size > 1:
             self.tracker.report(self.recordable({f"epoch/{k}": v for k, v in metrics.items()}))
@@ -210,11 +245,6 @@ class TrackerCallback(Adapter, Callback):
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self.end_phases()
-
-    def _end_before_averaging(self, original: Any, *arguments: Any) -> None:
-        """It overwrites the weights that a last snapshot needs."""
-        self.end_phases()
-        original(*arguments)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._sanity_check.close()

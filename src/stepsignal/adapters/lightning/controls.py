@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
 from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.lightning import internals
 from stepsignal.adapters.lightning.packages import package_of
+from stepsignal.adapters.settings import chosen_optimizers
+from stepsignal.adapters.torch.settings import get_setting
 from stepsignal.adapters.torch_trainers import TrainerControls
 
+#: Lightning's callbacks that act on a score, after all others.
+WATCHERS = ("EarlyStopping", "Checkpoint")
 
-def controls_for(trainer: Any) -> TrainerControls | None:
+
+def controls_for(trainer: Any) -> LightningControls | None:
     """None for a sharded model, of which no one rank holds the whole."""
     strategy, kinds = trainer.strategy, package_of(trainer).strategies
     is_whole = isinstance(strategy, (kinds.SingleDeviceStrategy, kinds.DDPStrategy))
@@ -26,7 +32,7 @@ def controls_for(trainer: Any) -> TrainerControls | None:
     # A time limit is for one start, and the average has an entry of its own.
     apart = callbacks_of(trainer, "Timer", "WeightAveraging")
     others = [one for one in trainer.callbacks if not (one in apart or isinstance(one, Adapter))]
-    kind = _AveragedControls if callbacks_of(trainer, "WeightAveraging") else _Controls
+    kind = _AveragedControls if callbacks_of(trainer, "WeightAveraging") else LightningControls
     return kind(trainer, others, objects)
 
 
@@ -49,10 +55,22 @@ def _is_averaging(trainer: Any) -> bool:
     return any("swa_lr" in one.param_groups[0] for one in trainer.optimizers)
 
 
-class _Controls(TrainerControls):
+class LightningControls(TrainerControls):
     def __init__(self, trainer: Any, callbacks: list[Any], objects: dict[str, Any]) -> None:
         super().__init__(model=trainer.lightning_module, **objects)
         self._trainer, self._callbacks = trainer, callbacks
+        #: By name, from a loss scaler's step until its record: an optimizer's settings then.
+        self.as_stepped: dict[str, Any] = {}
+
+    def note_settings(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Wraps that step. If it skips the update, the schedulers move on before any hook."""
+        for name, one in self._named_optimizers.items():
+            if one is optimizer:
+                self.as_stepped[name] = SimpleNamespace(param_groups=[*map(dict, one.param_groups)])
+        return original(optimizer, *args, **kwargs)
+
+    def get(self, name: str) -> Any:
+        return get_setting(*chosen_optimizers(name, {**self._named_optimizers, **self.as_stepped}))
 
     def _find_schedulers(self) -> None:
         """StochasticWeightAveraging brings one in mid-run, which is in that callback's state."""
@@ -77,8 +95,19 @@ class _Controls(TrainerControls):
             if callback.state_key in saved:
                 callback.load_state_dict(saved[callback.state_key])
 
+    def _roll_back_average(self, name: str, now: Any, saved: Any) -> None:
+        if name in (one.state_key for one in callbacks_of(self._trainer, *WATCHERS)):
+            return  # a score, which has the shape of a scalar weight
+        for averaging in callbacks_of(self._trainer, "StochasticWeightAveraging"):
+            if averaging.state_key == name and averaging.n_averaged is not None:
+                if not (saved and saved["n_averaged"]):  # an empty one could become the result
+                    saved = {"n_averaged": 1, "average_model_state": self._model.state_dict()}
+                averaging.n_averaged.fill_(saved["n_averaged"])
+                saved = {**now, "average_model_state": saved["average_model_state"]}
+        super()._roll_back_average(name, now, saved)
 
-class _AveragedControls(_Controls):
+
+class _AveragedControls(LightningControls):
     """As in Lightning's own checkpoints, the model's entry has the average, which is validated."""
 
     def __init__(self, trainer: Any, callbacks: list[Any], objects: dict[str, Any]) -> None:
@@ -90,7 +119,7 @@ class _AveragedControls(_Controls):
         """The average needs no copy."""
 
     def _checkpoint(self) -> dict[str, Any]:
-        checkpoint = {"state_dict": self._owners[1].state_dict()}
+        checkpoint = {"state_dict": self._last_trained or self._model.state_dict()}
         self._averaging.on_save_checkpoint(*self._owners, checkpoint)
         return checkpoint
 
@@ -104,10 +133,13 @@ class _AveragedControls(_Controls):
     def _take(self, saved: dict[str, Any], names: list[str]) -> None:
         super()._take(saved, names)
         if "averaging" in saved:
+            self._averaging.load_state_dict(saved["averaging"]["callback"])
+
+    def _take_trained(self, saved: dict[str, Any]) -> None:
+        if "averaging" in saved:
             checkpoint = {**saved["averaging"], "state_dict": saved["model"]}
             self._averaging.on_load_checkpoint(*self._owners, checkpoint)
-            self._averaging.load_state_dict(checkpoint["callback"])
-        elif "model" in names:
+        else:
             warnings.warn(
                 "this snapshot has no averaged weights, so they start afresh", stacklevel=2
             )

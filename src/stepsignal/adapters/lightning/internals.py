@@ -26,6 +26,7 @@ def check(trainer: Any) -> None:
     require(fit_loop, "_combined_loader _load_combined_loader_states")
     require(epoch_loop, "on_run_start on_advance_end val_loop batch_progress")
     require(epoch_loop, "_results _batches_that_stepped _num_ready_batches_reached")
+    require(epoch_loop, "_on_before_fetch _on_after_fetch")
     require(epoch_loop, "automatic_optimization manual_optimization")
     require(epoch_loop.automatic_optimization, "_training_step")
     require(epoch_loop.val_loop, "_on_evaluation_epoch_end")
@@ -51,6 +52,12 @@ def wrap_loops(
     wrap(undo, epoch_loop, "on_advance_end", finish_batch)
     wrap(undo, epoch_loop.val_loop, "run", validate)
     wrap(undo, trainer.fit_loop, "on_advance_end", finish_epoch)
+
+
+def around_fetch(undo: ExitStack, trainer: Any, before: Wrapper, after: Wrapper) -> None:
+    """Of each training batch from its loader."""
+    wrap(undo, trainer.fit_loop.epoch_loop, "_on_before_fetch", lambda own: (own(), before()))
+    wrap(undo, trainer.fit_loop.epoch_loop, "_on_after_fetch", lambda own: (after(), own()))
 
 
 def wrap_first_order(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Mapping
 
 import torch
@@ -13,7 +14,12 @@ from transformers import Trainer, TrainerCallback
 from stepsignal.adapters.base import Adapter, add_micro_batch, record_steps, without_prefix
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.torch.group import DistributedGroup
-from stepsignal.adapters.torch_trainers import TrainerControls, uses_snapshots
+from stepsignal.adapters.torch_trainers import (
+    TrainerControls,
+    before_final_weights,
+    catch_up,
+    uses_snapshots,
+)
 from stepsignal.adapters.transformers import internals
 from stepsignal.adapters.transformers.controls import controls_for
 from stepsignal.adapters.transformers.epochs import Epochs
@@ -33,6 +39,7 @@ class TrackerCallback(Adapter, TrainerCallback):
         super().__init__(tracker)
         self._evaluations = Evaluations(self)
         self._evaluations_log: dict[str, Any] = {}
+        self._logs_on_all_ranks = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         trainer = self._trainer = find_caller(Trainer)  # callbacks are shown neither it nor a loss
@@ -40,7 +47,7 @@ class TrackerCallback(Adapter, TrainerCallback):
         self.end_stale_phases()
         self._join()
         self._loss: Any = None
-        self._epoch_is_due = self._in_step = self._logs_on_all_ranks = False
+        self._epoch_is_due = self._in_step = False
         kind = Epochs if internals.HAS_EPOCH_METHOD else OldEpochs
         self._epochs = epochs = kind(self, trainer, parts["train_dataloader"])
         if _STATE_KEY in state.stateful_callbacks:
@@ -58,7 +65,14 @@ class TrackerCallback(Adapter, TrainerCallback):
         wrap(self.undo, trainer, internals.EVALUATE, self._evaluate)
         wrap(self.undo, trainer, internals.SAVE_CHECKPOINT, self._save_checkpoint)
         wrap(self.undo, trainer, internals.AFTER_CALLBACKS, self._after_callbacks)
-        wrap(self.undo, trainer, internals.LOAD_BEST, self._end_before_loading)
+        wrap(self.undo, trainer, internals.LOAD_BEST, partial(before_final_weights, self))
+        if self.tracker.internals.stopwatch is not None:
+            wrap(
+                self.undo,
+                trainer,
+                "get_batch_samples",
+                partial(_timed, self.tracker.internals.stopwatch),
+            )
         replace(self.undo, self.tracker.internals, "ignores_additions", self._is_predicting)
         self._evaluations.attach(trainer, self._watched)
         epochs.follow(resumed)
@@ -87,20 +101,27 @@ class TrackerCallback(Adapter, TrainerCallback):
             self._watched.note_trained_weights()  # no later hook is sure to come before a swap
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._expect_swap()
         loss, self._loss, self._in_step = self._loss, None, False
         record_steps(self.tracker, 1, {} if loss is None else {"loss": loss.reshape(())})
         self._pass_on_stop()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._expect_swap()
         whole = self.tracker.batch >= (self._epochs.size or math.inf)
         self._epoch_is_due = whole or not control.should_training_stop
         if not (control.should_evaluate or control.should_log):
             self._end_epoch_if_due()
 
+    def _expect_swap(self) -> None:
+        if self._watched is not None:
+            self._watched.may_be_swapped = True
+
     def _evaluate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._epochs.is_resuming:
             return {}  # that of eval_on_start, which the run has had
         self._logs_on_all_ranks = False
+        catch_up(self.tracker)
         metrics = original(*args, **kwargs)
         if self._watched is not None:
             self._watched.finish_validation()
@@ -113,15 +134,19 @@ class TrackerCallback(Adapter, TrainerCallback):
             self.tracker.end_epoch()
         self._pass_on_stop()
 
-    def _after_callbacks(self, original: Any, *args: Any, **kwargs: Any) -> None:
+    def _after_callbacks(self, original: Any, loss_sum: Any, *args: Any, **kwargs: Any) -> None:
         """The Trainer logs, evaluates and saves after each step and epoch."""
         self._logs_on_all_ranks = self._trainer.control.should_log
-        original(*args, **kwargs)
+        if self._logs_on_all_ranks:
+            self.tracker.flush()  # its wait for the device comes next, and Throughput must see that
+        original(loss_sum, *args, **kwargs)
         self._logs_on_all_ranks = False
         self._end_epoch_if_due()
         if self._watched is not None:
             self._watched.finish_validation()  # one that a callback has asked for
         self.safe_point()
+        if self.tracker.internals.state.rolled_back_at == self.tracker.step:
+            loss_sum.nan_to_num_(0, 0, 0)  # the Trainer resets it by taking it from itself
         self._pass_on_stop()
 
     def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -129,15 +154,18 @@ class TrackerCallback(Adapter, TrainerCallback):
         if any(name.endswith("_runtime") and name != "train_runtime" for name in logs):
             self._evaluations_log = {name: logs[name] for name in logs if name.startswith("eval_")}
             return  # a subclass's `log` may have added to the metrics, which are reported next
-        if not self.is_running or self.tracker.phase != "train" or "total_flos" in logs:
+        if not self.is_running or self._evaluations.is_under_way or "total_flos" in logs:
             return
         values = _metrics_in(logs)
         values.pop("loss", None)  # a mean of those that the rows have
+        values = self.recordable(values)
         if self._in_step:
-            add_micro_batch(self.tracker, self.recordable(values))
-        elif self._logs_on_all_ranks or args.world_size == 1:  # all must take part in a report
+            add_micro_batch(self.tracker, values)
+        elif self._logs_on_all_ranks or args.world_size == 1:
             self._logs_on_all_ranks = False
-            self.tracker.report(self.recordable(values))
+            self.tracker.report(values)
+        elif values:  # the other ranks may log nothing
+            self.tracker.internals.report_late(values)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         running = None if self.is_running else internals.running_evaluation()
@@ -174,22 +202,24 @@ class TrackerCallback(Adapter, TrainerCallback):
             self.end_phases()
 
     def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        catch_up(self.tracker)
         self._end_epoch_if_due()
-        self.tracker.flush()
         self._trainer.state.stateful_callbacks[_STATE_KEY] = self.tracker.state_dict()
         original(*args, **kwargs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self.end_phases(None)
 
-    def _end_before_loading(self, original: Any) -> None:
-        """It overwrites the weights that a last snapshot needs."""
-        self.end_phases()
-        original()
-
     def _pass_on_stop(self) -> None:
         if self.tracker.stop_reason is not None:
             self._trainer.control.should_training_stop = True
+
+
+def _timed(stopwatch: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+    stopwatch.begin_drawing()
+    batches = original(*args, **kwargs)
+    stopwatch.end_drawing()
+    return batches
 
 
 def _metrics_in(logs: Mapping[str, Any]) -> dict[str, Any]:

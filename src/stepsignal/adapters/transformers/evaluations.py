@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from stepsignal.adapters.base import Adapter, record_steps
-from stepsignal.adapters.hooking import wrap
+from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.torch_trainers import TrainerControls
 
 
@@ -15,18 +15,21 @@ class Evaluations:
         self._adapter = adapter
         #: Whether the adapter's outermost phase is an evaluation, and not training.
         self.is_alone = False
+        #: Whether a loop over batches runs, or any part of an evaluation outside training.
+        self.is_under_way = False
 
     def attach(self, trainer: Any, watched: TrainerControls | None) -> None:
         """During training. ``watched`` are told of the weights that are scored."""
         self._trainer, self._watched = trainer, watched
+        wrap(self._adapter.undo, trainer, "evaluate", self._with_report)
         wrap(self._adapter.undo, trainer, "evaluation_loop", self._loop)
 
     def begin_alone(self, trainer: Any, description: str, loss: Any) -> None:
         """Outside training, callbacks hear of an evaluation only after its first batch."""
         undo = self._adapter.undo
         self._adapter.begin_phase(_phase_of(description), trainer)
-        self.is_alone = True
-        undo.callback(setattr, self, "is_alone", False)
+        replace(undo, self, "is_alone", True)
+        replace(undo, self, "is_under_way", True)
         wrap(undo, trainer, "evaluation_loop", self._after_unfinished)
         wrap(undo, trainer, "prediction_step", self._batch)
         for name in ("prediction_step", "compute_metrics"):
@@ -46,11 +49,19 @@ class Evaluations:
             self._adapter.end_phases(error)
             raise
 
+    def _with_report(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """One phase holds all data sets and their reports, so `Averages` repeats no name."""
+        self._adapter.tracker.flush()
+        with self._adapter:
+            self._adapter.begin_phase("eval", self._trainer)
+            return original(*args, **kwargs)
+
     def _loop(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         phase = _phase_of(args[1] if len(args) > 1 else kwargs.get("description"))
         self._adapter.tracker.flush()  # on every rank, so that no row waits for an exchange
         with self._adapter, ExitStack() as undo:
             self._adapter.begin_phase(phase, self._trainer)
+            replace(undo, self, "is_under_way", True)
             wrap(undo, self._trainer, "prediction_step", self._batch)
             output = original(*args, **kwargs)
         if self._watched is not None and phase == "eval":
