@@ -11,6 +11,7 @@ from stepsignal.actions.stored import Ledger
 from stepsignal.adapters.hooking import wrap
 from stepsignal.core.tracker import Tracker
 from stepsignal.groups.group import Group
+from stepsignal.monitors.averages import Averages
 from stepsignal.rows.additions import Additions, Terms
 from stepsignal.rows.names import RESERVED, Values, flatten
 from stepsignal.rows.rules import why_uncombinable
@@ -173,7 +174,6 @@ class Adapter:
         try:
             self.tracker.end(error)
         finally:
-            self.tracker.internals.is_test_run = False
             if self._outer_natives:
                 self.tracker.native = outer
             else:
@@ -208,13 +208,16 @@ class Adapter:
             if name in validated or not (validated or re.search("(?<![a-z])test", name.lower()))
         }
         self.tracker.flush()  # so that the next report is this one
-        self.tracker.internals.is_test_run = self.is_running and self.tracker.phase == "eval"
         self.tracker.internals.next_report_is_aside = True
         try:
             self.tracker.report(aside)
         finally:
             self.tracker.internals.next_report_is_aside = False
         tested = flatten({"test": without_prefix("test", flatten(metrics))})
+        if not tested and any(
+            isinstance(one, Averages) for one in self.tracker.internals.callbacks
+        ):
+            tested = {"test/batches": self.tracker.batch}  # it knows a test by such a name
         self.tracker.report({**values, **self.recordable(tested)})
 
     def _validated(self) -> set[str]:

@@ -51,8 +51,6 @@ class Internals:
         self.before_report: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
         #: An adapter's: sinks get the next report, but neither triggers nor `Tracker.latest` do.
         self.next_report_is_aside = False
-        #: An adapter's: the evaluation that is open has turned out to be a test run.
-        self.is_test_run = False
 
     def leave_group(self) -> None:
         team, self.team = self.team, Alone(self.team.rank)

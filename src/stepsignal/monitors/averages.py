@@ -91,8 +91,7 @@ class Averages(Monitor):
         elif tracker.phase == "eval":
             parts = self._evaluation_of_all_ranks(tracker)
             # A trainer's test run must not become the best score.
-            has_test_names = any(name.startswith("test/") for name in self._reported)
-            kind = "test" if has_test_names or tracker.internals.is_test_run else "eval"
+            kind = "test" if any(name.startswith("test/") for name in self._reported) else "eval"
             values = {f"{kind}/{name}": _result(tracker, name, parts[name]) for name in parts}
             taken = self._reported | self._left_to_loop
             values = {name: values[name] for name in values if name not in taken}

@@ -119,5 +119,7 @@ def test_rank_0_writes_what_it_has_when_another_dies(tmp_path):
 def test_a_trainer_joins_its_ranks_by_itself(trainer, tmp_path):
     ranks = common_outcome(trainer, 2, tmp_path)
     assert ranks[0] == ranks[1] == [6, pytest.approx(0.95**3)]
+    if trainer == "transformers":
+        assert ss.read_run(tmp_path / "run.jsonl", "report")["own"].tolist() == [1, 2, 3, 4, 5, 6]
     expected = [2.5 * 0.95 ** (2 * step) for step in range(6)]
     assert ss.read_run(tmp_path / "run.jsonl")["loss"].tolist() == pytest.approx(expected, rel=1e-5)

@@ -210,11 +210,20 @@ def lightning():
 
 
 def transformers():
+    from transformers import TrainerCallback
+
     from stepsignal.adapters.transformers import TrackerCallback
     from transformers_model import trainer_for
 
     tracker = trainer_tracker()
     trainer = trainer_for(JOB, TrackerCallback(tracker), ddp_backend="gloo", save_strategy="epoch")
+
+    class LogsOnRank0(TrainerCallback):
+        def on_step_end(self, args, state, control, **parts):
+            if not RANK:
+                trainer.log({"own": state.global_step})
+
+    trainer.add_callback(LogsOnRank0())
     trainer.train()
     return tracker.step, trainer.model.weight.item()
 
