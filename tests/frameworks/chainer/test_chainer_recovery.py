@@ -186,3 +186,20 @@ def test_averages_repeat_no_evaluators_report(tmp_path):
     reports = run(trainer, ss.Averages("loss", "test/loss"), first).window("report")
     assert reports.steps_of("eval/loss").tolist() == [0, 3, 6]
     assert reports.steps_of("eval/test/loss").tolist() == [3, 6]
+
+
+@pytest.mark.parametrize("priority", [200, -200])
+def test_speed_leaves_out_evaluators_and_chainers_snapshots(priority, tmp_path):
+    trainer, now = trainer_for(Job(tmp_path)), [0]
+    model = trainer.updater.get_optimizer("main").target
+
+    def takes(seconds):
+        return lambda *_: now.append(now[-1] + seconds)
+
+    trainer.updater.job.before_step = takes(0.5)
+    evaluator = extensions.Evaluator(iterator([1], repeat=False), model, eval_hook=takes(9))
+    trainer.extend(evaluator, trigger=(2, "iteration"))
+    saves = extensions.snapshot(target=model, writer=takes(7))
+    trainer.extend(saves, trigger=(1, "iteration"), priority=priority)
+    rows = run(trainer, ss.Throughput(clock=lambda: now[-1])).window()
+    assert rows["speed/steps_per_second"].tolist() == pytest.approx([2] * 4, rel=0.02)

@@ -180,7 +180,7 @@ def test_monitors_see_pytorchs_updates(has_controls, tmp_path):
     controls = TorchControls(model=model, optimizer=optimizer) if has_controls else None
     trainer.extend(TrackerExtension(ss.Tracker(callbacks, controls=controls)))
     trainer.run()
-    assert history.window()["grad/output.1"].tolist() == pytest.approx(norms)
+    assert history.window()["grad/output.1"].tolist() == pytest.approx([*map(float, norms)])
     assert history.window()["rho"].tolist() == [0.95] * 4
 
 

@@ -184,6 +184,15 @@ def test_under_sinking_the_step_jumps_by_what_ran(job, mode, sink_on_the_cpu):
     assert (callback.tracker.epoch, callback.tracker.total_steps) == (3, 12)
 
 
+def test_under_sinking_a_row_has_its_own_steps_rate(mode, sink_on_the_cpu):
+    network, (callback, history) = Scale(1.0), tracked(ss.OptimizerSettings())
+    schedule = nn.ExponentialDecayLR(0.25, 0.5, 1)
+    model = ms.Model(network, nn.MSELoss(), nn.SGD(network.trainable_params(), schedule))
+    sink_on_the_cpu()
+    model.train(2, dataset([1] * 3), [callback], dataset_sink_mode=True, sink_size=3)
+    assert history.window()["lr"] == pytest.approx(0.5 ** (history.window().steps + 1))
+
+
 def test_under_sinking_an_accumulation_counts_its_updates(job, mode, sink_on_the_cpu):
     (callback, history), model = tracked(), model_with_own_cell(job, Accumulating)
     sink_on_the_cpu()

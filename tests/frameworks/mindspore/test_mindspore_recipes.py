@@ -43,7 +43,8 @@ def test_the_boost_levels_accumulation_is_counted(tmp_path, mode, monkeypatch):
     assert callback.tracker.total_steps == 6
 
 
-def test_a_micro_batch_that_overflows_is_in_no_step(tmp_path):
+@pytest.mark.parametrize("places", [(0,), (1,), (2, 2)], ids=str)
+def test_a_micro_batch_that_overflows_is_in_no_step(places, tmp_path):
     class Skips(Accumulating):
         def construct(self, x, y):
             overflow = ops.logical_not(ops.isfinite(x).all())
@@ -51,9 +52,23 @@ def test_a_micro_batch_that_overflows_is_in_no_step(tmp_path):
             return loss, overflow, ms.Tensor(1.0)
 
     job, (callback, history) = Job(tmp_path), tracked()
-    first, *rest = job.micro_batches
-    model_with_own_cell(job, Skips).train(1, dataset([first, float("inf"), *rest]), [callback])
+    batches = list(job.micro_batches)
+    for place in places:
+        batches.insert(place, float("inf"))
+    model_with_own_cell(job, Skips).train(1, dataset(batches), [callback])
     assert history.window()["loss"].tolist() == losses_of(job, (1, 2, 3))
+
+
+def test_patience_is_resumed_inside_the_trackers_block_with_ones_own_controls(tmp_path):
+    def train(epochs):
+        model, path = model_for(Job(tmp_path)), tmp_path / "s"
+        controls = MindSporeControls(network=model.train_network)
+        callback, _ = tracked(ss.Resume(path), ss.Snapshot(path, ss.AtEnd()), controls=controls)
+        with callback.tracker:
+            model.fit(epochs, dataset([1]), dataset([1]), callbacks=[callback, *patient()])
+        return callback.tracker.step
+
+    assert (train(2), train(9)) == (2, 4)
 
 
 def test_a_snapshot_waits_for_gradients_that_cross_an_epoch(tmp_path):

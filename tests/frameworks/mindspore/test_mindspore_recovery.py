@@ -109,6 +109,31 @@ def test_a_loop_of_ones_own_keeps_its_scheduler_and_gets_its_loss_scale_back(tmp
     assert float(scaler.scale_value) == 8
 
 
+def test_speed_leaves_out_mindspores_checkpoints(tmp_path):
+    now = [0]
+
+    class Slow(ms.train.ModelCheckpoint):
+        def on_train_step_end(self, run_context):
+            now.append(now[-1] + 900)
+
+    job = Job(tmp_path, validation=(1.0,))
+    job.before_step = lambda: now.append(now[-1] + 50)
+    callback, history = tracked(ss.Throughput(clock=lambda: now[-1]), flush_every=2)
+    fit(job, callback, Slow(directory=str(tmp_path)))
+    speeds = history.window()["speed/steps_per_second"][1:]  # the clock starts with the first step
+    assert speeds.tolist() == pytest.approx([0.02] * 3)
+
+
+def test_an_evaluation_at_the_start_is_a_validation_and_training_goes_on(tmp_path):
+    job, model = Job(tmp_path), model_for(Job(tmp_path))
+    evaluate = ss.when(ss.Every(3, at_start=True))(lambda _: model.eval(dataset([1]), [callback]))
+    callback, history = tracked(evaluate, ss.Averages(), ss.Snapshot(tmp_path / "{step}", ss.At(2)))
+    model.train(2, dataset(job.batches), [callback])
+    assert history.window("report").steps_of("eval/loss").tolist() == [0, 3, 6]
+    assert callback.tracker.latest["eval/loss"] == pytest.approx(job.weight_after(6) ** 2)
+    assert (tmp_path / "2").exists()
+
+
 def test_a_test_set_after_a_fit_does_not_become_the_best(tmp_path):
     best, seen = ss.Improved("eval/loss"), []
     callback, history = tracked(ss.when(best)(lambda t: seen.append(t.step)), ss.Averages())

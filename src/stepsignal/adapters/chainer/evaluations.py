@@ -14,7 +14,7 @@ import chainer
 import numpy as np
 from chainer.training.extensions import Evaluator
 
-from stepsignal.adapters.base import Adapter, record_steps, saves_best
+from stepsignal.adapters.base import Adapter, leave_untimed, record_steps, saves_best
 from stepsignal.adapters.chainer.internals import extension_entries
 from stepsignal.adapters.chainer.observations import split_observation
 from stepsignal.adapters.hooking import replace, wrap
@@ -51,6 +51,7 @@ class Evaluations:
         self.names = [*found] if found and "validation" not in found else ["validation", *found]
         for name, evaluator in found.items():
             wrap(adapter.undo, evaluator, "evaluate", partial(self._evaluate, name))
+            leave_untimed(adapter, evaluator, "evaluate")
 
     def _evaluate(self, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:

@@ -10,7 +10,7 @@ from typing import Any, Callable
 import chainer
 import numpy as np
 
-from stepsignal.adapters.base import Adapter, add_micro_batch, record_steps
+from stepsignal.adapters.base import Adapter, add_micro_batch, leave_untimed, record_steps
 from stepsignal.adapters.chainer import internals
 from stepsignal.adapters.chainer.controls import ChainerControls
 from stepsignal.adapters.chainer.evaluations import Evaluations
@@ -63,6 +63,9 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         replace(self.undo, trainer, "stop_trigger", watched)
         self._weights = swapped_weights(trainer, self.tracker.controls)
         self._evaluations = Evaluations(self, trainer, self._weights)
+        for entry in internals.extension_entries(trainer).values():
+            if hasattr(entry.extension, internals.SNAPSHOT_METHOD):
+                leave_untimed(self, entry.extension, internals.SNAPSHOT_METHOD)
         self._overwritten: Overwritten | None = None
         self._in_epoch = self._is_accumulating = False
         self._updates = 0

@@ -6,12 +6,13 @@ from contextlib import ExitStack
 from typing import Any, Callable
 
 import chainer
-from chainer.training.extensions import ExponentialShift
+from chainer.training.extensions import ExponentialShift, snapshot
 from chainer.training.triggers import EarlyStoppingTrigger
 
 from stepsignal.adapters.hooking import replace, require_names
 
 _TESTED = "7.0 and 7.8"
+SNAPSHOT_METHOD = "_make_snapshot"
 
 
 def check(trainer: Any) -> None:
@@ -19,6 +20,7 @@ def check(trainer: Any) -> None:
     require_names(chainer, _TESTED, ExponentialShift("lr", 1.0), "_attr", "_optimizer")
     require_names(chainer, _TESTED, chainer.UpdateRule(), "_state", "_fp32_param")
     require_names(chainer, _TESTED, chainer.Parameter(), "_loss_scale")
+    require_names(chainer, _TESTED, snapshot(), SNAPSHOT_METHOD)
     if isinstance(trainer.stop_trigger, EarlyStoppingTrigger):
         require_names(chainer, _TESTED, trainer.stop_trigger, "_interval_trigger", "_summary")
 

@@ -6,9 +6,15 @@ import warnings
 from contextlib import nullcontext
 from typing import Any, Callable, Mapping
 
-from mindspore.train import Callback
+from mindspore.train import Callback, ModelCheckpoint
 
-from stepsignal.adapters.base import Adapter, add_micro_batch, record_steps, saves_best
+from stepsignal.adapters.base import (
+    Adapter,
+    add_micro_batch,
+    leave_untimed,
+    record_steps,
+    saves_best,
+)
 from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.mindspore import internals
 from stepsignal.adapters.mindspore.accumulation import Accumulation
@@ -54,7 +60,11 @@ class TrackerCallback(Adapter, Callback):
 
     def on_train_begin(self, run_context: Any) -> None:
         params = run_context.original_args()
-        internals.check(params.get("list_callback") or [])
+        callbacks = params.get("list_callback") or []
+        internals.check(callbacks)
+        for one in callbacks:
+            if isinstance(one, ModelCheckpoint):
+                leave_untimed(self, one, "on_train_step_end")
         # Where sinking falls back, as on a CPU, batch_num still claims to be the sink size.
         sinks = params.get("dataset_sink_mode")
         self._epoch_size = params.batch_num if sinks else params.train_dataset.get_dataset_size()
