@@ -127,7 +127,7 @@ def with_multi_optimizer(job):
     inputs, layers = keras.Input((1,)), [dense(job), dense(job)]
     model = keras.Model(inputs, keras.layers.Average()([one(inputs) for one in layers]))
     # Each weight gets half of the gradient.
-    optimizers = [keras.optimizers.SGD(2 * job.lr, job.momentum) for _ in layers]
+    optimizers = [keras.optimizers.SGD(2 * job.lr, job.momentum, name=name) for name in "ab"]
     chosen = keras.optimizers.MultiOptimizer(lambda one: optimizers[one is layers[1].kernel])
     model.compile(chosen, "mse")
     return model

@@ -73,12 +73,13 @@ def test_micro_batches_are_one_step(size, tmp_path):
 
 
 @needs_keras_3
-def test_micro_batches_inside_a_loss_scaler_are_one_step(tmp_path):
+def test_micro_batches_inside_a_loss_scaler_are_one_step(tmp_path, caplog):
     job, (callback, history) = Job(tmp_path, 1, batches=(1.0, 3.0) * 2, lr=0.0), tracked()
     model = model_for(job, accumulation=2)
     model.compile(keras.optimizers.LossScaleOptimizer(model.optimizer), "mse")
     fit(model, job, callback)
     assert history.window()["loss"].tolist() == [5, 5]
+    assert "the update falls inside the step" in caplog.text
 
 
 def resuming(folder, trigger):

@@ -9,6 +9,7 @@ import pytest
 import stepsignal as ss
 from keras_model import (
     BACKEND,
+    VERSION,
     BeforeStep,
     data,
     fit,
@@ -20,6 +21,7 @@ from keras_model import (
     on_keras_2,
     sgd,
     tracked,
+    with_multi_optimizer,
 )
 from stepsignal.adapters.keras import TrackerCallback
 from stepsignal.testing import Job
@@ -106,6 +108,14 @@ def test_a_gans_optimizers_are_known_by_their_attributes(tmp_path):
     fit(gan(job), job, callback)
     assert rates_in(history) == {1: job.lr, 2: job.lr, 3: job.lr}  # not the unused default's
     assert rates_in(history, "second.lr") == {1: job.lr, 2: job.lr / 2, 3: job.lr / 2}
+
+
+@pytest.mark.skipif(VERSION < (3, 16), reason="no MultiOptimizer")
+def test_the_parts_of_a_multi_optimizer_are_known_by_their_names(tmp_path):
+    job = Job(tmp_path, 1)
+    callback, _ = tracked(ss.OptimizerSettings("a.lr", "b.lr"), ss.Decay("b.lr", 0.5, ss.At(1)))
+    fit(with_multi_optimizer(job), job, callback)
+    assert [callback.tracker.latest[name] for name in ("a.lr", "b.lr")] == [2 * job.lr, job.lr]
 
 
 @pytest.mark.parametrize(("name", "message"), [("critic.lr", "'optimizer'"), ("rho", "'momentum'")])

@@ -420,6 +420,33 @@ def test_an_evaluation_after_a_validated_fit_is_no_best_score(fit_validates, tmp
     assert tracker.latest.get("test/loss") == (tested if fit_validates else None)
 
 
+def test_an_evaluation_of_the_validation_data_or_inside_the_fit_steers(tmp_path):
+    job, (callback, history), validation = Job(tmp_path, 1), tracked(), data([2])
+    model, other = model_for(job), TrackerCallback(callback.tracker)
+    inside = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda *_: model.evaluate(*data([3]), verbose=0, callbacks=[other])
+    )
+    with callback.tracker as tracker:
+        for _ in range(2):
+            fit(model, job, callback, inside, validation_data=validation, validation_freq=2)
+            score = model.evaluate(*validation, verbose=0, callbacks=[callback])
+            assert tracker.latest["eval/loss"] == score
+    assert "test/loss" not in history.window("report")
+
+
+def test_data_that_the_script_has_placed_is_not_passed_over(tmp_path, caplog):
+    def run(epochs, done):
+        job, path = Job(tmp_path, epochs, recipe="endless data"), tmp_path / "s"
+        callback, history = tracked(ss.Resume(path), ss.Snapshot(path, (1, "epoch")))
+        placed = (data([job.batch_of(step)]) for step in range(3 * done + 1, 20))
+        fit(model_for(job), job, callback, x=placed, steps_per_epoch=3, initial_epoch=done)
+        assert losses_in(history) == [job.loss_of(n) for n in range(3 * done + 1, 3 * epochs + 1)]
+
+    run(1, 0)
+    run(2, 1)
+    assert "passing over" not in caplog.text
+
+
 def test_a_private_name_that_has_moved_is_named_before_any_step(tmp_path, monkeypatch):
     job, (callback, _) = Job(tmp_path), tracked()
     backup = keras.callbacks.BackupAndRestore

@@ -20,8 +20,8 @@ from stepsignal.core.tracker import Tracker
 from stepsignal.support.callers import find_caller
 
 
-class _FitValidates:
-    """The key under which a tracker knows whether its last ``fit`` had validation data."""
+class _Validated:
+    """The key under which a tracker has the validation inputs of a ``fit`` that has ended."""
 
 
 class TrackerCallback(Adapter, keras.callbacks.Callback):
@@ -44,7 +44,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         self._training: Training | None = None
         self._taps: dict[tuple[int, str], tuple[Any, ExitStack]] = {}
         self._reported: set[str] = set()
-        self._warned = False
+        self._warned = self._is_test = False
 
     # The model's compiled functions
 
@@ -123,10 +123,11 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self.end_stale_phases()
         training = Training(self, self.model, self.params, self._listed())
+        shared = self.tracker.internals.shared  # a test may come through another callback
+        shared.pop(_Validated, None)
         try:
             training.begin()
-            # On the tracker, because a test may come through another callback.
-            self.tracker.internals.shared[_FitValidates] = internals.has_validation_data()
+            self.undo.callback(shared.__setitem__, _Validated, internals.validation_inputs())
             self._training = training
             self.undo.callback(setattr, self, "_training", None)
             self._tap(training.model, "train", "train")
@@ -162,6 +163,8 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         self._tap(model, "test", "eval")
         internals.evaluate_with(Library(model), model.test_function)
         self._reported = set()
+        validated = list(map(id, self.tracker.internals.shared.get(_Validated, ())))
+        self._is_test = validated not in ([], list(map(id, internals.evaluated_inputs())))
         if self._training is not None:
             self._training.controls.is_validated = True
         if listed is not None and "on_test_end" not in vars(listed):
@@ -182,7 +185,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     def _report(self, logs: Any) -> None:
         new = {name: value for name, value in logs.items() if name not in self._reported}
         self._reported.update(new)
-        if new and self._training is None and self.tracker.internals.shared.get(_FitValidates):
+        if new and self._is_test:
             self.report_test(new)
         elif new:
             self.report_evaluation(new)

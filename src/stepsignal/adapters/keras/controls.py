@@ -44,7 +44,8 @@ class KerasControls(ReplayingControls):
         return self._library.synced(self._unsynced)
 
     def scale(self, name: str, factor: float) -> None:
-        leaves, setting = self._built().chosen(name)
+        self._library.synced(self._unsynced)
+        leaves, setting = self.optimizers.chosen(name)
         if setting != "learning_rate":
             settings = (one.get_config().get(setting) for one in leaves)
             if any(isinstance(one, (float, np.floating)) for one in settings):
@@ -87,7 +88,7 @@ class KerasControls(ReplayingControls):
         )
 
     def save(self, path: str) -> None:
-        self._built()
+        self.optimizers.build_compiled()
         self._model.save_weights(path)
         self.save_beside(path)
 
@@ -145,11 +146,6 @@ class KerasControls(ReplayingControls):
         if operation in ("scale", "load", "get", "roll_back") and self.optimizers.has_foreign:
             return f"train_step uses an optimizer of torch.optim; {_OUT_OF_REACH}"
         return super().why_unable(operation)
-
-    def _built(self) -> Optimizers:
-        if self._model.built and not self.optimizers.has_own_step:
-            self.optimizers.build()
-        return self.optimizers
 
     # What Keras's own file lacks
 

@@ -33,7 +33,9 @@ def pass_over_epochs(library: Library, count: int, model: Any) -> None:
     if shuffled or not (count and internals.spans_epochs(library, epochs)):
         internals.skip_epochs(library, epochs, count)
         return
-    logger.info("passing over the batches of %d epochs", count)
+    logger.warning(
+        "passing over %d epochs' batches; if the data is there already, pass initial_epoch", count
+    )
     random_state, deadline = host_state(), monotonic() + _PATIENCE_SECONDS
     draws = _keras_2_draws if library.is_keras_2 else _keras_3_draws
     if any(monotonic() > deadline for _ in draws(library, epochs, count, model)):

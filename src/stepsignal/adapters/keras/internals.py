@@ -214,8 +214,21 @@ def loss_scale_variables(optimizer: Any) -> list[Any]:
 # The data of the running `fit`
 
 
-def has_validation_data() -> bool:
-    return find_local("validation_data") is not None
+def validation_inputs() -> list[Any]:
+    """Empty if it has none."""
+    given = find_local("validation_data")
+    return _parts(given[0] if isinstance(given, (tuple, list)) and given else given)
+
+
+def evaluated_inputs() -> list[Any]:
+    """Of the running ``evaluate``."""
+    return _parts(find_local("x"))
+
+
+def _parts(inputs: Any) -> list[Any]:
+    if isinstance(inputs, (tuple, list, dict)):
+        return list(inputs.values() if isinstance(inputs, dict) else inputs)
+    return [] if inputs is None else [inputs]
 
 
 def epoch_iterator(library: Library) -> Any:

@@ -30,11 +30,10 @@ class Optimizers:
             held += _opened(item for part in parts for item in vars(part).items())
             named += _opened(_named_in(step))
         kinds = self._kinds()
-        found = [(name, one) for name, one in held + named if isinstance(one, kinds)]
+        self._named = [(name, one) for name, one in held + named if isinstance(one, kinds)]
         #: Those that the model holds, so that Keras's own files may have them.
         self._held = _unique(one for _, one in held if isinstance(one, kinds))
-        self._all = _unique(one for _, one in found)
-        self._names = [*found, *((getattr(one, "name", ""), one) for one in self.leaves())]
+        self._all = _unique(one for _, one in self._named)
         #: Whether the step has one of PyTorch's own.
         self.has_foreign = any(
             kind.__module__ == "torch.optim.optimizer"
@@ -57,11 +56,12 @@ class Optimizers:
 
     def chosen(self, name: str) -> tuple[list[Any], str]:
         """The leaves that a name such as "critic.lr" means, and what Keras calls the setting."""
-        known = {
-            key: [one for own, one in self._names if own == key] for key, _ in self._names if key
-        }
+        self.build_compiled()  # only then does a MultiOptimizer know its parts
+        named = [*self._named, *((getattr(one, "name", ""), one) for one in self.leaves())]
+        known = {key: [one for own, one in named if own == key] for key, _ in named if key}
         groups, setting = chosen_optimizers(name, known)
-        return _leaves(one for group in groups for one in group), LONG_NAMES.get(setting, setting)
+        leaves = _leaves(one for group in groups for one in group)
+        return leaves, LONG_NAMES.get(setting, setting)
 
     def batches_of(self, leaf: Any) -> int:
         return int(self._library.to_numpy(internals.batch_count(leaf)))
@@ -81,9 +81,12 @@ class Optimizers:
                 return size, self.batches_of(group[0]) % size
         return 1, 0
 
+    def may_skip(self) -> bool:
+        return any(_unscaled(one) is not one for one in self._all)
+
     def rates(self, leaves: list[Any] | None = None) -> list[Any]:
         """The variables. A schedule has none."""
-        rates = map(internals.rate_variable, leaves or self.leaves())
+        rates = map(internals.rate_variable, self.leaves() if leaves is None else leaves)
         return _unique(one for one in rates if one is not None)
 
     def variables(self) -> list[Any]:
@@ -155,6 +158,11 @@ class Optimizers:
         """For each, the places of its weights among the model's."""
         weights = self._model.weights
         return [internals.places_trained(_unscaled(one), weights) for one in self._all]
+
+    def build_compiled(self) -> None:
+        """A step of the user's may train other weights with it than all."""
+        if self._model.built and not self.has_own_step:
+            self.build()
 
     def build(self, layout: list[list[int]] | None = None) -> None:
         """Keras loads nothing into one that has yet to meet its weights."""

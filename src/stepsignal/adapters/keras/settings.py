@@ -18,8 +18,10 @@ class Settings:
 
     def get(self, name: str) -> Any:
         if name not in self._readers:
-            leaves, setting = self._optimizers.chosen(name)
             self._library.synced(self._model)
+            leaves, setting = self._optimizers.chosen(name)
+            if not leaves:
+                raise ValueError(f"no optimizer has {name!r} yet; call model.build(...) before fit")
             # Only its first update tells one that trains from a default that never does.
             if leaves[1:] and self._optimizers.has_own_step:
                 active = [one for one in leaves if self._optimizers.batches_of(one)]

@@ -12,6 +12,7 @@ from stepsignal.adapters.keras.controls import KerasControls
 from stepsignal.adapters.keras.library import Library
 from stepsignal.core.monitor import Monitor
 from stepsignal.core.protocols import VoidsTraining
+from stepsignal.support.errors import logger
 
 
 class Training:
@@ -49,6 +50,12 @@ class Training:
         )
         self._is_in_epoch = self._is_resumed and tracker.batch > 0
         self._to_skip = adapter.batches_done(self._size)
+        if self.controls.micro_batches.per_step > 1 and self.controls.optimizers.may_skip():
+            logger.warning(
+                "a step is %d batches, but once the loss scaler has skipped one, the update falls "
+                "inside the step; a fixed loss_scale_factor keeps them together",
+                self.controls.micro_batches.per_step,
+            )
         if self._is_resumed:
             first = self._epochs if tracker.stop_requested else tracker.epoch
             internals.start_at_epoch(self._library, adapter.undo, model, first)
