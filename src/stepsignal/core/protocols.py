@@ -51,6 +51,8 @@ class Internals:
         self.before_report: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
         #: An adapter's: sinks get the next report, but neither triggers nor `Tracker.latest` do.
         self.next_report_is_aside = False
+        #: An adapter's: a signal that it holds back, which the next exchange gives to all ranks.
+        self.held_signal: str | None = None
 
     def leave_group(self) -> None:
         team, self.team = self.team, Alone(self.team.rank)

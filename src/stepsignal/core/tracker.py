@@ -725,7 +725,10 @@ class Tracker:
         state, team = self._state, self.internals.team
         try:
             stop_reason, run_id = team.share(
-                (call, state.step), closed, state.run_id, SHUTDOWN.cause
+                (call, state.step),
+                closed,
+                state.run_id,
+                SHUTDOWN.cause or self.internals.held_signal,
             )
         except BaseException:
             self.internals.leave_group()
