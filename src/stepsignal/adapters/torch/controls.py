@@ -106,19 +106,12 @@ class TorchControls(ReplayingControls):
         return states.find_non_finite({name: self._objects[name].state_dict() for name in names})
 
     def is_sharded(self) -> bool:
-        modules = (self._objects[name] for name in self._modules)
-        weights = [one for module in modules for one in module.parameters()]
-        weights += [
-            one
-            for each in self._optimizers
-            for group in each.param_groups
-            for one in group["params"]
-        ]
-        is_spread = any(shards.is_dtensor(one) and one.device_mesh.size() > 1 for one in weights)
+        tensors = (one for each in self._objects.values() for one in shards.tensors_of(each))
+        is_spread = any(map(shards.is_spread, tensors))
         return is_spread or self.why_unable("save_part") is not None
 
     def save(self, path: str) -> None:
-        self._write(self._states(list(self._objects)), path)
+        self._write(shards.unspread(self._states(list(self._objects))), path)
 
     def save_part(self, path: str) -> None:
         rest = shards.save(self._states(list(self._objects)), path)
@@ -172,6 +165,7 @@ class TorchControls(ReplayingControls):
     def rank_state(self) -> bytes:
         buffer, weights = io.BytesIO(), self._weights()
         own = [name for name in (*self._loaders, *self._in_place) if name not in weights]
+        own = [name for name in own if not shards.has_dtensors(self._objects[name])]
         torch.save(self._states(own), buffer)
         return buffer.getvalue()
 
@@ -197,13 +191,19 @@ class TorchControls(ReplayingControls):
         missing = [name for name in names if name not in saved]
         if missing:
             raise ValueError(f"{path} lacks {missing}; it has {sorted(set(saved) - {_RANDOM})}")
-        return shards.load(saved, path, {name: self._objects[name] for name in names})
+        return shards.load(saved, path, self._owners_of(saved, names))
+
+    def _owners_of(self, saved: dict[str, Any], names: list[str]) -> dict[str, Any]:
+        """For each entry that is to be loaded, the object by which it is sharded."""
+        return {name: self._objects[name] for name in names}
 
     def why_unable(self, operation: str) -> str | None:
         if operation == "save_part":
             return next(filter(None, map(shards.why_unsupported, self._objects.values())), None)
         if operation == "gradient_norms":
             internals.check_norms()
+            if self.why_unable("save_part") is not None:
+                return self.why_unable("save_part")  # a part's norm would pass for the whole's
         if operation in ("scale", "get", "gradient_norms"):
             return None if self._optimizers else "TorchControls was given no optimizer"
         has_model = self._weights() or (self._in_place and operation != "load_weights")

@@ -33,6 +33,15 @@ def before_each_update(optimizer: Any, function: Callable[[], object]) -> Any:
     return optimizer.register_step_pre_hook(torch.compiler.disable(hook))
 
 
+def _norm_of_each(gradients: list[Any]) -> Any:
+    """Tensor parallelism leaves some weights plain, or on another mesh, and no call takes both."""
+    is_spread = any(kind.__name__ == "DTensor" for kind in set(map(type, gradients)))
+    if not is_spread or len({getattr(one, "device_mesh", None) for one in gradients}) == 1:
+        return internals.norm_of_each(gradients)
+    norms = map(torch.linalg.vector_norm, gradients)
+    return [one.full_tensor() if is_dtensor(one) else one for one in norms]
+
+
 class Norms:
     """It takes the same few calls to a device, however many layers there are."""
 
@@ -47,7 +56,7 @@ class Norms:
             return None
         gradients = [one.grad for one in weights]
         gradients = [one.coalesce().values() if one.is_sparse else one for one in gradients]
-        each, device = internals.norm_of_each(gradients), gradients[0].device
+        each, device = _norm_of_each(gradients), gradients[0].device
         if len({one.device for one in gradients}) > 1:
             each = [one.to(device, non_blocking=device.type != "cpu") for one in each]
         norms = torch.stack(each)

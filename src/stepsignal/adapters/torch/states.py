@@ -64,6 +64,8 @@ def _restored(old: Any, saved: Any) -> Any:
 
 
 def _is_borrowed(tensor: Any) -> bool:
+    if hasattr(tensor, "to_local"):
+        return False
     storage = tensor.untyped_storage()
     return not storage.resizable() or storage.nbytes() != tensor.numel() * tensor.element_size()
 
