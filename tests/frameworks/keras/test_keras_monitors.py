@@ -27,6 +27,9 @@ from stepsignal.adapters.keras import TrackerCallback
 from stepsignal.testing import Job
 
 NAN = math.nan
+in_executions = pytest.mark.skipif(
+    BACKEND == "torch" and VERSION < (3, 16), reason="it runs one step at a time"
+)
 
 
 class Halving(keras.optimizers.schedules.LearningRateSchedule):
@@ -63,7 +66,9 @@ def rollbacks_in(history):
 # Settings
 
 
-@pytest.mark.parametrize(("size", "steps"), [(1, range(1, 7)), (2, (2, 3, 5, 6))])
+@pytest.mark.parametrize(
+    ("size", "steps"), [(1, range(1, 7)), pytest.param(2, (2, 3, 5, 6), marks=in_executions)]
+)
 def test_a_step_has_the_rate_that_the_schedule_gave_it(size, steps, tmp_path):
     job, (callback, history) = Job(tmp_path), tracked(ss.OptimizerSettings("lr", "momentum"))
     optimizer = keras.optimizers.SGD(Halving(), 0.25)
@@ -73,7 +78,7 @@ def test_a_step_has_the_rate_that_the_schedule_gave_it(size, steps, tmp_path):
 
 
 @needs_keras_3
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("size", [1, pytest.param(3, marks=in_executions)])
 def test_the_rate_under_accumulation_is_that_of_the_update(size, tmp_path):
     job, (callback, history) = Job(tmp_path, 1, batches=(1,) * 3), tracked(ss.OptimizerSettings())
     optimizer = keras.optimizers.SGD(Halving(), gradient_accumulation_steps=2)
@@ -158,6 +163,7 @@ def test_optimizers_that_had_no_state_yet_start_afresh(is_legacy, tmp_path):
 
 
 @needs_keras_3
+@in_executions
 def test_a_rollback_drops_the_gradients_and_losses_that_wait(tmp_path):
     job = Job(tmp_path, 1, batches=(1, NAN, NAN, 1, 1, 1))
     callback, history = recovering(tmp_path, 100)
