@@ -37,8 +37,6 @@ class Internals:
         self.before_action: Callable[[Any], None] | None = None
         #: The tracker's, for an adapter that must know what it runs beside.
         self.callbacks: Sequence[object] = ()
-        #: There is one if a monitor needs the windows' times.
-        self.stopwatch: Stopwatch | None = None
         self.team = Alone()
         self.replay = Replay()
         #: For built-in callbacks that work together, each kind under its own class.

@@ -120,7 +120,7 @@ class Tracker:
             self._report_late,
             self._stopwatch,
         )
-        self.internals.callbacks, self.internals.stopwatch = ordered, self._stopwatch
+        self.internals.callbacks = ordered
         self._followers = [one for one in ordered if isinstance(one, FollowsPosition)]
         self._step_cells: list[memoryview] = []
         self._entered_at: list[int] = []
