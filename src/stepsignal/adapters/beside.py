@@ -6,27 +6,28 @@ import json
 import os
 import warnings
 from pathlib import Path
+from typing import Any
 
 from stepsignal.core.tracker import Tracker
 from stepsignal.storage.snapshots.folder import sync
 
 
-def save_state(tracker: Tracker, path: str) -> None:
-    """A kill leaves the file whole, or as it was."""
+def save_state(tracker: Tracker, path: str, **notes: Any) -> None:
+    """``notes`` are further keys, for the adapter. A kill leaves the file whole, or as it was."""
     partial = Path(f"{path}.partial")
-    partial.write_text(json.dumps(tracker.state_dict()))
+    partial.write_text(json.dumps({**tracker.state_dict(), **notes}))
     sync(partial)
     os.replace(partial, path)
 
 
-def load_state(tracker: Tracker, path: str, step: int) -> bool:
-    """Go on from the state of the checkpoint at ``step``. Return False if there is none."""
+def read_state(path: str, step: int) -> dict[str, Any] | None:
+    """That of the checkpoint at ``step``, if there is one."""
     try:
         state = json.loads(Path(path).read_bytes())
         if not isinstance(state, dict):
             raise ValueError("it holds no JSON object")
     except FileNotFoundError:
-        return False
+        return None
     except ValueError as error:
         raise ValueError(f"{path} is damaged ({error}); remove it to go on without it") from None
     if state.get("step") != step:
@@ -35,6 +36,13 @@ def load_state(tracker: Tracker, path: str, step: int) -> bool:
             "patience and best scores start afresh",
             stacklevel=2,
         )
-        return False
-    tracker.load_state_dict(state)
-    return True
+        return None
+    return state
+
+
+def load_state(tracker: Tracker, path: str, step: int) -> bool:
+    """Go on from the state of the checkpoint at ``step``. Return False if there is none."""
+    state = read_state(path, step)
+    if state is not None:
+        tracker.load_state_dict(state)
+    return state is not None

@@ -1,5 +1,8 @@
 """Reports, actions between sessions, and restarts. Each epoch of two steps quarters the weight."""
 
+import contextlib
+
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -8,7 +11,7 @@ from helpers import firings
 from stepsignal.adapters.tensorflow import TrackerHook
 from stepsignal.testing import Job
 from tf_estimator import estimator
-from tf_model import ones
+from tf_model import ones, v1
 from tf_recipes import Recipe, batches_of, dtype_of
 
 WORSE = {"name": "eval/output", "mode": "max"}  # so the first epoch stays the best
@@ -182,3 +185,90 @@ def test_a_recipe_has_its_own_losses(recipe, tmp_path):
     )
     expected = [job.loss_of(step) for step in range(1, 7)]
     assert history.window()["loss"].tolist() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["test", "train_subset"])
+def test_averages_come_once_and_those_of_a_test_do_not_steer(name, tmp_path):
+    model, history = estimator(tmp_path), ss.History()
+    (by_loss, steps), (by_own, own_steps) = (
+        firings(ss.Improved(f"eval/{n}")) for n in ("loss", "y")
+    )
+    tracker = ss.Tracker([history, ss.Averages("loss", "y"), by_loss, by_own])
+    hooks = [TrackerHook(tracker, {"loss": "loss", "y": "output"})]
+    with tracker:
+        for evaluation in (None, name):
+            model.train(lambda: ones(2), hooks)
+            model.evaluate(lambda: ones(2), hooks=hooks, name=evaluation)
+    assert steps == own_steps == [2]
+    assert history.window("report")["eval/loss"].tolist() == [1 / 16, 1 / 256]
+
+
+@pytest.mark.filterwarnings("ignore:.*has not appeared")
+def test_an_evaluation_after_a_skipped_training_goes_on_with_best_and_patience(tmp_path):
+    def start(*max_steps, evaluates=True):
+        (improved, bests), (missed, misses) = (
+            firings(ss.Improved(**WORSE)),
+            firings(ss.Stalled(**WORSE)),
+        )
+        model, hooks = estimator(tmp_path), [TrackerHook(ss.Tracker([improved, missed]))]
+        for limit in max_steps:
+            model.train(lambda: ones(-1), hooks, max_steps=limit)
+            if evaluates:
+                model.evaluate(lambda: ones(1), hooks=hooks)
+        return bests, misses
+
+    assert start(2) == ([2], [])
+    assert start(2, 2, 4) == ([], [4])
+    start(6, evaluates=False)
+    assert start(6) == ([], [6])
+
+
+def test_a_loop_that_skips_its_first_trainings_counts_each_evaluation_once(tmp_path):
+    def start(epochs):
+        stop = ss.StopWhen(ss.Stalled(patience=2, **WORSE))
+        model, tracker = estimator(tmp_path), ss.Tracker([stop])
+        hooks = [TrackerHook(tracker)]
+        with tracker:
+            for epoch in tracker.epochs(epochs):
+                model.train(lambda: ones(-1), hooks, max_steps=2 * (epoch + 1))
+                model.evaluate(lambda: ones(1), hooks=hooks)
+        return tracker.step, tracker.stop_requested
+
+    assert start(2) == (4, False)
+    assert start(9) == (6, True)
+
+
+@pytest.mark.parametrize("max_times", [0, 1])
+def test_a_rollback_comes_before_the_error_for_a_nan(max_times, tmp_path):
+    history, path = ss.History(), tmp_path / "snapshots" / "{step}"
+    model = estimator(tmp_path / "model", save_checkpoints_steps=1)
+    rollback = ss.Rollback(path, ss.Spike(), max_times=max_times)
+    callbacks = [history, ss.Snapshot(path, ss.Every(2, at_start=True)), rollback]
+    batches = tf.data.Dataset.from_tensor_slices
+    with (
+        contextlib.nullcontext()
+        if max_times
+        else pytest.raises(v1.train.NanLossDuringTrainingError)
+    ):
+        model.train(
+            lambda: batches(np.array([1, 1, 1, np.nan, 1])),
+            [TrackerHook(ss.Tracker([*callbacks, ss.OptimizerSettings()]))],
+        )
+    expected = [1, 1 / 4, 1 / 16, np.nan, *[1 / 16] * max_times]
+    np.testing.assert_equal(history.window()["loss"], expected)
+    assert history.window()["lr"].tolist() == [0.25] * len(expected)
+    assert not max_times or saved(tmp_path / "model" / "model.ckpt-4") == 1 / 4
+
+
+def test_an_evaluation_may_come_before_the_first_step(tmp_path):
+    model, history = estimator(tmp_path), ss.History()
+
+    @ss.when(ss.Every(100, at_start=True))
+    def evaluate(tracker):
+        model.evaluate(lambda: ones(1), hooks=hooks)
+
+    hooks = [TrackerHook(ss.Tracker([history, evaluate]))]
+    model.train(lambda: ones(2), hooks)
+    assert history.window("report").steps.tolist() == [0]
+    assert history.window("report")["eval/loss"].tolist() == [1]
+    assert history.window()["loss"].tolist() == [1, 1 / 4]

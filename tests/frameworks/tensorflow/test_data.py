@@ -52,11 +52,22 @@ def test_the_start_may_be_a_variable():
     assert take(kept.batch(2), 2, one_shot=False) == [[5, 5], [6, 6]]
 
 
-@pytest.mark.parametrize(("replay", "first"), [(True, [1, 2, 3]), (False, [0, 1, 2])])
-def test_a_later_start_goes_on_from_its_position(replay, first):
+@pytest.mark.parametrize(
+    ("replay", "first"), [(True, [1, 2, 3]), (False, [0, 1, 2]), (None, [0, 1, 2])]
+)
+def test_a_later_start_goes_on_from_its_position(replay, first, caplog):
     # The steps 0 to 2 take [0, 0, 0], [1, 0, 1] and [2, 0, 1]; then come [2, 3, 0] and [1, 2, 3].
     kept = curriculum(Dataset.range(9), tf.less_equal, batch_size=3, start_step=4, replay=replay)
     assert take(kept.batch(3), 1) == [first]
+    assert ("pass replay=True" in caplog.text) == (replay is None)
+
+
+def test_data_that_fits_only_later_steps_needs_no_replay():
+    start = v1.Variable(5, dtype=tf.int64)
+    kept = curriculum(
+        Dataset.range(5, 9), tf.equal, batch_size=2, start_step=start, max_rejections=9
+    )
+    assert take(kept.batch(2), 2, one_shot=False) == [[5, 5], [6, 6]]
 
 
 @pytest.mark.parametrize("resource", [True, False])

@@ -99,3 +99,21 @@ def test_a_gan_has_each_loss_under_its_own_name(feeds_all):
 def test_a_discriminator_is_no_micro_batch_and_gets_a_warning():
     with pytest.warns(UserWarning, match="without moving the global step.*'loss/D'"):
         assert gan()[2](None)["loss"].tolist() == [4, 4]
+
+
+def test_of_two_passes_the_loss_is_the_first_ones(model):
+    x, weight, loss, step = model
+    gradient, shift = tf.gradients(loss, weight)[0], variable("shift", 0.0, trainable=False)
+    with tf.control_dependencies([loss]):
+        climb = weight.assign_add(shift.assign(tf.sign(gradient)))
+    with tf.control_dependencies([loss, gradient]), tf.control_dependencies(
+        [weight.assign_sub(shift)]
+    ):
+        descend = v1.train.GradientDescentOptimizer(0.125).apply_gradients(
+            [(gradient, weight)], step
+        )
+    history = ss.History()
+    with session(TrackerHook(ss.Tracker([history]))) as monitored:
+        for op in (climb, descend) * 3:
+            monitored.run(op, {x: 1})
+    assert history.window()["loss"].tolist() == [1, 1 / 4, 1 / 64]

@@ -1,9 +1,11 @@
+import contextlib
+
 import pytest
 import tensorflow as tf
 
 import stepsignal as ss
 from stepsignal.adapters.tensorflow import TrackerHook
-from tf_model import Model, next_of, ones, run, v1
+from tf_model import Model, next_of, ones, run, session, v1
 
 
 def adadelta_losses(epsilon, *callbacks):
@@ -115,3 +117,50 @@ def test_restoring_the_weights_includes_their_moving_averages(tmp_path):
     for name in ("weight", averages.average_name(model.weight)):
         saved = tf.train.load_variable(str(tmp_path / "s" / "model.ckpt"), name)
         assert tf.train.load_variable(str(tmp_path / "own"), name) == saved >= 0.5
+
+
+@pytest.mark.parametrize("change", ["nothing", "callbacks", "run file"])
+@pytest.mark.parametrize("crashes", [False, True])
+def test_another_program_does_not_inherit_a_finished_run(change, crashes, tmp_path, recwarn):
+    def start(name, *callbacks, fails=False):
+        tracker = ss.Tracker([ss.JsonLines(tmp_path / name), *callbacks])
+        with tf.Graph().as_default(), contextlib.suppress(ZeroDivisionError):
+            train_op = Model().build().train_op
+            options = {"checkpoint_dir": str(tmp_path / "own"), "save_checkpoint_steps": 1}
+            with session(TrackerHook(tracker), **options) as monitored:
+                monitored.run(train_op)
+                if fails:
+                    raise ZeroDivisionError
+        return tracker.run_id
+
+    first = start("a.jsonl", fails=crashes)
+    name, more = "b.jsonl" if change == "run file" else "a.jsonl", change == "callbacks"
+    second = start(name, *[ss.StopWhen(ss.At(9))] * more)
+    assert (second == first) == (crashes or change == "nothing")
+    assert any("have changed" in str(one.message) for one in recwarn) == (crashes and more)
+
+
+def test_a_kill_while_a_checkpoint_is_rewritten_loses_nothing(tmp_path):
+    class Killed(v1.train.Saver):
+        def save(self, session, path, global_step=None, **options):
+            if global_step == 2 and (tmp_path / "model.ckpt-2.index").exists() and kills:
+                (tmp_path / "model.ckpt-2.index").write_bytes(b"")
+                raise ZeroDivisionError
+            return super().save(session, path, global_step, **options)
+
+    def start(steps):
+        with tf.Graph().as_default():
+            best, train_op = tmp_path / "best", Model().build().train_op
+            restore = ss.RestoreWeights(best, ss.AtEnd())
+            hook = TrackerHook(ss.Tracker([history, ss.Snapshot(best, ss.At(1)), restore]))
+            scaffold = v1.train.Scaffold(saver=Killed(max_to_keep=1))
+            run(train_op, steps, hook, checkpoint_dir=str(tmp_path), scaffold=scaffold)
+
+    history, kills = ss.History(), True
+    with pytest.raises(ZeroDivisionError):
+        start(2)
+    kills = False
+    start(1)
+    assert history.window().steps.tolist() == [1, 2, 3]
+    assert history.window()["loss"].tolist() == [1, 1 / 4, 1 / 4]
+    assert [path.name for path in tmp_path.glob("*.index")] == ["model.ckpt-3.index"]

@@ -7,33 +7,44 @@ import os
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Iterator
 
+import tensorflow as tf
+
 from stepsignal.adapters import beside
 from stepsignal.adapters.tensorflow import internals
 from stepsignal.adapters.tensorflow.graph import v1
+from stepsignal.adapters.tensorflow.reports import Reports
+from stepsignal.adapters.tensorflow.restarts import state_to_go_on_from, suffix_of
 from stepsignal.core.tracker import Tracker
+from stepsignal.support.errors import logger
 
 
 class Checkpoints:
-    """Those of one ``CheckpointSaverHook``. ``number`` tells several trackers' files apart."""
+    """Those of one ``CheckpointSaverHook``."""
 
     def __init__(self, tracker: Tracker, saver_hook: Any, session: Any, number: int) -> None:
         self._tracker, self._hook, self._graph = tracker, saver_hook, session.graph
         self._saver, self._prefix = internals.saver_of(saver_hook)
         self._is_local = not session.sess_str
-        self._suffix = ".stepsignal.json" if number == 1 else f".stepsignal-{number}.json"
+        self._suffix = suffix_of(number)
         self._step: int | None = None  # of the newest
         self._is_outdated = False
         #: Whether a validation that is a run of its own may act on the newest.
         self.is_lent = False
+        #: Whether the session has come to a clean end.
+        self.is_finished = False
 
     # The tracker's state
 
     def load_state(self, step: int) -> None:
         """The session begins at ``step``, which its saver hook has read or written."""
-        self._step, state = step, self._tracker.internals.state
-        is_new = not state.training.recorded and state.loaded_step is None
-        if is_new and self._has_state() and beside.load_state(self._tracker, self._file(), step):
-            state.note_resume(None)
+        self._step, tracker = step, self._tracker
+        saved = self._has_state() and state_to_go_on_from(tracker, self._file(), step)
+        if saved:
+            tracker.load_state_dict(saved)
+            tracker.internals.state.note_resume(None)
+            Reports.of(tracker).validated = saved.get("validated")
+            if tracker.internals.state.has_no_epoch_left:
+                logger.warning("no epochs are left; remove %s to count them afresh", self._file())
 
     def _has_state(self) -> bool:
         """Not in a group, whose other ranks could not follow."""
@@ -49,7 +60,10 @@ class Checkpoints:
         if self._tracker.step == self._step and self._has_state():
             self._tracker.flush()  # so that a callback's error is not taken for one of these
             try:
-                beside.save_state(self._tracker, self._file())
+                validated = Reports.of(self._tracker).validated
+                beside.save_state(
+                    self._tracker, self._file(), finished=self.is_finished, validated=validated
+                )
             except (TypeError, ValueError) as problem:
                 self._warn(str(problem))
 
@@ -84,9 +98,24 @@ class Checkpoints:
             return
         if self._is_outdated and session is not None:
             with self._graph.as_default():
-                self._saver.save(session, self._prefix, self._step, write_meta_graph=False)
+                self._rewrite(session)
             self._is_outdated = False
+        else:
+            self.save_state()
+
+    def _rewrite(self, session: Any) -> None:
+        """A saver replaces the data and then its index, so a spare is the newest in between."""
+        folder, spare = os.path.dirname(self._prefix), f"{self._prefix}.spare"
+        known = v1.train.get_checkpoint_state(folder)
+        self._saver.save(session, spare, write_meta_graph=False, write_state=False)
+        names = [*(known.all_model_checkpoint_paths if known else ()), spare]
+        names = list(map(os.path.basename, names))
+        whole_folder = folder if "://" in folder else os.path.abspath(folder)
+        v1.train.update_checkpoint_state(whole_folder, names[-1], names)
         self.save_state()
+        self._saver.save(session, self._prefix, self._step, write_meta_graph=False)
+        for path in tf.io.gfile.glob(f"{spare}.*"):
+            tf.io.gfile.remove(path)
 
     def can_stand_in(self) -> bool:
         """Whether the newest checkpoint is the model in training, though no session is open."""

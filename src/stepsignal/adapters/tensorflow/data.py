@@ -10,6 +10,7 @@ import tensorflow as tf
 from stepsignal.adapters.tensorflow.graph import ancestors, v1
 from stepsignal.progress.live import LiveProgress
 from stepsignal.support import checks
+from stepsignal.support.errors import logger
 
 
 def step_tensor(progress: LiveProgress) -> Any:
@@ -26,32 +27,44 @@ def curriculum(
     batch_size: int,
     start_step: Any = 0,
     max_rejections: int = 100_000,
-    replay: bool = True,
+    replay: bool | None = None,
 ) -> Any:
     """Cycle through ``dataset``, and yield the examples for which ``keep(example, step)`` holds.
 
     Batch the result by ``batch_size``: ``step`` is then the number of steps completed when that
-    batch is trained on. ``max_rejections`` in a row are an error. A later ``start_step`` gives
-    the same batches, by calling ``keep`` for the steps before it too; without ``replay`` it
-    begins at the first example.
+    batch is trained on. ``max_rejections`` in a row are an error. With ``replay``, a later
+    ``start_step`` gives the batches of a run from step 0, by calling ``keep`` for the steps before
+    it too; without, it begins at the first example. By default a tensor replays, and a number not.
     """
     checks.instance("dataset", dataset, tf.compat.v2.data.Dataset)
     checks.function("keep", keep)
     checks.whole_number("batch_size", batch_size, 1)
     checks.whole_number("max_rejections", max_rejections, 1)
-    checks.instance("replay", replay, bool)
     if not tf.is_tensor(start_step):
         checks.whole_number("start_step", start_step, 0)
+        if start_step and replay is None:
+            logger.warning(
+                "the curriculum begins step %d at the dataset's first example; pass replay=True "
+                "to go on after a resume, or replay=False if this is meant",
+                start_step,
+            )
+    replay = bool(tf.is_tensor(start_step)) if replay is None else replay
+    checks.instance("replay", replay, bool)
 
     def judge(state: Any, example: Any) -> Any:
         position, rejections, start = state
         step = position // batch_size
         kept = tf.reshape(tf.cast(keep(example, step), tf.bool), [])
         rejections = tf.where(kept, tf.zeros_like(rejections), rejections + 1)
+        is_stuck, is_due = rejections >= max_rejections, position >= start
         message = f"keep rejected {max_rejections} examples in a row at step"
-        with _unless(rejections >= max_rejections, message, step):
-            is_due = tf.logical_and(kept, position >= start)
-            return (position + tf.cast(kept, tf.int64), rejections, start), (is_due, example)
+        with _unless(tf.logical_and(is_stuck, is_due), message, step):
+            # Data that does not fit an earlier step was not trained on then, so the replay ends.
+            position = tf.where(is_stuck, start, position + tf.cast(kept, tf.int64))
+            return (position, rejections % max_rejections, start), (
+                tf.logical_and(kept, is_due),
+                example,
+            )
 
     start = tf.cast(tf.convert_to_tensor(start_step), tf.int64) * batch_size
     if not tf.executing_eagerly():

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from stepsignal.adapters.tensorflow.evaluation import EvaluationRecorder
 from stepsignal.adapters.tensorflow.neighbours import Neighbours
 from stepsignal.adapters.tensorflow.outfeed import Outfeed
-from stepsignal.adapters.tensorflow.phases import EvaluationRecorder, TrainingRecorder
 from stepsignal.adapters.tensorflow.plan import Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.sessions import RecordingHook
 from stepsignal.adapters.tensorflow.tensors import by_name, check_kind
+from stepsignal.adapters.tensorflow.training import TrainingRecorder
 from stepsignal.core.tracker import Tracker
 from stepsignal.rows.names import refuse_reserved
 from stepsignal.rows.window import PHASES

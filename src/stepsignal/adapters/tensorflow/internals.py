@@ -43,8 +43,8 @@ def eager_seeds() -> tuple[int, Any] | None:
     return int(eager._seed), eager._rng
 
 
-def starting_session() -> tuple[Any, bool, str]:
-    """From ``begin``: the monitored session, whether an Estimator's, and its evaluation's folder.
+def starting_session() -> tuple[Any, bool, str, str]:
+    """From ``begin``: the session, whether an Estimator's, its evaluation's folder and checkpoint.
 
     TensorFlow shows a hook none of them, so they are looked up among the callers.
     """
@@ -57,9 +57,10 @@ def starting_session() -> tuple[Any, bool, str]:
     monitored = frame and frame.f_locals["self"]
     while frame and frame.f_globals.get("__name__", "").startswith("tensorflow"):
         if frame.f_globals["__name__"].startswith("tensorflow_estimator"):
-            return monitored, True, str(frame.f_locals.get("output_dir", ""))
+            folder, path = map(frame.f_locals.get, ("output_dir", "checkpoint_path"))
+            return monitored, True, str(folder or ""), str(path or "")
         frame = frame.f_back
-    return monitored, False, ""
+    return monitored, False, "", ""
 
 
 def hooks_of(monitored: Any) -> list[Any]:

@@ -26,7 +26,7 @@ class Neighbours:
 
     def __init__(self, hook: Any) -> None:
         self._hook = hook
-        self.monitored, self.under_estimator, folder = internals.starting_session()
+        self.monitored, self.under_estimator, folder, self.checkpoint = internals.starting_session()
         #: The ``name`` that ``Estimator.evaluate`` was given.
         self.evaluation_name = os.path.basename(folder).partition("_")[2]
         self.hooks = [] if self.monitored is None else internals.hooks_of(self.monitored)

@@ -34,7 +34,11 @@ class PartialRuns:
         runs = self.waiting
         self.clear()
         gates = {key: values.pop(key) for key in list(values) if _is_gate(key)}
-        others = [run for run in runs if run[0].trains_others]
+        others: list[tuple[Plan, dict[Any, Any]]] = []
+        first_passes: list[tuple[Plan, dict[Any, Any]]] = []
+        for run in runs:
+            if run[0].trains_others:
+                (first_passes if self._planner.is_first_pass(run[0], plan) else others).append(run)
         micro_batches: list[dict[Any, Any]] = []
         for run in runs:
             if run[0].is_step and self._was_skipped(run[1], gates):
@@ -43,6 +47,10 @@ class PartialRuns:
                 micro_batches.append(run[1])
         self._take_from_others(others, plan, values)
         losses = [one["loss"] for one in micro_batches if "loss" in one]
+        unperturbed = [own["loss"] for _, own in first_passes if "loss" in own]
+        if unperturbed:  # as in SAM, where every later loss is that of perturbed weights
+            losses = unperturbed
+            values.pop("loss", None)
         if losses and "loss" in values:
             losses.append(values.pop("loss"))
         for loss in losses:

@@ -52,6 +52,7 @@ class Planner:
         self._plans: dict[Any, tuple[Plan, Any]] = {}
         self._callers_inputs: set[Any] = set()
         self._distances: dict[tuple[Any, str], int] = {}
+        self._first_passes: dict[tuple[Any, Any], bool] = {}
         #: By name, the `sources_of` each optimizer setting that steps are to fetch.
         self.settings: dict[str, dict[Any, Any]] = {}
         #: Their values in the step that is being recorded.
@@ -177,7 +178,7 @@ class Planner:
                 fetch[SETTING, name] = source
             else:
                 constants[name] = source
-        trains_others = is_micro_batch and not is_step and self._writes_weights(updates)
+        trains_others = is_micro_batch and not is_step and bool(self._weights_written(updates))
         request = v1.train.SessionRunArgs(list(fetch.values()))
         read_after = reads is None and bool(self.reads)
         return Plan(
@@ -203,9 +204,18 @@ class Planner:
             )
         return missing
 
-    def _writes_weights(self, updates: Collection[Any]) -> bool:
-        weights = self.graph.get_collection(v1.GraphKeys.TRAINABLE_VARIABLES)
-        return any(not structure.writers_of(one).isdisjoint(updates) for one in weights)
+    def _weights_written(self, updates: Collection[Any]) -> set[Any]:
+        weights = structure.variables_in(self.graph, "trainable_variables")
+        return {op for op in weights if not structure.writers_of(weights[op]).isdisjoint(updates)}
+
+    def is_first_pass(self, plan: Plan, step: Plan) -> bool:
+        """Whether a run only moves the step's own weights to where the step takes its gradient."""
+        key = plan.updates, step.updates
+        if key not in self._first_passes:
+            has_optimizer = any(map(structure.is_optimizers, plan.updates))
+            is_same = self._weights_written(plan.updates) <= self._weights_written(step.updates)
+            self._first_passes[key] = is_same and not has_optimizer
+        return self._first_passes[key]
 
     def is_computed(self, name: str) -> bool:
         """False for a variable."""

@@ -15,7 +15,7 @@ from stepsignal.support.errors import attempt, raise_first
 
 
 class Recorder:
-    """As it is, it records a prediction. phases.py has training and evaluation."""
+    """As it is, it records a prediction. Subclasses record training and evaluation."""
 
     def __init__(
         self, tracker: Tracker, planner: Planner, neighbours: Neighbours, phase: str
@@ -118,13 +118,14 @@ class Recorder:
         if plan.sets_step:
             self._move_to(**self._position_at(int(values[STEP])))
             return
-        if self.planner.settings:
-            self.planner.take_settings(plan, values)
-        if self.planner.ring is not None:
+        planner = self.planner
+        if planner.settings:
+            planner.take_settings(plan, values)
+        if planner.ring is not None:
             self._record_outfeed(values, cut_short=False)
         else:
             self._record_run(plan, values)
-        self.planner.used = None
+        planner.used = None
 
     def _record_run(self, plan: Plan, values: dict[Any, Any]) -> None:
         values.pop(STEP, None)

@@ -8,6 +8,7 @@ import numpy as np
 
 from stepsignal.core.tracker import Tracker
 from stepsignal.rows.names import Values, flatten
+from stepsignal.rows.values import hold_row
 
 
 class Reports:
@@ -15,7 +16,10 @@ class Reports:
 
     def __init__(self) -> None:
         self._step: int | None = None  # of the last evaluation
-        self._validated: int | None = None
+        self.validated: int | None = None  # the step of the last validation
+        self.inherited: int | None = None  # that of a state which an evaluation has loaded
+        #: Whether triggers must pass over what is reported under ``eval/``.
+        self.is_muted = False
         self._ours: Values = {}
         self._by_hand: set[str] = set()  # during that evaluation
         self._of_checkpoint: list[str] = []  # its names, if a checkpoint's save began it
@@ -30,27 +34,24 @@ class Reports:
     def begin_evaluation(self, step: int, is_validation: bool) -> bool:
         """Return whether it is the first validation of that step."""
         self._step, self._ours, self._by_hand = step, {}, set()
-        is_first = is_validation and self._validated != step
-        self._validated = step if is_validation else self._validated
+        is_first = is_validation and self.validated != step
+        self.validated = step if is_validation else self.validated
         return is_first
 
     def report(
-        self,
-        tracker: Tracker,
-        prefix: str,
-        metrics: Mapping[str, Any],
-        steers: bool,
-        by_checkpoint: bool,
+        self, tracker: Tracker, prefix: str, metrics: Mapping[str, Any], by_checkpoint: bool
     ) -> None:
+        if prefix != "eval" and "loss" in metrics:  # muted, beside the test's own name
+            tracker.report({"eval/loss": metrics["loss"]})
         values = {
             name: value
             for name, value in flatten({prefix: metrics}).items()
             if _is_numeric(value) and name not in self._by_hand | self._left_to_user
         }
         if values:
-            if not steers:
-                tracker.internals.state.expect_repeat([*values])
             tracker.report(values)
+            if self.is_muted and prefix == "eval":  # a validation's, for the loop to read
+                tracker.latest.update(hold_row(values)[0])
             self._ours = values
             self._of_checkpoint = [*values] if by_checkpoint else []
 
@@ -65,7 +66,9 @@ class Reports:
         if tracker.step == self._step:
             self._by_hand.update(values)
             values = self._without_ours(tracker, values)
-        if values and state.has_no_epoch_left:  # a finished run, started again
+        if self.is_muted and any(name.startswith("eval/") for name in values):
+            tracker.internals.next_report_is_aside = True
+        elif values and state.has_no_epoch_left:  # a finished run, started again
             state.expect_repeat([*values])
         return values
 

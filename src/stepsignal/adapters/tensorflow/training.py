@@ -1,4 +1,4 @@
-"""The recorders of a training session, and of an evaluation."""
+"""The recorder of a training session."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import warnings
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from stepsignal.adapters.base import coming_step
@@ -46,11 +45,13 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
     def _begin(self, position: dict[str, Any]) -> None:
         tracker, state, neighbours = self.tracker, self._state, self.neighbours
         self._reports = Reports.of(tracker)
+        self._reports.is_muted = False
         if neighbours.saver is not None and self.planner.follows_global_step:
             number = neighbours.number_of(tracker)
             self._checkpoints = Checkpoints(tracker, neighbours.saver, self.session, number)
             self._checkpoints.load_state(position["step"])
-        if state.is_just_resumed and tracker.step == position.get("step"):
+        has_same_epochs = position.get("epoch", tracker.epoch) - tracker.epoch in (0, 1)
+        if state.is_just_resumed and tracker.step == position.get("step") and has_same_epochs:
             position = {}  # its epoch may have yet to end
         self._controls = SessionControls(
             self.session, self.planner, self._checkpoints, neighbours.under_estimator
@@ -180,61 +181,11 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
     def close(self, error: BaseException | None) -> None:
         errors: list[BaseException] = []
         attempt(errors, super().close, error)
-        if error is None and not errors:
+        if error is None and not errors and self._checkpoints is not None:
+            self._checkpoints.is_finished = self._state.interrupted_by is None
             attempt(errors, self._catch_up)
-            if self._state.is_training and self._checkpoints is not None:
+            if self._state.is_training:
                 self.tracker.at_safe_point(self._catch_up)  # for what the loop does next
         self._controls.session = None
         self._undo.close()
         raise_first(errors, unless=error)
-
-
-class EvaluationRecorder(Recorder):
-    def __init__(self, tracker: Tracker, planner: Planner, neighbours: Neighbours) -> None:
-        super().__init__(tracker, planner, neighbours, "eval")
-        self._losses: list[Any] = []
-        self._borrowed: Checkpoints | None = None  # of the training before this run
-        self._reports = Reports.of(tracker)
-
-    def _begin(self, position: dict[str, int]) -> None:
-        tracker, name = self.tracker, self.neighbours.evaluation_name
-        self._is_in_session = isinstance(self._native_outside, v1.Session)
-        is_validation = self._is_in_session or not name.startswith(("test", "train"))
-        self._prefix = "eval" if is_validation else name
-        is_first = self._reports.begin_evaluation(position.get("step", tracker.step), is_validation)
-        if is_first and tracker.phase is None and isinstance(tracker.controls, SessionControls):
-            self._borrowed = tracker.controls.stand_in
-        if self._borrowed is not None:
-            self._borrowed.is_lent = True
-        super()._begin(position)
-
-    def suspend(self) -> None:
-        self._losses.clear()
-        super().suspend()
-
-    def _record_run(self, plan: Plan, values: dict[Any, Any]) -> None:
-        super()._record_run(plan, values)
-        if "loss" in values:
-            self._losses.append(np.mean(values["loss"], dtype=np.float64))
-
-    def _finish(self) -> None:
-        metrics = self.neighbours.metrics()
-        if self._losses and ("loss" not in metrics or self.planner.names_its_loss):
-            metrics["loss"] = np.mean(self._losses)
-        is_of_older_weights = self.tracker.step < (self._step_outside or 0)
-        self._reports.report(
-            self.tracker,
-            self._prefix,
-            metrics,
-            steers=not is_of_older_weights,
-            by_checkpoint=self._is_in_session and self.neighbours.under_estimator,
-        )
-        if self._borrowed is not None and self._borrowed.can_stand_in():
-            self._borrowed.save_state()
-
-    def close(self, error: BaseException | None) -> None:
-        try:
-            super().close(error)
-        finally:
-            if self._borrowed is not None:
-                self._borrowed.is_lent = False

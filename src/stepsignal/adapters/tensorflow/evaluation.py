@@ -1,0 +1,93 @@
+"""The recorder of an evaluation, which also decides whether its results may steer."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+
+from stepsignal.adapters import beside
+from stepsignal.adapters.tensorflow.checkpoints import Checkpoints
+from stepsignal.adapters.tensorflow.graph import v1
+from stepsignal.adapters.tensorflow.neighbours import Neighbours
+from stepsignal.adapters.tensorflow.plan import Plan, Planner
+from stepsignal.adapters.tensorflow.recorder import Recorder
+from stepsignal.adapters.tensorflow.reports import Reports
+from stepsignal.adapters.tensorflow.restarts import change_since, is_new, suffix_of
+from stepsignal.adapters.tensorflow.session_controls import SessionControls
+from stepsignal.core.tracker import Tracker
+from stepsignal.support.errors import logger
+
+
+class EvaluationRecorder(Recorder):
+    def __init__(self, tracker: Tracker, planner: Planner, neighbours: Neighbours) -> None:
+        super().__init__(tracker, planner, neighbours, "eval")
+        self._losses: list[Any] = []
+        self._borrowed: Checkpoints | None = None  # of the training before this run
+        self._reports = Reports.of(tracker)
+
+    def _begin(self, position: dict[str, int]) -> None:
+        tracker, name = self.tracker, self.neighbours.evaluation_name
+        self._is_in_session = isinstance(self._native_outside, v1.Session)
+        is_validation = self._is_in_session or not name.startswith(("test", "train"))
+        self._prefix = "eval" if is_validation else name
+        step = position.get("step", tracker.step)
+        self._is_earlier_starts = is_validation and self._follow_earlier_start(step)
+        is_of_older_weights = step < (self._step_outside or 0)
+        self._reports.is_muted = self._is_earlier_starts or is_of_older_weights or not is_validation
+        is_first = self._reports.begin_evaluation(step, is_validation)
+        if is_first and tracker.phase is None and isinstance(tracker.controls, SessionControls):
+            self._borrowed = tracker.controls.stand_in
+        if self._borrowed is not None:
+            self._borrowed.is_lent = True
+        super()._begin(position)
+
+    def _follow_earlier_start(self, step: int) -> bool:
+        """``train`` opens no session once ``max_steps`` is reached, so no state has been loaded.
+
+        Return whether triggers must leave this checkpoint to the run that has written it.
+        """
+        tracker, checkpoint = self.tracker, self.neighbours.checkpoint
+        if step == self._reports.inherited:
+            return True
+        if not (checkpoint and is_new(tracker)) or self._is_in_session:
+            return False
+        path = checkpoint + suffix_of(self.neighbours.number_of(tracker))
+        is_newest = v1.train.latest_checkpoint(os.path.dirname(checkpoint)) == checkpoint
+        saved = beside.read_state(path, step) if is_newest else None
+        if saved is None or saved.get("validated") is None or change_since(tracker, saved):
+            return False  # an evaluator with scores of its own
+        if tracker.phase is None:
+            tracker.load_state_dict(saved)
+            self._reports.inherited = step
+            return bool(saved["validated"] == step)
+        # A loop is on its way to that epoch. Its first `train` that runs will load the state.
+        logger.warning("step %d is of an earlier start, so its evaluation does not steer", step)
+        return True
+
+    def suspend(self) -> None:
+        self._losses.clear()
+        super().suspend()
+
+    def _record_run(self, plan: Plan, values: dict[Any, Any]) -> None:
+        super()._record_run(plan, values)
+        if "loss" in values:
+            self._losses.append(np.mean(values["loss"], dtype=np.float64))
+
+    def _finish(self) -> None:
+        metrics = self.neighbours.metrics()
+        if self._losses and ("loss" not in metrics or self.planner.names_its_loss):
+            metrics["loss"] = np.mean(self._losses)
+        by_checkpoint = self._is_in_session and self.neighbours.under_estimator
+        self._reports.report(self.tracker, self._prefix, metrics, by_checkpoint)
+        if self._borrowed is not None and self._borrowed.can_stand_in():
+            self._borrowed.save_state()
+
+    def close(self, error: BaseException | None) -> None:
+        try:
+            super().close(error)
+        finally:
+            self._reports.is_muted = self._is_earlier_starts  # also the loop's own reports of it
+            if self._borrowed is not None:
+                self._borrowed.is_lent = False

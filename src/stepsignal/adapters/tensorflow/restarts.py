@@ -1,0 +1,49 @@
+"""Decides whether a new tracker goes on from the state beside a checkpoint."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from stepsignal.adapters import beside
+from stepsignal.core.tracker import Tracker
+from stepsignal.sinks.jsonlines import JsonLines
+from stepsignal.support.errors import logger
+
+
+def suffix_of(number: int) -> str:
+    """``number`` tells the files of a session's trackers apart."""
+    return ".stepsignal.json" if number == 1 else f".stepsignal-{number}.json"
+
+
+def is_new(tracker: Tracker) -> bool:
+    state = tracker.internals.state
+    return not state.training.recorded and state.loaded_step is None and tracker.group.size == 1
+
+
+def state_to_go_on_from(tracker: Tracker, path: str, step: int) -> dict[str, Any] | None:
+    """A run that was cut off always goes on. After a finished one, another may begin."""
+    saved = beside.read_state(path, step) if is_new(tracker) else None
+    if saved is None:
+        return None
+    is_finished = saved.get("finished") and not saved.get("midway", {}).get("in_epoch")
+    change = change_since(tracker, saved) if is_finished else None
+    if change:
+        logger.warning("%s, so this run does not go on from the finished one in %s", change, path)
+    return None if change else saved
+
+
+def change_since(tracker: Tracker, saved: dict[str, Any]) -> str | None:
+    """What shows that this tracker is another program's."""
+    try:
+        own = tracker.state_dict()
+    except Exception:  # a callback may have no state before its `on_begin`
+        own = saved
+    if any(
+        set(own.get(group, ())) != set(saved.get(group, ())) for group in ("callbacks", "triggers")
+    ):
+        return "the callbacks have changed"
+    paths = [one.path for one in tracker.internals.callbacks if isinstance(one, JsonLines)]
+    if paths and not any(os.path.isfile(path) and os.path.getsize(path) for path in paths):
+        return "the run file is new"
+    return None
