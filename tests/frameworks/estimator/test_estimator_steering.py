@@ -226,7 +226,8 @@ def test_an_evaluation_after_a_skipped_training_goes_on_with_best_and_patience(t
 def test_a_loop_that_skips_its_first_trainings_counts_each_evaluation_once(tmp_path):
     def start(epochs):
         stop = ss.StopWhen(ss.Stalled(patience=2, **WORSE))
-        model, tracker = estimator(tmp_path), ss.Tracker([stop])
+        keep = ss.Snapshot(tmp_path / "best", ss.Improved(**WORSE))
+        model, tracker = estimator(tmp_path / "model"), ss.Tracker([stop, keep])
         hooks = [TrackerHook(tracker)]
         with tracker:
             for epoch in tracker.epochs(epochs):
@@ -235,7 +236,9 @@ def test_a_loop_that_skips_its_first_trainings_counts_each_evaluation_once(tmp_p
         return tracker.step, tracker.stop_requested
 
     assert start(2) == (4, False)
+    assert not start(1)[1]  # nothing trains
     assert start(9) == (6, True)
+    assert saved(tmp_path / "best" / "model.ckpt") == 1 / 4
 
 
 @pytest.mark.parametrize("max_times", [0, 1])

@@ -63,6 +63,8 @@ class EvaluationRecorder(Recorder):
             self._reports.inherited = step
             return bool(saved["validated"] == step)
         # A loop is on its way to that epoch. Its first `train` that runs will load the state.
+        if saved["validated"] == step:  # perhaps none will, and then no action misses its controls
+            tracker.internals.state.note_first_step()
         logger.warning("step %d is of an earlier start, so its evaluation does not steer", step)
         return True
 

@@ -35,7 +35,9 @@ def setting_of(optimizer: Any, key: str) -> Any:
 def reader_of(optimizer: Any, key: str) -> Callable[[], Any]:
     """What gives the value that the last update used, and leaves it on its device."""
     count = internals.update_count(_inner(optimizer))
-    has_decay = key == "learning_rate" and is_variable(setting_of(optimizer, "decay"))
+    # Keras's legacy optimizers divide the rate by it, but Nadam has another use for that name.
+    has_decay = key == "learning_rate" and type(_inner(optimizer)).__name__ != "Nadam"
+    has_decay &= setting_of(optimizer, "decay") is not None
 
     def done_before() -> Any:
         return tf.maximum(tf.convert_to_tensor(count) - 1, 0)
@@ -44,8 +46,8 @@ def reader_of(optimizer: Any, key: str) -> Callable[[], Any]:
         value = setting_of(optimizer, key)
         if callable(value):
             value = value(done_before()) if hasattr(value, "get_config") else value()
-        if has_decay:  # Keras's legacy optimizers
-            value = value / (1 + optimizer.decay * tf.cast(done_before(), tf.float32))
+        if has_decay:
+            value = value / (1 + _inner(optimizer).decay * tf.cast(done_before(), tf.float32))
         return tf.convert_to_tensor(value) if is_variable(value) else value
 
     return read
