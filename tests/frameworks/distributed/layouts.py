@@ -47,13 +47,15 @@ def build(layout):
 
 
 def train(layout, total, folder="."):
-    """The weights of step 2 come back at step 7."""
+    """The weights of step 2 come back at step 7, and those of step 4 after step 9."""
     model, optimizer = build(layout)
     average = {"first": model[0].weight.detach().clone()}
     folder = os.path.join(folder, layout)
     path, early = os.path.join(folder, "last"), os.path.join(folder, "early")
     callbacks = [ss.JsonLines(folder + ".jsonl"), ss.Resume(path), ss.Snapshot(path, ss.AtEnd())]
     callbacks += [ss.Snapshot(early, ss.At(2)), ss.RestoreWeights(early, ss.At(7))]
+    middle = os.path.join(folder, "middle")
+    callbacks += [ss.Snapshot(middle, ss.At(4))]
     given = torch.compile(model, backend="eager") if layout == "compiled" else model
     controls = TorchControls(model=given, optimizer=optimizer, average=average)
     options = {"total_steps": total, "controls": controls, "group": DistributedGroup()}
@@ -68,6 +70,11 @@ def train(layout, total, folder="."):
             tracker.add(loss=loss, calls=model.calls, average=average["first"].square().sum())
             optimizer.step()
             optimizer.zero_grad()
+            with torch.no_grad():
+                model(x)  # as an evaluation does, it leaves whole weights in the model
+    if total == 9:
+        ss.load_snapshot(middle, TorchControls(model=model))
+        assert model.calls == 4
 
 
 def refusals():

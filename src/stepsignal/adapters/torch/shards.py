@@ -27,6 +27,8 @@ def is_spread(value: Any) -> bool:
 def tensors_of(one: Any) -> list[Any]:
     """Those of a module, an optimizer or an `InPlace`. It calls no other rank."""
     if isinstance(one, torch.nn.Module):
+        if any(hasattr(type(part), "unshard") for part in one.modules()):
+            return [*one.state_dict().values()]  # an evaluation leaves whole weights in their place
         return [*one.parameters(), *one.buffers()]
     if hasattr(one, "param_groups"):
         return [weight for group in one.param_groups for weight in group["params"]]
