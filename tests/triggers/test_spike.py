@@ -50,6 +50,18 @@ def test_a_spike_of_20_steps_fires_once_and_the_next_one_again(shape, flush_ever
     assert spikes(losses, flush_every) == [401, 701]
 
 
+@pytest.mark.parametrize("noise", [0.0, 0.02, 0.1])
+def test_the_limit_is_six_deviations_above_the_median(noise):
+    values = (2 + 2 * noise * np.tile([-1, 0, 0, 1, 1, -1], 22))[:128].tolist()
+    limit = 2 + 6 * max(1.4826 * 2 * noise, 0.02)
+    assert [spikes([*values, limit + by]) for by in (-1e-6, 1e-6)] == [[], [129]]
+
+
+def test_a_loss_that_varies_by_factors_fires_only_when_it_diverges():
+    losses = 0.03 * np.exp(0.7 * np.random.RandomState(0).randn(1000))
+    assert spikes([*losses, 2.3]) == [1001]
+
+
 def test_before_32_values_only_what_is_not_finite_fires():
     assert spikes([1.0, math.inf, 1.0, -math.inf, *[1.0] * 29, 100.0, 100.0]) == [2, 4, 35]
 
@@ -67,7 +79,11 @@ def by_definition(values, window, threshold):
         if len(healthy) >= min(32, window):
             median = statistics.median(healthy[-window:])
             mad = statistics.median(abs(one - median) for one in healthy[-window:])
-            excess = (value - median) / max(1.4826 * mad, 0.01 * abs(median))
+            deviation = max(1.4826 * mad, 0.01 * abs(median))
+            if min(healthy[-window:]) > 0:
+                by_factors = median * math.expm1(2 / 3 * threshold * deviation / median)
+                deviation = max(deviation, by_factors / threshold)
+            excess = (value - median) / deviation
         if math.isfinite(value) and excess <= threshold:
             healthy, high, in_episode = [*healthy, value], [], in_episode and excess > threshold / 2
             continue

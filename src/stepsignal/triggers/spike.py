@@ -14,14 +14,16 @@ from stepsignal.triggers.values import OnValue
 _ENOUGH_VALUES = 32
 _SIGMAS_PER_MAD = 1.4826
 _LEAST_DEVIATION = 0.01  # of the median's size
+_SHARE_BY_FACTORS = 2 / 3  # of the threshold
 _NO_LEVEL = math.nan  # no value is at or below it
 
 
 class Spike(OnValue, FollowsWeights):
     """Fires at a NaN or an infinity, or ``threshold`` deviations above the recent median.
 
-    That is the median of the last ``window`` healthy values, once there are 32. It fires once
-    for an episode, which ends when a value is back within half the threshold.
+    That is the median of the last ``window`` healthy values, once there are 32. Positive values
+    that vary by factors get a higher limit. It fires once for an episode, which ends when a value
+    is halfway back.
     """
 
     def __init__(self, name: str = "loss", *, window: int = 128, threshold: float = 6.0) -> None:
@@ -100,7 +102,12 @@ class Spike(OnValue, FollowsWeights):
             limit = math.inf if self._early_limit is None else self._early_limit
             return limit, limit
         median, deviation = self._level()
-        return median + self.threshold * deviation, median + self.threshold * deviation / 2
+        limit = median + self.threshold * deviation
+        # A small batch's loss near zero varies by factors, and would often pass that limit.
+        if deviation > _LEAST_DEVIATION * median and min(self._healthy[-self.window :]) > 0:
+            exponent = _SHARE_BY_FACTORS * self.threshold * deviation / median
+            limit = max(limit, median * math.exp(min(exponent, 100)))
+        return limit, (median + limit) / 2
 
     def _level(self) -> tuple[float, float]:
         recent = np.array(self._healthy[-self.window :], float)
