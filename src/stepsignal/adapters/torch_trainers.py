@@ -10,6 +10,7 @@ import torch
 
 from stepsignal.actions.stored import Ledger
 from stepsignal.adapters.base import Adapter
+from stepsignal.adapters.torch import shards
 from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.states import leaves, plain
 from stepsignal.core.tracker import Tracker
@@ -31,12 +32,19 @@ class TrainerControls(TorchControls):
     def __init__(self, **objects: Any) -> None:
         super().__init__(**objects)
         self._model = self._objects["model"]
+        #: What shards the model, if in a way that leaves only the settings within reach.
+        self._closed_sharding: str | None = None
         self._trained: list[tuple[Any, Any]] = []  # some parameters, each with its first numbers
         self._scored: dict[str, Any] | None = None
         #: Set by the adapter where a callback may swap them, until `finish_validation`.
         self.may_be_swapped = False
         self._redo: list[Callable[[], None]] = []  # once the trained weights are back
         self._last_trained: dict[str, Any] | None = None  # if the trainer has put others in
+
+    def why_unable(self, operation: str) -> str | None:
+        if self._closed_sharding is None or operation in ("scale", "get"):
+            return super().why_unable(operation)
+        return shards.refusal(self._closed_sharding)
 
     def trainers_state(self) -> dict[str, Any]:
         """By name, what the trainer's own checkpoints have besides the controls' objects."""
@@ -63,6 +71,11 @@ class TrainerControls(TorchControls):
             own = plain(self.trainers_state())
             saved[_OF_TRAINER] = {name: own[name] if _is_plain(own[name]) else None for name in own}
         return saved
+
+    def _owners_of(self, saved: dict[str, Any], names: list[str]) -> dict[str, Any]:
+        owners = super()._owners_of(saved, names)
+        has_trained = "model" in names and _TRAINED in saved
+        return {**owners, _TRAINED: self._model} if has_trained else owners
 
     def _take(self, saved: dict[str, Any], names: list[str]) -> None:
         super()._take(saved, names)
@@ -111,7 +124,7 @@ class TrainerControls(TorchControls):
     def note_trained_weights(self) -> None:
         """Before any callback can swap them. It does not wait for the device."""
         sampled = [weight for weight, _ in self._trained]
-        if not sampled:
+        if not sampled and self._closed_sharding is None:
             weights = _trained_weights(self._optimizers)
             sampled = weights[:1] + weights[-1:]
         self._trained = [(weight, _sample_of(weight).clone()) for weight in sampled]
@@ -176,9 +189,10 @@ def warn_of_stream(tracker: Tracker, loader: Any) -> None:
 
 
 def _trained_weights(optimizers: list[Any]) -> list[Any]:
-    """A subclass of ``Parameter`` may be lazy, packed or spread over the ranks."""
+    """A subclass of ``Parameter`` may be lazy or packed."""
     weights = (one for each in optimizers for group in each.param_groups for one in group["params"])
-    return [one for one in weights if type(one) is torch.nn.Parameter and one.requires_grad]
+    plain = (one for one in weights if type(one) is torch.nn.Parameter or shards.is_dtensor(one))
+    return [one for one in plain if one.requires_grad]
 
 
 def _floats_in(state: Any) -> list[Any]:
@@ -206,7 +220,8 @@ def _on_host(model: Any) -> Any:
 
 
 def _sample_of(weight: Any) -> Any:
-    return weight.detach().reshape(-1)[:_SAMPLE_SIZE]
+    own = weight.detach().to_local() if shards.is_dtensor(weight) else weight.detach()
+    return own.reshape(-1)[:_SAMPLE_SIZE]
 
 
 def _is_plain(state: Any) -> bool:

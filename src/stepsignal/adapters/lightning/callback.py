@@ -27,6 +27,7 @@ from stepsignal.adapters.lightning.controls import (
 )
 from stepsignal.adapters.lightning.order import Order, all_random_state, set_all_random_state
 from stepsignal.adapters.lightning.packages import Callback, package_of
+from stepsignal.adapters.lightning.signals import HeldSignals
 from stepsignal.adapters.torch.group import DistributedGroup
 from stepsignal.adapters.torch_trainers import (
     TrainerControls,
@@ -50,7 +51,7 @@ class TrackerCallback(Adapter, Callback):
         self._loaded: dict[str, Any] | None = None
         self._sanity_check, self._setup = ExitStack(), ExitStack()
         self._epoch_end = ExitStack()
-        self._order = Order(self)
+        self._order, self._signals = Order(self), HeldSignals(tracker)
         self._watched: TrainerControls | None = None  # in a validation whose swaps would matter
 
     def __reduce__(self) -> Any:
@@ -76,6 +77,7 @@ class TrackerCallback(Adapter, Callback):
         internals.check(trainer)
         if stage == "fit":
             internals.wrap_first_order(self._setup, trainer, self._order.note_first)
+            self._signals.intercept(self._setup, trainer)
 
     def on_sanity_check_start(self, trainer: Any, module: Any) -> None:
         replace(self._sanity_check, self.tracker.internals, "ignores_additions", lambda: True)
@@ -102,6 +104,7 @@ class TrackerCallback(Adapter, Callback):
             total_steps=int(total) if 0 <= total < math.inf else None,
             controls=self._controls,
         )
+        self._signals.hold(self.undo, trainer)
         self._order.follow(trainer, resumed)
         for averaging in callbacks_of(trainer, "WeightAveraging", "StochasticWeightAveraging"):
             wrap(self.undo, averaging, "on_train_end", partial(before_final_weights, self))
@@ -110,7 +113,7 @@ class TrackerCallback(Adapter, Callback):
         if logged.may_pass_twice(trainer):
             internals.wrap_pass(self.undo, trainer, self._note_first_pass)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        if scaler is not None and self._controls is not None:
+        if scaler is not None:
             wrap(self.undo, scaler, "step", self._controls.note_settings)
         stopwatch = self.tracker.internals.stopwatch
         if stopwatch is not None:
@@ -151,7 +154,7 @@ class TrackerCallback(Adapter, Callback):
         return outputs
 
     def _minding_swaps(self, original: Any) -> Any:
-        if self._controls is None or not uses_snapshots(self.tracker):
+        if not uses_snapshots(self.tracker):
             return original()
         self._watched = controls = self._controls
         controls.note_trained_weights()
@@ -175,6 +178,8 @@ class TrackerCallback(Adapter, Callback):
     def _reach_safe_point(self) -> None:
         self._has_stepped, self._random_before_validation = False, None
         self.safe_point()
+        if self._signals.waiting:
+            self._signals.obey(f"{self.tracker.step}/{'batch' if self._in_epoch else 'epoch'}")
         self._pass_on_stop(self.tracker.native)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -212,8 +217,7 @@ class TrackerCallback(Adapter, Callback):
         if steps > 0:
             self.set_batch(index + 1)
             record_steps(self.tracker, steps, {})
-            if self._controls is not None:
-                self._controls.as_stepped.clear()
+            self._controls.as_stepped.clear()
             self._has_stepped = True
             self._pass_on_stop(trainer)
 
@@ -256,7 +260,10 @@ class TrackerCallback(Adapter, Callback):
         self.end_phases(exception, keep=1)  # it comes between steps, so training ends cleanly
         if self.tracker.phase == "train" and self._random_before_validation is not None:
             set_all_random_state(self._random_before_validation)  # a resume validates again
-        self.tracker.internals.interrupt("SIGTERM")
+        if self._signals.end_together:
+            self.tracker.internals.state.interrupt("SIGTERM")
+        else:
+            self.tracker.internals.interrupt("SIGTERM")
         self.end_phases(None)
 
     def _has_trained_weights(self, trainer: Any) -> bool:
@@ -276,7 +283,15 @@ class TrackerCallback(Adapter, Callback):
             self.tracker.flush()  # on every rank, so that no evaluation row waits for an exchange
             self.begin_phase("eval", trainer)
 
+    def _obey_in_validation(self, trainer: Any) -> None:
+        """It may take longer than the notice that a signal gives."""
+        self._signals.obey(f"{self.tracker.step}/validation", in_validation=True)
+        if self._signals.end_together:
+            raise package_of(trainer).utilities.exceptions.SIGTERMException
+
     def on_validation_batch_start(self, trainer: Any, *details: Any) -> None:
+        if self._signals.waiting:
+            self._obey_in_validation(trainer)
         if not trainer.sanity_checking:
             self.tracker.begin_step()
 

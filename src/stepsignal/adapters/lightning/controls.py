@@ -17,12 +17,7 @@ from stepsignal.adapters.torch_trainers import TrainerControls
 WATCHERS = ("EarlyStopping", "Checkpoint")
 
 
-def controls_for(trainer: Any) -> LightningControls | None:
-    """None for a sharded model, of which no one rank holds the whole."""
-    strategy, kinds = trainer.strategy, package_of(trainer).strategies
-    is_whole = isinstance(strategy, (kinds.SingleDeviceStrategy, kinds.DDPStrategy))
-    if not is_whole or isinstance(strategy, kinds.DeepSpeedStrategy):
-        return None
+def controls_for(trainer: Any) -> LightningControls:
     objects = {f"optimizer_{index}": one for index, one in enumerate(trainer.optimizers)}
     for index, config in enumerate(trainer.lr_scheduler_configs):
         objects[f"scheduler_{index}"] = config.scheduler
@@ -34,6 +29,16 @@ def controls_for(trainer: Any) -> LightningControls | None:
     others = [one for one in trainer.callbacks if not (one in apart or isinstance(one, Adapter))]
     kind = _AveragedControls if callbacks_of(trainer, "WeightAveraging") else LightningControls
     return kind(trainer, others, objects)
+
+
+def _closed_sharding(trainer: Any) -> str | None:
+    """A strategy's name, unless its weights are whole on each rank, or DTensors."""
+    strategy, kinds = trainer.strategy, package_of(trainer).strategies
+    for kind in (kinds.DeepSpeedStrategy, kinds.FSDPStrategy):
+        if isinstance(strategy, kind):
+            return str(kind.__name__)
+    known = kinds.SingleDeviceStrategy, kinds.DDPStrategy, kinds.ModelParallelStrategy
+    return None if isinstance(strategy, known) else type(strategy).__name__
 
 
 def callbacks_of(trainer: Any, *class_names: str) -> list[Any]:
@@ -59,6 +64,7 @@ class LightningControls(TrainerControls):
     def __init__(self, trainer: Any, callbacks: list[Any], objects: dict[str, Any]) -> None:
         super().__init__(model=trainer.lightning_module, **objects)
         self._trainer, self._callbacks = trainer, callbacks
+        self._closed_sharding = _closed_sharding(trainer)
         #: By name, from a loss scaler's step until its record: an optimizer's settings then.
         self.as_stepped: dict[str, Any] = {}
 
@@ -82,9 +88,9 @@ class LightningControls(TrainerControls):
         if not (is_yet_to_come and (name, factor) == ("lr", 1)):  # a resumed `Decay` only asks
             super().scale(name, factor)
 
-    def save(self, path: str) -> None:
+    def _write(self, saved: dict[str, Any], path: str) -> None:
         self._find_schedulers()
-        super().save(path)
+        super()._write(saved, path)
 
     def trainers_state(self) -> dict[str, Any]:
         states = {one.state_key: one.state_dict() for one in self._callbacks}
@@ -129,6 +135,11 @@ class _AveragedControls(LightningControls):
             saved["averaging"] = {**self._checkpoint(), "callback": self._averaging.state_dict()}
             saved["model"] = saved["averaging"].pop("state_dict")
         return saved
+
+    def _owners_of(self, saved: dict[str, Any], names: list[str]) -> dict[str, Any]:
+        owners = super()._owners_of(saved, names)
+        has_average = "model" in names and "averaging" in saved
+        return {**owners, "averaging": self._model} if has_average else owners
 
     def _take(self, saved: dict[str, Any], names: list[str]) -> None:
         super()._take(saved, names)

@@ -19,7 +19,9 @@ def check(trainer: Any) -> None:
         require_names(root, _TESTED, owner, *names.split())
 
     root = sys.modules[package_of(trainer).__name__.partition(".")[0]]
-    require(trainer, "_results _logger_connector")
+    require(trainer, "_results _logger_connector _signal_connector")
+    require(trainer._signal_connector, "_sigterm_notifier_fn _slurm_sigusr_handler_fn")
+    require(trainer._signal_connector, "received_sigterm")
     fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
     require(trainer._logger_connector, "on_epoch_end")
     require(fit_loop, "on_advance_end epoch_progress _restarting")
@@ -78,6 +80,16 @@ def wrap_pass(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
 def wrap_logged_epoch(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
     """This comes after all hooks of an epoch's end, and before its plateau schedulers."""
     wrap(undo, trainer._logger_connector, "on_epoch_end", wrapper)
+
+
+def wrap_signal_handlers(undo: ExitStack, trainer: Any, sigterm: Wrapper, requeue: Wrapper) -> None:
+    wrap(undo, trainer._signal_connector, "_sigterm_notifier_fn", sigterm)
+    wrap(undo, trainer._signal_connector, "_slurm_sigusr_handler_fn", requeue)
+
+
+def note_sigterm(trainer: Any) -> None:
+    """The loops then raise after the batch, or the epoch, that they are in."""
+    trainer._signal_connector.received_sigterm = True
 
 
 def train_loaders(trainer: Any) -> list[Any]:

@@ -40,6 +40,13 @@ def norm_of_each(tensors: list[Any]) -> Sequence[Any]:
     return torch._foreach_norm(tensors)  # type: ignore[no-any-return]
 
 
+def default_store() -> Any:
+    """Through which the ranks have found each other."""
+    module = torch.distributed.distributed_c10d
+    require_names(torch, _TESTED, module, "_get_default_store")
+    return module._get_default_store()
+
+
 def default_timeout() -> Any:
     """What ``init_process_group`` was given; or None, if its backend does not tell."""
     world = torch.distributed.group.WORLD

@@ -19,9 +19,21 @@ _OF_STATE = (
 )
 
 
-def controls_for(trainer: Any) -> TrainerControls | None:
-    """None for a sharded model, of which no one rank holds the whole."""
-    return None if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled else _Controls(trainer)
+def controls_for(trainer: Any) -> TrainerControls:
+    return _Controls(trainer)
+
+
+def _closed_sharding(trainer: Any) -> str | None:
+    """None if the weights are whole on each rank, or DTensors."""
+    layout = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    found = {
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+        "FSDP version 1": trainer.is_fsdp_enabled and getattr(plugin, "fsdp_version", 1) == 1,
+        "XLA's FSDP": getattr(trainer, "is_fsdp_xla_enabled", False),
+        "pipeline parallelism": (getattr(layout, "pp_size", None) or 1) > 1,
+    }
+    return next(filter(found.get, found), None)
 
 
 class _Controls(TrainerControls):
@@ -32,7 +44,7 @@ class _Controls(TrainerControls):
             scheduler=getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler),
             scaler=trainer.accelerator.scaler,
         )
-        self._trainer = trainer
+        self._trainer, self._closed_sharding = trainer, _closed_sharding(trainer)
 
     def _callbacks(self) -> dict[str, Any]:
         callbacks = self._trainer.callback_handler.callbacks
