@@ -121,6 +121,23 @@ class Derived(Deferred):
         return self.function([fetched.value_of(part) for part in self.parts])
 
 
+class Replicas(Derived):
+    """A number from each replica. Without a rule, floats give their mean, and others the first."""
+
+    __slots__ = ("count",)
+    #: Until there is one, no window is searched for them.
+    are_in_use = False
+
+    def __init__(self, parts: list[Any]) -> None:
+        super().__init__(_mean_or_first, parts, ())
+        self.count = len(parts)  # weights may follow them
+        Replicas.are_in_use = True
+
+
+def _mean_or_first(values: list[Any]) -> Any:
+    return sum(values) / len(values) if isinstance(values[0], float) else values[0]
+
+
 class Fetched(Dict[Pending, Any]):
     """The host's copy of each pending array."""
 

@@ -8,13 +8,28 @@ import tensorflow as tf
 
 from stepsignal.arrays import numpy as numpy_arrays
 from stepsignal.arrays.in_turn import fetch_in_turn
-from stepsignal.arrays.pending import Pending, UnsupportedValueError
+from stepsignal.arrays.pending import Pending, Replicas, UnsupportedValueError, shape_of
 
 _fetch = fetch_in_turn(lambda tensor: tensor.numpy())
 
 
 def holder_for(kind: type) -> Any:
-    return hold if issubclass(kind, (tf.Tensor, tf.Variable)) else None
+    if issubclass(kind, (tf.Tensor, tf.Variable)):
+        return hold
+    return {"PerReplica": _hold_replicas, "Mirrored": _hold_mirrored}.get(kind.__name__)
+
+
+def _hold_mirrored(value: Any) -> Any:
+    return hold(value.values[0])
+
+
+def _hold_replicas(value: Any) -> Any:
+    parts = [hold(one if tf.is_tensor(one) else tf.constant(one)) for one in value.values]
+    if any(shape_of(one) or isinstance(one, str) for one in parts):
+        raise UnsupportedValueError(
+            "a PerReplica of arrays or text; pass it through strategy.gather or strategy.reduce"
+        )
+    return Replicas(parts)
 
 
 def hold(value: Any) -> Any:

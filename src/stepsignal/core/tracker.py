@@ -111,7 +111,7 @@ class Tracker:
         self._monitors = Monitors(ordered, policy)
         clock = self._monitors.clock
         self._stopwatch = None if clock is None else Stopwatch(clock)
-        self._queue = RowQueue(overlap, self._stopwatch)
+        self._queue = RowQueue(overlap, self._stopwatch, self._state.rules)
         self._rows = self._queue.rows
         self.internals = Internals(
             self._state,

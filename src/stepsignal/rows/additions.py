@@ -6,9 +6,10 @@ from typing import Any, Iterable
 
 import numpy as np
 
-from stepsignal.arrays.pending import Deferred, Fetched, Pending, shape_of
+from stepsignal.arrays.pending import Deferred, Fetched, Pending, Replicas, shape_of
 from stepsignal.arrays.transfer import Transfer
 from stepsignal.rows.names import Values
+from stepsignal.rows.replicas import give_rules
 from stepsignal.rows.rules import (
     Rule,
     Rules,
@@ -130,6 +131,8 @@ class Additions:
 
 def _merge(row: Values, values: Values, rules: Rules, warn: Warn, is_record: bool = False) -> None:
     """Combine one call's held values with a row: all of them, or none if one is refused."""
+    if Replicas.are_in_use:
+        give_rules(values, rules)
     kept = {}
     for name, value in values.items():
         rule = rules.within_step(name)

@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
+from stepsignal.arrays.pending import Replicas
 from stepsignal.rows.closed import ITEMS_PER_ROW, ClosedWindow, Rows
 from stepsignal.rows.names import Values
+from stepsignal.rows.replicas import give_rules
+from stepsignal.rows.rules import Rules
 from stepsignal.rows.timing import Stopwatch
 from stepsignal.rows.values import as_dict
 from stepsignal.support import checks
 
 
 class RowQueue:
-    def __init__(self, overlap: bool, stopwatch: Stopwatch | None = None) -> None:
+    def __init__(self, overlap: bool, stopwatch: Stopwatch | None, rules: Rules) -> None:
         checks.instance("overlap", overlap, bool)
         self.rows: Rows = []
-        self._overlap, self._stopwatch = overlap, stopwatch
+        self._overlap, self._stopwatch, self._rules = overlap, stopwatch, rules
         self._closed: list[ClosedWindow] = []
         self._copying = 0  # how many of those the last `take` left behind
 
     def close(self, phase: str, epoch: int, recorded: int) -> None:
         if self.rows:
-            window = ClosedWindow(phase, epoch, self.rows)
+            window = self._window(phase, epoch, self.rows)
             self._closed.append(window)
             del self.rows[: ITEMS_PER_ROW * len(window.table.steps)]
             if self._stopwatch is not None and phase == "train":
                 self._stopwatch.close(window, recorded)
+
+    def _window(self, phase: str, epoch: int, rows: Rows) -> ClosedWindow:
+        for values in rows[2::ITEMS_PER_ROW] if Replicas.are_in_use else ():
+            give_rules(as_dict(values), self._rules)
+        return ClosedWindow(phase, epoch, rows)
 
     def fetch(self, windows: list[ClosedWindow], on_schedule: bool) -> list[BaseException]:
         """Bring their values to the host, and return the device's errors."""
@@ -39,7 +47,7 @@ class RowQueue:
         return values
 
     def add_report(self, epoch: int, row: Rows, awaits_ranks: bool = False) -> None:
-        self._closed.append(ClosedWindow("report", epoch, row))
+        self._closed.append(self._window("report", epoch, row))
         self._closed[-1].awaits_ranks = awaits_ranks
 
     def take(self, all_ranks: bool, on_schedule: bool) -> list[ClosedWindow]:
