@@ -10,9 +10,11 @@ import numpy as np
 
 from stepsignal.core.callback import Callback
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.trigger import TriggerLike, as_trigger
+from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
 from stepsignal.core.watched import WatchedName
+from stepsignal.process.rank import waits_for_workers
 from stepsignal.rows.window import STEERING_PHASES, Window
+from stepsignal.support import checks
 from stepsignal.support.errors import logger
 
 
@@ -25,6 +27,7 @@ class StopOnNonFinite(Callback):
 
     def on_begin(self, tracker: Tracker) -> None:
         self._has_fired &= tracker.internals.state.diverged
+        _warn_if_it_stops_alone(tracker)
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         name = self._watched.name
@@ -62,8 +65,23 @@ class StopWhen(Callback):
     def __init__(self, trigger: TriggerLike) -> None:
         self.trigger = as_trigger(trigger)
 
+    def on_begin(self, tracker: Tracker) -> None:
+        parts = parts_of(self.trigger) if isinstance(self.trigger, Trigger) else ()
+        if any(checks.overrides(part, Trigger, "after_row") for part in parts):
+            _warn_if_it_stops_alone(tracker)
+
     def on_trigger(self, tracker: Tracker) -> None:
         tracker.request_stop(f"{self.trigger!r} fired at step {tracker.step}")
+
+
+def _warn_if_it_stops_alone(tracker: Tracker) -> None:
+    if tracker.phase == "train" and tracker.group.size == 1 and waits_for_workers():
+        tracker.internals.state.warn_once(
+            "stops alone",
+            "TF_CONFIG names several workers, and this tracker has no group, so a stop may end "
+            "one worker and leave the others waiting for it; on every worker, pass "
+            "Tracker(group=DistributedGroup(strategy)), from stepsignal.adapters.tensorflow",
+        )
 
 
 def is_finite(value: Any) -> bool:

@@ -32,5 +32,13 @@ def _tensorflow_rank(config: dict[str, Any]) -> int | None:
     return sum(len(jobs.get(name, ())) for name in before) + int(task.get("index", 0))
 
 
+def waits_for_workers() -> bool:
+    """Whether ``TF_CONFIG`` makes this one of several that train in step, without servers."""
+    config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+    jobs, names = config.get("cluster", {}), ("chief", "worker")
+    is_worker = config.get("task", {}).get("type") in names and not jobs.get("ps")
+    return is_worker and sum(len(jobs.get(name, ())) for name in names) > 1
+
+
 def with_rank(path: str | os.PathLike[str]) -> str:
     return os.fspath(path).replace("{rank}", str(process_rank()))
