@@ -53,7 +53,7 @@ class ReplayingControls(Controls):
         self._random.load(json.loads(state))
 
     def _save_random(self, path: str) -> None:
-        _random_file(path).write_bytes(self.rank_state())
+        _random_file(path).write_text(json.dumps(self._random.save()))
 
     def _load_random(self, path: str) -> None:
         if _random_file(path).exists():  # release 0.1 wrote none
