@@ -15,6 +15,9 @@ def process_rank() -> int:
     jax = sys.modules.get("jax._src.distributed")  # its public question would start the devices
     if jax is not None and jax.global_state.client is not None:
         return int(jax.global_state.process_id)
+    mindspore = sys.modules.get("mindspore.communication")
+    if mindspore is not None and mindspore.GlobalComm.INITED:
+        return int(mindspore.get_rank())  # its scheduler may have dealt the ranks out only now
     cluster = _tensorflow_rank(json.loads(os.environ.get("TF_CONFIG") or "{}"))
     if cluster is not None:
         return cluster
