@@ -6,5 +6,6 @@ require("mindspore", extra="mindspore")
 
 from stepsignal.adapters.mindspore.callback import TrackerCallback
 from stepsignal.adapters.mindspore.controls import MindSporeControls
+from stepsignal.adapters.mindspore.group import DistributedGroup
 
-__all__ = ["MindSporeControls", "TrackerCallback"]
+__all__ = ["DistributedGroup", "MindSporeControls", "TrackerCallback"]

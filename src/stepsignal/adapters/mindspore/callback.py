@@ -19,6 +19,7 @@ from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.mindspore import internals
 from stepsignal.adapters.mindspore.accumulation import Accumulation
 from stepsignal.adapters.mindspore.controls import NetworkControls
+from stepsignal.adapters.mindspore.joining import join_workers
 from stepsignal.adapters.mindspore.neighbours import Neighbours
 from stepsignal.adapters.mindspore.outputs import evaluation_values, is_loss_scaled, training_values
 from stepsignal.adapters.nested import resumed_early, undo_after_training
@@ -62,6 +63,7 @@ class TrackerCallback(Adapter, Callback):
         params = run_context.original_args()
         callbacks = params.get("list_callback") or []
         internals.check(callbacks)
+        join_workers(self, params)
         for one in callbacks:
             if isinstance(one, ModelCheckpoint):
                 leave_untimed(self, one, "on_train_step_end")

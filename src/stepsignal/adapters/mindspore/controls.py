@@ -10,6 +10,7 @@ import numpy as np
 from mindspore import boost, nn, ops
 
 from stepsignal.adapters.mindspore import internals
+from stepsignal.adapters.mindspore.sharding import why_sharded
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import (
     SHORT_NAMES,
@@ -128,7 +129,16 @@ class MindSporeControls(ReplayingControls):
         is_on_cpu = ms.get_context("device_target") == "CPU"
         return None if is_on_cpu else int(ms.runtime.memory_allocated())
 
+    def is_sharded(self) -> bool:
+        return self._why_sharded() is not None
+
+    def _why_sharded(self) -> str | None:
+        return why_sharded(self._cells, list(self._parameters().values()))
+
     def why_unable(self, operation: str) -> str | None:
+        if operation == "save_part":
+            cause = self._why_sharded() or "the network is whole"
+            return f"{cause}, and we cannot save MindSpore's slices; use its ModelCheckpoint"
         if operation == "gradient_norms":
             return super().why_unable(operation)
         if operation == "get" and not self._optimizers:

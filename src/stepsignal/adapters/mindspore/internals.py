@@ -13,7 +13,7 @@ from mindspore.dataset.engine import iterators
 from mindspore.train import callback
 
 from stepsignal.adapters.hooking import require_names
-from stepsignal.support.callers import find_caller
+from stepsignal.support.callers import find_caller, find_local
 
 _TESTED = "2.7 and 2.10"
 
@@ -31,6 +31,12 @@ def check(callbacks: list[Any]) -> None:
 def callback_manager() -> Any:
     """The object that is calling each callback in turn."""
     return find_caller(callback._CallbackManager)
+
+
+def validation_frequency() -> Any:
+    """None without validation. ``Model`` shows callbacks neither before the first one."""
+    data, frequency, *_ = find_local("valid_infos") or (None, None)
+    return None if data is None else frequency
 
 
 def skip_batches(dataset: Any, count: int) -> None:

@@ -1,0 +1,71 @@
+"""A group on MindSpore's own communication, which has collectives and nothing else."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from typing import Any, Callable
+
+import mindspore as ms
+import numpy as np
+from mindspore import communication, mint
+
+from stepsignal.groups.group import Group
+
+_MARK = 0x53746570  # tells our header from the numbers of some other collective
+_CONNECTING = -1  # in place of a message's length
+_GONE = "another rank has failed or left the run"
+
+
+class DistributedGroup(Group):
+    """The processes of ``mindspore.communication.init``. Without a launcher, this one alone.
+
+    A rank leaves in silence, since the others may be inside a gradient's collective, which any
+    word of ours would meet. They learn of it when its process ends, or when it connects again.
+    """
+
+    @property
+    def rank(self) -> int:
+        return int(communication.get_rank()) if _is_up() else 0
+
+    @property
+    def size(self) -> int:
+        return int(communication.get_group_size()) if _is_up() else 1
+
+    def connect(self) -> None:
+        while set(self._lengths(_CONNECTING)) != {_CONNECTING}:
+            pass  # those ranks were still in the training that this one had left
+
+    def exchange(self, message: Any, merge: Callable[[list[Any]], Any]) -> Any:
+        data = pickle.dumps(message, protocol=4)
+        lengths = self._lengths(len(data))
+        if _CONNECTING in lengths:
+            raise RuntimeError(f"{_GONE}: rank {lengths.index(_CONNECTING)} has begun another")
+        padded = self._all_gather(np.frombuffer(data.ljust(max(lengths)), np.int8))
+        # Every rank has all the messages, so each merges them, and no broadcast is needed.
+        return merge([pickle.loads(one.tobytes()) for one in padded])
+
+    def _lengths(self, own: int) -> list[int]:
+        headers = self._all_gather(np.array([_MARK, own], np.int32))
+        for rank, (mark, _) in enumerate(headers):
+            if mark != _MARK:
+                raise RuntimeError(
+                    f"rank {self.rank} is at an exchange and rank {rank} in another collective; "
+                    "every rank must train the same steps, and call report() and flush() alike"
+                )
+        return [int(length) for _, length in headers]
+
+    def _all_gather(self, own: Any) -> list[Any]:
+        """Not ``all_gather_object``, which unpickles only a few types."""
+        gathered = [ms.Tensor(np.zeros_like(own)) for _ in range(self.size)]
+        try:
+            mint.distributed.all_gather(gathered, ms.Tensor(own))
+            return [one.asnumpy() for one in gathered]
+        except RuntimeError as error:
+            raise RuntimeError(f"{_GONE}: {error}") from error
+
+
+def _is_up() -> bool:
+    if not communication.GlobalComm.INITED and int(os.environ.get("MS_WORKER_NUM", "1")) > 1:
+        raise RuntimeError("call mindspore.communication.init() before the run begins")
+    return bool(communication.GlobalComm.INITED)
