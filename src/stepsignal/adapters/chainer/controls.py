@@ -135,6 +135,12 @@ class ChainerControls(Controls):
             for name, optimizer in self._optimizers.items():
                 load_link(saved, f"updater/model:{name}/", optimizer.target)
 
+    def rank_state(self) -> bytes:
+        return self._file.own_part()
+
+    def load_rank_state(self, state: bytes) -> None:
+        self._file.load_own_part(state)
+
     def roll_back(self, path: str) -> None:
         self._file.roll_back(path)
 

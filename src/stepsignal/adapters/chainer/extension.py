@@ -133,6 +133,8 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         self._evaluations.pending.clear()  # one before training was of the weights now replaced
         if trainer.updater.iteration != self.tracker.step:
             fast_forward(trainer, self.tracker.step)
+        if self.tracker.step and self.tracker.group.size > 1:  # all have loaded the same weights
+            internals.skip_first_broadcast(trainer.updater)
         if getattr(trainer.updater, "epoch", self.tracker.epoch) < self.tracker.epoch:
             message = "the trainer's data starts again; give its iterator a serialize method"
             warnings.warn(message, stacklevel=2)

@@ -70,6 +70,18 @@ def skips_update(optimizer: Any) -> bool:
     return bool(loss_scaling_names(optimizer)) and not optimizer.is_safe_to_update()
 
 
+def iterators(updater: Any) -> dict[str, Any]:
+    """Those of a ``StandardUpdater``. Of another updater, none."""
+    return dict(getattr(updater, "_iterators", {}))
+
+
+def skip_first_broadcast(updater: Any) -> None:
+    """ChainerMN spends an optimizer's first update on sending out rank 0's weights."""
+    for optimizer in updater.get_all_optimizers().values():
+        if "target_params" in getattr(optimizer, "__dict__", ()):
+            optimizer.is_changed(optimizer.target)
+
+
 def examples_per_epoch(iterator: Any) -> int:
     return getattr(iterator, "_epoch_size", None) or len(iterator.dataset)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import warnings
 from contextlib import ExitStack
@@ -79,8 +80,7 @@ class TrainerFile:
         self._serialize(serializer)
         for key, owner, name in self._unserialized():
             serializer(key, getattr(owner, name))
-        for index, part in enumerate(np.random.get_state()):
-            serializer(f"{_RANDOM}{index}", part)
+        _save_random(serializer)
         serializer(_MID_ITERATION, self.is_mid_iteration)
         for key, value in self._trainer.observation.items():  # for triggers that have yet to see it
             value = value.array if isinstance(value, chainer.Variable) else value
@@ -98,10 +98,26 @@ class TrainerFile:
             for key, owner, name in self._unserialized():
                 if key in saved:
                     setattr(owner, name, saved[key].item())
-            np.random.set_state(tuple(saved[f"{_RANDOM}{index}"][()] for index in range(5)))
+            _load_random(saved)
             trainer.observation = {key: one[()] for key, one in _under(saved, _OBSERVED).items()}
             self.is_mid_iteration = bool(saved.get(_MID_ITERATION))
         catch_up(trainer, new)
+
+    def own_part(self) -> bytes:
+        """What differs between the ranks of a group: their place in the data, and random state."""
+        arrays: dict[str, Any] = {}
+        serializer, file = Collector(arrays), io.BytesIO()
+        for name, iterator in internals.iterators(self._trainer.updater).items():
+            iterator.serialize(serializer[name])
+        _save_random(serializer)
+        np.savez(file, **{key: on_host(one) for key, one in arrays.items() if one is not None})
+        return file.getvalue()
+
+    def load_own_part(self, data: bytes) -> None:
+        with np.load(io.BytesIO(data), allow_pickle=False) as saved:
+            for name, iterator in internals.iterators(self._trainer.updater).items():
+                iterator.serialize(NpzDeserializer(saved, strict=False)[name])
+            _load_random(saved)
 
     def roll_back(self, path: str) -> None:
         with np.load(path, allow_pickle=False) as saved:
@@ -135,6 +151,15 @@ class TrainerFile:
                 yield from ((f"{prefix}{path}/{name}", owner, name) for name in numbers_of(owner))
             for name in internals.loss_scaling_names(optimizer):
                 yield f"{prefix}/{name}", optimizer, name
+
+
+def _save_random(serializer: Any) -> None:
+    for index, part in enumerate(np.random.get_state()):
+        serializer(f"{_RANDOM}{index}", part)
+
+
+def _load_random(saved: Any) -> None:
+    np.random.set_state(tuple(saved[f"{_RANDOM}{index}"][()] for index in range(5)))
 
 
 def _roll_back_optimizer(saved: Any, name: str, optimizer: Any) -> None:
