@@ -125,7 +125,7 @@ def mindspore(session):
 
 @nox.session(python="3.11")
 def chainer(session):
-    install(session, "test", "chainer")
+    install(session, "test", "chainer", "mpi")
     pytest(session, "tests/frameworks/chainer")
 
 
