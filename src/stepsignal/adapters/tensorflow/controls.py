@@ -19,7 +19,7 @@ from stepsignal.adapters.settings import (
     constant_setting,
     unknown_setting,
 )
-from stepsignal.adapters.tensorflow import internals, optimizers
+from stepsignal.adapters.tensorflow import group, internals, optimizers, workers
 from stepsignal.adapters.tensorflow.graph import draws_at_random
 from stepsignal.adapters.tensorflow.optimizers import is_variable, setting_of, variables_of
 from stepsignal.replay.randomness import generator_state, set_generator_state
@@ -41,6 +41,9 @@ class TensorFlowControls(ReplayingControls):
         named = self._objects.items()
         self._optimizers = {name: one for name, one in named if hasattr(one, "apply_gradients")}
         self._weights = {name: one for name, one in named if _is_model(one)}
+        own = (tf.data.Iterator, tf.random.Generator)
+        self._of_this_rank = {name: one for name, one in named if isinstance(one, own)}
+        self._saves_without_workers = False
         self._draws: dict[str, bool] = {}  # by traced function
         self._readers: dict[str, Callable[[], Any]] = {}
 
@@ -91,7 +94,40 @@ class TensorFlowControls(ReplayingControls):
             for index, variable in enumerate(variables_of(one))
         )
 
+    def is_sharded(self) -> bool:
+        unbuilt = (one for one in self._objects.values() if hasattr(one, "update_state"))
+        may_grow = not all(map(variables_of, (*self._weights.values(), *unbuilt)))
+        is_sharded = self._is_read_together() or (group.is_connected() and may_grow)
+        self._saves_without_workers = group.is_connected() and not is_sharded
+        return is_sharded
+
+    def _is_read_together(self) -> bool:
+        if not internals.has_coordinator():
+            return False
+        saved = tf.train.TrackableView(self._checkpoint).descendants()
+        held = (one for own in self._objects.values() for one in variables_of(own))
+        inner = (getattr(one, "value", None) for one in held)  # Keras 3 wraps TensorFlow's
+        return any(map(workers.is_read_together, (*saved, *inner)))
+
+    def save_part(self, path: str) -> None:
+        with workers.path_on_worker(path, group.own_rank() == 0) as own:
+            self._write(own)
+
+    def rank_state(self) -> bytes:
+        return workers.pack(super().rank_state(), self._of_this_rank)
+
+    def load_rank_state(self, state: bytes) -> None:
+        super().load_rank_state(workers.unpack(state, self._of_this_rank))
+
     def save(self, path: str) -> None:
+        if self._saves_without_workers and self._is_read_together():
+            raise RuntimeError(
+                "a variable that the workers must read together was made after training began, "
+                "so this save would wait for ever; make all metrics and layers before that"
+            )
+        self._write(path)
+
+    def _write(self, path: str) -> None:
         self._checkpoint.write(path)
         for name, model in self._weights.items():
             if not variables_of(model):

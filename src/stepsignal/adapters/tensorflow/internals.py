@@ -43,6 +43,41 @@ def eager_seeds() -> tuple[int, Any] | None:
     return int(eager._seed), eager._rng
 
 
+def place_among_workers(strategy: Any) -> tuple[int, int]:
+    """This process's rank among those that train in step, and their number."""
+    extended: Any = getattr(strategy, "extended", None)
+    if "CollectiveAllReduceExtended" not in [kind.__name__ for kind in type(extended).__mro__]:
+        return 0, 1
+    require_names(tf, _TESTED, extended, "_num_workers", "_task_type")
+    if extended._num_workers == 1 or extended._task_type == "evaluator":
+        return 0, 1
+    require_names(tf, _TESTED, extended, "_id_in_cluster")
+    return extended._id_in_cluster, extended._num_workers
+
+
+def coordinator() -> Any:
+    """The client of the service that ``MultiWorkerMirroredStrategy`` starts."""
+    return context.context()
+
+
+def has_coordinator() -> bool:
+    return getattr(coordinator(), "coordination_service", None) is not None
+
+
+def coordinated_jobs() -> list[tuple[str, int]]:
+    """The name and size of each, in the order of the ranks."""
+    client = coordinator()
+    names = (f"{verb}_config_key_value" for verb in ("set", "get", "delete"))
+    require_names(tf, _TESTED, client, "coordination_service", "get_task_states", *names)
+    jobs = getattr(client.coordination_service, "coordinated_job_list", ())
+    if not (jobs and tf.compat.v1.executing_eagerly_outside_functions()):
+        raise RuntimeError(
+            "DistributedGroup needs the coordination service that MultiWorkerMirroredStrategy "
+            "starts under eager execution; in a session, use stepsignal.adapters.mpi"
+        )
+    return sorted((job.name, job.num_tasks) for job in jobs)  # "chief", then "worker"
+
+
 def starting_session() -> tuple[Any, bool, str, str]:
     """From ``begin``: the session, whether an Estimator's, its evaluation's folder and checkpoint.
 

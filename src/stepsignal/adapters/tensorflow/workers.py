@@ -1,0 +1,57 @@
+"""What controls need when several workers train one model."""
+
+from __future__ import annotations
+
+import io
+import os
+import zipfile
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Iterator, Mapping
+
+import tensorflow as tf
+
+from stepsignal.adapters.tensorflow import internals
+
+
+def is_read_together(variable: Any) -> bool:
+    """Whether reading it waits for the other workers to read theirs, as a metric's total does."""
+    strategy = getattr(variable, "distribute_strategy", None)
+    return (
+        isinstance(variable, tf.Variable)
+        and variable.synchronization == tf.VariableSynchronization.ON_READ
+        and variable.aggregation != tf.VariableAggregation.ONLY_FIRST_REPLICA
+        and internals.place_among_workers(strategy)[1] > 1
+    )
+
+
+@contextmanager
+def path_on_worker(path: str, is_first: bool) -> Iterator[str]:
+    """Every worker must go through a save, but only what the first one writes is kept."""
+    if is_first:
+        yield path
+        return
+    with TemporaryDirectory() as folder:
+        yield os.path.join(folder, os.path.basename(path))
+
+
+def pack(random_state: bytes, objects: Mapping[str, Any]) -> bytes:
+    """With a checkpoint of the objects that each worker has for itself."""
+    data = io.BytesIO()
+    with TemporaryDirectory() as folder, zipfile.ZipFile(data, "w") as archive:
+        tf.train.Checkpoint(**objects).write(os.path.join(folder, "own"))
+        archive.writestr("random.json", random_state)
+        for file in Path(folder).iterdir():
+            archive.write(file, file.name)
+    return data.getvalue()
+
+
+def unpack(data: bytes, objects: Mapping[str, Any]) -> bytes:
+    """Restore the objects, and return the random state. That may also have come by itself."""
+    if not data.startswith(b"PK"):
+        return data
+    with TemporaryDirectory() as folder, zipfile.ZipFile(io.BytesIO(data)) as archive:
+        archive.extractall(folder)
+        tf.train.Checkpoint(**objects).read(os.path.join(folder, "own")).expect_partial()
+        return archive.read("random.json")
