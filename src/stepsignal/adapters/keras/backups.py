@@ -44,6 +44,13 @@ class Backups:
                 stacklevel=2,
             )
             return
+        if controls.workers.are_several and tracker.group.size == 1:
+            warnings.warn(
+                "the tracker's state cannot be kept with the backup unless every worker has a "
+                "TrackerCallback, so patience and best scores start afresh after a restart",
+                stacklevel=2,
+            )
+            return
         tracker.internals.replay.keep_host_state()
         internals.intercept_saves(self._library, undo, backup, self._put_off)
         folder = next((one for one in (self._next, self._folder) if (one / _STATE).exists()), None)
@@ -82,8 +89,12 @@ class Backups:
         if self._tracker.internals.state.has_spiked:
             return
         due()
-        if process_rank() == 0:
+        workers = self._controls.workers
+        if workers.is_first if workers.are_several else process_rank() == 0:
             self._save_beside()
+        elif workers.are_several:
+            with workers.own_path(_STATE) as own:
+                self._controls.save_beside(own)
 
     def _save_beside(self) -> None:
         """The state comes last, so a kill leaves one folder that is whole."""

@@ -64,10 +64,21 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         if kind == "predict":
             wrapper = partial(self._predict, library, model, current)
         else:
-            tap = _tap_for(library.backend)(library, model, kind, undo)
+            tap = self._tap_for(library, model, kind)(library, model, kind, undo)
             wrapper = partial(self._execute, tap, phase, current)
         undo.callback(_put_back, model, name, wrapper, current)
         self._taps[key], vars(model)[name] = (wrapper, undo), wrapper
+
+    def _tap_for(self, library: Library, model: Any, kind: str) -> type[Tap]:
+        if library.backend != "tensorflow":
+            return {"torch": TorchTap, "jax": JaxTap}[library.backend]
+        from stepsignal.adapters.keras.replicas_tap import ReplicasTap, WorkersTap
+        from stepsignal.adapters.keras.tensorflow_tap import TensorFlowTap
+
+        if not library.is_mirrored(model):
+            return TensorFlowTap
+        is_on_all = kind == "train" and self.tracker.internals.team.is_together
+        return WorkersTap if is_on_all else ReplicasTap
 
     def _untap(self, model: Any, kind: str) -> None:
         if (id(model), kind) in self._taps:
@@ -218,14 +229,6 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
 
     def on_predict_end(self, logs: Any = None) -> None:
         self.end_phase()
-
-
-def _tap_for(backend: str) -> type[Tap]:
-    if backend == "tensorflow":
-        from stepsignal.adapters.keras.tensorflow_tap import TensorFlowTap
-
-        return TensorFlowTap
-    return {"torch": TorchTap, "jax": JaxTap}[backend]
 
 
 def _put_back(model: Any, name: str, wrapper: Any, original: Any) -> None:

@@ -17,6 +17,7 @@ from stepsignal.adapters.keras.library import Library
 from stepsignal.adapters.keras.neighbours import Neighbours
 from stepsignal.adapters.keras.optimizers import Optimizers
 from stepsignal.adapters.keras.settings import Settings
+from stepsignal.adapters.keras.workers import Workers
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import constant_setting, unknown_setting
 from stepsignal.support.json_safe import decode, encode
@@ -32,6 +33,7 @@ class KerasControls(ReplayingControls):
         self.optimizers = Optimizers(library, model)
         self.micro_batches = MicroBatches(library, self.optimizers)
         self.neighbours = Neighbours(library, callbacks)
+        self.workers = Workers(library, model)
         self._settings = Settings(library, model, self.optimizers)
         #: Whether Keras's running means may hold batches that a rollback has undone.
         self.has_rolled_back = False
@@ -91,6 +93,13 @@ class KerasControls(ReplayingControls):
         self.optimizers.build_compiled()
         self._model.save_weights(path)
         self.save_beside(path)
+
+    def is_sharded(self) -> bool:
+        return self.workers.are_several  # each has its part of the metrics
+
+    def save_part(self, path: str) -> None:
+        with self.workers.own_path(path) as own:
+            self.save(own)
 
     def load(self, path: str) -> None:
         self.build_for(path)
@@ -180,7 +189,9 @@ class KerasControls(ReplayingControls):
         if state:  # earlier releases wrote none
             arrays = _read_arrays(path)
             self._load_optimizers(arrays, state["sizes"])
-            if self.optimizers.sizes() != state["sizes"]:
+            # BackupAndRestore builds the compiled optimizer, even one that never trains.
+            first = int(state["optimizers"][:1] == [[]])
+            if self.optimizers.sizes()[first:] != state["sizes"][first:]:
                 warnings.warn("the optimizers have changed, so not all is restored", stacklevel=2)
             self._loaded_metrics = {key: arrays[key] for key in arrays if key.startswith("metric.")}
             self.neighbours.load(state["callbacks"], arrays)

@@ -39,10 +39,11 @@ def check_model(library: Library, model: Any) -> None:
     else:
         _require(library, model, "_initial_epoch")
     strategy = model.distribute_strategy if library.backend == "tensorflow" else None
-    if strategy and strategy.num_replicas_in_sync > 1 and strategy.extended.worker_devices[1:]:
+    is_unknown = strategy and strategy.num_replicas_in_sync > 1 and not library.is_mirrored(model)
+    if strategy and is_unknown and strategy.extended.worker_devices[1:]:
         raise ValueError(
             f"{type(strategy).__name__} runs several replicas in this process, whose losses "
-            "cannot be tracked; train on one device, or in your own loop"
+            "cannot be tracked; use MirroredStrategy, one device, or your own loop"
         )
     if library.backend == "jax":
         _require(library, model, "_make_function", "_jax_state_synced")

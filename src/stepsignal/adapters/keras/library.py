@@ -38,6 +38,13 @@ class Library:
         """In which variables for this model must be made."""
         return model.distribute_strategy.scope() if self.backend == "tensorflow" else nullcontext()
 
+    def is_mirrored(self, model: Any) -> bool:
+        """Whether it has several replicas, under one of TensorFlow's two mirrored strategies."""
+        if self.backend != "tensorflow" or model.distribute_strategy.num_replicas_in_sync == 1:
+            return False
+        names = {kind.__name__ for kind in type(model.distribute_strategy).__mro__}
+        return bool(names & {"MirroredStrategy", "CollectiveAllReduceStrategy"})
+
     def compiled(self, function: Any) -> Any:
         """Run op by op, a branch would wait for the device."""
         if self.backend == "torch":

@@ -37,6 +37,7 @@ class Training:
 
     def begin(self) -> None:
         adapter, tracker, model = self._adapter, self._tracker, self.model
+        self.controls.workers.join(adapter)
         for backup in self.controls.neighbours.named("BackupAndRestore")[:1]:
             place = self._callbacks.index
             has_begun = adapter in self._callbacks and place(backup) < place(adapter)
