@@ -63,6 +63,7 @@ def torch(session):
 def tensorflow(session):
     install(session, "test", "tensorflow", "tf-keras")
     pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/tensorflow_eager")
+    pytest(session, "tests/frameworks/tensorflow_workers")
     pytest(session, "tests/frameworks/keras", KERAS_BACKEND="tensorflow")
     pytest(session, "tests/frameworks/keras", "-k", QUICK_KERAS, TESTED_KERAS="tf_keras")
 

@@ -7,7 +7,10 @@ import os
 import runpy
 import socket
 import struct
+import subprocess
 import sys
+
+import pytest
 
 _OWN_NETWORK = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child"]
 _SET_FLAGS, _UP = 0x8914, 1
@@ -15,6 +18,8 @@ _SET_FLAGS, _UP = 0x8914, 1
 
 def workers_of(script, *arguments):
     """For `run_all`. It ends with 0 only if both do, or with "death" if either does."""
+    if subprocess.run(["sh", "-c", " ".join([*_OWN_NETWORK, "true"])]).returncode:
+        pytest.skip("TensorFlow's servers bind every interface, and no network can be unshared")
     return [([*_OWN_NETWORK, sys.executable, __file__, str(script), *arguments], {})]
 
 
