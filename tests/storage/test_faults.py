@@ -1,6 +1,7 @@
 """Ctrl-C, kills and full disks."""
 
 import contextlib
+import gc
 import itertools
 import os
 import resource
@@ -27,11 +28,13 @@ def interrupted_at_line(number, call):
             os.kill(os.getpid(), signal.SIGINT)
         return trace
 
+    gc.disable()  # Python drops an interrupt that lands in a collector's callback
     sys.settrace(trace)
     try:
         call()
     finally:
         sys.settrace(None)
+        gc.enable()
     assert next(lines) <= number, "the interrupt was swallowed"
 
 
