@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.state import GradientState
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -16,6 +17,7 @@ class Prepared:
     """Eight batches an epoch, in groups of two, at a rate that falls with each step."""
 
     def __init__(self, seed=0, scaler=None):
+        GradientState._reset_state()  # an earlier loop that stopped has left its loader there
         torch.manual_seed(seed)
         data = DataLoaderConfiguration(use_seedable_sampler=True)
         self.accelerator = Accelerator(
