@@ -59,6 +59,12 @@ def torch(session):
     pytest(session, "tests/frameworks/keras", KERAS_BACKEND="jax")
 
 
+@nox.session(python="3.11")
+def mindspore(session):
+    install(session, "test", "mindspore")
+    pytest(session, "tests/frameworks/mindspore")
+
+
 @nox.session
 def tensorflow(session):
     install(session, "test", "tensorflow", "tf-keras")
@@ -116,12 +122,6 @@ def oldest_torch(session):
     # It has no fused SGD on the CPU, and its compiled code does see a hook that is added later.
     others = "not (scaler_skips_is_a_step and True or compiled_before_the_hook)"
     pytest(session, "tests/frameworks/pytorch", "-k", others)
-
-
-@nox.session(python="3.11")
-def mindspore(session):
-    install(session, "test", "mindspore")
-    pytest(session, "tests/frameworks/mindspore")
 
 
 @nox.session(python="3.11")
