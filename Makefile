@@ -5,18 +5,37 @@ FRAMEWORKS := $(patsubst examples/digits_%.py,%,$(wildcard examples/digits_*.py)
 NOX := .venvs/nox/bin/nox
 PIP_FLAGS_chainer := --build-constraint requirements/build.txt
 
-.PHONY: demo test bench clean
+DEMO := .venvs/demo-$(FRAMEWORK)/bin
+RUN := runs/digits-$(FRAMEWORK)
+PYTHONS := 3.7 3.11
+export PATH := $(CURDIR)/.venvs/bin:$(PATH)
+
+.PHONY: demo check test docs bench pythons clean
 
 demo: .venvs/demo-$(FRAMEWORK)/ready
-	.venvs/demo-$(FRAMEWORK)/bin/python examples/digits_$(FRAMEWORK).py
+	$(DEMO)/python examples/digits_$(FRAMEWORK).py
+	$(DEMO)/stepsignal summary $(RUN).jsonl
+	$(DEMO)/stepsignal plot $(RUN).jsonl --name loss --name eval/accuracy -o $(RUN).png
+
+check: .venvs/nox/ready
+	$(NOX) --install-only --sessions lint quick
+	$(NOX) -R --parallel $(JOBS) --sessions lint quick
 
 # Installs go one at a time, because each writes the package's metadata into src/.
-test: .venvs/nox/ready
+test: .venvs/nox/ready pythons
 	$(NOX) --install-only $(if $(SESSIONS),--sessions $(SESSIONS))
 	$(NOX) -R --parallel $(JOBS) $(if $(SESSIONS),--sessions $(SESSIONS))
+	@for version in $(PYTHONS); do python$$version -c "" 2>/dev/null || echo \
+		"Skipped the sessions that need Python $$version. Install it, pyenv with it, or micromamba."; done
 
-bench: .venvs/nox/ready
+docs: .venvs/nox/ready
+	$(NOX) --sessions docs
+
+bench: .venvs/nox/ready pythons
 	$(NOX) --tags bench
+
+pythons:
+	@for version in $(PYTHONS); do scripts/provide-python $$version || true; done
 
 clean:
 	rm -rf .venvs .nox build
@@ -31,5 +50,5 @@ clean:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --upgrade pip
 	$(@D)/bin/pip install --quiet --no-compile $(PIP_FLAGS_$*) \
-		-e ".[demo]" $(addprefix -r ,$(wildcard requirements/$*.txt))
+		-e ".[demo,cli]" $(addprefix -r ,$(wildcard requirements/$*.txt))
 	touch $@

@@ -1,6 +1,8 @@
 """One environment per framework, because they cannot share one."""
 
 import os
+import shutil
+from pathlib import Path
 
 import nox
 
@@ -14,7 +16,7 @@ nox.options.error_on_missing_interpreters = os.environ.get("CI") == "true"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # sessions run side by side
-CLI_AND_DASHBOARDS = ("tests/extras/test_cli.py", "tests/extras/test_dashboards.py")
+CLI_AND_DASHBOARDS = ("tests/extras/test_cli.py", "tests/extras/dashboards")
 QUICK_KERAS = "not (signal or recipe and resumed or setbacks or run_equals)"
 NEED_PYTHON_3_8 = "watch or mlflow or wandb"
 
@@ -38,6 +40,18 @@ def lint(session):
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     session.run("lint-imports")
+
+
+@nox.session
+def docs(session):
+    session.install("-r", "requirements/docs.txt")
+    session.run("mkdocs", "build")
+
+
+@nox.session(default=False)
+def quick(session):
+    install(session, "test")
+    pytest(session, "-k", "not every_line", ROUNDS="50")
 
 
 @nox.session
@@ -92,14 +106,21 @@ def ascend(session):
     install(session, "ascend")
     pytest(session, "-k", "not every_line", ROUNDS="50")  # those do not depend on the version
     pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/estimator")
-    pytest(session, *CLI_AND_DASHBOARDS, "-k", f"not ({NEED_PYTHON_3_8})")
+    pytest(
+        session,
+        *CLI_AND_DASHBOARDS,
+        "tests/extras/test_compare.py",
+        "-k",
+        f"not ({NEED_PYTHON_3_8})",
+    )
 
 
 @nox.session(python="3.11")
 def oldest(session):
     """The floors of what installs beside PyTorch; and Chainer with PyTorch."""
     install(session, "test", "oldest")
-    pytest(session, *CLI_AND_DASHBOARDS, "-k", NEED_PYTHON_3_8)
+    no_tensorboard = "--ignore=tests/extras/dashboards/test_tensorboard.py"
+    pytest(session, *CLI_AND_DASHBOARDS, no_tensorboard, "-k", NEED_PYTHON_3_8)
     folders = ("jax", "lightning", "transformers", "keras", "pytorch/test_accelerate.py")
     quick = ("-k", "not demo and not own_process")
     pytest(
@@ -120,7 +141,7 @@ def oldest_alone(session, framework):
 def oldest_torch(session):
     install(session, "test", "loaders", "oldest-torch")
     # It has no fused SGD on the CPU, and its compiled code does see a hook that is added later.
-    others = "not (scaler_skips_is_a_step and True or compiled_before_the_hook)"
+    others = "not (scaler_skips_is_a_step and True or [fused] or compiled_before_the_hook)"
     pytest(session, "tests/frameworks/pytorch", "-k", others)
 
 
@@ -128,6 +149,31 @@ def oldest_torch(session):
 def chainer(session):
     install(session, "test", "chainer", "mpi")
     pytest(session, "tests/frameworks/chainer")
+
+
+@nox.session(python="3.11", default=False)
+def windows(session):
+    """A Windows Python under Wine. It needs micromamba, and Debian if Wine is missing."""
+    home = Path(session.virtualenv.location, "wine")  # right below a venv, Python would join it
+    python = home / "python"
+    if not shutil.which("wine"):
+        session.run_install("apt-get", "update", "-qq", external=True)
+        install_wine = "apt-get install -y -qq --no-install-recommends wine wine64"
+        session.run_install(*install_wine.split(), external=True)
+    if not python.exists():
+        create = "micromamba create -q -y --platform win-64 -c conda-forge python=3.11 -p"
+        session.run_install(*create.split(), python, external=True)
+    files = [f"-rrequirements/{name}.txt" for name in ("test", "cli", "windows")]
+    target = ["--upgrade", "--target", python / "Lib/site-packages", "--platform", "win_amd64"]
+    session.install("--no-compile", "--only-binary=:all:", *target, *files)
+    env = {"WINEPREFIX": str(home / "prefix"), "WINEDEBUG": "-all", **ONE_THREAD}
+    env["PYTHONPATH"] = f"Z:{Path('src').resolve()}"
+    # Under Wine, Python starts only if its standard streams are pipes.
+    piped = ["bash", "-c", 'set -o pipefail; : | wine "$@" 2>&1 | cat', "-", python / "python.exe"]
+    extras = [f"tests/extras/test_{name}.py" for name in ("cli", "compare", "frames")]
+    for folders in ([], extras):
+        arguments = ["-m", "pytest", "-q", *folders, *session.posargs]
+        session.run(*piped, *arguments, env=env, external=True)
 
 
 @nox.session(python="3.11", default=False, tags=["bench"])
@@ -151,8 +197,11 @@ def bench_torch(session):
     session.run("python", "benchmarks/per_step.py")
     for script in ("steering", "jax_values", "reading", "memory", "import_time", "live_progress"):
         session.run("python", f"benchmarks/{script}.py")
+    session.run("python", "benchmarks/compare.py")
     session.run("python", "benchmarks/snapshots.py")
+    session.run("python", "benchmarks/growth.py")
     session.run("python", "benchmarks/monitors.py")
+    session.run("python", "benchmarks/defaults.py")
     session.run("python", "benchmarks/ranks.py")
     launcher = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "4"]
     session.run(*launcher, "benchmarks/ranks.py", env={"GLOO_SOCKET_IFNAME": "lo"})

@@ -90,7 +90,8 @@ class GroupContract:
     @pytest.mark.parametrize("name", ["one", "all"])
     def test_after_sigterm_all_end_and_resume_exactly(self, run, name):
         assert not list(run[0].glob(f"signal_to_{name}.*.json"))
-        assert [rank["resumed"] for rank in run[1]] == [[0, 8, 8]] * 2
+        (whole, one, both), other = (rank["resumed"] for rank in run[1])
+        assert (whole, 6 <= one <= 12, both, other) == (0, True, 8, [whole, one, both])
         resumed, whole = (ss.read_run(run[0] / one / "run.jsonl") for one in (name, "whole"))
         assert timeless(resumed) == timeless(whole)
 

@@ -50,7 +50,7 @@ class Worker:
         except (RuntimeError, ZeroDivisionError) as error:
             return str(error)
 
-    def noisy(self, name, signalled=()):
+    def noisy(self, name, signalled=(), step_seconds=0, **options):
         """Each rank draws its own noise, so the rows show whether both went on from their state."""
         np.random.seed(self.rank)
         controls, path = DictControls(weight=0), f"{name}/last"
@@ -59,12 +59,12 @@ class Worker:
             ss.Resume(path),
             ss.Snapshot(path, ss.AtEnd()),
         )
-        with self.tracker(
-            *callbacks, controls=controls, total_steps=20, grace_seconds=60
-        ) as tracker:
+        options = {"total_steps": 20, "grace_seconds": 60, **options}
+        with self.tracker(*callbacks, controls=controls, **options) as tracker:
             first = tracker.step
             for _ in tracker.steps():
                 controls.state["weight"] += 1
+                time.sleep(step_seconds)
                 tracker.record(loss=np.random.rand(), weight=controls.state["weight"])
                 if tracker.step == 5 + self.rank and self.rank in signalled:
                     os.kill(os.getpid(), signal.SIGTERM)
@@ -83,7 +83,8 @@ class Worker:
         }
 
     def signal_to_one(self):
-        return self.noisy("one", signalled=[1])
+        """At this pace the default window would outlast the grace."""
+        return self.noisy("one", [1], step_seconds=0.2, flush_every=None, grace_seconds=5)
 
     def signal_to_all(self):
         return self.noisy("all", signalled=[0, 1])

@@ -83,6 +83,24 @@ class DictControls(ss.Controls):
         self.state["weight"] = json.loads(Path(path).read_text())["weight"]
 
 
+def remote_array_type():
+    """A new class of arrays, the function that registers it, and the size of each fetch."""
+
+    class Remote:
+        def __init__(self, data):
+            self.data, self.shape, self.dtype = data, data.shape, data.dtype
+
+    def fetch(arrays):
+        fetched.append(len(arrays))
+        return [array.data for array in arrays]
+
+    def register():
+        ss.register_array_type(Remote, copy=lambda array: Remote(array.data.copy()), fetch=fetch)
+
+    fetched = []
+    return Remote, register, fetched
+
+
 def firings(trigger, **options):
     """Return a callback, and the list of steps at which it has fired."""
     steps = []
@@ -128,6 +146,23 @@ def check_demo(framework, folder, times=1):
     with ss.Tracker([spike]) as tracker:
         tracker.record_loop(15 * 45, each={"loss": ss.read_run(path)["loss"]})
     assert alarms == []
+
+
+def check_device(capsys, monkeypatch, *flags):
+    """Run the hardware check with a short benchmark. Return its status, and its table by title."""
+    from stepsignal.testing.check import command, cost
+
+    monkeypatch.setattr(cost, "CASE_SECONDS", 0)
+    monkeypatch.setattr(cost, "ROUNDS", 2)
+    status = command.main(flags)
+    return status, dict(
+        line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines()[2:]
+    )
+
+
+def check_passes_on(framework, capsys, monkeypatch):
+    status, table = check_device(capsys, monkeypatch, "--framework", framework)
+    assert (status, list(table.values()).count("pass")) == (0, 4), table
 
 
 def check_page(name, folder):

@@ -6,6 +6,8 @@ import os
 
 import torch
 
+from torch_optimizers import LooksAhead
+
 #: LIGHTNING_PACKAGE=pytorch_lightning runs the same tests on that package.
 pl = importlib.import_module(os.environ.get("LIGHTNING_PACKAGE", "lightning.pytorch"))
 
@@ -72,18 +74,6 @@ class Scheduled(Scale):
         optimizer = super().configure_optimizers()
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, len(self.job.batches), 0.5)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
-
-
-class LooksAhead(torch.optim.SGD):
-    def step(self, closure):
-        (weight,) = self.param_groups[0]["params"]
-        closure()
-        gradient = weight.grad.clone()
-        weight.data *= 2
-        closure()
-        weight.data /= 2
-        weight.grad = gradient
-        super().step()
 
 
 class TwoPasses(Scale):

@@ -13,6 +13,7 @@ INTERNAL = {
     "state_label",
     "step_cell",
     "rows_per_call",
+    "look_around",
     "scan",
     "next_step",
     "first_step",

@@ -23,6 +23,17 @@ def workers_of(script, *arguments):
     return [([*_OWN_NETWORK, sys.executable, __file__, str(script), *arguments], {})]
 
 
+def two_replicas():
+    """The strategy of two workers, or without TF_CONFIG of two devices in this process."""
+    import tensorflow as tf
+
+    if "TF_CONFIG" in os.environ:
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    halves = [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
 def main():
     with socket.socket() as probe:
         fcntl.ioctl(probe, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))

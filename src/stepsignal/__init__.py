@@ -27,9 +27,11 @@ if TYPE_CHECKING:
     from stepsignal.monitors.running import MovingMean, Total
     from stepsignal.monitors.throughput import Throughput
     from stepsignal.monitors.updates import GradientNorms, OptimizerSettings
+    from stepsignal.presets import defaults
     from stepsignal.progress.ascend import AscendEnvironment
     from stepsignal.progress.curriculum import Curriculum
     from stepsignal.progress.live import LiveProgress
+    from stepsignal.rows.media import Histogram, Image, Text
     from stepsignal.sinks.background import Background
     from stepsignal.sinks.dashboards.mlflow import MLflow
     from stepsignal.sinks.dashboards.tensorboard import TensorBoard
@@ -39,11 +41,12 @@ if TYPE_CHECKING:
     from stepsignal.sinks.log import Log
     from stepsignal.sinks.output import Output
     from stepsignal.sinks.progress_bar import ProgressBar
+    from stepsignal.storage.runfile.frames import read_runs
     from stepsignal.storage.runfile.reader import read_run
     from stepsignal.storage.snapshots.loading import load_snapshot
     from stepsignal.triggers.spike import Spike
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Above",
@@ -61,7 +64,9 @@ __all__ = [
     "Every",
     "GradientNorms",
     "Group",
+    "Histogram",
     "History",
+    "Image",
     "Improved",
     "JsonLines",
     "LiveProgress",
@@ -83,6 +88,7 @@ __all__ = [
     "StopOnNonFinite",
     "StopWhen",
     "TensorBoard",
+    "Text",
     "Throughput",
     "Total",
     "Tracker",
@@ -90,8 +96,10 @@ __all__ = [
     "WandB",
     "Weighted",
     "Window",
+    "defaults",
     "load_snapshot",
     "read_run",
+    "read_runs",
     "register_array_type",
     "when",
 ]
@@ -116,6 +124,10 @@ _MODULES = {
     "AscendEnvironment": "progress.ascend",
     "Curriculum": "progress.curriculum",
     "LiveProgress": "progress.live",
+    "defaults": "presets",
+    "Histogram": "rows.media",
+    "Image": "rows.media",
+    "Text": "rows.media",
     "Background": "sinks.background",
     "MLflow": "sinks.dashboards.mlflow",
     "TensorBoard": "sinks.dashboards.tensorboard",
@@ -127,6 +139,7 @@ _MODULES = {
     "ProgressBar": "sinks.progress_bar",
     "load_snapshot": "storage.snapshots.loading",
     "read_run": "storage.runfile.reader",
+    "read_runs": "storage.runfile.frames",
     "Spike": "triggers.spike",
 }
 

@@ -10,11 +10,13 @@ import shutil
 import stat
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import stepsignal as ss
 from helpers import ROOT, DictControls
 from stepsignal.storage.snapshots import folder
+from systems import IS_WINDOWS, needs_links
 
 
 @pytest.fixture(autouse=True)
@@ -135,7 +137,7 @@ def test_restored_weights_never_get_the_score_of_others():
 
     run(callbacks("s/{step}", 1), [1, 2])
     assert (weight("s/10"), weight("s/20")) == (1, 2)
-    with pytest.warns(UserWarning, match="t/20 is not saved.*priority to 1"):
+    with pytest.warns(UserWarning, match="t.20 is not saved.*priority to 1"):
         run(callbacks("t/{step}", -100), [1, 2, 3])
     assert listing("t") == ["10", "30"]
 
@@ -154,7 +156,7 @@ def test_of_two_scores_the_watched_one_is_restored():
 def test_loading_from_several_runs_is_warned_of():
     run([ss.Snapshot("s/{step}", ss.Improved("val"), keep=1)], [5, 1])
     run([ss.Snapshot("s/{step}", ss.Improved("val"), keep=1)], [2])
-    with pytest.warns(UserWarning, match="several runs, and s/20 is taken"):
+    with pytest.warns(UserWarning, match="several runs, and s.20 is taken"):
         ss.load_snapshot("s/{step}", DictControls())
 
 
@@ -218,7 +220,7 @@ def test_a_second_start_destroys_nothing_and_restores_its_own():
     with pytest.warns(UserWarning, match="best.kept-2"):
         third = run(callbacks(), [3])
     assert (third.controls.state["weight"], listing()[:2]) == (10, ["10", "15"])
-    with pytest.warns(UserWarning, match="several runs, and s/20 has the highest"):
+    with pytest.warns(UserWarning, match="several runs, and s.20 has the highest"):
         assert run([ss.Resume("s/{step}"), *callbacks()], [7, 8]).run_id == second.run_id
 
 
@@ -252,6 +254,7 @@ def test_a_live_run_beyond_the_locks_reach_is_noticed_when_they_meet():
 
 
 @pytest.mark.parametrize("path", ["s/{step}", "s/{step}/model"])
+@needs_links
 def test_pruning_follows_no_link(path):
     def archive(state):
         os.rename("s/10", "archive")
@@ -262,6 +265,7 @@ def test_pruning_follows_no_link(path):
     assert os.path.lexists("s/10") == path.endswith("model")
 
 
+@needs_links
 def test_replacing_a_link_leaves_its_target():
     run([ss.Snapshot("first", ss.At(15))], [1, 1], crash_at=16)
     os.symlink("first", "last")
@@ -270,7 +274,7 @@ def test_replacing_a_link_leaves_its_target():
 
 
 def test_paths_are_fixed_when_the_callback_is_made(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("USERPROFILE" if IS_WINDOWS else "HOME", str(tmp_path / "home"))
     for name in ("{a}", "data"):
         os.mkdir(name)
     os.chdir("{a}")
@@ -297,6 +301,43 @@ def test_any_format_of_the_step_is_pruned_and_resumed(spec):
     run([ss.Snapshot(path, ss.Every(5), keep=1)], [1, 1, 1])
     assert listing() == [format(30, spec)]
     assert ss.load_snapshot(path, DictControls()).step == 30
+
+
+def test_controls_may_give_their_rates_as_numpy_numbers(monkeypatch):
+    monkeypatch.setattr(Checked, "learning_rates", lambda self: np.float32([0.5]))
+    run([ss.Snapshot("s", ss.AtEnd())], [1])
+    assert folder.Folder("s").manifest["first_rates"] == [0.5]
+
+
+def test_a_step_in_hex_is_found_whatever_its_digits():
+    run([ss.Snapshot("s/{step:x}", ss.At(3))], [1])
+    assert ss.load_snapshot("s/{step:x}", DictControls()).step == 3
+
+
+@pytest.mark.parametrize("other", ["model_2_{step}", "model_0.1_{step}"])
+def test_a_template_that_only_begins_alike_is_another_runs(other):
+    run([ss.Snapshot(f"s/{other}", ss.Every(10))], [1])
+    os.mkdir(f"s/{other.format(step=20)}.stepsignal-partial")
+    before = listing()
+    run([ss.Resume("s/model_{step}"), ss.Snapshot("s/model_{step}", ss.At(5))], [1])
+    assert listing() == [*before, "model_5"]
+
+
+@pytest.mark.filterwarnings("ignore:the callbacks have changed")
+def test_a_tracker_that_loads_another_runs_state_does_not_take_itself_for_a_rival():
+    state = run([], [1]).state_dict()
+    tracker = ss.Tracker([ss.Snapshot("s", ss.Every(1))], controls=DictControls(weight=0))
+
+    def step():
+        tracker.record()
+        tracker.safe_point()
+
+    with tracker:
+        step()
+        tracker.load_state_dict(state)
+        with pytest.warns(UserWarning, match="held another run's snapshot"):
+            step()
+    assert [ss.load_snapshot(path, DictControls()).step for path in listing(".")] == [11, 1]
 
 
 def test_a_folder_that_cannot_be_synced_is_saved(monkeypatch):

@@ -11,6 +11,7 @@ import pytest
 
 import stepsignal as ss
 from helpers import DictControls, check_page, timeless
+from systems import IS_WINDOWS, needs_signals
 
 
 class Run:
@@ -186,23 +187,25 @@ def cut(*details):
 
 
 @pytest.mark.parametrize("ruin", [math.nan, 50.0])
-@pytest.mark.parametrize("how", ["error", "signal"])
+@pytest.mark.parametrize("how", ["error", pytest.param("signal", marks=needs_signals)])
 @pytest.mark.parametrize("at", [38, 47, 50, 53, 60, 66, 81])
 def test_a_resumed_run_equals_an_uninterrupted_one(at, how, ruin, tmp_path):
+    number = signal.SIGTERM if IS_WINDOWS else signal.SIGUSR2
+
     def make(name):
-        options = {"saving": ss.Every(20) | ss.AtEnd(), "handle_signals": [signal.SIGUSR2]}
+        options = {"saving": ss.Every(20) | ss.AtEnd(), "handle_signals": [number]}
         return Run(tmp_path / name, poisoned=(45, 65, 85), ruin=ruin, max_times=2, **options)
 
     def interrupt(tracker):
         if tracker.step == at:
-            cut() if how == "error" else os.kill(os.getpid(), signal.SIGUSR2)
+            cut() if how == "error" else os.kill(os.getpid(), number)
 
-    before = signal.signal(signal.SIGUSR2, cut)
+    before = signal.signal(number, cut)
     try:
         with contextlib.suppress(Cut):
             make("cut").train(interrupt)
     finally:
-        signal.signal(signal.SIGUSR2, before)
+        signal.signal(number, before)
     resumed, whole = make("cut").train(), make("whole").train()
     assert resumed.rollbacks == whole.rollbacks
     assert str(timeless(resumed.rows())) == str(timeless(whole.rows()))

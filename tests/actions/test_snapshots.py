@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import warnings
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 
 import stepsignal as ss
 from helpers import ROOT, DictControls, run_python
+from systems import needs_fork, needs_signals
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +56,24 @@ def test_pruning_leaves_what_the_template_did_not_write():
     train(save_every(4, keep=1), until=8)
     assert sorted(os.listdir()) == ["s.0", "s.1", "s.2", "s.8"]
     assert os.listdir("s.2") == ["notes"]
+
+
+def test_the_work_of_a_save_or_a_restore_does_not_grow_with_the_snapshots(monkeypatch):
+    def calls_with(keep):
+        path, calls = f"{keep}/{{step}}", itertools.count()
+        best = ss.Improved("loss")
+        callbacks = [ss.Snapshot(path, best, keep=keep), ss.RestoreWeights(path, ss.Every(1))]
+        with ss.Tracker(callbacks, controls=DictControls(weight=0), flush_every=1) as tracker:
+            for step in range(keep + 2):
+                sys.setprofile((lambda *_: next(calls)) if step > keep else None)
+                tracker.report(loss=-step)
+                tracker.record()
+            sys.setprofile(None)
+        assert sorted(map(int, os.listdir(str(keep)))) == list(range(2, keep + 2))
+        return next(calls)
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    assert calls_with(100) < 1.1 * calls_with(20)
 
 
 def test_a_rerun_does_not_prune_its_own_snapshot_for_an_older_runs(caplog):
@@ -155,6 +175,7 @@ train([ss.Snapshot(sys.argv[1] + "/last", ss.Every(2)), ss.Resume("none")], arm)
 
 
 @pytest.mark.parametrize("best", ["best", "top/{step}", "s/{step}"])
+@needs_fork
 def test_after_a_kill_in_any_save_the_best_is_no_worse_and_a_whole_one_exists(best, tmp_path):
     def attempt(folder, scores, fatal_call):
         calls = itertools.count(1)
@@ -203,6 +224,7 @@ def test_after_a_kill_in_any_save_the_best_is_no_worse_and_a_whole_one_exists(be
     assert call > 30
 
 
+@needs_signals
 def test_preemption_saves_at_the_next_step(tmp_path):
     code = """
 callbacks = [ss.Snapshot("s.{step}", ss.Every(1000) | ss.AtEnd())]

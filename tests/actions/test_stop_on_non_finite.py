@@ -16,6 +16,13 @@ def test_it_stops_at_the_window_and_names_the_first_bad_step(bad, text):
     assert (tracker.step, tracker.stop_reason) == (20, f"loss is {text} at step 15")
 
 
+def test_control_codes_in_a_name_are_spelled_out(caplog):
+    with ss.Tracker([ss.StopOnNonFinite("a\x1b[2J")]) as tracker:
+        tracker.record({"a\x1b[2J": math.nan})
+    assert caplog.messages == [r"stopping: 'a\x1b[2J' is nan at step 1"]
+    assert tracker.stop_reason.isprintable()
+
+
 def test_an_evaluation_batch_does_not_stop_training():
     with ss.Tracker([ss.StopOnNonFinite()]) as tracker, tracker.run("eval"):
         tracker.record(loss=math.nan)

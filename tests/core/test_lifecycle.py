@@ -95,6 +95,24 @@ def test_a_closed_tracker_runs_again_and_counts_on():
         train(tracker, 2, range(3))
 
 
+def test_a_loop_that_is_run_again_after_the_total_warns():
+    tracker = ss.Tracker(total_steps=3)
+
+    def cell():
+        with tracker:
+            for _ in range(5):
+                for _ in tracker.steps("ab"):
+                    tracker.record()
+
+    cell()
+    with pytest.warns(UserWarning, match="no steps are left.*total_steps=3") as caught:
+        cell()
+    assert [warning.filename for warning in caught] == [__file__]
+    tracker.total_steps = 5
+    cell()
+    assert tracker.step == 5
+
+
 def test_the_same_phase_inside_itself_begins_nothing():
     stages = Stages()
     with ss.Tracker([stages]) as tracker:

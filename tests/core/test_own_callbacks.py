@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import stepsignal as ss
-from helpers import ROOT, DictControls, firings
+from helpers import ROOT, DictControls, firings, remote_array_type
 from stepsignal.testing import FakeDevice
 
 
@@ -143,20 +143,13 @@ def test_a_group_of_ones_own_is_asked_once_a_window():
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_registered_array_is_copied_at_once_and_fetched_by_the_window(overlap):
-    class Remote:
-        def __init__(self, data):
-            self.data, self.shape, self.dtype = data, data.shape, data.dtype
-
-    def fetch(arrays):
-        fetched.append(len(arrays))
-        return [array.data for array in arrays]
-
-    fetched, history = [], ss.History()
-    value = type("Subclass", (Remote,), {})(np.zeros(2))
+    kind, register, fetched = remote_array_type()
+    history = ss.History()
+    value = type("Subclass", (kind,), {})(np.zeros(2))
     with ss.Tracker([history], flush_every=3, overlap=overlap) as tracker:
         with pytest.raises(TypeError, match="cannot record 'x'"):
             tracker.record(x=value)
-        ss.register_array_type(Remote, copy=lambda array: Remote(array.data.copy()), fetch=fetch)
+        register()
         for _ in range(4):
             value.data += 1
             tracker.record(x=value)

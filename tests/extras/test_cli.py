@@ -2,7 +2,6 @@ import csv
 import json
 import math
 import os
-import pty
 import subprocess
 import sys
 
@@ -15,6 +14,7 @@ import stepsignal as ss
 from stepsignal.cli.follow import Follower
 from stepsignal.cli.main import main
 from stepsignal.cli.series import Curve
+from systems import lacking_on_windows, needs_terminal
 
 COMMANDS = [["summary"], ["watch"], ["export", "-o", "out.csv"], ["plot", "-o", "out.png"]]
 
@@ -53,6 +53,43 @@ def test_export_gives_late_names_a_column_and_keeps_formulas_as_text():
             ["[1, 2]", ""],
             ['a,\n"b', "'=1+1"],
         ]
+
+
+def test_export_spells_out_control_codes_and_gives_each_name_its_own_header():
+    names = ["=a", "'=a", "\x1b[2J", "\\x1b[2J", "it's\u200c\xa0é"]
+    write([dict(zip(names, ["\x9b1m\x07", "'ok", "\uff1d1", "\udc80", "a\tb"]))])
+    assert main(["export", "run.jsonl", "-o", "out.csv"]) == 0
+    with open("out.csv", newline="", encoding="utf-8") as file:
+        assert [line[4:] for line in csv.reader(file)] == [
+            ["'=a", "''=a", "\\x1b[2J", "\\x1b[2J_", names[-1]],
+            ["\\x9b1m\\x07", "'ok", "'\uff1d1", "\\udc80", "a\tb"],
+        ]
+
+
+@pytest.mark.parametrize("command", ["summary", "watch"])
+def test_the_steps_of_a_device_loop_count_only_with_the_time_that_they_took(command, capsys):
+    ends = [0.5, 1, 1.5, 9000, 9000.5]  # with a wait for a resume
+    write([{"time": end} for end in ends for _ in range(500)])
+    assert main([command, "run.jsonl"]) == 0
+    assert " 1000 steps/s" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["summary"], ["export", "-o", "/dev/stdout"], ["compare", "--by", "loss"]],
+    ids=lambda command: command[0],
+)
+@lacking_on_windows("/dev/stdin")
+def test_a_pipe_reads_as_the_file_does(command):
+    write([{"loss": 1 / step} for step in range(1, 3000)], "the-file.j")  # as long as /dev/stdin
+    with open("the-file.j", "rb") as file:
+        piped, direct = (
+            subprocess.check_output(
+                [sys.executable, "-m", "stepsignal", *command, path], input=data
+            )
+            for path, data in (("/dev/stdin", file.read()), ("the-file.j", b""))
+        )
+    assert piped.replace(b"/dev/stdin", b"the-file.j") == direct
 
 
 def test_an_output_never_replaces_the_run(capsys):
@@ -121,8 +158,9 @@ def test_a_half_written_line_waits_for_its_end():
         follower.close()
 
 
+@needs_terminal
 def test_watch_follows_a_crash_and_a_resume_in_a_terminal():
-    screen, (reader, writer) = pyte.Screen(80, 24), pty.openpty()
+    screen, (reader, writer) = pyte.Screen(80, 24), os.openpty()
     stream = pyte.ByteStream(screen)
 
     def wait_for(*texts):
@@ -150,3 +188,25 @@ def test_watch_follows_a_crash_and_a_resume_in_a_terminal():
         second.end()
         wait_for("the run has ended  ")
     assert watcher.returncode == 0
+
+
+def test_watch_in_another_process_follows_a_resume_through_a_narrow_encoding():
+    def run(start, steps):
+        tracker = ss.Tracker([ss.JsonLines("run.jsonl")], start_step=start, total_steps=30)
+        tracker.begin("train")
+        for _ in range(steps):
+            tracker.record(loss=tracker.step)
+        return tracker
+
+    run(0, 20).end(MemoryError())
+    command = [sys.executable, "-m", "stepsignal", "watch", "run.jsonl", "--interval", "0.05"]
+    env = {**os.environ, "PYTHONIOENCODING": "cp1252"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env, encoding="cp1252") as watcher:
+        try:
+            assert "step 20 of 30" in watcher.stdout.readline()
+            run(10, 5).end()
+            shown = watcher.communicate(timeout=60)[0]
+        finally:
+            watcher.kill()
+    assert (watcher.returncode, "step 15 of 30" in shown, "\\u" in shown) == (0, True, False)
+    assert ss.read_run("run.jsonl").steps.tolist() == list(range(1, 16))

@@ -13,17 +13,34 @@ def test_the_numpy_demo_learns_and_a_rerun_leaves_each_step_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["concepts", "values", "callbacks", "safe-points", "testing", "recipes"]
+    "page",
+    [
+        "tutorial",
+        "runs",
+        "concepts",
+        "values",
+        "callbacks",
+        "safe-points",
+        "testing",
+        "recipes",
+        "moving",
+    ],
 )
 def test_the_examples_on_a_page_run(page, tmp_path):
     check_page(f"docs/{page}.md", tmp_path)
+
+
+def test_the_readmes_example_keeps_each_step(tmp_path):
+    check_page("README.md", tmp_path)
+    losses = ss.read_run(tmp_path / "runs/first/run.jsonl")["loss"]
+    assert losses.tolist() == pytest.approx([14 / 3 * 0.99 ** (2 * n) for n in range(1, 501)])
 
 
 def test_the_reference_has_every_public_name_and_every_link_leads_somewhere():
     names = re.findall(r":(\w+)", (ROOT / "tests" / "public_api.txt").read_text())
     reference = (ROOT / "docs" / "reference.md").read_text()
     assert {name for name in names if f"`{name}`" not in reference} == set()
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), f"{page.name}: {target}"

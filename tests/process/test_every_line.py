@@ -1,5 +1,6 @@
 """Wherever a signal or a kill arrives, the resumed run equals an uninterrupted one."""
 
+import os
 import signal
 from dataclasses import replace
 
@@ -7,6 +8,9 @@ import pytest
 
 from faults import LIBRARY, SCRIPT, resumed, uninterrupted
 from programs import Program
+
+if not hasattr(os, "fork"):
+    pytest.skip("Windows lacks fork and POSIX signals", allow_module_level=True)
 
 LOOPS = {
     "epochs": Program(batches=2, epochs=2, validations=("epoch's body",)),

@@ -4,11 +4,15 @@ import os
 import signal
 from dataclasses import replace
 
+import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from faults import LIBRARY, SCRIPT, resumed, uninterrupted
 from programs import PLACES, Program
+
+if not hasattr(os, "fork"):
+    pytest.skip("Windows lacks fork and POSIX signals", allow_module_level=True)
 
 
 def some_of(*choices, most=3):

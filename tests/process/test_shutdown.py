@@ -8,6 +8,7 @@ import pytest
 
 import stepsignal as ss
 from helpers import run_python
+from systems import needs_signals
 
 PRELUDE = """
 import ctypes, multiprocessing, os, signal, threading, time
@@ -32,6 +33,10 @@ def make(grace_seconds=0.3, **options):
 
 tracker = make()
 """
+REFUSED = {
+    **dict.fromkeys(["SIGKILL", "SIGSTOP", "SIGSEGV"], "cannot be caught"),
+    "SIGCHLD": "does not end",
+}
 
 
 def run(code, folder):
@@ -39,6 +44,7 @@ def run(code, folder):
     return result, len(ss.read_run(folder / "run.jsonl"))
 
 
+@needs_signals
 def test_sigterm_closes_at_the_next_boundary_and_still_kills(tmp_path):
     code = """
     tracker = make(30)
@@ -59,6 +65,7 @@ def test_sigterm_closes_at_the_next_boundary_and_still_kills(tmp_path):
         "m = ctypes.create_string_buffer(64); [ctypes.CDLL(None).pthread_mutex_lock(m) for _ in 'ab']",  # noqa: E501
     ],
 )
+@needs_signals
 def test_sigterm_closes_a_run_that_reaches_no_boundary(stuck, tmp_path):
     code = f"""
     with tracker:
@@ -70,6 +77,7 @@ def test_sigterm_closes_a_run_that_reaches_no_boundary(stuck, tmp_path):
     assert (result.returncode, rows, result.stdout) == (-signal.SIGTERM, 7, "")
 
 
+@needs_signals
 def test_sigterm_just_before_the_end_is_not_forgotten(tmp_path):
     result, rows = run("with tracker:\n record(7); terminate()\nprint('survived')", tmp_path)
     assert (result.returncode, rows) == (-signal.SIGTERM, 7)
@@ -77,6 +85,7 @@ def test_sigterm_just_before_the_end_is_not_forgotten(tmp_path):
 
 
 @pytest.mark.parametrize(("pause", "expected"), [(0.02, (8, "at end: SIGTERM\n")), (3, (0, ""))])
+@needs_signals
 def test_a_second_sigterm_ends_the_process_only_after_two_seconds(pause, expected, tmp_path):
     code = f"""
     tracker = make(30)
@@ -88,6 +97,7 @@ def test_a_second_sigterm_ends_the_process_only_after_two_seconds(pause, expecte
 
 
 @pytest.mark.parametrize("order", ["handle()\nwith tracker:\n", "with tracker:\n handle()\n"])
+@needs_signals
 def test_somebody_elses_handler_is_left_alone(order, tmp_path):
     code = (
         "def handle(): signal.signal(signal.SIGTERM, lambda *_: print('mine'))\n"
@@ -97,6 +107,7 @@ def test_somebody_elses_handler_is_left_alone(order, tmp_path):
     assert (result.returncode, rows, result.stdout.count("mine")) == (0, 3, 2)
 
 
+@needs_signals
 def test_terminating_a_forked_worker_touches_only_the_worker(tmp_path):
     code = """
     with tracker:
@@ -120,6 +131,7 @@ def test_a_run_that_nobody_ends_is_closed_at_exit(tmp_path):
 
 
 @pytest.mark.parametrize("handle", [True, False])
+@needs_signals
 def test_the_handler_is_there_only_during_a_run_that_wants_it(handle):
     with ss.Tracker(handle_signals=handle):
         assert (signal.getsignal(signal.SIGTERM) != signal.SIG_DFL) == handle
@@ -140,6 +152,7 @@ def test_a_run_works_outside_the_main_thread():
     assert tracker.step == 1
 
 
+@needs_signals
 def test_sigterm_in_a_long_validation_is_between_steps(tmp_path):
     code = """
     with tracker:
@@ -152,6 +165,7 @@ def test_sigterm_in_a_long_validation_is_between_steps(tmp_path):
     assert (result.returncode, rows, result.stdout) == (-signal.SIGTERM, 7, "at end: SIGTERM\n")
 
 
+@needs_signals
 def test_after_the_grace_between_passes_a_warning_says_what_may_run_twice(tmp_path):
     code = """
     with tracker:
@@ -169,6 +183,7 @@ def test_after_the_grace_between_passes_a_warning_says_what_may_run_twice(tmp_pa
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
 @pytest.mark.parametrize("pause", [0, 100])
+@needs_signals
 def test_each_listed_signal_closes_the_run_and_has_its_usual_effect(name, pause, tmp_path):
     code = f"""
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -192,9 +207,11 @@ def test_each_listed_signal_closes_the_run_and_has_its_usual_effect(name, pause,
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"handle_signals": [signal.SIGTERM, signal.SIGKILL]}, "SIGKILL cannot be caught"),
-        ({"handle_signals": [signal.SIGSTOP]}, "SIGSTOP cannot be caught"),
-        ({"handle_signals": [signal.SIGCHLD]}, "SIGCHLD does not end"),
+        *(
+            ({"handle_signals": [signal.SIGTERM, getattr(signal, name)]}, f"{name} {problem}")
+            for name, problem in REFUSED.items()
+            if hasattr(signal, name)
+        ),
         ({"handle_signals": [999]}, "999, which is no known signal"),
         ({"handle_signals": ["TERM"]}, "such as signal.SIGTERM, got 'TERM'"),
         ({"grace_seconds": -1}, "grace_seconds must be at least 0, got -1"),
@@ -206,6 +223,7 @@ def test_bad_signals_and_a_negative_grace_are_refused(options, message):
 
 
 @pytest.mark.parametrize("trigger", ["ss.At(2)", "ss.Improved('val')"])
+@needs_signals
 def test_a_save_that_has_begun_outlasts_every_time_limit(trigger, tmp_path):
     code = f"""
     from stepsignal.process import shutdown
@@ -228,6 +246,7 @@ def test_a_save_that_has_begun_outlasts_every_time_limit(trigger, tmp_path):
     assert (tmp_path / "s" / "snapshot.json").exists()
 
 
+@needs_signals
 def test_every_open_tracker_gets_its_own_safe_point(tmp_path):
     code = """
     tracker = make(30)
@@ -248,6 +267,7 @@ def test_every_open_tracker_gets_its_own_safe_point(tmp_path):
 
 
 @pytest.mark.parametrize("order", ["handle()\nwith tracker:\n", "with tracker:\n handle()\n"])
+@needs_signals
 def test_a_native_handler_keeps_working_during_the_run_and_after_it(order, tmp_path):
     code = (
         "import faulthandler\ndef handle(): faulthandler.register(signal.SIGTERM)\n"

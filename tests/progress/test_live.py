@@ -1,6 +1,6 @@
 import multiprocessing
+import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -10,6 +10,7 @@ import pytest
 import stepsignal as ss
 from helpers import run_python
 from stepsignal.testing import FakeDevice
+from systems import IS_WINDOWS, needs_fork
 
 
 def read(progress):
@@ -37,6 +38,39 @@ def test_it_is_right_as_soon_as_a_state_is_loaded():
     assert progress.step == 7
 
 
+def count_descriptors():
+    if IS_WINDOWS:
+        import psutil
+
+        return psutil.Process().num_handles()
+    return len(os.listdir("/dev/fd"))
+
+
+def test_many_that_are_kept_use_few_descriptors_and_stay_apart():
+    before = count_descriptors()
+    kept = [ss.LiveProgress() for _ in range(1100)]
+    copies = pickle.loads(pickle.dumps(kept))
+    for step, progress in enumerate(kept):
+        with ss.Tracker([progress], start_step=step) as tracker:
+            tracker.record()
+    assert [copy.step for copy in copies] == list(range(1, 1101))
+    assert count_descriptors() <= before + 6
+
+
+@needs_fork
+def test_one_that_a_forked_child_makes_is_its_own():
+    first = ss.LiveProgress()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: (made.wait(), ss.Tracker([ss.LiveProgress()], start_step=7))
+    )
+    made = multiprocessing.Event()
+    child.start()
+    second = ss.LiveProgress()
+    made.set()
+    child.join()
+    assert (child.exitcode, first.step, second.step) == (0, 0, 0)
+
+
 READER = """
 import sys
 for _ in iter(sys.stdin.readline, ""):
@@ -57,7 +91,7 @@ def test_an_unrelated_process_sees_it_move():
                 assert int(reader.stdout.readline()) == step
 
 
-@pytest.mark.parametrize("kind", [threading.Thread, multiprocessing.get_context("fork").Process])
+@pytest.mark.parametrize("kind", ["thread", pytest.param("fork", marks=needs_fork)])
 def test_no_read_is_torn(kind):
     progress, stride = ss.LiveProgress(), 0x0001_0101_0101  # every step changes five bytes
     ready, torn = multiprocessing.Event(), multiprocessing.Event()
@@ -68,7 +102,8 @@ def test_no_read_is_torn(kind):
             if progress.step % stride:
                 torn.set()
 
-    reader = kind(target=watch, daemon=True)
+    make = threading.Thread if kind == "thread" else multiprocessing.get_context(kind).Process
+    reader = make(target=watch, daemon=True)
     reader.start()
     ready.wait()
     with ss.Tracker([progress]) as tracker:
@@ -91,7 +126,7 @@ def test_nothing_is_left_behind_and_a_late_copy_keeps_its_values(end, tmp_path, 
     {end}
     """
     result = run_python(code, tmp_path)
-    assert (result.returncode, result.stderr) == (-signal.SIGKILL if end else 0, "")
+    assert (result.returncode, result.stderr) == ((9 if IS_WINDOWS else -9) if end else 0, "")
     assert list((tmp_path / "temporary").iterdir()) == []
     with pytest.warns(UserWarning, match="original is gone"):
         assert pickle.loads(bytes.fromhex(result.stdout.strip())).step == 5

@@ -148,6 +148,22 @@ def test_an_unknown_library_is_read_through_numpys_protocols(kind):
     assert history.window()["x"].tolist() == [[0, 1]]
 
 
+@pytest.mark.parametrize("protocol", ["__cuda_array_interface__", "__array__", "__dlpack__"])
+@pytest.mark.parametrize("error", [TypeError, BufferError, OSError])
+def test_an_array_on_an_unknown_device_is_refused_until_it_is_registered(protocol, error):
+    def refuse(self, *arguments, **options):
+        raise error("it is on another device")
+
+    kind = type("Far", (), {protocol: refuse, "shape": (), "dtype": np.dtype("f")})
+    history = ss.History()
+    with ss.Tracker([history]) as tracker:
+        with pytest.raises(TypeError, match="'x'.*Far.*register_array_type"):
+            tracker.record(x=kind())
+        ss.register_array_type(kind, copy=lambda _: 0.5, fetch=list)
+        tracker.record(x=kind())
+    assert (tracker.step, history.window()["x"].tolist()) == (1, [0.5])
+
+
 def test_a_list_of_device_values_waits_for_its_window():
     history, device = ss.History(), FakeDevice()
     with ss.Tracker([history]) as tracker:

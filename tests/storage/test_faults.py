@@ -3,18 +3,22 @@
 import contextlib
 import gc
 import itertools
-import os
-import resource
 import signal
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import stepsignal as ss
-from helpers import ROOT, run_script
+from helpers import ROOT, DictControls, run_script
 from stepsignal.sinks import jsonlines
+from systems import lacking_on_windows, needs_signals, press_ctrl_c
+
+needs_a_limit = lacking_on_windows("a limit on the size of files")
 
 
+@needs_signals
 def test_signals_and_kills_at_random_moments(tmp_path):
     result = run_script(ROOT / "benchmarks" / "faults.py", tmp_path, 10)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -25,7 +29,7 @@ def interrupted_at_line(number, call):
 
     def trace(frame, event, argument):
         if event == "line" and next(lines) == number:
-            os.kill(os.getpid(), signal.SIGINT)
+            press_ctrl_c()
         return trace
 
     gc.disable()  # Python drops an interrupt that lands in a collector's callback
@@ -62,7 +66,7 @@ def test_a_second_ctrl_c_gets_out_of_a_stuck_sink():
     def stuck(rows):
         for number in range(3):
             reached.append(number)
-            os.kill(os.getpid(), signal.SIGINT)
+            press_ctrl_c()
 
     with pytest.raises(KeyboardInterrupt), ss.Tracker([ss.Output(stuck, every=1)]) as tracker:
         tracker.record()
@@ -71,6 +75,8 @@ def test_a_second_ctrl_c_gets_out_of_a_stuck_sink():
 
 @contextlib.contextmanager
 def disk_full_at(size):
+    import resource
+
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:
@@ -89,17 +95,32 @@ def record_on_a_full_disk(path, steps, policy="warn"):
     return ss.read_run(path).steps.tolist()
 
 
+@needs_a_limit
 def test_a_full_disk_raises_and_the_rows_still_arrive_if_it_clears(tmp_path):
-    with pytest.raises(OSError, match="too large"):
+    with pytest.raises(OSError, match="too large: .*run'"):
         record_on_a_full_disk(tmp_path / "run", 30, "raise")
     assert ss.read_run(tmp_path / "run").steps.tolist() == list(range(1, 7))
 
 
+@pytest.mark.parametrize(
+    "save", [lambda path: Path(path).write_bytes(bytes(9000)), np.zeros(9000).tofile]
+)
+@needs_a_limit
+def test_a_snapshot_on_a_full_disk_is_named(save, tmp_path):
+    controls = DictControls()
+    controls.save = save
+    tracker = ss.Tracker([ss.Snapshot(tmp_path / "last", ss.AtEnd())], controls=controls)
+    with pytest.raises(OSError, match="/last"), disk_full_at(400), tracker:
+        tracker.record()
+
+
+@needs_a_limit
 def test_under_warn_the_file_catches_up(tmp_path, caplog):
     assert record_on_a_full_disk(tmp_path / "run", 30) == list(range(1, 32))
     assert "JsonLines failed" in caplog.text
 
 
+@needs_a_limit
 def test_the_backlog_is_bounded_and_says_what_it_drops(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(jsonlines, "BACKLOG_BYTES", 1000)
     steps = record_on_a_full_disk(tmp_path / "run", 60)

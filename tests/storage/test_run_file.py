@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import stepsignal as ss
 from helpers import ROOT
+from systems import IS_WINDOWS
 
 SAMPLE = ROOT / "tests" / "samples" / "format-1.jsonl"
 
@@ -153,16 +154,67 @@ def test_a_second_writer_is_refused(path):
     assert len(ss.read_run(path)) == 2
 
 
-@pytest.mark.parametrize("content", [b"notes", b'{"text": "a"}\n', b"\x89PNG\r\n", b"a,b\n1,2\n"])
-def test_some_other_file_is_left_alone(content, tmp_path):
+TRAINER_STATE = {"best_metric": None, "log_history": [{"step": 1, "epoch": 0.5}]}
+OTHER_FILES = [
+    (b"notes, for later", "plain text"),
+    (b'{"step":1,"loss":0.5}\n', "another tool's JSON"),
+    (b"\x89PNG\r\n", "binary data"),
+    (bytes(10_000), "zero bytes"),
+    (b"epoch,step,train_loss\r\n0,49,0.5\r\n", "Lightning's metrics.csv"),
+    (json.dumps(TRAINER_STATE, indent=2).encode(), "trainer_state.json"),
+    (json.dumps(TRAINER_STATE).encode(), "trainer_state.json"),
+    (json.dumps([{"main/loss": 0.5, "iteration": 1}], indent=4).encode(), "Chainer's log"),
+]
+
+
+@pytest.mark.parametrize(("content", "looks"), OTHER_FILES, ids=range(len(OTHER_FILES)))
+def test_some_other_file_is_named_and_left_alone(content, looks, tmp_path):
     (tmp_path / "other").write_bytes(content)
-    with pytest.raises(ValueError, match="not a run file"):
-        write(tmp_path / "other", [{}])
+    for use in (ss.read_run, lambda path: write(path, [{}])):
+        with pytest.raises(ValueError, match=f"other, line 1: not a run file.*{looks}"):
+            use(tmp_path / "other")
     assert (tmp_path / "other").read_bytes() == content
+
+
+def test_a_file_in_another_encoding_is_not_continued(tmp_path):
+    content = SAMPLE.read_text().encode("utf-16")
+    (tmp_path / "run").write_bytes(content)
+    with pytest.raises(ValueError, match="UTF-16 text.*save it as UTF-8"):
+        write(tmp_path / "run", [{}])
+    assert (tmp_path / "run").read_bytes() == content
+
+
+@pytest.mark.parametrize(("kept", "whole_rows"), [(-30, 1), (None, 2), (5, 0)])
+def test_zeros_after_a_power_cut_are_mended(kept, whole_rows, path):
+    write(path, [{"loss": 1.0}] * 2)
+    path.write_bytes(path.read_bytes()[:kept] + bytes(200_000))
+    assert len(ss.read_run(path)) == whole_rows
+    write(path, [{"loss": 2.0}], start_step=whole_rows)
+    assert ss.read_run(path)["loss"].tolist() == [1.0] * whole_rows + [2.0]
+
+
+def test_whole_numbers_that_a_tool_gave_a_point_are_read_and_continued(tmp_path):
+    rows = [json.loads(line, parse_int=float) for line in SAMPLE.read_text().splitlines()]
+    (tmp_path / "run").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    window = ss.read_run(tmp_path / "run")
+    assert repr([row["step"] for row in window.rows()]) == "[1, 2, 3]"
+    assert window["grid"][1].shape == (0, 3)
+    write(tmp_path / "run", [{"new": 1}], start_step=2)
+    window = ss.read_run(tmp_path / "run")
+    assert (window.steps.tolist(), window.steps_of("new").tolist()) == ([1, 2, 3], [3])
+
+
+def test_a_name_of_another_phase_is_pointed_to():
+    with pytest.raises(KeyError, match='eval/tokens.*phase="report"'):
+        ss.read_run(SAMPLE)["eval/tokens"]
+    with pytest.raises(KeyError, match='phase="train"'):
+        ss.read_run(SAMPLE, "report").steps_of("note")
 
 
 @pytest.mark.parametrize(("fate", "first"), [("replaced", 1), ("removed", 3), ("emptied", 3)])
 def test_writing_goes_on_at_the_path(fate, first, tmp_path, caplog):
+    if IS_WINDOWS and fate != "emptied":
+        pytest.skip("Windows lacks the removal of an open file")
     path = tmp_path / "out" / "run.jsonl"
     with ss.Tracker([ss.JsonLines(path)], flush_every=2) as tracker:
         for _ in tracker.steps(range(6)):

@@ -25,6 +25,13 @@ def test_outputs_are_overwritten_by_the_next_run():
     assert (float(first), float(copy), device.waits) == (0.5, 1.0, 2)
 
 
+def test_a_queued_copy_is_not_reached_by_the_next_run():
+    device = FakeDevice(fault_at=2)
+    finish = device.start_fetch([device.run()["loss"]])
+    device.run()
+    assert finish() == [1.0]
+
+
 @pytest.mark.parametrize(("read", "idle", "now"), [(True, 9 * 3, 10 * 8), (False, 0, 10 * 2)])
 def test_reading_each_step_starves_the_queue(read, idle, now):
     device = FakeDevice(step_seconds=5, transfer_seconds=1)

@@ -65,7 +65,8 @@ class Action(Callback, UsesControls):
             self.__awaits_controls = False
             raise ValueError(
                 f"{label_of(self)} needs Controls to reach the model; "
-                "train through an adapter, or pass Tracker(controls=...)"
+                "train through an adapter, or pass Tracker(controls=...); "
+                "defaults(folder, snapshot=None) needs none"
             )
 
     def on_trigger(self, tracker: Tracker) -> None:

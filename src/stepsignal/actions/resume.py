@@ -37,7 +37,10 @@ class RestoreWeights(StoreAction, FiresOncePerWindow):
         if self._state.is_being_preempted:
             return  # this is not the end of training, which goes on from the weights as they are
         watched = [getattr(part, "name", None) for part in parts_of(self.trigger)]
-        folder = self._store.best(self._is_own, tracker.step, watched)
+        # In a group only rank 0 has one, and all must choose alike.
+        live = self._state.ranks == 1 and self._ledger.shelves.get(self._store.template.key)
+        folder = live.best(tracker.step, watched) if live else None
+        folder = folder or self._store.best(self._is_own, tracker.step, watched)
         if folder is None:
             where = self._store.template.text
             warnings.warn(f"there is no snapshot at {where} to restore yet", stacklevel=2)

@@ -180,11 +180,8 @@ class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
             logger.warning("%s is not saved, because its training is rolled back", shown(path))
             return
         infinite = self._check_health(tracker, controls, path)
-        is_resumed_here = (
-            self._state.loaded_step
-            == tracker.step
-            not in (restored_at[0], self._state.rolled_back_at)
-        )
+        has_other_weights = tracker.step in (restored_at[0], self._state.rolled_back_at)
+        is_resumed_here = self._state.loaded_step == tracker.step and not has_other_weights
         fields = shelf.make_room(path, holder, scores, tracker.step, is_resumed_here)
         if infinite is None or fields is None:
             return

@@ -47,7 +47,8 @@ class StopOnNonFinite(Callback):
         for value, row in zip(*table.columns[name]):
             if not is_finite(value):
                 what = "not finite" if isinstance(value, np.ndarray) else value
-                reason = f"{name} is {what} at step {table.steps[row]}"
+                shown = name if name.isprintable() else repr(name)  # a terminal obeys control codes
+                reason = f"{shown} is {what} at step {table.steps[row]}"
                 self._has_fired = True
                 tracker.request_stop(reason)
                 tracker.internals.state.note_divergence()

@@ -60,7 +60,7 @@ class StoreAction(Action):
     def _begin_saving(self, tracker: Tracker, controls: Controls) -> None:
         tracker.internals.replay.keep_host_state()
         if self._ledger.first_rates is None and tracker.step == 0:
-            self._ledger.first_rates = list(controls.learning_rates())
+            self._ledger.first_rates = [float(rate) for rate in controls.learning_rates()]
 
     @staticmethod
     def _check_all_ranks_found(folder: Folder | None, tracker: Tracker) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Callable
 
 import numpy as np
@@ -13,13 +13,13 @@ require("tensorflow", extra="tensorflow")
 
 import tensorflow as tf
 
-from stepsignal.adapters.tensorflow.graph import ancestors, is_input, updates_a_variable, v1
+from stepsignal.adapters.tensorflow.graph import needs_a_step, v1
 from stepsignal.adapters.tensorflow.neighbours import Neighbours
 from stepsignal.adapters.tensorflow.outfeed import Outfeed
 from stepsignal.adapters.tensorflow.plan import Plan, Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.sessions import RecordingHook
-from stepsignal.adapters.tensorflow.tensors import check_kind, is_one
+from stepsignal.adapters.tensorflow.tensors import check_kind, is_several
 from stepsignal.core.tracker import Tracker
 from stepsignal.progress import ascend_signal as signal
 from stepsignal.sinks.log import log_line
@@ -69,10 +69,8 @@ class _SignalRecorder(Recorder):
         step = planner.sources.get(signal.STEP_NOW)
         self._is_variable = isinstance(step, tf.Variable)
         self._step = planner.reads[signal.STEP_NOW] if self._is_variable else step
-        if step is not None and any(
-            is_input(op) or updates_a_variable(op) for op in ancestors([self._step])
-        ):
-            self._step = None  # reading it on its own would train, or take a batch
+        if step is not None and needs_a_step(self._step):
+            self._step = None
 
     def _position_of(self, session: Any) -> dict[str, int]:
         position = super()._position_of(session)
@@ -120,7 +118,7 @@ class NPUOutputTensorHook(RecordingHook, v1.train.LoggingTensorHook):
         self._is_off = tensors is None
         if not isinstance(tensors, Outfeed):
             tensors = () if tensors is None else tensors
-            if is_one(tensors) or not isinstance(tensors, Iterable):
+            if not is_several(tensors):
                 raise TypeError(f"tensors must be a dict, a list or an Outfeed, got {tensors!r}")
             pairs = (
                 tensors.items() if isinstance(tensors, Mapping) else ((one, one) for one in tensors)
@@ -143,25 +141,17 @@ class NPUOutputTensorHook(RecordingHook, v1.train.LoggingTensorHook):
             super().after_create_session(session, coord)
 
     def _make_recorder(self, planner: Planner, neighbours: Neighbours) -> Recorder:
-        if planner.outfeed is not None and planner.ring is None:
-            raise ValueError("the outfeed is not written in this graph; run outfeed.write(...)")
+        planner.require_ring()
         buffers = planner.ring.buffers if planner.ring else {}
         columns = {name: (self._tags[name], one.dtype) for name, one in planner.sources.items()}
         columns.update({f"_{tag}": (tag, one.dtype) for tag, one in buffers.items()})
 
-        def send(rows: list[dict[str, Any]]) -> None:
-            self._output_fn(
-                [
-                    {
-                        tag: _as_fetched(row[name], dtype)
-                        for name, (tag, dtype) in columns.items()
-                        if name in row
-                    }
-                    for row in rows
-                ]
-            )
+        def tagged(row: dict[str, Any]) -> dict[Any, Any]:
+            found = (name for name in columns if name in row)
+            return {columns[name][0]: _as_fetched(row[name], columns[name][1]) for name in found}
 
-        return _OutputRecorder(Output(send, self._every), planner, neighbours, self._tags)
+        output = Output(lambda rows: self._output_fn(list(map(tagged, rows))), self._every)
+        return _OutputRecorder(output, planner, neighbours, self._tags)
 
 
 class _OutputRecorder(Recorder):

@@ -109,6 +109,13 @@ class Adapter:
                 )
             self.tracker.group = group
 
+    def offer_config(self, settings: Mapping[str, Any], may_have_drifted: bool = False) -> None:
+        """Before `begin_training`: make the trainer's arguments the config, if the user gave none.
+
+        Those that training may have changed, such as a rate, give way to an earlier config.
+        """
+        self.tracker.internals.offer_config(settings, may_have_drifted)
+
     def begin_training(self, native: Any, **position: Any) -> bool:
         """Return whether `Resume` has put the run at a position that the trainer must follow.
 

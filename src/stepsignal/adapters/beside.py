@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from stepsignal.core.tracker import Tracker
-from stepsignal.storage.snapshots.folder import sync
+from stepsignal.support.errors import logger
+from stepsignal.support.system import RefusedError, patiently, sync
 
 
 def save_state(tracker: Tracker, path: str, **notes: Any) -> None:
@@ -17,7 +18,10 @@ def save_state(tracker: Tracker, path: str, **notes: Any) -> None:
     partial = Path(f"{path}.partial")
     partial.write_text(json.dumps({**tracker.state_dict(), **notes}))
     sync(partial)
-    os.replace(partial, path)
+    try:
+        patiently(os.replace, partial, path)
+    except RefusedError as error:
+        logger.warning("%s stays as it was until the next checkpoint: %s", path, error)
 
 
 def read_state(path: str, step: int) -> dict[str, Any] | None:

@@ -23,6 +23,30 @@ def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) ->
     replace(undo, owner, name, partial(wrapper, getattr(owner, name)))
 
 
+def wrap_controls(undo: ExitStack, controls: Any, **wrappers: Callable[..., Any]) -> None:
+    """`wrap` those of the operations that the controls have."""
+    for name, wrapper in wrappers.items():
+        if controls.why_unable(name) is None:
+            wrap(undo, controls, name, wrapper)
+
+
+def add_to_snapshots(undo: ExitStack, controls: Any, **steps: Callable[[str], object]) -> None:
+    """Follow ``save``, ``load`` and ``roll_back`` with the step of that name, on the same path."""
+    running: list[str] = []
+
+    def follow(name: str, original: Callable[[str], None], path: str) -> None:
+        running.append(name)
+        try:
+            original(path)
+        finally:
+            running.pop()
+        if name in steps and not running:  # by default a rollback calls `load`, and is no resume
+            steps[name](path)
+
+    names = ("save", "load", "roll_back")
+    wrap_controls(undo, controls, **{name: partial(follow, name) for name in names})
+
+
 def require_names(framework: ModuleType, tested: str, owner: Any, *names: str) -> None:
     """A private name that has moved must give an error now, and never a wrong resume later."""
     for name in names:

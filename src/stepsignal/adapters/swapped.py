@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
-from stepsignal.adapters.hooking import wrap
+from stepsignal.adapters.hooking import wrap_controls
 
 
 class SwappedWeights:
@@ -37,11 +37,8 @@ class SwappedWeights:
         self._is_reporting = False
 
     def attach(self, controls: Any, undo: ExitStack) -> None:
-        wrappers = {"save": self._save, "load": self._load, "load_weights": self._load_weights}
-        wrappers["roll_back"] = self._roll_back
-        for name, wrapper in wrappers.items():
-            if controls.why_unable(name) is None:
-                wrap(undo, controls, name, wrapper)
+        wrap_controls(undo, controls, save=self._save, load=self._load)
+        wrap_controls(undo, controls, load_weights=self._load_weights, roll_back=self._roll_back)
 
     def note_trained(self) -> None:
         """Call it before an evaluation, if the swap back may come too late for a snapshot."""

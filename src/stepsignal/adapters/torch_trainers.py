@@ -12,12 +12,12 @@ from stepsignal.actions.stored import Ledger
 from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.torch import shards
 from stepsignal.adapters.torch.controls import TorchControls
-from stepsignal.adapters.torch.states import leaves, plain
+from stepsignal.adapters.torch.states import floats_in, plain
 from stepsignal.core.tracker import Tracker
 from stepsignal.support.checks import length_or_none
 from stepsignal.support.errors import logger
 
-_OF_TRAINER, _TRAINED = "stepsignal.trainer", "stepsignal.trained"
+_OF_TRAINER, _TRAINED, _SWAPPED = "stepsignal.trainer", "stepsignal.trained", "stepsignal.swapped"
 _PLAIN = (bool, int, float, str, type(None), torch.Tensor, torch.nn.Parameter)
 _SAMPLE_SIZE = 1024
 
@@ -59,13 +59,17 @@ class TrainerControls(TorchControls):
         return {
             name: state
             for name, state in self.trainers_state().items()
-            if any(one.shape in shapes for one in _floats_in(state))
+            if any(one.shape in shapes for one in floats_in(state))
         }
 
     def _states(self, names: list[str]) -> dict[str, Any]:
         saved = super()._states(names)
         if "model" in names:
-            saved["model"] = self._scored or saved["model"]
+            if self._scored is not None:
+                saved.update(
+                    {_SWAPPED: True} if self.has_swapped_weights() else {_TRAINED: saved["model"]}
+                )
+                saved["model"] = self._scored
             if self._last_trained is not None:
                 saved[_TRAINED] = self._last_trained
             own = plain(self.trainers_state())
@@ -90,6 +94,11 @@ class TrainerControls(TorchControls):
         """Training goes on from other weights than the model's entry may have."""
         if _TRAINED in saved:
             self._model.load_state_dict(saved[_TRAINED])
+        elif _SWAPPED in saved:
+            logger.warning(
+                "training goes on from weights that were swapped in for a score, since the "
+                "snapshot was taken before the swap back; swap back before TrackerCallback's turn"
+            )
 
     def roll_back(self, path: str) -> None:
         self._restore(partial(super().roll_back, path), self.may_be_swapped)  # NaN hides a swap
@@ -106,10 +115,10 @@ class TrainerControls(TorchControls):
 
     def _roll_back_average(self, name: str, now: Any, saved: Any) -> None:
         """One that had yet to begin then starts from the restored weights."""
-        if not (_floats_in(saved) or _fill_from(self._model, _floats_in(now))):
+        if not (floats_in(saved) or _fill_from(self._model, floats_in(now))):
             logger.warning("%s is not rolled back: the snapshot has none of its tensors", name)
         else:
-            self.load_trainers_state({name: saved if _floats_in(saved) else now})
+            self.load_trainers_state({name: saved if floats_in(saved) else now})
 
     def load_weights(self, path: str) -> None:
         self._restore(partial(super().load_weights, path), self._scored is not None)
@@ -190,20 +199,15 @@ def warn_of_stream(tracker: Tracker, loader: Any) -> None:
 
 def _trained_weights(optimizers: list[Any]) -> list[Any]:
     """A subclass of ``Parameter`` may be lazy or packed."""
-    weights = (one for each in optimizers for group in each.param_groups for one in group["params"])
-    plain = (one for one in weights if type(one) is torch.nn.Parameter or shards.is_dtensor(one))
-    return [one for one in plain if one.requires_grad]
-
-
-def _floats_in(state: Any) -> list[Any]:
-    return [one for _, one in leaves(state, "") if torch.is_tensor(one) and one.is_floating_point()]
+    weights = (one for each in optimizers for one in shards.tensors_of(each) if one.requires_grad)
+    return [one for one in weights if type(one) is torch.nn.Parameter or shards.is_dtensor(one)]
 
 
 def _fill_from(model: Any, averages: list[Any]) -> bool:
     """Return False unless their shapes show them to be the model's tensors, in its order."""
     weights = list(model.parameters())
     trained = [one for one in weights if one.requires_grad]
-    for sources in (_floats_in(model.state_dict()), weights, trained):
+    for sources in (floats_in(model.state_dict()), weights, trained):
         if [one.shape for one in sources] == [one.shape for one in averages]:
             for average, source in zip(averages, sources):
                 average.data.copy_(source.detach())

@@ -6,10 +6,8 @@ from typing import Any
 
 import cupy
 
-from stepsignal.arrays.in_turn import fetch_in_turn
+from stepsignal.arrays.numpy import fetch_in_turn
 from stepsignal.arrays.pending import Pending
-
-_fetch = fetch_in_turn(cupy.asnumpy)
 
 
 def holder_for(kind: type) -> Any:
@@ -18,4 +16,15 @@ def holder_for(kind: type) -> Any:
 
 def hold(array: Any) -> Pending:
     with array.device:  # or the copy would be made on the current one
-        return Pending(array.copy(), array.shape, array.nbytes, _fetch)
+        held = array.copy(), cupy.cuda.get_current_stream()
+    return Pending(held, array.shape, array.nbytes, _fetch)
+
+
+def _read(held: Any) -> Any:
+    copy, stream = held
+    with copy.device:
+        stream.synchronize()  # a read waits only for the stream that is current by now
+        return copy.get()
+
+
+_fetch = fetch_in_turn(_read)

@@ -27,6 +27,7 @@ _LIBRARIES = {
     "tensorflow": "tensorflow",
     "mindspore": "mindspore",
     "chainer": "chainer",
+    "chainerx": "chainer",
     "cupy": "cupy",
 }
 _BUILT_IN: dict[type, Holder] = {
@@ -83,7 +84,10 @@ def hold(value: Any) -> Any:
     """Return a Python scalar, a read-only array or a `Deferred`."""
     if type(value) in HOLDERS or is_array_or_scalar(type(value)):
         return HOLDERS[type(value)](value)
-    remedy = "record a number, a boolean, a string or an array"
+    remedy = (
+        "record a number, a boolean, a string or an array; "
+        "for an array of another library, use register_array_type"
+    )
     if value is None:
         remedy = "leave the name out when it has no value"
     shown = "a mapping" if isinstance(value, Mapping) else reprlib.repr(value)  # which would wait

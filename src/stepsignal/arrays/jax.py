@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from operator import itemgetter
 from typing import Any, Callable, Sequence
 
 import jax
@@ -11,7 +12,36 @@ import numpy as np
 from stepsignal.arrays.pending import Pending, Stacked, UnsupportedValueError, items_of, size_of
 
 # Arrays are immutable, but the caller may donate this one's buffer to the next step.
-_copy = jax.jit(jax.numpy.copy)
+_copy = jax.jit(lambda array: jax.numpy.copy(_reduced(array)))
+# A call that JAX refuses takes milliseconds, so the shardings that it has refused are remembered.
+_outside_mesh: set[Any] = set()
+_apart: set[tuple[Any, ...]] = set()
+
+
+def _reduced(array: Any) -> Any:
+    """For compiled functions, where asking costs nothing at a step."""
+    sharding = getattr(array.aval, "sharding", None)
+    if getattr(getattr(sharding, "spec", None), "unreduced", None):
+        raise UnsupportedValueError("an unreduced array; sum its parts with jax.reshard first")
+    return array
+
+
+def on_its_devices(function: Callable[[Any], Any], array: Any) -> Any:
+    """``jax.set_mesh`` forbids work on an array that is committed to other devices."""
+    if not (_outside_mesh and array.sharding in _outside_mesh and _is_under_mesh()):
+        try:
+            return function(array)
+        except ValueError:
+            if not _is_under_mesh():
+                raise
+    with jax.set_mesh(None):
+        result = function(array)
+    _outside_mesh.add(array.sharding)
+    return result
+
+
+def _is_under_mesh() -> bool:
+    return hasattr(jax, "set_mesh") and not jax.sharding.get_abstract_mesh().empty
 
 
 def holder_for(kind: type) -> Any:
@@ -19,6 +49,8 @@ def holder_for(kind: type) -> Any:
         return _refuse_traced
     if kind.__name__ == "PRNGKeyArray":
         return _refuse_key
+    if kind is getattr(jax, "Ref", None):
+        return _hold_ref
     return hold if hasattr(kind, "aval") else None
 
 
@@ -27,16 +59,24 @@ def hold(array: Any) -> Pending:
     if array.aval.shape and not (array.is_fully_addressable or array.is_fully_replicated):
         raise UnsupportedValueError("an array spread over several processes; reduce it first")
     try:
-        return _keep(_copy(array), array)
+        return _keep(on_its_devices(_copy, array), array)
     except (RuntimeError, ValueError):
         if not array.is_deleted():
             raise
     raise UnsupportedValueError("a deleted array; record it before its buffer is donated")
 
 
+def _hold_ref(ref: Any) -> Any:
+    try:
+        array = on_its_devices(itemgetter(...), ref)
+    except (RuntimeError, ValueError) as error:
+        raise UnsupportedValueError(f"a Ref that cannot be read ({error})") from error
+    return holder_for(type(array))(array)
+
+
 def hold_batch(arrays: list[Any], expects_numbers: bool) -> tuple[Any, int] | None:
     """One call copies all the scalars. Their dtypes are looked at only when it is compiled."""
-    if len(arrays) == 1:
+    if len(arrays) == 1 or (_apart and _shardings(arrays) in _apart):
         return None
     held, nbytes, done = list(arrays), 0, 0
     try:
@@ -51,9 +91,15 @@ def hold_batch(arrays: list[Any], expects_numbers: bool) -> tuple[Any, int] | No
             if held[index] is array:
                 held[index] = hold(array)
                 nbytes += size_of(held[index])
-    except (RuntimeError, ValueError, TypeError):
+    except (RuntimeError, ValueError, TypeError) as error:
+        if isinstance(error, ValueError) and not any(array.is_deleted() for array in arrays):
+            _apart.add(_shardings(arrays))
         return None  # they are on different devices, or `hold` can name the one that is wrong
     return held, nbytes
+
+
+def _shardings(arrays: list[Any]) -> tuple[Any, ...]:
+    return tuple(array.sharding for array in arrays)
 
 
 def _stacks_by_dtype(*arrays: Any) -> dict[tuple[int, ...], Any]:
@@ -62,7 +108,7 @@ def _stacks_by_dtype(*arrays: Any) -> dict[tuple[int, ...], Any]:
         if not array.ndim:
             by_dtype[array.dtype].append(index)
     return {
-        tuple(indices): jax.numpy.stack([arrays[index] for index in indices])
+        tuple(indices): jax.numpy.stack([_reduced(arrays[index]) for index in indices])
         for indices in by_dtype.values()
     }
 

@@ -7,10 +7,9 @@ from typing import Any
 import mindspore as ms
 
 from stepsignal.arrays import numpy as numpy_arrays
-from stepsignal.arrays.in_turn import fetch_in_turn
 from stepsignal.arrays.pending import Pending
 
-_fetch = fetch_in_turn(lambda tensor: tensor.asnumpy())
+_fetch = numpy_arrays.fetch_in_turn(lambda tensor: tensor.asnumpy())
 
 
 def holder_for(kind: type) -> Any:

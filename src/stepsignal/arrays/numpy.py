@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from stepsignal.arrays.pending import UnsupportedValueError
+from stepsignal.arrays.pending import Fetch, PastLimitError, UnsupportedValueError
+from stepsignal.support import limits
 
 _WIDEST_ITEM = {"f": 8, "c": 16}
 
@@ -16,7 +17,10 @@ def hold(value: Any) -> Any:
         return value.item()  # as Chainer's losses are
     if type(value).__name__.startswith("Masked"):
         raise UnsupportedValueError("a masked array; record its .filled() or .compressed()")
-    return to_host_value(np.array(value))
+    array = np.array(value)
+    if array.ndim > limits.DEPTH:
+        raise PastLimitError(f"an array {limits.TOO_DEEP}; reshape it")
+    return to_host_value(array)
 
 
 def to_host_value(array: Any) -> Any:
@@ -26,6 +30,14 @@ def to_host_value(array: Any) -> Any:
         return array.item()
     array.flags.writeable = False
     return array
+
+
+def fetch_in_turn(read: Callable[[Any], Any]) -> Fetch:
+    def fetch(arrays: Sequence[Any]) -> list[Any]:
+        # The newest first: that read waits for the device, and then the others are ready.
+        return [np.array(read(array)) for array in reversed(arrays)][::-1]
+
+    return fetch
 
 
 def _in_plain_dtype(array: Any) -> Any:

@@ -12,6 +12,16 @@ Start = Callable[[Sequence[Any]], Callable[[], List[Any]]]
 class UnsupportedValueError(TypeError):
     """Says what a value is and what to do; the caller adds the value's name."""
 
+    def named(self, name: str) -> Exception:
+        return TypeError(f"cannot record {name!r}: it is {self}")
+
+
+class PastLimitError(UnsupportedValueError):
+    """Its type is fine, and its size is not."""
+
+    def named(self, name: str) -> Exception:
+        return ValueError(*super().named(name).args)
+
 
 class Deferred:
     """A value that is known only once its window has been fetched."""
@@ -119,6 +129,22 @@ class Derived(Deferred):
 
     def resolve(self, fetched: Fetched) -> Any:
         return self.function([fetched.value_of(part) for part in self.parts])
+
+
+#: While it is empty, no window is searched for them.
+MEDIA_IN_USE: set[type] = set()
+
+
+class Media:
+    """An image or a histogram. It is never combined, and stays on its rank."""
+
+    def __init__(self, source: Any) -> None:
+        self.source, self.nbytes = source, 0
+        MEDIA_IN_USE.add(type(self))
+
+
+class PendingMedia(Derived):
+    __slots__ = ()
 
 
 class Replicas(Derived):

@@ -21,7 +21,7 @@ def holder_for(kind: type) -> Any:
 def _hold(convert: Callable[[Any], Any], value: Any) -> Any:
     try:
         array = convert(value)
-    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+    except Exception as error:  # each library refuses in its own way
         raise UnsupportedValueError(
             f"a {type(value).__name__} that NumPy cannot read ({error}); "
             "copy it to the host, or use register_array_type"

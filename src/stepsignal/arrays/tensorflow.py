@@ -7,10 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from stepsignal.arrays import numpy as numpy_arrays
-from stepsignal.arrays.in_turn import fetch_in_turn
 from stepsignal.arrays.pending import Pending, Replicas, UnsupportedValueError, shape_of
 
-_fetch = fetch_in_turn(lambda tensor: tensor.numpy())
+_fetch = numpy_arrays.fetch_in_turn(lambda tensor: tensor.numpy())
 
 
 def holder_for(kind: type) -> Any:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 
+from stepsignal.arrays import torch_devices
 from stepsignal.arrays.numpy import to_host_value
 from stepsignal.arrays.pending import Pending, Stacked, UnsupportedValueError, items_of, size_of
 
@@ -42,12 +42,6 @@ def holder_for(kind: type) -> Any:
 
 def _refuse_traced(tensor: Any) -> None:
     raise UnsupportedValueError(_TRACED)
-
-
-def is_capturing(device: Any) -> bool:
-    """Whether work on it goes into a CUDA graph, or another accelerator's."""
-    ask = getattr(getattr(torch, device.type, None), "is_current_stream_capturing", None)
-    return ask is not None and bool(ask())
 
 
 def hold(tensor: Any) -> Any:
@@ -107,9 +101,10 @@ def _hold_copy(tensor: Any, is_private: bool = False) -> Any:
     copy = tensor.to(dtype) if is_private else tensor.detach().to(dtype, copy=True)
     if copy.is_cpu:
         return to_host_value(copy.numpy())
-    if is_capturing(copy.device):
+    device = copy.device
+    if torch_devices.is_capturing(device):
         raise UnsupportedValueError(f"a tensor that is {CAPTURED}")
-    stream = torch.cuda.current_stream(copy.device) if copy.is_cuda else None
+    stream = torch_devices.current_stream(device)
     return Pending((copy, stream), copy.shape, copy.numel() * copy.element_size(), _fetch, _start)
 
 
@@ -118,12 +113,13 @@ def _fetch(held: Sequence[Any]) -> list[Any]:
 
 
 def _start(held: Sequence[Any], overlap: bool = True) -> Callable[[], list[Any]]:
-    for stream in {stream for _, stream in held if stream is not None}:
-        torch.cuda.current_stream(stream.device).wait_stream(stream)
-    by_device = defaultdict(list)
+    for device, stream in {(tensor.device, stream) for tensor, stream in held}:
+        torch_devices.follow(device, stream)
+    together = defaultdict(list)
     for tensor, _ in held:
-        by_device[tensor.device].append(tensor)
-    transfers = [_Transfer(tensors, overlap) for tensors in by_device.values()]
+        device = tensor.device
+        together[device, torch_devices.can_view_bytes(device) or tensor.dtype].append(tensor)
+    transfers = [_Transfer(tensors, overlap) for tensors in together.values()]
 
     def finish() -> list[Any]:
         arrays = {key: array for transfer in transfers for key, array in transfer.finish()}
@@ -141,26 +137,13 @@ class _Transfer:
             by_dtype[tensor.dtype].append(tensor)
         self._tensors = [tensor for same in by_dtype.values() for tensor in same]
         packed = [torch.cat([tensor.reshape(-1) for tensor in same]) for same in by_dtype.values()]
-        as_bytes = [part.view(torch.uint8) for part in packed if part.numel()]
-        self._bytes = torch.cat(as_bytes) if as_bytes else torch.empty(0, dtype=torch.uint8)
-        self._arrived: Any = None
-        if overlap and as_bytes:
-            with suppress(RuntimeError, AttributeError):  # no pinned memory: `finish` copies
-                self._copy_ahead()
-
-    def _copy_ahead(self) -> None:
-        device = self._bytes.device
-        pinned = torch.empty(self._bytes.shape, dtype=torch.uint8, device="cpu", pin_memory=True)
-        library = getattr(torch, device.type)
-        arrived, stream = library.Event(), library.current_stream(device)
-        pinned.copy_(self._bytes, non_blocking=True)
-        arrived.record(stream)
-        self._bytes, self._arrived = pinned, arrived
+        whole, *others = [part for part in packed if part.numel()] or packed[:1]
+        if others:
+            whole = torch.cat([part.view(torch.uint8) for part in (whole, *others)])
+        self._on_host = torch_devices.start_copy(whole) if overlap else whole.cpu
 
     def finish(self) -> Iterator[tuple[int, Any]]:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        data, offset = self._bytes.cpu().numpy(), 0
+        data, offset = self._on_host().numpy().view(np.uint8), 0
         for tensor in self._tensors:
             size = tensor.numel() * tensor.element_size()
             flat = np.frombuffer(data[offset : offset + size], _NUMPY_DTYPES[tensor.dtype])

@@ -5,16 +5,22 @@ from __future__ import annotations
 import csv
 import json
 import pickle
+import re
 import tempfile
 from itertools import islice
-from typing import Any
+from typing import Any, Iterable
 
 import numpy as np
 
+from stepsignal.sinks.text import printable
 from stepsignal.storage.runfile.format import encode_value
 from stepsignal.storage.runfile.reader import iter_rows
 
 _ROWS_IN_A_PIECE = 200
+# Not tabs and line ends, nor the joiners and spaces that some scripts are written with.
+_CONTROL_CODE = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff]")
+# Also behind quotes of its own, so that taking one off always gives the text back.
+_FORMULA = re.compile(r"'*([\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20])")
 
 
 def export(run: str, output: str, phase: str | None = None) -> None:
@@ -29,12 +35,21 @@ def export(run: str, output: str, phase: str | None = None) -> None:
             pickle.dump([[_cell(row.get(name, "")) for name in columns] for row in piece], spool)
             pieces += 1
         spool.seek(0)
-        with open(output, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        with open(output, "w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
-            writer.writerow(map(_cell, columns))
+            writer.writerow(_header(columns))
             for _ in range(pieces):
                 lines = pickle.load(spool)
                 writer.writerows(cells + [""] * (len(columns) - len(cells)) for cells in lines)
+
+
+def _header(names: Iterable[str]) -> list[str]:
+    cells: dict[str, None] = {}
+    for cell in map(_cell, names):
+        while cell in cells:  # a control code, and a name that spells it
+            cell += "_"
+        cells[cell] = None
+    return list(cells)
 
 
 def _cell(value: Any) -> Any:
@@ -42,6 +57,5 @@ def _cell(value: Any) -> Any:
         return value
     if isinstance(value, np.ndarray):
         return json.dumps(encode_value(value))
-    text = str(value).replace("\0", "\\x00")
-    runs_as_formula = text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(tuple("=+-@"))
-    return f"'{text}" if runs_as_formula else text
+    text = _CONTROL_CODE.sub(lambda code: printable(code.group()), str(value))
+    return f"'{text}" if _FORMULA.match(text) else text

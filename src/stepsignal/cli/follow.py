@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from stepsignal.cli.series import Curve, Pace
 from stepsignal.rows.window import STEERING_PHASES
-from stepsignal.storage.runfile.reader import open_run, parse_line
-from stepsignal.storage.runfile.status import RUNNING, read_status
+from stepsignal.storage.runfile.meta import RUNNING, read_status
+from stepsignal.storage.runfile.reader import as_text, parse_line
+from stepsignal.storage.runfile.source import Source
 
 
 class Follower:
@@ -18,7 +18,8 @@ class Follower:
         self._start()
 
     def _start(self) -> None:
-        self._file = open_run(self.path)
+        self._source = Source(self.path)
+        self._file = as_text(self._source)
         self._unfinished_line, self._line_number = "", 0
         self.step = self.epoch = 0
         self.latest: dict[str, Any] = {}
@@ -29,27 +30,26 @@ class Follower:
 
     def catch_up(self) -> None:
         # The status first: once it says that the run has ended, all rows are in the file.
-        before, self.status = self.status, read_status(self.path)
-        new_writer = self.status.pid != before.pid  # which may have cut a torn line off
-        if new_writer or self._was_rewritten():
+        self.status = read_status(self.path)
+        self._read_on()
+        while self._source.was_rewritten:
             self.close()
             self._start()
+            self._read_on()
+        self._source.let_go()
+
+    def _read_on(self) -> None:
         for line in iter(self._file.readline, ""):
             line, self._unfinished_line = self._unfinished_line + line, ""
-            if not line.endswith("\n") and self.status.state == RUNNING:
+            is_whole = line.endswith("\n")
+            may_grow = not is_whole and self.status.state == RUNNING
+            row = None if may_grow else parse_line(line, self.path, self._line_number + 1)
+            if row is None and not is_whole:  # also a torn one, which a resume may write alike
                 self._unfinished_line = line
                 return
-            self._line_number += 1
-            row = parse_line(line, self.path, self._line_number)
+            self._line_number += is_whole
             if row is not None:
                 self._take(row)
-
-    def _was_rewritten(self) -> bool:
-        if not self._file.seekable():  # a pipe
-            return False
-        now, descriptor = os.stat(self.path), self._file.fileno()
-        is_same = os.path.samestat(now, os.fstat(descriptor))
-        return not is_same or now.st_size < os.lseek(descriptor, 0, os.SEEK_CUR)
 
     def _take(self, row: dict[str, Any]) -> None:
         self.step, self.epoch = row.pop("step"), row.pop("epoch")

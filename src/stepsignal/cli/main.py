@@ -7,15 +7,16 @@ import io
 import math
 import os
 import sys
-from typing import Sequence
+from typing import Callable, Sequence
 
 from stepsignal import __version__
+from stepsignal.cli.compare import compare
 from stepsignal.cli.export import export
 from stepsignal.cli.plot import plot
+from stepsignal.cli.runs import complain, describe, only_run
 from stepsignal.cli.summary import summary
 from stepsignal.cli.watch import watch
 from stepsignal.rows.window import ROW_PHASES
-from stepsignal.sinks.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,17 +25,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if "run" in arguments:
+            arguments["run"] = only_run(arguments["run"])
         _refuse_to_overwrite(arguments.get("output"), arguments.get("runs") or [arguments["run"]])
-        arguments.pop("function")(**arguments)
+        status = arguments.pop("function")(**arguments)
         sys.stdout.flush()
+        return status or 0
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
     except (OSError, ValueError, ModuleNotFoundError) as error:
-        named = isinstance(error, OSError) and error.filename
-        message = f"{named}: {getattr(error, 'strerror', '')}" if named else str(error)
-        print(f"stepsignal: {printable(message)}", file=sys.stderr)
+        complain([describe(error)])
         return 1
     return 0
 
@@ -50,25 +52,47 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of values, as in 50; got {text}")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="stepsignal", description="Look at run files.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    made = {}
-    for function in (summary, watch, plot, export):
-        name, text = function.__name__, function.__doc__
-        made[name] = commands.add_parser(name, help=text, description=text)
-        made[name].set_defaults(function=function)
-        if function is plot:
-            made[name].add_argument("runs", metavar="RUN", nargs="+")
+
+    def command(function: Callable[..., object], takes_many: bool) -> Callable[..., object]:
+        text = function.__doc__
+        own = commands.add_parser(function.__name__, help=text, description=text)
+        own.set_defaults(function=function)
+        if takes_many:
+            own.add_argument("runs", metavar="PATH", nargs="+", help="run files, or folders")
         else:
-            made[name].add_argument("run", metavar="RUN")
-    for name in ("watch", "plot"):
-        made[name].add_argument("--name", default="loss", help="the value to draw (default: loss)")
-    made["watch"].add_argument("--interval", type=_seconds, default=0.5, metavar="SECONDS")
-    made["watch"].add_argument("--once", action="store_true", help="show the run as it is now")
-    made["plot"].add_argument("-o", "--output", required=True, help="a .png, .svg or .pdf file")
-    made["plot"].add_argument("--log", action="store_true", help="use a logarithmic axis")
-    made["export"].add_argument("-o", "--output", required=True, help="a .csv file")
-    made["export"].add_argument("--phase", choices=ROW_PHASES, help="only these rows")
+            own.add_argument("run", metavar="RUN", help="a run file, or a folder with one")
+        return own.add_argument
+
+    command(summary, takes_many=True)
+
+    option = command(compare, takes_many=True)
+    option("--by", required=True, metavar="NAME", help="the value to rank by")
+    option("--mode", choices=("min", "max"), default="min", help="which is best (default: min)")
+    option("--json", action="store_true", dest="as_json", help="print a list of objects")
+
+    option = command(watch, takes_many=False)
+    option("--name", default="loss", help="the value to draw (default: loss)")
+    option("--interval", type=_seconds, default=0.5, metavar="SECONDS")
+    option("--once", action="store_true", help="show the run as it is now")
+
+    option = command(plot, takes_many=True)
+    option("-o", "--output", required=True, help="a .png, .svg or .pdf file")
+    option("--name", action="append", help="a value to draw; may be repeated (default: loss)")
+    option("--x", default="step", metavar="NAME", help="a value, or time (default: step)")
+    option("--smooth", type=_count, default=1, metavar="N", help="the mean of the last N values")
+    option("--log", action="store_true", help="use a logarithmic axis")
+
+    option = command(export, takes_many=False)
+    option("-o", "--output", required=True, help="a .csv file")
+    option("--phase", choices=ROW_PHASES, help="only these rows")
     return parser

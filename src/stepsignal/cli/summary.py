@@ -6,7 +6,9 @@ import math
 from collections import defaultdict
 from typing import Any, Sequence
 
+from stepsignal.cli.runs import complain, read_each
 from stepsignal.cli.series import Pace
+from stepsignal.cli.tables import aligned
 from stepsignal.rows.window import ROW_PHASES
 from stepsignal.sinks.text import format_value, printable
 from stepsignal.storage.runfile.format import NUMBERS
@@ -38,8 +40,18 @@ class _Extremes:
         return [*("-" if one is None else format_value(one) for one in values), count]
 
 
-def summary(run: str) -> None:
+def summary(runs: list[str]) -> int:
     """Print the steps, the rate, and the last, lowest and highest of each name."""
+    texts, problems = read_each(runs, _summarize)
+    if list(texts) != runs[:1] or problems:
+        texts = {run: f"{printable(run)}\n{text}" for run, text in texts.items()}
+    if texts:
+        print("\n\n".join(texts.values()))
+    complain(problems)
+    return 1 if problems else 0
+
+
+def _summarize(run: str) -> str:
     names: dict[str, dict[str, _Extremes]] = {phase: defaultdict(_Extremes) for phase in ROW_PHASES}
     pace, first, last, rows = Pace(), None, None, 0
     for phase, (steps, _, times, columns) in iter_tables(run):
@@ -50,7 +62,7 @@ def summary(run: str) -> None:
             names[phase][name].extend(column.values)
 
     rate = f", {pace.rate:.6g} steps/s" if pace.rate else ""
-    print(f"steps {first} to {last}, in {rows} rows{rate}" if rows else "no training steps")
+    heading = f"steps {first} to {last}, in {rows} rows{rate}" if rows else "no training steps"
     table = [
         [phase, printable(name), *extremes.cells()]
         for phase in ROW_PHASES
@@ -58,6 +70,4 @@ def summary(run: str) -> None:
     ]
     if table:
         table.insert(0, ["phase", "name", "last", "lowest", "highest", "values"])
-    widths = [max(map(len, column)) for column in zip(*table)]
-    for line in table:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    return "\n".join([heading, *aligned(table)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from contextlib import closing
 from datetime import timedelta
@@ -10,7 +11,7 @@ from typing import Any
 
 from stepsignal.cli.follow import Follower
 from stepsignal.sinks.text import format_values, printable
-from stepsignal.storage.runfile.status import FINISHED, RUNNING
+from stepsignal.storage.runfile.meta import FINISHED, RUNNING
 from stepsignal.support.extras import require
 
 _LONGEST_ETA_SECONDS = 1e10
@@ -31,7 +32,7 @@ def watch(run: str, name: str = "loss", interval: float = 0.5, once: bool = Fals
     ) as live:
         while True:
             follower.catch_up()
-            live.update(_view(follower, console.width, console.height), refresh=True)
+            live.update(_view(follower, console), refresh=True)
             if once or follower.status.state == FINISHED:
                 break
             if not console.is_terminal and shown != (follower.step, follower.status):
@@ -61,7 +62,7 @@ def _state(run: Follower) -> str:
     return f"the run has ended{reason}{waiting}"
 
 
-def _view(run: Follower, width: int, height: int) -> Any:
+def _view(run: Follower, console: Any) -> Any:
     from rich.console import Group
     from rich.progress_bar import ProgressBar
     from rich.text import Text
@@ -72,16 +73,23 @@ def _view(run: Follower, width: int, height: int) -> Any:
     parts.append(Text(format_values(run.latest), no_wrap=True, overflow="ellipsis"))
     steps, values = run.curve.points()
     if steps:
-        parts.append(Text(_chart(steps, values, width, max(5, min(20, height - 7))), no_wrap=True))
+        chart = _chart(steps, values, console.width, max(5, min(20, console.height - 7)))
+        parts.append(Text(_in_ascii(chart) if console.options.ascii_only else chart, no_wrap=True))
     else:
         parts.append(Text(f"no finite value of {printable(run.name)} yet"))
     return Group(*parts)
 
 
-def _chart(steps: list[int], values: list[float], width: int, height: int) -> str:
+def _chart(steps: list[float], values: list[float], width: int, height: int) -> str:
     from plotext import figure
 
     figure.clear()
     figure.plot_size(width, height)
     figure.draw(figure.signal(steps, values).lines())
     return str(figure.build().string(True)).rstrip("\n")
+
+
+def _in_ascii(chart: str) -> str:
+    """For an encoding without lines and blocks, such as that of a pipe on Windows."""
+    framed = re.sub("[\u2500-\u257f]", "+", chart.replace("─", "-").replace("│", "|"))
+    return re.sub(r"[^\0-\x7f]", "*", framed)

@@ -110,7 +110,7 @@ def checked_callbacks(callbacks: Any) -> list[Callback]:
     """Return the callbacks in the order in which they run."""
     if isinstance(callbacks, type) or not hasattr(callbacks, "__iter__"):
         raise TypeError(f"callbacks must be a list, got {callbacks!r}; put it in brackets")
-    found: list[Callback] = []
+    found: dict[int, Callback] = {}
     for callback in callbacks:
         if isinstance(callback, type):
             name = callback.__name__
@@ -120,9 +120,9 @@ def checked_callbacks(callbacks: Any) -> list[Callback]:
                 f"{callback!r} is not a callback; subclass stepsignal.Callback, "
                 "or decorate a function with stepsignal.when(trigger)"
             )
-        if any(callback is other for other in found):
+        if id(callback) in found:
             raise ValueError(f"the same {label_of(callback)} is in the list twice; remove one")
         checks.finite_number(f"the priority of {label_of(callback)}", callback.priority)
         warn_of_misspelt_stages(callback, Callback)
-        found.append(callback)
-    return sorted(found, key=lambda callback: -callback.priority)
+        found[id(callback)] = callback
+    return sorted(found.values(), key=lambda callback: -callback.priority)

@@ -20,10 +20,11 @@ from stepsignal.support.errors import raise_first
 
 _ROWS, _WAITED, _DUE = "on_window", "at_safe_point", "due"
 _LOOP = -1  # the place of what the loop itself has asked for
+_FEW_ROWS = 100  # picking one out of a window looks at every name that any row has
 
 
 class _Queue:
-    __slots__ = ("calls", "current", "lasts", "phase", "stage")
+    __slots__ = ("calls", "current", "handed_back", "lasts", "phase", "stage")
 
     def __init__(
         self, stage: str, calls: Iterable[Call], lasts: bool, phase: str = "train"
@@ -31,6 +32,8 @@ class _Queue:
         self.stage = stage
         self.phase = phase
         self.calls = deque(calls)
+        #: The calls that come first, all for the current callback.
+        self.handed_back: deque[Call] | None = None
         self.lasts = lasts  # whether a restart would skip the rest of it
         self.current = Call(_LOOP, stage)
 
@@ -155,8 +158,8 @@ class Dispatcher:
     def unfinished(self) -> list[Call]:
         """The calls that are still to come at this step, and that a restart would not make."""
         queues = (queue for queue in reversed(self.running) if queue.lasts)
-        due = [call for queue in queues for call in queue.calls if call.stage != _ROWS]
-        return due + self.loaded_due
+        calls = (call for queue in queues for call in (*(queue.handed_back or ()), *queue.calls))
+        return [call for call in calls if call.stage != _ROWS] + self.loaded_due
 
     @property
     def loop_is_in_charge(self) -> bool:
@@ -180,8 +183,8 @@ class Dispatcher:
         """Whether the callback that is running was called for a time that has passed."""
         call = self.running[-1].current
         parts = (trigger for trigger, places in self._served if call.place in places)
-        is_timed = any(isinstance(part, Timed) and part.has_fired_by_clock(step) for part in parts)
-        return is_timed and call.stage == "on_trigger" and call.argument is None
+        by_clock = (isinstance(part, Timed) and part.has_fired_by_clock(step) for part in parts)
+        return call.stage == "on_trigger" and call.argument is None and any(by_clock)
 
     def rows_wanted(self, phase: str) -> float:
         """Close the window once it has this many rows."""
@@ -194,8 +197,8 @@ class Dispatcher:
         running, calls, depth = self.running, queue.calls, len(self.running)
         try:
             running.append(queue)
-            while calls:
-                place, stage, argument = call = calls.popleft()
+            while calls or queue.handed_back:
+                place, stage, argument = call = (queue.handed_back or calls).popleft()
                 if depth and queue.stage == _ROWS and self._hand_back(call, depth):
                     continue
                 queue.current = call
@@ -216,10 +219,10 @@ class Dispatcher:
         """A callback that is busy with one window gets its calls for the next when it returns."""
         for outer in self.running[:depth]:
             if outer.stage == _ROWS and outer.current.place == call.place:
-                index = 0
-                while index < len(outer.calls) and outer.calls[index].place == call.place:
-                    index += 1
-                outer.calls.insert(index, call)
+                first = outer.handed_back = outer.handed_back or deque()
+                while outer.calls and outer.calls[0].place == call.place:
+                    first.append(outer.calls.popleft())
+                first.append(call)
                 return True
         return False
 
@@ -260,10 +263,12 @@ class Dispatcher:
                     last[place] = index
                 else:
                     each.append((place, index))
-        return [
-            Call(place, "on_trigger", rows[index] if rows else row_at(window, index))
-            for place, index in (*each, *last.items())
-        ]
+        each += last.items()
+        wanted = {index for _, index in each}
+        if not rows and len(wanted) > _FEW_ROWS:
+            rows = window.rows()
+        found = {index: rows[index] if rows else row_at(window, index) for index in wanted}
+        return [Call(place, "on_trigger", found[index]) for place, index in each]
 
     def _ask(
         self, questions: list[Question], arguments: tuple[Any, ...], errors: list[BaseException]
@@ -281,11 +286,12 @@ class Dispatcher:
     def _find_listeners(self) -> None:
         entered = {place: self.callbacks[place] for place in self._entered}
         listeners = self._listeners = Listeners(entered, self._served)
-        self.hears_step_begin = bool(listeners.calls["on_step_begin"])
+        self.hears_step_begin = bool(listeners.eager["on_step_begin"])
         #: The step triggers that `record` leaves alone until their step comes.
         self.foreseen = listeners.foreseen
         unforeseen = len(listeners.questions["on_step_end"]) - len(self.foreseen)
-        self.hears_step_end = bool(listeners.calls["on_step_end"] or unforeseen)
+        self.hears_step_end = bool(listeners.eager["on_step_end"] or unforeseen)
+        self.ticks = listeners.ticks
         self._inboxes: dict[int, deque[Window]] = {
             call.place: deque() for call in listeners.calls[_ROWS]
         }

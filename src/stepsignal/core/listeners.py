@@ -9,6 +9,7 @@ from stepsignal.core.protocols import (
     FiresOncePerWindow,
     KnowsNextStep,
     ScansColumn,
+    Ticks,
     UsesControls,
     WantsRows,
     is_built_in,
@@ -66,7 +67,12 @@ class Listeners:
             self.calls[stage] = [Call(place, stage) for place in places]
         self.questions = {
             stage: [
-                Question(trigger, question, getattr(trigger, question), entered.keys() & served)
+                Question(
+                    trigger,
+                    question,
+                    getattr(trigger, question),
+                    {place for place in served if place in entered},
+                )
                 for trigger, served in triggers
                 if question and overrides(trigger, Trigger, question)
             ]
@@ -77,6 +83,12 @@ class Listeners:
             for trigger, *_ in self.questions["on_step_end"]
             if isinstance(trigger, KnowsNextStep) and is_built_in(trigger, "after_step")
         ]
+        #: For the two stages of a step, the callbacks that must hear each one.
+        self.eager = {
+            stage: [call for call in self.calls[stage] if not _ticks(entered[call.place], stage)]
+            for stage in ("on_step_begin", "on_step_end")
+        }
+        self.ticks = any(isinstance(one, Ticks) for one in (*entered.values(), *self.foreseen))
         self.scanners = {
             id(trigger): trigger
             for trigger, *_ in self.questions["on_window"]
@@ -87,3 +99,7 @@ class Listeners:
         }
         counters = (one for one in entered.values() if isinstance(one, WantsRows))
         self.row_counts = {one.rows_per_call() for one in counters} - {0}
+
+
+def _ticks(callback: Callback, stage: str) -> bool:
+    return isinstance(callback, Ticks) and is_built_in(callback, stage)

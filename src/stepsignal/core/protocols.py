@@ -6,7 +6,7 @@ The core asks for those by class, so no name in a user's callback can be taken f
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from stepsignal.core.state import RunState
 from stepsignal.groups.team import Alone
@@ -23,11 +23,12 @@ class Internals:
         state: RunState,
         last_values: Callable[[], dict[str, Any] | None],
         follow_weights: Callable[[Any], None],
-        report_late: Callable[[dict[str, Any]], None],
+        report_late: Callable[[Any, dict[str, Any]], None],
         stopwatch: Stopwatch | None,
+        offer_config: Callable[[Mapping[str, Any], bool], None],
     ) -> None:
-        self.state, self.stopwatch = state, stopwatch
-        #: A report that not all ranks need make. In a group it waits for the next exchange.
+        self.state, self.stopwatch, self.offer_config = state, stopwatch, offer_config
+        #: Given the tracker, a report that not all ranks need make. It waits for an exchange.
         self.report_late = report_late
         #: Those of the newest row, unless its window has closed.
         self.last_values = last_values
@@ -133,6 +134,17 @@ class WantsRows:
         raise NotImplementedError
 
 
+class WatchesTrainingThread:
+    """A sink that follows what the user's code does, even from inside a `Background`."""
+
+    def look_around(self, tracker: Any) -> None:
+        """Called in the training thread after each step, so it must be quick."""
+        raise NotImplementedError
+
+    def on_step_end(self, tracker: Any) -> None:
+        self.look_around(tracker)
+
+
 class KnowsNextStep:
     """A trigger that need not be asked before the step at which it fires."""
 
@@ -146,6 +158,13 @@ class KnowsNextStep:
         super().__setattr__(name, value)
         if self.on_change is not None and not name.startswith("_"):
             self.on_change()
+
+
+class Ticks:
+    """A callback or a trigger that only watches the clock, so quick steps may pass it by.
+
+    It gets the first step's begin, and a step's end at least once a tick.
+    """
 
 
 class ScansColumn:

@@ -12,7 +12,8 @@ from stepsignal.core.listeners import Call
 from stepsignal.core.monitor import Monitor
 from stepsignal.core.protocols import FollowsWeights, HasNoPast, label_of
 from stepsignal.support import checks
-from stepsignal.support.errors import raise_first
+from stepsignal.support.config import as_config, differences, without_data
+from stepsignal.support.errors import logger, raise_first
 from stepsignal.support.json_safe import decode, encode, encode_scalars, update_in_place
 
 VERSION = 1
@@ -38,6 +39,41 @@ class LoopState:
             self._first_keys.add(key)
             state.pop(key, None)
         update_in_place(state, decode(saved.get("state", {})))
+
+
+class Config:
+    """Logs how a resumed run's settings differ, once both its own and the saved are known."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self._loaded: dict[str, Any] = {}
+        self._is_users = False
+
+    def set(self, given: Any) -> None:
+        self.values, self._is_users = as_config(given), given is not None
+        self._compare()
+
+    def offer(self, settings: Mapping[str, Any], may_have_drifted: bool) -> None:
+        if self._is_users:
+            return
+        if may_have_drifted and (self.values or self._loaded):
+            self.values = self.values or self._loaded
+            return
+        self.values = without_data(settings)
+        self._compare()
+
+    def save(self) -> dict[str, Any]:
+        return as_config(self.values or self._loaded)
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self._loaded = saved
+        self._compare()
+
+    def _compare(self) -> None:
+        if self.values and self._loaded:
+            changes, self._loaded = differences(self._loaded, self.save()), {}
+            if changes:
+                logger.warning("the run resumes with another config: %s", "; ".join(changes))
 
 
 def save(dispatcher: Dispatcher, position: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

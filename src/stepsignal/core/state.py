@@ -448,6 +448,17 @@ class RunState:
                 "tracker.record(...) in it, or give TrackerHook the optimizer that the loop steps",
             )
 
+    def warn_if_no_step_is_left(self) -> None:
+        """As when a notebook's cell is run again. `Tracker.epochs` has a warning of its own."""
+        is_rerun = self.is_fresh and self.training.recorded and not self.has_resumed
+        if is_rerun and self.reached_total and self.training.planned_epochs is None:
+            self.warn_once(
+                f"none left at {self.step}",
+                f"no steps are left: this tracker has reached total_steps={self.total_steps}; "
+                "set tracker.total_steps higher to train on, or make a new Tracker to start again",
+                stacklevel=4,
+            )
+
     def note_first_step(self) -> None:
         self.is_fresh = False
 

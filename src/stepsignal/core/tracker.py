@@ -9,7 +9,6 @@ from __future__ import annotations
 import warnings
 from contextlib import contextmanager
 from functools import partial
-from time import time
 from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar
 
 from stepsignal.arrays.holders import HOLDERS
@@ -23,7 +22,8 @@ from stepsignal.core.monitor import Monitors
 from stepsignal.core.protocols import FollowsPosition, Internals, UsesControls
 from stepsignal.core.state import LastingStop, Phase, RunState
 from stepsignal.groups.group import Group
-from stepsignal.groups.team import Alone
+from stepsignal.groups.pace import Pace
+from stepsignal.groups.team import CHECK_IN, Alone
 from stepsignal.process.interrupts import uninterrupted
 from stepsignal.process.shutdown import SHUTDOWN, Guard, Terminated
 from stepsignal.replay.loaders import StepCount, after, starts_at
@@ -38,6 +38,7 @@ from stepsignal.rows.window import PHASES, STEERING_PHASES, Window
 from stepsignal.support import checks
 from stepsignal.support.callers import users_code_names
 from stepsignal.support.errors import attempt, logger, raise_first
+from stepsignal.support.system import time
 
 Item = TypeVar("Item")
 
@@ -66,6 +67,7 @@ class Tracker:
         grace_seconds: How long such a signal waits for one.
         reduce: By name or pattern, how a value combines within a step and across ranks: "mean",
             "sum", "max", "min", "last" or a `Weighted`.
+        config: The run's settings: a mapping, an ``argparse.Namespace`` or a dataclass.
     """
 
     def __init__(
@@ -83,6 +85,7 @@ class Tracker:
         handle_signals: bool | Iterable[int] = True,
         grace_seconds: float = 5,
         reduce: Mapping[str, Rule] | None = None,
+        config: Any = None,
     ) -> None:
         self._state = RunState(
             checks.whole_number("start_step", start_step, 0),
@@ -99,6 +102,8 @@ class Tracker:
         #: The loop's own JSON-safe values. Unlike ``data``, they are saved and resumed.
         self.state: dict[str, Any] = {}
         self._loop_state = saved.LoopState()
+        self._config = saved.Config()
+        self.config = config
         self.group = Group() if group is None else group
         checks.instance("group", self.group, Group)
         self._native: Any = None
@@ -117,8 +122,9 @@ class Tracker:
             self._state,
             self._queue.last_values,
             partial(saved.follow_weights, self._dispatcher),
-            self._report_late,
+            Tracker._report_late,  # unbound, or the model would outlive `del tracker`
             self._stopwatch,
+            self._config.offer,
         )
         self.internals.callbacks = ordered
         self._followers = [one for one in ordered if isinstance(one, FollowsPosition)]
@@ -164,8 +170,17 @@ class Tracker:
 
     @property
     def run_id(self) -> str:
-        """The same after a resume. In a group it is rank 0's, from the first window on."""
+        """The same after a resume. In a group it is rank 0's, from the first exchange on."""
         return self._state.run_id
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A JSON-safe copy of the run's settings, with secrets masked."""
+        return self._config.values
+
+    @config.setter
+    def config(self, config: Any) -> None:
+        self._config.set(config)
 
     @property
     def stop_requested(self) -> bool:
@@ -300,8 +315,9 @@ class Tracker:
             if phase.trains:
                 self._guard.trains = True
                 state.join(self.group.size)
+                pace = Pace(self._guard.grace_seconds, self._schedule.every)
                 self.internals.team = self.internals.team.join(
-                    self.group, state.rules, state.warn_once
+                    self.group, state.rules, state.warn_once, pace
                 )
             self._reschedule(phase)
             self._dispatcher.stage("on_begin", self, () if phase.trains else None)
@@ -487,6 +503,7 @@ class Tracker:
         is_resumed = state.has_resumed and state.is_first_pass
         done = state.begin_pass(phase, size, bool(how))
         if state.must_end:
+            state.warn_if_no_step_is_left()
             return None
         return self.internals.replay.open_pass(
             data, self.controls, done=done, how=how, epoch=state.epoch, is_resumed=is_resumed
@@ -539,11 +556,12 @@ class Tracker:
         phase = state.current if not SHUTDOWN.requested else None
         phase = phase or self._require("begin_step")
         if state.begin_step(phase):
-            if state.is_fresh and phase.trains:
+            is_first = state.is_fresh and phase.trains
+            if is_first:
                 self._first_step()
                 if not phase.iterated:
                     self._skip_rest()
-            if self._dispatcher.hears_step_begin:
+            if is_first or self._dispatcher.hears_step_begin:
                 self._dispatcher.stage("on_step_begin", self)
 
     def _first_step(self) -> None:
@@ -613,7 +631,7 @@ class Tracker:
             for cell in self._step_cells:
                 cell[0] = step
         schedule = self._schedule
-        if nbytes or recorded >= schedule.next_look or now >= schedule.due_time:
+        if nbytes or recorded >= schedule.next_look or now >= schedule.look_time:
             self._after_steps(phase, 1, nbytes, now)
 
     def record_loop(
@@ -647,13 +665,19 @@ class Tracker:
             self._first_step()
         # Decided first: a callback that evaluates on one rank must not put off the exchange.
         at_multiple = phase.trains and schedule.is_at_multiple(phase.recorded)
-        if dispatcher.hears_step_end or dispatcher.foreseen:
+        if dispatcher.hears_step_end or dispatcher.foreseen or dispatcher.ticks:
             dispatcher.stage("on_step_end", self, (state.step - n,) if phase.trains else None)
         if at_multiple or schedule.is_due(phase.recorded, self._rows, nbytes, now):
             self._flush(at_multiple, on_schedule=True)
             schedule.plan(phase.recorded, 0, last_row)
+        if phase.trains:
+            if self._steps_to_check_in() <= 0:
+                self._check_in()
+            schedule.look_by(phase.recorded + self._steps_to_check_in())
         if dispatcher.hears_step_end:
             schedule.look_at_next_step()
+        elif dispatcher.ticks:
+            schedule.look_in_a_tick(now)
         for trigger in dispatcher.foreseen if phase.trains else ():
             schedule.look_by(phase.recorded + trigger.next_step(self) - state.step)
         if not (dispatcher.waiting or SHUTDOWN.requested):
@@ -721,11 +745,20 @@ class Tracker:
             self._skip_rest()
         raise_first(errors)
 
+    def _steps_to_check_in(self) -> float:
+        return self.internals.team.check_in_at - self._state.steps_of_this_training
+
+    @uninterrupted
+    def _check_in(self) -> None:
+        with self._guard.lock:
+            self._share(CHECK_IN, [])
+
     def _share(self, call: str, closed: list[ClosedWindow]) -> None:
         state, team = self._state, self.internals.team
         try:
             stop_reason, run_id = team.share(
                 (call, state.step),
+                state.steps_of_this_training,
                 closed,
                 state.run_id,
                 SHUTDOWN.cause or self.internals.held_signal,
@@ -742,10 +775,8 @@ class Tracker:
     def _admit(self, closed: ClosedWindow, errors: list[BaseException]) -> tuple[Window, bool]:
         """Return the window with the monitors' values, and whether triggers are to read it."""
         state, table, steers = self._state, closed.table, closed.phase in STEERING_PHASES
-        is_repeat, is_aside = (
-            False,
-            closed.phase == "report" and self.internals.next_report_is_aside,
-        )
+        is_repeat = False
+        is_aside = closed.phase == "report" and self.internals.next_report_is_aside
         if is_aside:
             self.internals.next_report_is_aside = steers = False
         if closed.phase == "train":
@@ -800,7 +831,7 @@ class Tracker:
         state.pass_safe_point()
         if dispatcher.waiting:
             self._run_waiting()
-        if self._stopwatch is not None:
+        if self._stopwatch is not None:  # `_skip_rest`, inlined
             self._stopwatch.skip_rest(state.training.recorded)
         if SHUTDOWN.requested and not self._outlasts_signal():
             phases = state.open_phases()
@@ -810,8 +841,7 @@ class Tracker:
 
     def _outlasts_signal(self) -> bool:
         left = self._schedule.steps_to_multiple(self._state.training.recorded)
-        done = self._state.steps_of_this_training
-        return self.internals.team.outlasts_signal(done, left, self._guard.grace_seconds)
+        return self.internals.team.outlasts_signal(self._state.steps_of_this_training, left)
 
     def _run_waiting(self) -> None:
         with self._guard.lock, SHUTDOWN.saving():
@@ -842,7 +872,8 @@ class Tracker:
         """Flush, and return the counters and the callbacks' state as JSON-safe data."""
         self._flush(False)
         position = self._state.position(is_for_score=self.trigger_row is not None)
-        return saved.save(self._dispatcher, position, self._loop_state.save(self.state))
+        own = {**self._loop_state.save(self.state), "config": self._config.save()}
+        return saved.save(self._dispatcher, position, own)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. If the callbacks have changed, load those that match."""
@@ -852,6 +883,7 @@ class Tracker:
             position["added"] = {}  # they are rank 0's
         self._state.load(position)
         self._loop_state.load(self.state, state)
+        self._config.load(state.get("config", {}))
         saved.load(self._dispatcher, state)
         if self.phase == "train" and not self._dispatcher.running:
             self._dispatcher.catch_up(self)

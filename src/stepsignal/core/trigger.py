@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, Tuple, Union
 
-from stepsignal.core.protocols import KnowsNextStep, Labelled, Timed
+from stepsignal.core.protocols import KnowsNextStep, Labelled, Ticks, Timed
 from stepsignal.core.watched import WatchedName
 from stepsignal.support import checks
 
 if TYPE_CHECKING:
     from stepsignal.core.tracker import Tracker
+
+_NEAR_SECONDS = 60
 
 
 class Trigger:
@@ -98,7 +100,7 @@ class Either(Trigger):
         return any(answers)
 
 
-class Every(Trigger, Labelled, KnowsNextStep, Timed):
+class Every(Trigger, Ticks, Labelled, KnowsNextStep, Timed):
     """Fires when training reaches or crosses a multiple of ``n`` steps, epochs or seconds.
 
     It lives here because a pair such as ``(1, "epoch")`` stands for it wherever a trigger is taken.
@@ -166,7 +168,11 @@ class Every(Trigger, Labelled, KnowsNextStep, Timed):
     def next_step(self, tracker: Tracker) -> float:
         if self.unit == "step":
             return (tracker.step // self.n + 1) * self.n
-        return tracker.step + 1 if self.unit == "second" else math.inf
+        if self.unit != "second":
+            return math.inf
+        # Ticks go by each rank's wall clock, so they serve only while the time is far off.
+        is_near = self.n - self._seconds < _NEAR_SECONDS or tracker.internals.team.is_together
+        return tracker.step + 1 if is_near else math.inf
 
     def after_epoch(self, tracker: Tracker) -> bool:
         return self.unit == "epoch" and tracker.epoch % self.n == 0

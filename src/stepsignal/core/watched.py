@@ -22,7 +22,9 @@ class WatchedName:
         self._reports_without = 0
 
     def note_row_without(self, tracker: Any, row: dict[str, Any]) -> None:
-        if row["phase"] == "report" and not any(name.startswith(_NO_EVALUATION) for name in row):
+        if row["phase"] != "report" or self._reports_without == _REPORTS_BEFORE_WARNING:
+            return
+        if not any(name.startswith(_NO_EVALUATION) for name in row):
             self._reports_without += 1
             if self._reports_without == _REPORTS_BEFORE_WARNING:
                 self.warn_if_absent(tracker)

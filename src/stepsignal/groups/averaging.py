@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
+from stepsignal.arrays.pending import Media
 from stepsignal.groups.blocks import Blocks, Shared, merge_blocks, unpack
 from stepsignal.rows.rules import Rule, Rules, Weighted, combine, missing_weight, why_uncombinable
 from stepsignal.rows.table import Table, to_columns
@@ -22,6 +24,7 @@ class Message(NamedTuple):
     rules: str
     blocks: Blocks
     signal: str | None = None
+    steps_of_silence: float = math.inf
     warnings: dict[str, str] = {}  # by kind; only the merged message has any
 
 
@@ -31,11 +34,14 @@ def to_share(tables: Sequence[tuple[str, Table]], rules: Rules) -> Shared:
         for name, column in table.columns.items() if phase in STEERING_PHASES else ():
             has_rule = rules.get(name) is not None
             for value, row in zip(*column):
-                if has_rule or not isinstance(value, np.ndarray):
+                if not isinstance(value, Media if has_rule else (np.ndarray, Media)):
                     found[phase, name][0].append(table.steps[row])
                     found[phase, name][1].append(value)
     return {
-        key: (np.array(steps), np.array(values) if set(map(type, values)) == {float} else values)
+        key: (
+            np.array(steps, np.int64),
+            np.array(values) if set(map(type, values)) == {float} else values,
+        )
         for key, (steps, values) in found.items()
     }
 
@@ -71,6 +77,7 @@ def merge_messages(rules: Rules, messages: list[Message]) -> Message | str:
         blocks={},
         stop_reason=next(reasons, None),
         signal=next((message.signal for message in messages if message.signal), None),
+        steps_of_silence=min(message.steps_of_silence for message in messages),
         warnings=warnings,
     )
 
@@ -105,7 +112,7 @@ def _merge_by_rule(
                 f"cannot combine {name!r} across ranks by {rule!r}: {problem}; "
                 "the lowest rank's value stays"
             )
-    return np.array(list(by_step)), merged
+    return np.array(list(by_step), np.int64), merged
 
 
 def _by_step(column: tuple[Any, Any] | None) -> dict[int, Any]:
@@ -123,7 +130,7 @@ def _merge_plainly(of_ranks: list[tuple[Any, Any]]) -> tuple[Any, Any]:
     for column in of_ranks:
         for step, value in _by_step(column).items():
             by_step[step].append(value)
-    return np.array(list(by_step)), [_merge_values(values) for values in by_step.values()]
+    return np.array(list(by_step), np.int64), [_merge_values(values) for values in by_step.values()]
 
 
 def _merge_values(values: list[Any]) -> Any:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import pickle
+from collections import Counter
+from itertools import count
 from typing import Any, Callable
 
 from stepsignal.groups.group import Group
 
 _LEFT = b"left"  # no pickle begins so
+_connections = count()  # the same on every rank, since all begin the same trainings
 
 
 class MailGroup(Group):
@@ -42,3 +45,15 @@ class MailGroup(Group):
         if data == _LEFT:
             raise RuntimeError(f"another rank has failed or left the run: rank {sender} has gone")
         return pickle.loads(data)
+
+
+class KeyedMailGroup(MailGroup):
+    """On a key-value store, where each message has a key that both sides can count to."""
+
+    def connect(self) -> None:
+        self._connection = next(_connections)
+        self._counts: Counter[tuple[int, int]] = Counter()
+
+    def _next_key(self, sender: int, to: int) -> str:
+        self._counts[sender, to] += 1
+        return f"stepsignal/{self._connection}/{sender}/{to}/{self._counts[sender, to]}"

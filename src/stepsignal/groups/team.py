@@ -11,8 +11,12 @@ from typing import Any, Sequence
 from stepsignal.groups.averaging import Message, merge_messages, to_share, with_shared
 from stepsignal.groups.blocks import pack
 from stepsignal.groups.group import Group
+from stepsignal.groups.pace import Pace
 from stepsignal.rows.closed import ClosedWindow
 from stepsignal.rows.rules import Rules, Warn
+
+#: An exchange between two windows' ends, which carries no rows.
+CHECK_IN = "check-in"
 
 
 class Alone:
@@ -21,12 +25,14 @@ class Alone:
     is_together = False
     #: A signal that some rank has got, once all know of it. They then close at one safe point.
     agreed_signal: str | None = None
+    #: After so many steps of this training the ranks exchange, even if no window closes.
+    check_in_at = math.inf
 
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank  # kept, because the launcher's group may be gone before the run closes
 
-    def join(self, group: Group, rules: Rules, warn: Warn) -> Alone:
-        return Together(group, self.rank, rules, warn) if group.size > 1 else self
+    def join(self, group: Group, rules: Rules, warn: Warn, pace: Pace) -> Alone:
+        return Together(group, self.rank, rules, warn, pace) if group.size > 1 else self
 
     def leave(self) -> None:
         """Ranks that still wait for this one get an error."""
@@ -39,8 +45,8 @@ class Alone:
         """Whether the request is kept for the next `share`, instead of acting now."""
         return False
 
-    def outlasts_signal(self, steps_done: int, steps_left: int, grace_seconds: float) -> bool:
-        """Whether this rank trains on past its safe point, ``steps_left`` before an exchange."""
+    def outlasts_signal(self, steps_done: int, steps_left: int) -> bool:
+        """Whether this rank trains on past its safe point, ``steps_left`` before a window's end."""
         return False
 
     def all_take_part(self, every_rank_calls: bool) -> bool:
@@ -53,6 +59,7 @@ class Alone:
     def share(
         self,
         position: tuple[str, int],
+        steps_done: int,
         windows: Sequence[ClosedWindow],
         run_id: str,
         signal: str | None,
@@ -77,10 +84,12 @@ class Together(Alone):
 
     is_together = True
 
-    def __init__(self, group: Group, rank: int, rules: Rules, warn: Warn) -> None:
+    def __init__(self, group: Group, rank: int, rules: Rules, warn: Warn, pace: Pace) -> None:
         super().__init__(rank)
         group.connect()
-        self._group, self._rules, self._warn = group, rules, warn
+        pace.restart(0)
+        self._group, self._rules, self._warn, self._pace = group, rules, warn, pace
+        self.check_in_at = pace.first_check_in
         self._stop_reason: str | None = None
         self._began = monotonic()
         self._seconds = 0.0  # rank 0's clock at the last exchange
@@ -96,12 +105,12 @@ class Together(Alone):
             self._stop_reason = reason
         return True
 
-    def outlasts_signal(self, steps_done: int, steps_left: int, grace_seconds: float) -> bool:
+    def outlasts_signal(self, steps_done: int, steps_left: int) -> bool:
         if self.agreed_signal is not None:
             return False
-        seconds_left = (monotonic() - self._began) / max(steps_done, 1) * steps_left
+        left = min(steps_left, self.check_in_at - steps_done)
         # If the exchange is too far off, rank 0 saves alone. It may need the others to get there.
-        return self.rank != 0 or seconds_left < grace_seconds / 2
+        return self.rank != 0 or self._pace.is_in_time(steps_done, left)
 
     def all_take_part(self, every_rank_calls: bool) -> bool:
         return every_rank_calls
@@ -112,6 +121,7 @@ class Together(Alone):
     def share(
         self,
         position: tuple[str, int],
+        steps_done: int,
         windows: Sequence[ClosedWindow],
         run_id: str,
         signal: str | None,
@@ -120,8 +130,11 @@ class Together(Alone):
         seconds = monotonic() - self._began
         shared = to_share(tables, self._rules)
         blocks, rules = pack(shared), repr(self._rules)
+        # A stop waits for its window, so that its step does not depend on the pace.
+        stop_reason = None if position[0] == CHECK_IN else self._stop_reason
+        silence = self._pace.steps_of_silence(steps_done)
         message = Message(
-            position, shared, self._stop_reason, seconds, run_id, rules, blocks, signal
+            position, shared, stop_reason, seconds, run_id, rules, blocks, signal, silence
         )
         merged: Message | str = self._group.exchange(message, partial(merge_messages, self._rules))
         if isinstance(merged, str):
@@ -129,6 +142,8 @@ class Together(Alone):
         for window, table in zip(windows, with_shared(tables, merged.shared)):
             window.table = table
         self._seconds, self.agreed_signal = merged.seconds, merged.signal
+        self.check_in_at = steps_done + merged.steps_of_silence
+        self._pace.restart(steps_done)
         for kind, text in merged.warnings.items():
             self._warn(kind, text)
         return merged.stop_reason, merged.run_id

@@ -12,6 +12,7 @@ from stepsignal.monitors.columns import checked_names
 from stepsignal.rows.rules import Weighted
 from stepsignal.rows.window import Window
 from stepsignal.support.errors import logger
+from stepsignal.support.system import array_of
 
 #: By name: the value so far, as a weighted sum if it is a mean; and the weight so far.
 _Parts = Dict[str, List[Any]]
@@ -125,7 +126,7 @@ class Averages(Monitor):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epoch, self._left_to_loop = state["epoch"], set(state["left"])
         self._training = {
-            name: [np.array(value) if isinstance(value, list) else value, weight]
+            name: [array_of(value) if isinstance(value, list) else value, weight]
             for name, (value, weight) in state["training"].items()
             if name in self.reads
         }

@@ -9,6 +9,7 @@ from stepsignal.core.monitor import Monitor
 from stepsignal.core.tracker import Tracker
 from stepsignal.monitors.columns import checked_names, numbers_of
 from stepsignal.rows.window import Window
+from stepsignal.support import checks
 from stepsignal.support.errors import logger
 
 _UNTIMED_BEFORE_WARNING = 4
@@ -22,8 +23,7 @@ class Throughput(Monitor):
     """
 
     def __init__(self, *names: str, clock: Callable[[], float] = perf_counter) -> None:
-        if not callable(clock):
-            raise TypeError(f"clock must be a function, got {clock!r}")
+        checks.function("clock", clock)
         self.reads, self.clock = checked_names(self, names), clock
         self._untimed = 0  # windows in a row
 

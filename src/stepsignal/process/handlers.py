@@ -12,6 +12,8 @@ from time import sleep
 from types import FrameType
 from typing import Any, Callable, Optional
 
+from stepsignal.support.system import HAS_POSIX_SIGNALS
+
 Handler = Callable[[int, Optional[FrameType]], object]
 
 _NOT_CATCHABLE = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
@@ -46,7 +48,11 @@ def is_signal_name(text: str | None) -> bool:
 
 
 def can_handle_signals() -> bool:
-    return os.name == "posix" and threading.current_thread() is threading.main_thread()
+    return HAS_POSIX_SIGNALS and is_main_thread()
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 class Takeover:
@@ -100,6 +106,9 @@ def _keep_action(number: int) -> Callable[[], object]:
     """Return the function that puts the signal's present action back."""
     import ctypes
 
+    if not HAS_POSIX_SIGNALS:
+        handler = ctypes.c_void_p(_address(number))
+        return lambda: ctypes.pythonapi.PyOS_setsig(int(number), handler)
     sigaction, kept = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
     sigaction(int(number), None, kept)
     return lambda: sigaction(int(number), kept, None)

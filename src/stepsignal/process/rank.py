@@ -18,6 +18,9 @@ def process_rank() -> int:
     mindspore = sys.modules.get("mindspore.communication")
     if mindspore is not None and mindspore.GlobalComm.INITED:
         return int(mindspore.get_rank())  # its scheduler may have dealt the ranks out only now
+    torch = sys.modules.get("torch.distributed")
+    if torch and torch.is_available() and torch.is_initialized() and torch.get_world_size() > 1:
+        return int(torch.get_rank())  # spawned processes have no launcher to set RANK
     cluster = _tensorflow_rank(json.loads(os.environ.get("TF_CONFIG") or "{}"))
     if cluster is not None:
         return cluster

@@ -16,7 +16,14 @@ from contextlib import ExitStack, contextmanager
 from time import monotonic, sleep
 from typing import Any, Callable, Iterator
 
-from stepsignal.process.handlers import can_handle_signals, checked_signals, die_of
+from stepsignal.process.handlers import (
+    Takeover,
+    can_handle_signals,
+    checked_signals,
+    die_of,
+    is_main_thread,
+)
+from stepsignal.process.interrupts import take_over_ctrl_c
 from stepsignal.process.listener import Listener
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
@@ -58,6 +65,7 @@ class _Shutdown:
         self.requested = False  # read at every step
         self._runs: dict[Guard, Close] = {}
         self._listener: Listener | None = None
+        self._ctrl_c: Takeover | None = None  # where there can be no listener
         self._closing = threading.RLock()
         self._is_closing = False
         self._saves = 0
@@ -78,6 +86,8 @@ class _Shutdown:
             self._listener = self._listener or Listener(self._on_signal, self._enforce)
             for number in guard.signals:
                 self._listener.listen_to(number, over_python_handlers=guard.is_listed)
+        elif guard.signals and is_main_thread():
+            self._ctrl_c = self._ctrl_c or take_over_ctrl_c()
 
     def remove(self, guard: Guard) -> None:
         was_open = self._runs.pop(guard, None) is not None
@@ -86,7 +96,7 @@ class _Shutdown:
         # A loop that outlived its run must not be followed by what comes after training.
         if self.requested and not (was_open and self._any_trains()):
             self._finish()
-        elif can_handle_signals() and not any(other.signals for other in self._runs):
+        elif is_main_thread() and not any(other.signals for other in self._runs):
             self._stop_listening()
 
     def obey(self, guard: Guard) -> None:
@@ -199,6 +209,9 @@ class _Shutdown:
         listener, self._listener, self.requested = self._listener, None, False
         if listener is not None:
             listener.close()
+        ctrl_c, self._ctrl_c = self._ctrl_c, None
+        if ctrl_c is not None:
+            ctrl_c.give_back()
 
     # A forked worker must neither close its parent's runs nor wake its parent's watcher.
     # The signals are held back across the fork, until the child has let go of both.

@@ -8,6 +8,8 @@ import sys
 from itertools import islice
 from typing import Any, Callable, Iterable, Iterator
 
+import numpy as np
+
 _PARTS = (
     "",
     "sampler",
@@ -18,6 +20,8 @@ _PARTS = (
 )
 _PLAIN_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _EPOCH_NAMES = ("iteration", "epoch", "_epoch")  # Accelerate's, PyTorch's, and Hugging Face's
+
+_INDICES = 16
 
 
 class KnowsItsSteps:
@@ -166,3 +170,17 @@ def seeds_of(parts: dict[str, Any]) -> dict[str, int]:
     """Accelerate's seedable sampler takes the seed that the process has, which may be random."""
     seeds = {path: getattr(part, "initial_seed", None) for path, part in parts.items()}
     return {path: seed for path, seed in seeds.items() if type(seed) is int}
+
+
+def first_indices(data: Any) -> list[int]:
+    """Of what looks like a permutation, whole or in batches, on the host."""
+    batches = 1
+    if isinstance(data, (list, tuple)) and data and hasattr(data[0], "__len__"):
+        batches, data = len(data), data[0]
+    is_on_host = isinstance(data, np.ndarray) or getattr(data, "is_cpu", False) is True
+    if not (isinstance(data, (list, tuple)) or (is_on_host and data.ndim == 1)):
+        return []
+    items = data[:_INDICES].tolist() if is_on_host else data[:_INDICES]
+    size = batches * len(data)
+    are_indices = all(isinstance(one, (int, np.integer)) and 0 <= one < size for one in items)
+    return list(map(int, items)) if are_indices and len(set(items)) == len(items) else []

@@ -13,6 +13,10 @@ _NOT_REWOUND = (
     "the epochs draw from one iterator, whose position is not restored; give the controls a "
     "loader that has state_dict, or start the iterator at tracker.step"
 )
+_OTHER_ORDER = (
+    "the resumed pass has another order than before, so some items are trained twice and others "
+    "never; draw the order from a generator that nothing else uses, and give that to the controls"
+)
 
 
 class Replay:
@@ -25,6 +29,7 @@ class Replay:
         self._loaded_epochs: dict[str, Any] = {}
         self._loaded_seeds: dict[str, int] = {}
         self._source: Any = None  # of the last pass, if it was a slice of an iterator
+        self._order: list[int] = []  # how the last pass began, if it was one of indices
         self._shares_source = self._is_past_an_epoch = False
 
     def keep_host_state(self) -> PassRandomness:
@@ -42,6 +47,7 @@ class Replay:
             "epochs": self._loaded_epochs or epochs,
             "seeds": self._loaded_seeds or loaders.seeds_of(self._parts),
             "shares_source": self._shares_source,
+            "order": self._order,
         }
 
     def load(self, saved: Mapping[str, Any]) -> None:
@@ -49,6 +55,7 @@ class Replay:
         self._loaded_epochs = saved["epochs"]
         self._loaded_seeds = saved.get("seeds", {})
         self._shares_source = saved.get("shares_source", False)
+        self._order = saved.get("order", [])
 
     def tell(self, controls: Any, moment: str, *arguments: Any) -> None:
         """Of ``before_epoch``, ``before_pass`` or ``after_skipping``."""
@@ -76,6 +83,9 @@ class Replay:
             warnings.warn("the order of this shuffled dataset is not restored", stacklevel=2)
         if self._host is not None and how != "placed":
             self._check_source(data, is_resumed and epoch > 0)
+            earlier, self._order = self._order, loaders.first_indices(data)
+            if done and earlier and self._order and earlier != self._order:
+                warnings.warn(_OTHER_ORDER, stacklevel=2)
         is_plain = loaders.is_plain_data_loader(data)
         is_persistent = is_plain and getattr(data, "persistent_workers", False)
         is_reused = is_persistent and is_resumed and epoch > 0

@@ -6,7 +6,7 @@ from typing import Any, Iterable
 
 import numpy as np
 
-from stepsignal.arrays.pending import Deferred, Fetched, Pending, Replicas, shape_of
+from stepsignal.arrays.pending import Deferred, Fetched, Media, Pending, Replicas, shape_of
 from stepsignal.arrays.transfer import Transfer
 from stepsignal.rows.names import Values
 from stepsignal.rows.replicas import give_rules
@@ -19,7 +19,8 @@ from stepsignal.rows.rules import (
     missing_weight,
     why_uncombinable,
 )
-from stepsignal.rows.values import hold_all
+from stepsignal.rows.values import hold_all, hold_value
+from stepsignal.support.system import array_of
 
 
 class Terms(Deferred):
@@ -72,6 +73,19 @@ class Additions:
         self._offered = loss, is_second_best, self._offered
         self.is_used = True
 
+    def hold_offered(self) -> None:
+        """Hold the newest losses that are equally good, if compiled code has offered them bare."""
+        newest = rest = self._offered
+        bare = []
+        while (
+            newest and rest and rest[1] == newest[1] and not isinstance(rest[0], (Deferred, float))
+        ):
+            bare.append(rest[:2])
+            rest = rest[2]
+        for loss, is_second_best in reversed(bare):
+            rest = hold_value(loss), is_second_best, rest
+        self._offered = rest
+
     @property
     def has_loss(self) -> bool:
         return "loss" in self.row or self._offered is not None
@@ -86,14 +100,14 @@ class Additions:
         return {"loss": row["loss"], **row} if "loss" in row else row, nbytes
 
     def save(self) -> dict[str, Any]:
-        """Each name's values and weights. JSON has no complex numbers, so those are left out."""
+        """Each name's values and weights. What JSON cannot hold is left out."""
         saved, (fetched, fault) = {}, Transfer([self.row.values()]).finish()
         if fault is not None:
             raise fault
         for name, held in self.row.items():
             parts = _values_in(held), held.weights if type(held) is Terms else []
             values, weights = (list(map(fetched.value_of, part)) for part in parts)
-            if not any(map(np.iscomplexobj, values)):
+            if not any(isinstance(one, Media) or np.iscomplexobj(one) for one in values):
                 saved[name] = [values, weights]
         return saved
 
@@ -101,7 +115,7 @@ class Additions:
         self.clear()
         for name, (values, weights) in saved.items():
             rule = self._rules.within_step(name)
-            held = hold_all([np.array(one) if isinstance(one, list) else one for one in values])
+            held = hold_all([array_of(one) if isinstance(one, list) else one for one in values])
             weights = (weights or [1] * len(held)) if isinstance(rule, Weighted) else []
             self.row[name], self.is_used = Terms(rule, held, weights), True
 

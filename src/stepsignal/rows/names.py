@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Dict, Iterable
 
 from stepsignal.arrays.holders import HOLDERS, is_array_or_scalar
+from stepsignal.support import limits
 
 Values = Dict[str, Any]
 
@@ -27,12 +28,17 @@ def flatten(*mappings: Any) -> Values:
     return flat
 
 
-def _flatten_into(flat: Values, mapping: Mapping[Any, Any], prefix: str) -> None:
+def _flatten_into(flat: Values, mapping: Mapping[Any, Any], prefix: str, depth: int = 0) -> None:
+    if depth > limits.DEPTH:
+        raise ValueError(
+            f"cannot record {prefix[:60] + '...'!r}: it is {limits.TOO_DEEP}, or holds itself; "
+            "record its parts"
+        )
     for key, value in mapping.items():
         name = prefix + (key if type(key) is str and key else _as_name(key))
         inner = None if type(value) in HOLDERS else as_mapping(value)
         if inner is not None:
-            _flatten_into(flat, inner, name + "/")
+            _flatten_into(flat, inner, name + "/", depth + 1)
         elif value is None and name != "loss":
             continue
         elif name in flat:
@@ -49,7 +55,7 @@ def _as_name(key: Any) -> str:
     raise TypeError(f"a value's name must be a non-empty string or an integer, got {key!r}")
 
 
-def as_mapping(value: Any) -> Mapping[Any, Any] | None:
+def as_mapping(value: Any, depth: int = 0) -> Mapping[Any, Any] | None:
     """The parts of a mapping, a named tuple, a dataclass or a list of those, by name."""
     kind = type(value)
     if kind is dict or isinstance(value, Mapping):
@@ -62,7 +68,8 @@ def as_mapping(value: Any) -> Mapping[Any, Any] | None:
         from dataclasses import fields  # slow to import, and loaded by now
 
         return {field.name: getattr(value, field.name) for field in fields(value)}
-    if isinstance(value, (list, tuple)) and value and as_mapping(value[0]) is not None:
+    is_list = isinstance(value, (list, tuple)) and value and depth < limits.DEPTH
+    if is_list and as_mapping(value[0], depth + 1) is not None:
         return dict(enumerate(value))
     return None
 

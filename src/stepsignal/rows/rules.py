@@ -10,7 +10,7 @@ from typing import Any, Callable, Sequence, Union
 import numpy as np
 
 from stepsignal.arrays.numpy import to_host_value
-from stepsignal.arrays.pending import shape_of
+from stepsignal.arrays.pending import Media, PendingMedia, shape_of
 
 _NAMED_RULES = ("mean", "sum", "max", "min", "last")
 
@@ -109,6 +109,8 @@ def why_uncombinable(value: Any, other: Any) -> str | None:
         is_array = isinstance(one, np.ndarray)
         if isinstance(one, str) or (is_array and one.size and isinstance(one.flat[0], str)):
             return "it is text"
+        if isinstance(one, (Media, PendingMedia)):
+            return "it is an image or a histogram"
     shapes = shape_of(value), shape_of(other)
     return None if shapes[0] == shapes[1] else "its shape is {}, and was {}".format(*shapes)
 

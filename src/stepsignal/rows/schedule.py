@@ -16,27 +16,28 @@ BYTE_LIMIT = 64 * 2**20
 _ROW_BYTES = 320
 _VALUE_BYTES = 64
 _STEPS_BETWEEN_LOOKS = 256
+_TICK_SECONDS = 0.02
 
 
 class Schedule:
-    """A step of plain numbers need not call `is_due` before ``next_look`` or ``due_time``.
+    """A step of plain numbers need not call `is_due` before ``next_look`` or ``look_time``.
 
     Steps are counted as in ``Phase.recorded``.
     """
 
     def __init__(self, flush_every: int | None) -> None:
         flush_every = optional_whole_number("flush_every", flush_every, 1)
-        self._every = flush_every or DEFAULT_STEPS
+        self.every = flush_every or DEFAULT_STEPS
         self._seconds = DEFAULT_SECONDS if flush_every is None else math.inf
         self.restart(0, 0, math.inf, 0.0)
 
     def restart(self, recorded: int, position: int, rows_wanted: float, now: float) -> None:
         """Aim at the next multiple after ``position``, which moves in step with ``recorded``."""
-        self._due_recorded = recorded + self._every - position % self._every
+        self._due_recorded = recorded + self.every - position % self.every
         self._due_rows = rows_wanted
         self._array_bytes = 0
         self._room: float = BYTE_LIMIT
-        self.due_time = now + self._seconds
+        self.look_time = self._due_time = now + self._seconds
         self.next_look: float = 0
 
     def look_at_next_step(self) -> None:
@@ -44,6 +45,9 @@ class Schedule:
 
     def look_by(self, recorded: float) -> None:
         self.next_look = min(self.next_look, recorded)
+
+    def look_in_a_tick(self, now: float) -> None:
+        self.look_time = min(self._due_time, now + _TICK_SECONDS)
 
     def add_bytes(self, nbytes: int) -> None:
         self._array_bytes += nbytes
@@ -63,7 +67,7 @@ class Schedule:
     def is_due(self, recorded: int, buffer: Rows, nbytes: int, now: float) -> bool:
         """Whether the window closes now that a step has added ``nbytes`` of arrays."""
         rows = len(buffer) // ITEMS_PER_ROW
-        if recorded >= self._due_recorded or rows >= self._due_rows or now >= self.due_time:
+        if recorded >= self._due_recorded or rows >= self._due_rows or now >= self._due_time:
             return True
         if recorded >= self.next_look and rows:
             self.plan(recorded, rows, buffer[-1])

@@ -7,6 +7,8 @@ from itertools import chain
 from operator import itemgetter
 from typing import Any, Iterable, NamedTuple, Sequence
 
+import numpy as np
+
 
 class Column(NamedTuple):
     values: Sequence[Any]
@@ -18,6 +20,14 @@ class Table(NamedTuple):
     epochs: Sequence[int]
     times: Sequence[float]
     columns: dict[str, Column]
+
+
+def as_objects(values: Sequence[Any]) -> Any:
+    """A flat array. Given the values at once, NumPy would look inside those that are arrays."""
+    array = np.empty(len(values), dtype=object)
+    for index, value in enumerate(values):
+        array[index] = value
+    return array
 
 
 def to_columns(rows: Sequence[dict[str, Any]]) -> dict[str, Column]:

@@ -8,11 +8,11 @@ goes on: that leaves out evaluations and snapshots.
 
 from __future__ import annotations
 
-from time import time
 from typing import Any, Callable, Iterator, NamedTuple, TypeVar
 
 from stepsignal.rows.closed import ClosedWindow
 from stepsignal.rows.window import Timing
+from stepsignal.support.system import time
 
 Item = TypeVar("Item")
 

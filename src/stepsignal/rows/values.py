@@ -7,10 +7,14 @@ from typing import Any, Sequence, Tuple
 
 import numpy as np
 
-from stepsignal.arrays.holders import BATCH_HOLDERS, hold, is_array_or_scalar
+from stepsignal.arrays.holders import BATCH_HOLDERS, HOLDERS, hold, is_array_or_scalar
 from stepsignal.arrays.pending import (
+    MEDIA_IN_USE,
     Deferred,
     Derived,
+    Media,
+    PastLimitError,
+    PendingMedia,
     UnsupportedValueError,
     items_of,
     shape_of,
@@ -19,9 +23,13 @@ from stepsignal.arrays.pending import (
 from stepsignal.arrays.transfer import Transfer
 from stepsignal.rows.names import Values, flatten, is_plain_name, refuse_reserved
 from stepsignal.rows.window import exact_array
+from stepsignal.support import limits
 
 NUMBERS = frozenset({float, int, bool, complex})
 _UNCHECKED_ROWS = 31
+_TOO_MANY_DIGITS = f"{limits.TOO_MANY_DIGITS}; record its logarithm"
+_TOO_DEEP = f"a list {limits.TOO_DEEP}, or one that holds itself; flatten it"
+_LOWEST, _HIGHEST = -limits.LARGEST_INTEGER, limits.LARGEST_INTEGER
 
 
 class _Absent:
@@ -44,6 +52,7 @@ class Layout:
             if kind not in NUMBERS:
                 places.setdefault(kind, []).append(place)
         self._groups = list(places.items())
+        self._integers = [place for place, kind in enumerate(kinds) if kind is int]
         self._only_kind = kinds[0] if len(set(kinds)) == 1 else object
         #: True while every row has come to plain numbers.
         self.has_only_numbers = True
@@ -60,6 +69,16 @@ class Layout:
 
     def hold(self, values: list[Any]) -> tuple[Any, int]:
         """Those of one type are held in one call, if their library can."""
+        if not self._groups:
+            try:
+                if self._integers:
+                    sum(values, 0.0)  # the quickest way to find that no integer is huge
+                return values, 0
+            except OverflowError:
+                pass
+        for place in self._integers:
+            if not _LOWEST <= values[place] <= _HIGHEST:
+                raise PastLimitError(_TOO_MANY_DIGITS).named(self.names[place])
         # Asking a tensor for its device and shape costs half as much as reading it. A wrong guess
         # costs some waits, once, and never a value.
         expects_numbers = self.has_only_numbers and self._unchecked > 0
@@ -76,18 +95,19 @@ class Layout:
         for kind, places in self._groups:
             together = BATCH_HOLDERS.get(kind) if kind is not self._only_kind else None
             batch = together and together([values[place] for place in places], expects_numbers)
-            nbytes += batch[1] if batch else self._hold_each(values, places)
+            nbytes += batch[1] if batch else self._hold_each(values, kind, places)
             for place, held in zip(places, batch[0]) if batch else ():
                 values[place] = held
         return values, nbytes
 
-    def _hold_each(self, values: list[Any], places: list[int]) -> int:
-        nbytes = 0
+    def _hold_each(self, values: list[Any], kind: type, places: list[int]) -> int:
+        nbytes, holder = 0, HOLDERS.get(kind, hold_value)
+        holder = hold_value if holder is int else holder  # which checks an integer's size
         for place in places:
             try:
-                held = values[place] = hold_value(values[place])
+                held = values[place] = holder(values[place])
             except UnsupportedValueError as problem:
-                raise TypeError(f"cannot record {self.names[place]!r}: it is {problem}") from None
+                raise problem.named(self.names[place]) from None
             nbytes += size_of(held)
         return nbytes
 
@@ -149,10 +169,14 @@ def count_values(row: Any) -> int:
     return len(row[1]) if isinstance(row, tuple) else len(row) if isinstance(row, dict) else 1
 
 
-def hold_value(value: Any) -> Any:
+def hold_value(value: Any, depth: int = 0) -> Any:
+    """``depth`` counts the lists that it is in."""
     if isinstance(value, (list, tuple)) and not is_array_or_scalar(type(value)):
-        return _hold_list(value)
-    return hold(value)
+        return _hold_list(value, depth + 1)
+    held = hold(value)
+    if type(held) is int and not _LOWEST <= held <= _HIGHEST:
+        raise PastLimitError(_TOO_MANY_DIGITS)
+    return held
 
 
 def host_value(name: str, value: Any) -> Any:
@@ -160,7 +184,7 @@ def host_value(name: str, value: Any) -> Any:
     try:
         held = hold_value(value)
     except UnsupportedValueError as problem:
-        raise TypeError(f"cannot record {name!r}: it is {problem}") from None
+        raise problem.named(name) from None
     if not isinstance(held, Deferred):
         return held
     fetched, fault = Transfer([[held]]).finish()
@@ -169,24 +193,32 @@ def host_value(name: str, value: Any) -> Any:
     return fetched.value_of(held)
 
 
-def hold_all(values: Sequence[Any]) -> list[Any]:
+def hold_all(values: Sequence[Any], depth: int = 0) -> list[Any]:
     kinds = {*map(type, values)}
     if kinds <= NUMBERS:
+        if int in kinds and max(abs(one) for one in values if type(one) is int) > _HIGHEST:
+            raise PastLimitError(_TOO_MANY_DIGITS)
         return list(values)
     kind = kinds.pop()
     together = not kinds and is_array_or_scalar(kind) and kind in BATCH_HOLDERS
     batch = BATCH_HOLDERS[kind](list(values), False) if together else None
-    return list(map(hold_value, values)) if batch is None else list(batch[0])
+    return [hold_value(one, depth) for one in values] if batch is None else list(batch[0])
 
 
-def _hold_list(values: Sequence[Any]) -> Any:
+def _hold_list(values: Sequence[Any], depth: int) -> Any:
+    if depth > limits.DEPTH:
+        raise PastLimitError(_TOO_DEEP)
     if type(None) in map(type, values):
         raise UnsupportedValueError("a list with None; use NaN, or give each item a name")
-    items = hold_all(values)
+    items = hold_all(values, depth)
+    if MEDIA_IN_USE and any(isinstance(item, (Media, PendingMedia)) for item in items):
+        raise UnsupportedValueError("a list of images or histograms; give each a name, or a batch")
     shapes = set(map(shape_of, items))
-    if len(shapes) > 1 or str in map(type, items):
+    if len(shapes) > 1 or any(issubclass(kind, str) for kind in {*map(type, items)}):
         what = "items of different shapes" if len(shapes) > 1 else "text"
         raise UnsupportedValueError(f"a list with {what}; give each item a name")
+    if depth + max(map(len, shapes), default=0) > limits.DEPTH:
+        raise PastLimitError(_TOO_DEEP)
     if any(isinstance(item, Deferred) for item in items):
         return Derived(_stack, items, (len(items), *shapes.pop()))
     return _stack(items)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from stepsignal.rows.table import Column, Table
+from stepsignal.rows.frame import table_to_frame
+from stepsignal.rows.table import Column, Table, as_objects
+from stepsignal.support import limits
+from stepsignal.support.system import array_of
 
 PHASES = ("train", "eval", "predict")
 ROW_PHASES = (*PHASES, "report")
@@ -27,14 +30,21 @@ class Timing(NamedTuple):
 class Window:
     """Consecutive rows of one phase. It never changes, so a callback may keep it."""
 
-    __slots__ = ("_arrays", "_is_repeat", "_phase", "_timing", "table")
+    __slots__ = ("_arrays", "_elsewhere", "_is_repeat", "_phase", "_steps", "_timing", "table")
 
     def __init__(
-        self, phase: str, table: Table, timing: Timing | None = None, is_repeat: bool = False
+        self,
+        phase: str,
+        table: Table,
+        timing: Timing | None = None,
+        is_repeat: bool = False,
+        elsewhere: Mapping[str, str] | None = None,
     ) -> None:
         self._phase, self._timing, self._is_repeat = phase, timing, is_repeat
         self.table = table  # internal, for the built-in callbacks that work by column
         self._arrays: dict[str, Any] = {}
+        self._steps: Any = None
+        self._elsewhere = elsewhere  # the phase of each name that the source has in another
 
     def __len__(self) -> int:
         return len(self.table.steps)
@@ -75,7 +85,9 @@ class Window:
 
     @property
     def steps(self) -> Any:
-        return _read_only(np.array(self.table.steps, dtype=np.int64))
+        if self._steps is None:
+            self._steps = _read_only(np.array(self.table.steps, dtype=np.int64))
+        return self._steps
 
     @property
     def epochs(self) -> Any:
@@ -102,10 +114,17 @@ class Window:
                 rows[index][name] = value
         return rows
 
+    def to_pandas(self) -> Any:
+        """A fresh DataFrame of the rows, with NaN where a row lacks a name."""
+        return table_to_frame(self._phase, self.table)
+
     def _column(self, name: str) -> Column:
-        if name not in self.table.columns:
-            raise KeyError(f"no value named {name!r} in this window; it has {list(self.names)}")
-        return self.table.columns[name]
+        if name in self.table.columns:
+            return self.table.columns[name]
+        if self._elsewhere and name in self._elsewhere:
+            phase = self._elsewhere[name]
+            raise KeyError(f'"{name}" is in the {phase} rows; read them with phase="{phase}"')
+        raise KeyError(f"no value named {name!r} in this window; it has {list(self.names)}")
 
 
 def row_at(window: Window, index: int) -> dict[str, Any]:
@@ -130,21 +149,34 @@ def exact_array(values: Sequence[Any]) -> Any:
     if kinds <= {float} or kinds == {bool}:
         return _read_only(np.array(values))
     if kinds == {np.ndarray}:
-        if len({value.shape for value in values}) == 1 and _stack_is_exact(values):
-            return _read_only(np.stack(values))
-    elif np.ndarray not in kinds and (str not in kinds or kinds == {str}):
-        array = np.array(values)
+        stacked = _stack_exactly(values)
+        if stacked is not None:
+            return _read_only(stacked)
+    elif np.ndarray not in kinds and _suits_one_dtype(values, kinds):
+        array = array_of(values)
         is_exact = kinds == {int} and array.dtype.kind in "iu"
         if is_exact or all(a == b or b != b for a, b in zip(array.tolist(), values)):
             return _read_only(array)
-    array = np.empty(len(values), dtype=object)
-    for index, value in enumerate(values):
-        array[index] = value
-    return _read_only(array)
+    return _read_only(as_objects(values))
 
 
-def _stack_is_exact(arrays: Sequence[Any]) -> bool:
-    return len({array.dtype.kind for array in arrays}) == 1
+def _stack_exactly(arrays: Sequence[Any]) -> Any:
+    if len({array.shape for array in arrays}) > 1 or arrays[0].ndim > limits.DEPTH:
+        return None
+    kinds = {array.dtype.kind for array in arrays}
+    if kinds == {"U", "O"} or (kinds == {"U"} and not _pads_little([one.nbytes for one in arrays])):
+        return np.stack([array.astype(object) for array in arrays])
+    return np.stack(arrays) if len(kinds) == 1 else None
+
+
+def _suits_one_dtype(scalars: Sequence[Any], kinds: set[type]) -> bool:
+    are_text = {issubclass(kind, str) for kind in kinds}
+    return are_text == {False} or (are_text == {True} and _pads_little([*map(len, scalars)]))
+
+
+def _pads_little(sizes: list[int]) -> bool:
+    """NumPy's text gives every item the width of the longest."""
+    return max(sizes) * len(sizes) <= 4 * sum(sizes) + 64 * len(sizes)
 
 
 def _read_only(array: Any) -> Any:

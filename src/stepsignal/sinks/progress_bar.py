@@ -7,7 +7,9 @@ import warnings
 from time import monotonic
 from typing import Any
 
+from stepsignal.arrays.pending import Media
 from stepsignal.core.callback import Sink
+from stepsignal.core.protocols import Ticks
 from stepsignal.core.tracker import Tracker
 from stepsignal.rows.window import Window
 from stepsignal.sinks.text import format_values, printable
@@ -16,7 +18,7 @@ _REDRAW_SECONDS = 0.1
 _LOG_LINE_SECONDS = 30.0
 
 
-class ProgressBar(Sink):
+class ProgressBar(Sink, Ticks):
     """Shows step, total, ETA, rate and the latest values on stderr. It never waits for them.
 
     Where stderr is a file or a pipe, it writes a plain line every 30 seconds instead.
@@ -31,6 +33,8 @@ class ProgressBar(Sink):
 
     def on_begin(self, tracker: Tracker) -> None:
         self._phases.append(str(tracker.phase))
+        if self._phases == ["train"] and tracker.internals.state.has_resumed:
+            print(f"resuming at step {tracker.step}", file=sys.stderr)
 
     def on_step_begin(self, tracker: Tracker) -> None:
         if self._view is None:  # not earlier: a resumed run learns its step after on_begin
@@ -78,13 +82,20 @@ class ProgressBar(Sink):
         if self._view is None:
             return
         self._read_position(tracker)
-        label, values = self._phases[0], format_values(tracker.latest)
+        label, values = self._phases[0], format_values(_shown(tracker.latest))
         if len(self._phases) > 1:
             label += f" ({tracker.phase} {tracker.batch})"
         if tracker.stop_reason is not None:
             values = f"{values}, stopped: {printable(tracker.stop_reason)}".lstrip(", ")
         self._view.show(label, self._count, self._total, values)
         self._next_draw = monotonic() + self._view.redraw_seconds
+
+
+def _shown(latest: dict[str, Any]) -> dict[str, Any]:
+    """The bar has a rate of its own, and other speeds must not push the scores off its line."""
+    names = [name for name, value in latest.items() if not isinstance(value, Media)]
+    names = [name for name in names if name != "speed/steps_per_second"]
+    return {name: latest[name] for name in sorted(names, key=lambda name: name[:6] == "speed/")}
 
 
 class _Bar:

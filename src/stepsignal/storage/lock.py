@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import os
-import sys
 import weakref
 
-if sys.platform != "win32":
-    import fcntl
+from stepsignal.support import system
 
 _held: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
 def open_exclusively(path: str) -> io.FileIO:
     while True:
-        file = io.FileIO(path, "a+")
-        if not _lock(file):
+        file = system.patiently(io.FileIO, path, "a+")
+        if not system.lock(file):
             file.close()
             raise RuntimeError(
-                f"{path} is being written by another run; give each run its own path"
+                f"{path} is being written by another run; give each run its own path, and the "
+                "ranks of one run a Tracker(group=...), or {rank} in the path"
             )
         if is_at(file, path):
             _held.add(file)
@@ -35,21 +33,9 @@ def is_at(file: io.FileIO, path: str) -> bool:
         return False
 
 
-def _lock(file: io.FileIO) -> bool:
-    if sys.platform != "win32":
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError:
-            pass  # some cluster file systems have no locks
-    return True
-
-
 def release(file: io.FileIO) -> None:
-    if sys.platform != "win32" and not file.closed:
-        with contextlib.suppress(OSError):  # a child forked a moment ago may still share it
-            fcntl.flock(file, fcntl.LOCK_UN)
+    if not file.closed:
+        system.unlock(file)  # a child forked a moment ago may still share it
     file.close()
 
 

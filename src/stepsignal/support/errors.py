@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Callable, Sequence
+from contextlib import contextmanager
+from typing import Any, Callable, Iterator, Sequence
 
 logger = logging.getLogger("stepsignal")
 
@@ -14,6 +15,19 @@ def attempt(errors: list[BaseException], action: Callable[..., Any], *arguments:
         action(*arguments)
     except BaseException as error:
         errors.append(error)
+
+
+@contextmanager
+def naming_path(path: str) -> Iterator[None]:
+    """A write that fails, as on a full disk, does not know its file."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno is not None:
+            error.filename = error.filename or path
+        elif len(error.args) == 1 and isinstance(error.args[0], str):  # as NumPy's and PyTorch's
+            error.args = (f"{error.args[0]} (while writing {path})",)
+        raise
 
 
 def raise_first(errors: Sequence[BaseException], unless: BaseException | None = None) -> None:

@@ -8,10 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from stepsignal.support import limits
+
 _FLOAT_TAG = "__float__"
+_DEEPEST = 100  # a state has levels of its own around the values in it
 
 
-def encode(value: Any, owner: str, where: str = "") -> Any:
+def encode(value: Any, owner: str, where: str = "", depth: int = 0) -> Any:
+    if depth > _DEEPEST:
+        raise ValueError(
+            f"{owner}{where[:60]} holds itself, or is nested over {_DEEPEST} levels deep"
+        )
+    if isinstance(value, int) and abs(value) > limits.LARGEST_INTEGER:
+        raise ValueError(f"{owner}{where} holds {limits.TOO_MANY_DIGITS}, which cannot be saved")
     if isinstance(value, (np.generic, np.ndarray)):
         value = value.tolist()
     if isinstance(value, float) and not math.isfinite(value):
@@ -19,9 +28,11 @@ def encode(value: Any, owner: str, where: str = "") -> Any:
     if value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, (list, tuple)):
-        return [encode(item, owner, where) for item in value]
+        return [encode(item, owner, where, depth + 1) for item in value]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: encode(item, owner, f"{where}[{key!r}]") for key, item in value.items()}
+        return {
+            key: encode(item, owner, f"{where}[{key!r}]", depth + 1) for key, item in value.items()
+        }
     raise TypeError(
         f"{owner} holds {value!r}{where and ' at '}{where}, which cannot be saved; "
         "use numbers, strings, lists, and dicts with string keys"

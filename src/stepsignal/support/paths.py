@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # a Path has dropped the second slash
+# A Path has dropped the second slash, or turned it.
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
 
 
 def is_url(path: str) -> bool:

@@ -152,14 +152,15 @@ class FakeDevice:
     def start_fetch(self, arrays: Sequence[FakeArray]) -> Callable[[], list[Any]]:
         """Queue the copy, and return the function that waits for it."""
         arrives_at = max(self.now, self._busy_until or 0.0) + self._transfer_seconds
+        results = [array.result for array in arrays]
 
         def finish() -> list[Any]:
             self.waits += 1
             self.now = max(self.now, arrives_at)
-            if any(array.result.failed for array in arrays):
+            if any(result.failed for result in results):
                 raise DeviceFault(f"the fake device failed at step {self._fault_at}")
-            self.transfers += len(arrays)
-            return [array.result.data.copy() for array in arrays]
+            self.transfers += len(results)
+            return [result.data.copy() for result in results]
 
         return finish
 

@@ -127,12 +127,8 @@ class RecipeContract(ContractBase):
         self, tmp_path: Path, adapter_first: bool
     ) -> None:
         self._needs("controls")
-        options: dict[str, Any] = {
-            "epochs": 3,
-            "validation": (1.0,),
-            "adapter_first": adapter_first,
-        }
-        job, best = self._job(tmp_path, "swapped weights", **options), tmp_path / "best"
+        options: dict[str, Any] = {"validation": (1.0,), "adapter_first": adapter_first}
+        job, best = self._job(tmp_path, "swapped weights", epochs=3, **options), tmp_path / "best"
         history = History()  # the loss falls, so with the mode "max" the first score stays the best
         keep = Snapshot(best, Improved("eval/loss", mode="max"))
         losses = self._losses(job, history, keep, RestoreWeights(best, _AfterEpoch(2)))

@@ -1,11 +1,13 @@
 """One of two ranks under ChainerMN."""
 
 import json
+import warnings
 from pathlib import Path
 
 import chainer
 import chainermn
 import numpy as np
+import pytest
 from chainer import training
 
 import stepsignal as ss
@@ -59,6 +61,7 @@ def in_group(name, inputs, stop=None):
     return train(ss.Tracker(callbacks, group=DistributedGroup(comm), flush_every=2), inputs)
 
 
+warnings.filterwarnings("error", ".*has no group")
 even, varied = [1] * 5, [0.2, 0.4, 0.6, 0.8, 1]
 found = {
     "mean": in_group("mean", even),
@@ -66,5 +69,9 @@ found = {
     "stopped": in_group("resumed", varied, stop=1),
     "resumed": in_group("resumed", varied),
     "chief": train(None if comm.rank else ss.Tracker([ss.JsonLines("chief.jsonl")]), even),
+    "own": train(ss.Tracker([ss.JsonLines("own.{rank}.jsonl")]), even),
 }
+risk = "other ranks may use .*shared" if comm.rank else "StopOnNonFinite may act"
+with pytest.warns(UserWarning, match=f"rank {comm.rank} .*{risk}.*group=.*adapters.mpi"):
+    train(ss.Tracker([ss.JsonLines("shared.jsonl") if comm.rank else ss.StopOnNonFinite()]), even)
 Path(f"{comm.rank}.json").write_text(json.dumps(found))

@@ -24,6 +24,14 @@ class TestChainer(AdapterContract, ReleasedSample, Resuming):
         "two passes": "main/loss is reported more than once",
     }
 
+    def test_the_arguments_are_the_config(self, tmp_path):
+        tracker = ss.Tracker()
+        self.train(tracker, Job(folder=tmp_path, lr=0.1))
+        assert tracker.config == {
+            "main": {"optimizer": "MomentumSGD", "lr": 0.1, "momentum": 0},
+            "batch_size": 1,
+        }
+
     def train(self, tracker, job):
         trainer = trainer_for(job)
         if job.epochs_done:

@@ -42,3 +42,8 @@ def test_a_stop_from_one_rank_ends_both_and_they_resume_exactly(job):
 def test_without_a_group_rank_0_may_have_the_extension_alone(job):
     assert [rank["chief"] for rank in job[1]] == [job[1][0]["mean"]] * 2
     assert ss.read_run(job[0] / "chief.jsonl")["loss"].tolist() == pytest.approx(LOSSES, rel=1e-5)
+
+
+def test_without_a_group_each_rank_may_have_its_own_file(job):
+    found = ss.read_run(job[0] / "own.1.jsonl")["loss"].tolist()
+    assert found == pytest.approx([4 * loss for loss in LOSSES], rel=1e-5)

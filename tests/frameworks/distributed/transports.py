@@ -12,10 +12,12 @@ if transport == "torch":
 
     from stepsignal.adapters.torch import DistributedGroup
 
-    os.environ["RANK"] = str(rank)
     timeout = datetime.timedelta(hours=5)
     torch.distributed.init_process_group("gloo", rank=rank, world_size=2, timeout=timeout)
     group = DistributedGroup()
+    for _ in range(30):  # as ranks do that refuse a callback at once
+        group.connect()
+        group.disconnect()
     group.connect()
     assert group._own._get_backend(torch.device("cpu")).options._timeout == timeout
 elif transport == "jax":

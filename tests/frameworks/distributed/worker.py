@@ -32,7 +32,8 @@ def names():
     outcome = []
     for count, overlap in ((1, False), (50, False), (1, True)):
         group, sink = Counting(), ss.JsonLines(f"names-{count}-{overlap}.jsonl")
-        with ss.Tracker([sink], group=group, flush_every=4, overlap=overlap) as tracker:
+        options = {"flush_every": 4, "overlap": overlap, "grace_seconds": 600}
+        with ss.Tracker([sink], group=group, **options) as tracker:
             for step in range(1, 13):
                 extra = {f"n{index}": 1.0 for index in range(count)}
                 tracker.record(extra, loss=float(RANK + step), who=RANK, **{f"of{RANK}": 0.1})

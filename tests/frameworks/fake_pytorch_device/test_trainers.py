@@ -1,12 +1,13 @@
 """Each trainer reads the device as often with our callback as without, plus once a window."""
 
 import os
+import signal
 
 import pytest
 import torch
 
 import stepsignal as ss
-from fake_torch_device import DEVICE, reads
+from fake_torch_device import DEVICE, SECOND, reads
 from stepsignal.testing import Job
 
 
@@ -107,3 +108,47 @@ def test_monitors_and_a_rollback_that_waits_add_no_read(train, tmp_path):
         return [*monitors, ss.Rollback(tmp_path / "s", ss.Spike())]
 
     assert reads_of(30, *watchers()) - reads_of(10, *watchers()) == reads_of(30) - reads_of(10)
+
+
+def test_lightning_repeats_the_devices_draws_after_a_sigterm_in_a_validation(tmp_path):
+    from lightning_model import Scale, loader, trainer_for
+    from stepsignal.adapters.lightning import TrackerCallback
+
+    class Noisy(Scale):
+        def training_step(self, x):
+            return self.weight * 0 + torch.rand((), device=SECOND).cpu()
+
+        def validation_step(self, x):
+            torch.rand((), device=SECOND)
+            if self.global_step == self.stop_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return super().validation_step(x)
+
+    def losses(folder, stop_at=None):
+        torch.manual_seed(0)
+        job, history = Job(tmp_path, 2, validation=(1.0, 2.0)), ss.History()
+        module = Noisy(job)
+        module.stop_at, module.far = stop_at, torch.nn.Parameter(torch.ones(1, device=SECOND))
+        module.to = module.cpu = lambda *_: module
+        saving = ss.Snapshot(tmp_path / folder, ss.AtEnd()), ss.Resume(tmp_path / folder)
+        trainer = trainer_for(job, TrackerCallback(ss.Tracker([history, *saving])))
+        trainer.fit(module, loader(job.batches), loader(job.validation))
+        return history.window()["loss"].tolist()
+
+    with pytest.raises(SystemExit):
+        losses("stopped", stop_at=3)
+    assert losses("stopped") == losses("whole")[3:]
+
+
+def test_the_trainers_own_data_parallel_has_its_devices_draws_restored(tmp_path):
+    import transformers
+
+    from stepsignal.adapters.transformers.controls import TransformersControls
+    from transformers_model import trainer_for
+
+    trainer = trainer_for(Job(tmp_path, 1), transformers.TrainerCallback())
+    vars(trainer.args).update(_setup_devices=DEVICE, _n_gpu=2)
+    controls = TransformersControls(trainer)
+    state, expected = controls.rank_state(), torch.rand(3, device=SECOND).tolist()
+    controls.load_rank_state(state)
+    assert torch.rand(3, device=SECOND).tolist() == expected

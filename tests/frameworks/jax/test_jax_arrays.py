@@ -1,10 +1,12 @@
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import stepsignal as ss
-from helpers import recorded
+from helpers import recorded, run_script
 
 
 def test_dtypes_stay_exact():
@@ -53,3 +55,22 @@ def test_scalars_that_are_copied_together_stay_exact_and_survive_donation():
     found = {name: history.window()[name].tolist()[0] for name in history.window().names}
     more = {"half": 1.5, "again": [1, 2], "lr": 0.1, "listed": [0.5, float("inf")]}
     assert repr(found) == repr({**plain, **more})
+
+
+@pytest.mark.skipif(not hasattr(jax, "Ref"), reason="this JAX has none")
+def test_a_ref_is_recorded_as_it_was():
+    history, count, pair = ss.History(), jax.new_ref(jnp.int32(0)), jax.new_ref(jnp.zeros(2))
+    with ss.Tracker([history]) as tracker:
+        for _ in range(2):
+            tracker.record(count=count, pair=pair)
+            count[...] += 1
+            pair[0] += 1
+    assert history.window()["count"].tolist() == [0, 1]
+    assert history.window()["pair"].tolist() == [[0, 0], [1, 0]]
+
+
+def test_arrays_on_several_devices_and_outside_the_mesh(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_force_host_platform_device_count=4")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    result = run_script(Path(__file__).with_name("several_devices.py"), tmp_path)
+    assert result.returncode == 0, result.stderr

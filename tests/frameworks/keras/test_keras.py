@@ -62,6 +62,14 @@ def test_a_resume_passes_over_whole_executions(job):
     assert window["loss"].tolist() == pytest.approx([*map(job.loss_of, range(15, 21))], rel=1e-4)
 
 
+def test_a_resume_says_if_longer_executions_pass_over_too_much(job):
+    skip_unless_it_runs_several_steps()
+    fit(model_for(job), job, TrackerCallback(resuming(job.folder, ss.At(15))))
+    callback = TrackerCallback(resuming(job.folder, ss.At(15)))
+    with pytest.warns(UserWarning, match="of batch 5, .* only from batch 8"):
+        fit(model_for(job, steps_per_execution=4), job, callback)
+
+
 @needs_keras_3
 @pytest.mark.parametrize("size", [1, 4])
 def test_micro_batches_are_one_step(size, tmp_path):
@@ -127,6 +135,15 @@ def test_data_of_unknown_length(job):
     assert len(history.window()) == (11 if size == 1 else model.optimizer.iterations.numpy()) > 8
     assert [history.window()["loss"].mean()] == pytest.approx(logged)
     assert callback.tracker.epoch == 1
+
+
+def test_an_earlier_fits_total_does_not_hold_for_data_of_unknown_length(tmp_path):
+    job, (callback, _) = Job(tmp_path, 1), tracked()
+    model = model_for(job)
+    fit(model, job, callback)
+    assert callback.tracker.total_steps == 3
+    fit(model, job, callback, x=(data([x]) for x in job.batches))
+    assert (callback.tracker.step, callback.tracker.total_steps) == (6, None)
 
 
 def test_the_model_is_as_if_the_callback_had_never_been_there(job):
@@ -236,6 +253,23 @@ def test_shuffling_and_dropout_are_resumed(trigger, tmp_path):
     whole, resumed = losses("s"), losses("s")
     assert resumed == whole[-len(resumed) :]
     assert len(resumed) in (4, 6)
+
+
+@pytest.mark.skipif(BACKEND == "jax" or VERSION < (3,), reason="there a draw needs a seed")
+def test_draws_without_a_seed_are_resumed(tmp_path):
+    class Noise(keras.layers.Layer):
+        def call(self, x):
+            return x + keras.random.normal(())
+
+    def losses():
+        keras.backend.clear_session(free_memory=False)  # as in a new process
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1), Noise()])
+        model.compile("sgd", "mse")
+        callback, history = tracked(ss.Resume(tmp_path), ss.Snapshot(tmp_path, ss.At(3)))
+        model.fit(np.ones((2, 1)), np.ones(2), 1, 3, verbose=0, shuffle=False, callbacks=[callback])
+        return history.window()["loss"].tolist()
+
+    assert losses()[3:] == losses()
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="needs tf.data")

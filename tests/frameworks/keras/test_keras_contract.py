@@ -1,10 +1,11 @@
 import pytest
 
+import stepsignal as ss
 from keras_model import BACKEND, IS_KERAS_2, VERSION, BeforeStep, data, fit, recipe_for
 from released import ReleasedSample
 from resuming import Resuming
 from stepsignal.adapters.keras import TrackerCallback
-from stepsignal.testing import RECIPES, AdapterContract
+from stepsignal.testing import RECIPES, AdapterContract, Job
 
 
 class TestKeras(AdapterContract, ReleasedSample, Resuming):
@@ -27,3 +28,9 @@ class TestKeras(AdapterContract, ReleasedSample, Resuming):
     @pytest.mark.skipif(IS_KERAS_2, reason="that release ran on Keras 3 alone")
     def test_a_snapshot_of_the_first_release_gives_the_same_run(self, tmp_path):
         super().test_a_snapshot_of_the_first_release_gives_the_same_run(tmp_path)
+
+    def test_the_arguments_are_the_config(self, tmp_path):
+        tracker = ss.Tracker()
+        self.train(tracker, Job(folder=tmp_path, epochs=2, lr=0.125))
+        config = tracker.config
+        assert [config["epochs"], config["optimizer"]["learning_rate"]] == [2, 0.125]

@@ -119,6 +119,21 @@ def test_patience_travels_in_lightnings_checkpoints_and_testing_winds_nothing_ba
     assert tracker.step == 12
 
 
+def test_the_checkpoint_of_a_fit_that_failed_is_not_loaded_by_the_next(tmp_path):
+    tracker = ss.Tracker()
+    callback, job = TrackerCallback(tracker), Job(tmp_path, 1)
+    tracker.state["note"] = "saved"
+    trainer_for(job, callback).fit(Scale(job), loader(job.batches))
+    tracker.native.save_checkpoint(tmp_path / "own.ckpt")
+    job = Job(tmp_path, 2, fail_at=2)
+    trainer = trainer_for(job, callback)
+    with pytest.raises(FloatingPointError):
+        trainer.fit(Scale(job), loader(job.batches), ckpt_path=tmp_path / "own.ckpt")
+    tracker.state["note"] = "newer"
+    trainer.fit(Scale(job), loader(job.batches))
+    assert tracker.state["note"] == "newer"
+
+
 def test_a_decay_outlasts_the_modules_scheduler(tmp_path):
     class Scheduled(Scale):
         def configure_optimizers(self):
@@ -377,6 +392,17 @@ def test_a_later_callback_can_pickle_and_copy_the_module(checkpoints, tmp_path):
     owners = [*copies, *tracker.native.callbacks]
     assert tracker.epoch == 2
     assert not any("on_train_epoch_end" in vars(one) for one in owners)
+
+
+def test_a_resume_from_the_snapshot_of_a_score_trains_on_from_the_trained_weights(tmp_path):
+    def run(epochs):
+        job, best = Job(tmp_path, epochs, validation=(1.0,)), tmp_path / "best"
+        swap = Swap("on_validation_epoch_start", "on_validation_epoch_end")
+        keep = ss.Snapshot(best, ss.Improved("eval/loss"))
+        return fit(Scale(job), keep, ss.Resume(best), others=[swap])[0].window()["loss"].tolist()
+
+    run(1)
+    assert run(2) == pytest.approx([*map(Job(tmp_path).loss_of, (4, 5, 6))])
 
 
 @pytest.mark.parametrize("order", [1, -1])

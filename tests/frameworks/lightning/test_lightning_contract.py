@@ -1,8 +1,9 @@
+import stepsignal as ss
 from lightning_model import build, loader
 from released import ReleasedSample
 from resuming import Resuming
 from stepsignal.adapters.lightning import TrackerCallback
-from stepsignal.testing import RECIPES, AdapterContract
+from stepsignal.testing import RECIPES, AdapterContract, Job
 
 
 class TestLightning(AdapterContract, ReleasedSample, Resuming):
@@ -16,3 +17,11 @@ class TestLightning(AdapterContract, ReleasedSample, Resuming):
             module, data, loader(job.validation), ckpt_path=path if job.epochs_done else None
         )
         trainer.save_checkpoint(path)
+
+    def test_the_hyperparameters_are_the_config(self, tmp_path):
+        tracker = ss.Tracker()
+        trainer, module, data = build(Job(folder=tmp_path, epochs=1), TrackerCallback(tracker))
+        module.hparams.update(width=8, hub_token="abc", data=list(range(200_000)))
+        trainer.fit(module, data)
+        found = [tracker.config.get(key) for key in ("width", "hub_token", "data", "max_epochs")]
+        assert found == [8, "***", None, 1]

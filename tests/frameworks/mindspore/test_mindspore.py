@@ -40,6 +40,11 @@ class TestMindSpore(AdapterContract, ReleasedSample, Resuming):
         if mode == "graph":
             self.recipes = ("accumulation", "skipped update")
 
+    def test_the_arguments_are_the_config(self, tmp_path):
+        tracker = ss.Tracker()
+        self.train(tracker, Job(folder=tmp_path, lr=0.1))
+        assert tracker.config == {"epochs": 2, "batch_size": 1, "optimizer": "SGD", "lr": 0.1}
+
     def train(self, tracker, job):
         fit(job, TrackerCallback(tracker))
 

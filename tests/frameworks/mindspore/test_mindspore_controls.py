@@ -1,3 +1,5 @@
+import stat
+
 import mindspore as ms
 import numpy as np
 import pytest
@@ -74,6 +76,20 @@ def test_the_default_generator_is_resumed(tmp_path):
     ms.manual_seed(8)
     ss.load_snapshot(tmp_path / "s", controls, weights_only=False)
     assert ms.initial_seed() == 7
+
+
+def test_buffers_are_warned_of_at_the_resume(tmp_path, caplog):
+    network = nn.SequentialCell(Scale(1.0))
+    network[0].register_buffer("seen", ms.Tensor([1.0]))
+    controls = MindSporeControls(network=network)
+    controls.save(str(tmp_path / "model.ckpt"))
+    controls.load(str(tmp_path / "model.ckpt"))
+    assert "the buffers ['seen'] are not restored" in caplog.text
+
+
+def test_the_file_is_not_read_only_since_windows_could_not_prune_it(tmp_path):
+    MindSporeControls(network=Scale(1.0)).save(str(tmp_path / "model.ckpt"))
+    assert (tmp_path / "model.ckpt").stat().st_mode & stat.S_IWUSR
 
 
 def test_two_networks_with_the_same_names_stay_apart(tmp_path):

@@ -206,6 +206,25 @@ def test_accumulation_does_not_recompile_for_each_micro_batch():
     assert run.losses == [0.5, 0.5]
 
 
+@pytest.mark.filterwarnings("ignore:no step is recorded")
+def test_the_hook_puts_nothing_of_the_hosts_into_a_compiled_graph():
+    """Inductor would give up CUDA graphs. The meta device stands for any other than the CPU."""
+    graphs, run = [], Run()
+
+    def note(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    loss = torch.compile(lambda x: run.criterion(x, x * 2), backend=note, fullgraph=True)
+    with run.hook():
+        for _ in range(3):
+            loss(torch.ones(2, device="meta", requires_grad=True))
+    nodes = [node for graph in graphs for node in graph.graph.nodes if node.op != "output"]
+    assert "clone" in [node.target for node in nodes]
+    assert {node.meta["example_value"].device.type for node in nodes} == {"meta"}
+
+
 def test_added_values_go_to_the_coming_step_alone():
     run, buffer = Run(), torch.zeros(2)
     with run.hook() as hook:

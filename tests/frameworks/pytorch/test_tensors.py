@@ -52,22 +52,35 @@ class TestCuda(TensorValues):
 
     def test_with_overlap_a_closing_window_does_not_wait(self):
         history, loss = ss.History(), torch.ones((), device="cuda")
+        recorded(*[{"loss": loss * 2}] * 2, flush_every=2, overlap=True)  # a first use may wait
         with ss.Tracker([history], flush_every=2, overlap=True) as tracker:
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                for step in range(8):
-                    torch.cuda._sleep(10**7)
-                    tracker.record(loss=loss * step)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        assert history.window()["loss"].tolist() == list(range(8))
+            torch.cuda._sleep(10**9)
+            for step in range(2):
+                tracker.record(loss=loss * step)
+            assert not torch.cuda.current_stream().query()
+        assert history.window()["loss"].tolist() == [0, 1]
 
     def test_a_value_from_a_side_stream_is_complete(self):
+        side = torch.cuda.Stream()
+        for value in (3.0, 7.0):  # the first may wait for its memory and its kernels
+            history = ss.History()
+            with ss.Tracker([history]) as tracker, torch.cuda.stream(side):
+                torch.cuda._sleep(10**8)
+                tracker.record(loss=torch.full((), value, device="cuda"))
+            assert history.window()["loss"].tolist() == [value]
+
+    def test_compiled_micro_batches_keep_their_losses_and_their_cuda_graphs(self):
+        weight, criterion = torch.nn.Parameter(torch.ones(1, device="cuda")), torch.nn.MSELoss()
+        weight.grad, optimizer = torch.zeros_like(weight), torch.optim.SGD([weight], 0.0)
+        loss = torch.compile(lambda x: criterion(weight * x, x * 0), mode="reduce-overhead")
         history = ss.History()
-        with ss.Tracker([history]) as tracker, torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(10**8)
-            tracker.record(loss=torch.full((), 7.0, device="cuda"))
-        assert history.window()["loss"].tolist() == [7.0]
+        with TrackerHook(ss.Tracker([history]), optimizer, criterion=criterion):
+            for _ in range(5):
+                for x in (1.0, 3.0):
+                    loss(torch.full((1,), x, device="cuda")).backward()
+                optimizer.step()
+        assert history.window()["loss"].tolist() == [5] * 5
+        assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
     def test_a_graph_replay_does_not_overwrite_a_value(self):
         history, graph = ss.History(), torch.cuda.CUDAGraph()

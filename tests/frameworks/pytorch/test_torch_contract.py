@@ -6,18 +6,7 @@ from released import ReleasedSample
 from resuming import Resuming
 from stepsignal.adapters.torch import TorchControls, TrackerHook
 from stepsignal.testing import RECIPES, AdapterContract
-
-
-class TwoPasses(torch.optim.SGD):
-    def step(self, closure):
-        (weight,) = self.param_groups[0]["params"]
-        closure()
-        gradient = weight.grad.clone()
-        weight.data *= 2
-        closure()
-        weight.data /= 2
-        weight.grad = gradient
-        super().step()
+from torch_optimizers import LooksAhead
 
 
 class Stream:
@@ -44,7 +33,7 @@ class Loop:
         count = 2 if job.recipe == "two optimizers" else 1
         self.layers = [nn.Linear(1, 1, bias=False) for _ in range(count)]
         self.model = self.layers[0] if count == 1 else nn.ModuleList(self.layers)
-        kind = TwoPasses if job.recipe == "two passes" else torch.optim.SGD
+        kind = LooksAhead if job.recipe == "two passes" else torch.optim.SGD
         self.optimizers = [kind(one.parameters(), job.lr, job.momentum) for one in self.layers]
         for layer in self.layers:
             nn.init.constant_(layer.weight, job.weight)

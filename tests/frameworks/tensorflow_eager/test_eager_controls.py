@@ -1,9 +1,19 @@
+from functools import partial
+
 import pytest
 import tensorflow as tf
 
 import stepsignal as ss
 from stepsignal.adapters.tensorflow import TensorFlowControls
 from stepsignal.testing import ControlsContract
+
+
+def step(model, optimizer, x):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(model(tf.constant([[x]], tf.float32)) ** 2)
+    weights = model.trainable_variables
+    optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+    return loss
 
 
 class TestTensorFlowControls(ControlsContract):
@@ -16,17 +26,11 @@ class TestTensorFlowControls(ControlsContract):
         optimizer = tf.keras.optimizers.SGD(job.lr, job.momentum)
         rng = tf.random.Generator.from_seed(1)
 
-        def step(x):
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_sum(model(tf.constant([[x]], tf.float32)) ** 2)
-            weights = model.trainable_variables
-            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
-            return loss
-
         def draw():
             return float(tf.random.get_global_generator().uniform([]) * tf.random.uniform([]))
 
-        return TensorFlowControls(model=model, optimizer=optimizer, rng=rng), step, draw
+        controls = TensorFlowControls(model=model, optimizer=optimizer, rng=rng)
+        return controls, partial(step, model, optimizer), draw
 
 
 def test_an_iterator_and_a_generator_go_on_from_their_own_place(tmp_path):
@@ -112,15 +116,7 @@ def test_a_resume_names_the_functions_whose_random_state_is_lost(tmp_path, caplo
 def trainer(optimizer):
     model = tf.keras.layers.Dense(2, None, False, "ones")
     model.build([None, 1])
-
-    def step(x):
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(model(tf.constant([[x]], tf.float32)) ** 2)
-        weights = model.trainable_variables
-        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
-        return loss
-
-    return model, step
+    return model, partial(step, model, optimizer)
 
 
 class Halving(tf.keras.optimizers.schedules.LearningRateSchedule):
@@ -155,7 +151,7 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_rollback_to_the_start_gives_the_optimizer_its_first_state(name, tmp_path):
     optimizer, fresh, path = OPTIMIZERS[name](), OPTIMIZERS[name](), str(tmp_path / "model.ckpt")
-    model, step = trainer(optimizer)
+    model, train_on = trainer(optimizer)
     own = {
         "average": [tf.Variable([1.0], False)],
         "count": tf.Variable(0),
@@ -165,7 +161,7 @@ def test_a_rollback_to_the_start_gives_the_optimizer_its_first_state(name, tmp_p
     controls = TensorFlowControls(model=model, optimizer=optimizer, items=items, **own)
     controls.save(path)
     for x in (1, 1, float("nan")):
-        step(x), next(items)
+        train_on(x), next(items)
     own["average"][0].assign([2.0]), own["count"].assign(3), own["heat"].assign(4)
     count = int(optimizer.iterations)
     controls.roll_back(path)
@@ -190,11 +186,33 @@ def test_a_rollback_to_the_start_gives_the_optimizer_its_first_state(name, tmp_p
         assert float(optimizer.dynamic_scale.numpy()) == optimizer.initial_scale
 
 
-def test_a_model_without_weights_is_warned_of_at_the_first_snapshot(tmp_path, caplog):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_model_without_weights_is_warned_of_at_the_first_snapshot(is_compiled, tmp_path, caplog):
     model, path = tf.keras.layers.Dense(1), str(tmp_path / "model.ckpt")
+    if is_compiled:
+        model.optimizer = tf.keras.optimizers.SGD()
     controls = TensorFlowControls(model=model)
     controls.save(path)
     assert "call the model once" in caplog.text
     model(tf.ones([1, 1]))
     with pytest.raises(ValueError, match="lacks weights"):
         controls.roll_back(path)
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+@pytest.mark.parametrize("operation", ["load_weights", "roll_back"])
+def test_a_compiled_models_optimizer_keeps_its_rate_and_count(operation, steps_before, tmp_path):
+    model = tf.keras.Sequential(
+        [tf.keras.Input([1]), tf.keras.layers.Dense(1, None, False, "ones")]
+    )
+    optimizer, path = tf.keras.optimizers.SGD(0.125, 0.5), str(tmp_path / "model.ckpt")
+    model.compile(optimizer, "mse")
+    controls = TensorFlowControls(model=model, optimizer=optimizer)
+    for _ in range(steps_before):
+        step(model, optimizer, 1)
+    controls.save(path)
+    controls.scale("lr", 0.5)
+    step(model, optimizer, 1)
+    getattr(controls, operation)(path)
+    assert model.get_weights()[0].item() == 0.75**steps_before
+    assert (controls.learning_rates(), int(optimizer.iterations)) == ([0.0625], steps_before + 1)

@@ -11,14 +11,10 @@ import tensorflow as tf
 import stepsignal as ss
 from stepsignal.adapters.keras import TrackerCallback, workers
 from stepsignal.process.rank import process_rank
+from tf_cluster import two_replicas
 
 keras, rank = importlib.import_module(sys.argv[1]), process_rank()
-if "TF_CONFIG" in os.environ:
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
-else:
-    halves = [tf.config.LogicalDeviceConfiguration()] * 2
-    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+strategy = two_replicas()
 
 # The last batch of 3 goes to the replicas as 2 and 1, so a plain mean of the two would be wrong.
 INPUTS = np.array([1, 2, 3, 1, 0.5, 1, 1, 1, 3, 1, 1, 2, 2, 2, 0.5], "float32")

@@ -9,13 +9,9 @@ import tensorflow as tf
 
 import stepsignal as ss
 from stepsignal.adapters.tensorflow import DistributedGroup, TensorFlowControls
+from tf_cluster import two_replicas
 
-if "TF_CONFIG" in os.environ:
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
-else:
-    halves = [tf.config.LogicalDeviceConfiguration()] * 2
-    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+strategy = two_replicas()
 group = DistributedGroup(strategy)
 assert group.size == 1 + ("TF_CONFIG" in os.environ)
 SUMMED = {

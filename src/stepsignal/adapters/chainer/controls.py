@@ -12,7 +12,7 @@ from stepsignal.adapters.chainer import internals
 from stepsignal.adapters.chainer.gradients import gradient_norms
 from stepsignal.adapters.chainer.saving import TrainerFile
 from stepsignal.adapters.chainer.trainer import hyperparameters, is_chainers, numbers_of
-from stepsignal.adapters.chainer.weights import load_link, on_host, state_of
+from stepsignal.adapters.chainer.weights import accelerators, load_link, on_host, state_of
 from stepsignal.adapters.replaying import non_finite_among
 from stepsignal.adapters.settings import chosen_optimizers, unknown_setting
 from stepsignal.core.controls import Controls
@@ -103,8 +103,15 @@ class ChainerControls(Controls):
         return norms and (norms[0], {prefix + name: one for name, one in norms[1].items()})
 
     def device_bytes(self) -> int | None:
-        cuda = chainer.backends.cuda
-        return cuda.cupy.get_default_memory_pool().used_bytes() if cuda.available else None
+        of_torch = self._why_foreign() and self._torch_reader()
+        if of_torch:
+            return of_torch.device_bytes()
+        sizes = []
+        for device in accelerators(self._trainer):
+            if isinstance(device, chainer.backend.GpuDevice):
+                with chainer.using_device(device):  # the pool answers for the current one
+                    sizes.append(device.xp.get_default_memory_pool().used_bytes())
+        return sum(sizes) if sizes else None
 
     def snapshot_file_name(self) -> str:
         return "model.npz"

@@ -17,6 +17,7 @@ from stepsignal.adapters.chainer.evaluations import Evaluations
 from stepsignal.adapters.chainer.observations import Overwritten, split_observation
 from stepsignal.adapters.chainer.saving import TRACKER_KEY, TrainerFile
 from stepsignal.adapters.chainer.trainer import (
+    arguments_of,
     fast_forward,
     has_finished,
     run_later_extensions,
@@ -26,6 +27,7 @@ from stepsignal.adapters.chainer.trainer import (
 from stepsignal.adapters.chainer.weights import swapped_weights
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.nested import resumed_early, undo_after_training
+from stepsignal.adapters.ranks import warn_if_ungrouped
 from stepsignal.support.errors import attempt, raise_first
 
 
@@ -111,7 +113,11 @@ class TrackerExtension(Adapter, chainer.training.Extension):
                 self._file.load_beside(path)
                 self._weights.load_trained(path)
                 position = {}
+        for optimizer in internals.multi_node_optimizers(updater)[:1]:
+            if optimizer.communicator.size > 1:
+                warn_if_ungrouped(tracker, optimizer.communicator.rank, "mpi")
         self._given_total = tracker.total_steps
+        self.offer_config(arguments_of(updater), may_have_drifted=updater.iteration > 0)
         resumed = self.begin_training(
             trainer, total_steps=total_steps(trainer), controls=controls, **position
         )

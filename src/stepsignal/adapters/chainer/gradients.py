@@ -20,7 +20,7 @@ def gradient_norms(optimizer: Any, per_layer: bool) -> tuple[Any, dict[str, Any]
     for path, one in trained:
         layer = (path.rpartition("/")[0] or path)[1:].replace("/", ".") if per_layer else ""
         gradient = one.grad if one.device == device else device.send(one.grad)
-        layers.setdefault(layer, []).append(gradient.ravel())
+        layers.setdefault(layer, []).append(gradient)
     with chainer.using_device(device):
         squares = {name: _sum_of_squares(device.xp, parts) for name, parts in layers.items()}
         norms = {name: one**0.5 / scale for name, one in squares.items() if per_layer}
@@ -32,6 +32,6 @@ def _is_trained(parameter: Any) -> bool:
 
 
 def _sum_of_squares(xp: Any, gradients: list[Any]) -> Any:
-    joined = xp.concatenate(gradients)
+    joined = xp.concatenate([one.ravel() for one in gradients])
     joined = joined.astype("float32") if joined.itemsize < 4 else joined
     return xp.dot(joined, joined)

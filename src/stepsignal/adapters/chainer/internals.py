@@ -77,9 +77,14 @@ def iterators(updater: Any) -> dict[str, Any]:
 
 def skip_first_broadcast(updater: Any) -> None:
     """ChainerMN spends an optimizer's first update on sending out rank 0's weights."""
-    for optimizer in updater.get_all_optimizers().values():
-        if "target_params" in getattr(optimizer, "__dict__", ()):
-            optimizer.is_changed(optimizer.target)
+    for optimizer in multi_node_optimizers(updater):
+        optimizer.is_changed(optimizer.target)
+
+
+def multi_node_optimizers(updater: Any) -> list[Any]:
+    """ChainerMN's, each with a ``communicator``."""
+    optimizers = updater.get_all_optimizers().values()
+    return [one for one in optimizers if "target_params" in getattr(one, "__dict__", ())]
 
 
 def examples_per_epoch(iterator: Any) -> int:

@@ -6,7 +6,7 @@ import io
 import os
 import warnings
 from contextlib import ExitStack
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import chainer
 import numpy as np
@@ -16,12 +16,14 @@ from stepsignal.adapters.chainer import internals
 from stepsignal.adapters.chainer.trainer import catch_up, hyperparameters, is_chainers, numbers_of
 from stepsignal.adapters.chainer.weights import (
     Collector,
+    accelerators,
     load_link,
     model_arrays,
     on_host,
     state_of,
 )
-from stepsignal.adapters.hooking import replace, wrap
+from stepsignal.adapters.hooking import add_to_snapshots, replace
+from stepsignal.support.errors import logger
 
 TRACKER_KEY = "stepsignal_tracker"
 _SETTINGS, _RANDOM, _STOP = "stepsignal/settings/", "stepsignal/random/", "stepsignal/stop/"
@@ -33,34 +35,22 @@ class TrainerFile:
         self._trainer, self._stop_trigger = trainer, trainer.stop_trigger
         #: Whether the extensions after ours have yet to run. It is saved and loaded.
         self.is_mid_iteration = False
-        self._is_rolling_back = False
 
     def go_beside(self, controls: Any, undo: ExitStack) -> None:
         """Join the snapshots of controls that know only the model."""
 
-        def save(original: Callable[[str], None], path: str) -> None:
-            original(path)
+        def save(path: str) -> None:
             try:
                 self.save(_beside(path))
             except (AttributeError, NotImplementedError, TypeError, ValueError) as error:
                 message = f"snapshots lack the trainer, so a resume will not be exact: {error!r}"
                 warnings.warn(message, stacklevel=2)
 
-        def load(original: Callable[[str], None], path: str) -> None:
-            original(path)
-            if not self._is_rolling_back:  # which by default is a load
-                self.load_beside(path)
-
-        def roll_back(original: Callable[[str], None], path: str) -> None:
-            with ExitStack() as stack:
-                replace(stack, self, "_is_rolling_back", True)
-                original(path)
+        def roll_back(path: str) -> None:
             if os.path.exists(_beside(path)):
                 self.roll_back(_beside(path))
 
-        for name, wrapper in (("save", save), ("load", load), ("roll_back", roll_back)):
-            if controls.why_unable(name) is None:
-                wrap(undo, controls, name, wrapper)
+        add_to_snapshots(undo, controls, save=save, load=self.load_beside, roll_back=roll_back)
 
     def load_beside(self, path: str) -> None:
         if os.path.exists(_beside(path)):  # earlier releases wrote none
@@ -102,6 +92,9 @@ class TrainerFile:
             trainer.observation = {key: one[()] for key, one in _under(saved, _OBSERVED).items()}
             self.is_mid_iteration = bool(saved.get(_MID_ITERATION))
         catch_up(trainer, new)
+        devices = ", ".join(sorted(map(str, accelerators(trainer))))
+        if devices:  # neither cuRAND nor cuDNN gives its state out
+            logger.warning("the random state on %s, as of dropout, is not restored", devices)
 
     def own_part(self) -> bytes:
         """What differs between the ranks of a group: their place in the data, and random state."""

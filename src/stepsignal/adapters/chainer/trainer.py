@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any, Callable, Iterable
 
@@ -78,6 +79,17 @@ def hyperparameters(optimizer: Any) -> dict[str, Any]:
         if parameter.update_rule is not None:
             found[path] = parameter.update_rule.hyperparam
     return found
+
+
+def arguments_of(updater: Any) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for name, optimizer in updater.get_all_optimizers().items():
+        own = getattr(optimizer, "hyperparam", None)
+        settings = getattr(optimizer, "defaults", {}) if own is None else own.get_dict()
+        arguments[name] = {"optimizer": type(optimizer).__name__, **settings}
+    with suppress(AttributeError, KeyError):  # an updater need not have an iterator
+        arguments["batch_size"] = updater.get_iterator("main").batch_size
+    return arguments
 
 
 def numbers_of(owner: Any) -> dict[str, Any]:

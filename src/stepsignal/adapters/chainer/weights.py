@@ -11,6 +11,7 @@ from chainer.serializers import NpzDeserializer
 from stepsignal.adapters.chainer import internals
 from stepsignal.adapters.replaying import objects_of
 from stepsignal.adapters.swapped import SwappedWeights
+from stepsignal.rows.values import host_value
 
 
 class Collector(chainer.serializer.Serializer):
@@ -41,22 +42,35 @@ def on_host(value: Any) -> Any:
         value = value.float() if "bfloat16" in str(value.dtype) else value
     elif isinstance(value, chainer.get_array_types()):
         value = chainer.backend.CpuDevice().send(value)
+    elif hasattr(value, "shape") and not isinstance(value, np.generic):  # as a report may be
+        value = host_value("a value of the trainer", value)
     return np.asarray(value)
 
 
 def load_link(saved: Any, prefix: str, link: Any, begun_later: bool = False) -> None:
     """Strictly, but for what has no shape yet; with ``begun_later``, also what had none then."""
-    values = state_of(link, prefix).items()
-    unset = [key for key, one in values if key not in saved and (one is None or begun_later)]
+    before = state_of(link, prefix)
+    unset = [key for key in before if key not in saved and (before[key] is None or begun_later)]
     NpzDeserializer(saved, prefix, ignore_names=unset).load(link)
     for path, parameter in link.namedparams(include_uninit=False):
         internals.forget_master_copy(parameter)
         if prefix + path[1:] in unset:
             parameter.initialize(parameter.shape)
     for path, part in link.namedlinks():
-        for name, value in list(vars(part).items()):  # statistics, which the next batch makes anew
-            if _is_array(value) and f"{prefix[:-1]}{path.rstrip('/')}/{name}" in unset:
-                setattr(part, name, None)
+        for name, value in list(vars(part).items()):  # statistics
+            key = f"{prefix[:-1]}{path.rstrip('/')}/{name}"
+            if _is_array(value) and key in unset:
+                setattr(part, name, None)  # the next batch makes them anew
+            elif _is_array(value) and key in before and before[key] is None:
+                setattr(part, name, part.device.send(value))  # Chainer leaves them on the host
+
+
+def accelerators(trainer: Any) -> set[Any]:
+    """The devices of the trained links, other than the CPU."""
+    models = (one.target for one in trainer.updater.get_all_optimizers().values())
+    links = (link for model in models if isinstance(model, chainer.Link) for link in model.links())
+    devices = {link.device for link in links}
+    return {one for one in devices if not one.name.startswith(("@numpy", "@intel64", "native"))}
 
 
 def model_arrays(trainer: Any, controls: Any = None) -> Iterator[tuple[str, Any]]:
@@ -82,5 +96,6 @@ def _is_array(value: Any) -> bool:
 
 
 def _write(target: Any, array: Any) -> None:
-    send = chainer.backend.get_device_from_array(target).send if _is_array(target) else None
-    target[...] = (send or target.new_tensor)(array)
+    device = chainer.backend.get_device_from_array(target)
+    with chainer.using_device(device):  # CuPy writes only on the current one
+        target[...] = (device.send if _is_array(target) else target.new_tensor)(array)

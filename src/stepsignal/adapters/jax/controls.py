@@ -14,6 +14,7 @@ import numpy as np
 
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import SCHEDULED, SHORT_NAMES, chosen_optimizers, unknown_setting
+from stepsignal.arrays.jax import on_its_devices
 from stepsignal.support.extras import require
 
 _WEIGHTS = ("params", "model", "weights", "variables", "batch_stats")
@@ -70,7 +71,7 @@ class JaxControls(ReplayingControls):
 
     def scale(self, name: str, factor: float) -> None:
         paths = self._paths_of(name)
-        self._update(lambda path, leaf: leaf * factor if path in paths else leaf)
+        self._update(lambda path, leaf: _scaled(leaf, factor) if path in paths else leaf)
 
     def get(self, name: str) -> Any:
         return reduce(_child, self._paths_of(name)[0], self.state)
@@ -178,6 +179,12 @@ def _checkpointer() -> Any:
     from orbax.checkpoint import StandardCheckpointer  # it takes seconds to import
 
     return StandardCheckpointer()
+
+
+def _scaled(leaf: Any, factor: float) -> Any:
+    if isinstance(leaf, jax.Array):
+        return on_its_devices(lambda array: array * factor, leaf)
+    return leaf * factor
 
 
 def _name(key: Any) -> str:

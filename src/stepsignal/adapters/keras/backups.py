@@ -16,7 +16,6 @@ from stepsignal.adapters.keras import internals
 from stepsignal.adapters.keras.controls import KerasControls
 from stepsignal.adapters.keras.library import Library
 from stepsignal.core.tracker import Tracker
-from stepsignal.process.rank import process_rank
 
 _STATE, _MARK = "tracker.json", "backup.json"
 
@@ -90,7 +89,7 @@ class Backups:
             return
         due()
         workers = self._controls.workers
-        if workers.is_first if workers.are_several else process_rank() == 0:
+        if workers.is_first:
             self._save_beside()
         elif workers.are_several:
             with workers.own_path(_STATE) as own:

@@ -30,9 +30,8 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     It has no ``on_*_batch_end``, for which Keras would wait for the device at every step.
     """
 
-    # Keras 2 asks these, also of a callback whose base is Keras 3's.
-
     def _implements_train_batch_hooks(self) -> bool:
+        """Keras 2 asks this, also of a callback whose base is Keras 3's."""
         return True
 
     _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks

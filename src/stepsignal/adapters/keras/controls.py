@@ -91,11 +91,12 @@ class KerasControls(ReplayingControls):
 
     def save(self, path: str) -> None:
         self.optimizers.build_compiled()
-        self._model.save_weights(path)
+        with self.workers.saving():
+            self._model.save_weights(path)
         self.save_beside(path)
 
     def is_sharded(self) -> bool:
-        return self.workers.are_several  # each has its part of the metrics
+        return self.workers.save_together()
 
     def save_part(self, path: str) -> None:
         with self.workers.own_path(path) as own:
@@ -154,6 +155,8 @@ class KerasControls(ReplayingControls):
             return "the model has no weights yet; call model.build(...) before fit"
         if operation in ("scale", "load", "get", "roll_back") and self.optimizers.has_foreign:
             return f"train_step uses an optimizer of torch.optim; {_OUT_OF_REACH}"
+        if operation in ("save", "load_weights") and self.workers.split_beyond_reach():
+            return "Keras cannot read weights that are split over JAX's processes; save with Orbax"
         return super().why_unable(operation)
 
     # What Keras's own file lacks
@@ -186,7 +189,7 @@ class KerasControls(ReplayingControls):
         for variable, seed in zip(self._seeds(), _read(path, _SEEDS, ())):
             self._library.assign(variable, seed)
         state = _read(path, _STATE, {})
-        if state:  # earlier releases wrote none
+        if state:  # release 0.1 wrote none
             arrays = _read_arrays(path)
             self._load_optimizers(arrays, state["sizes"])
             # BackupAndRestore builds the compiled optimizer, even one that never trains.
@@ -236,11 +239,20 @@ class KerasControls(ReplayingControls):
         return [one for one in self._model.variables if one.name == "seed_generator_state"]
 
     def _random_state(self) -> dict[str, Any]:
-        return _torch_random().random_state() if self._library.backend == "torch" else {}
+        state, seed = {}, internals.global_seed(self._library)
+        if self._library.backend == "torch":
+            state = _torch_random().random_state(self._torch_devices())
+        return state if seed is None else {**state, "keras": self._library.to_numpy(seed).tolist()}
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
-        if self._library.backend == "torch" and state:
-            _torch_random().set_random_state(state)
+        if self._library.backend == "torch" and "cpu" in state:
+            _torch_random().set_random_state(state, self._torch_devices())
+        if "keras" in state:
+            self._library.assign(internals.global_seed(self._library, make=True), state["keras"])
+
+    def _torch_devices(self) -> Any:
+        """Dropout without a seed draws from the generator of its device."""
+        return _torch_random().devices_of(one.value for one in self._unsynced.weights)
 
 
 def _write(path: str, name: str, value: Any) -> None:

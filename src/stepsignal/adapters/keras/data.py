@@ -37,8 +37,7 @@ def pass_over_epochs(library: Library, count: int, model: Any) -> None:
         "passing over %d epochs' batches; if the data is there already, pass initial_epoch", count
     )
     random_state, deadline = host_state(), monotonic() + _PATIENCE_SECONDS
-    draws = _keras_2_draws if library.is_keras_2 else _keras_3_draws
-    if any(monotonic() > deadline for _ in draws(library, epochs, count, model)):
+    if any(monotonic() > deadline for _ in _draws(library, epochs, count, model)):
         warnings.warn(
             f"passing over the batches of {count} epochs took more than {_PATIENCE_SECONDS} "
             "seconds and is given up, so the data goes on from an earlier place",
@@ -47,12 +46,11 @@ def pass_over_epochs(library: Library, count: int, model: Any) -> None:
     set_host_state(random_state)
 
 
-def _keras_2_draws(library: Library, epochs: Any, count: int, model: Any) -> Iterator[Any]:
-    return islice(internals.keras_2_iterator(library), count * epochs.inferred_steps)
-
-
-def _keras_3_draws(library: Library, epochs: Any, count: int, model: Any) -> Iterator[Any]:
-    """An epoch at a time, because an iterator that is left in mid-epoch cannot begin the next."""
+def _draws(library: Library, epochs: Any, count: int, model: Any) -> Iterator[Any]:
+    if library.is_keras_2:
+        yield from islice(internals.keras_2_iterator(library), count * epochs.inferred_steps)
+        return
+    # An epoch at a time, because an iterator that is left in mid-epoch cannot begin the next.
     for _ in range(count):
         with epochs.catch_stop_iteration():
             for *_, batches in epochs:

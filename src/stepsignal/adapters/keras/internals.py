@@ -38,6 +38,7 @@ def check_model(library: Library, model: Any) -> None:
             raise ValueError("steps_per_execution='auto' cannot be tracked; give it a number")
     else:
         _require(library, model, "_initial_epoch")
+        _require(library, _global_state(library), "get_global_attribute", "set_global_attribute")
     strategy = model.distribute_strategy if library.backend == "tensorflow" else None
     is_unknown = strategy and strategy.num_replicas_in_sync > 1 and not library.is_mirrored(model)
     if strategy and is_unknown and strategy.extended.worker_devices[1:]:
@@ -94,6 +95,21 @@ def has_unsaved_randomness(library: Library, model: Any) -> bool:
     kinds = ("Dropout", "GaussianNoise", "Random")
     names = (type(layer).__name__ for layer in layers_of(model) if library.is_keras_2)
     return any(kind in name for name in names for kind in kinds)
+
+
+def global_seed(library: Library, make: bool = False) -> Any:
+    """The variable behind ``keras.random`` without a seed, which its first such call makes."""
+    if library.is_keras_2:
+        return None
+    global_state, name = _global_state(library), "global_seed_generator"
+    if make and global_state.get_global_attribute(name) is None:
+        # Without a seed it would draw from Python's generator.
+        global_state.set_global_attribute(name, library.keras.random.SeedGenerator(0))
+    return getattr(global_state.get_global_attribute(name), "state", None)
+
+
+def _global_state(library: Library) -> Any:
+    return inspect.getmodule(library.keras.backend.clear_session)
 
 
 def keep_every_steps_logs(undo: ExitStack, model: Any) -> None:
@@ -263,12 +279,12 @@ def stacks_executions(library: Library) -> bool:
 
 def skip_epochs(library: Library, epochs: Any, count: int) -> None:
     """In newer releases, arrays and a ``PyDataset`` are shuffled by their own count of epochs."""
-    data = getattr(epochs, "data_adapter", None)
+    data: Any = getattr(epochs, "data_adapter", None)
     if type(data).__name__ not in ("ArrayDataAdapter", "PyDatasetAdapter"):
         return
     if tuple(map(int, library.keras.__version__.split(".")[:2])) >= (3, 16):
         _require(library, data, "_epoch")
-    if data is not None and hasattr(data, "_epoch"):
+    if hasattr(data, "_epoch"):
         data._epoch += count
 
 

@@ -62,10 +62,8 @@ class Library:
             stats = (one.memory_stats() or {} for one in backend.local_devices())
             sizes = [one["bytes_in_use"] for one in stats if "bytes_in_use" in one]
         else:
-            info, gpus = (
-                backend.config.experimental.get_memory_info,
-                backend.config.list_logical_devices("GPU"),
-            )
+            gpus = backend.config.list_logical_devices("GPU")
+            info = backend.config.experimental.get_memory_info
             sizes = [info(one.name)["current"] for one in gpus]
         return sum(sizes) if sizes else None
 

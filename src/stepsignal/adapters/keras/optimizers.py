@@ -93,10 +93,8 @@ class Optimizers:
         return [variable for one in self._all for variable in self._variables_of(one)]
 
     def counts_and_rates(self) -> list[Any]:
-        return [
-            *map(internals.batch_count, map(_unscaled, self._all + self.leaves())),
-            *self.rates(),
-        ]
+        counts = map(internals.batch_count, map(_unscaled, self._all + self.leaves()))
+        return [*counts, *self.rates()]
 
     def sizes(self) -> list[int]:
         """One that has yet to meet its weights has fewer variables."""

@@ -45,9 +45,9 @@ class TensorFlowTap(Tap):
         return tf.where(sizes[0] < tf.cast(tf.shape(inputs[0])[0], mean.dtype), mean, losses[0])
 
     def _step(self, original: Any, *args: Any) -> Any:
-        logs, loss = self._call(original, *args)
         if self._size == 1:
-            return logs if loss is None else {**logs, LOSS: loss}
+            return super()._step(original, *args)
+        logs, loss = self._call(original, *args)
         self._is_hidden = loss is None
         if not self._library.is_keras_2:
             self._count.assign_add(1.0)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from contextlib import suppress
 from typing import Any
 
 from stepsignal.adapters.base import Adapter
@@ -43,9 +45,16 @@ class Training:
             has_begun = adapter in self._callbacks and place(backup) < place(adapter)
             self._backups = Backups(self._library, backup, tracker, self.controls)
             self._backups.restore(adapter.undo, has_begun)
+        step = tracker.step or self.controls.optimizers.updates()
+        arguments: dict[str, Any] = {"epochs": self._epochs, "steps_per_epoch": self._size}
+        with suppress(Exception):  # a schedule of the user's need not have a config
+            arguments["optimizer"] = model.optimizer.get_config()
+            arguments["optimizer"]["name"] = type(model.optimizer).__name__  # not "adam_1"
+        adapter.offer_config(arguments, may_have_drifted=step > 0)
+        self._drop_earlier_total()
         self._is_resumed = adapter.begin_training(
             model,
-            step=tracker.step or self.controls.optimizers.updates(),
+            step=step,
             total_steps=self._steps_in(self._epochs),
             controls=self.controls,
         )
@@ -71,6 +80,14 @@ class Training:
             internals.intercept_saves(self._library, adapter.undo, saver, self._stop_the_clock)
         if self._listed is not None and self._to_skip:
             wrap(adapter.undo, self._listed, "on_train_batch_begin", self._before_batch)
+
+    def _drop_earlier_total(self) -> None:
+        """That of the ``fit`` before, which data of unknown length would not replace."""
+        tracker, shared = self._tracker, self._tracker.internals.shared
+        if tracker.total_steps == shared.pop(Training, None):
+            tracker.total_steps = None
+        if self._size is not None:
+            self._adapter.undo.callback(lambda: shared.update({Training: tracker.total_steps}))
 
     def _stop_the_clock(self, save: Any, *args: Any, **kwargs: Any) -> Any:
         self._tracker.flush()  # so that the time it takes counts for no step
@@ -149,6 +166,12 @@ class Training:
             self._take_up_metrics()
         self._batches += size
         self._has_skipped = True
+        if self._to_skip < min(self._batches, self._size or 0):
+            warnings.warn(
+                f"the snapshot is of batch {self._to_skip}, and steps_per_execution={size} goes on "
+                f"only from batch {self._batches}; resume with the earlier value to train on all",
+                stacklevel=2,
+            )
         if not self.is_skipping:
             self._adapter.after_skipping()
         logs = self._logs_of_skipped

@@ -8,8 +8,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
-
 from stepsignal.adapters.base import (
     Adapter,
     add_micro_batch,
@@ -25,19 +23,22 @@ from stepsignal.adapters.lightning.controls import (
     controls_for,
     keep_averagings_rates,
 )
-from stepsignal.adapters.lightning.order import Order, all_random_state, set_all_random_state
+from stepsignal.adapters.lightning.order import Order
 from stepsignal.adapters.lightning.packages import Callback, package_of
 from stepsignal.adapters.lightning.signals import HeldSignals
-from stepsignal.adapters.torch.group import DistributedGroup
-from stepsignal.adapters.torch_trainers import (
-    TrainerControls,
-    before_final_weights,
-    catch_up,
-    uses_snapshots,
-)
+from stepsignal.adapters.torch.group import DistributedGroup, is_distributed
+from stepsignal.adapters.torch_trainers import before_final_weights, catch_up, uses_snapshots
 from stepsignal.core.tracker import Tracker
 from stepsignal.rows.values import hold_value
 from stepsignal.support.errors import logger
+
+_ARGUMENTS = (
+    "max_epochs",
+    "max_steps",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "precision",
+)
 
 
 class TrackerCallback(Adapter, Callback):
@@ -52,7 +53,6 @@ class TrackerCallback(Adapter, Callback):
         self._sanity_check, self._setup = ExitStack(), ExitStack()
         self._epoch_end = ExitStack()
         self._order, self._signals = Order(self), HeldSignals(tracker)
-        self._watched: TrainerControls | None = None  # in a validation whose swaps would matter
 
     def __reduce__(self) -> Any:
         raise TypeError("a tracker cannot be sent to a spawned process; use strategy='ddp'")
@@ -94,9 +94,12 @@ class TrackerCallback(Adapter, Callback):
         self._in_epoch = self._has_stepped = False
         self._random_before_validation: dict[str, Any] | None = None
         self._first_pass: tuple[Any, dict[str, Any]] | None = None
-        self._watched = None
         self._controls = controls_for(trainer)
         total = trainer.estimated_stepping_batches if module.automatic_optimization else -1
+        arguments = {name: getattr(trainer, name) for name in _ARGUMENTS}
+        self.offer_config(
+            {**arguments, **getattr(trainer.datamodule, "hparams", {}), **module.hparams}
+        )
         resumed = self.begin_training(
             trainer,
             step=trainer.global_step,
@@ -133,7 +136,7 @@ class TrackerCallback(Adapter, Callback):
         self._pass_on_stop(trainer)
 
     def _join(self, trainer: Any) -> None:
-        if trainer.world_size > 1 and torch.distributed.is_initialized():
+        if trainer.world_size > 1 and is_distributed():
             self.join(DistributedGroup())
 
     def _finish_batch(self, original: Any, fetcher: Any) -> None:
@@ -147,28 +150,13 @@ class TrackerCallback(Adapter, Callback):
         return original(*args, **kwargs)
 
     def _validate(self, original: Any) -> Any:
-        self._random_before_validation = self._random_before_validation or all_random_state()
+        self._random_before_validation = (
+            self._random_before_validation or self._order.random_state()
+        )
         catch_up(self.tracker)
-        outputs = self._minding_swaps(original)
+        is_watched = uses_snapshots(self.tracker)
+        outputs = self._controls.minding_swaps(original) if is_watched else original()
         self.tracker.flush()  # it restarts Throughput's clock, after a checkpoint for the score
-        return outputs
-
-    def _minding_swaps(self, original: Any) -> Any:
-        if not uses_snapshots(self.tracker):
-            return original()
-        self._watched = controls = self._controls
-        controls.note_trained_weights()
-        controls.may_be_swapped = True
-
-        def after_scoring(hooks: Any) -> None:
-            controls.note_scored_weights()
-            hooks()
-
-        with ExitStack() as undo:
-            internals.wrap_scoring_end(undo, self.tracker.native, after_scoring)
-            outputs = original()
-        self._watched = None
-        controls.finish_validation()
         return outputs
 
     def _finish_epoch(self, original: Any) -> None:
@@ -251,31 +239,26 @@ class TrackerCallback(Adapter, Callback):
         self.end_phases()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._loaded = None  # no teardown follows
         self._sanity_check.close()
         self._setup.close()
         is_signal = isinstance(exception, package_of(trainer).utilities.exceptions.SIGTERMException)
-        if not (is_signal and self.is_running and self._has_trained_weights(trainer)):
+        is_clean = is_signal and self.is_running
+        if is_clean and trainer.state.fn == "fit" and not self._controls.swap_back():
+            logger.warning("SIGTERM came while the weights were swapped, so AtEnd does not fire")
+            is_clean = False
+        if not is_clean:
             self.end_phases(exception)
             return
         self.end_phases(exception, keep=1)  # it comes between steps, so training ends cleanly
         if self.tracker.phase == "train" and self._random_before_validation is not None:
-            set_all_random_state(self._random_before_validation)  # a resume validates again
+            # A resume validates again.
+            self._order.set_random_state(self._random_before_validation)
         if self._signals.end_together:
             self.tracker.internals.state.interrupt("SIGTERM")
         else:
             self.tracker.internals.interrupt("SIGTERM")
-        self.end_phases(None)
-
-    def _has_trained_weights(self, trainer: Any) -> bool:
-        """A validation that is cut short may leave other weights in the module."""
-        if self._watched is None or not self._watched.has_swapped_weights():
-            return True
-        for averaging in callbacks_of(trainer, "WeightAveraging"):
-            averaging.on_validation_epoch_end(trainer, trainer.lightning_module)
-        if self._watched.has_swapped_weights():
-            logger.warning("SIGTERM came while the weights were swapped, so AtEnd does not fire")
-            return False
-        return True
+        self.end_phases()
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -77,6 +78,27 @@ class LightningControls(TrainerControls):
 
     def get(self, name: str) -> Any:
         return get_setting(*chosen_optimizers(name, {**self._named_optimizers, **self.as_stepped}))
+
+    def minding_swaps(self, validate: Any) -> Any:
+        def after_scoring(hooks: Any) -> None:
+            self.note_scored_weights()
+            hooks()
+
+        self.note_trained_weights()
+        self.may_be_swapped = True
+        with ExitStack() as undo:
+            internals.wrap_scoring_end(undo, self._trainer, after_scoring)
+            outputs = validate()
+        self.finish_validation()
+        return outputs
+
+    def swap_back(self) -> bool:
+        """A validation may have been cut short. Return whether the trained weights are in."""
+        if not (self.may_be_swapped and self.has_swapped_weights()):
+            return True
+        for averaging in callbacks_of(self._trainer, "WeightAveraging"):
+            averaging.on_validation_epoch_end(self._trainer, self._trainer.lightning_module)
+        return not self.has_swapped_weights()
 
     def _find_schedulers(self) -> None:
         """StochasticWeightAveraging brings one in mid-run, which is in that callback's state."""

@@ -8,7 +8,7 @@ from typing import Any, Iterator
 
 from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.lightning import internals
-from stepsignal.adapters.torch.random_state import random_state, set_random_state
+from stepsignal.adapters.torch.random_state import devices_of, random_state, set_random_state
 from stepsignal.adapters.torch_trainers import warn_of_stream
 from stepsignal.replay.randomness import host_state, set_host_state
 
@@ -18,15 +18,17 @@ class Order:
         self._adapter = adapter
         self._random_at_first: dict[str, Any] | None = None
         self._to_skip = 0
+        self._devices: list[Any] = []
 
     def note_first(self, original: Any) -> None:
         original()
-        self._random_at_first = all_random_state()
+        self._random_at_first = self.random_state()
 
     def follow(self, trainer: Any, resumed: bool) -> None:
         """Training has begun. Move the trainer to where a `Resume` has put the tracker."""
         tracker, size = self._adapter.tracker, trainer.num_training_batches
         self._to_skip = self._adapter.batches_done(int(size) if size < math.inf else None)
+        self._devices = devices_of(trainer.lightning_module.parameters())
         if not resumed:
             return
         internals.move_loops(trainer, tracker.step, tracker.epoch, self._to_skip)
@@ -34,9 +36,9 @@ class Order:
             return
         for loader in internals.train_loaders(trainer):
             if isinstance(loader, Iterator) and size < math.inf:  # it goes on from epoch to epoch
-                before, earlier = all_random_state(), tracker.epoch * int(size)
+                before, earlier = self.random_state(), tracker.epoch * int(size)
                 next(islice(loader, earlier, earlier), None)
-                set_all_random_state(before)
+                self.set_random_state(before)
             else:
                 warn_of_stream(tracker, loader)
 
@@ -60,19 +62,17 @@ class Order:
         has_workers = any(getattr(one, "num_workers", 0) for one in loaders)
         if not has_workers or any(getattr(one, "generator", None) for one in loaders):
             return
-        now = all_random_state()
-        set_all_random_state(then)
+        now = self.random_state()
+        self.set_random_state(then)
         tracker.internals.replay.tell(tracker.controls, "before_epoch", skipping)
         if skipping:
             fetcher.teardown()  # or persistent workers would not draw their seed
             iter(fetcher)
-        set_all_random_state(now)
+        self.set_random_state(now)
 
+    def random_state(self) -> dict[str, Any]:
+        return {**random_state(self._devices), **host_state()}
 
-def all_random_state() -> dict[str, Any]:
-    return {**random_state(), **host_state()}
-
-
-def set_all_random_state(state: dict[str, Any]) -> None:
-    set_random_state(state)
-    set_host_state(state)
+    def set_random_state(self, state: dict[str, Any]) -> None:
+        set_random_state(state, self._devices)
+        set_host_state(state)

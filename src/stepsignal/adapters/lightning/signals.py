@@ -14,9 +14,8 @@ from itertools import count
 from time import monotonic, sleep
 from typing import Any, Callable
 
-import torch
-
 from stepsignal.adapters.lightning import internals
+from stepsignal.adapters.torch.group import is_distributed
 from stepsignal.adapters.torch.internals import default_store
 from stepsignal.core.tracker import Tracker
 
@@ -42,7 +41,7 @@ class HeldSignals:
         """Training has begun, on every rank."""
         team, self._meeting, self.end_together = self._tracker.internals.team, None, False
         if trainer.world_size > 1:
-            if not (team.is_together and torch.distributed.is_initialized()):
+            if not (team.is_together and is_distributed()):
                 return
             self._meeting = _Meeting(team.broadcast(uuid.uuid4().hex), trainer.world_size)
         self._trainer = trainer

@@ -37,6 +37,7 @@ class Accumulation:
         unsure = self._unsure
         self.read()
         kept = [values for values, overflow in unsure if not overflow]
-        if (gathered - len(unsure) + len(kept)) % self.size == self.pending:
-            return (gathered - len(unsure) + len(kept)) // self.size, kept
+        updates, left = divmod(gathered - len(unsure) + len(kept), self.size)
+        if left == self.pending:
+            return updates, kept
         return (gathered - self.pending) // self.size, [values for values, _ in unsure]

@@ -104,6 +104,7 @@ class TrackerCallback(Adapter, Callback):
         step = initial_epoch * self._epoch_size // groups.size or tracker.step
         epoch = initial_epoch or tracker.epoch
         self._last_epoch, self._epochs_skipped = epoch + params.epoch_num, 0
+        self.offer_config(_arguments(params, self._last_epoch), may_have_drifted=step > 0)
         resumed = self.begin_training(
             run_context,
             step=step,
@@ -251,3 +252,14 @@ class TrackerCallback(Adapter, Callback):
                 # Not eval_results: its eval_loss is only the last batch's.
                 report(run_context.original_args().get("metrics") or {})
                 self.end_phase()
+
+
+def _arguments(params: Any, epochs: int) -> dict[str, Any]:
+    arguments = {"epochs": epochs, "batch_size": params.train_dataset.get_batch_size()}
+    optimizer = params.get("optimizer") or getattr(params.train_network, "optimizer", None)
+    rate = getattr(optimizer, "learning_rate", None)
+    if optimizer is not None:
+        arguments["optimizer"] = type(optimizer).__name__
+    if rate is not None and getattr(rate, "ndim", None) == 0:
+        arguments["lr"] = float(str(rate.asnumpy()))  # 0.1, and not float32's nearest to it
+    return arguments

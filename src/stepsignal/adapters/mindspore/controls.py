@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Any, Callable, Mapping, Sequence
 
@@ -93,6 +94,7 @@ class MindSporeControls(ReplayingControls):
     def save(self, path: str) -> None:
         named = [{"name": name, "data": one} for name, one in self._parameters().items()]
         ms.save_checkpoint(named, path)
+        os.chmod(path, 0o600)  # it was read-only, and Windows neither syncs nor deletes those
         self._save_random(path)
 
     def load(self, path: str) -> None:
@@ -100,6 +102,10 @@ class MindSporeControls(ReplayingControls):
         self._load_random(path)
         if self._has_seeded_ops or any(isinstance(cell, _OWN_SEEDS) for cell in self._cells):
             logger.warning("the random state of nn.Dropout and of mindspore.ops is not restored")
+        buffers = {name for cell in self._cells for name, _ in cell.named_buffers(recurse=False)}
+        if buffers:
+            message = "the buffers %s are not restored; keep what changes in a Parameter"
+            logger.warning(message, sorted(buffers))
 
     def load_weights(self, path: str) -> None:
         _assign(self._weights(), path)
@@ -231,10 +237,7 @@ def _settings_of(optimizer: Any) -> dict[str, Any]:
 
 def _parameters_of(one: Any) -> list[Any]:
     if isinstance(one, nn.Cell):
-        found = [
-            *one.get_parameters(),
-            *(group["lr"] for group in getattr(one, "param_groups", ())),
-        ]
+        found = [*one.get_parameters(), *(each["lr"] for each in getattr(one, "param_groups", ()))]
     else:
         found = [one] if isinstance(one, ms.Parameter) else [*getattr(one, "__dict__", {}).values()]
     return [part for part in found if isinstance(part, ms.Parameter)]

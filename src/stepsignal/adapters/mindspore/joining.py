@@ -14,9 +14,9 @@ from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.mindspore import internals
 from stepsignal.adapters.mindspore.group import DistributedGroup
 from stepsignal.adapters.mindspore.roll_call import roll_call
+from stepsignal.adapters.ranks import paths_of
 from stepsignal.core.tracker import Tracker
 from stepsignal.groups.group import Group
-from stepsignal.storage.snapshots.store import Store
 
 #: How long a worker waits to hear that the others have the callback too.
 WAIT_SECONDS = 20.0
@@ -34,7 +34,7 @@ def join_workers(adapter: Adapter, params: Any) -> None:
         return
     if tracker.phase is None:
         tracker.group = Group()
-    group, paths = _JoinedGroup(), _paths(tracker)
+    group, paths = _JoinedGroup(), paths_of(tracker)
     if group.size == 1 or any("{rank" in path for path in paths):
         return
     if params.get("parallel_mode") == ms.ParallelMode.STAND_ALONE and not paths:
@@ -57,17 +57,6 @@ def _obstacle(adapter: Adapter, params: Any) -> str | None:
         if any(isinstance(part, (ms.Model, Tracker, Adapter)) for part in held):
             return f"{type(one).__name__} may evaluate or report on one worker alone"
     return None
-
-
-def _paths(tracker: Tracker) -> list[str]:
-    paths = []
-    for one in tracker.internals.callbacks:
-        stores = [part for part in vars(one).values() if isinstance(part, Store)]
-        paths += [os.path.abspath(store.template.text) for store in stores]
-        sink = getattr(one, "sink", one)
-        places = (getattr(sink, name, None) for name in ("path", "directory"))
-        paths += [os.fspath(place) for place in places if isinstance(place, (str, os.PathLike))]
-    return paths
 
 
 def _description(tracker: Tracker, params: Any, paths: list[str]) -> str:

@@ -11,7 +11,7 @@ import mindspore as ms
 from mindspore import ops
 from mindspore.train import EarlyStopping, LearningRateScheduler, ReduceLROnPlateau
 
-from stepsignal.adapters.hooking import replace, wrap
+from stepsignal.adapters.hooking import add_to_snapshots, wrap_controls
 from stepsignal.adapters.mindspore import internals
 
 _PATIENCE = ("best", "wait", "cooldown_counter")
@@ -25,12 +25,9 @@ class Neighbours:
         self._patient = {f"{type(one).__name__}({one.monitor})": one for one in patient}
 
     def attach(self, controls: Any, undo: ExitStack) -> None:
-        wrappers: dict[str, Callable[..., None]] = {"scale": self._scale}
+        wrap_controls(undo, controls, scale=self._scale)
         if self._patient:
-            wrappers.update(save=self._save, load=self._load, roll_back=self._roll_back)
-        for name, wrapper in wrappers.items():
-            if controls.why_unable(name) is None:
-                wrap(undo, controls, name, wrapper)
+            add_to_snapshots(undo, controls, save=self._save_patience, load=self.load_patience)
 
     def _scale(self, original: Callable[[str, float], None], name: str, factor: float) -> None:
         is_scheduled = any(isinstance(one, LearningRateScheduler) for one in self._callbacks)
@@ -40,22 +37,12 @@ class Neighbours:
             )
         original(name, factor)
 
-    def _save(self, original: Callable[[str], None], path: str) -> None:
-        original(path)
+    def _save_patience(self, path: str) -> None:
         states = {
             label: {name: float(getattr(one, name)) for name in _PATIENCE if hasattr(one, name)}
             for label, one in self._patient.items()
         }
         _patience_file(path).write_text(json.dumps(states))
-
-    def _load(self, original: Callable[[str], None], path: str) -> None:
-        original(path)
-        self.load_patience(path)
-
-    def _roll_back(self, original: Callable[[str], None], path: str) -> None:
-        with ExitStack() as undo:
-            replace(undo, self, "_patient", {})  # by default it is a load, and patience goes on
-            original(path)
 
     def load_patience(self, path: str) -> None:
         file = _patience_file(path)

@@ -17,7 +17,7 @@ def training_values(outputs: Any) -> dict[str, Any]:
             "TrackerCallback(tracker, values=lambda outputs: {'loss': outputs[1].mean()})"
         )
     values = {"loss": _scalar(parts[0])}
-    if len(parts) == 3 and is_loss_scaled(parts):
+    if is_loss_scaled(parts):
         values.update(overflow=_scalar(parts[1]), loss_scale=_scalar(parts[2]))
     return values
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Iterator
 
 import tensorflow as tf
@@ -22,7 +22,7 @@ class Checkpoints:
     """Those of one ``CheckpointSaverHook``."""
 
     def __init__(self, tracker: Tracker, saver_hook: Any, session: Any, number: int) -> None:
-        self._tracker, self._hook, self._graph = tracker, saver_hook, session.graph
+        self._tracker, self._graph = tracker, session.graph
         self._saver, self._prefix = internals.saver_of(saver_hook)
         self._is_local = not session.sess_str
         self._suffix = suffix_of(number)
@@ -82,9 +82,6 @@ class Checkpoints:
                     os.remove(path)
 
     # The variables
-
-    def listen(self, undo: ExitStack, listener: Any) -> None:
-        internals.listen_first(undo, self._hook, listener)
 
     def note_save(self, step: int) -> None:
         self._step, self._is_outdated = step, False

@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from stepsignal.adapters.ranks import path_on_worker
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import (
     LONG_NAMES,
@@ -110,7 +111,7 @@ class TensorFlowControls(ReplayingControls):
         return any(map(workers.is_read_together, (*saved, *inner)))
 
     def save_part(self, path: str) -> None:
-        with workers.path_on_worker(path, group.own_rank() == 0) as own:
+        with path_on_worker(path, group.own_rank() == 0) as own:
             self._write(own)
 
     def rank_state(self) -> bytes:
@@ -165,15 +166,23 @@ class TensorFlowControls(ReplayingControls):
             )
 
     def load_weights(self, path: str) -> None:
-        with _keeping(self._seeds()):
-            status = tf.train.Checkpoint(**self._weights).read(path)
-            status.expect_partial().assert_existing_objects_matched()
+        # A compiled model's checkpoint takes in its optimizer, which may have grown since.
+        compiled = [getattr(model, "optimizer", None) for model in self._weights.values()]
+        kept = [one for own in compiled for one in (*variables_of(own), *optimizers.going_on(own))]
+        checkpoint = tf.train.Checkpoint(**self._weights)
+        with _keeping([*kept, *self._seeds()]):
+            try:
+                checkpoint.read(path).expect_partial().assert_existing_objects_matched()
+            except AssertionError:
+                wanted = filter(is_variable, tf.train.TrackableView(checkpoint).descendants())
+                found = tf.train.CheckpointView(path).match(checkpoint).values()
+                if not kept or set(map(id, wanted)) - set(map(id, [*found, *kept])):
+                    raise
 
     def roll_back(self, path: str) -> None:
         objects = {
             name: getattr(self._checkpoint, name)  # where a list, too, has `variables`
-            for name, one in self._objects.items()
-            if not isinstance(one, (tf.data.Iterator, tf.random.Generator))
+            for name in self._objects.keys() - self._of_this_rank.keys()
         }
         kept = [one for own in self._optimizers.values() for one in optimizers.going_on(own)]
         for name in objects.keys() - self._optimizers.keys():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Collection, Iterable, NamedTuple
+from typing import Any, Callable, Collection, Iterable, NamedTuple
 
 import tensorflow as tf
 
@@ -19,7 +19,10 @@ _APPLY = re.compile(r"(Resource)?(Sparse)?Apply")
 _CALLS = frozenset({"While", "If", "Case", "StatefulPartitionedCall", "XlaLaunch"})
 _INPUTS = re.compile(r"Placeholder(V2)?$|(MultiDevice)?IteratorGetNext|QueueDequeue|ReaderRead")
 _BRANCHES = frozenset({"If", "StatelessIf"})
-_RANDOM = re.compile(r"Random(?!Dataset)|TruncatedNormal$|Multinomial$")
+_RANDOM = re.compile(  # the last is Ascend's dropout
+    r"Random(?!Dataset)|(Parameterized)?TruncatedNormal$|Multinomial$|SampleDistortedBoundingBox"
+    r"|DropOutGenMask"
+)
 _JOINS = frozenset({"LogicalAnd", "Identity", "Squeeze"})
 _CHECKS = re.compile(r"Is(Finite|Nan|Inf)$|NPU.*FloatStatus")
 
@@ -28,32 +31,44 @@ def op_of(element: Any) -> Any:
     return element if isinstance(element, tf.Operation) else element.op
 
 
-def ancestors(elements: Iterable[Any], fed: Collection[str] = ()) -> set[Any]:
-    """The ops that run when ``elements`` are fetched and the tensors named in ``fed`` are fed."""
-    found = set()
-    waiting = [op_of(element) for element in elements if element.name not in fed]
+def _reach(start: Iterable[Any], next_to: Callable[[Any], Iterable[Any]]) -> set[Any]:
+    found, waiting = set(), list(start)
     while waiting:
         op = waiting.pop()
         if op not in found:
             found.add(op)
-            waiting += op.control_inputs
-            waiting += [tensor.op for tensor in op.inputs if tensor.name not in fed]
+            waiting += next_to(op)
     return found
+
+
+def _needs(op: Any, fed: Collection[str]) -> list[Any]:
+    return [*op.control_inputs, *(one.op for one in op.inputs if one.name not in fed)]
+
+
+def ancestors(elements: Iterable[Any], fed: Collection[str] = ()) -> set[Any]:
+    """The ops that run when ``elements`` are fetched and the tensors named in ``fed`` are fed."""
+    return _reach(
+        (op_of(one) for one in elements if one.name not in fed), lambda op: _needs(op, fed)
+    )
+
+
+def data_ancestors(ops: Iterable[Any]) -> set[Any]:
+    """Without the ops that merely run first."""
+    return _reach(ops, lambda op: [tensor.op for tensor in op.inputs])
 
 
 def descendants(roots: Iterable[Any], among: set[Any], fed: Collection[str]) -> set[Any]:
     """Those ops of ``among`` that cannot run without one of ``roots``, and the roots."""
     users: dict[Any, list[Any]] = {}
     for op in among:
-        for needed in (*op.control_inputs, *(one.op for one in op.inputs if one.name not in fed)):
+        for needed in _needs(op, fed):
             users.setdefault(needed, []).append(op)
-    found, waiting = set(), list(roots)
-    while waiting:
-        op = waiting.pop()
-        if op not in found:
-            found.add(op)
-            waiting += users.get(op, ())
-    return found
+    return _reach(roots, lambda op: users.get(op, ()))
+
+
+def needs_a_step(tensor: Any) -> bool:
+    """Whether fetching it by itself would train, or take a batch."""
+    return any(is_input(op) or updates_a_variable(op) for op in ancestors([tensor]))
 
 
 def draws_at_random(op_type: str) -> bool:
@@ -169,15 +184,4 @@ def _conditions(ops: Iterable[Any]) -> list[Any]:
                 found.append(tensor)
             else:
                 waiting.append(tensor.op)
-    return found
-
-
-def data_ancestors(ops: Iterable[Any]) -> set[Any]:
-    """Without the ops that merely run first."""
-    found, waiting = set(), list(ops)
-    while waiting:
-        op = waiting.pop()
-        if op not in found:
-            found.add(op)
-            waiting += [tensor.op for tensor in op.inputs]
     return found

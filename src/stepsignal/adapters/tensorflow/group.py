@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from base64 import b64decode, b64encode
-from collections import Counter
 from contextlib import suppress
 from itertools import count
 from time import monotonic
@@ -12,16 +11,16 @@ from typing import Any
 import tensorflow as tf
 
 from stepsignal.adapters.tensorflow import internals
-from stepsignal.groups.mail import MailGroup
+from stepsignal.groups.mail import KeyedMailGroup
 from stepsignal.process.rank import process_rank
 
 _POLL_SECONDS = 2.0  # between two looks at whether the sender is alive
 _PARTING_SECONDS = 5.0
-_connections, _roll_calls = count(), count()  # the same on every worker
+_roll_calls = count()  # the same on every worker
 _connected: list[DistributedGroup] = []
 
 
-class DistributedGroup(MailGroup):
+class DistributedGroup(KeyedMailGroup):
     """The workers of a ``MultiWorkerMirroredStrategy``; under another strategy, this one alone.
 
     It talks through TensorFlow's coordination service, so it never waits for a device.
@@ -43,8 +42,7 @@ class DistributedGroup(MailGroup):
         return self._size
 
     def connect(self) -> None:
-        self._connection = next(_connections)
-        self._counts: Counter[tuple[int, int]] = Counter()
+        super().connect()
         self._awaited: set[int] = set()  # those that may not have read our last message
         _connected.append(self)
 
@@ -56,10 +54,6 @@ class DistributedGroup(MailGroup):
             # It will go with this process, so the others get a moment to fetch what is theirs.
             for peer in awaited if self.rank == 0 else ():
                 _read(self._next_key(peer, 0), deadline - monotonic())
-
-    def _next_key(self, sender: int, to: int) -> str:
-        self._counts[sender, to] += 1
-        return f"stepsignal/{self._connection}/{sender}/{to}/{self._counts[sender, to]}"
 
     def _send(self, to: int, data: bytes) -> None:
         text = b64encode(data).decode()  # the service takes only text

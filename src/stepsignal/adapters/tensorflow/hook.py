@@ -54,9 +54,8 @@ class TrackerHook(RecordingHook):
         phase = self._phase or planner.default_phase
         if planner.ring is not None:
             refuse_reserved(planner.ring.buffers)
-        elif planner.outfeed is not None and phase == "train":
-            raise ValueError("the outfeed is not written in this graph; run outfeed.write(...)")
         if phase == "train":
+            planner.require_ring()
             return TrainingRecorder(self.tracker, planner, neighbours, self._steps_per_epoch)
         if phase == "eval":
             return EvaluationRecorder(self.tracker, planner, neighbours)

@@ -59,11 +59,12 @@ class Outfeed:
         if not tf.executing_eagerly():
             raise RuntimeError("call record() outside tf.function; in a session, use TrackerHook")
         ring = self._ring()
-        written = 0 if ring is None else int(ring.written.numpy())
-        count = written - self._eagerly_read
-        if ring is not None and count:
+        if ring is None:
+            return 0
+        first, self._eagerly_read = self._eagerly_read, int(ring.written.numpy())
+        count = self._eagerly_read - first
+        if count:
             buffers = {name: buffer.numpy() for name, buffer in ring.buffers.items()}
-            first, self._eagerly_read = self._eagerly_read, written
             ring.record(tracker, buffers, first, count)
             ring.check_fit(count)
         return count

@@ -23,7 +23,6 @@ class Plan(NamedTuple):
     read_after: bool  # whether variables need a second run to be current
     is_step: bool = False
     is_micro_batch: bool = False
-    is_batch: bool = False  # outside training
     sets_step: bool = False
     trains_others: bool = False  # whether it updates weights without being a step
     updates: Collection[Any] = ()  # its ops that write a variable
@@ -57,6 +56,10 @@ class Planner:
         self.settings: dict[str, dict[Any, Any]] = {}
         #: Their values in the step that is being recorded.
         self.used: dict[str, Any] | None = None
+
+    def require_ring(self) -> None:
+        if self.outfeed is not None and self.ring is None:
+            raise ValueError("the outfeed is not written in this graph; run outfeed.write(...)")
 
     def watch(self, name: str, sources: dict[Any, Any]) -> None:
         self.settings[name] = sources
@@ -178,21 +181,16 @@ class Planner:
                 fetch[SETTING, name] = source
             else:
                 constants[name] = source
-        trains_others = is_micro_batch and not is_step and bool(self._weights_written(updates))
-        request = v1.train.SessionRunArgs(list(fetch.values()))
-        read_after = reads is None and bool(self.reads)
         return Plan(
-            request,
-            list(fetch),
-            read_after,
-            is_step,
-            is_micro_batch,
-            is_batch,
-            False,
-            trains_others,
-            updates,
-            missing,
-            constants,
+            request=v1.train.SessionRunArgs(list(fetch.values())),
+            fetched=list(fetch),
+            read_after=reads is None and bool(self.reads),
+            is_step=is_step,
+            trains_others=is_micro_batch and not is_step and bool(self._weights_written(updates)),
+            is_micro_batch=is_micro_batch,
+            updates=updates,
+            missing=missing,
+            constants=constants,
         )
 
     def _missing(self, fetch: Collection[Any], extra: set[Any], fed: set[str]) -> dict[str, Any]:

@@ -70,11 +70,11 @@ class Recorder:
         self.tracker.begin(str(self.tracker.phase), **position)
         self.tracker.end()
 
-    def before_run(self, fetches: Any, feed_dict: Any) -> Any:
+    def before_run(self, caller: Any) -> Any:
         self._settle_failed_run()
         if self.tracker.phase != self._phase:
             return None  # the user evaluates in this session, and records that themselves
-        plan = self.planner.plan(fetches, feed_dict, self.training)
+        plan = self.planner.plan(caller.fetches, caller.feed_dict, self.training)
         self._runs += 1
         if plan.missing and not self.training:
             self._on_missing(plan)

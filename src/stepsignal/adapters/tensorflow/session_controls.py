@@ -14,9 +14,8 @@ from stepsignal.adapters.tensorflow.data import curricula_in
 from stepsignal.adapters.tensorflow.graph import (
     ancestors,
     draws_at_random,
-    is_input,
     is_optimizers,
-    updates_a_variable,
+    needs_a_step,
     v1,
     variables_in,
 )
@@ -77,8 +76,7 @@ class SessionControls(Controls, OutlivesTraining):
         source = next(iter(planner.settings[name].values()))
         if not tf.is_tensor(source):
             return source
-        needs_a_step = any(is_input(op) or updates_a_variable(op) for op in ancestors([source]))
-        return None if needs_a_step or self.session is None else self.session.run(source)
+        return None if needs_a_step(source) or self.session is None else self.session.run(source)
 
     def snapshot_file_name(self) -> str:
         return "model.ckpt"
@@ -136,6 +134,5 @@ class SessionControls(Controls, OutlivesTraining):
         return self._savers[choose]
 
     def why_unable(self, operation: str) -> str | None:
-        has_stand_in = self.session is None and self.stand_in and self.stand_in.can_stand_in()
-        is_open = self.session is not None or has_stand_in
+        is_open = self.session is not None or (self.stand_in and self.stand_in.can_stand_in())
         return super().why_unable(operation) if is_open else _CLOSED

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from typing import Any, Callable, Iterable, TypeVar
+from typing import Any, Callable, TypeVar
 
 import tensorflow as tf
 
@@ -13,7 +13,7 @@ from stepsignal.adapters.tensorflow.graph import v1
 from stepsignal.adapters.tensorflow.neighbours import Neighbours, Relay
 from stepsignal.adapters.tensorflow.plan import Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
-from stepsignal.adapters.tensorflow.tensors import is_one
+from stepsignal.adapters.tensorflow.tensors import listed
 
 _Self = TypeVar("_Self", bound="RecordingHook")
 _RECOVERABLE = (tf.errors.AbortedError, tf.errors.UnavailableError)
@@ -40,10 +40,7 @@ class _CloseNotice(threading.Thread):
 class RecordingHook(tf.compat.v1.train.SessionRunHook):
     def __init__(self, tensors: Any, dependencies: Any) -> None:
         self._wanted = tensors
-        many = isinstance(dependencies, Iterable) and not is_one(dependencies)
-        self._dependencies = (
-            list(dependencies) if many else [dependencies] * (dependencies is not None)
-        )
+        self._dependencies = [] if dependencies is None else listed(dependencies)
         self._starting: tuple[Planner, Neighbours] | None = None
         self._recorders: list[Recorder] = []  # innermost last
         self._recovering: Recorder | None = None
@@ -92,12 +89,11 @@ class RecordingHook(tf.compat.v1.train.SessionRunHook):
         recorder = self._recorder_of(run_context.session)
         if recorder is None or recorder.neighbours.has_gone_first:
             return None
-        caller = run_context.original_args
-        return recorder.before_run(caller.fetches, caller.feed_dict)
+        return recorder.before_run(run_context.original_args)
 
     def _before_run(self, run_context: Any) -> Any:
-        recorder, caller = self._recorder_of(run_context.session), run_context.original_args
-        return recorder and recorder.before_run(caller.fetches, caller.feed_dict)
+        recorder = self._recorder_of(run_context.session)
+        return recorder and recorder.before_run(run_context.original_args)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         recorder = self._recorder_of(run_context.session)

@@ -17,13 +17,16 @@ def by_name(tensors: Any) -> dict[str, Any]:
     """Name each item of a list after itself, so ``"loss:0"`` is recorded as ``loss``."""
     if isinstance(tensors, Mapping):
         return flatten(tensors)
-    items = tensors if isinstance(tensors, Iterable) and not is_one(tensors) else [tensors]
-    return flatten(*({_short_name(item): item} for item in items))
+    return flatten(*({_short_name(item): item} for item in listed(tensors)))
 
 
-def is_one(item: Any) -> bool:
-    """These can be iterated too, but are not meant to be."""
-    return isinstance(item, (str, bytes, tf.Tensor, tf.Variable))
+def is_several(item: Any) -> bool:
+    """Names and tensors can be iterated too, but are not meant to be."""
+    return isinstance(item, Iterable) and not isinstance(item, (str, bytes, tf.Tensor, tf.Variable))
+
+
+def listed(items: Any) -> list[Any]:
+    return list(items) if is_several(items) else [items]
 
 
 def _short_name(item: Any) -> str:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from stepsignal.adapters.base import coming_step
 from stepsignal.adapters.hooking import wrap
+from stepsignal.adapters.tensorflow import internals
 from stepsignal.adapters.tensorflow.checkpoints import Checkpoints
 from stepsignal.adapters.tensorflow.graph import v1
 from stepsignal.adapters.tensorflow.neighbours import Neighbours
@@ -63,7 +64,7 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
             state.note_pass_size(None)
         if self._checkpoints is not None:
             self._catch_up()
-            self._checkpoints.listen(self._undo, self)
+            internals.listen_first(self._undo, neighbours.saver, self)
         rolls_back = any(isinstance(one, VoidsTraining) for one in tracker.internals.callbacks)
         if rolls_back and tracker.group.size == 1:  # other ranks could not follow a flush
             for hook in neighbours.of_kind(v1.train.NanTensorHook):

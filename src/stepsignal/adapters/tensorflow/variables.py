@@ -25,10 +25,8 @@ def running_state_of(graph: Any) -> dict[Any, Any]:
     settings = data_ancestors(tensor.op for tensors in inputs for tensor in tensors)
 
     def is_running(op: Any, variable: Any) -> bool:
-        if op in weights or _COUNTS_UPDATES.search(op.name):
-            return bool(
-                variable.dtype.is_floating or op not in trainable
-            )  # a step may be "trainable"
+        if op in weights or _COUNTS_UPDATES.search(op.name):  # a step may be "trainable"
+            return bool(variable.dtype.is_floating or op not in trainable)
         if not variable.dtype.is_floating or op in settings:
             return False
         if variable.shape.ndims or any(f"{weight.name}/" in op.name for weight in weights):

@@ -5,10 +5,9 @@ from __future__ import annotations
 import io
 import os
 import zipfile
-from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Iterator, Mapping
+from typing import Any, Mapping
 
 import tensorflow as tf
 
@@ -24,16 +23,6 @@ def is_read_together(variable: Any) -> bool:
         and variable.aggregation != tf.VariableAggregation.ONLY_FIRST_REPLICA
         and internals.place_among_workers(strategy)[1] > 1
     )
-
-
-@contextmanager
-def path_on_worker(path: str, is_first: bool) -> Iterator[str]:
-    """Every worker must go through a save, but only what the first one writes is kept."""
-    if is_first:
-        yield path
-        return
-    with TemporaryDirectory() as folder:
-        yield os.path.join(folder, os.path.basename(path))
 
 
 def pack(random_state: bytes, objects: Mapping[str, Any]) -> bytes:

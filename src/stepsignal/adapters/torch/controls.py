@@ -7,7 +7,7 @@ import pickle
 import warnings
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import torch
 
@@ -15,10 +15,12 @@ from stepsignal.adapters.replaying import ReplayingControls
 from stepsignal.adapters.settings import chosen_optimizers
 from stepsignal.adapters.torch import internals, shards, states
 from stepsignal.adapters.torch.gradients import Norms, before_each_update
+from stepsignal.adapters.torch.group import is_distributed
 from stepsignal.adapters.torch.prepared import unprepared
 from stepsignal.adapters.torch.random_state import (
     as_tensor,
     as_text,
+    devices_of,
     random_state,
     set_random_state,
 )
@@ -28,8 +30,10 @@ from stepsignal.adapters.torch.settings import (
     keeping_settings,
     scale_setting,
 )
+from stepsignal.arrays.torch_devices import allocated_bytes, random_source
 from stepsignal.replay.loaders import wraps_plain_data
 from stepsignal.support.checks import length_or_none
+from stepsignal.support.errors import logger
 
 _RANDOM = "stepsignal.random"  # no keyword, so it cannot collide with an object's name
 
@@ -46,6 +50,7 @@ class TorchControls(ReplayingControls):
         self._torch_generators = {
             name: one for name, one in objects.items() if isinstance(one, torch.Generator)
         }
+        self._of_replicas = _devices_of_replicas(self._objects.values())
         self._objects = {
             name: _with_state(name, one)
             for name, one in self._objects.items()
@@ -85,12 +90,7 @@ class TorchControls(ReplayingControls):
             return self._norms.of(self._named_optimizers[optimizer], per_layer)
 
     def device_bytes(self) -> int | None:
-        modules: Any = {device: getattr(torch, device.type, None) for device in self._devices()}
-        sizes = [
-            one.memory_allocated(device)
-            for device, one in modules.items()
-            if hasattr(one, "memory_allocated")
-        ]
+        sizes = [size for size in map(allocated_bytes, self._devices()) if size is not None]
         return sum(sizes) if sizes else None
 
     def learning_rates(self) -> Sequence[float]:
@@ -133,6 +133,10 @@ class TorchControls(ReplayingControls):
 
     def load(self, path: str) -> None:
         self._take(self._read(path, list(self._objects)), list(self._objects))
+        for device in (one for one in self._devices() if random_source(one) is None):
+            logger.warning(
+                "the random state of %s is not restored: its module has no get_rng_state", device
+            )
 
     def _take(self, saved: dict[str, Any], names: list[str]) -> None:
         for name in names:
@@ -158,9 +162,10 @@ class TorchControls(ReplayingControls):
         if name in (*self._weights(), *self._named_optimizers) or hasattr(one, "get_scale"):
             return True
         own = {name: one.state_dict()}
-        of_model = states.float_shapes([self._objects[one].state_dict() for one in self._weights()])
-        shapes = states.float_shapes(own) - {()}
-        return bool((shapes and shapes <= of_model) or states.find_non_finite(own))
+        of_model = states.floats_in([self._objects[each].state_dict() for each in self._weights()])
+        shapes = {each.shape for each in states.floats_in(own) if each.ndim}
+        fits = shapes and shapes <= {each.shape for each in of_model}
+        return bool(fits or states.find_non_finite(own))
 
     def rank_state(self) -> bytes:
         buffer, weights = io.BytesIO(), self._weights()
@@ -198,8 +203,11 @@ class TorchControls(ReplayingControls):
         return {name: self._objects[name] for name in names}
 
     def why_unable(self, operation: str) -> str | None:
+        objects = self._objects.values()
+        if operation not in ("scale", "get") and any(map(shards.is_under_zero, objects)):
+            return shards.refusal("DeepSpeed")
         if operation == "save_part":
-            return next(filter(None, map(shards.why_unsupported, self._objects.values())), None)
+            return next(filter(None, map(shards.why_unsupported, objects)), None)
         if operation == "gradient_norms":
             internals.check_norms()
             if self.why_unable("save_part") is not None:
@@ -234,11 +242,15 @@ class TorchControls(ReplayingControls):
                 self._objects[name].state_dict()
             self._set_random_state(before)
 
-    def _devices(self) -> set[Any]:
-        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        tensors = [tensor for group in groups for tensor in group["params"]]
-        tensors += [tensor for name in self._modules for tensor in self._objects[name].parameters()]
-        return {tensor.device for tensor in tensors if not tensor.is_cpu}
+    def _devices(self) -> list[Any]:
+        """The weights' come first: older snapshots have the random state of no others."""
+        modules = [self._objects[name] for name in self._modules]
+        weights = [one for each in self._optimizers for one in shards.tensors_of(each)]
+        weights += [one for module in modules for one in module.parameters()]
+        others = [one for module in modules for one in module.buffers()]
+        others += [one for name in self._in_place for one in shards.tensors_of(self._objects[name])]
+        found = *devices_of(weights), *devices_of(filter(torch.is_tensor, others))
+        return list(dict.fromkeys((*found, *self._of_replicas)))
 
     def _random_state(self) -> dict[str, Any]:
         own = {name: as_text(one.get_state()) for name, one in self._torch_generators.items()}
@@ -252,11 +264,23 @@ class TorchControls(ReplayingControls):
 
 
 def _rank() -> int:
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return int(torch.distributed.get_rank()) if is_distributed else 0
+    return int(torch.distributed.get_rank()) if is_distributed() else 0
+
+
+def _devices_of_replicas(objects: Iterable[Any]) -> list[Any]:
+    """``DataParallel`` draws on each of its devices, and keeps tensors only on the first."""
+    parts = (part for one in objects if isinstance(one, torch.nn.Module) for part in one.modules())
+    return [
+        torch.device(part.src_device_obj.type, index)
+        for part in parts
+        if isinstance(part, torch.nn.DataParallel)
+        for index in part.device_ids
+    ]
 
 
 def _is_scheduler(one: Any) -> bool:
+    if {"DeepSpeedEngine", "DeepSpeedOptimizer"} & {kind.__name__ for kind in type(one).__mro__}:
+        return getattr(one, "lr_scheduler", None) is not None  # they only look like one
     return hasattr(getattr(one, "optimizer", None), "param_groups") and hasattr(one, "step")
 
 

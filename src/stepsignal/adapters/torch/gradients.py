@@ -78,7 +78,9 @@ class Norms:
             layers = self._layer_names()
             own = [layers.get(one, "other") for one in ids]
             numbers = {name: number for number, name in enumerate(dict.fromkeys(own))}
-            places = torch.tensor([numbers[name] for name in own]).to(device, non_blocking=True)
+            places = torch.tensor([numbers[name] for name in own])
+            # MPS would go on reading the host's tensor after that is freed.
+            places = places.to(device, non_blocking=device.type != "mps")
             known = self._layouts[id(optimizer)] = ids, list(numbers), places
         return known[1:]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
+import torch
 from torch import distributed
 
 from stepsignal.adapters.torch import internals
@@ -31,6 +32,8 @@ class DistributedGroup(Group):
     def connect(self) -> None:
         try:
             self._own = distributed.new_group(backend="gloo", timeout=internals.default_timeout())
+            # Wait for all: a rank that left now would cut off those that are still connecting.
+            distributed.all_reduce(torch.tensor([0], device="cpu"), group=self._own)
         except RuntimeError as error:
             raise RuntimeError(
                 f"the ranks could not connect over gloo ({error}); on several machines, set "
@@ -56,9 +59,11 @@ class DistributedGroup(Group):
         raise RuntimeError(f"another rank has failed or left the run: {problem}")
 
 
+def is_distributed() -> bool:
+    return bool(distributed.is_available() and distributed.is_initialized())
+
+
 def _is_up() -> bool:
-    if distributed.is_available() and distributed.is_initialized():
-        return True
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    if not is_distributed() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise RuntimeError("call torch.distributed.init_process_group() before the run begins")
-    return False
+    return is_distributed()

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import numbers
-import warnings
+import threading
 from contextlib import ExitStack
 from typing import Any, Callable, Mapping
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stepsignal.adapters.base import coming_step
 from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.prepared import scaler_of, unprepared
+from stepsignal.adapters.torch.shards import tensors_of
 from stepsignal.adapters.torch.strays import StrayUpdates
 from stepsignal.adapters.torch.updates import UpdateWatcher
-from stepsignal.arrays.torch import CAPTURED, is_capturing
+from stepsignal.arrays.torch import CAPTURED
+from stepsignal.arrays.torch_devices import is_capturing
 from stepsignal.core.controls import Controls, as_controls
 from stepsignal.core.state import NO_STEPS
 from stepsignal.core.tracker import Tracker
 from stepsignal.rows.names import flatten
 from stepsignal.rows.values import hold_row, hold_value
 from stepsignal.support import checks
+
+_REPLICAS = threading.Lock()  # DataParallel runs each in a thread
 
 
 class _NotCopied:
@@ -72,6 +77,8 @@ class TrackerHook:
         self.tracker = tracker
         self._optimizer = optimizer
         self._model = model
+        if isinstance(criterion, torch.nn.DataParallel):  # which gives a number for each replica
+            criterion = criterion.module
         self._criterion = criterion
         self._inner = unprepared(optimizer)
         scaler = scaler_of(optimizer) if scaler is None else scaler
@@ -85,23 +92,24 @@ class TrackerHook:
         if self.undo is not None:
             raise RuntimeError("this hook is already attached; enter it once")
         self._step = coming_step(self.tracker)
-        self._warned: set[str] = set()
         self._stop_seen = False
         self._recorded: int | None = None
         self._strays = StrayUpdates(self._inner, self._warn_of_no_steps)
         self.tracker.native = self._optimizer
+        updates = self._updates
         with ExitStack() as undo:
             self.tracker.begin("train", controls=self._controls)
             undo.push(lambda kind, error, traceback: self.tracker.end(error))
             undo.push(self._check_steps_were_seen)
-            self._updates.attach(undo)
+            updates.attach(undo)
             watch_others = torch.compiler.disable(self._after_any_update)
             undo.enter_context(register_optimizer_step_post_hook(watch_others))
-            replace(undo, self.tracker.internals, "ignores_additions", self._is_searching)
+            replace(undo, self.tracker.internals, "ignores_additions", lambda: updates.searching)
             if self._criterion is not None:
                 # PyTorch 2.3 can compile the call of a function here, but not that of a method.
                 listener = _NotCopied(lambda *call: self._after_criterion(*call))
                 undo.enter_context(self._criterion.register_forward_hook(listener))
+                self._hold_losses_in_backward(undo)
             self.undo = undo.pop_all()
         return self
 
@@ -123,10 +131,8 @@ class TrackerHook:
         values = flatten({} if __mapping is None else __mapping, values)
         if "loss" in values:
             values["loss"] = _checked_loss(values["loss"], "the added loss")
-        self._step.add(*hold_row(values))
-
-    def _is_searching(self) -> bool:
-        return self._updates.searching
+        with _REPLICAS:
+            self._step.add(*hold_row(values))
 
     def _after_criterion(self, criterion: Any, inputs: Any, output: Any) -> None:
         if (
@@ -137,10 +143,21 @@ class TrackerHook:
             eval_mode = self._model is not None and not self._model.training
             loss = _checked_loss(output, "the criterion's output")
             if torch.compiler.is_compiling() and isinstance(loss, torch.Tensor):
-                loss = loss.detach().clone()  # can be traced, and is held with the step's row
+                self._step.offer_loss(loss.detach().clone(), eval_mode)  # which can be traced
             else:
-                loss = hold_value(loss)
-            self._step.offer_loss(loss, is_second_best=eval_mode)
+                with _REPLICAS:
+                    self._step.offer_loss(hold_value(loss), eval_mode)
+
+    def _hold_losses_in_backward(self, undo: ExitStack) -> None:
+        """A compiled loss may lie in a CUDA graph's memory, which is reused after the backward."""
+        weights = [
+            one
+            for one in tensors_of(self._inner)
+            if one.requires_grad and one.is_leaf and not (is_lazy(one) or one.is_cpu)
+        ]
+        hold = torch.compiler.disable(lambda weight: self._step.hold_offered())
+        for weight in {*weights[:1], *weights[-1:]}:
+            undo.enter_context(weight.register_post_accumulate_grad_hook(hold))
 
     def _begin_step(self) -> None:
         weights = self._inner.param_groups[0]["params"]
@@ -190,9 +207,7 @@ class TrackerHook:
         self.tracker.internals.state.warn_once(NO_STEPS, message)
 
     def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
+        self.tracker.internals.state.warn_once(message, message)
 
 
 def _checked_loss(loss: Any, source: str) -> Any:

@@ -2,35 +2,50 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any, Iterable, Sequence
 
 import torch
 
-
-def random_state(devices: Iterable[Any] = ()) -> dict[str, Any]:
-    """The CPU's, the current CUDA device's, and that of each of ``devices``."""
-    cuda = as_text(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else None
-    others = [[one.type, as_text(module.get_rng_state(one))] for one, module in _modules(devices)]
-    return {"cpu": as_text(torch.get_rng_state()), "cuda": cuda, "devices": others}
+from stepsignal.arrays.torch_devices import RandomSource, is_initialized, random_source
 
 
-def set_random_state(state: dict[str, Any], devices: Iterable[Any] = ()) -> None:
+def devices_of(tensors: Iterable[Any]) -> list[Any]:
+    """The accelerators that they are on."""
+    return sorted({one.device for one in tensors if not (one.is_cpu or one.is_meta)}, key=str)
+
+
+def random_state(devices: Sequence[Any] = ()) -> dict[str, Any]:
+    """The CPU's, that of each of ``devices``, and that of the current device of their kinds."""
+    state: dict[str, Any] = {"cpu": as_text(torch.get_rng_state()), "cuda": None}
+    for kind, source in _sources(filter(is_initialized, _current(devices))):
+        state[kind] = as_text(source.get())
+    return {**state, "devices": [[kind, as_text(one.get())] for kind, one in _sources(devices)]}
+
+
+def set_random_state(state: dict[str, Any], devices: Sequence[Any] = ()) -> None:
     torch.set_rng_state(as_tensor(state["cpu"]))
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(as_tensor(state["cuda"]))
+    for kind, source in _sources(_current(devices)):
+        if state.get(kind) is not None and getattr(torch, kind).is_available():
+            source.get()  # starts CUDA, whose start would apply an earlier manual_seed over ours
+            source.put(as_tensor(state[kind]))
     # By order, because a restarted job may be given other indices.
-    for (device, module), (kind, saved) in zip(_modules(devices), state.get("devices", ())):
-        if kind == device.type:
-            module.set_rng_state(as_tensor(saved), device)
+    for (kind, source), (saved_kind, saved) in zip(_sources(devices), state.get("devices", ())):
+        if kind == saved_kind:
+            source.put(as_tensor(saved))
 
 
-def _modules(devices: Iterable[Any]) -> list[tuple[Any, Any]]:
-    modules = ((one, getattr(torch, one.type, None)) for one in sorted(devices, key=str))
-    return [(device, module) for device, module in modules if hasattr(module, "get_rng_state")]
+def _current(devices: Iterable[Any]) -> list[Any]:
+    """Where a tensor goes whose device has no index."""
+    return list(map(torch.device, {"cuda", *(one.type for one in devices)}))
 
 
-def as_text(state: Any) -> str:
-    return bytes(state.cpu().numpy()).hex()
+def _sources(devices: Iterable[Any]) -> list[tuple[str, RandomSource]]:
+    sources = ((one.type, random_source(one)) for one in devices)
+    return [(kind, source) for kind, source in sources if source is not None]
+
+
+def as_text(state: Any) -> Any:
+    return state if isinstance(state, int) else bytes(state.cpu().numpy()).hex()
 
 
 def as_tensor(state: Any) -> Any:

@@ -20,11 +20,8 @@ def get_setting(optimizers: Sequence[Any], name: str) -> Any:
     for group in groups:
         if _is_number(group.get(name)):
             return group[name]
-    raise unknown_setting(name, _settings_of(groups).difference(_IN_GROUPS))
-
-
-def _settings_of(groups: Sequence[Any]) -> set[str]:
-    return {key for group in groups for key, value in group.items() if _is_number(value)}
+    known = {key for group in groups for key, value in group.items() if _is_number(value)}
+    raise unknown_setting(name, known.difference(_IN_GROUPS))
 
 
 @contextmanager
@@ -45,10 +42,8 @@ def scale_setting(
     optimizers: Sequence[Any], schedulers: Sequence[Any], name: str, factor: float
 ) -> None:
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    known = _settings_of(groups)
-    if name not in known:
-        raise unknown_setting(name, known.difference(_IN_GROUPS))
-    if name == "momentum" and "max_momentum" in known:
+    get_setting(optimizers, name)  # it refuses an unknown one
+    if name == "momentum" and any("max_momentum" in group for group in groups):
         raise ValueError("the scheduler would overwrite 'momentum'; give it cycle_momentum=False")
     if name == "lr":
         _scale_schedules(optimizers, list(_with_inner(schedulers)), factor)

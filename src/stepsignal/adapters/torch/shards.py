@@ -13,7 +13,7 @@ import torch
 from stepsignal.adapters.torch.states import InPlace, leaves
 
 _MARK = "stepsignal.shard"
-_UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine")
+_UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine", "DeepSpeedOptimizer")
 
 
 def is_dtensor(value: Any) -> bool:
@@ -45,6 +45,12 @@ def why_unsupported(one: Any) -> str | None:
         if name in _UNSUPPORTED:
             return refusal(name)
     return None
+
+
+def is_under_zero(one: Any) -> bool:
+    """DeepSpeed marks the weights of which it keeps a partitioned copy, also outside its engine."""
+    weights = one.parameters() if isinstance(one, torch.nn.Module) else ()
+    return any(hasattr(each, "ds_shape") or hasattr(each, "get_full_hp_param") for each in weights)
 
 
 def refusal(name: str) -> str:

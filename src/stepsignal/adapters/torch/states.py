@@ -78,9 +78,8 @@ def leaves(state: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, state
 
 
-def float_shapes(state: Any) -> set[tuple[int, ...]]:
-    tensors = (leaf for _, leaf in leaves(state, "") if isinstance(leaf, torch.Tensor))
-    return {tuple(one.shape) for one in tensors if one.is_floating_point()}
+def floats_in(state: Any) -> list[Any]:
+    return [one for _, one in leaves(state, "") if torch.is_tensor(one) and one.is_floating_point()]
 
 
 def plain(state: Any) -> Any:

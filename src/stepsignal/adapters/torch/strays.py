@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from stepsignal.adapters.torch.shards import tensors_of
+
 # A GAN's other optimizer may take many updates in a row. One for the same weights takes few.
 _IN_A_ROW, _IN_A_ROW_OF_SAME_WEIGHTS = 1000, 10
 
@@ -20,7 +22,7 @@ class StrayUpdates:
         self._last_name = type(optimizer).__name__
         if self.count == _IN_A_ROW or (
             self.count == _IN_A_ROW_OF_SAME_WEIGHTS
-            and _weights_of(optimizer) & _weights_of(self._optimizer)
+            and set(tensors_of(optimizer)) & set(tensors_of(self._optimizer))
         ):
             self._warn(self.problem())
 
@@ -30,7 +32,3 @@ class StrayUpdates:
             f"({self._last_name}) than the hook's ({type(self._optimizer).__name__}); give "
             "TrackerHook the one that the loop steps, and enter a new hook if that is replaced"
         )
-
-
-def _weights_of(optimizer: Any) -> set[int]:
-    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}

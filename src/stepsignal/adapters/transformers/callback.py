@@ -13,7 +13,7 @@ from transformers import Trainer, TrainerCallback
 
 from stepsignal.adapters.base import Adapter, add_micro_batch, record_steps, without_prefix
 from stepsignal.adapters.hooking import replace, wrap
-from stepsignal.adapters.torch.group import DistributedGroup
+from stepsignal.adapters.torch.group import DistributedGroup, is_distributed
 from stepsignal.adapters.torch_trainers import (
     TrainerControls,
     before_final_weights,
@@ -21,7 +21,7 @@ from stepsignal.adapters.torch_trainers import (
     uses_snapshots,
 )
 from stepsignal.adapters.transformers import internals
-from stepsignal.adapters.transformers.controls import controls_for
+from stepsignal.adapters.transformers.controls import TransformersControls
 from stepsignal.adapters.transformers.epochs import Epochs
 from stepsignal.adapters.transformers.evaluations import Evaluations
 from stepsignal.adapters.transformers.old_epochs import OldEpochs
@@ -52,7 +52,8 @@ class TrackerCallback(Adapter, TrainerCallback):
         self._epochs = epochs = kind(self, trainer, parts["train_dataloader"])
         if _STATE_KEY in state.stateful_callbacks:
             self.tracker.load_state_dict(state.stateful_callbacks[_STATE_KEY])
-        controls = controls_for(trainer)
+        controls = TransformersControls(trainer)
+        self.offer_config({**args.to_dict(), "logging_dir": None})  # which has the time in it
         resumed = self.begin_training(
             trainer,
             step=state.global_step,
@@ -66,13 +67,9 @@ class TrackerCallback(Adapter, TrainerCallback):
         wrap(self.undo, trainer, internals.SAVE_CHECKPOINT, self._save_checkpoint)
         wrap(self.undo, trainer, internals.AFTER_CALLBACKS, self._after_callbacks)
         wrap(self.undo, trainer, internals.LOAD_BEST, partial(before_final_weights, self))
-        if self.tracker.internals.stopwatch is not None:
-            wrap(
-                self.undo,
-                trainer,
-                "get_batch_samples",
-                partial(_timed, self.tracker.internals.stopwatch),
-            )
+        stopwatch = self.tracker.internals.stopwatch
+        if stopwatch is not None:
+            wrap(self.undo, trainer, "get_batch_samples", partial(_timed, stopwatch))
         replace(self.undo, self.tracker.internals, "ignores_additions", self._is_predicting)
         self._evaluations.attach(trainer, self._watched)
         epochs.follow(resumed)
@@ -82,7 +79,7 @@ class TrackerCallback(Adapter, TrainerCallback):
         return is_off and self.tracker.phase == "train"
 
     def _join(self) -> None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if is_distributed():
             self.join(DistributedGroup())
 
     def _training_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -165,7 +162,7 @@ class TrackerCallback(Adapter, TrainerCallback):
             self._logs_on_all_ranks = False
             self.tracker.report(values)
         elif values:  # the other ranks may log nothing
-            self.tracker.internals.report_late(values)
+            self.tracker.internals.report_late(self.tracker, values)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         running = None if self.is_running else internals.running_evaluation()
@@ -208,7 +205,7 @@ class TrackerCallback(Adapter, TrainerCallback):
         original(*args, **kwargs)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self.end_phases(None)
+        self.end_phases()
 
     def _pass_on_stop(self) -> None:
         if self.tracker.stop_reason is not None:

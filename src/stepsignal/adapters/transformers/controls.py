@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+import torch
 from transformers.trainer_callback import ExportableState
 
 from stepsignal.adapters.torch_trainers import TrainerControls
@@ -17,10 +18,6 @@ _OF_STATE = (
     "num_input_tokens_seen",
     "total_flos",
 )
-
-
-def controls_for(trainer: Any) -> TrainerControls:
-    return _Controls(trainer)
 
 
 def _closed_sharding(trainer: Any) -> str | None:
@@ -36,7 +33,7 @@ def _closed_sharding(trainer: Any) -> str | None:
     return next(filter(found.get, found), None)
 
 
-class _Controls(TrainerControls):
+class TransformersControls(TrainerControls):
     def __init__(self, trainer: Any) -> None:
         super().__init__(
             model=trainer.model,
@@ -45,6 +42,9 @@ class _Controls(TrainerControls):
             scaler=trainer.accelerator.scaler,
         )
         self._trainer, self._closed_sharding = trainer, _closed_sharding(trainer)
+        if trainer.args.n_gpu > 1:  # it wraps the model in DataParallel
+            kind = trainer.args.device.type
+            self._of_replicas = [torch.device(kind, index) for index in range(trainer.args.n_gpu)]
 
     def _callbacks(self) -> dict[str, Any]:
         callbacks = self._trainer.callback_handler.callbacks

@@ -1,76 +1,118 @@
-"""The sink that logs metrics to MLflow."""
+"""The sink that logs to MLflow."""
 
 from __future__ import annotations
 
-import re
+import threading
 from typing import Any
 
 from stepsignal.core.callback import Sink
+from stepsignal.core.protocols import WatchesTrainingThread
 from stepsignal.core.tracker import Tracker
 from stepsignal.rows.window import Window
+from stepsignal.sinks.dashboards.mlflow_run import RunWriter, StoreNames
+from stepsignal.sinks.dashboards.names import Names, in_ascii, shortened
 from stepsignal.sinks.dashboards.points import Points
+from stepsignal.support.errors import logger
 from stepsignal.support.extras import require
 
-_MOST_METRICS_PER_CALL = 1000
-_LONGEST_NAME = 245  # MLflow's 250, less room for a number that tells two apart
 
+class MLflow(WatchesTrainingThread, Sink):
+    """Logs the config, and the numbers and media of train and report rows, drawn against ``x``.
 
-class MLflow(Sink):
-    """Logs each number of the train and report rows to the active run, or to one of its own."""
+    They go to the active run, or else to one of its own.
+    """
 
-    def __init__(self) -> None:
+    def __init__(self, x: str = "step") -> None:
         require("mlflow", extra="mlflow")
-        self._points = Points("MLflow", _clean_name)
+        self._points = Points("MLflow", x, whole=True)
+        self._metrics = StoreNames()
+        self._media = Names("MLflow", _file_name)
         self._own_id: str | None = None
 
     def __enter__(self) -> MLflow:
         import mlflow
 
+        self._mlflow: Any = mlflow
         self._client = mlflow.MlflowClient()
-        self._run = mlflow.active_run()  # now, because each thread has its own
+        self._users_id: str | None = None
+        self._writer: RunWriter | None = None
         self._started = False
+        self._starting = threading.Lock()  # in MLflow 2.16, threads share the active run
+        self._notice_users_run()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        import mlflow
-
         if not self._started:
             return
         status = "FINISHED" if error is None else "FAILED"
-        active = mlflow.active_run()
+        active = self._mlflow.active_run()
         if active is not None and active.info.run_id == self._own_id:
-            mlflow.end_run(status)
+            self._mlflow.end_run(status)
         else:
             self._client.set_terminated(self._own_id, status)
 
+    def look_around(self, tracker: Tracker) -> None:
+        if self._users_id is None:
+            self._notice_users_run()
+
     def on_window(self, tracker: Tracker, window: Window) -> None:
-        from mlflow.entities import Metric
+        points = list(self._points.of(window))
+        if points:
+            self.look_around(tracker)
+            writer = self._open_run()
+            writer.log_config(self._points.new_config(tracker))
+            writer.log_points(points)
 
-        metrics = [
-            Metric(name, value, int(time * 1000), step)
-            for step, time, values in self._points.of(window)
-            for name, value in values.items()
-        ]
-        for start in range(0, len(metrics), _MOST_METRICS_PER_CALL):
-            self._client.log_batch(self._run_id(), metrics[start : start + _MOST_METRICS_PER_CALL])
-
-    def _run_id(self) -> Any:
-        """Its own run starts only now, when a resume has said which one to go on with."""
-        import mlflow
-
-        self._run = self._run or mlflow.active_run()
-        if self._run is None:
-            self._run = mlflow.start_run(run_id=self._own_id)
-            self._own_id, self._started = self._run.info.run_id, True
-        return self._run.info.run_id
+    def on_end(self, tracker: Tracker) -> None:
+        if tracker.phase == "train" and tracker.config:
+            self.look_around(tracker)
+            self._open_run().log_config(self._points.new_config(tracker))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"run": self._own_id}
+        names = {"names": self._metrics.changed(), "media": self._media.changed()}
+        return {"run": self._own_id, **names, **self._points.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._own_id = state["run"]
+        self._metrics.restore(state.get("names", {}))
+        self._media.restore(state.get("media", {}))
+        self._points.load_state_dict(state)
+
+    def _notice_users_run(self) -> None:
+        """Each thread has its own active run, and the user's may end before a window comes."""
+        run = self._mlflow.active_run()
+        if run is None:
+            return
+        parent = run.data.tags.get("mlflow.parentRunId")
+        with self._starting:
+            if not (self._started and self._own_id in (run.info.run_id, parent)):
+                self._users_id = run.info.run_id
+
+    def _open_run(self) -> RunWriter:
+        """Its own run starts only now, when a resume has said which one to go on with."""
+        if self._users_id is None and not self._started:
+            saved_id = self._own_id if self._can_go_on() else None
+            with self._starting:
+                self._own_id = self._mlflow.start_run(run_id=saved_id).info.run_id
+                self._started = True
+        run_id = self._users_id or self._own_id
+        if self._writer is None or (self._writer.run_id != run_id and self._users_id):
+            self._writer = RunWriter(self._client, run_id, self._metrics, self._media)
+            self._points.send_config_again()
+        return self._writer
+
+    def _can_go_on(self) -> bool:
+        if self._own_id is None:
+            return False
+        try:
+            if self._client.get_run(self._own_id).info.lifecycle_stage == "active":
+                return True
+        except self._mlflow.exceptions.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+        logger.warning("MLflow's run %s was deleted, so this goes on in a new one", self._own_id)
+        return False
 
 
-def _clean_name(name: str) -> str:
-    parts = re.sub(r"[^/\w.\- ]", "_", name)[:_LONGEST_NAME].split("/")
-    return "/".join(re.sub(r"^(\.$|\.\.|$)", "_", part) for part in parts)
+def _file_name(name: str) -> str:
+    return shortened(in_ascii(name, r"[^A-Za-z0-9_-]"), 120)

@@ -1,45 +1,114 @@
-"""A window as the points of charts, under names that a tool accepts."""
+"""A window as the points of charts."""
 
 from __future__ import annotations
 
-from itertools import count
-from typing import Callable, Iterator, NamedTuple
+import copy
+import math
+import sys
+from typing import Any, Iterator, NamedTuple
 
+from stepsignal.core.tracker import Tracker
+from stepsignal.rows.media import Histogram, Image, Text
 from stepsignal.rows.window import STEERING_PHASES, Window
+from stepsignal.support import checks
+from stepsignal.support.config import as_config
 from stepsignal.support.errors import logger
+
+_OF_EVERY_ROW = ("step", "epoch", "phase", "time")
 
 
 class Point(NamedTuple):
     step: int
+    x: float
     time: float
-    values: dict[str, float]
+    numbers: dict[str, float]
+    media: dict[str, Image | Histogram | Text]
 
 
 class Points:
-    def __init__(self, tool: str, clean_name: Callable[[str], str] = str) -> None:
-        self._tool = tool
-        self._clean_name = clean_name
-        self._names: dict[str, str] = {}
-        self._left_out: set[str] = set()
+    """``whole`` and ``rising`` say what the tool needs of its x-axis."""
+
+    def __init__(self, tool: str, x: str, whole: bool = False, rising: bool = False) -> None:
+        checks.instance("x", x, str)
+        if x in ("", "phase"):
+            raise ValueError(f"x must name a number, such as 'tokens/total', got {x!r}")
+        self.x_name = x
+        self._tool, self._whole, self._rising = tool, whole, rising
+        self._warned: set[str] = set()
+        self._config: dict[str, Any] = {}
+        self.load_state_dict({})
 
     def of(self, window: Window) -> Iterator[Point]:
         """Evaluation batches all have one step, so only train and report rows make a chart."""
         for row in window.rows() if window.phase in STEERING_PHASES else ():
-            values = {}
-            for name in filter(row.__contains__, window.names):
-                value = row[name].item() if getattr(row[name], "size", 0) == 1 else row[name]
-                if isinstance(value, (int, float)):
-                    values[self._names.get(name) or self._new_name(name)] = float(value)
-                elif name not in self._left_out:
-                    self._left_out.add(name)
-                    logger.warning("%r is not one number, and is not sent to %s", name, self._tool)
-            if values:
-                yield Point(row["step"], row["time"], values)
+            self._move_to(row)
+            point = Point(self.step, self.x or 0, row["time"], {}, {})
+            for name, value in row.items():
+                if name in _OF_EVERY_ROW or (window.is_repeat and name in self._before_resume):
+                    continue
+                number = value if type(value) is float else _number(value)
+                if number is not None:
+                    point.numbers[name] = number
+                elif isinstance(value, (Image, Histogram, Text)):
+                    point.media[name] = value
+                else:
+                    self._warn("%r is not one number, and is not sent to %s", name)
+            if window.phase == "report":
+                self._reported.update(point.numbers, point.media)
+            if point.numbers or point.media:
+                yield point
+        if window.phase == "train" and self.x is None:
+            self._warn("no row has had x=%r yet, so %s draws them at 0", self.x_name)
 
-    def _new_name(self, name: str) -> str:
-        clean, taken = self._clean_name(name), set(self._names.values())
-        candidates = (clean if number == 1 else f"{clean}_{number}" for number in count(1))
-        self._names[name] = next(one for one in candidates if one not in taken)
-        if self._names[name] != name:
-            logger.warning("%s gets %r as %r", self._tool, name, self._names[name])
-        return self._names[name]
+    def new_config(self, tracker: Tracker) -> dict[str, Any]:
+        """The config, unless it has been sent. An adapter may fill it after the run has opened."""
+        state = tracker.internals.state
+        is_idle = state.has_resumed and not state.steps_of_this_training  # the rows are not its own
+        if is_idle or tracker.config == self._config:
+            return {}
+        self._config = copy.deepcopy(tracker.config)
+        return as_config(self._config)  # the user may have added to it
+
+    def send_config_again(self) -> None:
+        self._config = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"step": self.step, "x": {self.x_name: self.x}, "reported": sorted(self._reported)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        #: Those of the last row.
+        self.step: int = state.get("step", 0)
+        self.x: float | None = state.get("x", {}).get(self.x_name)
+        self._reported = set(state.get("reported", ()))
+        self._before_resume = set(self._reported)
+
+    def _move_to(self, row: dict[str, Any]) -> None:
+        if row["step"] != self.step:
+            self.x = self.x if row["step"] > self.step else None
+            self.step, self._reported, self._before_resume = row["step"], set(), set()
+        if self.x_name not in row:
+            return
+        x = row[self.x_name]
+        x = x if type(x) is int else _number(x)
+        if x is None or not abs(x) < 2**63:
+            self._warn("x=%r is not always a finite number; %s then keeps the last", self.x_name)
+            return
+        if self._whole and x != round(x):
+            self._warn("x=%r is rounded, since %s takes whole numbers", self.x_name)
+        x = round(x) if self._whole else x
+        if self._rising and self.x is not None and x < self.x:
+            self._warn("x=%r goes back, where %s would erase; it keeps the highest", self.x_name)
+        else:
+            self.x = x
+
+    def _warn(self, message: str, name: str) -> None:
+        if message + name not in self._warned:
+            self._warned.add(message + name)
+            logger.warning(message, name, self._tool)
+
+
+def _number(value: Any) -> float | None:
+    value = value.item() if getattr(value, "size", 0) == 1 else value
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        return math.inf if value > 0 else -math.inf
+    return float(value) if isinstance(value, (int, float)) else None

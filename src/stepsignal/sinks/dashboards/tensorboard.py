@@ -3,55 +3,116 @@
 from __future__ import annotations
 
 import os
+import time
 from typing import Any
 
 from stepsignal.core.callback import Sink
 from stepsignal.core.tracker import Tracker
 from stepsignal.process.rank import with_rank
 from stepsignal.rows.window import Window
+from stepsignal.sinks.dashboards.names import Names
 from stepsignal.sinks.dashboards.points import Points
 from stepsignal.support.extras import require
 from stepsignal.support.paths import absolute, is_url
 
+_SUFFIX = ".stepsignal"
+
 
 class TensorBoard(Sink):
-    """Writes each number of the train and report rows as a scalar, beside any events there."""
+    """Writes the config, and the numbers and media of train and report rows, drawn against ``x``.
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
+    What an earlier attempt wrote for the steps that are trained again is hidden.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], x: str = "step") -> None:
         require("tensorboard", extra="tensorboard")
         given = with_rank(directory)
         self.directory = given if is_url(given) else absolute(given)  # its writer knows some URLs
-        self._points = Points("TensorBoard")
+        self._points = Points("TensorBoard", x, whole=True, rising=True)
+        self._names = Names("TensorBoard")
         self._last_step: int | None = None
 
     def __enter__(self) -> TensorBoard:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        self._writer: Any = EventFileWriter(self.directory, max_queue_size=1000)
+        from stepsignal.sinks.dashboards.events import event_files
+
+        self._writer: Any = EventFileWriter(self.directory, 1000, filename_suffix=_SUFFIX)
+        self._has_past = sum(path.endswith(_SUFFIX) for path in event_files(self.directory)) > 1
+        self._reported_at: int | None = None  # before this attempt's first training row
         return self
 
     def __exit__(self, *details: object) -> None:
-        self._writer.close()
+        try:
+            self._replace_reports(trains_on=False)
+        finally:
+            self._writer.close()
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
+        from stepsignal.sinks.dashboards import events
 
-        if window.phase == "train":
-            self._mark_restart(window)
-        for step, time, values in self._points.of(window):
-            event = Event(step=step, wall_time=time)
-            for name, value in values.items():
-                event.summary.value.add(tag=name, simple_value=value)
-            self._writer.add_event(event)
+        steps, points = window.table.steps, self._points
+        if self._last_step is not None and steps[0] < self._last_step + (window.phase == "train"):
+            self._begin_attempt()
+        x_before = points.x if steps[0] == points.step + 1 else None
+        found = list(points.of(window))
+        if window.phase == "train" and points.x is not None:
+            if self._last_step is None:
+                first_x = found[0].x if found else points.x
+                self._take_over(steps[0], int(first_x if x_before is None else x_before + 1))
+            self._last_step = steps[-1]
+        elif window.phase == "report" and found and self._last_step is None and self._has_past:
+            self._reported_at = int(found[0].x)
+        if found:
+            self._write_config(tracker, int(found[0].x))
+        for point in found:
+            self._writer.add_event(events.of_point(point, self._names.of))
         self._writer.flush()
 
-    def _mark_restart(self, window: Window) -> None:
-        """Have TensorBoard hide what an earlier attempt wrote from this step on."""
+    def on_end(self, tracker: Tracker) -> None:
+        if tracker.phase == "train":
+            self._write_config(tracker, int(self._points.x or 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._points.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._points.load_state_dict(state)
+        self._begin_attempt()
+
+    def _begin_attempt(self) -> None:
+        self._last_step, self._has_past = None, True
+        self._points.send_config_again()
+
+    def _write_config(self, tracker: Tracker, x: int) -> None:
+        from stepsignal.sinks.dashboards import events
+
+        config = self._points.new_config(tracker)
+        if config:
+            self._writer.add_event(events.of_config(config, x))
+
+    def _take_over(self, step: int, x: int) -> None:
+        # At a first start, the events there are those of the user's own writer.
+        if step > 1 or self._has_past:
+            self._replace_reports(trains_on=True)
+            self._hide_from(x if step > 1 else min(x, 1))
+
+    def _replace_reports(self, trains_on: bool) -> None:
+        """An earlier attempt may have made them too. Only a whole step can be hidden."""
+        from stepsignal.sinks.dashboards import events
+
+        x, self._reported_at = self._reported_at, None
+        if x is not None:
+            self._writer.flush()
+            kept, has_later = events.newest_at(self.directory, x)
+            if trains_on or not has_later:
+                self._hide_from(x)
+                for event in kept:
+                    self._writer.add_event(event)
+
+    def _hide_from(self, x: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-        steps, _, times, _ = window.table
-        if steps[0] > 1 if self._last_step is None else steps[0] <= self._last_step:
-            start = SessionLog(status=SessionLog.START)
-            for _ in range(2):  # one of its readers passes over the first such mark
-                self._writer.add_event(Event(step=steps[0], wall_time=times[0], session_log=start))
-        self._last_step = steps[-1]
+        start = SessionLog(status=SessionLog.START)
+        for _ in range(2):  # one of its readers passes over the first such mark
+            self._writer.add_event(Event(step=x, wall_time=time.time(), session_log=start))

@@ -2,63 +2,168 @@
 
 from __future__ import annotations
 
-import re
+import html
+import io
+import threading
 from typing import Any
 
 from stepsignal.core.callback import Sink
+from stepsignal.core.protocols import WatchesTrainingThread
 from stepsignal.core.tracker import Tracker
+from stepsignal.rows.media import Histogram, Image, Text
 from stepsignal.rows.window import Window
-from stepsignal.sinks.dashboards.points import Points
+from stepsignal.sinks.dashboards.names import Names, in_ascii, shortened, writable
+from stepsignal.sinks.dashboards.points import Point, Points
+from stepsignal.sinks.dashboards.wandb_history import History
+from stepsignal.support.errors import logger
 from stepsignal.support.extras import require
 
+_LONGEST_FILE_NAME = 150
+_ARTIFACT_MARKS = ("wandb-artifact://", "artifactVersion")
 
-class WandB(Sink):
-    """Logs each number of the train and report rows to the active run, or to one of its own.
 
-    Charts go by the key ``step``: W&B's own counter would drop a step that a resume repeats.
+class WandB(WatchesTrainingThread, Sink):
+    """Logs the config, and the numbers and media of train and report rows, drawn against ``x``.
+
+    They go to the active run, or else to one of its own. Charts never go by W&B's own counter,
+    which would drop a step that a resume repeats.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, x: str = "step") -> None:
         require("wandb", extra="wandb")
-        self._points = Points("W&B", _clean_name)
+        self._points = Points("W&B", x)
+        self._names = Names("W&B", _clean_name)
         self._own_id: str | None = None
+        self._own_keys: set[str] = set()  # of the run's config
 
     def __enter__(self) -> WandB:
-        self._run: Any = None
-        self._started = False
+        import wandb
+
+        self._wandb: Any = wandb
+        self._run: Any = wandb.run
+        self._history: History | None = None
+        self._started = self._has_warned = False
+        self._is_global = True
         self._defined: set[str] = set()
+        self._lock = threading.Lock()  # for `look_around`, when the rest is in the background
+        self._training_thread = threading.get_ident()
+        self._points.send_config_again()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._started:
+        history = self._history
+        if history is not None and history.is_behind and self._has_run():
+            history.send(self._points.step, may_wait=False)
+            history.settle()
+        if self._started and not self._is_finished():
             self._run.finish(exit_code=int(error is not None))
 
-    def on_window(self, tracker: Tracker, window: Window) -> None:
-        for step, _, values in self._points.of(window):
-            run = self._run or self._join_or_start()
-            for name in values.keys() - self._defined:
-                run.define_metric(name, step_metric="step")
-                self._defined.add(name)
-            run.log({"step": step, **values})
-
-    def _join_or_start(self) -> Any:
-        import wandb
-
-        self._run = wandb.run
+    def look_around(self, tracker: Tracker) -> None:
         if self._run is None:
-            again: Any = {"id": self._own_id, "resume": "allow"} if self._own_id else {}
-            self._run = wandb.init(**again)
-            self._own_id, self._started = self._run.id, True
-        return self._run
+            self._run = self._wandb.run
+        history = self._history
+        if history is not None and history.is_behind and self._lock.acquire(blocking=False):
+            try:
+                if self._has_run():
+                    history.send(tracker.step)
+            finally:
+                self._lock.release()
+
+    def on_window(self, tracker: Tracker, window: Window) -> None:
+        points = list(self._points.of(window))
+        if not points:
+            return
+        with self._lock:
+            if not self._has_run():
+                return
+            self._update_config(tracker)
+            x_key = self._names.of(self._points.x_name)
+            self._history = self._history or History(self._run, x_key)
+            for point in points:
+                self._history.add(self._row(point, x_key))
+            # From another thread, it would race with the user's calls for the counter.
+            if threading.get_ident() == self._training_thread or not self._history.is_shared:
+                self._history.send(tracker.step)
+
+    def on_end(self, tracker: Tracker) -> None:
+        with self._lock:
+            is_first = self._history is None
+            if tracker.phase == "train" and tracker.config and is_first and self._has_run():
+                self._update_config(tracker)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"run": self._own_id}
+        with self._lock:
+            if self._history is not None and self._history.is_behind and self._has_run():
+                self._history.settle()
+        own = {"run": self._own_id, "names": self._names.changed(), "keys": sorted(self._own_keys)}
+        return {**own, **self._points.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._own_id = state["run"]
+        self._names.restore(state.get("names", {}))
+        self._own_keys.update(state.get("keys", ()))
+        self._points.load_state_dict(state)
+
+    def _has_run(self) -> bool:
+        """Its own run starts only now, when a resume has said which one to go on with."""
+        self._run = self._run or self._wandb.run
+        if self._run is None:
+            again = {"id": self._own_id, "resume": "allow"} if self._own_id else {}
+            self._run = self._wandb.init(**again)
+            self._own_id, self._started = self._run.id, True
+            self._is_global = self._wandb.run is self._run  # not with reinit="create_new"
+        if self._is_finished() and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "W&B's run %s was finished before the tracker, and gets no more rows; "
+                "call wandb.finish() after the tracker's block",
+                self._run.id,
+            )
+        return not self._is_finished()
+
+    def _is_finished(self) -> bool:
+        return self._is_global and self._wandb.run is not self._run
+
+    def _update_config(self, tracker: Tracker) -> None:
+        stored = self._run.config
+        for name, value in self._points.new_config(tracker).items():
+            key = "x_wandb" if name == "_wandb" else writable(name).strip("-")
+            if key in stored and key not in self._own_keys:
+                if stored[key] != value:
+                    logger.warning("W&B's run has another value for %r, which stays", key)
+                continue
+            stored.update({key: _plain(value)}, allow_val_change=True)
+            self._own_keys.add(key)
+
+    def _row(self, point: Point, x_key: str) -> dict[str, Any]:
+        row: dict[str, Any] = {self._names.of(name): one for name, one in point.numbers.items()}
+        for name, one in point.media.items():
+            row[self._names.of(shortened(name, _LONGEST_FILE_NAME))] = self._convert(one)
+        for key in row.keys() - self._defined - {x_key}:
+            self._run.define_metric(key, step_metric=x_key)
+            self._defined.add(key)
+        return {"step": point.step, **row, x_key: point.x}
+
+    def _convert(self, value: Image | Histogram | Text) -> Any:
+        if isinstance(value, Histogram):
+            return self._wandb.Histogram(np_histogram=(value.counts, value.edges))
+        if isinstance(value, Image):
+            import PIL.Image  # W&B would rescale a dark array
+
+            return self._wandb.Image(PIL.Image.open(io.BytesIO(value.png())))
+        text = html.escape(value).encode("ascii", "xmlcharrefreplace").decode()
+        return self._wandb.Html(f'<pre style="white-space: pre-wrap">{text}</pre>', inject=False)
+
+
+def _plain(value: Any) -> Any:
+    """W&B would take these texts for an artifact, and ask its server for it even when offline."""
+    if isinstance(value, dict):
+        return {key: _plain(one) for key, one in value.items()}
+    is_artifact = isinstance(value, str) and value.startswith(_ARTIFACT_MARKS)
+    return f"'{value}'" if is_artifact else value
 
 
 def _clean_name(name: str) -> str:
     """W&B can query only such names, and keeps those with a leading underscore for itself."""
-    clean = re.sub(r"[^A-Za-z0-9_/]", "_", name)
+    clean = in_ascii(name, r"[^A-Za-z0-9_/]")
     return clean if clean[0].isalpha() else f"x{clean}"

@@ -27,7 +27,7 @@ def decode_chunk(lines: list[str]) -> dict[str, Table] | None:
         tables = {phase: to_table(own) for phase, own in by_phase(rows).items()}
         if all(phase in ROW_PHASES and _has_position(one) for phase, one in tables.items()):
             return {phase: _decoded(table, is_flat) for phase, table in tables.items()}
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
         pass
     return None
 

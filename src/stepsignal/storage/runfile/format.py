@@ -4,40 +4,83 @@ from __future__ import annotations
 
 import json
 import math
+import reprlib
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import groupby, takewhile
+from operator import mul
 from typing import Any, Sequence
 
 import numpy as np
 import orjson
 
+from stepsignal.rows.names import RESERVED
 from stepsignal.rows.window import ROW_PHASES, Window, exact_array
+from stepsignal.support import limits
 
 LINE_START = b'{"step":'
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 NUMBERS = frozenset({int, float, bool})
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_short = reprlib.repr
 
 
-def encode_window(window: Window) -> bytes:
+def encode_window(window: Window) -> tuple[bytes, list[ValueError]]:
+    """Return the lines, and an error for each value that is past a limit and was left out."""
+    refused: list[ValueError] = []
+    with suppress(ValueError):
+        lines = _format_rows(window)
+        text = b"".join(lines)
+        if len(text) <= limits.LINE_BYTES or max(map(len, lines)) <= limits.LINE_BYTES:
+            return text, refused
+    return b"".join(_format_what_fits(row, refused) for row in window.rows()), refused
+
+
+def _format_rows(window: Window) -> list[bytes]:
     """Format all rows with one template, so that names and types are looked at once."""
     steps, epochs, times, columns = window.table
     template = [
         b'{"step":%%d,"epoch":%d,"phase":"%b","time":%%b' % (epochs[0], window.phase.encode())
     ]
     fields: list[Sequence[Any]] = [steps, _encode_column(times)]
-    for name, (values, rows) in columns.items():
-        key, texts = _key(name), _encode_column(values)
-        if len(rows) == len(steps):
-            template.append(key.replace(b"%", b"%%") + b"%b")
-            fields.append(texts)
-        else:
-            template.append(b"%b")
-            sparse = [b""] * len(steps)
-            for row, text in zip(rows, texts):
-                sparse[row] = key + text
-            fields.append(sparse)
-    return b"".join(map((b"".join(template) + b"}\n").__mod__, zip(*fields)))
+    for is_full, names in groupby(columns, lambda name: len(columns[name].rows) == len(steps)):
+        if is_full:
+            for name in names:
+                template.append(_key(name).replace(b"%", b"%%") + b"%b")
+                fields.append(_encode_column(columns[name].values))
+            continue
+        shared: list[list[bytes]] = [[] for _ in steps]  # a field each would cost rows times names
+        for name in names:
+            key, (values, rows) = _key(name), columns[name]
+            for row, text in zip(rows, _encode_column(values)):
+                shared[row].append(key + text)
+        template.append(b"%b")
+        fields.append([*map(b"".join, shared)])
+    return [*map((b"".join(template) + b"}\n").__mod__, zip(*fields))]
+
+
+def _format_what_fits(row: dict[str, Any], refused: list[ValueError]) -> bytes:
+    """Of a line that is too long, the longest values go."""
+    texts, problems = {}, {}
+    for name, value in row.items():
+        try:
+            texts[name] = _key(name) + _encode(value)
+        except ValueError as problem:
+            problems[name] = str(problem)
+    room = limits.LINE_BYTES - len(b"}\n")
+    for name in sorted(texts, key=lambda name: 0 if name in RESERVED else len(texts[name])):
+        room -= len(texts[name])
+        if room < 0:
+            problems[name] = f"its line is {limits.TOO_LONG}"
+            del texts[name]
+    refused += (
+        ValueError(
+            f"{name!r} of step {row['step']} is left out of the run file: {problem}; "
+            "record a summary of it, or save it in a file of its own"
+        )
+        for name, problem in problems.items()
+    )
+    return b"{%b}\n" % b"".join(texts.values())[1:]
 
 
 @lru_cache(maxsize=4096)
@@ -48,15 +91,38 @@ def _key(name: str) -> bytes:
 def _encode_column(values: Sequence[Any]) -> list[bytes]:
     """orjson is given the numbers. It would write NaN as null, and refuses a long integer."""
     with suppress(orjson.JSONEncodeError):
-        text = orjson.dumps(values)
+        text = b'"' if isinstance(values[0], str) else orjson.dumps(values)
         if b"n" not in text and b'"' not in text:
             return text[1:-1].split(b",")
-    return [_dumps(encode_value(value)).encode() for value in values]
+    return [*map(_encode, values)]
+
+
+def _encode(value: Any) -> bytes:
+    """What cannot fit is refused before any memory goes into its text."""
+    if isinstance(value, np.ndarray):
+        if value.ndim > limits.DEPTH or not 0 < value.size <= limits.ARRAY_ITEMS:
+            _check_shape("it", value.shape)
+    elif isinstance(value, str) and len(value) > limits.LINE_BYTES:
+        raise ValueError(f"its line is {limits.TOO_LONG}")
+    elif isinstance(value, int) and abs(value) > limits.LARGEST_INTEGER:
+        raise ValueError(f"it is {limits.TOO_MANY_DIGITS}")
+    return _dumps(encode_value(value)).encode()
+
+
+def _check_shape(what: str, shape: Sequence[int], depth: int = 0) -> None:
+    if depth + len(shape) > limits.DEPTH:
+        raise ValueError(f"{what} is {limits.TOO_DEEP}")
+    # An array without items still has all its rows, for whoever turns it into lists.
+    if reduce(mul, takewhile(bool, shape), 1) > limits.ARRAY_ITEMS:
+        raise ValueError(f"{what} has the shape {_short(tuple(shape))}, {limits.TOO_MANY_ITEMS}")
 
 
 def encode_value(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return encode_value(value.tolist()) if value.size else {"empty": list(value.shape)}
+        if not value.size:
+            return {"empty": list(value.shape)}
+        is_plain = value.size > 8 and value.dtype.kind in "biuf" and np.isfinite(value).all()
+        return value.tolist() if is_plain else encode_value(value.tolist())
     if isinstance(value, list):
         return [encode_value(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
@@ -72,17 +138,22 @@ def decode_line(line: str | bytes) -> dict[str, Any]:
     """Return a line's row, or raise a ValueError that says what is wrong with it."""
     try:
         row = json.loads(line)
-    except (ValueError, RecursionError) as error:
+    except (json.JSONDecodeError, UnicodeError) as error:
         raise ValueError(f"not valid JSON ({getattr(error, 'msg', error)})") from None
+    except RecursionError:
+        raise ValueError(f"a value is {limits.TOO_DEEP}") from None
+    except ValueError:  # Python's own limit, which is ours
+        raise ValueError(f"a value is {limits.TOO_MANY_DIGITS}") from None
     if type(row) is not dict:
         raise ValueError("not a JSON object")
     for name in ("step", "epoch"):
-        if type(row.get(name)) is not int or not 0 <= row[name] < 2**63:
-            raise ValueError(f"{name!r} must be a whole number, got {row.get(name)!r}")
+        number = row[name] = _whole(row.get(name))
+        if type(number) is not int or not 0 <= number < 2**63:
+            raise ValueError(f"{name!r} must be a whole number, got {_short(number)}")
     if row.get("phase") not in ROW_PHASES:
-        raise ValueError(f"'phase' must be one of {ROW_PHASES}, got {row.get('phase')!r}")
+        raise ValueError(f"'phase' must be one of {ROW_PHASES}, got {_short(row.get('phase'))}")
     if type(row.get("time")) not in (int, float) or not abs(row["time"]) < 1e18:
-        raise ValueError(f"'time' must be a number of seconds, got {row.get('time')!r}")
+        raise ValueError(f"'time' must be a number of seconds, got {_short(row.get('time'))}")
     for name, value in list(row.items()):
         if value is None:  # tools that save a table again write null for an absent value
             del row[name]
@@ -91,21 +162,31 @@ def decode_line(line: str | bytes) -> dict[str, Any]:
     return row
 
 
-def decode_value(name: str, value: Any) -> Any:
+def _whole(number: Any) -> Any:
+    """Some tools write 1 again as 1.0."""
+    return int(number) if type(number) is float and number.is_integer() else number
+
+
+def decode_value(name: str, value: Any, depth: int = 0) -> Any:
     if isinstance(value, str):
         return _NON_FINITE.get(value, value)
     if isinstance(value, list):
-        return exact_array([decode_value(name, item) for item in value])
+        if depth >= limits.DEPTH:
+            raise ValueError(f"{name!r} is {limits.TOO_DEEP}")
+        return exact_array([decode_value(name, item, depth + 1) for item in value])
     if type(value) in NUMBERS:
         return value
     keys = set(value or ())
-    try:
-        if keys == {"text"}:
-            return str(value["text"])
+    listed = value["empty"] if keys == {"empty"} and type(value["empty"]) is list else []
+    shape = [*map(_whole, listed)]
+    is_shape = {*map(type, shape)} == {int} and min(shape) == 0
+    if is_shape:
+        _check_shape(repr(name), shape, depth)
+    with suppress(TypeError, ValueError, OverflowError):
+        if keys == {"text"} and type(value["text"]) is str:
+            return value["text"]
         if keys == {"real", "imag"}:
-            return complex(decode_value(name, value["real"]), decode_value(name, value["imag"]))
-        if keys == {"empty"} and 0 in value["empty"]:
-            return exact_array([]).reshape(value["empty"])
-    except TypeError:
-        pass
-    raise ValueError(f"{name!r} holds {value!r}, which is no value of this format")
+            return complex(float(value["real"]), float(value["imag"]))
+        if is_shape:
+            return exact_array([]).reshape(shape)
+    raise ValueError(f"{name!r} holds {_short(value)}, which is no value of this format")

@@ -5,13 +5,15 @@ from __future__ import annotations
 import io
 import json
 import os
+import re
 from typing import Any, Iterator, TextIO, Union
 
 from stepsignal.rows.table import Table, concatenate
 from stepsignal.rows.window import ROW_PHASES, Window
 from stepsignal.storage.runfile.chunks import by_phase, decode_chunk, to_table
 from stepsignal.storage.runfile.format import LINE_START, decode_line
-from stepsignal.support import checks
+from stepsignal.storage.runfile.source import Source
+from stepsignal.support import checks, limits
 
 PathLike = Union[str, "os.PathLike[str]"]
 
@@ -25,11 +27,45 @@ class RunFileError(ValueError):
 def read_run(path: PathLike, phase: str = "train") -> Window:
     """Return a run file's rows of one phase: "train", "eval", "predict" or "report"."""
     checks.one_of("phase", phase, ROW_PHASES)
-    return Window(phase, concatenate(table for own, table in iter_tables(path) if own == phase))
+    elsewhere: dict[str, str] = {}
+
+    def own_tables() -> Iterator[Table]:
+        for own, table in iter_tables(path):
+            if own == phase:
+                yield table
+            else:
+                elsewhere.update(dict.fromkeys(table.columns, own))
+
+    return Window(phase, concatenate(own_tables()), elsewhere=elsewhere)
+
+
+class _LimitedLines(io.BufferedReader):
+    """Refuses a line as soon as it passes the limit, before it can fill the memory."""
+
+    _lines = _length = 0
+
+    def read1(self, size: int = -1) -> bytes:
+        data = super().read1(size)
+        end = data.find(b"\n")
+        self._length += len(data) if end < 0 else end
+        if self._length > limits.LINE_BYTES:
+            raise line_too_long(self.name, self._lines + 1)
+        if end >= 0:
+            self._lines += data.count(b"\n")
+            self._length = len(data) - data.rfind(b"\n") - 1
+        return data
+
+
+def line_too_long(path: PathLike, number: int) -> RunFileError:
+    return RunFileError(f"{os.fspath(path)}, line {number}: {limits.TOO_LONG}")
 
 
 def open_run(path: PathLike) -> TextIO:
-    raw = open(path, "rb")  # noqa: SIM115
+    return as_text(Source(os.fspath(path)))
+
+
+def as_text(source: io.RawIOBase) -> TextIO:
+    raw = _LimitedLines(source)
     encoding = json.detect_encoding(raw.peek().rstrip(b"\0"))  # zeros at the end are a torn write
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
     return io.TextIOWrapper(raw, encoding, errors)
@@ -68,9 +104,33 @@ def parse_line(line: str, path: PathLike, number: int) -> dict[str, Any] | None:
         problem = "not UTF-8 text"
     except ValueError as error:
         problem = str(error)
-    if is_torn(line.encode(errors="replace")):
+    other = _other_format(line) if number == 1 else None
+    if other is not None:
+        problem = f"not a run file, as JsonLines writes them: it looks like {other}"
+    elif is_torn(line.encode(errors="replace")):
         return None
     raise RunFileError(f"{os.fspath(path)}, line {number}: {problem}")
+
+
+def _other_format(first_line: str) -> str | None:
+    """What a file is, by a first line that is no row; None if it may be a damaged run file."""
+    head = first_line[:4096]
+    if not head.strip("\0"):
+        return "a file of zero bytes"
+    if head.startswith("["):
+        return "a JSON list, such as Chainer's log"
+    if is_torn(first_line.encode(errors="replace")):
+        return None
+    if head.strip() == "{" or '"log_history"' in head:
+        return "one JSON document, such as transformers' trainer_state.json"
+    if re.search(r'"phase"\s*:', head):
+        return None
+    if head.startswith("{"):
+        return "another tool's JSON, since it has no 'phase'"
+    if re.search("[\0\udc80-\udcff]", head):
+        return "binary data"
+    is_table = re.search("[,;\t]", head) and not re.search(r"[,;] |[{}]", head)
+    return "a CSV table, such as Lightning's metrics.csv" if is_table else "plain text"
 
 
 def is_torn(line: bytes) -> bool:

@@ -9,13 +9,21 @@ import math
 import os
 import shutil
 import stat
-from typing import Any, Iterator
+from typing import Any, BinaryIO, Iterator
 
 from stepsignal.storage import lock
 from stepsignal.storage.runfile.format import decode_line
-from stepsignal.storage.runfile.reader import RunFileError, is_torn, parse_line
+from stepsignal.storage.runfile.reader import (
+    RunFileError,
+    as_text,
+    is_torn,
+    line_too_long,
+    parse_line,
+)
 from stepsignal.storage.runfile.settled import SettledRows
-from stepsignal.support.errors import logger
+from stepsignal.support import limits
+from stepsignal.support.errors import logger, naming_path
+from stepsignal.support.system import RefusedError, patiently, sync_file
 
 _BLOCK = 2**16
 
@@ -47,7 +55,8 @@ class RunWriter:
         lock.release(self._file)
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
+        with naming_path(self.path):
+            sync_file(self._file.fileno())
 
     def close(self) -> None:
         try:
@@ -75,14 +84,26 @@ class RunWriter:
         if settled and not self._has_trained:
             self._supersede(math.inf, settled)
 
+    def _from(self, offset: int) -> io.FileIO:
+        """Where locks are mandatory, only the descriptor that holds ours can read."""
+        file = io.FileIO(self._file.fileno(), closefd=False)
+        file.name = self.path
+        file.seek(offset)
+        return file
+
     def _check_first_line(self) -> None:
-        with open(self.path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        with as_text(self._from(0)) as file:
             try:
                 any(parse_line(line, self.path, number) for number, line in enumerate(file, 1))
             except RunFileError as error:
                 raise RunFileError(
-                    f"{error}. This is not a run file, so it is left alone; choose another path"
+                    f"{error}. The file is left alone; choose another path"
                 ) from None
+        if not file.encoding.startswith("utf-8"):
+            raise RunFileError(
+                f"{self.path} is {file.encoding.upper()} text, and new rows are UTF-8; "
+                "save it as UTF-8, or choose another path"
+            )
 
     def _mend_last_line(self) -> None:
         offset, line = next(self._lines_backwards(), (0, b"\n"))
@@ -105,24 +126,31 @@ class RunWriter:
         """Move the rows from ``step`` on to the sibling file. They are safe there first."""
         cut, kept, earliest = self._find_cut(step, settled)
         if earliest is not None:
-            self._rewrite(cut, kept, earliest)
+            with naming_path(self.path):
+                self._rewrite(cut, kept, earliest)
         self._last_step = None
 
     def _rewrite(self, cut: int, kept: set[int], step: int) -> None:
         stem, extension = os.path.splitext(self.path)
         sibling, temporary = f"{stem}.superseded{extension}", f"{self.path}.partial"
-        try:
-            with open(self.path, "rb") as old, open(temporary, "wb") as new:
-                while old.tell() < cut:
-                    new.write(old.read(min(_BLOCK, cut - old.tell())))
-                moved = _sort_tail(old, kept, new, sibling)
-                new.flush()
-                os.fsync(new.fileno())
-            shutil.copymode(self.path, temporary)
-            self._replace_with(temporary)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(temporary)
+        with patiently(io.FileIO, sibling, "a+") as archive:
+            archived = archive.seek(0, os.SEEK_END)
+            try:
+                with io.BufferedReader(self._from(0)) as old, open(temporary, "wb") as new:
+                    while old.tell() < cut:
+                        new.write(old.read(min(_BLOCK, cut - old.tell())))
+                    moved = _sort_tail(old, kept, new, archive)
+                    new.flush()
+                    sync_file(new.fileno())
+                shutil.copymode(self.path, temporary)
+                self._replace_with(temporary, cut)
+            except RefusedError:
+                if self.is_in_place():
+                    archive.truncate(archived)  # the next try moves them again
+                raise
+            finally:
+                with contextlib.suppress(OSError):
+                    os.remove(temporary)
         logger.warning(
             "%s already had step %d: moved %d rows to %s", self.path, step, moved, sibling
         )
@@ -148,50 +176,76 @@ class RunWriter:
                 written_again.add(kind)
         return 0, kept, earliest
 
-    def _replace_with(self, temporary: str) -> None:
+    def _replace_with(self, temporary: str, cut: int) -> None:
+        """The two files are the same up to ``cut``."""
+        try:
+            patiently(self._swap, temporary)
+        except RefusedError as error:
+            if self._file.closed:
+                raise
+            self._cut_in_place(temporary, cut)
+            logger.warning("%s could not be replaced, so it was cut in place: %s", self.path, error)
+        self._size = self._inherited = self._file.seek(0, os.SEEK_END)
+
+    def _swap(self, temporary: str) -> None:
         lock.release(self._file)  # Windows cannot replace an open file
         try:
             os.replace(temporary, self.path)
         finally:
             self._file = lock.open_exclusively(self.path)
-            self._size = self._inherited = self._file.seek(0, os.SEEK_END)
+
+    def _cut_in_place(self, temporary: str, cut: int) -> None:
+        with open(temporary, "rb") as new:
+            new.seek(cut)
+            staying = new.read()
+        if self._read(cut, cut + len(staying)) == staying:  # as a rule, so a kill loses nothing
+            cut, staying = cut + len(staying), b""
+        patiently(self._file.truncate, cut)
+        _append_whole(self._file, staying, cut)
 
     def _lines_backwards(self) -> Iterator[tuple[int, bytes]]:
-        end, rest = self._size, b""
+        end = self._size
         while end:
-            start = max(0, end - max(_BLOCK, len(rest)))
-            self._file.seek(start)
-            block = self._file.read(end - start) + rest
-            lines = block.splitlines(keepends=True)
-            rest = lines.pop(0) if start else b""
-            offset = start + len(block)
-            for line in reversed(lines):
-                offset -= len(line)
-                yield offset, line
+            start = self._start_of_line(max(0, end - _BLOCK))
+            for line in reversed(self._read(start, end).splitlines(keepends=True)):
+                end -= len(line)
+                yield end, line
             end = start
 
+    def _start_of_line(self, offset: int) -> int:
+        """Of the one that holds ``offset``. It is measured before any of it is kept."""
+        for end in range(offset, 0, -_BLOCK):
+            if offset - end > limits.LINE_BYTES:
+                before = (self._read(at, min(at + _BLOCK, end)) for at in range(0, end, _BLOCK))
+                raise line_too_long(self.path, 1 + sum(block.count(b"\n") for block in before))
+            start = max(0, end - _BLOCK)
+            found = self._read(start, end).rfind(b"\n")
+            if found >= 0:
+                return start + found + 1
+        return 0
 
-def _sort_tail(old: io.BufferedReader, kept: set[int], new: io.BufferedWriter, sibling: str) -> int:
-    """Copy the rest of ``old`` to ``new`` or to the sibling, and count the lines moved."""
-    moved, offset = 0, old.tell()
-    with io.FileIO(sibling, "a+") as archive:
-        size = archive.seek(0, os.SEEK_END)
-        archive.seek(max(0, size - 1))
-        pending = bytearray(b"" if archive.read(1) in (b"", b"\n") else b"\n")
-        for line in old:
-            if offset in kept:
-                new.write(line)
-            elif line.strip():
-                pending += (
-                    line[len(codecs.BOM_UTF8) :] if line.startswith(codecs.BOM_UTF8) else line
-                )
-                moved += 1
-            offset += len(line)
-            if len(pending) > _BLOCK:
-                _append_whole(archive, bytes(pending), size)
-                pending.clear()
-        _append_whole(archive, bytes(pending), size)
-        os.fsync(archive.fileno())
+    def _read(self, start: int, end: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(end - start)
+
+
+def _sort_tail(old: BinaryIO, kept: set[int], new: io.BufferedWriter, archive: io.FileIO) -> int:
+    """Copy the rest of ``old`` to ``new`` or to the archive, and count the lines moved."""
+    moved, offset, size = 0, old.tell(), archive.tell()
+    archive.seek(max(0, size - 1))
+    pending = bytearray(b"" if archive.read(1) in (b"", b"\n") else b"\n")
+    for line in old:
+        if offset in kept:
+            new.write(line)
+        elif line.strip():
+            pending += line[len(codecs.BOM_UTF8) :] if line.startswith(codecs.BOM_UTF8) else line
+            moved += 1
+        offset += len(line)
+        if len(pending) > _BLOCK:
+            _append_whole(archive, bytes(pending), size)
+            pending.clear()
+    _append_whole(archive, bytes(pending), size)
+    sync_file(archive.fileno())
     return moved
 
 
@@ -202,7 +256,8 @@ def _append_whole(file: io.FileIO, data: bytes, size_on_failure: int) -> None:
             written += file.write(data[written:])
     except BaseException:
         file.truncate(size_on_failure)
-        raise
+        with naming_path(str(file.name)):
+            raise
 
 
 def _row_or_none(line: bytes) -> dict[str, Any] | None:

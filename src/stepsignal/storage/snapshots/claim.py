@@ -24,9 +24,14 @@ class Claim:
             raise taken(template) from None
 
     def release(self) -> None:
-        if not self._file.closed:  # as it is in a forked child
+        if self._file.closed:  # as it is in a forked child
+            return
+        try:
+            os.remove(self._path)  # first, or it might be the next run's by then
+        except OSError:
+            lock.release(self._file)
             with contextlib.suppress(OSError):
-                os.remove(self._path)
+                os.remove(self._path)  # Windows removes only a file that nobody has open
         lock.release(self._file)
 
 

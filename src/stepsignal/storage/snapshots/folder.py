@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import json
 import os
 import zlib
@@ -12,11 +11,13 @@ from pathlib import Path
 from typing import Any, Iterable
 
 from stepsignal.support.paths import shown
+from stepsignal.support.system import check_removable, sync
 
 VERSION = 1
 MANIFEST = "snapshot.json"
 _STOPPING = "snapshot.stopping"  # an empty file, because removing one cannot be left half done
-_FAILED_WRITES = (errno.EIO, errno.ENOSPC)
+#: Ends the name of a snapshot that could not take the place of the one before it.
+WAITING = ".stepsignal-waiting"
 _FIELDS = {"template": str, "model": str, "files": dict, "latest": dict, "tracker": dict}
 
 
@@ -88,11 +89,15 @@ class Folder:
             return
         root = os.path.realpath(self.path)
         # The manifest goes last, so that a kill leaves the folder prunable.
-        for name in (*self.manifest["files"], _STOPPING, MANIFEST):
-            file = os.path.normpath(os.path.join(root, name))
-            if os.path.realpath(os.path.dirname(file)) == os.path.dirname(file):
+        names = (*self.manifest["files"], _STOPPING, MANIFEST)
+        files = (os.path.normpath(os.path.join(root, name)) for name in names)
+        own = [
+            one for one in files if os.path.realpath(os.path.dirname(one)) == os.path.dirname(one)
+        ]
+        for action in (check_removable, os.remove):  # if one is in use, the snapshot stays whole
+            for file in own:
                 with contextlib.suppress(FileNotFoundError):
-                    os.remove(file)
+                    action(file)
         for folder, _, _ in os.walk(self.path, topdown=False):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
@@ -107,28 +112,23 @@ def seal(path: str, **fields: Any) -> None:
     files = sorted(file for file in Path(path).rglob("*") if file.is_file())
     listed = {file.relative_to(path).as_posix(): _fingerprint(file) for file in files}
     manifest = Path(path, MANIFEST)
-    manifest.write_text(json.dumps({"version": VERSION, **fields, "files": listed}, indent=1))
+    text = json.dumps({"version": VERSION, **fields, "files": listed}, indent=1)
+    manifest.write_bytes(text.encode())
     if fields["stop"] is not None:
         Path(path, _STOPPING).touch()
-    for written in (*files, manifest, Path(path)):
+    for written in (*files, manifest, *{Path(path), *(file.parent for file in files)}):
         sync(written)
+
+
+def current(path: str) -> str:
+    """Where the snapshot is that was last saved for ``path``."""
+    path = path[: -len(WAITING)] if path.endswith(WAITING) else path
+    return path + WAITING if os.path.isdir(path + WAITING) else path
 
 
 def clear_pending_stop(path: str) -> None:
     with contextlib.suppress(OSError):  # pruned, or in a folder that is only there to be read
-        os.remove(os.path.join(path, _STOPPING))
-
-
-def sync(path: str | Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:  # some network file systems cannot sync a folder
-            if error.errno in _FAILED_WRITES or not os.path.isdir(path):
-                raise
-        finally:
-            os.close(descriptor)
+        os.remove(os.path.join(current(path), _STOPPING))
 
 
 def _fingerprint(file: Path) -> dict[str, int]:

@@ -6,7 +6,7 @@ import os
 from typing import Any, NamedTuple
 
 from stepsignal.core.controls import Controls, as_controls
-from stepsignal.storage.snapshots.folder import MANIFEST, Folder
+from stepsignal.storage.snapshots.folder import MANIFEST, Folder, current
 from stepsignal.storage.snapshots.store import Store
 from stepsignal.support.json_safe import decode
 from stepsignal.support.paths import absolute
@@ -31,7 +31,7 @@ def load_snapshot(
     obstacle = checked.why_unable(operation)
     if obstacle is not None:
         raise ValueError(f"load_snapshot cannot work: {obstacle}")
-    folder = _find(absolute(path), path)
+    folder = _find(current(absolute(path).rstrip("/" + os.sep)), path)
     getattr(checked, operation)(folder.model_path)
     return LoadedSnapshot(*folder.position, decode(folder.manifest["latest"]), folder.path)
 

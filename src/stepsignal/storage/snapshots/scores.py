@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Iterable, NamedTuple
+from typing import Any, Container, Iterable, NamedTuple
 
 from stepsignal.storage.snapshots.folder import Folder
 
@@ -28,6 +28,12 @@ class Score(NamedTuple):
     def best_first(self, folders: Iterable[Folder]) -> list[Folder]:
         """Of equal ones, the order that they have stays."""
         return sorted(folders, key=lambda folder: self.badness(self.of(folder)))
+
+
+def first_score(folders: Iterable[Folder], names: Container[Any]) -> Score | None:
+    """The first that any of them has; one of ``names`` if there is such."""
+    keys = dict.fromkeys([key for folder in folders for key in folder.scores])
+    return min(map(score_of, keys), key=lambda score: score.name not in names, default=None)
 
 
 def score_of(key: str) -> Score:

@@ -9,20 +9,22 @@ import tempfile
 import warnings
 from itertools import count
 from pathlib import Path
-from typing import Any, Callable, Container, Iterable
+from typing import Any, Callable, Container, Iterator
 
 from stepsignal.storage.snapshots.folder import (
     MANIFEST,
+    WAITING,
     DamagedSnapshotError,
     Folder,
+    current,
     newest_first,
     seal,
-    sync,
 )
-from stepsignal.storage.snapshots.scores import score_of
+from stepsignal.storage.snapshots.scores import first_score
 from stepsignal.storage.snapshots.template import Template
-from stepsignal.support.errors import logger
+from stepsignal.support.errors import logger, naming_path
 from stepsignal.support.paths import shown
+from stepsignal.support.system import RefusedError, patiently, sync
 
 _PARTIAL, _REPLACED = ".stepsignal-partial", ".stepsignal-replaced"
 
@@ -40,13 +42,21 @@ class Store:
         except OSError as error:
             message = f"cannot write snapshots to {shown(folder)}: {error.strerror}"
             raise OSError(error.errno, message) from None
-        if self.template.is_fixed and _is_occupied(path) and not _has_manifest(path):
+        if self.template.is_fixed and _is_occupied(path) and not Path(path, MANIFEST).is_file():
             message = f"{shown(path)} exists and is not a snapshot; choose another path"
             raise FileExistsError(message)
         for path in self.template.existing(_PARTIAL):
-            shutil.rmtree(path + _PARTIAL)
-        for path in self.template.existing(_REPLACED):
-            _finish_replacing(path)
+            with _unless_refused(path + _PARTIAL):
+                patiently(shutil.rmtree, path + _PARTIAL)
+        for end in ("", WAITING):
+            for path in self.template.existing(end + _REPLACED):
+                with _unless_refused(path + end + _REPLACED):
+                    _finish_replacing(path + end)
+
+    def place_waiting(self) -> None:
+        for path in self.template.existing(WAITING):
+            with _unless_refused(path + WAITING):
+                _put(path + WAITING, path)
 
     def write(
         self,
@@ -55,19 +65,30 @@ class Store:
         before_renaming: Callable[[], object],
         **fields: Any,
     ) -> Folder:
-        partial = path + _PARTIAL
+        """A `RefusedError` means that nothing is saved."""
+        partial, waiting = path + _PARTIAL, path + WAITING
+        if os.path.isdir(partial):
+            patiently(shutil.rmtree, partial)
         os.makedirs(partial)
         try:
-            fill(partial)
-            seal(partial, template=self.template.identity, **fields)
+            with naming_path(path):
+                fill(partial)
+                seal(partial, template=self.template.identity, **fields)
             before_renaming()
-            _make_way(path)
-            os.rename(partial, path)
-            sync(os.path.dirname(partial))
+            if current(path) == waiting:  # which must never be older than the one at the path
+                _put(partial, waiting)
+                with contextlib.suppress(RefusedError):
+                    _put(waiting, path)
+            else:
+                try:
+                    _put(partial, path)
+                except RefusedError as error:
+                    _put(partial, waiting)
+                    message = "%s cannot be replaced yet, so the new snapshot waits in %s: %s"
+                    logger.warning(message, shown(path), shown(waiting), error)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-            _finish_replacing(path)
-        return Folder(path)
+        return Folder(current(path))
 
     def remove(self, path: str, if_: Callable[[Folder], bool]) -> None:
         """Nothing behind a link is touched, save that the template's own folder may be one."""
@@ -75,10 +96,10 @@ class Store:
         unlinked = os.path.join(os.path.realpath(root), os.path.relpath(path, root))
         is_direct = os.path.realpath(os.path.dirname(path)) == os.path.dirname(unlinked)
         if folder is not None and is_direct and if_(folder):
-            folder.remove()
+            patiently(folder.remove, once=True)
 
     def readable(self) -> list[Folder]:
-        return _read(self.template.existing())[0]
+        return self._read_all()[0]
 
     def newest(self) -> Folder | None:
         """The whole snapshot with the highest step. Damaged ones are reported."""
@@ -121,10 +142,18 @@ class Store:
             )
 
     def _read_all(self) -> tuple[list[Folder], list[str]]:
-        paths = set(self.template.existing())
+        """Newest first; and what is wrong with those whose manifest cannot be read."""
+        found: dict[str, str] = {}
         # A kill between two renames leaves the only copy under its name for that moment.
-        moved = [one + _REPLACED for one in self.template.existing(_REPLACED) if one not in paths]
-        return _read(sorted(paths) + moved)
+        for end in (_REPLACED, "", WAITING + _REPLACED, WAITING):
+            found.update({path: path + end for path in self.template.existing(end)})
+        folders, problems = [], []
+        for path in filter(_was_a_snapshot, sorted(found.values())):
+            try:
+                folders.append(Folder(path))
+            except DamagedSnapshotError as error:
+                problems.append(str(error))
+        return newest_first(folders), problems
 
     def _first_whole(self, folders: list[Folder], problems: list[str]) -> Folder | None:
         for folder in folders:
@@ -156,19 +185,8 @@ class Store:
 
 
 def _best_first(folders: list[Folder], names: Container[Any]) -> list[Folder]:
-    scores = [score_of(key) for folder in folders for key in folder.scores]
-    scores.sort(key=lambda score: score.name not in names)
-    return scores[0].best_first(folders) if scores else folders
-
-
-def _read(paths: Iterable[str]) -> tuple[list[Folder], list[str]]:
-    folders, problems = [], []
-    for path in filter(_was_a_snapshot, paths):
-        try:
-            folders.append(Folder(path))
-        except DamagedSnapshotError as error:
-            problems.append(str(error))
-    return newest_first(folders), problems
+    score = first_score(folders, names)
+    return folders if score is None else score.best_first(folders)
 
 
 def read_or_none(path: str) -> Folder | None:
@@ -183,20 +201,38 @@ def _is_occupied(path: str) -> bool:
     return os.path.lexists(path) and not is_empty
 
 
-def _has_manifest(path: str) -> bool:
-    return os.path.isfile(os.path.join(path, MANIFEST))
-
-
 def _was_a_snapshot(path: str) -> bool:
     names = os.listdir(path) if os.path.isdir(path) else ()
     return any(name == MANIFEST or name.partition(".")[0] == "model" for name in names)
 
 
+@contextlib.contextmanager
+def _unless_refused(leftover: str) -> Iterator[None]:
+    try:
+        yield
+    except RefusedError as error:
+        logger.warning("%s stays for now: %s", shown(leftover), error)
+
+
+def _put(source: str, path: str) -> None:
+    """What was at ``path`` goes only once the new snapshot is on the disk in its place."""
+    _finish_replacing(path)
+    try:
+        _make_way(path)
+        patiently(os.rename, source, path)
+        sync(os.path.dirname(path))
+    finally:
+        with _unless_refused(path + _REPLACED):
+            _finish_replacing(path)
+
+
 def _make_way(path: str) -> None:
     if read_or_none(path) is not None:
-        os.rename(path, path + _REPLACED)
+        patiently(os.rename, path, path + _REPLACED)
     elif _is_occupied(path):
         _warn_of_strays(path, set_aside(path, path))
+    elif os.path.isdir(path):
+        patiently(os.rmdir, path)  # Windows renames onto no folder, however empty
 
 
 def _finish_replacing(path: str) -> None:
@@ -204,10 +240,10 @@ def _finish_replacing(path: str) -> None:
     if not os.path.isdir(old):
         return
     if not os.path.lexists(path):
-        os.rename(old, path)
+        patiently(os.rename, old, path)
         return
     with contextlib.suppress(DamagedSnapshotError):
-        Folder(old).remove()
+        patiently(Folder(old).remove)
     with contextlib.suppress(OSError):
         os.rmdir(old)
     if os.path.isdir(old):
@@ -217,7 +253,7 @@ def _finish_replacing(path: str) -> None:
 def set_aside(source: str, path: str) -> str:
     names = (f"{path}.kept-{number}" for number in count(1))
     target = next(name for name in names if not os.path.lexists(name))
-    os.rename(source, target)
+    patiently(os.rename, source, target)
     return target
 
 

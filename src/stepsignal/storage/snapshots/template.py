@@ -10,7 +10,7 @@ from string import Formatter
 from stepsignal.process.rank import process_rank
 from stepsignal.support.paths import absolute
 
-_SAMPLES = (0, 9876543210, 0xABCDEF)  # between them, all that a format can write
+_SAMPLES = (0, 0xABCDEF)  # they show the padding, the separators and the letters of a format
 
 
 class Template:
@@ -37,7 +37,7 @@ class Template:
             if field == "rank":
                 literals[-1] += format(rank, spec or "")
             elif field in ("step", "epoch"):
-                digits = {" ", ",", "_", ".", *"".join(format(n, spec or "") for n in _SAMPLES)}
+                digits = {*"0123456789", *"".join(format(n, spec or "") for n in _SAMPLES)}
                 self._pattern += f"{re.escape(literals[-1])}[{re.escape(''.join(digits))}]+"
                 literals.append("")
             elif field is not None:

@@ -1,0 +1,102 @@
+"""Turns an array of images, in any usual layout and range, into one picture."""
+
+from __future__ import annotations
+
+import io
+import math
+from typing import Any, Sequence
+
+import numpy as np
+
+from stepsignal.arrays.pending import PastLimitError, UnsupportedValueError
+from stepsignal.support import limits
+
+_CHANNELS = (1, 3, 4)
+_GAP = 2  # pixels between the images of a grid
+
+
+def channel_axis(shape: Sequence[int]) -> int | None:
+    """Counted from the end, or None. A shape that is no image, or too large, is refused."""
+    axes = {3: (2, 0), 4: (3, 1)}.get(len(shape), ())
+    # Four planes first are far more often a batch of grey images than RGBA.
+    possible = [axis for axis in axes if shape[axis] in _CHANNELS and (axis or shape[0] != 4)]
+    axis = min(possible, key=shape.__getitem__, default=None)
+    if 0 in shape or (axis is None and len(shape) not in (2, 3)):
+        raise UnsupportedValueError(
+            f"an image of shape {tuple(shape)}; give height x width, with 1, 3 or 4 channels "
+            "first or last, or a batch of those"
+        )
+    axis = None if axis is None else axis - len(shape)
+    check_size(shape, axis)
+    return axis
+
+
+def check_size(shape: Sequence[int], axis: int | None) -> None:
+    channels = 1 if axis is None else shape[axis]
+    if np.prod(tuple(shape), dtype=float) / channels > limits.IMAGE_PIXELS:
+        raise PastLimitError(
+            f"an image of shape {tuple(shape)}, past the limit of {limits.IMAGE_PIXELS:,} pixels; "
+            "scale it down, or give fewer"
+        )
+
+
+def to_picture(array: Any, axis: int | None) -> Any:
+    """Height x width x channels, in read-only bytes."""
+    array = array[..., None] if axis is None else np.moveaxis(array, axis, -1)
+    images = _to_bytes(array)
+    picture = np.ascontiguousarray(images if images.ndim == 3 else _grid(images))
+    picture.flags.writeable = False
+    return picture
+
+
+def _to_bytes(array: Any) -> Any:
+    finite = array[np.isfinite(array)] if array.dtype.kind == "f" else array
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
+    white = 255 if array.dtype.kind in "iu" else 1
+    if low >= 0 and high <= white:
+        low, high = 0, white
+    elif low == high:
+        low, high = min(low, 0), max(high, 0)
+    if (low, high, white) == (0, 255, 255):
+        return array.astype(np.uint8)
+    with np.errstate(all="ignore"):
+        shares = np.nan_to_num((array.astype(np.float64) - low) / (high - low))
+    return np.rint(shares.clip(0, 1) * 255).astype(np.uint8)
+
+
+def _grid(images: Any) -> Any:
+    count, height, width, channels = images.shape
+    columns = math.ceil(math.sqrt(count))
+    rows = math.ceil(count / columns)
+    cells = np.zeros((rows * columns, height + _GAP, width + _GAP, channels), np.uint8)
+    cells[:count, :height, :width] = images
+    by_line = cells.reshape(rows, columns, *cells.shape[1:]).swapaxes(1, 2)
+    return by_line.reshape(rows * (height + _GAP), -1, channels)[:-_GAP, :-_GAP]
+
+
+def is_drawing(value: Any) -> bool:
+    """A Matplotlib figure, or a Pillow image."""
+    return hasattr(value, "savefig") or hasattr(value, "getbands")
+
+
+def pixels_of(drawing: Any) -> Any:
+    """With the channels last."""
+    from PIL.Image import open as open_image
+
+    if hasattr(drawing, "savefig"):
+        check_size([int(inches * drawing.dpi) for inches in drawing.get_size_inches()], None)
+        file = io.BytesIO()
+        drawing.savefig(file, format="png", dpi=drawing.dpi)
+        drawing = open_image(file)
+    check_size(drawing.size, None)
+    if drawing.mode[0] in "FI":  # wider than bytes, which a conversion would clip
+        return np.array(drawing)[..., None]
+    return np.array(drawing.convert("RGBA" if "A" in drawing.mode else "RGB"))
+
+
+def to_png(picture: Any) -> bytes:
+    from PIL.Image import fromarray
+
+    file = io.BytesIO()
+    fromarray(picture[..., 0] if picture.shape[2] == 1 else picture).save(file, "PNG")
+    return file.getvalue()

@@ -1,0 +1,89 @@
+"""``stepsignal compare``."""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+import sys
+from operator import itemgetter
+from typing import Any
+
+from stepsignal.cli.labels import differences, distinct_texts, shorten
+from stepsignal.cli.runs import complain, lacks, read_each
+from stepsignal.cli.tables import folded
+from stepsignal.rows.window import STEERING_PHASES
+from stepsignal.sinks.text import printable
+from stepsignal.storage.runfile.finding import without_superseded
+from stepsignal.storage.runfile.format import NUMBERS
+from stepsignal.storage.runfile.meta import Status, read_meta
+from stepsignal.storage.runfile.reader import iter_tables
+
+_LONGEST_STATUS = 60
+
+
+def compare(runs: list[str], by: str, mode: str = "min", as_json: bool = False) -> int:
+    """Rank runs by their best value of one name."""
+    bests, problems = read_each(without_superseded(runs), lambda run: _best(run, by, mode))
+    ranking = []
+    for run, (best, step) in bests.items():
+        meta = read_meta(run)
+        status = _status(meta.status)
+        ranking.append(
+            {"path": run, "best": best, "step": step, "status": status, "config": meta.config}
+        )
+        if meta.problem:
+            problems.append(meta.problem)
+    ranking.sort(key=itemgetter("best"), reverse=mode == "max")
+    if as_json:
+        print(json.dumps(ranking, indent=2, allow_nan=False))
+    elif ranking:
+        print(_table(ranking, f"{mode} {printable(by)}"))
+    complain(problems)
+    return 0 if ranking else 1
+
+
+def _best(run: str, name: str, mode: str) -> tuple[float, int]:
+    """The best finite value, and the first step that had it."""
+    choose = max if mode == "max" else min
+    candidates: list[tuple[float, int]] = []
+    names: set[str] = set()
+    has_numbers = False
+    for phase, (steps, _, _, columns) in iter_tables(run):
+        if phase not in STEERING_PHASES:
+            continue
+        names.update(one for one, column in columns.items() if type(column.values[0]) in NUMBERS)
+        values, rows = columns.get(name, ((), ()))
+        if {*map(type, values)} != {float} or not math.isfinite(sum(values)):
+            numbers = [pair for pair in zip(values, rows) if type(pair[0]) in NUMBERS]
+            has_numbers = has_numbers or bool(numbers)
+            finite = [pair for pair in numbers if abs(pair[0]) < math.inf]
+            values, rows = [value for value, _ in finite], [row for _, row in finite]
+        if values:
+            best = choose(values)
+            candidates.append((best, steps[rows[values.index(best)]]))
+    if candidates:
+        return choose(sorted(candidates, key=itemgetter(1)), key=itemgetter(0))
+    if has_numbers:
+        raise ValueError(f"{run} has no finite value of {name!r}")
+    raise ValueError(lacks(run, name, "--by", names))
+
+
+def _status(status: Status | None) -> str:
+    if status is None:
+        return "unknown"
+    return f"{status.state} ({status.reason})" if status.reason else status.state
+
+
+def _table(ranking: list[dict[str, Any]], heading: str) -> str:
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
+    paths = [printable(run["path"]) for run in ranking]
+    columns = [
+        ("#", [str(place) for place in range(1, len(ranking) + 1)]),
+        (heading, distinct_texts([run["best"] for run in ranking])),
+        ("step", [str(run["step"]) for run in ranking]),
+        ("run", paths if max(map(len, paths)) <= room / 2 else distinct_texts(paths)),
+        *differences([run["config"] for run in ranking]).items(),
+        ("status", [printable(shorten(run["status"], _LONGEST_STATUS)) for run in ranking]),
+    ]
+    return folded(list(zip(*([name, *cells] for name, cells in columns))), room)

@@ -1,0 +1,53 @@
+"""The callbacks that nearly every run wants."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from stepsignal.actions.resume import Resume
+from stepsignal.actions.snapshot import Snapshot
+from stepsignal.actions.stop import StopOnNonFinite
+from stepsignal.core.callback import Callback
+from stepsignal.core.trigger import Every
+from stepsignal.monitors.throughput import Throughput
+from stepsignal.sinks.jsonlines import JsonLines
+from stepsignal.sinks.progress_bar import ProgressBar
+from stepsignal.support import checks
+from stepsignal.triggers.position import AtEnd
+from stepsignal.triggers.values import Improved
+
+_SNAPSHOT_SECONDS = 15 * 60
+
+
+def defaults(
+    folder: str | os.PathLike[str],
+    *,
+    snapshot: Any = ...,
+    keep: int | None = 2,
+    best: str | None = None,
+    mode: str = "min",
+) -> list[Callback]:
+    """A new list of callbacks that show, measure, keep and resume a run in ``folder``.
+
+    Args:
+        snapshot: When to save. By default at the start, every 15 minutes and at the end.
+            With None nothing is saved or resumed, and no controls are needed.
+        keep: How many of those snapshots stay.
+        best: The name of a value. The model with its best score is kept in ``folder/best``.
+        mode: Whether the best is the "min" or the "max".
+    """
+    checks.one_of("mode", mode, ("min", "max"))
+    checks.optional_whole_number("keep", keep, 1)
+    run_file = JsonLines(os.path.join(folder, "run.jsonl"))
+    callbacks: list[Callback] = [ProgressBar(), Throughput(), StopOnNonFinite(), run_file]
+    # A sweep may name its folders after a dict; only {rank} is a field.
+    root = os.fspath(folder).replace("{", "{{").replace("}", "}}").replace("{{rank}}", "{rank}")
+    if snapshot is ...:
+        snapshot = Every(_SNAPSHOT_SECONDS, "second", at_start=True) | AtEnd()
+    if snapshot is not None:
+        path = os.path.join(root, "snapshots", "{step}")
+        callbacks += Resume(path, keep_stop=True), Snapshot(path, snapshot, keep)
+    if best is not None:
+        callbacks.append(Snapshot(os.path.join(root, "best"), Improved(best, mode=mode)))
+    return callbacks

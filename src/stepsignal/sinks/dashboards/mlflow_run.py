@@ -1,0 +1,149 @@
+"""Writes to one run of MLflow, within the limits of its stores."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any, Iterable, Iterator
+from urllib.parse import urlparse
+
+from stepsignal.rows.media import Histogram, Image, Text
+from stepsignal.sinks.dashboards.names import Names, shortened, writable
+from stepsignal.sinks.dashboards.points import Point
+from stepsignal.support.config import flat_config
+from stepsignal.support.errors import logger
+
+_MOST_METRICS_PER_CALL = 1000
+_MOST_PARAMETERS_PER_CALL = 25  # a request may have 1 MB
+_LONGEST_NAME = 245  # MLflow's 250, less room for a number that tells two apart
+_LONGEST_VALUE = 5000
+_THUMBNAIL_SIDE = 256
+
+
+class StoreNames(Names):
+    """The file store keeps a name as a path, so ``loss`` and ``loss/aux`` cannot both be there."""
+
+    def __init__(self) -> None:
+        super().__init__("MLflow", self._acceptable)
+        self.meet(False, ())
+
+    def meet(self, are_paths: bool, stored: Iterable[str]) -> None:
+        self._are_paths = are_paths
+        self._files: set[str] = set()
+        self._folders: set[str] = set()
+        for name in stored:
+            self._note(name)
+
+    def _acceptable(self, name: str) -> str:
+        parts = re.sub(r"[^/\w.\- ]", "_", name)[:_LONGEST_NAME].split("/")
+        clean = "/".join(re.sub(r"^(\.$|\.\.|$)", "_", part) for part in parts)
+        if not self._are_paths:
+            return clean
+        is_under_file = not self._files.isdisjoint(_folders_of(clean))
+        parts = [clean.replace("/", "_")] if is_under_file else clean.split("/")
+        return "/".join(shortened(part, _LONGEST_NAME) for part in parts)
+
+    def _is_free(self, given: str) -> bool:
+        return super()._is_free(given) and not (self._are_paths and given in self._folders)
+
+    def _give(self, name: str, given: str) -> None:
+        super()._give(name, given)
+        self._note(given)
+
+    def _note(self, given: str) -> None:
+        self._files.add(given)
+        self._folders.update(_folders_of(given))
+
+
+class RunWriter:
+    def __init__(self, client: Any, run_id: Any, metrics: StoreNames, media: Names) -> None:
+        self._client, self.run_id, self._metrics, self._media = client, run_id, metrics, media
+        self._parameters = StoreNames()
+        stored = client.get_run(run_id).data
+        scheme = urlparse(client.tracking_uri).scheme
+        are_paths = scheme == "file" or len(scheme) < 2  # none, or a drive's letter
+        self._metrics.meet(are_paths, stored.metrics)
+        self._parameters.meet(are_paths, stored.params)
+        self._old_images: dict[tuple[str, int], list[str]] | None = None
+        self._step = -1
+        self._seen: Counter[str] = Counter()
+
+    def log_config(self, config: dict[str, Any]) -> None:
+        """MLflow refuses to change a parameter, so another value becomes a tag."""
+        from mlflow.entities import Param
+
+        if not config:
+            return
+        stored = self._client.get_run(self.run_id).data
+        new = []
+        for name, value in flat_config(config).items():
+            key, text = self._parameters.of(name), writable(str(value)).replace("\0", r"\x00")
+            if stored.params.get(key) != text and len(text) > _LONGEST_VALUE:
+                logger.warning("MLflow gets the first %d characters of %r", _LONGEST_VALUE, name)
+                text = text[:_LONGEST_VALUE]
+            tag = shortened(f"config.{key.replace('/', '_')}", _LONGEST_NAME)
+            if key not in stored.params:
+                new.append(Param(key, text))
+            elif text != stored.tags.get(tag, stored.params[key]):
+                logger.warning("MLflow keeps its parameter %r; the tag %r has the new", key, tag)
+                self._client.set_tag(self.run_id, tag, text)
+        for some in _batches(new, _MOST_PARAMETERS_PER_CALL):
+            self._client.log_batch(self.run_id, params=some)
+
+    def log_points(self, points: list[Point]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [
+            Metric(self._metrics.of(name), number, int(point.time * 1000), int(point.x))
+            for point in points
+            for name, number in point.numbers.items()
+        ]
+        for some in _batches(metrics, _MOST_METRICS_PER_CALL):
+            self._client.log_batch(self.run_id, some)
+        for point in points:
+            for name, value in point.media.items():
+                self._log_media(self._media.of(name), value, point)
+
+    def _log_media(self, name: str, value: Image | Histogram | Text, point: Point) -> None:
+        """The path goes by the step, so a step that is trained again replaces its files."""
+        if point.step != self._step:
+            self._step, self._seen = point.step, Counter()
+        self._seen[name] += 1
+        number = f"_{self._seen[name]}" if self._seen[name] > 1 else ""
+        path = f"{name}/step_{point.step:09d}{number}"
+        if isinstance(value, Histogram):
+            bins = {"counts": value.counts.tolist(), "edges": value.edges.tolist()}
+            self._client.log_dict(self.run_id, bins, f"histograms/{path}.json")
+        elif not isinstance(value, Image):
+            self._client.log_text(self.run_id, writable(value), f"texts/{path}.txt")
+        elif max(value.pixels.shape[:2]) >= _THUMBNAIL_SIDE * min(value.pixels.shape[:2]):
+            # MLflow would fail to make its thumbnail.
+            self._client.log_image(self.run_id, value.pixels, f"strips/{path}.png")
+        else:
+            self._log_image(name, value.pixels, point)
+
+    def _log_image(self, name: str, pixels: Any, point: Point) -> None:
+        """MLflow names these files at random, so those of an earlier attempt are looked up."""
+        if self._old_images is None:
+            self._old_images = {}
+            for file in self._client.list_artifacts(self.run_id, "images"):
+                found = re.fullmatch(r"images/(.+)[+%]step[+%](-?\d+)[+%].+\.png", file.path)
+                if found:
+                    self._old_images.setdefault((found[1], int(found[2])), []).append(file.path)
+        old = self._old_images.get((name, int(point.x)))
+        if not old:
+            moment = {"step": int(point.x), "timestamp": int(point.time * 1000)}
+            self._client.log_image(self.run_id, pixels, key=name, **moment)
+            return
+        path = old.pop(0)
+        separator = "+" if "+" in path else "%"
+        for file in (path, f"{path[: -len('.png')]}{separator}compressed.webp"):
+            self._client.log_image(self.run_id, pixels, file)
+
+
+def _folders_of(name: str) -> list[str]:
+    return [name[: slash.start()] for slash in re.finditer("/", name)]
+
+
+def _batches(items: list[Any], size: int) -> Iterator[list[Any]]:
+    return (items[start : start + size] for start in range(0, len(items), size))

@@ -1,0 +1,75 @@
+"""Finds the run files in folders."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from typing import Callable, Iterable, Iterator
+
+from stepsignal.rows.names import RESERVED
+from stepsignal.storage.runfile.meta import read_meta
+from stepsignal.storage.runfile.reader import is_torn, open_run
+
+_HEAD_CHARACTERS = 2**16
+_SUPERSEDED = ".superseded.jsonl"
+
+
+def find_runs(paths: Iterable[str], tell: Callable[[str], object] = warnings.warn) -> list[str]:
+    """Each file as it is given, and the run files below each folder; none of them twice.
+
+    A folder without any is told of, or is an error if nothing at all is found.
+    """
+    empty = []
+    found: dict[str, str] = {}
+    for path in paths:
+        runs = sorted(_search(path), key=_numbers_by_value) if os.path.isdir(path) else [path]
+        for run in runs:
+            found.setdefault(os.path.realpath(run), run)
+        if not runs:
+            empty.append(f"{path} holds no run file; a search looks at those named *.jsonl")
+    for problem in empty:
+        if not found:
+            raise ValueError(problem)
+        tell(problem)
+    return list(found.values())
+
+
+def without_superseded(paths: list[str]) -> list[str]:
+    """``runs/*.jsonl`` also matches the rows that a run has replaced, which are not another run."""
+    replaced = {os.path.splitext(path)[0] + _SUPERSEDED for path in paths}
+    return [path for path in paths if path not in replaced]
+
+
+def _search(top: str) -> Iterator[str]:
+    unreadable: list[OSError] = []
+    for folder, folders, files in os.walk(top, onerror=unreadable.append):
+        if "snapshot.json" in files and folder != top:
+            folders.clear()
+            continue
+        # Hidden ones hold copies, such as Jupyter's .ipynb_checkpoints.
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in files:
+            path = os.path.join(folder, name)
+            is_copy = name.startswith(".") or name.endswith(_SUPERSEDED)
+            if name.endswith(".jsonl") and not is_copy and _may_be_a_run(path):
+                yield path
+    yield from (error.filename for error in unreadable)  # reading them will say what is wrong
+
+
+def _may_be_a_run(path: str) -> bool:
+    """A damaged run counts, so that it is named and not silently left out."""
+    if not os.path.isfile(path):
+        return not os.path.exists(path)  # a broken link counts; a pipe would block
+    try:
+        with open_run(path) as file:
+            head = file.read(_HEAD_CHARACTERS)
+    except (OSError, ValueError):
+        return True
+    has_a_row = all(re.search(rf'"{name}"\s*:', head) for name in RESERVED)
+    return has_a_row or is_torn(head.encode(errors="replace")) or bool(read_meta(path).status)
+
+
+def _numbers_by_value(path: str) -> list[object]:
+    parts = re.split(r"([0-9]+(?:\.[0-9]+)?)", path)
+    return [(float(part), part) if at % 2 else part for at, part in enumerate(parts)]

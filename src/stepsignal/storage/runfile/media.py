@@ -1,0 +1,44 @@
+"""Images and histograms as the plain values that a run file holds."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from stepsignal.arrays.pending import Media
+from stepsignal.rows.media import Histogram, Image
+from stepsignal.rows.table import to_columns
+from stepsignal.rows.window import Window
+from stepsignal.storage.runfile.meta import beside
+from stepsignal.support.system import patiently, sync
+
+
+def without_media(window: Window, run_path: str) -> tuple[Window, dict[str, bytes]]:
+    """Return the window with plain values, and by path the PNGs that those name."""
+    table, images = window.table, {}
+    if not any(isinstance(one, Media) for values, _ in table.columns.values() for one in values):
+        return window, {}
+    folder = beside(run_path, ".media")
+    rows: list[dict[str, Any]] = [{} for _ in table.steps]
+    for name, column in table.columns.items():
+        for value, row in zip(*column):
+            if isinstance(value, Histogram):
+                rows[row].update({f"{name}/counts": value.counts, f"{name}/edges": value.edges})
+            elif isinstance(value, Image):
+                file_name = value.file_name(name, table.steps[row])
+                images[os.path.join(folder, file_name)] = value.png()
+                rows[row][name] = f"{os.path.basename(folder)}/{file_name}"
+            else:
+                rows[row][name] = value
+    return Window(window.phase, table._replace(columns=to_columns(rows))), images
+
+
+def write_images(images: dict[str, bytes]) -> None:
+    """They are on the disk before any row names them."""
+    for path, png in images.items():
+        if os.path.isfile(path) and patiently(Path(path).read_bytes) == png:
+            continue  # a resumed run has made it again, and a viewer may have it open
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        patiently(Path(path).write_bytes, png)
+        sync(path)

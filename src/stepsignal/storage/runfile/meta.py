@@ -1,0 +1,103 @@
+"""``<stem>.meta.json``, for what no row says. See docs/formats.md."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import platform
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stepsignal.support.system import is_alive, patiently
+
+VERSION = 1
+RUNNING, FINISHED, INTERRUPTED = "running", "finished", "interrupted"
+
+
+class Status(NamedTuple):
+    state: str
+    reason: str = ""
+    total_steps: int = 0  # 0 if unknown
+    host: str = ""
+    pid: int = 0
+
+
+class Meta(NamedTuple):
+    run_id: str
+    config: dict[str, Any]
+    starts: list[dict[str, Any]]
+    #: Of the run's training, if that is known.
+    status: Status | None
+    #: Why the file could not be read, if it is there.
+    problem: str
+
+
+def beside(run_path: str | os.PathLike[str], suffix: str) -> str:
+    path = os.path.realpath(run_path)
+    stem, extension = os.path.splitext(path)
+    return (stem if extension[1:].isalpha() else path) + suffix  # lr0.1 and lr0.2 share no stem
+
+
+def meta_path(run_path: str | os.PathLike[str]) -> str:
+    return beside(run_path, ".meta.json")
+
+
+def hidden_status_path(run_path: str | os.PathLike[str]) -> Path:
+    """Where version 0.1 kept a `Status`."""
+    path = Path(os.path.realpath(run_path))
+    return path.with_name(f".{path.name}.status")
+
+
+def read_meta(run_path: str | os.PathLike[str]) -> Meta:
+    """It never raises: what is missing or damaged is left empty."""
+    stored, problem = _load(Path(meta_path(run_path)))
+    if stored is not None and stored.get("version") != VERSION:
+        stored, problem = None, f"{meta_path(run_path)} is not of version {VERSION}"
+    starts = [one for one in _field(stored, "starts", list) if isinstance(one, dict)]
+    run_id, config = _field(stored, "run_id", str), _field(stored, "config", dict)
+    last = last_training(starts, run_id) if starts else _load(hidden_status_path(run_path))[0]
+    return Meta(run_id, config, starts, _status_of(last), problem)
+
+
+def last_training(starts: list[dict[str, Any]], run_id: str) -> dict[str, Any]:
+    """Not that of a script which opened the file as another run, only to evaluate."""
+    trainings = [one for one in starts if one.get("phase") == "train"]
+    return (
+        [one for one in trainings if one.get("run_id", run_id) == run_id] or trainings or starts
+    )[-1]
+
+
+def read_status(run_path: str) -> Status:
+    """Of whatever wrote to the file last, while that runs; afterwards of the training."""
+    meta = read_meta(run_path)
+    latest = _status_of(meta.starts[-1]) if meta.starts else None
+    return latest if latest and latest.state == RUNNING else meta.status or Status(FINISHED)
+
+
+def _load(path: Path) -> tuple[dict[str, Any] | None, str]:
+    try:
+        content = patiently(path.read_bytes)
+        stored = json.loads(content, parse_constant=str, parse_float=_finite_or_text)
+    except (FileNotFoundError, NotADirectoryError):
+        return None, ""
+    except (OSError, ValueError, RecursionError) as error:
+        return None, f"{path} cannot be read ({error})"
+    return (stored, "") if isinstance(stored, dict) else (None, f"{path} is no JSON object")
+
+
+def _finite_or_text(text: str) -> float | str:
+    return float(text) if math.isfinite(float(text)) else text
+
+
+def _field(stored: dict[str, Any] | None, name: str, kind: type) -> Any:
+    value = (stored or {}).get(name)
+    return value if isinstance(value, kind) else kind()
+
+
+def _status_of(start: dict[str, Any] | None) -> Status | None:
+    kinds = zip(Status._fields, (str, str, int, str, int))
+    status = Status._make(_field(start, name, kind) for name, kind in kinds)
+    if status.state == RUNNING and status.host == platform.node() and not is_alive(status.pid):
+        return status._replace(state=INTERRUPTED, reason="its process is gone")
+    return status if status.state in (RUNNING, FINISHED, INTERRUPTED) else None

@@ -1,0 +1,96 @@
+"""Keeps a run's meta file up to date. A failure here never disturbs training."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from time import time
+from typing import Any
+
+from stepsignal.process.origin import git_commit, package_versions
+from stepsignal.storage.runfile import meta
+from stepsignal.support.config import as_config
+from stepsignal.support.errors import logger
+from stepsignal.support.system import RefusedError, patiently
+
+_MOST_STARTS = 1000
+
+
+class MetaWriter:
+    """For one start. It is made by the holder of the run file's lock."""
+
+    def __init__(self, run_path: str) -> None:
+        self._run_path, self._path = run_path, meta.meta_path(run_path)
+        self._earlier = earlier = meta.read_meta(run_path)
+        self._run_id, self._config = earlier.run_id, earlier.config
+        # An evaluation is listed only until the next start, since there may be one each epoch.
+        self._starts = [one for one in earlier.starts if one.get("phase") == "train"]
+        if earlier.status and not earlier.starts:
+            self._starts.append({"phase": "train", **earlier.status._asdict()})
+        self.start: dict[str, Any] = {
+            "state": meta.RUNNING,
+            "reason": "",
+            "started": time(),
+            "git_commit": git_commit(),
+            "packages": package_versions(),
+            "host": platform.node(),
+            "pid": os.getpid(),
+        }
+        self._must_move_aside, self._has_warned = bool(earlier.problem), False
+        self.is_behind = False
+
+    def describe(self, run_id: str, config: dict[str, Any], has_trained: bool) -> None:
+        """The run is that of the training rows. Resumed without a config, it keeps its own."""
+        self.start["run_id"] = run_id
+        if has_trained or not (self._earlier.run_id or self._earlier.status):
+            is_same = run_id == self._earlier.run_id
+            self._run_id, self._config = run_id, config or (self._earlier.config if is_same else {})
+
+    def write(self, **changes: Any) -> None:
+        self.start.update(changes)
+        starts = [*self._starts[1 - _MOST_STARTS :], self.start]
+        trained = meta.last_training(starts, self._run_id)
+        stored = {
+            "version": meta.VERSION,
+            "run_id": self._run_id,
+            "config": as_config(self._config),  # the user may have added to it
+            "git_commit": trained.get("git_commit"),
+            "packages": trained.get("packages", {}),
+            "starts": starts,
+        }
+        try:
+            self._move_aside()
+            self._store(json.dumps(stored).encode())
+            self.is_behind = False
+        except OSError as error:
+            self.is_behind = True
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("could not write %s: %s", self._path, error)
+        else:
+            with suppress(OSError):
+                meta.hidden_status_path(self._run_path).unlink()
+
+    def _store(self, content: bytes) -> None:
+        partial = Path(f"{self._path}.partial")
+        partial.write_bytes(content + b"\n")
+        try:
+            patiently(os.replace, partial, self._path)
+        except RefusedError:
+            with suppress(OSError):
+                partial.unlink()
+            # In one write that covers all of the old text, for whoever has it open.
+            with open(self._path, "r+b", buffering=0) as file:
+                file.write(content.ljust(os.path.getsize(self._path) - 1) + b"\n")
+
+    def _move_aside(self) -> None:
+        if self._must_move_aside:
+            names = (f"{self._path}.kept-{number}" for number in count(1))
+            kept = next(name for name in names if not os.path.lexists(name))
+            os.rename(self._path, kept)
+            self._must_move_aside = False
+            logger.warning("%s, so it moves to %s", self._earlier.problem, kept)

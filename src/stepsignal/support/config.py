@@ -1,0 +1,130 @@
+"""A run's settings, as JSON-safe data without secrets."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
+from itertools import count
+from types import SimpleNamespace
+from typing import Any, Iterator
+
+import numpy as np
+
+from stepsignal.support import limits
+
+MASK = "***"
+# These are compiled at first use, to keep the import quick.
+_SECRET = r"(?:token|password|secret|(?:api|secret|access|private)[-_ ]?key)"
+_SECRET_KEY = rf"(?i){_SECRET}$"
+# As an object shows its fields, in Client(api_key=...). Where such a field ends cannot be told.
+_SECRET_FIELD = rf"""(?is)({_SECRET}['"]?\s*[=:]).*"""
+# A password may hold any character, and over HTTP the user's name is often a token.
+_URL_SECRET = r"(://[^\s/:]*:)\S+@|(https?://)[^\s/:]+@"
+_ADDRESS = r" at 0x[0-9a-fA-F]+"  # another in each process
+_MOST_ARRAY_ITEMS = 100
+_LONGEST_SETTING = 5000
+
+
+def as_config(given: Any) -> dict[str, Any]:
+    if given is None:
+        return {}
+    if _fields_of(given) is None:
+        raise TypeError(
+            "config must be a mapping, an argparse.Namespace or a dataclass instance, "
+            f"got a {type(given).__name__}"  # its text might be a secret
+        )
+    return dict(_copy(given, "config", False, (), count()))
+
+
+def without_data(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are short enough to be settings. Nobody has asked for them, so it never raises."""
+    config, room = {}, limits.CONFIG_VALUES  # in characters, of which each value has some
+    for key, value in settings.items():
+        with suppress(Exception):
+            copied = as_config({key: value})
+            length = len(repr(copied))
+            if length <= min(room, _LONGEST_SETTING):
+                config.update(copied)
+                room -= length
+    return config
+
+
+def _copy(value: Any, where: str, hides: bool, outer: tuple[int, ...], seen: Iterator[int]) -> Any:
+    if len(outer) > limits.DEPTH or next(seen) > limits.CONFIG_VALUES:
+        raise ValueError(
+            f"{where} is past the limit of {limits.DEPTH} levels and "
+            f"{limits.CONFIG_VALUES:,} values; leave data out of the config"
+        )
+    if id(value) in outer:
+        return "<holds itself>"
+    if isinstance(value, (np.generic, np.ndarray)) and value.size <= _MOST_ARRAY_ITEMS:
+        value = value.tolist()
+    outer, fields = (*outer, id(value)), _fields_of(value)
+    if fields is not None:
+        names = (_as_text(key) for key in fields)
+        return {
+            name: _copy(
+                one, f"{where}.{name}", hides or bool(re.search(_SECRET_KEY, name)), outer, seen
+            )
+            for name, one in zip(names, fields.values())
+        }
+    if isinstance(value, (Sequence, Set)) and not isinstance(value, (str, bytes, bytearray, range)):
+        items = [_copy(item, where, hides, outer, seen) for item in value]
+        return sorted(items, key=repr) if isinstance(value, Set) else items
+    return _copy_scalar(value, where, hides)
+
+
+def _copy_scalar(value: Any, where: str, hides: bool) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int):
+        if abs(value) > limits.LARGEST_INTEGER:
+            raise ValueError(f"{where} is {limits.TOO_MANY_DIGITS}")
+        return int(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    return MASK if hides else re.sub(_URL_SECRET, rf"\1\2{MASK}@", _as_text(value))
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return str.__str__(value)
+    return re.sub(_SECRET_FIELD, rf"\1{MASK}", re.sub(_ADDRESS, "", str(value)))
+
+
+def _fields_of(value: Any) -> Mapping[Any, Any] | None:
+    kind = type(value)
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return dict(zip(value._fields, value))  # type: ignore[attr-defined]
+    if hasattr(kind, "__dataclass_fields__"):
+        from dataclasses import fields  # slow to import, and loaded by now
+
+        return {field.name: getattr(value, field.name, None) for field in fields(value)}
+    is_namespace = any(base.__name__ == "Namespace" for base in kind.__mro__)
+    return vars(value) if is_namespace or isinstance(value, SimpleNamespace) else None
+
+
+def flat_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested keys are joined by a dot."""
+    flat = {}
+    for key, value in config.items():
+        if isinstance(value, dict) and value:
+            flat.update({f"{key}.{inner}": one for inner, one in flat_config(value).items()})
+        else:
+            flat[key] = value
+    return flat
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    both = flat_config(before), flat_config(now)
+    return [
+        "{!r} from {} to {}".format(
+            key, *(repr(one[key]) if key in one else "none" for one in both)
+        )
+        for key in {**both[0], **both[1]}
+        if both[0].get(key, ...) != both[1].get(key, ...)
+    ]

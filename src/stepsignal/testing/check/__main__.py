@@ -1,0 +1,5 @@
+import sys
+
+from stepsignal.testing.check.command import main
+
+sys.exit(main())

@@ -1,0 +1,53 @@
+"""What logging each step costs on a device, as ratios within rounds of a few cases."""
+
+from __future__ import annotations
+
+from functools import partial
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from stepsignal.core.tracker import Tracker
+from stepsignal.sinks.jsonlines import JsonLines
+from stepsignal.testing.check.rig import Rig, Work
+
+ROUNDS = 9
+CASE_SECONDS = 0.4
+
+
+def measure_cost(rig: Rig) -> dict[str, str]:
+    work, pace = rig.long_work()
+    steps = max(5, int(CASE_SECONDS / pace))
+    cases = (
+        partial(rig.time, work, steps, id),
+        partial(rig.time, work, steps, rig.wait),
+        partial(_tracked, rig, work, steps),
+    )
+    times = np.empty((ROUNDS, len(cases)))
+    for number in range(ROUNDS):
+        for case in np.roll(range(len(cases)), number):
+            times[number, case] = cases[case]()
+    bare, waiting, tracked = times.T
+    return {
+        "A step without logging": f"{np.median(bare) / steps * 1000:.2f} ms",
+        "Logging each step, against no logging": _ratio(tracked / bare),
+        "Logging each step, against `float(loss)`": _ratio(tracked / waiting),
+    }
+
+
+def _tracked(rig: Rig, work: Work, steps: int) -> float:
+    with TemporaryDirectory() as folder:
+        tracker = Tracker([JsonLines(f"{folder}/run.jsonl")], overlap=True)
+        with tracker:
+            start = perf_counter()
+            rig.time(work, steps, lambda loss: tracker.record(loss=loss))
+            tracker.flush()
+            return perf_counter() - start
+
+
+def _ratio(ratios: Any) -> str:
+    return "{1:.3f} of the time (quartiles {0:.3f} to {2:.3f})".format(
+        *np.percentile(ratios, (25, 50, 75))
+    )

@@ -1,0 +1,1 @@
+"""A module for each framework, whose ``make(device)`` returns a `Rig`."""
