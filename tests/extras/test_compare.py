@@ -131,10 +131,11 @@ def test_a_search_passes_over_what_is_no_run_and_keeps_what_is_damaged():
         find_runs(["runs/snapshots"])
 
 
-def test_rows_that_were_replaced_do_not_rank_beside_their_run(capsys):
-    train("run.jsonl", [1])
-    train("run.jsonl", [2])
-    runs, _ = ranking(capsys, "run.jsonl", "run.superseded.jsonl", "--by", "loss")
+@pytest.mark.parametrize("end", [".jsonl", ".json", ""])
+def test_rows_that_were_replaced_do_not_rank_beside_their_run(end, capsys):
+    train(f"run{end}", [1])
+    train(f"run{end}", [2])
+    runs, _ = ranking(capsys, f"run{end}", f"run.superseded{end}", "--by", "loss")
     assert [run["best"] for run in runs] == [2]
 
 

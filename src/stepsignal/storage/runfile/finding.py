@@ -8,6 +8,7 @@ import warnings
 from typing import Callable, Iterable, Iterator
 
 from stepsignal.rows.names import RESERVED
+from stepsignal.storage.runfile.format import superseded_path
 from stepsignal.storage.runfile.meta import read_meta
 from stepsignal.storage.runfile.reader import is_torn, open_run
 
@@ -37,7 +38,7 @@ def find_runs(paths: Iterable[str], tell: Callable[[str], object] = warnings.war
 
 def without_superseded(paths: list[str]) -> list[str]:
     """``runs/*.jsonl`` also matches the rows that a run has replaced, which are not another run."""
-    replaced = {os.path.splitext(path)[0] + _SUPERSEDED for path in paths}
+    replaced = set(map(superseded_path, paths))
     return [path for path in paths if path not in replaced]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import reprlib
 from contextlib import suppress
 from functools import lru_cache, reduce
@@ -23,6 +24,11 @@ _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 NUMBERS = frozenset({int, float, bool})
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _short = reprlib.repr
+
+
+def superseded_path(run_path: str) -> str:
+    stem, extension = os.path.splitext(run_path)
+    return f"{stem}.superseded{extension}"
 
 
 def encode_window(window: Window) -> tuple[bytes, list[ValueError]]:

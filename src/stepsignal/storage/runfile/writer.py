@@ -12,7 +12,7 @@ import stat
 from typing import Any, BinaryIO, Iterator
 
 from stepsignal.storage import lock
-from stepsignal.storage.runfile.format import decode_line
+from stepsignal.storage.runfile.format import decode_line, superseded_path
 from stepsignal.storage.runfile.reader import (
     RunFileError,
     as_text,
@@ -131,8 +131,7 @@ class RunWriter:
         self._last_step = None
 
     def _rewrite(self, cut: int, kept: set[int], step: int) -> None:
-        stem, extension = os.path.splitext(self.path)
-        sibling, temporary = f"{stem}.superseded{extension}", f"{self.path}.partial"
+        sibling, temporary = superseded_path(self.path), f"{self.path}.partial"
         with patiently(io.FileIO, sibling, "a+") as archive:
             archived = archive.seek(0, os.SEEK_END)
             try:
