@@ -8,6 +8,7 @@ from typing import Any, Dict, Iterable
 
 from stepsignal.arrays.holders import HOLDERS, is_array_or_scalar
 from stepsignal.support import limits
+from stepsignal.support.records import fields_by_name
 
 Values = Dict[str, Any]
 
@@ -62,12 +63,9 @@ def as_mapping(value: Any, depth: int = 0) -> Mapping[Any, Any] | None:
         return value  # type: ignore[no-any-return]
     if is_array_or_scalar(kind):
         return None
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return dict(zip(value._fields, value))  # type: ignore[attr-defined]
-    if hasattr(kind, "__dataclass_fields__"):
-        from dataclasses import fields  # slow to import, and loaded by now
-
-        return {field.name: getattr(value, field.name) for field in fields(value)}
+    fields = fields_by_name(value)
+    if fields is not None:
+        return fields
     is_list = isinstance(value, (list, tuple)) and value and depth < limits.DEPTH
     if is_list and as_mapping(value[0], depth + 1) is not None:
         return dict(enumerate(value))

@@ -13,6 +13,7 @@ from typing import Any, Iterator
 import numpy as np
 
 from stepsignal.support import limits
+from stepsignal.support.records import fields_by_name
 
 MASK = "***"
 # These are compiled at first use, to keep the import quick.
@@ -95,16 +96,12 @@ def _as_text(value: Any) -> str:
 
 
 def _fields_of(value: Any) -> Mapping[Any, Any] | None:
-    kind = type(value)
     if isinstance(value, Mapping):
         return value
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return dict(zip(value._fields, value))  # type: ignore[attr-defined]
-    if hasattr(kind, "__dataclass_fields__"):
-        from dataclasses import fields  # slow to import, and loaded by now
-
-        return {field.name: getattr(value, field.name, None) for field in fields(value)}
-    is_namespace = any(base.__name__ == "Namespace" for base in kind.__mro__)
+    fields = fields_by_name(value, None)
+    if fields is not None:
+        return fields
+    is_namespace = any(base.__name__ == "Namespace" for base in type(value).__mro__)
     return vars(value) if is_namespace or isinstance(value, SimpleNamespace) else None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from itertools import count
 
 # A Path has dropped the second slash, or turned it.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
@@ -21,6 +22,12 @@ def absolute(path: str | os.PathLike[str]) -> str:
             f"{text} is a URL; give a path on a local or mounted file system, and copy from there"
         )
     return os.path.join(os.getcwd(), os.path.expanduser(text))
+
+
+def kept_name(path: str) -> str:
+    """An unused name for what must make way at ``path``."""
+    names = (f"{path}.kept-{number}" for number in count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def shown(path: str) -> str:

@@ -9,12 +9,11 @@ from typing import Any, Iterator, NamedTuple
 
 from stepsignal.core.tracker import Tracker
 from stepsignal.rows.media import Histogram, Image, Text
+from stepsignal.rows.names import RESERVED
 from stepsignal.rows.window import STEERING_PHASES, Window
 from stepsignal.support import checks
 from stepsignal.support.config import as_config
 from stepsignal.support.errors import logger
-
-_OF_EVERY_ROW = ("step", "epoch", "phase", "time")
 
 
 class Point(NamedTuple):
@@ -44,7 +43,7 @@ class Points:
             self._move_to(row)
             point = Point(self.step, self.x or 0, row["time"], {}, {})
             for name, value in row.items():
-                if name in _OF_EVERY_ROW or (window.is_repeat and name in self._before_resume):
+                if name in RESERVED or (window.is_repeat and name in self._before_resume):
                     continue
                 number = value if type(value) is float else _number(value)
                 if number is not None:

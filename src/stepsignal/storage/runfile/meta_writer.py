@@ -6,7 +6,6 @@ import json
 import os
 import platform
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from time import time
 from typing import Any
@@ -15,6 +14,7 @@ from stepsignal.process.origin import git_commit, package_versions
 from stepsignal.storage.runfile import meta
 from stepsignal.support.config import as_config
 from stepsignal.support.errors import logger
+from stepsignal.support.paths import kept_name
 from stepsignal.support.system import RefusedError, patiently
 
 _MOST_STARTS = 1000
@@ -89,8 +89,7 @@ class MetaWriter:
 
     def _move_aside(self) -> None:
         if self._must_move_aside:
-            names = (f"{self._path}.kept-{number}" for number in count(1))
-            kept = next(name for name in names if not os.path.lexists(name))
+            kept = kept_name(self._path)
             os.rename(self._path, kept)
             self._must_move_aside = False
             logger.warning("%s, so it moves to %s", self._earlier.problem, kept)

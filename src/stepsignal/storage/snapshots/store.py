@@ -7,7 +7,6 @@ import os
 import shutil
 import tempfile
 import warnings
-from itertools import count
 from pathlib import Path
 from typing import Any, Callable, Container, Iterator
 
@@ -23,7 +22,7 @@ from stepsignal.storage.snapshots.folder import (
 from stepsignal.storage.snapshots.scores import first_score
 from stepsignal.storage.snapshots.template import Template
 from stepsignal.support.errors import logger, naming_path
-from stepsignal.support.paths import shown
+from stepsignal.support.paths import kept_name, shown
 from stepsignal.support.system import RefusedError, patiently, sync
 
 _PARTIAL, _REPLACED = ".stepsignal-partial", ".stepsignal-replaced"
@@ -251,8 +250,7 @@ def _finish_replacing(path: str) -> None:
 
 
 def set_aside(source: str, path: str) -> str:
-    names = (f"{path}.kept-{number}" for number in count(1))
-    target = next(name for name in names if not os.path.lexists(name))
+    target = kept_name(path)
     patiently(os.rename, source, target)
     return target
 
