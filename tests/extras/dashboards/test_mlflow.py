@@ -59,7 +59,7 @@ def test_it_ends_its_own_run_and_a_resume_goes_on_in_it(mlflow, wrap):
     state["callbacks"]["MLflow"] = {"run": state["callbacks"]["MLflow"]["run"]}  # as released
     train(ss.MLflow(), 1, state)
     (run,) = runs(mlflow)
-    assert run.info.status == "FINISHED"
+    assert (mlflow.active_run(), run.info.status) == (None, "FINISHED")
     assert history(mlflow, run, "loss") == [(1, 1), (2, 2), (3, 3)]
 
 
