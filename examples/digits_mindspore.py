@@ -9,6 +9,7 @@ from stepsignal.adapters.mindspore import TrackerCallback
 
 RUN_FILE = "runs/digits-mindspore.jsonl"
 
+ms.set_context(mode=ms.GRAPH_MODE)  # on a CPU, several times quicker than the default
 ms.set_seed(0)
 train, validation = (
     ms.dataset.NumpySlicesDataset(data, ["image", "label"]).batch(shared.BATCH_SIZE)
