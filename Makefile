@@ -18,12 +18,12 @@ demo: .venvs/demo-$(FRAMEWORK)/ready
 	$(DEMO)/stepsignal plot $(RUN).jsonl --name loss --name eval/accuracy -o $(RUN).png
 
 check: .venvs/nox/ready
-	$(NOX) --install-only --sessions lint quick
+	$(NOX) --install-only --parallel $(JOBS) --sessions lint quick
 	$(NOX) -R --parallel $(JOBS) --sessions lint quick
 
-# Installs go one at a time, because each writes the package's metadata into src/.
+# All installs come first, so that none rewrites the metadata in src/ under a running test.
 test: .venvs/nox/ready pythons
-	$(NOX) --install-only $(if $(SESSIONS),--sessions $(SESSIONS))
+	$(NOX) --install-only --parallel $(JOBS) $(if $(SESSIONS),--sessions $(SESSIONS))
 	$(NOX) -R --parallel $(JOBS) $(if $(SESSIONS),--sessions $(SESSIONS))
 	@for version in $(PYTHONS); do python$$version -c "" 2>/dev/null || echo \
 		"Skipped the sessions that need Python $$version. Install it, pyenv with it, or micromamba."; done

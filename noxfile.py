@@ -6,7 +6,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.default_venv_backend = "venv"
+nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 nox.options.allow_parallel = True
 nox.options.download_python = "never"
@@ -24,9 +24,13 @@ NEED_PYTHON_3_8 = "watch or mlflow or wandb"
 def install(session, *names):
     files = [part for name in names for part in ("-r", f"requirements/{name}.txt")]
     if {"chainer", "oldest", "oldest-chainer"}.intersection(names):
-        session.install("pip==26.3.1")  # older ones have no --build-constraint
         files += ["--build-constraint", "requirements/build.txt"]
-    session.install("--no-compile", "-e", ".", *files)
+    if {"torch", "lightning", "oldest"}.intersection(names):
+        # Unlike uv, pip finds a CPU build where its settings name one. That saves several GB.
+        session.install("pip")
+        alone = ["--no-compile", "--no-deps", "-r", "requirements/torch.txt"]
+        session.run_install("python", "-m", "pip", "install", *alone)
+    session.install("-e", ".", *files)
 
 
 def pytest(session, *folders, **env):
@@ -151,7 +155,7 @@ def chainer(session):
     pytest(session, "tests/frameworks/chainer")
 
 
-@nox.session(python="3.11", default=False)
+@nox.session(python="3.11", default=False, venv_backend="venv")
 def windows(session):
     """A Windows Python under Wine. It needs micromamba, and Debian if Wine is missing."""
     home = Path(session.virtualenv.location, "wine")  # right below a venv, Python would join it
