@@ -135,7 +135,7 @@ def test_a_full_disk_leaves_the_last_good_snapshot():
 
 SCRIPT = f"""
 import os, signal, sys
-sys.path.insert(0, {str(ROOT / "tests")!r})
+sys.path.insert(0, {str(ROOT / "tests" / "support")!r})
 import stepsignal as ss
 from helpers import DictControls
 

@@ -37,7 +37,7 @@ def test_the_readmes_example_keeps_each_step(tmp_path):
 
 
 def test_the_reference_has_every_public_name_and_every_link_leads_somewhere():
-    names = re.findall(r":(\w+)", (ROOT / "tests" / "public_api.txt").read_text())
+    names = re.findall(r":(\w+)", (ROOT / "tests/support/public_api.txt").read_text())
     reference = (ROOT / "docs" / "reference.md").read_text()
     assert {name for name in names if f"`{name}`" not in reference} == set()
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:

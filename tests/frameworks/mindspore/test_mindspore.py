@@ -278,7 +278,7 @@ def test_the_examples_in_the_manual_run(tmp_path):
 def test_ctrl_c_loses_no_row(tmp_path):
     code = f"""
     import os, signal, sys
-    sys.path.insert(0, {str(ROOT / "tests")!r})
+    sys.path.insert(0, {str(ROOT / "tests" / "support")!r})
     import stepsignal as ss
     from ms_model import dataset, model_for
     from stepsignal.adapters.mindspore import TrackerCallback

@@ -1,4 +1,4 @@
-"""The public signatures, a line each. `python tests/public_api.py MODULE` adds new ones."""
+"""The public signatures, a line each. `python tests/support/public_api.py MODULE` adds new ones."""
 
 import importlib
 import inspect
@@ -66,7 +66,7 @@ def check_api(module_name):
     found = lines_of(module_name)
     broken = {line for line in listed - found if not any(extends(new, line) for new in found)}
     assert not broken, "these are promised to users; only add optional arguments to them"
-    assert not found - listed, f"run: python tests/public_api.py {module_name}"
+    assert not found - listed, f"run: python tests/support/public_api.py {module_name}"
 
 
 if __name__ == "__main__":

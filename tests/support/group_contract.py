@@ -13,7 +13,7 @@ import stepsignal as ss
 from helpers import ROOT, timeless
 
 SECONDS = 180
-PATHS = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+PATHS = os.pathsep.join(filter(None, [str(ROOT / "tests/support"), os.environ.get("PYTHONPATH")]))
 
 
 def free_port():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import stepsignal as ss
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 class Stages(ss.Callback):
