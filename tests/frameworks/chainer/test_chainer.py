@@ -9,7 +9,7 @@ import stepsignal as ss
 from chainer_model import iterator, trainer_for
 from helpers import Stages, check_demo, check_page
 from public_api import check_api
-from released import ReleasedSample
+from released import SAMPLES, ReleasedSample, run_with_defaults
 from resuming import Resuming
 from stepsignal.adapters.chainer import TrackerExtension
 from stepsignal.testing import RECIPES, AdapterContract, Job
@@ -23,6 +23,15 @@ class TestChainer(AdapterContract, ReleasedSample, Resuming):
         "own schedule": "StepShift would overwrite 'lr'",
         "two passes": "main/loss is reported more than once",
     }
+
+    def test_a_snapshot_of_release_0_2_from_the_middle_of_an_iteration_does_too(self, tmp_path):
+        def run(*arguments, **options):
+            score = ss.Improved("eval/loss", mode="max")
+            return run_with_defaults(*arguments, **options, snapshot=score)
+
+        with np.load(SAMPLES / "0.2/chainer-mid-iteration/snapshots/3/model.npz") as saved:
+            assert saved["stepsignal/mid_iteration"]
+        self.check_sample("0.2/chainer-mid-iteration", run, tmp_path, steps_left=9)
 
     def test_the_arguments_are_the_config(self, tmp_path):
         tracker = ss.Tracker()

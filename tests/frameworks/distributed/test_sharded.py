@@ -9,6 +9,7 @@ import torch
 
 import stepsignal as ss
 from group_contract import ranks_of, run_all
+from released import SAMPLES
 from stepsignal.adapters.torch import TorchControls
 
 SCRIPT = Path(__file__).with_name("sharded.py")
@@ -45,6 +46,15 @@ def test_what_two_ranks_saved_resumes_on_another_number(first, size, tmp_path):
     check_same_rows(tmp_path / "cut", tmp_path / "whole")
     times = [ss.read_run(one / "cut/run.jsonl").times[3] for one in (first[0], tmp_path)]
     assert times[0] == times[1], "it started afresh"
+
+
+def test_what_two_ranks_of_release_0_2_saved_resumes(tmp_path):
+    shutil.copytree(SAMPLES / "0.2/sharded", tmp_path / "cut")
+    train_plainly(tmp_path / "cut")
+    train_plainly(tmp_path / "whole")
+    check_same_rows(tmp_path / "cut", tmp_path / "whole")
+    runs = SAMPLES / "0.2/sharded/run.jsonl", tmp_path / "cut/run.jsonl"
+    assert len({ss.read_run(run).times[3] for run in runs}) == 1, "it started afresh"
 
 
 def test_a_rollback_takes_back_every_part(first, tmp_path):

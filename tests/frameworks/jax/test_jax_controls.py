@@ -7,6 +7,7 @@ import pytest
 
 import stepsignal as ss
 from public_api import check_api
+from released import ReleasedControlsSample
 from stepsignal.adapters.jax import JaxControls
 from stepsignal.testing import ControlsContract
 
@@ -26,7 +27,9 @@ def update(params, optimizer, x):
     return params, optimizer._replace(inner={"params": velocity}), loss
 
 
-class TestJaxControls(ControlsContract):
+class TestJaxControls(ControlsContract, ReleasedControlsSample):
+    sample = "jax-controls"
+
     def make(self, job):
         settings = {"learning_rate": job.lr, "momentum": job.momentum}
         state = {"params": {"w": jnp.float32(job.weight)}, "key": jax.random.key(0)}

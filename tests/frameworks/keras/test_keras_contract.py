@@ -25,9 +25,10 @@ class TestKeras(AdapterContract, ReleasedSample, Resuming):
             listed = [callback, *others] if job.adapter_first else [*others, callback]
             fit(model, job, BeforeStep(job), *listed, validation_data=validation, **options)
 
-    @pytest.mark.skipif(IS_KERAS_2, reason="that release ran on Keras 3 alone")
-    def test_a_snapshot_of_the_first_release_gives_the_same_run(self, tmp_path):
-        super().test_a_snapshot_of_the_first_release_gives_the_same_run(tmp_path)
+    def check_sample(self, *arguments):
+        if IS_KERAS_2:
+            pytest.skip("the samples were written under Keras 3")
+        super().check_sample(*arguments)
 
     def test_the_arguments_are_the_config(self, tmp_path):
         tracker = ss.Tracker()

@@ -8,12 +8,15 @@ from mindspore.experimental import optim
 
 import stepsignal as ss
 from ms_model import Scale, dataset
+from released import ReleasedControlsSample
 from stepsignal.adapters.mindspore import MindSporeControls, TrackerCallback
 from stepsignal.testing import ControlsContract
 
 
 @pytest.mark.usefixtures("mode")
-class TestMindSporeControls(ControlsContract):
+class TestMindSporeControls(ControlsContract, ReleasedControlsSample):
+    sample = "mindspore-controls"
+
     def make(self, job):
         network, rng = Scale(job.weight), np.random.default_rng(0)
         optimizer = nn.SGD(network.trainable_params(), job.lr, job.momentum)

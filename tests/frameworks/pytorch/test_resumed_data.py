@@ -13,11 +13,14 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from tqdm import tqdm
 
 import stepsignal as ss
+from released import ReleasedControlsSample
 from stepsignal.adapters.torch import TorchControls
 from stepsignal.testing import ControlsContract
 
 
-class TestTorchControls(ControlsContract):
+class TestTorchControls(ControlsContract, ReleasedControlsSample):
+    sample = "torch-controls"
+
     def make(self, job):
         torch.manual_seed(0)
         weight, rng = nn.Parameter(torch.tensor(job.weight)), np.random.default_rng(0)

@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 import stepsignal as ss
+from released import ReleasedControlsSample
 from stepsignal.adapters.tensorflow import TensorFlowControls
 from stepsignal.testing import ControlsContract
 
@@ -16,7 +17,13 @@ def step(model, optimizer, x):
     return loss
 
 
-class TestTensorFlowControls(ControlsContract):
+class TestTensorFlowControls(ControlsContract, ReleasedControlsSample):
+    sample = "tensorflow-controls"
+
+    @pytest.mark.skipif(tf.__version__ < "2.16", reason="the sample was written under Keras 3")
+    def test_a_snapshot_of_release_0_2_gives_the_same_run(self, tmp_path):
+        super().test_a_snapshot_of_release_0_2_gives_the_same_run(tmp_path)
+
     def make(self, job):
         tf.keras.utils.set_random_seed(0)
         tf.random.get_global_generator().reset_from_seed(0)
