@@ -18,7 +18,8 @@ from stepsignal.triggers.values import Above, Below, Improved, Stalled
 if TYPE_CHECKING:
     from stepsignal.actions.action import Action
     from stepsignal.actions.decay import Decay
-    from stepsignal.actions.resume import RestoreWeights, Resume
+    from stepsignal.actions.restore import RestoreWeights
+    from stepsignal.actions.resume import Resume
     from stepsignal.actions.rollback import Rollback
     from stepsignal.actions.snapshot import Snapshot
     from stepsignal.actions.stop import StopOnNonFinite, StopWhen
@@ -108,7 +109,7 @@ __all__ = [
 _MODULES = {
     "Action": "actions.action",
     "Decay": "actions.decay",
-    "RestoreWeights": "actions.resume",
+    "RestoreWeights": "actions.restore",
     "Resume": "actions.resume",
     "Rollback": "actions.rollback",
     "Snapshot": "actions.snapshot",

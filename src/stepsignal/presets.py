@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, Iterable
 
 from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
@@ -27,6 +27,8 @@ def defaults(
     keep: int | None = 2,
     best: str | None = None,
     mode: str = "min",
+    accept_changes: bool | Iterable[str] = False,
+    start_from: str | os.PathLike[str] | None = None,
 ) -> list[Callback]:
     """A new list of callbacks that show, measure, keep and resume a run in ``folder``.
 
@@ -36,6 +38,9 @@ def defaults(
         keep: How many of those snapshots stay.
         best: The name of a value. The model with its best score is kept in ``folder/best``.
         mode: Whether the best is the "min" or the "max".
+        accept_changes: The config keys and optimizer settings that may differ when the run is
+            resumed, or True for all. See `Resume`.
+        start_from: Another run's snapshot, from which this run begins. See `Resume`.
     """
     checks.one_of("mode", mode, ("min", "max"))
     checks.optional_whole_number("keep", keep, 1)
@@ -47,7 +52,10 @@ def defaults(
         snapshot = Every(_SNAPSHOT_SECONDS, "second", at_start=True) | AtEnd()
     if snapshot is not None:
         path = os.path.join(root, "snapshots", "{step}")
-        callbacks += Resume(path, keep_stop=True), Snapshot(path, snapshot, keep)
+        resume = Resume(path, keep_stop=True, accept_changes=accept_changes, start_from=start_from)
+        callbacks += resume, Snapshot(path, snapshot, keep)
+    elif accept_changes is not False or start_from is not None:
+        raise ValueError("accept_changes and start_from need snapshots; leave out snapshot=None")
     if best is not None:
         callbacks.append(Snapshot(os.path.join(root, "best"), Improved(best, mode=mode)))
     return callbacks

@@ -49,10 +49,16 @@ class Action(Callback, UsesControls):
         if controls is None:
             return
         self.__awaits_controls = False
-        obstacle = self.__obstacle(controls)
-        if obstacle is not None:
-            raise ValueError(f"{label_of(self)} cannot work: {obstacle}")
-        self.prepare(tracker, controls)
+        if tracker.internals.state.is_refused:
+            return  # by an earlier action, and preparing may write to the disk
+        try:
+            obstacle = self.__obstacle(controls)
+            if obstacle is not None:
+                raise ValueError(f"{label_of(self)} cannot work: {obstacle}")
+            self.prepare(tracker, controls)
+        except Exception:
+            tracker.internals.state.note_refusal()
+            raise
         self.__is_prepared = True
         if tracker.internals.state.is_just_resumed:
             self.__owed = 0  # they were for the model that the snapshot has replaced

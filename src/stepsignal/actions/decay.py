@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from stepsignal.actions.action import Action
+from stepsignal.actions.stored import Ledger
 from stepsignal.core.controls import Controls
 from stepsignal.core.protocols import LeavesWeights
 from stepsignal.core.tracker import Tracker
@@ -37,4 +38,6 @@ class Decay(Action, LeavesWeights):
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
         controls.scale(self.name, self.factor)
+        if Ledger in tracker.internals.shared:
+            tracker.internals.shared[Ledger].experiments.note_change(controls)
         logger.info("multiplied %s by %g at step %d", self.name, self.factor, tracker.step)

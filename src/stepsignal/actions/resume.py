@@ -1,74 +1,74 @@
-"""The actions that load a snapshot."""
+"""The action that lets a restarted script go on from its newest snapshot."""
 
 from __future__ import annotations
 
-import math
 import os
-import warnings
+from typing import Any, Iterable, NamedTuple
 
-from stepsignal.actions.stored import StoreAction
+from stepsignal.actions import experiment
+from stepsignal.actions.experiment import Change, Experiment, Saved
+from stepsignal.actions.stored import SavingAction
 from stepsignal.core.controls import Controls
-from stepsignal.core.protocols import FiresOncePerWindow, HasNoPast
-from stepsignal.core.state import LastingStop
+from stepsignal.core.dispatch import identity_of
+from stepsignal.core.protocols import HasNoPast
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
+from stepsignal.process.rank import process_rank
 from stepsignal.rows.window import Window
 from stepsignal.storage.snapshots.folder import Folder
+from stepsignal.storage.snapshots.loading import find_snapshot
 from stepsignal.storage.snapshots.ranks import read_rank
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 from stepsignal.support.json_safe import decode, update_in_place
-from stepsignal.support.paths import shown
+from stepsignal.support.lines import tell_of_resume
+from stepsignal.support.paths import absolute, shown
+from stepsignal.support.stops import Stop
 
 
-class RestoreWeights(StoreAction, FiresOncePerWindow):
-    """Puts back the weights of this run's best snapshot at ``path``, or else of its newest.
+class _Comparison(NamedTuple):
+    """Of the script with the snapshot. In a group, all ranks go by rank 0's."""
 
-    Counters and optimizer go on.
-    """
-
-    needs = ("load_weights",)
-
-    def __init__(self, path: str | os.PathLike[str], trigger: TriggerLike) -> None:
-        super().__init__(path)
-        self.trigger: Trigger = as_trigger(trigger)
-
-    def act(self, tracker: Tracker, controls: Controls) -> None:
-        if self._state.is_being_preempted:
-            return  # this is not the end of training, which goes on from the weights as they are
-        watched = [getattr(part, "name", None) for part in parts_of(self.trigger)]
-        # In a group only rank 0 has one, and all must choose alike.
-        live = self._state.ranks == 1 and self._ledger.shelves.get(self._store.template.key)
-        folder = live.best(tracker.step, watched) if live else None
-        folder = folder or self._store.best(self._is_own, tracker.step, watched)
-        if folder is None:
-            where = self._store.template.text
-            warnings.warn(f"there is no snapshot at {where} to restore yet", stacklevel=2)
-        else:
-            controls.load_weights(folder.model_path)
-            self._ledger.restored_at = tracker.step, (tracker.trigger_row or {}).get("time")
-            for shelf in self._ledger.shelves.values():
-                shelf.note_other_weights()
-            whose = "" if self._is_own(folder) else ", which is another run's,"
-            log = logger.warning if whose else logger.info
-            log("restored the weights of %s%s at step %d", shown(folder.path), whose, tracker.step)
-        self._check_all_ranks_found(folder, tracker)
+    changes: list[Change]
+    #: Why the changes cannot be taken, if they cannot.
+    refusal: str | None
+    #: Whether the script is as an earlier stage of the run was, which a restart passes through.
+    is_earlier_stage: bool
 
 
-class Resume(StoreAction, HasNoPast):
+class Resume(SavingAction, HasNoPast):
     """When training begins, loads everything from the newest snapshot at ``path``, if any.
 
-    With ``keep_stop``, a run that a callback has stopped stays stopped.
+    It raises a ``ValueError`` if the script's config, or a setting of its optimizers or schedulers,
+    is not what the run began with.
+
+    Args:
+        keep_stop: A run that has had a final stop, as from `StopWhen`, stays stopped.
+        accept_changes: The config keys and settings that may differ, as names or ``fnmatch``
+            patterns; or True for all. Such a setting takes the script's value, times any `Decay`.
+        start_from: Another run's snapshot. If ``path`` has none yet, a new run begins from that
+            one's weights and position, with the script's own settings.
     """
 
     priority = 1000  # so that the others begin at the resumed position
     needs = ("load",)
 
-    def __init__(self, path: str | os.PathLike[str], keep_stop: bool = False) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        keep_stop: bool = False,
+        *,
+        accept_changes: bool | Iterable[str] = False,
+        start_from: str | os.PathLike[str] | None = None,
+    ) -> None:
         super().__init__(path)
         checks.instance("keep_stop", keep_stop, bool)
         self.keep_stop = keep_stop
+        self._accepted = experiment.checked_patterns(accept_changes)
+        self._parent = None if start_from is None else absolute(start_from)
         self._reached: tuple[Tracker, int] | None = None  # how far this model has trained
+        #: While the script passes through a stage that comes before the snapshot's.
+        self._is_passing_through = False
+        self._refusal_if_it_trains: str | None = None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         super().__exit__(kind, error, traceback)
@@ -77,46 +77,130 @@ class Resume(StoreAction, HasNoPast):
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         if window.phase == "train":
-            self._reached = tracker, window.table.steps[-1]
+            self._reached, self._is_passing_through = (tracker, window.table.steps[-1]), False
+
+    def on_first_step(self, tracker: Tracker) -> None:
+        super().on_first_step(tracker)
+        refusal, self._refusal_if_it_trains = self._refusal_if_it_trains, None
+        if refusal is not None and not self._state.is_closing:
+            self._state.note_refusal()
+            raise ValueError(refusal)
+
+    def on_end(self, tracker: Tracker) -> None:
+        state = tracker.internals.state
+        is_idle = tracker.phase == "train" and state.is_ending and state.repeats_its_end
+        if is_idle and not (self._is_passing_through or state.final_stop or tracker.group.rank):
+            tell_of_resume(
+                f"this run had already finished at step {tracker.step}, so nothing was trained; "
+                "to start a new run, use another folder"
+            )
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
-        self._begin_saving(tracker, controls)
+        script = self._ledger.experiments.of_script(tracker, controls)
         self._state.note_resume_path(self._store.template.key)
-        folder = self._store.newest()
-        if folder is None:
-            self._store.warn_of_near_misses()
-        elif self._is_needed(tracker, folder.position[0]):
-            self._load(folder, tracker, controls)
+        folder, self._refusal_if_it_trains = self._store.newest(), None
         self._check_all_ranks_found(folder, tracker)
+        has_trained = self._reached is not None and self._reached[0] is tracker
+        if folder is None:
+            if self._parent is None:
+                self._store.warn_of_near_misses()
+            elif not has_trained:
+                self._branch(find_snapshot(self._parent), script, tracker, controls)
+        elif not has_trained or self._is_needed_again(tracker, folder.position[0]):
+            self._resume(folder, script, tracker, controls)
 
-    def _is_needed(self, tracker: Tracker, step: int) -> bool:
-        if step < tracker.step == self._state.loaded_step:
-            return False  # the trainer's own checkpoint is newer, and has the tracker's state
-        if self._reached is None or self._reached[0] is not tracker:
-            return True
-        return tracker.step < step >= self._reached[1]  # never wind back after a clean end
+    def _is_needed_again(self, tracker: Tracker, step: int) -> bool:
+        """After a clean end, a snapshot never takes the run back."""
+        assert self._reached is not None
+        return self._is_passing_through or tracker.step < step >= self._reached[1]
 
-    def _load(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
-        manifest, path = folder.manifest, shown(folder.path)
-        given_rates = list(controls.learning_rates()) if tracker.step == 0 else None
-        controls.load(folder.model_path)
-        self._ledger.resumed_from = folder.model_path
-        tracker.load_state_dict(manifest["tracker"])
+    def _resume(
+        self, folder: Folder, script: Experiment, tracker: Tracker, controls: Controls
+    ) -> None:
+        saved, path = Saved(folder.manifest), shown(folder.path)
+        compared = self._comparable(script, saved, controls)
+        found = tracker.internals.team.broadcast(self._compare(saved, compared, path))
+        if found.refusal is not None and not found.is_earlier_stage:
+            raise ValueError(found.refusal)
+        self._refusal_if_it_trains = found.refusal
+        self._ledger.experiments.go_on_from(saved, script, found.changes)
+        if folder.position[0] < tracker.step == self._state.loaded_step:
+            return  # the trainer's own checkpoint is newer, and has the tracker's state
+        if found.refusal is not None and controls.why_unable("load_weights") is None:
+            controls.load_weights(folder.model_path)  # the snapshot's optimizer is a later stage's
+        else:
+            controls.load(folder.model_path)
+            self._take_accepted(saved, compared, found.changes, controls)
+        tracker.load_state_dict(folder.manifest["tracker"])
         tracker.latest.clear()
-        tracker.latest.update(decode(manifest["latest"]))
-        self._load_own_rank(folder, tracker, controls)
-        self._ledger.infinite = manifest.get("infinite")
-        if self._ledger.infinite is None:
-            self._ledger.infinite = sorted(controls.find_non_finite())
-        self._ledger.first_rates = manifest.get("first_rates")
-        self._warn_of_new_rate(given_rates, list(controls.learning_rates()))
-        self._reached = tracker, tracker.step
+        tracker.latest.update(decode(folder.manifest["latest"]))
+        self._finish_loading(folder, tracker, controls)
         logger.info("resumed from %s at step %d", path, tracker.step)
-        self._take_stop(folder)
-        if manifest.get("for_score"):
+        is_earlier = found.is_earlier_stage or self._state.stage < folder.manifest.get("stage", 0)
+        self._is_passing_through = is_earlier
+        self._state.note_resume(self._kept_stop(folder, tracker), is_earlier or folder.has_ended)
+        if folder.manifest.get("for_score"):
             message = "%s was saved for a score: the loop's work beside it may be skipped or redone"
             logger.warning(message, path)
+
+    def _comparable(self, script: Experiment, saved: Saved, controls: Controls) -> Experiment:
+        """Return as much of the script's experiment as the snapshot can be asked about."""
+        if saved.has_only_rates and script.settings:
+            script = script._replace(settings=dict(Controls.optimizer_settings(controls)))
+        if process_rank() and self._state.ranks == 1 and "{rank" not in self._store.template.text:
+            script = script._replace(config={})  # it has rank 0's, whose local_rank differs
+        return script
+
+    def _compare(self, saved: Saved, script: Experiment, path: str) -> _Comparison:
+        changes = saved.changes(script, saved.experiments[-1])
+        refused = [change for change in changes if not change.is_among(self._accepted)]
+        return _Comparison(
+            changes,
+            experiment.refusal(path, refused, self._accepted) if refused else None,
+            bool(changes) and saved.is_of_earlier_stage(script),
+        )
+
+    def _take_accepted(
+        self, saved: Saved, script: Experiment, changes: list[Change], controls: Controls
+    ) -> None:
+        names = [change.name for change in changes if change.is_setting]
+        if not names:
+            return
+        first = saved.experiments[-1].settings
+        loaded = Controls.optimizer_settings(controls) if saved.has_only_rates else saved.settings
+        wanted = {
+            name: experiment.with_decays(script.settings[name], first[name], loaded.get(name))
+            for name in names
+            if name in script.settings  # rank 0 may have parameter groups that others lack
+        }
+        if saved.has_only_rates:
+            Controls.set_optimizer_settings(controls, wanted)
+        else:
+            controls.set_optimizer_settings(wanted)
+
+    def _branch(
+        self, parent: Folder, script: Experiment, tracker: Tracker, controls: Controls
+    ) -> None:
+        self._check_all_ranks_found(parent, tracker)
+        state = tracker.internals.for_branch(parent.manifest["tracker"], tracker.run_id)
+        controls.load(parent.model_path)
+        controls.set_optimizer_settings(script.settings)
+        tracker.load_state_dict(state)
+        self._finish_loading(parent, tracker, controls)
+        self._state.note_resume()
+        self._state.note_parent(
+            {"path": parent.path, "run_id": parent.run_id, "step": tracker.step}
+        )
+        logger.info("began from %s at step %d", shown(parent.path), tracker.step)
+
+    def _finish_loading(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
+        self._ledger.resumed_from = folder.model_path
+        self._load_own_rank(folder, tracker, controls)
+        self._ledger.infinite = folder.manifest.get("infinite")
+        if self._ledger.infinite is None:
+            self._ledger.infinite = sorted(controls.find_non_finite())
+        self._reached = tracker, tracker.step
 
     def _load_own_rank(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
         rank = tracker.internals.team.rank if self._state.ranks > 1 else 0
@@ -130,24 +214,29 @@ class Resume(StoreAction, HasNoPast):
         if of_controls is not None:
             controls.load_rank_state(of_controls)
 
-    def _warn_of_new_rate(self, given: list[float] | None, loaded: list[float]) -> None:
-        for new, first, now in zip(given or (), self._ledger.first_rates or (), loaded):
-            if not (math.isclose(new, first, rel_tol=1e-6) or math.isclose(new, now, rel_tol=1e-6)):
-                warnings.warn(
-                    f"the script now sets lr to {new:g}, where this run began with {first:g}, but "
-                    f"it goes on with the saved {now:g}; to change it, call "
-                    "tracker.controls.scale('lr', factor) once, or start a new run from "
-                    "load_snapshot(path, controls)",
-                    stacklevel=2,
-                )
-                return
-
-    def _take_stop(self, folder: Folder) -> None:
-        stop, lasts = folder.pending_stop, folder.manifest.get("stop_lasts")
-        if stop is not None:
+    def _kept_stop(self, folder: Folder, tracker: Tracker) -> Stop | None:
+        """Return the snapshot's final stop, if that still holds."""
+        manifest = folder.manifest
+        if not (manifest.get("stop_lasts") and (self.keep_stop or folder.is_stopping)):
+            return None
+        stop = Stop(manifest["stop"], True, manifest.get("stop_owner"))
+        if not _is_still_wanted(stop, manifest, tracker):
+            return None
+        if folder.is_stopping:
             self._stopping.append(folder.path)
-            logger.warning("%s was saved while the run was stopping: %r", shown(folder.path), stop)
-        elif lasts and self.keep_stop:
-            stop = folder.manifest["stop"]
-            logger.warning("this run stays stopped, because keep_stop is set: %r", stop)
-        self._state.note_resume(LastingStop(stop) if lasts and stop is not None else stop)
+        remedy = f"pass start_from={shown(folder.path)!r} with another folder"
+        if stop.owner is not None:
+            remedy = f"change or remove {stop.owner}"
+        if tracker.group.rank == 0:
+            logger.warning(
+                "this run has finished, because %s; to train on, %s", stop.reason, remedy
+            )
+        return stop
+
+
+def _is_still_wanted(stop: Stop, manifest: dict[str, Any], tracker: Tracker) -> bool:
+    callbacks: Any = tracker.internals.callbacks
+    if "stop_owner" in manifest:
+        return stop.owner is None or stop.owner in map(identity_of, callbacks)
+    # Release 0.2 did not name the callback, so its stop lasts while none has been removed.
+    return set(manifest["tracker"]["callbacks"]) <= set(tracker.state_dict()["callbacks"])

@@ -8,7 +8,7 @@ from typing import Any
 from stepsignal.actions.decay import Decay
 from stepsignal.actions.stored import StoreAction
 from stepsignal.core.controls import Controls
-from stepsignal.core.protocols import VoidsTraining
+from stepsignal.core.protocols import KeepsRunState, VoidsTraining
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger
 from stepsignal.storage.snapshots.folder import DamagedSnapshotError, Folder
@@ -17,7 +17,7 @@ from stepsignal.support.errors import logger
 from stepsignal.support.paths import shown
 
 
-class Rollback(StoreAction, VoidsTraining):
+class Rollback(StoreAction, VoidsTraining, KeepsRunState):
     """Puts back the weights and the optimizer's state from before the row that fired ``trigger``.
 
     They come from this run's newest such snapshot at ``path``. The step, the data and the learning
@@ -69,7 +69,6 @@ class Rollback(StoreAction, VoidsTraining):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
             self._row = None
-        super().__exit__(kind, error, traceback)
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
         if self._row is None:
@@ -123,7 +122,7 @@ class Rollback(StoreAction, VoidsTraining):
     def _give_up(self, tracker: Tracker, reason: str) -> None:
         logger.warning("stopping: %s", reason)
         self._state.note_divergence()
-        tracker.request_stop(reason)
+        tracker.request_stop(reason, final=True)
 
     def state_dict(self) -> dict[str, Any]:
         return {"times": self._times}

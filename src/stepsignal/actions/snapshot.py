@@ -9,14 +9,13 @@ from typing import Any
 
 from stepsignal.actions.sharded import JointSave, check_sharding
 from stepsignal.actions.stop import is_finite
-from stepsignal.actions.stored import StoreAction
+from stepsignal.actions.stored import SavingAction
 from stepsignal.core.controls import Controls
-from stepsignal.core.protocols import FiresOncePerWindow, LeavesWeights
-from stepsignal.core.state import LastingStop
+from stepsignal.core.protocols import FiresOncePerWindow, LeavesWeights, SavesRun
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
-from stepsignal.process.handlers import is_signal_name
 from stepsignal.process.shutdown import SHUTDOWN
+from stepsignal.storage.snapshots.folder import mark_ended
 from stepsignal.storage.snapshots.ranks import RankState, write_ranks
 from stepsignal.storage.snapshots.scores import Score
 from stepsignal.storage.snapshots.shelf import Holder, Shelf
@@ -33,7 +32,7 @@ _RESTORED_FIRST = (
 )
 
 
-class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
+class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
     """Saves model, optimizer and tracker state in the folder ``path`` when ``trigger`` fires.
 
     A value trigger saves at once, and any other at the next safe point. ``path`` may hold
@@ -57,6 +56,8 @@ class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
         self._held: tuple[Shelf, Holder] | None = None  # on rank 0, during a run
         self._scored_step: int | None = None
         self._waiting_since: int | None = None
+        self._saved_step: int | None = None  # of the last save at a safe point
+        self._saved_at_end: str | None = None  # the folder, during training's clean end
         self._scores: dict[str, float] = {}  # of the save that comes next
         self._is_flushing = self._is_joint = False
 
@@ -64,8 +65,7 @@ class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
         super().prepare(tracker, controls)
         has_own_path = "{rank" in self._store.template.text
         self._is_joint = check_sharding(controls, self._state.ranks > 1, has_own_path)
-        self._begin_saving(tracker, controls)
-        self._waiting_since = None
+        self._waiting_since = self._saved_step = None
         if self._state.is_just_resumed:
             self._scores = {}  # they were of the model that the snapshot has replaced
         tracker.state_dict()  # fails if some state cannot be saved
@@ -84,8 +84,18 @@ class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
         super().on_first_step(tracker)
         encode(tracker.state, "tracker.state")  # the loop may have filled it since `prepare`
 
+    def on_late_safe_point(self, tracker: Tracker) -> None:
+        if self._saved_step == tracker.step:
+            tracker.at_safe_point(self._save)
+
+    def on_release(self, tracker: Tracker) -> None:
+        super().on_release(tracker)
+        path, self._saved_at_end = self._saved_at_end, None
+        if path is not None and self._state.has_ended:
+            mark_ended(path)
+
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        held, self._held = self._held, None
+        held, self._held, self._saved_at_end = self._held, None, None
         try:
             super().__exit__(kind, error, traceback)
         finally:
@@ -140,8 +150,10 @@ class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
         team, is_score = tracker.internals.team, tracker.trigger_row is not None
+        if self._state.is_mid_step:
+            return
         if not is_score:
-            self._scored_step = self._waiting_since = None
+            self._scored_step, self._waiting_since, self._saved_step = None, None, tracker.step
             self._state.note_save()
         self._is_flushing = True
         try:
@@ -185,7 +197,7 @@ class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
         fields = shelf.make_room(path, holder, scores, tracker.step, is_resumed_here)
         if infinite is None or fields is None:
             return
-        stop = None if is_signal_name(tracker.stop_reason) else tracker.stop_reason
+        stop = self._state.final_stop
         shelf.write(
             path,
             fill,
@@ -193,15 +205,19 @@ class Snapshot(StoreAction, FiresOncePerWindow, LeavesWeights):
             tracker=saved,
             latest=encode_scalars(tracker.latest),
             for_score=is_score,
-            stop=stop,
-            stop_lasts=isinstance(stop, LastingStop),
+            stop=stop and stop.reason,
+            stop_lasts=stop is not None,
+            stop_owner=stop and stop.owner,
+            stage=self._state.stage,
             infinite=infinite,
-            first_rates=self._ledger.first_rates,
+            **self._ledger.experiments.fields(controls),
             **fields,
         )
         self._ledger.infinite = infinite
         if stop is not None:
             self._stopping.append(path)
+        if self._state.is_ending:
+            self._saved_at_end = path
         # A copy of what a rollback has put back is unproven, and must push no older one out.
         if self._state.rolled_back_at != tracker.step:
             shelf.prune((tracker.step, tracker.epoch))

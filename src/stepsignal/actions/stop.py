@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stepsignal.core.callback import Callback
+from stepsignal.core.protocols import Timed
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
 from stepsignal.core.watched import WatchedName
@@ -50,7 +51,7 @@ class StopOnNonFinite(Callback):
                 shown = name if name.isprintable() else repr(name)  # a terminal obeys control codes
                 reason = f"{shown} is {what} at step {table.steps[row]}"
                 self._has_fired = True
-                tracker.request_stop(reason)
+                tracker.request_stop(reason, final=True)
                 tracker.internals.state.note_divergence()
                 logger.warning("stopping: %s", reason)
                 return
@@ -61,7 +62,7 @@ class StopOnNonFinite(Callback):
 
 
 class StopWhen(Callback):
-    """Stops training when ``trigger`` fires."""
+    """Stops training when ``trigger`` fires. The stop is final, unless the clock fired it."""
 
     def __init__(self, trigger: TriggerLike) -> None:
         self.trigger = as_trigger(trigger)
@@ -72,7 +73,12 @@ class StopWhen(Callback):
             _warn_if_it_stops_alone(tracker)
 
     def on_trigger(self, tracker: Tracker) -> None:
-        tracker.request_stop(f"{self.trigger!r} fired at step {tracker.step}")
+        clocks = (part for part in parts_of(as_trigger(self.trigger)) if isinstance(part, Timed))
+        is_time_limit = tracker.trigger_row is None and any(
+            clock.has_fired_by_clock(tracker.step) for clock in clocks
+        )
+        reason = f"{self.trigger!r} fired at step {tracker.step}"
+        tracker.request_stop(reason, final=not is_time_limit)
 
 
 def _warn_if_it_stops_alone(tracker: Tracker) -> None:

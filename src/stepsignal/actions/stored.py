@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 
 from stepsignal.actions.action import Action
+from stepsignal.actions.experiment import Experiments
 from stepsignal.core.controls import Controls
+from stepsignal.core.protocols import ChecksCompleteness
 from stepsignal.core.state import RunState
 from stepsignal.core.tracker import Tracker
 from stepsignal.process.rank import process_rank
@@ -28,8 +30,8 @@ class Ledger:
         self.restored_at: tuple[int, float | None] = (-1, None)
         #: The time of the row that last fired a rollback.
         self.rolled_back_for: float | None = None
-        #: The learning rates with which the run's first start began.
-        self.first_rates: list[float] | None = None
+        self.experiments = Experiments()
+        self.checked_at: object = None
         #: The path that `Resume` last gave to `Controls.load`, for an adapter that comes later.
         self.resumed_from: str | None = None
 
@@ -37,7 +39,6 @@ class Ledger:
 class StoreAction(Action):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._store = Store(path)
-        self._stopping: list[str] = []  # the folders that hold this run's pending stop
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         self._state: RunState = tracker.internals.state
@@ -45,24 +46,51 @@ class StoreAction(Action):
         # A group has one snapshot, which is rank 0's.
         self._store.template.use_rank(0 if self._state.ranks > 1 else process_rank())
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """A stop outlasts a restart only until the run has come to its end."""
-        paths, self._stopping = self._stopping, []
-        if paths and error is None and not (SHUTDOWN.requested or self._state.interrupted_by):
-            for path in paths:
-                clear_pending_stop(path)
-
     def _is_own(self, folder: Folder) -> bool:
         return (
             self._state.inherits if folder.run_id is None else folder.run_id == self._state.run_id
         )
 
-    def _begin_saving(self, tracker: Tracker, controls: Controls) -> None:
-        tracker.internals.replay.keep_host_state()
-        if self._ledger.first_rates is None and tracker.step == 0:
-            self._ledger.first_rates = [float(rate) for rate in controls.learning_rates()]
-
     @staticmethod
     def _check_all_ranks_found(folder: Folder | None, tracker: Tracker) -> None:
         what = "the snapshot that they see (step, epoch), so its folder must be a shared one"
         tracker.internals.team.check_same(folder and folder.position, what)
+
+
+class SavingAction(StoreAction):
+    """The base of `Snapshot` and `Resume`, which need to know how the script has set things up."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        self._stopping: list[str] = []  # the folders that hold this run's pending stop
+
+    def prepare(self, tracker: Tracker, controls: Controls) -> None:
+        super().prepare(tracker, controls)
+        tracker.internals.replay.keep_host_state()
+        self._ledger.experiments.of_script(tracker, controls)
+        self._check_complete(controls, "begin")
+
+    def on_first_step(self, tracker: Tracker) -> None:
+        super().on_first_step(tracker)
+        state = tracker.internals.state
+        if tracker.controls is not None and not (state.is_closing or state.is_refused):
+            self._check_complete(tracker.controls, "first step")  # a scheduler may be new
+
+    def _check_complete(self, controls: Controls | None, moment: str) -> None:
+        """Once at each moment, however many callbacks save."""
+        now = moment, self._state.stage, id(controls)
+        if isinstance(controls, ChecksCompleteness) and self._ledger.checked_at != now:
+            self._ledger.checked_at = now
+            controls.check_complete()
+
+    def on_release(self, tracker: Tracker) -> None:
+        ledger = tracker.internals.shared.get(Ledger)
+        if ledger is not None and tracker.controls is not None:
+            ledger.experiments.note_end_of_training(tracker.controls)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Without ``keep_stop``, a stop outlasts a restart only until the run has ended."""
+        paths, self._stopping = self._stopping, []
+        if paths and error is None and not (SHUTDOWN.requested or self._state.interrupted_by):
+            for path in paths:
+                clear_pending_stop(path)

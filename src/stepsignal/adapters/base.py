@@ -114,7 +114,7 @@ class Adapter:
 
         Those that training may have changed, such as a rate, give way to an earlier config.
         """
-        self.tracker.internals.offer_config(settings, may_have_drifted)
+        self.tracker.internals.config.offer(settings, may_have_drifted)
 
     def begin_training(self, native: Any, **position: Any) -> bool:
         """Return whether `Resume` has put the run at a position that the trainer must follow.

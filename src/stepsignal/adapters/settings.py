@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from contextlib import suppress
 from typing import Any, Mapping
 
 #: The names that `Decay` takes for what some frameworks spell out, and the reverse.
@@ -9,6 +11,7 @@ SHORT_NAMES = {"learning_rate": "lr", "epsilon": "eps"}
 LONG_NAMES = {short: long for long, short in SHORT_NAMES.items()}
 #: What a loop may change by hand, so that a rollback leaves it alone.
 SCHEDULED = ("lr", "eps", "weight_decay", "betas")
+_LABELS = ("name", "jit_compile", "is_legacy_optimizer")  # in a Keras config, and no settings
 
 
 def unknown_setting(name: str, known: Any) -> ValueError:
@@ -27,3 +30,42 @@ def chosen_optimizers(name: str, optimizers: Mapping[str, Any]) -> tuple[list[An
             f"{name!r} names the optimizer {owner!r}, but the controls know {sorted(optimizers)}"
         )
     return [optimizers[owner]] if owner else list(optimizers.values()), setting
+
+
+def plain_settings(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those that are numbers, text or short lists of them, named ``<prefix>.<name>``.
+
+    A mapping among them, such as a schedule's config, is opened in the same way.
+    """
+    found = {}
+    for key, value in values.items():
+        name = f"{prefix}.{SHORT_NAMES.get(key, key)}"
+        if isinstance(value, Mapping) and not isinstance(value, Counter):
+            found.update(plain_settings(name, value))
+        else:
+            with suppress(TypeError):
+                found[name] = _plain(value)
+    return found
+
+
+def settings_in_config(name: str, optimizer: Any) -> dict[str, Any]:
+    """Return those of a Keras optimizer, with its schedule's."""
+    found = {f"{name}.class": type(optimizer).__name__}
+    with suppress(Exception):  # a schedule of the user's need not have a config
+        config = {key: one for key, one in optimizer.get_config().items() if key not in _LABELS}
+        schedule = config.get("learning_rate")
+        if isinstance(schedule, Mapping):
+            own = {key: one for key, one in schedule["config"].items() if key not in _LABELS}
+            config["learning_rate"] = {"class": schedule["class_name"], **own}
+        found.update(plain_settings(name, config))
+    return found
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if isinstance(value, (list, tuple, Counter)):  # a Counter holds a scheduler's milestones
+        return [_plain(one) for one in value]
+    if getattr(value, "shape", None) in ((), (1,)):
+        return value.item() if hasattr(value, "item") else float(value)
+    raise TypeError("no plain value")

@@ -46,6 +46,9 @@ class TrainerControls(TorchControls):
             return super().why_unable(operation)
         return shards.refusal(self._closed_sharding)
 
+    def check_complete(self) -> None:
+        """The trainer has listed its schedulers."""
+
     def trainers_state(self) -> dict[str, Any]:
         """By name, what the trainer's own checkpoints have besides the controls' objects."""
         raise NotImplementedError

@@ -11,8 +11,9 @@ from typing import Any
 
 from stepsignal.cli.follow import Follower
 from stepsignal.sinks.text import format_values, printable
-from stepsignal.storage.runfile.meta import FINISHED, RUNNING
+from stepsignal.storage.runfile.meta import RUNNING
 from stepsignal.support.extras import require
+from stepsignal.support.stops import DIVERGED, FINISHED
 
 _LONGEST_ETA_SECONDS = 1e10
 
@@ -33,7 +34,7 @@ def watch(run: str, name: str = "loss", interval: float = 0.5, once: bool = Fals
         while True:
             follower.catch_up()
             live.update(_view(follower, console), refresh=True)
-            if once or follower.status.state == FINISHED:
+            if once or follower.status.state in (FINISHED, DIVERGED):
                 break
             if not console.is_terminal and shown != (follower.step, follower.status):
                 shown = follower.step, follower.status
@@ -58,7 +59,7 @@ def _state(run: Follower) -> str:
     if run.status.state == RUNNING:
         return "running"
     reason = f" ({printable(run.status.reason)})" if run.status.reason else ""
-    waiting = "" if run.status.state == FINISHED else "; waiting for a resume"
+    waiting = "" if run.status.state in (FINISHED, DIVERGED) else "; waiting for a resume"
     return f"the run has ended{reason}{waiting}"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any, Callable, Mapping, Sequence
 
 from stepsignal.support import checks
@@ -65,7 +66,7 @@ class Controls:
             logger.warning("the rate is what `load` has left; give the controls get or roll_back")
 
     def _rate(self) -> float | None:
-        with contextlib.suppress(KeyError, ValueError):  # it has no such setting
+        with contextlib.suppress(LookupError, ValueError, TypeError, AttributeError):  # it has none
             return None if self.why_unable("get") else float(self.get("lr"))
         return None
 
@@ -105,8 +106,34 @@ class Controls:
         return {}
 
     def learning_rates(self) -> Sequence[float]:
-        """Before any schedule, so that a resume can tell if the script has changed them."""
+        """Return the rates before any schedule, so that a resume notices a changed script."""
         return ()
+
+    def optimizer_settings(self) -> Mapping[str, Any]:
+        """Return the settings of the optimizers and schedulers by name, as JSON-safe values.
+
+        `Resume` compares them with those that the run began with. By default they are the
+        `learning_rates`, or else what `get` gives for "lr".
+        """
+        rates = list(self.learning_rates()) or [self._rate()]
+        return named_rates([float(rate) for rate in rates if rate is not None])
+
+    def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
+        """After `load`, give some of the `optimizer_settings` other values.
+
+        By default this scales "lr", and so it can only change all rates by the same factor.
+        """
+        loaded = Controls.optimizer_settings(self)
+        factors = [settings.get(name, rate) / rate for name, rate in loaded.items() if rate]
+        if not all(math.isclose(factor, factors[0], rel_tol=1e-6) for factor in factors):
+            raise ValueError(
+                "these controls can change the rates only by one factor for all; "
+                "give them set_optimizer_settings"
+            )
+        if factors and not math.isclose(factors[0], 1):
+            if self.why_unable("scale") is not None:
+                raise ValueError(f"the rate cannot be changed: {self.why_unable('scale')}")
+            self.scale("lr", factors[0])
 
     def is_sharded(self) -> bool:
         """Whether each rank has only a part, so that a group must use `save_part`."""
@@ -138,6 +165,11 @@ class Controls:
 
 
 _METHODS = [name for name in vars(Controls) if not name.startswith("_")]
+
+
+def named_rates(rates: Sequence[float]) -> dict[str, float]:
+    """Name one rate "lr", and several "0.lr", "1.lr" and so on."""
+    return {f"{place}.lr" if rates[1:] else "lr": rate for place, rate in enumerate(rates)}
 
 
 def as_controls(given: Any) -> Controls | None:

@@ -13,10 +13,13 @@ from typing import Any, Callable, Iterable, Sequence
 from stepsignal.core.callback import Callback, Sink
 from stepsignal.core.failures import ErrorPolicy
 from stepsignal.core.listeners import Call, Listeners, Question, find_triggers
-from stepsignal.core.protocols import Timed, VoidsTraining
-from stepsignal.core.trigger import Every
+from stepsignal.core.protocols import VoidsTraining, label_of
+from stepsignal.core.trigger import Every, Trigger
+from stepsignal.process.shutdown import StuckSink
 from stepsignal.rows.window import Window, row_at
-from stepsignal.support.errors import raise_first
+from stepsignal.support.checks import overrides
+from stepsignal.support.config import without_addresses
+from stepsignal.support.errors import attempt, raise_first
 
 _ROWS, _WAITED, _DUE = "on_window", "at_safe_point", "due"
 _LOOP = -1  # the place of what the loop itself has asked for
@@ -44,6 +47,8 @@ class Dispatcher:
         self.policy = policy
         self._served = find_triggers(callbacks)
         self.triggers = [trigger for trigger, _ in self._served]
+        #: Whether some trigger may fire at the end of training.
+        self.acts_at_end = any(overrides(one, Trigger, "at_end") for one in self.triggers)
         self.running: list[_Queue] = []
         self.waiting: list[Call] = []
         #: Firings of rows that a signal brought early. They belong to the next window's close.
@@ -129,6 +134,17 @@ class Dispatcher:
         calls = [Call(place, "on_trigger") for place in sorted(places)]
         raise_first(self._run(_Queue("at_start", calls, lasts=False), tracker, []))
 
+    def fire_at_end(self, tracker: Any, only: type = Callback) -> None:
+        """Fire the callbacks of one kind as training's end would, while the run stays open."""
+        errors: list[BaseException] = []
+        wanted = {place for place in self._entered if isinstance(self.callbacks[place], only)}
+        questions = [one for one in self._listeners.questions["on_end"] if one.places & wanted]
+        places = self._ask(questions, (tracker,), errors) & wanted
+        calls = [Call(place, "on_trigger") for place in sorted(places)]
+        self._run(_Queue("at_end", calls, lasts=False), tracker, errors)
+        attempt(errors, self.run_waiting, tracker)
+        raise_first(errors)
+
     def wait(self, function: Callable[[], object]) -> None:
         """Keep a function for `run_waiting`, in the name of the callback that is running."""
         if all(call.argument != function for call in self.waiting):
@@ -179,12 +195,16 @@ class Dispatcher:
             return False
         return "on_step_end" in (queue.stage, queue.current.stage)
 
-    def is_fired_by_clock(self, step: int) -> bool:
-        """Whether the callback that is running was called for a time that has passed."""
-        call = self.running[-1].current
-        parts = (trigger for trigger, places in self._served if call.place in places)
-        by_clock = (isinstance(part, Timed) and part.has_fired_by_clock(step) for part in parts)
-        return call.stage == "on_trigger" and call.argument is None and any(by_clock)
+    def running_callback(self) -> Callback | None:
+        running = self.running[-1:]  # a copy, because other threads ask too
+        place = running[0].current.place if running else _LOOP
+        return None if place == _LOOP else self.callbacks[place]
+
+    def sink_call(self) -> object:
+        """Return what tells the call of a sink that is under way from any other, or None."""
+        running = self.running[-1:]
+        is_in_sink = running and isinstance(self.running_callback(), Sink)
+        return (running[0], id(running[0].current)) if is_in_sink else None
 
     def rows_wanted(self, phase: str) -> float:
         """Close the window once it has this many rows."""
@@ -209,6 +229,8 @@ class Dispatcher:
                         getattr(self.callbacks[place], stage)(tracker)
                     elif self._inboxes.get(place) and self._inboxes[place][0] is argument:
                         self.callbacks[place].on_window(tracker, self._inboxes[place].popleft())
+                except StuckSink:
+                    errors += self._drop_stuck(place, stage)
                 except BaseException as error:
                     errors += self._blame(place, stage, error)
         finally:
@@ -230,6 +252,17 @@ class Dispatcher:
         return (
             [error] if place == _LOOP else self.policy.handle(self.callbacks[place], stage, error)
         )
+
+    def _drop_stuck(self, place: int, stage: str) -> list[BaseException]:
+        """Leave a sink out for the rest of the run, since each further call would be stuck too."""
+        if place in self._entered:
+            self._entered.remove(place)
+            self._listeners = Listeners(self._entered_by_place(), self._served)
+            self._inboxes.pop(place, None)
+        return self._blame(place, stage, TimeoutError("the sink was stuck while a signal waited"))
+
+    def _entered_by_place(self) -> dict[int, Callback]:
+        return {place: self.callbacks[place] for place in self._entered}
 
     def _voids(self, place: int) -> bool:
         return isinstance(self.callbacks[place], VoidsTraining)
@@ -284,8 +317,7 @@ class Dispatcher:
         return fired
 
     def _find_listeners(self) -> None:
-        entered = {place: self.callbacks[place] for place in self._entered}
-        listeners = self._listeners = Listeners(entered, self._served)
+        listeners = self._listeners = Listeners(self._entered_by_place(), self._served)
         self.hears_step_begin = bool(listeners.eager["on_step_begin"])
         #: The step triggers that `record` leaves alone until their step comes.
         self.foreseen = listeners.foreseen
@@ -301,3 +333,9 @@ class Dispatcher:
 def _in_order(calls: list[Call], firings: list[Call]) -> list[Call]:
     """By callback, and for each its stage before its firings."""
     return sorted(calls + firings, key=lambda call: call.place) if firings else calls
+
+
+def identity_of(callback: Callback) -> str:
+    """Return a name that is the same after a restart, unless the callback's trigger has changed."""
+    trigger = callback.trigger if isinstance(callback.trigger, (Trigger, tuple)) else ""
+    return f"{label_of(callback)}({without_addresses(str(trigger))})"

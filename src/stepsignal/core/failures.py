@@ -19,6 +19,9 @@ class ErrorPolicy:
             checks.one_of("on_sink_error", on_sink_error, ("raise", "warn")) == "warn"
         )
         self._sink_failures: Counter[int] = Counter()
+        #: While this is true, a sink's error is kept in `held` until the run has been saved.
+        self.holds_sink_errors = False
+        self.held: BaseException | None = None
 
     def handle(self, owner: object, stage: str, error: BaseException) -> list[BaseException]:
         """Log or annotate an error, and return it in a list if it is still to be raised."""
@@ -26,18 +29,26 @@ class ErrorPolicy:
         if _ATTRIBUTED in vars(error) or not isinstance(error, Exception):
             return [error]
         label = label_of(owner) if isinstance(owner, Callback) else type(owner).__name__
-        if self._forgive_sinks and isinstance(owner, Sink):
+        is_held = self.holds_sink_errors and isinstance(owner, Sink)
+        if isinstance(owner, Sink) and (self._forgive_sinks or (is_held and self.held)):
             self._sink_failures[id(owner)] += 1
             count = self._sink_failures[id(owner)]
             if count & (count - 1) == 0:  # 1, 2, 4, 8...: a dead sink must not flood the log
-                message = "%s failed in %s (failure %d); training goes on"
+                message = "%s failed in %s (failure %d); training goes on for now"
                 logger.warning(message, label, stage, count, exc_info=error)
             return []
         note = f"raised by stepsignal's callback {label} in {stage}"
         vars(error).setdefault("__notes__", []).append(note)
         if sys.version_info < (3, 11):  # older tracebacks do not print notes
             logger.error("%r was %s", error, note)
-        return [attributed(error)]
+        if is_held:
+            self.held = attributed(error)
+        return [] if is_held else [attributed(error)]
+
+    def take_held(self) -> list[BaseException]:
+        """Return the sink's error that has been held back, in a list, and forget it."""
+        held, self.held = self.held, None
+        return [] if held is None else [held]
 
 
 def attributed(error: BaseException) -> BaseException:

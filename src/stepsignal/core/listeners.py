@@ -62,7 +62,7 @@ class Listeners:
         for stage in STAGES:
             places = (place for place, one in entered.items() if overrides(one, Callback, stage))
             self.calls[stage] = [Call(place, stage) for place in places]
-        for stage in ("on_controls", "on_first_step"):
+        for stage in ("on_controls", "on_first_step", "on_release", "on_late_safe_point"):
             places = (place for place, one in entered.items() if isinstance(one, UsesControls))
             self.calls[stage] = [Call(place, stage) for place in places]
         self.questions = {

@@ -1,67 +1,14 @@
-"""What passes between the core and the built-in callbacks and adapters, besides the public API.
+"""What the core asks of built-in callbacks, triggers and controls, besides the public API.
 
-None of it is promised to users. It is `Window.table`, `Tracker.internals`, and the mixins below.
-The core asks for those by class, so no name in a user's callback can be taken for one of them.
+None of it is promised to users. The core asks for these mixins by class, so no name in a user's
+callback can be taken for one of them.
 """
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Iterable
 
-from stepsignal.core.state import RunState
-from stepsignal.groups.team import Alone
-from stepsignal.replay.replay import Replay
-from stepsignal.rows.timing import Stopwatch
 from stepsignal.rows.window import Window
-
-
-class Internals:
-    """Built-in code reads the state, and changes it only through the state's own methods."""
-
-    def __init__(
-        self,
-        state: RunState,
-        last_values: Callable[[], dict[str, Any] | None],
-        follow_weights: Callable[[Any], None],
-        report_late: Callable[[Any, dict[str, Any]], None],
-        stopwatch: Stopwatch | None,
-        offer_config: Callable[[Mapping[str, Any], bool], None],
-    ) -> None:
-        self.state, self.stopwatch, self.offer_config = state, stopwatch, offer_config
-        #: Given the tracker, a report that not all ranks need make. It waits for an exchange.
-        self.report_late = report_late
-        #: Those of the newest row, unless its window has closed.
-        self.last_values = last_values
-        #: Given a snapshot's tracker state, tells the triggers that the model is that one again.
-        self.follow_weights = follow_weights
-        #: A rollback that waits for its safe point, and must not come after another action.
-        self.before_action: Callable[[Any], None] | None = None
-        #: The tracker's, for an adapter that must know what it runs beside.
-        self.callbacks: Sequence[object] = ()
-        self.team = Alone()
-        self.replay = Replay()
-        #: For built-in callbacks that work together, each kind under its own class.
-        self.shared: dict[type, Any] = {}
-        #: An adapter's, if its framework's object must be brought up to date before it is shown.
-        self.before_native: Callable[[], object] | None = None
-        #: An adapter's: true while the user's step code runs for something that is no step.
-        self.ignores_additions: Callable[[], object] | None = None
-        #: An adapter's: given the tracker and a report's values, it returns those to deliver.
-        self.before_report: Callable[[Any, dict[str, Any]], dict[str, Any]] | None = None
-        #: An adapter's: sinks get the next report, but neither triggers nor `Tracker.latest` do.
-        self.next_report_is_aside = False
-        #: An adapter's: a signal that it holds back, which the next exchange gives to all ranks.
-        self.held_signal: str | None = None
-
-    def leave_group(self) -> None:
-        team, self.team = self.team, Alone(self.team.rank)
-        team.leave()
-
-    def interrupt(self, cause: str, at_safe_point: bool = False) -> None:
-        """A signal is about to end the run, and the other ranks may not be ending theirs."""
-        self.state.interrupt(cause)
-        if not (at_safe_point and self.team.agreed_signal):
-            self.leave_group()
 
 
 class Labelled:
@@ -95,6 +42,50 @@ class UsesControls:
     def on_first_step(self, tracker: Any) -> None:
         """Training takes its first step, or ends without one. No controls will come now."""
 
+    def on_late_safe_point(self, tracker: Any) -> None:
+        """The loop declares a safe point at a step whose ``record`` was taken for one."""
+
+    def on_release(self, tracker: Any) -> None:
+        """A training with these controls ends cleanly. Another may follow in the same run."""
+
+
+class KnowsWeights:
+    """Controls that can tell whether they are of the same model as others."""
+
+    def weight_objects(self) -> Iterable[object]:
+        """Return objects that belong to this model alone, and that allow weak references."""
+        raise NotImplementedError
+
+
+class ChecksCompleteness:
+    """Controls that can notice something which a snapshot needs, and which they were not given."""
+
+    def check_complete(self) -> None:
+        """Raise a ``ValueError`` that names it. This may be slow."""
+        raise NotImplementedError
+
+
+class SavesRun:
+    """A callback that saves snapshots, which must not be lost to a sink's trouble."""
+
+
+class WorksInBackground:
+    def wait_until_idle(self) -> None:
+        """Wait until what was handed over is done, unless it is stuck."""
+        raise NotImplementedError
+
+
+class WatchesName:
+    """A trigger that waits for a value."""
+
+    def warn_if_absent(self, tracker: Any) -> None:
+        """Training has ended cleanly. Warn if that value never came."""
+        raise NotImplementedError
+
+
+class KeepsRunState:
+    """A callback whose state is about one run, as that of every trigger and monitor is."""
+
 
 class OutlivesTraining:
     """Controls that may reach the model from a validation which is a run of its own."""
@@ -115,7 +106,7 @@ class FollowsWeights:
 
 
 class Timed:
-    """A trigger that may fire by the clock. A stop for that reason does not last."""
+    """A trigger that may fire by the clock. A stop for that reason is not final."""
 
     _clock_fired_at: int | None = None
 

@@ -11,6 +11,7 @@ from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.listeners import Call
 from stepsignal.core.monitor import Monitor
 from stepsignal.core.protocols import FollowsWeights, HasNoPast, label_of
+from stepsignal.core.trigger import Every
 from stepsignal.support import checks
 from stepsignal.support.config import as_config, differences, without_data
 from stepsignal.support.errors import logger, raise_first
@@ -18,7 +19,7 @@ from stepsignal.support.json_safe import decode, encode, encode_scalars, update_
 
 VERSION = 1
 _COUNTERS = ("step", "epoch", "batch")
-_OPTIONAL = ("run_id", "inherits", "pass_size", "ranks", "earlier_passes")
+_OPTIONAL = ("run_id", "inherits", "pass_size", "ranks", "earlier_passes", "bare_passes")
 
 
 class LoopState:
@@ -52,6 +53,10 @@ class Config:
     def set(self, given: Any) -> None:
         self.values, self._is_users = as_config(given), given is not None
         self._compare()
+
+    def of_script(self) -> dict[str, Any]:
+        """Return the config that the script has given. What a trainer has offered is left out."""
+        return as_config(self.values) if self._is_users else {}
 
     def offer(self, settings: Mapping[str, Any], may_have_drifted: bool) -> None:
         if self._is_users:
@@ -149,6 +154,22 @@ def load(dispatcher: Dispatcher, saved: Mapping[str, Any]) -> None:
             f"no longer here: {unused}; starting afresh: {fresh}",
             stacklevel=3,
         )
+
+
+def for_branch(dispatcher: Dispatcher, saved: Mapping[str, Any], run_id: str) -> dict[str, Any]:
+    """Return the state with which a new run begins from another run's.
+
+    It has that run's position, ``tracker.state`` and monitors. All else is as it is now.
+    """
+    own = save(dispatcher, {**read_position(saved), "added": {}, "repeats": []}, {})
+    monitors = _by_key(dispatcher.callbacks).items()
+    for key in (key for key, one in monitors if isinstance(one, Monitor)):
+        own["callbacks"][key] = saved["callbacks"].get(key, own["callbacks"][key])
+    counting = _by_key(dispatcher.triggers).items()
+    for key in (key for key, one in counting if isinstance(one, Every) and one.of):
+        own["triggers"][key] = saved["triggers"].get(key, own["triggers"][key])
+    loop = {name: saved[name] for name in ("state", "dropped") if name in saved}
+    return {**own, **loop, "run_id": run_id, "inherits": False}
 
 
 def follow_weights(dispatcher: Dispatcher, saved: Mapping[str, Any]) -> None:

@@ -4,7 +4,7 @@ Phases nest. Training goes through epochs, an epoch through passes over the data
 items, of which one or more make a step. A restarted script finds its way back from three numbers:
 the step, the epoch, and the items done in this pass. At a *safe point* they tell the whole story.
 Between two, the loop has work in hand that a restart would skip or repeat, so nothing is saved
-there, except for a score and when a signal cannot wait.
+there, except for a score.
 
 This file decides and remembers. It calls nobody: tracker.py does that.
 """
@@ -13,21 +13,18 @@ from __future__ import annotations
 
 import math
 import warnings
-from typing import Any, Sequence
+from contextlib import contextmanager
+from typing import Any, Iterator
 
-from stepsignal.process.handlers import is_signal_name
 from stepsignal.process.identity import new_run_id
 from stepsignal.rows.additions import Additions
 from stepsignal.rows.rules import Rules
+from stepsignal.support.stops import DIVERGED, FAILED, FINISHED, INTERRUPTED, Outcome, Stop
 
 #: In an epoch that offers no safe point for so many steps, each further `record` is taken as one.
 LONG_EPOCH_STEPS = 100
 #: The kind of the warnings that a loop trains without steps, of which one is enough.
 NO_STEPS = "no steps"
-
-
-class LastingStop(str):
-    """The reason of a callback's stop, which `Resume` can keep, unlike that of a time limit."""
 
 
 class Phase:
@@ -61,12 +58,18 @@ class RunState:
         self._run_id: str | None = None
         #: Whether it has resumed from a state without an id, so that such snapshots are its own.
         self.inherits = False
+        #: The snapshot of another run that this one began from, in this process.
+        self.parent: dict[str, Any] | None = None
         self.ranks = 1
         self._loaded_shape: tuple[int | None, int] | None = None  # the pass's size, and the ranks
         self._earlier_passes = 0  # in this epoch, before the one that `batch` counts in
         self._passes_to_skip = 0
-        self.step = step
+        #: The passes over the data that were finished outside any epoch, before the current one.
+        self.bare_passes = 0
+        self.step = self.start_step = step
         self.epoch = 0
+        #: How many times this tracker has begun to train. A script in stages does so for each.
+        self.stage = 0
         self.total_steps = total_steps
         self.current: Phase | None = None
         # It outlives a run, because a closed tracker counts on.
@@ -101,8 +104,16 @@ class RunState:
 
     def open_run(self) -> None:
         self.stop_reason: str | None = None
-        #: The signal that is closing the run.
+        self.final_stop: Stop | None = None
+        #: The signal that the run is being saved or closed for, just now.
         self.interrupted_by: str | None = None
+        #: Whether that signal goes on to a handler, after which the script may train on.
+        self.may_train_on = False
+        self.is_mid_step = False
+        #: The last signal that went on to a handler, and ``training.recorded`` at that time.
+        self._last_signal: tuple[str, int] | None = None
+        #: Whether an action has refused to begin, so that the run must leave nothing on disk.
+        self.is_refused = False
         #: Whether a value that is not finite has stopped this run.
         self.diverged = False
         #: Whether a row has fired a `Rollback`, which has not put the model back since.
@@ -116,6 +127,8 @@ class RunState:
         self.is_fresh = True
         #: True during training's clean end, all of which is a safe point.
         self.is_ending = False
+        #: True during any end of training, clean or not.
+        self.is_closing = False
         self._began_at = self._safe_at = self.training.recorded
         self._passes = 0
         self._declared = self._in_steps = False
@@ -123,6 +136,10 @@ class RunState:
         self._resting_at: int | None = None
         self._batch_of_last_step = 0
         self._saved_at_record: int | None = None
+        #: Whether the state that was resumed is of a training whose end has been carried out.
+        self._had_ended = False
+        #: Whether this training has come to a clean end, and its `AtEnd` callbacks have all run.
+        self.has_ended = False
         self._forget_loose_rows()
 
     @property
@@ -148,8 +165,10 @@ class RunState:
             phase = self.training if name == "train" else self._new_phase(name)
             self._start_pass(phase, self._next_batch(phase))
             phase.in_epoch, phase.step_begun_at, phase.planned_epochs = False, None, None
+            self._resting_at = None
             if phase.trains:
                 self._passes_to_skip = self._earlier_passes
+                self.stage += 1
                 self._reset_training()
         self._begun.append((phase, self._declared))
         self.current = phase
@@ -160,6 +179,27 @@ class RunState:
         if self.interrupted_by is None:
             self._epoch_is_unfinished = False
 
+    @property
+    def repeats_its_end(self) -> bool:
+        """Whether a training that had ended was resumed, and has taken no step since."""
+        return self._had_ended and not self.steps_of_this_training
+
+    def note_end(self) -> None:
+        self.has_ended = self.interrupted_by is None
+
+    def note_refusal(self) -> None:
+        self.is_refused = self.steps_of_this_training == 0
+
+    def note_parent(self, parent: dict[str, Any]) -> None:
+        self.parent = parent
+
+    def begin_closing(self, error: BaseException | None) -> None:
+        """Training ends. An error right after a signal's handler ran is that signal's doing."""
+        signal, recorded_then = self._last_signal or (None, 0)
+        self.is_closing = True
+        if error is not None and signal is not None and recorded_then == self.training.recorded:
+            self.interrupt(signal)
+
     def leave(self) -> None:
         phase, declared = self._begun.pop()
         self.current = self._begun[-1][0] if self._begun else None
@@ -167,15 +207,6 @@ class RunState:
             self._declared, self.is_ending = declared, False  # an adapter's word goes with it
             if not self.is_training:
                 phase.added.clear()
-
-    def open_phases(self) -> list[tuple[Phase, bool]]:
-        return list(self._begun)
-
-    def reopen(self, phases: Sequence[tuple[Phase, bool]]) -> None:
-        """Let the loop of a closed run go on, since another tracker still needs its safe point."""
-        self._begun, self.current = list(phases), phases[-1][0]
-        if self.stop_reason == self.interrupted_by:
-            self.stop_reason = None
 
     # The position and the stop
 
@@ -192,7 +223,7 @@ class RunState:
         self._loaded_shape = (saved["pass_size"], saved["ranks"] or 0) if saved["batch"] else None
         self._start_pass(self.training, saved["batch"])
         self._earlier_passes = self._passes_to_skip = saved["earlier_passes"] or 0
-        self.loaded_step = self.step
+        self.loaded_step, self.bare_passes = self.step, saved["bare_passes"] or 0
         self.training.added.load(saved["added"])
         self._epoch_is_unfinished, self._expected_repeats = saved["in_epoch"], [*saved["repeats"]]
         self._forget_loose_rows()
@@ -212,16 +243,17 @@ class RunState:
             "run_id": self.run_id,
             "inherits": self.inherits,
             **dict(zip(("pass_size", "ranks"), shape if batch else (None, None))),
+            "bare_passes": self.bare_passes + self._finished_bare_pass(batch),
             "in_epoch": self._epoch_is_unfinished,
             "repeats": [*repeats, *self._expected_repeats],
             # A step that has begun is trained again from its start.
             "added": {} if training.step_begun_at == training.recorded else training.added.save(),
         }
 
-    def note_resume(self, stop_reason: str | None) -> None:
-        self._resumed_at = self.training.recorded
-        if stop_reason is not None:
-            self.stop(stop_reason)
+    def note_resume(self, stop: Stop | None = None, had_ended: bool = False) -> None:
+        self._resumed_at, self._had_ended = self.training.recorded, had_ended
+        if stop is not None:
+            self.stop(stop)
 
     def note_resume_path(self, template: str) -> None:
         self.resume_paths.add(template)
@@ -245,9 +277,12 @@ class RunState:
         for name, value in fields.items():
             setattr(self, name, value)
 
-    def stop(self, reason: str) -> None:
+    def stop(self, stop: Stop) -> None:
+        """The first reason stays, and so does the first final stop."""
         if self.stop_reason is None:
-            self.stop_reason = reason
+            self.stop_reason = stop.reason
+        if stop.is_final and self.final_stop is None:
+            self.final_stop = stop
 
     def note_divergence(self) -> None:
         self.diverged = True
@@ -269,14 +304,54 @@ class RunState:
         self._has_started = True
         return is_start
 
-    def interrupt(self, cause: str) -> None:
-        self.interrupted_by = cause
-        self.stop(cause)
+    def interrupt(self, cause: str, may_train_on: bool = False) -> None:
+        self.interrupted_by, self.may_train_on = cause, may_train_on
+
+    def end_interruption(self) -> None:
+        """The signal now goes on to its handler, and the run stays open."""
+        if self.interrupted_by is not None:
+            self._last_signal = self.interrupted_by, self.training.recorded
+        self.interrupted_by, self.may_train_on = None, False
+
+    @contextmanager
+    def in_mid_step(self, cause: str) -> Iterator[None]:
+        """Rows are delivered from outside the loop, so nothing may be saved or steered."""
+        self.interrupt(cause)
+        self.is_mid_step = True
+        try:
+            yield
+        finally:
+            self.is_mid_step = False
+            if self.current is not None:
+                self.end_interruption()
 
     @property
-    def is_being_preempted(self) -> bool:
-        """Whether a signal is closing a run that a restart will go on with."""
-        return bool(self.resume_paths) and is_signal_name(self.interrupted_by)
+    def is_paused(self) -> bool:
+        """Whether a signal interrupts a training that goes on, here or after a restart."""
+        return self.interrupted_by is not None and (self.may_train_on or bool(self.resume_paths))
+
+    def outcome(self, error: BaseException | None) -> Outcome:
+        """Return how the run has ended, given the error that closes it."""
+        if self.diverged:
+            return Outcome(DIVERGED, self.stop_reason or "")
+        if self.interrupted_by is not None:
+            return Outcome(INTERRUPTED, self.interrupted_by)
+        if error is None:
+            if self._last_signal is None or self._has_run_out():
+                return Outcome(FINISHED, self.stop_reason or "")
+            return Outcome(INTERRUPTED, self._last_signal[0])  # its handler ended the loop early
+        return Outcome(
+            FAILED if isinstance(error, Exception) else INTERRUPTED, type(error).__name__
+        )
+
+    def _has_run_out(self) -> bool:
+        """Whether training has gone as far as it was ever meant to."""
+        phase = self.training
+        if self.reached_total or self.final_stop is not None:
+            return True
+        if phase.planned_epochs is not None:
+            return self.epoch >= phase.planned_epochs
+        return self.total_steps is None and phase.last_item_drawn
 
     @property
     def must_end(self) -> bool:
@@ -336,6 +411,7 @@ class RunState:
         self._start_epoch(phase)
         if phase.trains:
             self.epoch += 1
+            self._resting_at = None
             self._epoch_is_unfinished, self._expected_repeats = False, []
             self._forget_loose_rows()
 
@@ -355,6 +431,10 @@ class RunState:
             self._passes_to_skip -= 1
             return True
         return self.epoch_is_cut_short
+
+    @property
+    def loaded_pass_size(self) -> int | None:
+        return self._loaded_shape[0] if self._loaded_shape else None
 
     def note_pass_size(self, size: int | None) -> None:
         self._loaded_shape, self.training.pass_size = None, size
@@ -383,6 +463,7 @@ class RunState:
         """Return how many items are done already."""
         done = phase.resume_at if skip_done or (phase.trains and self.must_end) else 0
         if phase.trains:
+            self.bare_passes += self._finished_bare_pass(self._next_batch(phase))
             self._earlier_passes += (phase.in_epoch and phase.iterated) - self._passes_to_skip
             self._passes_to_skip = 0
         self._start_pass(phase, done)
@@ -393,6 +474,11 @@ class RunState:
             self._loaded_shape = None
             self._batch_of_last_step = done
         return done
+
+    def _finished_bare_pass(self, next_batch: int) -> bool:
+        """Whether a pass outside any epoch is over, and a restart would begin another."""
+        phase = self.training
+        return phase.last_item_drawn and not (phase.in_epoch or next_batch)
 
     @property
     def is_first_pass(self) -> bool:
@@ -422,9 +508,9 @@ class RunState:
             self._batch_of_last_step = phase.batch
 
     def leave_pass(self, phase: Phase) -> None:
-        """However the loop was left."""
+        """Note that a pass is over, even if the loop was left by ``break`` or an error."""
         if phase.trains:
-            self._in_steps = False
+            self._in_steps, self._resting_at = False, None
             if self._bare_epoch_from >= 0:
                 self._bare_epoch_from = phase.recorded
 
@@ -510,7 +596,7 @@ class RunState:
 
     @property
     def is_at_rest(self) -> bool:
-        """Between two items or passes: perhaps no safe point, but no step is half done."""
+        """Whether the loop has only drawn data, or micro-batches, since its last safe point."""
         return self._began_at < self.training.recorded == self._resting_at
 
     def drop_micro_batches(self) -> None:

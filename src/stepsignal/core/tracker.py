@@ -16,16 +16,19 @@ from stepsignal.arrays.pending import Pending, UnsupportedValueError
 from stepsignal.core import saved
 from stepsignal.core.callback import Callback, checked_callbacks
 from stepsignal.core.controls import Controls, as_controls
-from stepsignal.core.dispatch import Dispatcher
+from stepsignal.core.dispatch import Dispatcher, identity_of
 from stepsignal.core.failures import ErrorPolicy, attributed
+from stepsignal.core.internals import Internals
+from stepsignal.core.interruptions import Interruptions
 from stepsignal.core.monitor import Monitors
-from stepsignal.core.protocols import FollowsPosition, Internals, UsesControls
-from stepsignal.core.state import LastingStop, Phase, RunState
+from stepsignal.core.protocols import FollowsPosition, UsesControls, WatchesName
+from stepsignal.core.reuse import Reuse
+from stepsignal.core.state import Phase, RunState
 from stepsignal.groups.group import Group
 from stepsignal.groups.pace import Pace
 from stepsignal.groups.team import CHECK_IN, Alone
 from stepsignal.process.interrupts import uninterrupted
-from stepsignal.process.shutdown import SHUTDOWN, Guard, Terminated
+from stepsignal.process.shutdown import SHUTDOWN, Guard, Run, Terminated
 from stepsignal.replay.loaders import StepCount, after, starts_at
 from stepsignal.rows.closed import ClosedWindow
 from stepsignal.rows.names import Values
@@ -36,18 +39,14 @@ from stepsignal.rows.timing import Stopwatch
 from stepsignal.rows.values import ABSENT, forget_layouts, hold_loop, hold_packed, hold_row
 from stepsignal.rows.window import PHASES, STEERING_PHASES, Window
 from stepsignal.support import checks
-from stepsignal.support.callers import users_code_names
 from stepsignal.support.errors import attempt, logger, raise_first
+from stepsignal.support.lines import tell_of_resume
+from stepsignal.support.stops import Stop
 from stepsignal.support.system import time
 
 Item = TypeVar("Item")
 
 _COUNT: Any = ABSENT
-_NOT_SAVED = "%s: no safe point came within grace_seconds, so AtEnd does not fire"
-_SAVED_ANYWAY = (
-    "%s: no safe point came in time, so AtEnd fires between two steps; "
-    "after a resume, work that follows the pass over the data may run twice"
-)
 
 
 class Tracker:
@@ -63,8 +62,9 @@ class Tracker:
         controls: How actions reach the model, in place of the adapter's own.
         group: The processes that train together, such as a ``DistributedGroup``.
         on_sink_error: "raise", or "warn" to log a sink's error and go on.
-        handle_signals: The signals that close the run at a safe point first. True means SIGTERM.
-        grace_seconds: How long such a signal waits for one.
+        handle_signals: The signals that wait until the run has been saved. True means SIGTERM
+            and Ctrl-C.
+        grace_seconds: How long such a signal waits for a safe point. None sets no limit.
         reduce: By name or pattern, how a value combines within a step and across ranks: "mean",
             "sum", "max", "min", "last" or a `Weighted`.
         config: The run's settings: a mapping, an ``argparse.Namespace`` or a dataclass.
@@ -83,7 +83,7 @@ class Tracker:
         group: Group | None = None,
         on_sink_error: str = "raise",
         handle_signals: bool | Iterable[int] = True,
-        grace_seconds: float = 5,
+        grace_seconds: float | None = None,
         reduce: Mapping[str, Rule] | None = None,
         config: Any = None,
     ) -> None:
@@ -109,10 +109,13 @@ class Tracker:
         self._native: Any = None
         self._own_controls = as_controls(controls)
         self._adapter_controls: Controls | None = None
-        self._guard = Guard(handle_signals, grace_seconds)
         self._schedule = Schedule(flush_every)
         ordered, policy = checked_callbacks(callbacks), ErrorPolicy(on_sink_error)
         self._dispatcher = Dispatcher(ordered, policy)
+        self._policy = policy
+        self._guard = Guard(handle_signals, grace_seconds, self._dispatcher.acts_at_end)
+        self._interruptions = Interruptions(self._guard, self._state, self._dispatcher)
+        self._reuse = Reuse(ordered, self._dispatcher.triggers)
         self._monitors = Monitors(ordered, policy)
         clock = self._monitors.clock
         self._stopwatch = None if clock is None else Stopwatch(clock)
@@ -122,9 +125,11 @@ class Tracker:
             self._state,
             self._queue.last_values,
             partial(saved.follow_weights, self._dispatcher),
+            partial(saved.for_branch, self._dispatcher),
             Tracker._report_late,  # unbound, or the model would outlive `del tracker`
             self._stopwatch,
-            self._config.offer,
+            self._config,
+            self._interruptions,
         )
         self.internals.callbacks = ordered
         self._followers = [one for one in ordered if isinstance(one, FollowsPosition)]
@@ -162,11 +167,12 @@ class Tracker:
 
     @property
     def stop_reason(self) -> str | None:
-        return self._state.stop_reason
+        state = self._state
+        return state.interrupted_by if state.stop_reason is None else state.stop_reason
 
     @stop_reason.setter
     def stop_reason(self, stop_reason: str | None) -> None:
-        self._state.assign(stop_reason=stop_reason)
+        self._state.assign(stop_reason=stop_reason, final_stop=None)
 
     @property
     def run_id(self) -> str:
@@ -184,7 +190,7 @@ class Tracker:
 
     @property
     def stop_requested(self) -> bool:
-        return self._state.stop_reason is not None
+        return self.stop_reason is not None
 
     @property
     def expected_steps(self) -> int | None:
@@ -263,29 +269,47 @@ class Tracker:
         checks.one_of("phase", phase, PHASES)
         step = checks.optional_whole_number("step", step, 0)
         epoch = checks.optional_whole_number("epoch", epoch, 0)
+        if phase == "train" and controls is not None:
+            given = controls if self._own_controls is None else self._own_controls
+            self._check_same_experiment(given, starts_again=step == 0 and self.step > 0)
         if total_steps is not None:
             self.total_steps = checks.whole_number("total_steps", total_steps, 0)
         self._move(step, epoch)
         if controls is not None:
             self._adapter_controls = as_controls(controls)
+            SHUTDOWN.listen()  # a trainer may have installed handlers since the run opened
             if self.phase == "train" and self._own_controls is None:
                 self._dispatcher.stage("on_controls", self)
                 self._take_up_training()
         self._begin_phase(phase)
 
+    def _check_same_experiment(self, controls: Any, starts_again: bool) -> None:
+        self._reuse.take_parts()
+        self._reuse.check_same_experiment(controls, starts_again)
+
     def end(self, error: BaseException | None = None) -> None:
         """End the innermost phase. With ``error`` given, no other error is raised over it."""
         state = self._state
-        if SHUTDOWN.requested and isinstance(error, Exception) and state.is_at_rest:
-            SHUTDOWN.close_early()  # the signal's doing, such as a loader's dead workers
+        outcomes: list[BaseException] = []
+        if SHUTDOWN.requested and isinstance(error, Exception) and self.phase == "train":
+            attempt(outcomes, self._interruptions.after_failed_fetch, self)
+        error = next(iter(outcomes), error)  # what the signal's handler has raised, if anything
         with self._guard.lock:
             if state.is_reentered:
-                state.leave()
                 errors: list[BaseException] = []
+                if error is None and self.phase == "train":
+                    attempt(errors, self._release_controls)
+                state.leave()
                 attempt(errors, self._flush, False)
                 raise_first(errors, unless=error)
             elif state.current is not None:
                 self._end_phase(error, whole=error is None)
+        raise_first(outcomes)
+
+    def _release_controls(self) -> None:
+        if self.controls is not None and self._state.steps_of_this_training:
+            self._reuse.note_trained(self.controls)
+        self._dispatcher.stage("on_release", self)
 
     def _begin_block(self, phase: str) -> None:
         if phase == "train" and self.phase is None:
@@ -313,9 +337,9 @@ class Tracker:
         phase = state.enter(name)
         try:
             if phase.trains:
-                self._guard.trains = True
+                self._interruptions.begin_training()
                 state.join(self.group.size)
-                pace = Pace(self._guard.grace_seconds, self._schedule.every)
+                pace = Pace(self._schedule.every)
                 self.internals.team = self.internals.team.join(
                     self.group, state.rules, state.warn_once, pace
                 )
@@ -355,6 +379,8 @@ class Tracker:
         """``whole`` is false when the loop did not get to finish what it was doing."""
         state, dispatcher, phase = self._state, self._dispatcher, self._require("end")
         errors: list[BaseException] = []
+        if phase.trains:
+            state.begin_closing(error)
         if phase.trains and error is not None:
             attempt(errors, self.internals.leave_group)
         attempt(errors, self._flush, phase.trains)
@@ -367,13 +393,22 @@ class Tracker:
             attempt(errors, state.warn_if_nothing_is_recorded)
         if phase.trains and state.is_fresh:
             attempt(errors, self._first_step)
-        attempt(errors, dispatcher.stage, "on_end", self, () if is_clean and not errors else None)
+        fires_at_end = is_clean and not errors and not state.repeats_its_end
+        attempt(errors, dispatcher.stage, "on_end", self, () if fires_at_end else None)
+        if is_clean and not errors:
+            state.note_end()
+            attempt(errors, self._release_controls)
+        elif phase.trains:
+            self._reuse.forget_model()  # a script may well build its model anew to try again
         if phase.trains:
             attempt(errors, self.internals.leave_group)
-            self._guard.trains, dispatcher.waiting = False, []
+            errors += self._interruptions.end_training()
+            dispatcher.waiting = []
         attempt(errors, self._flush, False)
         if is_clean and not errors:
-            attempt(errors, self._monitors.warn_of_absent_names, self)
+            attempt(errors, self._warn_of_absent_names)
+        if error is not None and SHUTDOWN.requested and state.depth == 1 and SHUTDOWN.cause:
+            self._note_error_under_signal(error, SHUTDOWN.cause)
         state.leave()
         if state.current is None:
             self._close_run(errors, error or next(iter(errors), None))
@@ -381,14 +416,29 @@ class Tracker:
             self._reschedule(state.current)
         raise_first(errors, unless=error)
 
+    def _warn_of_absent_names(self) -> None:
+        self._monitors.warn_of_absent_names(self)
+        for trigger in self._dispatcher.triggers:
+            if isinstance(trigger, WatchesName):
+                trigger.warn_if_absent(self)
+
+    def _note_error_under_signal(self, error: BaseException, cause: str) -> None:
+        """The signal takes effect as the run closes, and may leave no time for a traceback."""
+        self._state.interrupt(cause)
+        if isinstance(error, Exception):
+            logger.error("the run failed while %s waited for a safe point", cause, exc_info=error)
+
     def _open_run(self) -> None:
+        self._reuse.take_parts()
+        self._reuse.set_open(True)
         self._state.open_run()
         self.internals.before_action = None
         self._loop_state.note_start(self.state)
         forget_layouts()  # an earlier run's values may have been on another device
         self.internals.team = Alone(self.group.rank)
         self._step_cells = [follower.step_cell() for follower in self._followers]
-        SHUTDOWN.add(self._guard, self._close_from_outside)
+        run = Run(self._close_from_outside, self._deliver_from_outside, self._dispatcher.sink_call)
+        SHUTDOWN.add(self._guard, run)
         try:
             self._dispatcher.enter(with_sinks=self.internals.team.rank == 0)
         except BaseException as error:
@@ -402,7 +452,10 @@ class Tracker:
     def _close_run(self, errors: list[BaseException], error: BaseException | None) -> None:
         attempt(errors, self._dispatcher.exit, error)
         self._step_cells = []
-        attempt(errors, SHUTDOWN.remove, self._guard)
+        self._reuse.set_open(False)
+        if SHUTDOWN.requested:  # the signal takes effect next, and may leave no time to raise them
+            raise_first(errors, unless=error or Terminated(SHUTDOWN.cause))
+        SHUTDOWN.remove(self._guard)
 
     def _require(self, call: str) -> Phase:
         if SHUTDOWN.requested:
@@ -429,7 +482,8 @@ class Tracker:
         if state.training.in_epoch and state.training.last_item_drawn:
             self.end_epoch()  # an earlier loop was left by `break`
         unfinished = state.plan_epochs(n)
-        if state.epoch >= n or (state.reached_total and not unfinished):
+        has_none_left = state.epoch >= n or (state.reached_total and not unfinished)
+        if has_none_left and not state.has_resumed:  # a `Resume` says so itself
             warnings.warn(
                 f"no epochs are left: epochs({n}) counts in all, and the tracker is at epoch "
                 f"{state.epoch}, step {state.step}, with total_steps={state.total_steps}",
@@ -472,12 +526,13 @@ class Tracker:
         self._flush(phase.trains)  # in a group, a stop from this stage comes before the next epoch
 
     def steps(
-        self, iterable: Iterable[Item] = _COUNT, skip_done: bool | str = False
+        self, iterable: Iterable[Item] = _COUNT, skip_done: bool | str | None = None
     ) -> Iterator[Item]:
         """Yield the items, or without any `step`; in training, until a stop or ``total_steps``.
 
-        ``skip_done`` passes over the items that a run resumed in mid-epoch has trained on.
-        With "fast", a ``DataLoader`` does not load them.
+        After a `Resume`, it passes over the items that the run has already trained on. Pass
+        ``skip_done=False`` for data that goes to the right place by itself, True to pass over them
+        after `load_state_dict` too, or "fast" to keep a ``DataLoader`` from loading them.
         """
         if iterable is _COUNT:
             if not self._require("steps").trains:
@@ -489,13 +544,12 @@ class Tracker:
 
     def _open_training_pass(self, data: Iterable[Item], how: object) -> Iterator[Item] | None:
         state, phase, size = self._state, self._state.training, checks.length_or_none(data)
-        is_rest = phase.resume_at > 0 and starts_at(data, state.step)
+        how = state.has_resumed if how is None else how
+        is_rest = phase.resume_at > 0 and starts_at(data, state.step, state.loaded_pass_size)
         if is_rest or (self.controls is not None and self.controls.keeps_position(data)):
             how, size = "placed", size and size + is_rest * phase.resume_at
         if state.leaves_pass_out(bool(how)):
             return None
-        if size and not how and not state.must_end:
-            self._warn_of_replay(phase, "pass skip_done=True to tracker.steps")
         only_counts = type(data) is range and not phase.in_epoch  # a longer one means training on
         is_checked = how and not (state.must_end or is_rest or only_counts)
         if is_checked and not state.check_pass(size, phase.in_epoch) and how == "placed":
@@ -505,9 +559,22 @@ class Tracker:
         if state.must_end:
             state.warn_if_no_step_is_left()
             return None
+        if is_resumed and self.internals.team.rank == 0:
+            self._tell_where_pass_begins(0 if how in ("placed", "stale") else done)
         return self.internals.replay.open_pass(
             data, self.controls, done=done, how=how, epoch=state.epoch, is_resumed=is_resumed
         )
+
+    def _tell_where_pass_begins(self, skipped: int) -> None:
+        state = self._state
+        if skipped and not state.repeats_its_end:
+            tell_of_resume(f"passing over the {skipped} items that this run has already trained on")
+        if state.bare_passes and not state.training.in_epoch and state.total_steps is None:
+            logger.warning(
+                "this run had finished %d passes over its data, and a loop such as `for epoch in "
+                "range(n)` now repeats them; loop over tracker.epochs(n), or give total_steps",
+                state.bare_passes,
+            )
 
     def _steps(self, phase: Phase, iterable: Iterable[Item], skip_done: object) -> Iterator[Item]:
         state = self._state
@@ -521,8 +588,10 @@ class Tracker:
             items = after(iterable, state.begin_pass(phase, size, bool(skip_done)))
         if items is None:
             return
-        SHUTDOWN.mind_workers()
+        SHUTDOWN.listen()  # a loader may have installed a handler of its own
         done = phase.batch
+        if phase.trains:
+            state.rest()
         try:
             for number, item in enumerate(items, done + 1):
                 if SHUTDOWN.requested:
@@ -537,14 +606,18 @@ class Tracker:
             state.finish_pass(phase)
             if phase.trains and not phase.in_epoch:
                 self._before_epoch()
+        except Exception:  # not of the loop's body, whose errors never come in here
+            if SHUTDOWN.requested and phase.trains:
+                self._interruptions.after_failed_fetch(self)
+            raise
         finally:
             state.leave_pass(phase)
 
-    def _warn_of_replay(self, phase: Phase, remedy: str) -> None:
+    def _warn_of_replay(self, phase: Phase) -> None:
         if phase.resume_at and phase.planned_epochs and self._state.has_resumed:
             warnings.warn(
                 f"this epoch had trained on {phase.resume_at} items before the resume, and now "
-                f"starts again; {remedy}",
+                "starts again; loop over tracker.steps(data)",
                 stacklevel=3,
             )
 
@@ -567,6 +640,7 @@ class Tracker:
     def _first_step(self) -> None:
         self._state.note_first_step()
         self._dispatcher.stage("on_first_step", self)
+        self._interruptions.note_first_step()
 
     def add(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
         """Give values to the coming `record`, or in ``on_step_end`` to the step just recorded.
@@ -661,7 +735,7 @@ class Tracker:
         state, dispatcher, schedule = self._state, self._dispatcher, self._schedule
         last_row = self._rows[-1] if self._rows else None
         if state.is_fresh and phase.trains:
-            self._warn_of_replay(phase, "loop over tracker.steps(data, skip_done=True)")
+            self._warn_of_replay(phase)
             self._first_step()
         # Decided first: a callback that evaluates on one rank must not put off the exchange.
         at_multiple = phase.trains and schedule.is_at_multiple(phase.recorded)
@@ -670,6 +744,7 @@ class Tracker:
         if at_multiple or schedule.is_due(phase.recorded, self._rows, nbytes, now):
             self._flush(at_multiple, on_schedule=True)
             schedule.plan(phase.recorded, 0, last_row)
+            SHUTDOWN.listen()
         if phase.trains:
             if self._steps_to_check_in() <= 0:
                 self._check_in()
@@ -680,24 +755,28 @@ class Tracker:
             schedule.look_in_a_tick(now)
         for trigger in dispatcher.foreseen if phase.trains else ():
             schedule.look_by(phase.recorded + trigger.next_step(self) - state.step)
-        if not (dispatcher.waiting or SHUTDOWN.requested):
+        if not (dispatcher.waiting or SHUTDOWN.requested or self._policy.held):
             return
         if not state.is_training:
-            SHUTDOWN.obey(self._guard)
-        # A loop that calls safe_point() after its record has not had the chance to say so yet.
-        elif state.records_are_safe and not (
-            state.is_first_record(n) and users_code_names("safe_point")
-        ):
-            self._reach_safe_point()
-        if dispatcher.waiting:
+            self._interruptions.at_safe_point(self)
+        elif state.records_are_safe:
+            # A loop that calls safe_point() after its record has not had the chance to say so yet.
+            # A save can be made again there, but a signal cannot be taken back.
+            self._reach_safe_point(is_certain=not state.is_first_record(n))
+        if dispatcher.waiting or self._policy.held:
             schedule.look_at_next_step()
 
-    def request_stop(self, reason: str = "stop requested") -> None:
-        """End training at the next boundary that the loop offers. The first reason stays."""
-        is_verdict = self._dispatcher.running and not self._dispatcher.is_fired_by_clock(self.step)
-        reason = LastingStop(reason) if is_verdict else str(reason)
-        if not self.internals.team.takes_stop(reason):
-            self._state.stop(reason)
+    def request_stop(self, reason: str = "stop requested", *, final: bool = False) -> None:
+        """End training at the next boundary that the loop offers. The first reason stays.
+
+        Only a ``final`` stop outlasts a restart under `defaults` or ``Resume(keep_stop=True)``.
+        If a callback asks for it, it lasts while that callback is in the list.
+        """
+        checks.instance("final", final, bool)
+        owner = self._dispatcher.running_callback() if final else None
+        stop = Stop(str(reason), final, None if owner is None else identity_of(owner))
+        if not self.internals.team.takes_stop(stop):
+            self._state.stop(stop)
 
     # Windows
 
@@ -706,7 +785,8 @@ class Tracker:
         self._require("report")
         held, screen = hold_row(__mapping, ABSENT, values)[0], self.internals.before_report
         self._flush(True, report=held if screen is None else screen(self, held))
-        if self._state.step_is_saved_early and not self._dispatcher.running:
+        is_saved_for_good = self._state.step_is_saved_early and not self._state.is_first_record(1)
+        if is_saved_for_good and not self._dispatcher.running:
             self._state.warn_once(
                 "saved early",
                 f"step {self.step} was saved before this report, which a resumed run would lose; "
@@ -740,10 +820,14 @@ class Tracker:
                 attempt(errors, self._share, "flush" if report is None else "report", closed)
             errors = [attributed(error) for error in errors]
             windows = [self._admit(one, errors) for one in closed if not one.is_empty_report]
-            errors += self._dispatcher.deliver(self, windows, postpone=state.is_being_preempted)
+            errors += self._dispatcher.deliver(self, windows, postpone=self._is_early())
             self._reschedule(phase)
             self._skip_rest()
         raise_first(errors)
+
+    def _is_early(self) -> bool:
+        """Whether a signal is making rows arrive before their time, so that they steer later."""
+        return self._state.is_paused or self._state.is_mid_step
 
     def _steps_to_check_in(self) -> float:
         return self.internals.team.check_in_at - self._state.steps_of_this_training
@@ -756,21 +840,20 @@ class Tracker:
     def _share(self, call: str, closed: list[ClosedWindow]) -> None:
         state, team = self._state, self.internals.team
         try:
-            stop_reason, run_id = team.share(
+            stop, run_id = team.share(
                 (call, state.step),
                 state.steps_of_this_training,
                 closed,
                 state.run_id,
-                SHUTDOWN.cause or self.internals.held_signal,
+                self._interruptions.cause,
             )
         except BaseException:
             self.internals.leave_group()
             raise
         state.take_run_id(run_id)
-        if team.agreed_signal is not None:
-            SHUTDOWN.take_on(team.agreed_signal)
-        if stop_reason is not None:
-            state.stop(stop_reason)
+        self._interruptions.take_on(team.agreed_interruption)
+        if stop is not None:
+            state.stop(stop)
 
     def _admit(self, closed: ClosedWindow, errors: list[BaseException]) -> tuple[Window, bool]:
         """Return the window with the monitors' values, and whether triggers are to read it."""
@@ -807,7 +890,10 @@ class Tracker:
         Snapshots and signals wait for it. Inside an evaluation or a callback it does nothing.
         """
         if self._require("safe_point").trains and not self._dispatcher.running:
+            is_saved_early = self._state.step_is_saved_early
             self._state.declare_safe_points()
+            if is_saved_early:
+                self._dispatcher.stage("on_late_safe_point", self)
             self._reach_safe_point()
 
     def at_safe_point(self, function: Callable[..., object]) -> None:
@@ -824,52 +910,48 @@ class Tracker:
         if self._state.is_ending:
             self._run_waiting()
 
-    def _reach_safe_point(self) -> None:
+    def _reach_safe_point(self, is_certain: bool = True) -> None:
         state, dispatcher = self._state, self._dispatcher
         if dispatcher.running or state.current is not state.training:
             return
         state.pass_safe_point()
-        if dispatcher.waiting:
+        if dispatcher.waiting or SHUTDOWN.requested or self._policy.held:
             self._run_waiting()
+            if is_certain:
+                self._interruptions.at_safe_point(self)
+            else:
+                self._interruptions.look_again()
         if self._stopwatch is not None:  # `_skip_rest`, inlined
             self._stopwatch.skip_rest(state.training.recorded)
-        if SHUTDOWN.requested and not self._outlasts_signal():
-            phases = state.open_phases()
-            SHUTDOWN.obey(self._guard)
-            if state.current is None and SHUTDOWN.requested:
-                state.reopen(phases)
-
-    def _outlasts_signal(self) -> bool:
-        left = self._schedule.steps_to_multiple(self._state.training.recorded)
-        return self.internals.team.outlasts_signal(self._state.steps_of_this_training, left)
 
     def _run_waiting(self) -> None:
-        with self._guard.lock, SHUTDOWN.saving():
+        with self._guard.lock:
             self._dispatcher.run_waiting(self)
 
-    def _close_from_outside(self, cause: str, at_safe_point: bool) -> None:
-        """For a signal, perhaps from another thread, or for the interpreter's exit."""
-        with self._guard.lock:
-            state = self._state
+    def _deliver_from_outside(self) -> None:
+        """For a signal that goes on to a handler. This may run in another thread."""
+        with self._guard.lock, self._state.in_mid_step(str(SHUTDOWN.cause)):
+            self._flush(False)
+            self._interruptions.wait_for_background()
+
+    def _close_from_outside(self, cause: str) -> None:
+        """For a signal that kills, or the interpreter's exit. This may run in another thread."""
+        state = self._state
+        with self._guard.lock, state.in_mid_step(cause):
             errors: list[BaseException] = []
-            attempt(errors, self.internals.interrupt, cause, at_safe_point)
-            error = None if at_safe_point else Terminated(cause)
-            if error and SHUTDOWN.requested and state.is_training:
-                if state.is_at_rest:
-                    error = None
-                    state.drop_micro_batches()
-                logger.warning(_NOT_SAVED if error else _SAVED_ANYWAY, cause)
+            attempt(errors, self.internals.leave_group)
             while state.current is not None:
                 if state.is_reentered:
                     state.leave()
                 else:
-                    attempt(errors, self._end_phase, error, False)
+                    attempt(errors, self._end_phase, Terminated(cause), False)
             raise_first(errors)
 
     # Saved state
 
     def state_dict(self) -> dict[str, Any]:
         """Flush, and return the counters and the callbacks' state as JSON-safe data."""
+        self._reuse.take_parts()
         self._flush(False)
         position = self._state.position(is_for_score=self.trigger_row is not None)
         own = {**self._loop_state.save(self.state), "config": self._config.save()}
@@ -878,6 +960,8 @@ class Tracker:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict`. If the callbacks have changed, load those that match."""
         position = saved.read_position(state)
+        self._reuse.take_parts()
+        self._reuse.forget_model()
         self._move(position.pop("step"), position.pop("epoch"))
         if position["added"] and self.group.rank:
             position["added"] = {}  # they are rank 0's

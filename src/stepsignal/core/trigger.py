@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, Tuple, Union
 
-from stepsignal.core.protocols import KnowsNextStep, Labelled, Ticks, Timed
+from stepsignal.core.protocols import KnowsNextStep, Labelled, Ticks, Timed, WatchesName
 from stepsignal.core.watched import WatchedName
 from stepsignal.support import checks
 
@@ -37,7 +37,7 @@ class Trigger:
         return False
 
     def at_end(self, tracker: Tracker) -> bool:
-        """Training ends without an error."""
+        """Training ends without an error, or a signal is about to end it."""
         return False
 
     def state_dict(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class Either(Trigger):
         return any(answers)
 
 
-class Every(Trigger, Ticks, Labelled, KnowsNextStep, Timed):
+class Every(Trigger, Ticks, Labelled, KnowsNextStep, Timed, WatchesName):
     """Fires when training reaches or crosses a multiple of ``n`` steps, epochs or seconds.
 
     It lives here because a pair such as ``(1, "epoch")`` stands for it wherever a trigger is taken.
@@ -121,8 +121,8 @@ class Every(Trigger, Ticks, Labelled, KnowsNextStep, Timed):
             if unit != "step":
                 raise ValueError(f"Every takes a unit or `of`, got {unit!r} and {of!r}")
             self.unit, self._watched, self._multiple = "value", WatchedName(of, "Every"), 0.0
-            # On this one alone, since a trigger that has these methods is shown every row.
-            vars(self).update(after_row=self._after_value, at_end=self._check_name)
+            # On this one alone, since a trigger that has this method is shown every row.
+            vars(self).update(after_row=self._after_value)
         if self.unit in ("second", "value"):
             self.n = checks.positive_number("n", n)
         else:
@@ -161,9 +161,9 @@ class Every(Trigger, Ticks, Labelled, KnowsNextStep, Timed):
     def _multiple_in(self, value: float) -> float:
         return round(value / self.n, 12) // 1  # rounded first, because 0.3 / 0.1 is below 3
 
-    def _check_name(self, tracker: Tracker) -> bool:
-        self._watched.warn_if_absent(tracker)
-        return False
+    def warn_if_absent(self, tracker: Tracker) -> None:
+        if self.of is not None:
+            self._watched.warn_if_absent(tracker)
 
     def next_step(self, tracker: Tracker) -> float:
         if self.unit == "step":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from stepsignal.process.handlers import is_signal_name
+from stepsignal.support.stops import INTERRUPTED
 
 # So many reports without the name make a typo likely enough to say so before the run ends.
 _REPORTS_BEFORE_WARNING = 3
@@ -37,7 +37,7 @@ class WatchedName:
         return number
 
     def warn_if_absent(self, tracker: Any) -> None:
-        if is_signal_name(tracker.stop_reason):
+        if tracker.internals.state.outcome(None).state == INTERRUPTED:
             return  # the name may not have been due yet
         if tracker.latest and self.name not in tracker.latest and not self._warned:
             self._warned = True

@@ -13,17 +13,18 @@ from stepsignal.groups.blocks import Blocks, Shared, merge_blocks, unpack
 from stepsignal.rows.rules import Rule, Rules, Weighted, combine, missing_weight, why_uncombinable
 from stepsignal.rows.table import Table, to_columns
 from stepsignal.rows.window import STEERING_PHASES
+from stepsignal.support.stops import Stop, foremost
 
 
 class Message(NamedTuple):
     position: tuple[str, int]
     shared: Shared
-    stop_reason: str | None
+    stop: Stop | None
     seconds: float
     run_id: str
     rules: str
     blocks: Blocks
-    signal: str | None = None
+    interruption: str | None = None
     steps_of_silence: float = math.inf
     warnings: dict[str, str] = {}  # by kind; only the merged message has any
 
@@ -71,12 +72,11 @@ def merge_messages(rules: Rules, messages: list[Message]) -> Message | str:
             shared[key] = _merge_plainly([own[key] for own in of_ranks if key in own])
         else:
             shared[key] = _merge_by_rule(key, rule, of_ranks, warnings)
-    reasons = (message.stop_reason for message in messages if message.stop_reason is not None)
     return messages[0]._replace(
         shared=shared,
         blocks={},
-        stop_reason=next(reasons, None),
-        signal=next((message.signal for message in messages if message.signal), None),
+        stop=foremost(message.stop for message in messages),
+        interruption=next(filter(None, (message.interruption for message in messages)), None),
         steps_of_silence=min(message.steps_of_silence for message in messages),
         warnings=warnings,
     )

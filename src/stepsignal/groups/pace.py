@@ -1,20 +1,20 @@
-"""How soon the ranks must speak again, for all to hear of a signal within its grace."""
+"""How soon the ranks must exchange again, so that all hear of a signal in about a second."""
 
 from __future__ import annotations
 
 import math
 from time import monotonic
 
-from stepsignal.rows.schedule import DEFAULT_STEPS
+CHECK_IN_SECONDS = 1.0
+#: A first window of fewer steps ends soon enough to learn the pace at its end.
+_LONG_WINDOW_STEPS = 10
 
 
 class Pace:
-    """One rank's, measured between exchanges. Steps are those of this training."""
+    """One rank's time for a step, measured between exchanges. Steps are those of this training."""
 
-    def __init__(self, grace_seconds: float, window_steps: int) -> None:
-        self._grace_seconds = grace_seconds
-        #: A long first window cannot wait for its end to learn the pace.
-        self.first_check_in = 1 if window_steps >= DEFAULT_STEPS else math.inf
+    def __init__(self, window_steps: int) -> None:
+        self.first_check_in = 1 if window_steps >= _LONG_WINDOW_STEPS else math.inf
         self._step_seconds = 0.0
         self.restart(0)
 
@@ -22,16 +22,7 @@ class Pace:
         self._since = steps, monotonic()
 
     def steps_of_silence(self, steps: int) -> float:
-        """As many as take a quarter of the grace, which leaves room for slower ones."""
-        self._measure(steps)
-        if not (self._grace_seconds and self._step_seconds):
-            return math.inf
-        return max(1, self._grace_seconds / 4 // self._step_seconds)
-
-    def is_in_time(self, steps: int, steps_left: float) -> bool:
-        self._measure(steps)
-        return self._step_seconds * steps_left < self._grace_seconds / 2
-
-    def _measure(self, steps: int) -> None:
+        """Return how many steps may pass before the next exchange."""
         if steps > self._since[0]:
             self._step_seconds = (monotonic() - self._since[1]) / (steps - self._since[0])
+        return max(1, CHECK_IN_SECONDS // self._step_seconds) if self._step_seconds else math.inf

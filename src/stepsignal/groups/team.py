@@ -14,6 +14,7 @@ from stepsignal.groups.group import Group
 from stepsignal.groups.pace import Pace
 from stepsignal.rows.closed import ClosedWindow
 from stepsignal.rows.rules import Rules, Warn
+from stepsignal.support.stops import Stop, foremost
 
 #: An exchange between two windows' ends, which carries no rows.
 CHECK_IN = "check-in"
@@ -23,8 +24,8 @@ class Alone:
     """One process, or a rank outside training or after an error. It agrees with itself."""
 
     is_together = False
-    #: A signal that some rank has got, once all know of it. They then close at one safe point.
-    agreed_signal: str | None = None
+    #: Some rank's signal or failed sink, once all know of it. They then save at one safe point.
+    agreed_interruption: str | None = None
     #: After so many steps of this training the ranks exchange, even if no window closes.
     check_in_at = math.inf
 
@@ -41,12 +42,8 @@ class Alone:
         """Seconds that read the same on every rank."""
         return monotonic()
 
-    def takes_stop(self, reason: str) -> bool:
+    def takes_stop(self, stop: Stop) -> bool:
         """Whether the request is kept for the next `share`, instead of acting now."""
-        return False
-
-    def outlasts_signal(self, steps_done: int, steps_left: int) -> bool:
-        """Whether this rank trains on past its safe point, ``steps_left`` before a window's end."""
         return False
 
     def all_take_part(self, every_rank_calls: bool) -> bool:
@@ -62,8 +59,8 @@ class Alone:
         steps_done: int,
         windows: Sequence[ClosedWindow],
         run_id: str,
-        signal: str | None,
-    ) -> tuple[str | None, str]:
+        interruption: str | None,
+    ) -> tuple[Stop | None, str]:
         """Merge every rank's values into the windows; return any rank's stop, and rank 0's id."""
         return None, run_id
 
@@ -90,7 +87,7 @@ class Together(Alone):
         pace.restart(0)
         self._group, self._rules, self._warn, self._pace = group, rules, warn, pace
         self.check_in_at = pace.first_check_in
-        self._stop_reason: str | None = None
+        self._stop: Stop | None = None
         self._began = monotonic()
         self._seconds = 0.0  # rank 0's clock at the last exchange
 
@@ -100,17 +97,9 @@ class Together(Alone):
     def clock(self) -> float:
         return self._seconds
 
-    def takes_stop(self, reason: str) -> bool:
-        if self._stop_reason is None:
-            self._stop_reason = reason
+    def takes_stop(self, stop: Stop) -> bool:
+        self._stop = foremost([self._stop, stop])
         return True
-
-    def outlasts_signal(self, steps_done: int, steps_left: int) -> bool:
-        if self.agreed_signal is not None:
-            return False
-        left = min(steps_left, self.check_in_at - steps_done)
-        # If the exchange is too far off, rank 0 saves alone. It may need the others to get there.
-        return self.rank != 0 or self._pace.is_in_time(steps_done, left)
 
     def all_take_part(self, every_rank_calls: bool) -> bool:
         return every_rank_calls
@@ -124,29 +113,29 @@ class Together(Alone):
         steps_done: int,
         windows: Sequence[ClosedWindow],
         run_id: str,
-        signal: str | None,
-    ) -> tuple[str | None, str]:
+        interruption: str | None,
+    ) -> tuple[Stop | None, str]:
         tables = [(window.phase, window.table) for window in windows]
         seconds = monotonic() - self._began
         shared = to_share(tables, self._rules)
         blocks, rules = pack(shared), repr(self._rules)
         # A stop waits for its window, so that its step does not depend on the pace.
-        stop_reason = None if position[0] == CHECK_IN else self._stop_reason
+        stop = None if position[0] == CHECK_IN else self._stop
         silence = self._pace.steps_of_silence(steps_done)
         message = Message(
-            position, shared, stop_reason, seconds, run_id, rules, blocks, signal, silence
+            position, shared, stop, seconds, run_id, rules, blocks, interruption, silence
         )
         merged: Message | str = self._group.exchange(message, partial(merge_messages, self._rules))
         if isinstance(merged, str):
             raise RuntimeError(merged)
         for window, table in zip(windows, with_shared(tables, merged.shared)):
             window.table = table
-        self._seconds, self.agreed_signal = merged.seconds, merged.signal
+        self._seconds, self.agreed_interruption = merged.seconds, merged.interruption
         self.check_in_at = steps_done + merged.steps_of_silence
         self._pace.restart(steps_done)
         for kind, text in merged.warnings.items():
             self._warn(kind, text)
-        return merged.stop_reason, merged.run_id
+        return merged.stop, merged.run_id
 
     def gather(self, value: Any) -> list[Any]:
         gathered = []

@@ -1,6 +1,7 @@
-"""Takes a signal over and gives it back, without harming a handler that native code installed.
+"""Takes a signal over, passes it on to the handler that was there before, and gives it back.
 
-``signal.getsignal`` knows only of Python's handlers, so the others are looked up through ctypes.
+``signal.getsignal`` knows only of Python's handlers. Those that native code installs, as JAX and
+TensorFlow do, are looked up through ctypes.
 """
 
 from __future__ import annotations
@@ -8,13 +9,14 @@ from __future__ import annotations
 import os
 import signal
 import threading
+from functools import lru_cache
 from time import sleep
 from types import FrameType
 from typing import Any, Callable, Optional
 
 from stepsignal.support.system import HAS_POSIX_SIGNALS
 
-Handler = Callable[[int, Optional[FrameType]], object]
+Handler = Callable[["Takeover", Optional[FrameType]], object]
 
 _NOT_CATCHABLE = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 _NOT_ENDING = ("SIGCHLD", "SIGCONT", "SIGURG", "SIGWINCH", "SIGTSTP", "SIGTTIN", "SIGTTOU")
@@ -24,7 +26,7 @@ _SIGACTION_BYTES = 512  # more than the struct takes on any system
 def checked_signals(given: Any) -> tuple[signal.Signals, ...]:
     """What ``handle_signals`` asks for."""
     if not isinstance(given, signal.Signals) and given in (None, False, True):
-        return (signal.SIGTERM,) if given else ()
+        return (signal.SIGTERM, signal.SIGINT) if given else ()
     many: Any = given if hasattr(given, "__iter__") and not isinstance(given, str) else [given]
     return tuple(dict.fromkeys(map(_checked_signal, many)))
 
@@ -43,63 +45,78 @@ def _checked_signal(given: Any) -> signal.Signals:
     return number
 
 
-def is_signal_name(text: str | None) -> bool:
-    return text in signal.Signals.__members__
-
-
-def can_handle_signals() -> bool:
-    return HAS_POSIX_SIGNALS and is_main_thread()
-
-
 def is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
 class Takeover:
-    """Our handler in the place of the default action, or of another Python handler."""
+    """Installs itself as a signal's handler, and remembers what was there. For the main thread."""
 
-    def __init__(self, number: int, handler: Handler, previous: Any) -> None:
+    def __init__(self, number: signal.Signals, handler: Handler) -> None:
         self.number = number
-        self.previous = previous
+        self.previous: Any = signal.getsignal(number)
         self._handler = handler
-        self._address = _address(number)
+        self._put_back = _keep_action(number)
+        address_before = _address_of_handler()(number)
+        signal.signal(number, self)
+        # Python has one C function for all its handlers, so any other address is native code's.
+        self._address = _address_of_handler()(number)
+        self.was_native = address_before not in (0, self._address)
 
-    @classmethod
-    def of(cls, number: int, handler: Handler) -> Takeover | None:
-        """None if native code handles the signal."""
-        before, previous = _address(number), signal.getsignal(number)
-        if previous is None or (before and not callable(previous)):
-            return None
-        put_back = _keep_action(number)
-        signal.signal(number, handler)
-        if before in (0, _address(number)):  # Python has one C function for all its handlers
-            return cls(number, handler, previous)
-        signal.signal(number, previous)
-        put_back()
-        return None
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._is_known_to_python():
+            self._handler(self, frame)
+        elif callable(self.previous):
+            # A later handler has called this one as the next in its chain.
+            self.previous(number, frame)
+
+    @property
+    def kills(self) -> bool:
+        """Whether the signal would end the process on the spot, had it not been taken over."""
+        return not (self.was_native or callable(self.previous))
 
     @property
     def is_in_place(self) -> bool:
-        return self._is_known_to_python() and _address(self.number) == self._address
+        return self._is_known_to_python() and _address_of_handler()(self.number) == self._address
+
+    def pass_on(self, frame: FrameType | None) -> None:
+        """Let the signal have the effect that it would have had."""
+        if self.kills:
+            die_of(self.number)
+        elif not self.was_native:
+            self.previous(self.number, frame)
+        else:
+            self.give_back()
+            try:
+                _raise_natively(self.number)
+            finally:
+                signal.signal(self.number, self)
 
     def give_back(self) -> None:
+        """Put the earlier handler back, unless somebody has installed a later one."""
         if not self._is_known_to_python():
             return
-        replaced, put_back = not self.is_in_place, _keep_action(self.number)
-        signal.signal(self.number, self.previous)
-        if replaced:
-            put_back()
+        put_back = self._put_back if self.is_in_place else _keep_action(self.number)
+        signal.signal(self.number, self.previous or signal.SIG_DFL)
+        put_back()
 
     def _is_known_to_python(self) -> bool:
-        return bool(signal.getsignal(self.number) == self._handler)
+        return signal.getsignal(self.number) is self
 
 
-def _address(number: int) -> int:
-    """Of the C function that handles the signal; 0 for the default action."""
+@lru_cache(maxsize=None)
+def _address_of_handler() -> Callable[[int], int]:
+    """Return the function that gives the address of a signal's C handler, or 0 for the default."""
     import ctypes
 
-    lookup = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-    return int(lookup(number))
+    return ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+
+
+def _raise_natively(number: int) -> None:
+    if HAS_POSIX_SIGNALS:
+        signal.pthread_kill(threading.get_ident(), number)
+    else:
+        signal.raise_signal(number)
 
 
 def _keep_action(number: int) -> Callable[[], object]:
@@ -107,21 +124,18 @@ def _keep_action(number: int) -> Callable[[], object]:
     import ctypes
 
     if not HAS_POSIX_SIGNALS:
-        handler = ctypes.c_void_p(_address(number))
+        handler = ctypes.c_void_p(_address_of_handler()(number))
         return lambda: ctypes.pythonapi.PyOS_setsig(int(number), handler)
     sigaction, kept = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
     sigaction(int(number), None, kept)
     return lambda: sigaction(int(number), kept, None)
 
 
-def restore_default_action(number: int) -> None:
+def die_of(number: int) -> None:
+    """End the process by a signal's default action. Any thread may call this."""
     import ctypes  # signal.signal refuses to work outside the main thread
 
     ctypes.pythonapi.PyOS_setsig(int(number), ctypes.c_void_p(0))
-
-
-def die_of(number: int) -> None:
-    restore_default_action(number)
     os.kill(os.getpid(), number)
     sleep(1)
     os._exit(128 + number)  # a container's first process ignores the default action

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import signal
 import threading
 from types import FrameType
 from typing import Any, Callable, Iterator, TypeVar, cast
@@ -25,8 +24,7 @@ def uninterrupted(function: _Function) -> _Function:
             _shield(function, arguments, keywords)
         finally:
             if vars(_held_back) and not _is_shielded(stack()):
-                vars(_held_back).clear()
-                raise KeyboardInterrupt
+                vars(_held_back).pop("ctrl_c").pass_on(next(stack()))
 
     return cast(_Function, wrapper)
 
@@ -40,14 +38,10 @@ def _is_shielded(frames: Iterator[FrameType]) -> bool:
     return any(frame.f_code is _shield.__code__ for frame in frames)
 
 
-def _on_interrupt(number: int, frame: FrameType | None) -> None:
+def on_ctrl_c(takeover: Takeover, frame: FrameType | None) -> None:
+    """Pass a Ctrl-C on now, or if it is the first in an `uninterrupted` function, after that."""
     if vars(_held_back) or not _is_shielded(frames_from(frame)):
         vars(_held_back).clear()
-        raise KeyboardInterrupt
-    _held_back.interrupt = True
-
-
-def take_over_ctrl_c() -> Takeover | None:
-    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        return None
-    return Takeover.of(signal.SIGINT, _on_interrupt)
+        takeover.pass_on(frame)
+    else:
+        _held_back.ctrl_c = takeover

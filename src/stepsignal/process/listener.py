@@ -1,7 +1,8 @@
-"""Hears the signals that open runs want, and gives them their usual effect afterwards.
+"""Hears signals, both in the main thread and in a thread of its own.
 
-A Python handler runs only when the main thread is back in Python. A watcher thread therefore
-listens too, so that a process which is stuck in a device call still ends.
+A Python handler runs only when the main thread is back in Python, which can take minutes during a
+call to a device. Python also writes each signal's number to a pipe at once, and the listener's
+thread reads that.
 """
 
 from __future__ import annotations
@@ -9,140 +10,109 @@ from __future__ import annotations
 import os
 import signal
 import threading
-from time import monotonic, sleep
+from collections import deque
+from contextlib import suppress
 from types import FrameType
-from typing import Callable
+from typing import Callable, Iterable
 
-from stepsignal.process.handlers import Takeover, die_of, restore_default_action
-from stepsignal.process.interrupts import take_over_ctrl_c
-from stepsignal.support.callers import stack
-from stepsignal.support.errors import logger
+from stepsignal.process.handlers import Handler, Takeover
+from stepsignal.support.system import HAS_POSIX_SIGNALS
 
-#: Launchers pass a signal on, so that it comes several times.
-SAME_REQUEST_SECONDS = 2.0
-#: How long after a loader's worker the main process may get the same signal.
-_WORKER_LEAD_SECONDS = 0.5
+#: No signal has this number. In the pipe, it comes after the signals that are to be forgotten.
+_MARK = 0
 
 
 class Listener:
-    """Serves one request. ``heard`` runs in the main thread, and ``enforce`` in the watcher."""
+    """Calls ``in_main_thread`` as a signal's handler, and ``at_once`` from its own thread."""
 
-    def __init__(self, heard: Callable[[], None], enforce: Callable[[Listener], None]) -> None:
-        self.received: list[int] = []
-        self._heard = heard
-        self._first_handled = 0.0
-        self._is_passing_on = False
-        self._taken: dict[int, Takeover] = {}
-        self._children: Takeover | None = None
-        self._ctrl_c = take_over_ctrl_c()
-        reader, self._writer = os.pipe()
-        os.set_blocking(self._writer, False)
-        _swap_wakeup_fd(-1, self._writer)
-        name = "stepsignal-signals"
-        threading.Thread(target=self._watch, args=(reader, enforce), name=name, daemon=True).start()
+    def __init__(self, in_main_thread: Handler, at_once: Callable[[Takeover], None]) -> None:
+        self._in_main_thread, self._at_once = in_main_thread, at_once
+        #: Oldest first. A signal has several if other code has replaced our handler meanwhile.
+        self._takeovers: list[Takeover] = []
+        self._newest: dict[int, Takeover] = {}
+        self._errands: deque[Callable[[], object]] = deque()
+        self._marks_promised = self._marks_read = 0
+        self._writer: int | None = None
+        if HAS_POSIX_SIGNALS:
+            self._takeovers.append(Takeover(signal.SIGURG, self._run_errands))
+            reader, self._writer = os.pipe()
+            os.set_blocking(self._writer, False)
+            _swap_wakeup_fd(-1, self._writer)
+            name = "stepsignal-signals"
+            threading.Thread(target=self._read, args=(reader,), name=name, daemon=True).start()
 
     @property
     def signals(self) -> list[int]:
-        return list(self._taken)
+        return list(self._newest)
 
-    @property
-    def cause(self) -> signal.Signals:
-        """Of the signals received, the first that ends the process, or else the first."""
-        return signal.Signals(min(self.received, key=lambda number: not self._kills(number)))
+    def takeover_of(self, number: int) -> Takeover | None:
+        return self._newest.get(number)
 
-    def listen_to(self, number: signal.Signals, over_python_handlers: bool) -> None:
-        present = signal.getsignal(number)
-        if number in self._taken or present == signal.SIG_IGN:
-            return
-        if callable(present) and not over_python_handlers:
-            return
-        taken = Takeover.of(number, self._on_signal)
-        if taken is None:
-            message = "%s has a handler of native code, which stays; it will not close the run"
-            logger.warning(message, number.name)
-        else:
-            self._taken[number] = taken
+    def listen_to(self, numbers: Iterable[signal.Signals]) -> None:
+        """Take these signals over, also from a handler that has replaced ours."""
+        for number in numbers:
+            present = signal.getsignal(number)
+            if isinstance(present, Takeover) and present in self._takeovers and present.is_in_place:
+                self._newest[number] = present
+            elif present != signal.SIG_IGN:
+                self._newest[number] = Takeover(number, self._on_signal)
+                self._takeovers.append(self._newest[number])
 
     def close(self) -> None:
-        for taken in (*self._taken.values(), self._children, self._ctrl_c):
-            if taken is not None:
-                taken.give_back()
-        self._taken = {}
-        _swap_wakeup_fd(self._writer, -1)
-        os.close(self._writer)  # ends the watcher
+        for takeover in reversed(self._takeovers):
+            takeover.give_back()
+        self._takeovers, self._newest = [], {}
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            _swap_wakeup_fd(writer, -1)
+            os.close(writer)  # this ends the thread
 
-    def usual_effect(self) -> Callable[[], None]:
-        """What the request would have done without us. It can be called after `close`."""
-        number = self.cause
-        previous = self._taken[number].previous
+    def run_in_main_thread(self, errand: Callable[[], object]) -> None:
+        """Interrupt the main thread, as a signal does, and have it call a function."""
+        self._errands.append(errand)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
 
-        def effect() -> None:
-            if not callable(previous):
-                die_of(number)
-            elif threading.current_thread() is threading.main_thread():
-                previous(number, next(stack()))
-                raise SystemExit(128 + number)  # its runs are closed, so the script cannot go on
-            else:
-                self._is_passing_on = True
-                signal.pthread_kill(threading.main_thread().ident or 0, number)
+    def wake_thread(self, number: int) -> None:
+        """Tell the listener's thread of a signal, as if it had arrived."""
+        if self._writer is not None:
+            with suppress(OSError):
+                os.write(self._writer, bytes([number]))
 
-        return effect
+    def forget_until_mark(self) -> None:
+        """The signals that the thread reads before the next `write_mark` have been dealt with."""
+        self._marks_promised += 1
 
-    def _kills(self, number: int) -> bool:
-        return not callable(self._taken[number].previous)
+    @property
+    def is_forgetting(self) -> bool:
+        return self._marks_read < self._marks_promised
 
-    def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        self.received.append(number)
-        self._first_handled = self._first_handled or monotonic()
-        # For signals that kill, the watcher sees to a repeat: this may be running late.
-        insists = monotonic() - self._first_handled > SAME_REQUEST_SECONDS
-        if insists and not (self._is_passing_on or self._kills(number)):
-            self._taken[number].previous(number, frame)
-        self.mind_workers()
-        os.write(self._writer, bytes([number]))  # the wakeup descriptor may be somebody else's
-        self._heard()
+    def write_mark(self) -> None:
+        self.wake_thread(_MARK)
 
-    def _watch(self, reader: int, enforce: Callable[[Listener], None]) -> None:
+    def _on_signal(self, takeover: Takeover, frame: FrameType | None) -> None:
+        # Other code, such as asyncio, may have asked Python to write to a pipe of its own.
+        if self._writer is not None and _swap_wakeup_fd(-1, self._writer) != self._writer:
+            self.wake_thread(takeover.number)
+        self._in_main_thread(takeover, frame)
+
+    def _run_errands(self, takeover: Takeover, frame: FrameType | None) -> None:
+        if not (self._errands or takeover.kills):
+            takeover.pass_on(frame)  # somebody else has sent SIGURG, and has a handler for it
+        while self._errands:
+            self._errands.popleft()()
+
+    def _read(self, reader: int) -> None:
         with open(reader, "rb", buffering=0) as pipe:
-            numbers = (byte[0] for byte in iter(lambda: pipe.read(1), b""))
-            for number in numbers:
-                taken = self._taken.get(number)
-                if taken is not None and taken.is_in_place:
-                    self.received.append(number)
-                    timer = threading.Timer(SAME_REQUEST_SECONDS, self._let_repeats_kill)
-                    timer.daemon = True
-                    timer.start()
-                    enforce(self)
-                    break
-            for _ in numbers:
-                pass  # a pipe without its reader would fail the writers
-
-    def _let_repeats_kill(self) -> None:
-        for number, taken in list(self._taken.items()):
-            if not callable(taken.previous) and taken.is_in_place:
-                restore_default_action(number)
-
-    def mind_workers(self) -> None:
-        """PyTorch raises at any line when a loader's worker dies, even of the same signal."""
-        present = signal.getsignal(signal.SIGCHLD)
-        if not self._taken or not callable(present):
-            return
-        if self._children is not None and self._children.is_in_place:
-            return
-
-        def on_child(number: int, frame: FrameType | None) -> None:
-            try:
-                present(number, frame)
-            except Exception:
-                if not self.received:
-                    sleep(_WORKER_LEAD_SECONDS)
-                if not self.received:
-                    raise
-
-        self._children = Takeover.of(signal.SIGCHLD, on_child)
+            for (number,) in iter(lambda: pipe.read(1), b""):
+                self._marks_read += number == _MARK
+                takeover = self._newest.get(number)
+                if takeover is not None and takeover.is_in_place:
+                    self._at_once(takeover)
 
 
-def _swap_wakeup_fd(expected: int, new: int) -> None:
+def _swap_wakeup_fd(expected: int, new: int) -> int:
+    """Replace Python's wakeup descriptor if it is the expected one. Return the one found."""
     found = signal.set_wakeup_fd(new)
     if found != expected:
         signal.set_wakeup_fd(found)
+    return found

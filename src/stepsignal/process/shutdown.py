@@ -1,7 +1,11 @@
-"""Closes the open runs when the process is told to end, or ends by itself.
+"""Holds a signal back until the open runs are ready for it, and then lets it have its effect.
 
-Each run that trains closes at its own safe point. The signal has its usual effect after the last
-of them, or once the grace is over, when the watcher thread closes those that are left.
+A run that has something to do at its end is *awaited*. Its own thread saves it at its next safe
+point and then calls `Shutdown.release`. No time limit applies, unless the user has given one.
+
+Any other run only has rows to deliver. Its thread does that at its next safe point too. If none
+comes within a few seconds, a timer thread does it. That thread never saves, and it touches the runs
+only while it holds the locks of all of them, so each run is closed by one thread.
 """
 
 from __future__ import annotations
@@ -11,44 +15,64 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Iterable
+import weakref
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from time import monotonic, sleep
-from typing import Any, Callable, Iterator
+from types import FrameType
+from typing import Any, Callable, Iterator, NamedTuple
 
-from stepsignal.process.handlers import (
-    Takeover,
-    can_handle_signals,
-    checked_signals,
-    die_of,
-    is_main_thread,
-)
-from stepsignal.process.interrupts import take_over_ctrl_c
+from stepsignal.process import interrupts
+from stepsignal.process.handlers import Takeover, checked_signals, die_of, is_main_thread
 from stepsignal.process.listener import Listener
+from stepsignal.process.output import outlast_readers, say_on_stderr
+from stepsignal.process.workers import Workers
 from stepsignal.support import checks
-from stepsignal.support.errors import logger
+from stepsignal.support.callers import stack
+from stepsignal.support.errors import attempt, logger, raise_first
+from stepsignal.support.system import HAS_POSIX_SIGNALS
 
-#: How long a close after the grace may take, apart from its saves.
-FORCED_CLOSE_SECONDS = 20.0
+#: Launchers pass a signal on, so it may come several times. Within this time that is one request.
+SAME_REQUEST_SECONDS = 2.0
+#: How long a signal waits for the safe point of a run that has nothing to save.
+NOTHING_TO_SAVE_SECONDS = 3.0
+#: How long the timer thread may then take to deliver the rows.
+FORCED_CLOSE_SECONDS = 10.0
+#: While a signal waits, a sink is given up once one call of it has taken so long.
+STUCK_SINK_SECONDS = 5.0
 _TICK_SECONDS = 0.05
 
 
 class Terminated(BaseException):
-    """What ``__exit__`` is told when a run is closed from outside, in the middle of a step."""
+    """What ``__exit__`` is told when a signal, or the interpreter's exit, closes a run."""
+
+
+class StuckSink(BaseException):
+    """Raised inside a sink that keeps a run from its save. A client's retries do not catch it."""
 
 
 class Guard:
     """One tracker's wishes about signals, and the lock that a close from outside takes."""
 
-    def __init__(self, handle_signals: Any, grace_seconds: float) -> None:
+    def __init__(self, handle_signals: Any, grace_seconds: float | None, acts_at_end: bool) -> None:
         self.signals = checked_signals(handle_signals)
-        self.is_listed = isinstance(handle_signals, (Iterable, signal.Signals))
-        self.grace_seconds = checks.non_negative_number("grace_seconds", grace_seconds)
+        self.grace_seconds = grace_seconds
+        if grace_seconds is not None:
+            checks.non_negative_number("grace_seconds", grace_seconds)
+        self.acts_at_end = acts_at_end
+        #: Signals that an adapter needs at a safe point, even if the run has nothing to save.
+        self.adapters_signals: tuple[signal.Signals, ...] = ()
         self.lock = threading.RLock()
         self.trains = False
+        SHUTDOWN.guards.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Guard, (self.signals if self.is_listed else bool(self.signals), self.grace_seconds)
+        return Guard, (self.signals, self.grace_seconds, self.acts_at_end)
+
+    @property
+    def awaited_signals(self) -> tuple[signal.Signals, ...]:
+        """The signals that wait for a safe point while this tracker trains."""
+        return (*self.adapters_signals, *(self.signals if self.acts_at_end else ()))
 
     def wait(self) -> None:
         """Hold the loop up while another thread closes the run."""
@@ -56,71 +80,94 @@ class Guard:
             pass
 
 
-#: Closes a run. It is given the cause, and whether the loop is at a safe point.
-Close = Callable[[str, bool], None]
+class Run(NamedTuple):
+    """What may be done to an open run from outside its loop."""
+
+    #: Given the cause, delivers the pending rows to the sinks, and closes the run without a save.
+    close: Callable[[str], None]
+    #: Delivers the pending rows to the sinks, and leaves the run open.
+    deliver: Callable[[], None]
+    #: Returns what tells the sink's call that is under way from any other, or None.
+    sink_call: Callable[[], object]
 
 
-class _Shutdown:
+class _Request:
+    """The signals that are being held back. Once all have had their effect, a new one begins."""
+
+    def __init__(self) -> None:
+        self.pending: dict[int, Takeover] = {}
+        #: The runs that have been at a safe point since, and are no longer waited for.
+        self.ready: set[Guard] = set()
+        #: When a signal first reached this very process. Another rank may have told of it sooner.
+        self.arrived_at: float | None = None
+        #: Whether the main thread has seen one too, so that a Ctrl-C is now a second signal.
+        self.is_known_to_handler = False
+        self.began = self.last_save = -math.inf
+        self.undo = ExitStack()
+        self.lock = threading.Lock()  # both threads hear the first signal
+
+    def in_order(self) -> list[Takeover]:
+        """Return the pending signals in the order of their coming, and those that kill last."""
+        return sorted(self.pending.values(), key=lambda takeover: takeover.kills)
+
+
+class Shutdown:
     def __init__(self) -> None:
         self.requested = False  # read at every step
-        self._runs: dict[Guard, Close] = {}
+        #: Those of all trackers, since a trainer may start its loader's workers before the run.
+        self.guards: weakref.WeakSet[Guard] = weakref.WeakSet()
+        self._runs: dict[Guard, Run] = {}
         self._listener: Listener | None = None
-        self._ctrl_c: Takeover | None = None  # where there can be no listener
-        self._closing = threading.RLock()
-        self._is_closing = False
+        self._request = _Request()
+        self._workers = Workers()
+        self._closing_threads: set[int] = set()
         self._saves = 0
-        self._last_save = -math.inf
         self._masks: dict[int, Any] = {}
 
     @property
     def cause(self) -> str | None:
-        """The name of the signal that waits to be obeyed."""
-        return self._listener.cause.name if self.requested and self._listener else None
+        """The name of the signal that is next to have its effect."""
+        pending = self._request.in_order()
+        return pending[0].number.name if pending else None
 
-    def add(self, guard: Guard, close: Close) -> None:
-        self._runs[guard] = close
+    # Runs
+
+    def add(self, guard: Guard, run: Run) -> None:
+        self._runs[guard] = run
         # Registered anew, to run before the exit hooks of libraries that the run has loaded.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
-        if guard.signals and can_handle_signals():
-            self._listener = self._listener or Listener(self._on_signal, self._enforce)
-            for number in guard.signals:
-                self._listener.listen_to(number, over_python_handlers=guard.is_listed)
-        elif guard.signals and is_main_thread():
-            self._ctrl_c = self._ctrl_c or take_over_ctrl_c()
+        self.listen()
 
     def remove(self, guard: Guard) -> None:
-        was_open = self._runs.pop(guard, None) is not None
-        if self._is_closing:
+        self._runs.pop(guard, None)
+        if threading.get_ident() in self._closing_threads:
             return
-        # A loop that outlived its run must not be followed by what comes after training.
-        if self.requested and not (was_open and self._any_trains()):
-            self._finish()
-        elif is_main_thread() and not any(other.signals for other in self._runs):
+        errors: list[BaseException] = []
+        for takeover in self._request.in_order():
+            attempt(errors, self.release, guard, takeover.number.name)
+        if is_main_thread() and not any(map(_signals_of, list(self._runs))):
+            self._end_request()
             self._stop_listening()
+        raise_first(errors)
 
-    def obey(self, guard: Guard) -> None:
-        """That run is at a safe point. This returns only while others still need theirs."""
-        if self.requested and guard in self._runs and not self._is_closing:
-            if guard.trains:
-                with guard.lock, self._closing_runs():
-                    self._close(guard, str(self.cause), True)
-            if not self._any_trains():
-                self._finish()
+    def listen(self) -> None:
+        """Install our handlers. This is repeated during a run, since others may replace them."""
+        wanted = {number for guard in list(self._runs) for number in _signals_of(guard)}
+        if not (wanted and is_main_thread()):
+            return
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            wanted.add(signal.SIGINT)  # so that it does not cut a flush off
+        self._listener = self._listener or Listener(self._on_signal, self._on_signal_at_once)
+        self._listener.listen_to(wanted if HAS_POSIX_SIGNALS else wanted & {signal.SIGINT})
+        if HAS_POSIX_SIGNALS:
+            self._workers.forgive_deaths()
 
-    def take_on(self, cause: str) -> None:
-        """Another rank has got this signal, so this one must not go on as after a whole run."""
-        if not self.requested:
-            signal.pthread_kill(threading.get_ident(), signal.Signals[cause])
-
-    def close_early(self) -> None:
-        """A run has failed while the signal waited, so no safe point will come."""
-        if not self._is_closing:
-            self._finish()
-
-    def mind_workers(self) -> None:
-        if self._listener is not None and can_handle_signals():
-            self._listener.mind_workers()
+    def unheard_signals(self, guard: Guard) -> list[str]:
+        """The names of those that should save a run, and cannot because of the thread it is in."""
+        heard = self._listener.signals if self._listener else ()
+        wanted = guard.signals if guard.acts_at_end and not is_main_thread() else ()
+        return [number.name for number in wanted if number not in heard]
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -129,94 +176,229 @@ class _Shutdown:
         try:
             yield
         finally:
-            self._last_save = monotonic()
+            self._request.last_save = monotonic()
             self._saves -= 1
 
-    def _any_trains(self) -> bool:
-        return any(guard.trains for guard in list(self._runs))
+    # Hearing a signal
 
-    def _on_signal(self) -> None:
-        self.requested = True
-        if not (self._is_closing or any(guard.signals for guard in self._runs)):
-            self._finish()  # they have closed in another thread, which cannot remove a handler
+    def take_on(self, cause: str) -> None:
+        """Another rank has got this signal, so this one acts as if it had it too."""
+        takeover = self._listener and self._listener.takeover_of(signal.Signals[cause])
+        if takeover:
+            self._hold_back(self._request, takeover)
+            self.requested = True
 
-    def _enforce(self, listener: Listener) -> None:
-        """In the watcher thread."""
-        guards = [guard for guard in list(self._runs) if guard.signals]
-        guards = [guard for guard in guards if guard.trains] or guards
-        grace = max((guard.grace_seconds for guard in guards), default=0)
-        self._wait(grace, listener)
-        while self._is_closing and self._listener is listener:
-            self._wait(grace + _TICK_SECONDS, listener)  # at a safe point, it may take its time
-        if self._listener is not listener:
+    def _on_signal(self, takeover: Takeover, frame: FrameType | None) -> None:
+        """In the main thread."""
+        request, is_ctrl_c = self._request, takeover.number == signal.SIGINT
+        if self._listener is None or not any(map(_signals_of, list(self._runs))):
+            # The runs have closed in another thread, which cannot remove a handler.
+            takeover.pass_on(frame)
+        elif is_ctrl_c and request.is_known_to_handler:
+            request.pending[takeover.number] = takeover
+            self._pass_on(request, takeover, frame)
+        elif self._is_plain_ctrl_c(takeover):
+            self._listener.forget_until_mark()
+            self._listener.write_mark()
+            interrupts.on_ctrl_c(takeover, frame)
+        else:
+            request.is_known_to_handler = True
+            self._hold_back(request, takeover)
+            self.requested = True
+            self.listen()  # a loader may have installed its handler for SIGCHLD just now
+
+    def _on_signal_at_once(self, takeover: Takeover) -> None:
+        """In the listener's thread, which alone knows when each signal arrived."""
+        request, listener, now = self._request, self._listener, monotonic()
+        if listener is None or listener.is_forgetting or self._is_plain_ctrl_c(takeover):
             return
-        self.requested = True
-        threading.Thread(target=self._give_up, args=(listener,), daemon=True).start()
-        with ExitStack() as held:
-            for guard in list(self._runs):
-                held.enter_context(guard.lock)
-            sleep(_TICK_SECONDS)  # for the loop to finish a `record`, and reach one of the locks
-            self._finish()
+        self._hold_back(request, takeover)
+        if request.arrived_at is None:
+            request.arrived_at = now
+        elif takeover.number == signal.SIGINT or now - request.arrived_at > SAME_REQUEST_SECONDS:
+            self._pass_on(request, takeover, None)
 
-    def _give_up(self, listener: Listener) -> None:
-        self._wait(FORCED_CLOSE_SECONDS, listener)
-        if self._listener is listener:
-            die_of(listener.cause)
+    def _is_plain_ctrl_c(self, takeover: Takeover) -> bool:
+        is_ctrl_c = takeover.number == signal.SIGINT and not takeover.kills
+        return is_ctrl_c and not self._awaited([takeover.number])
 
-    def _wait(self, seconds: float, listener: Listener) -> None:
-        began = monotonic()
-        while self._listener is listener and (
-            self._saves or monotonic() < max(began, self._last_save) + seconds
-        ):
-            sleep(_TICK_SECONDS)
+    def _awaited(self, numbers: Any) -> list[Guard]:
+        training = (guard for guard in list(self._runs) if guard.trains)
+        return [guard for guard in training if set(guard.awaited_signals).intersection(numbers)]
 
-    @contextmanager
-    def _closing_runs(self) -> Iterator[None]:
-        with self._closing:
-            self._is_closing = True
+    def _hold_back(self, request: _Request, takeover: Takeover) -> None:
+        request.pending.setdefault(takeover.number, takeover)
+        self._workers.set_holding(request is self._request)
+        # With a time limit, since the other thread may need a stream that this one was writing to.
+        if request.lock.acquire(timeout=1):
             try:
-                yield
+                if request.began == -math.inf:
+                    self._begin_request(request, takeover)
             finally:
-                self._is_closing = False
+                request.lock.release()
 
-    def _finish(self) -> None:
-        """Close what is left, and let the signal have its effect."""
-        with self._closing_runs():
-            listener = self._listener
-            if listener is None or not self.requested:
-                return
-            self._close_all(listener.cause.name)
-            effect = listener.usual_effect()
-            if can_handle_signals():
-                self._stop_listening()
-        effect()
+    def _begin_request(self, request: _Request, takeover: Takeover) -> None:
+        request.began = monotonic()
+        if any(guard.acts_at_end for guard in self._awaited([takeover.number])):
+            if HAS_POSIX_SIGNALS:
+                request.undo.enter_context(outlast_readers())
+            again = "Press Ctrl-C" if takeover.number == signal.SIGINT else "Send it"
+            say_on_stderr(
+                f"\nstepsignal: got {takeover.number.name}; finishing this step and saving. "
+                f"{again} again to quit at once."
+            )
+        if HAS_POSIX_SIGNALS:
+            threading.Thread(target=self._keep_time, args=(request,), daemon=True).start()
 
-    def _close_all(self, cause: str) -> None:
-        for guard in reversed(list(self._runs)):
-            self._close(guard, cause, False)
+    # Letting it have its effect
 
-    def _close(self, guard: Guard, cause: str, at_safe_point: bool) -> None:
+    def kills(self, cause: str) -> bool:
+        """Whether that signal will end the process, and not go on to a handler."""
+        takeover = self._request.pending.get(signal.Signals[cause])
+        return takeover is not None and takeover.kills
+
+    def is_ready(self, guard: Guard) -> bool:
+        """Whether that run has done its part, and the signal now waits for other runs."""
+        return guard in self._request.ready
+
+    def release(self, guard: Guard, cause: str) -> bool:
+        """That run is ready for the signal. Return whether the signal has now had its effect."""
+        request = self._request
+        takeover = request.pending.get(signal.Signals[cause])
+        request.ready.add(guard)
+        is_awaited = not request.ready.issuperset(self._awaited([signal.Signals[cause]]))
+        if takeover is None or is_awaited:
+            return False
+        self._deliver_or_close(takeover)
+        self._pass_on(request, takeover, next(stack()))
+        return is_main_thread()
+
+    def _deliver_or_close(self, takeover: Takeover) -> None:
+        """A handler may let the script go on, so the runs close only if the signal kills."""
+        self._closing_threads.add(threading.get_ident())
         try:
-            self._runs.get(guard, lambda *_: None)(cause, at_safe_point)
-        except Exception:
-            logger.exception("could not close a run on %s", cause)
-        self._runs.pop(guard, None)
+            if takeover.kills:
+                self._for_each_run(lambda run: run.close(takeover.number.name))
+            else:
+                self._for_each_run(lambda run: run.deliver())
+        finally:
+            self._closing_threads.discard(threading.get_ident())
 
-    def _at_exit(self) -> None:
-        self._close_all("interpreter exit")
+    def _for_each_run(self, action: Callable[[Run], None]) -> None:
+        for run in reversed(list(self._runs.values())):
+            try:
+                action(run)
+            except Exception:
+                logger.exception("could not deliver the last rows of a run")
+
+    def _pass_on(self, request: _Request, takeover: Takeover, frame: FrameType | None) -> None:
+        listener = self._listener
+        if (
+            listener is None
+            or request is not self._request
+            or takeover.number not in request.pending
+        ):
+            return  # the other thread has done it
+        if not (takeover.kills or is_main_thread()):
+            listener.run_in_main_thread(lambda: self._pass_on(request, takeover, next(stack())))
+            return
+        if takeover.kills:
+            request.undo.close()
+            die_of(takeover.number)
+        listener.forget_until_mark()
+        del request.pending[takeover.number]
+        request.ready.clear()
+        if not request.pending:
+            self._end_request()
+        with ExitStack() as afterwards:
+            if takeover.was_native:  # it may call Python's C handler, which writes to the pipe
+                afterwards.callback(listener.write_mark)
+            else:
+                listener.write_mark()
+            takeover.pass_on(frame)
+
+    def _end_request(self) -> None:
+        request, self._request, self.requested = self._request, _Request(), False
+        self._workers.set_holding(False)
+        request.undo.close()
 
     def _stop_listening(self) -> None:
-        listener, self._listener, self.requested = self._listener, None, False
+        listener, self._listener = self._listener, None
         if listener is not None:
             listener.close()
-        ctrl_c, self._ctrl_c = self._ctrl_c, None
-        if ctrl_c is not None:
-            ctrl_c.give_back()
+        self._workers.close()
 
-    # A forked worker must neither close its parent's runs nor wake its parent's watcher.
-    # The signals are held back across the fork, until the child has let go of both.
+    def _at_exit(self) -> None:
+        self._for_each_run(lambda run: run.close("interpreter exit"))
+
+    # The timer thread
+
+    def _keep_time(self, request: _Request) -> None:
+        grace = 0.0
+        sink_calls: dict[object, float] = {}
+        while True:
+            grace = max(grace, self._grace_of(request))
+            if not self._saves and monotonic() > max(request.began, request.last_save) + grace:
+                break
+            sink_calls = self._interrupt_stuck_sinks(request, sink_calls)
+            sleep(_TICK_SECONDS)
+            if request is not self._request:
+                return
+        threading.Thread(target=self._give_up, args=(request,), daemon=True).start()
+        while request is self._request and not self._force(request):
+            sleep(_TICK_SECONDS)
+
+    def _grace_of(self, request: _Request) -> float:
+        awaited = self._awaited(list(request.pending))
+        default = math.inf if awaited else NOTHING_TO_SAVE_SECONDS
+        given = (guard.grace_seconds for guard in awaited or list(self._runs))
+        longest = max((default if one is None else one for one in given), default=default)
+        return min(longest, default)
+
+    def _interrupt_stuck_sinks(
+        self, request: _Request, seen: dict[object, float]
+    ) -> dict[object, float]:
+        """Take and return the calls of sinks that are under way, with when each was first seen."""
+        calls = {}
+        for guard in self._awaited(list(request.pending)):
+            run = self._runs.get(guard)
+            call = run and run.sink_call()
+            if run and call and self._listener:
+                calls[call] = seen.get(call, monotonic())
+                if monotonic() > calls[call] + STUCK_SINK_SECONDS:
+                    calls[call] = monotonic()
+                    self._listener.run_in_main_thread(partial(_raise_if_still_in, run, call))
+        return calls
+
+    def _force(self, request: _Request) -> bool:
+        """Pass the signals on without a safe point. Return False if some run is busy just now."""
+        with ExitStack() as held:
+            for guard in list(self._runs):
+                if not guard.lock.acquire(blocking=False):
+                    return False
+                held.callback(guard.lock.release)
+            if request is not self._request:
+                return True
+            self.requested = True
+            sleep(_TICK_SECONDS)  # for the loop to finish a `record`, and reach one of the locks
+            for takeover in request.in_order():
+                self._deliver_or_close(takeover)
+                self._pass_on(request, takeover, None)
+        return True
+
+    def _give_up(self, request: _Request) -> None:
+        sleep(FORCED_CLOSE_SECONDS)
+        while self._saves:
+            sleep(FORCED_CLOSE_SECONDS)
+        for takeover in request.in_order():
+            self._pass_on(request, takeover, None)
+
+    # A forked worker must neither close its parent's runs nor wake its parent's listener.
+    # The signals are blocked across the fork, until the child has let go of both.
 
     def before_fork(self) -> None:
+        if self.guards:
+            self._workers.before_fork()
         if self._listener is not None:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._listener.signals)
             self._masks[threading.get_ident()] = mask
@@ -227,12 +409,23 @@ class _Shutdown:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def after_fork_in_child(self) -> None:
-        self._runs, self._closing, self._is_closing, self._saves = {}, threading.RLock(), False, 0
+        self._runs, self._request, self.requested, self._saves = {}, _Request(), False, 0
         self._stop_listening()
+        awaited = (number for guard in self.guards for number in guard.awaited_signals)
+        self._workers.after_fork_in_child(awaited)
         self.after_fork()
 
 
-SHUTDOWN = _Shutdown()
+def _signals_of(guard: Guard) -> tuple[signal.Signals, ...]:
+    return (*guard.signals, *guard.adapters_signals)
+
+
+def _raise_if_still_in(run: Run, call: object) -> None:
+    if run.sink_call() == call:
+        raise StuckSink
+
+
+SHUTDOWN = Shutdown()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=SHUTDOWN.before_fork,

@@ -47,7 +47,10 @@ class StepCount(KnowsItsSteps):
             self._check()
 
 
-def starts_at(data: Any, step: int) -> bool:
+def starts_at(data: Any, step: int, size_before: int | None) -> bool:
+    """Whether the data begins with this step's item, as ``range(tracker.step, n)`` does."""
+    if type(data) is range:
+        return data.start == step and len(data) != size_before
     sources = (data, getattr(data, "dataset", None))
     return any(isinstance(one, KnowsItsSteps) and one.first_step() == step for one in sources)
 
@@ -92,6 +95,24 @@ def wraps_plain_data(data: Any) -> bool:
         return all(map(wraps_plain_data, inner))
     kind = type(data)
     return kind.__module__ == "torch.utils.data.dataloader" or kind in _PLAIN_ITERATORS
+
+
+def sources_of(data: Any) -> Iterator[Any]:
+    """Yield the data, and whatever it draws from in this process.
+
+    A loader's workers draw from copies of its dataset, so the dataset itself does not move.
+    """
+    yield data
+    inner: list[Any]
+    if isinstance(data, (enumerate, zip, map, islice, tuple)):
+        inner = [one for one in gc.get_referents(data) if isinstance(one, (Iterator, tuple))]
+    elif getattr(data, "num_workers", 0) or getattr(data, "_num_workers", 0):
+        inner = []
+    else:  # tqdm's, a loader's, and that of a loader's iterator
+        inner = [getattr(data, name, None) for name in ("iterable", "dataset", "_dataset")]
+    for one in inner:
+        if one is not None and one is not data:
+            yield from sources_of(one)
 
 
 def sliced_iterator(data: Any) -> Any:

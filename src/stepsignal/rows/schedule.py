@@ -55,9 +55,6 @@ class Schedule:
     def is_at_multiple(self, recorded: int) -> bool:
         return recorded >= self._due_recorded
 
-    def steps_to_multiple(self, recorded: int) -> int:
-        return self._due_recorded - recorded
-
     def plan(self, recorded: int, rows: int, like: object) -> None:
         """Set the next look, for a window that has ``rows`` and gets more of that kind."""
         ahead = min(self._due_recorded - recorded, self._due_rows - rows, _STEPS_BETWEEN_LOOKS)

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import copy
 import queue
 import threading
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from time import monotonic
+from typing import Any, Callable
 
 from stepsignal.core.callback import Callback, Sink
 from stepsignal.core.listeners import STAGES
-from stepsignal.core.protocols import Labelled, WantsRows, WatchesTrainingThread, label_of
+from stepsignal.core.protocols import (
+    Labelled,
+    WantsRows,
+    WatchesTrainingThread,
+    WorksInBackground,
+    label_of,
+)
 from stepsignal.core.tracker import Tracker
 from stepsignal.process.interrupts import uninterrupted
+from stepsignal.process.shutdown import SHUTDOWN, STUCK_SINK_SECONDS
 from stepsignal.rows.window import STEERING_PHASES, Window
 from stepsignal.support import checks
-from stepsignal.support.errors import attempt, raise_first
+from stepsignal.support.errors import attempt, logger, raise_first
 
+#: How long a snapshot gives the sink to catch up, so that it is rarely ahead of the sink.
+CATCH_UP_SECONDS = 2.0
+_POLL_SECONDS = 0.05
 _MOST_ERRORS = 100
 _MOST_NAMES_TO_COPY = 256
 _AS_IT_WAS = ("step", "epoch", "batch", "phase", "stop_reason", "stop_requested", "trigger_row")
@@ -23,6 +36,55 @@ _NOT_IN_THE_BACKGROUND = frozenset(
     {"record", "record_loop", "add", "discard", "report", "flush"}
     | {"run", "state_dict", "safe_point", "at_safe_point"}
 )
+
+
+class _Worker:
+    """A thread that makes calls in order."""
+
+    def __init__(self) -> None:
+        self.errors: list[BaseException] = []
+        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[None] = queue.SimpleQueue()  # it wakes whoever waits
+        self._given = self._done = 0
+        self._is_awaited = False
+        self._call_began: float | None = None
+        threading.Thread(target=self._work, name="stepsignal-sink", daemon=True).start()
+
+    @property
+    def unfinished(self) -> int:
+        return self._given - self._done
+
+    def is_stuck(self, seconds: float) -> bool:
+        began = self._call_began
+        return began is not None and monotonic() - began > seconds
+
+    @uninterrupted
+    def give(self, *call: Any) -> None:
+        self._given += 1
+        self._calls.put(call)
+
+    def wait(self, most: int, gives_up: Callable[[], object]) -> bool:
+        """Wait until at most so many calls are unfinished. Return False if it gave up first."""
+        self._is_awaited = True
+        try:
+            while self.unfinished > most and not gives_up():
+                with suppress(queue.Empty):
+                    self._finished.get(timeout=_POLL_SECONDS)
+        finally:
+            self._is_awaited = False
+        return self.unfinished <= most
+
+    def end(self) -> None:
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        for call in iter(self._calls.get, None):
+            self._call_began = monotonic()
+            attempt(self.errors, *call)
+            del self.errors[_MOST_ERRORS:]
+            self._call_began, self._done = None, self._done + 1
+            if self._is_awaited:
+                self._finished.put(None)
 
 
 class _TrackerAsItWas:
@@ -38,10 +100,11 @@ class _TrackerAsItWas:
         return getattr(self._tracker, name)
 
 
-class Background(Sink, Labelled, WantsRows):
+class Background(Sink, Labelled, WantsRows, WorksInBackground):
     """Runs ``sink`` on a thread, in order. Training waits while ``capacity`` calls are queued.
 
-    The sink's errors are raised in the training thread, at the next call or at the end.
+    The sink's errors are raised in the training thread, at the next call or at the end. A run
+    with snapshots does its waiting at a safe point, after any save that is due.
     """
 
     def __init__(self, sink: Sink, capacity: int = 16) -> None:
@@ -49,8 +112,8 @@ class Background(Sink, Labelled, WantsRows):
         self.sink = sink
         self.priority, self.trigger = sink.priority, sink.trigger
         self._capacity = checks.whole_number("capacity", capacity, 1)
-        self._calls: queue.Queue[Any] | None = None
-        self._errors: list[BaseException] = []
+        self._worker: _Worker | None = None
+        self._state: dict[str, Any] | None = None  # the sink's, when it was last asked
         self._stages = {
             stage for stage in (*STAGES, "on_trigger") if checks.overrides(sink, Callback, stage)
         }
@@ -64,21 +127,25 @@ class Background(Sink, Labelled, WantsRows):
 
     def __enter__(self) -> Background:
         self.sink.__enter__()
-        self._latest = None
-        self._calls = queue.Queue(self._capacity)
-        self._thread = threading.Thread(
-            target=self._work, args=(self._calls,), name="stepsignal-sink", daemon=True
-        )
-        self._thread.start()
+        self._latest, self._worker = None, _Worker()
         return self
 
-    def __exit__(self, *details: Any) -> None:
-        calls, self._calls = self._calls, None
-        if calls is not None:
-            calls.put(None)
-            self._thread.join()
-        attempt(self._errors, self.sink.__exit__, *details)
-        self._raise_errors()
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        worker, self._worker = self._worker, None
+        if worker is None:
+            return
+        worker.end()
+        is_interrupted = error is not None and not isinstance(error, Exception)
+
+        def gives_up() -> bool:
+            return (is_interrupted or SHUTDOWN.requested) and worker.is_stuck(STUCK_SINK_SECONDS)
+
+        if worker.wait(0, gives_up):
+            attempt(worker.errors, self.sink.__exit__, kind, error, traceback)
+        else:
+            message = "%s is stuck, so the run closes without its last %d calls"
+            logger.error(message, label_of(self), worker.unfinished)
+        _raise_errors(worker)
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         latest = tracker.latest
@@ -88,13 +155,29 @@ class Background(Sink, Labelled, WantsRows):
             self._queue("on_window", tracker, window)
 
     def state_dict(self) -> dict[str, Any]:
-        self._drain()  # so that no snapshot is ahead of the sink
-        return self.sink.state_dict()
+        """Return the sink's state, or if the sink is far behind, the last that it gave."""
+        worker, began = self._worker, monotonic()
+        if worker is not None and not worker.wait(
+            0, lambda: worker.is_stuck(CATCH_UP_SECONDS) or monotonic() > began + CATCH_UP_SECONDS
+        ):
+            worker.give(self._note_state)  # for the next snapshot
+            return self._state or {}
+        self._note_state()
+        return self._state or {}
+
+    def _note_state(self) -> None:
+        self._state = copy.deepcopy(self.sink.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._drain()
-        self._latest = None
-        self.sink.load_state_dict(state)
+        if self._worker is not None:
+            self._worker.wait(0, lambda: False)
+        self._latest, self._state = None, state
+        if state:  # an empty one may stand for a sink that was stuck before it gave any
+            self.sink.load_state_dict(state)
+
+    def wait_until_idle(self) -> None:
+        if self._worker is not None:
+            self._worker.wait(0, partial(self._worker.is_stuck, STUCK_SINK_SECONDS))
 
     def state_label(self) -> str:
         return label_of(self.sink)
@@ -102,29 +185,34 @@ class Background(Sink, Labelled, WantsRows):
     def rows_per_call(self) -> int:
         return self.sink.rows_per_call() if isinstance(self.sink, WantsRows) else 0
 
-    @uninterrupted  # a Ctrl-C inside a Queue's method can leave it locked for good
-    def _drain(self) -> None:
-        if self._calls is not None:
-            self._calls.join()
-
-    @uninterrupted
     def _queue(self, stage: str, tracker: Tracker, *arguments: Any) -> None:
-        assert self._calls is not None
+        worker = self._worker
+        assert worker is not None
         if isinstance(self.sink, WatchesTrainingThread):
             self.sink.look_around(tracker)
         changed, self._changed = self._changed, {}
         if self._latest is None or len(self._latest) <= _MOST_NAMES_TO_COPY:
             self._latest, changed = dict(tracker.latest), {}
-        call = (getattr(self.sink, stage), _TrackerAsItWas(tracker, self._latest), *arguments)
-        self._calls.put((self._latest, changed, call))
-        self._raise_errors()
+        view = _TrackerAsItWas(tracker, self._latest)
+        worker.give(_call, getattr(self.sink, stage), view, changed, *arguments)
+        if worker.unfinished > self._capacity + 1:  # one is in the sink
+            tracker.internals.interruptions.after_saves(tracker, self._wait_for_room)
+        _raise_errors(worker)
 
-    def _work(self, calls: queue.Queue[Any]) -> None:
-        for latest, changed, call in iter(calls.get, None):
-            latest.update(changed)  # a copy for each call would cost as much as there are names
-            attempt(self._errors, *call)
-            del self._errors[_MOST_ERRORS:]
-            calls.task_done()
+    def _wait_for_room(self, tracker: Tracker) -> None:
+        worker, most = self._worker, self._capacity + 1
+        if worker is None:
+            return
+        interruptions = tracker.internals.interruptions
+        if not worker.wait(most, lambda: SHUTDOWN.requested or worker.is_stuck(STUCK_SINK_SECONDS)):
+            interruptions.save_before_long_wait(tracker)
+            worker.wait(most, lambda: SHUTDOWN.requested)
 
-    def _raise_errors(self) -> None:
-        raise_first([self._errors.pop(0) for _ in range(len(self._errors))])
+
+def _call(method: Any, view: _TrackerAsItWas, changed: dict[str, Any], *arguments: Any) -> None:
+    view.latest.update(changed)  # a copy for each call would cost as much as there are names
+    method(view, *arguments)
+
+
+def _raise_errors(worker: _Worker) -> None:
+    raise_first([worker.errors.pop(0) for _ in range(len(worker.errors))])

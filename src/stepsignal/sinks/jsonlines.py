@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections import deque
 from time import monotonic, time
 from typing import Any, Iterator, NamedTuple
@@ -11,12 +12,10 @@ from stepsignal.arrays.pending import MEDIA_IN_USE
 from stepsignal.core.callback import Sink
 from stepsignal.core.state import RunState
 from stepsignal.core.tracker import Tracker
-from stepsignal.process.handlers import is_signal_name
 from stepsignal.process.rank import with_rank
 from stepsignal.rows.window import Window
 from stepsignal.storage.runfile.format import encode_window
 from stepsignal.storage.runfile.media import without_media, write_images
-from stepsignal.storage.runfile.meta import FINISHED, INTERRUPTED
 from stepsignal.storage.runfile.meta_writer import MetaWriter
 from stepsignal.storage.runfile.reader import PathLike
 from stepsignal.storage.runfile.settled import SettledRows
@@ -55,10 +54,11 @@ class JsonLines(Sink):
         self._state: RunState | None = None
 
     def __enter__(self) -> JsonLines:
+        self._is_new = not os.path.lexists(self.path)
         self._writer = RunWriter(self.path)
         self._meta = MetaWriter(self._writer.path)
         self._described: object = None
-        self._stop_reason, self._has_trained = "", False
+        self._state, self._has_trained = None, False
         self._next_try = self._next_meta_try = 0.0  # after a refusal
         return self
 
@@ -67,20 +67,25 @@ class JsonLines(Sink):
             self._catch_up(is_urgent=True)
             self._put_backlog_aside()
         finally:
-            reason = self._stop_reason if error is None else type(error).__name__
-            cut_off = error is not None or is_signal_name(reason)
-            self._meta.write(
-                state=INTERRUPTED if cut_off else FINISHED, reason=reason, ended=time()
-            )
+            is_refused = self._state is None or self._state.is_refused
+            if self._state is None or is_refused:
+                self._meta.take_back()
+            else:
+                self._meta.write(**self._state.outcome(error)._asdict(), ended=time())
             writer, self._writer = self._writer, None
             if self._backlog:
                 rows = sum(chunk.lines.count(b"\n") for chunk in self._backlog)
                 logger.error("%d rows could not be written to %s", rows, self.path)
             if writer is not None:
                 writer.close()
+            if is_refused and self._is_new:
+                with contextlib.suppress(OSError):
+                    if not os.path.getsize(self.path):
+                        os.remove(self.path)
 
     def on_begin(self, tracker: Tracker) -> None:
-        if self._meta.start.get("phase") != "train":
+        self._state = tracker.internals.state
+        if self._meta.start.get("phase") != "train" and not self._state.is_refused:
             self._meta.start.update(phase=tracker.phase, first_step=tracker.step)
             self._describe(tracker)
 
@@ -92,7 +97,6 @@ class JsonLines(Sink):
         chunk = _Chunk(lines, train_steps, images)
         self._has_trained |= train_steps is not None
         if train_steps is None:
-            self._state = tracker.internals.state
             self._settled.add(window.table.times)
         self._backlog.append(chunk)
         self._backlog_bytes += chunk.nbytes
@@ -105,7 +109,6 @@ class JsonLines(Sink):
 
     def on_end(self, tracker: Tracker) -> None:
         if tracker.phase == self._meta.start.get("phase"):
-            self._stop_reason = tracker.stop_reason or ""
             self._meta.start["last_step"] = tracker.step
             self._meta.describe(tracker.run_id, tracker.config, self._has_trained)
         if tracker.phase == "train" and self._writer is not None and self._writer.is_in_place():
@@ -133,7 +136,8 @@ class JsonLines(Sink):
             self._next_meta_try = monotonic() + RETRY_SECONDS
             self._described = now
             self._meta.describe(tracker.run_id, tracker.config, self._has_trained)
-            self._meta.write(total_steps=total)
+            parent = tracker.internals.state.parent
+            self._meta.write(total_steps=total, **({"parent": parent} if parent else {}))
 
     @contextlib.contextmanager
     def _surviving_refusal(self) -> Iterator[None]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import logging
 import math
-import sys
 from bisect import bisect_right
 from collections import deque
 from typing import Any
@@ -15,20 +13,7 @@ from stepsignal.core.trigger import TriggerLike, as_trigger
 from stepsignal.rows.names import RESERVED
 from stepsignal.rows.window import STEERING_PHASES, Window
 from stepsignal.sinks.text import format_values
-
-
-def log_line(message: str) -> None:
-    """Log at INFO, and see to it that a program which never set up logging shows it too."""
-    from tqdm import tqdm
-
-    logger = logging.getLogger("stepsignal.log")
-    if logger.level == logging.NOTSET:
-        logger.setLevel(logging.INFO)
-    with tqdm.external_write_mode(file=sys.stderr):  # above a progress bar, not through it
-        if logger.hasHandlers():
-            logger.info("%s", message)
-        elif logger.isEnabledFor(logging.INFO):
-            print(message, file=sys.stderr)
+from stepsignal.support.lines import log_line
 
 
 class Log(Sink):

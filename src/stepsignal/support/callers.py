@@ -28,12 +28,3 @@ def find_caller(kind: type) -> Any:
 def find_local(name: str) -> Any:
     """The nearest local variable of that name on the stack, or None."""
     return next((frame.f_locals[name] for frame in stack() if name in frame.f_locals), None)
-
-
-def users_code_names(name: str) -> bool:
-    """Whether a function on the stack, outside this library, uses that name."""
-    return any(
-        name in frame.f_code.co_names
-        and not frame.f_globals.get("__name__", "").startswith("stepsignal.")
-        for frame in stack()
-    )

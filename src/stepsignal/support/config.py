@@ -89,10 +89,14 @@ def _copy_scalar(value: Any, where: str, hides: bool) -> Any:
     return MASK if hides else re.sub(_URL_SECRET, rf"\1\2{MASK}@", _as_text(value))
 
 
+def without_addresses(text: str) -> str:
+    return re.sub(_ADDRESS, "", text)
+
+
 def _as_text(value: Any) -> str:
     if isinstance(value, str):
         return str.__str__(value)
-    return re.sub(_SECRET_FIELD, rf"\1{MASK}", re.sub(_ADDRESS, "", str(value)))
+    return re.sub(_SECRET_FIELD, rf"\1{MASK}", without_addresses(str(value)))
 
 
 def _fields_of(value: Any) -> Mapping[Any, Any] | None:

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from stepsignal.actions.decay import Decay
-from stepsignal.actions.resume import RestoreWeights, Resume
+from stepsignal.actions.restore import RestoreWeights
+from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.core.callback import Callback
 from stepsignal.core.controls import Controls

@@ -15,7 +15,8 @@ from typing import Any, ClassVar, Collection, Iterator, Mapping
 import pytest
 
 from stepsignal.actions.decay import Decay
-from stepsignal.actions.resume import RestoreWeights, Resume
+from stepsignal.actions.restore import RestoreWeights
+from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.core.callback import Callback
 from stepsignal.core.tracker import Tracker

@@ -11,7 +11,8 @@ from typing import Any
 import pytest
 
 from stepsignal.actions.decay import Decay
-from stepsignal.actions.resume import RestoreWeights, Resume
+from stepsignal.actions.restore import RestoreWeights
+from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stop import StopWhen
 from stepsignal.core.callback import Callback, when

@@ -69,7 +69,7 @@ class At(Trigger, KnowsNextStep, Timed):
 
 
 class AtEnd(Trigger):
-    """Fires when training finishes, stops, or is closed by a signal; not on an error."""
+    """Fires when training finishes or stops, and before a signal takes effect; not on an error."""
 
     def at_end(self, tracker: Tracker) -> bool:
         return True

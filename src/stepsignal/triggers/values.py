@@ -7,7 +7,7 @@ import operator
 from itertools import repeat
 from typing import Any, Sequence
 
-from stepsignal.core.protocols import Labelled, ScansColumn
+from stepsignal.core.protocols import Labelled, ScansColumn, WatchesName
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger
 from stepsignal.core.watched import WatchedName
@@ -15,18 +15,13 @@ from stepsignal.rows.window import Window
 from stepsignal.support import checks
 
 _REAL = frozenset({float, int, bool})
-_REUSED = (
-    "has served an earlier tracker, and keeps its best value and patience from there; to start "
-    "afresh, make new triggers for each tracker, as a function that returns the callbacks does"
-)
 
 
-class OnValue(Trigger, Labelled, ScansColumn):
+class OnValue(Trigger, Labelled, ScansColumn, WatchesName):
     def __init__(self, name: str) -> None:
         self._watched = WatchedName(name, type(self).__name__)
         self.name = name
         self._replayed_at: int | None = None
-        self._learned_in: object = None  # the run state of the tracker whose values it has seen
 
     def _firing(self, values: Sequence[float]) -> list[int]:
         """Take in the next values, and return the places of those that fire."""
@@ -40,7 +35,6 @@ class OnValue(Trigger, Labelled, ScansColumn):
         values, rows = window.table.columns[self.name]
         if not _REAL.issuperset(map(type, values)):
             return None
-        self._note_tracker(tracker)
         return [rows[place] for place in self._firing(values)]
 
     def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
@@ -52,22 +46,12 @@ class OnValue(Trigger, Labelled, ScansColumn):
             replayed, self._replayed_at = row["step"] == self._replayed_at, None
             if replayed:
                 return False
-        self._note_tracker(tracker)
         return bool(self._firing([self._watched.number_in(row, self)]))
 
-    def _note_tracker(self, tracker: Tracker) -> None:
-        state = tracker.internals.state
-        if self._learned_in is not state:
-            if self._learned_in is not None:
-                state.warn_once("reused trigger", f"{self!r} {_REUSED}")
-            self._learned_in = state
-
-    def at_end(self, tracker: Tracker) -> bool:
+    def warn_if_absent(self, tracker: Tracker) -> None:
         self._watched.warn_if_absent(tracker)
-        return False
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._learned_in = None
         # Release 0.1 noted the last report here, and did not count a repeat of it after a resume.
         self._replayed_at = state.get("reported_at")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import chainer
 import numpy as np
@@ -14,11 +14,12 @@ from stepsignal.adapters.chainer.saving import TrainerFile
 from stepsignal.adapters.chainer.trainer import hyperparameters, is_chainers, numbers_of
 from stepsignal.adapters.chainer.weights import accelerators, load_link, on_host, state_of
 from stepsignal.adapters.replaying import non_finite_among
-from stepsignal.adapters.settings import chosen_optimizers, unknown_setting
+from stepsignal.adapters.settings import chosen_optimizers, plain_settings, unknown_setting
 from stepsignal.core.controls import Controls
+from stepsignal.core.protocols import KnowsWeights
 
 
-class ChainerControls(Controls):
+class ChainerControls(Controls, KnowsWeights):
     def __init__(self, trainer: Any, file: TrainerFile) -> None:
         self._trainer, self._file = trainer, file
         self._optimizers: dict[str, Any] = trainer.updater.get_all_optimizers()
@@ -120,6 +121,38 @@ class ChainerControls(Controls):
         owners = (getattr(one, "hyperparam", one) for one in self._optimizers.values())
         rates = (one.get(_key_among(one, "lr")) for one in map(numbers_of, owners))
         return [rate for rate in rates if rate is not None]
+
+    def optimizer_settings(self) -> Mapping[str, Any]:
+        found = {f"{name}.class": type(one).__name__ for name, one in self._optimizers.items()}
+        found.update({name: getattr(owner, key) for name, owner, key in self._each_setting()})
+        for name, shift in self._shifts().items():
+            found.update(plain_settings(name, internals.arguments_of_shift(shift)))
+        return found
+
+    def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
+        for name, owner, key in self._each_setting():
+            if name in settings:
+                setattr(owner, key, settings[name])
+        for shift in self._shifts().values():
+            internals.shift_again(shift, self._trainer)
+
+    def _each_setting(self) -> Iterator[tuple[str, Any, str]]:
+        """Yield each one's name, its owner and its attribute. Adam's ``alpha`` is named "lr"."""
+        for name, optimizer in self._optimizers.items():
+            for path, owner in hyperparameters(optimizer).items():
+                rate = _key_among(numbers_of(owner), "lr")
+                for key in numbers_of(owner):
+                    yield f"{name}{path}.{'lr' if key == rate else key}", owner, key
+
+    def _shifts(self) -> dict[str, Any]:
+        entries = internals.extension_entries(self._trainer).items()
+        return {
+            name: entry.extension for name, entry in entries if internals.is_shift(entry.extension)
+        }
+
+    def weight_objects(self) -> Iterable[object]:
+        models = (one.target for one in self._optimizers.values() if is_chainers(one))
+        return [parameter for model in models for parameter in model.params()]
 
     def find_non_finite(self) -> Mapping[str, float]:
         state: dict[str, Any] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from contextlib import ExitStack
 from typing import Any, Callable
 
@@ -50,6 +51,24 @@ def serialize_patience(trigger: Any, serializer: Any) -> None:
 def shifted_setting(extension: Any, main: Any) -> tuple[Any, str | None]:
     """The optimizer and the setting, if it is one of the ``...Shift`` extensions."""
     return getattr(extension, "_optimizer", None) or main, getattr(extension, "_attr", None)
+
+
+def is_shift(extension: Any) -> bool:
+    is_chainers = type(extension).__module__.startswith("chainer.training.extensions")
+    return is_chainers and hasattr(extension, "_attr") and hasattr(extension, "_t")
+
+
+def arguments_of_shift(shift: Any) -> dict[str, Any]:
+    """Its first value is left out, since that is the optimizer's own setting."""
+    names = inspect.signature(type(shift).__init__).parameters.keys() - {"init"}
+    return {name: vars(shift)[f"_{name}"] for name in sorted(names) if f"_{name}" in vars(shift)}
+
+
+def shift_again(shift: Any, trainer: Any) -> None:
+    """Have it set the value for the count that it has reached, from the script's arguments."""
+    if shift._t:
+        shift._t -= 1
+        shift(trainer)
 
 
 def forget_state(rule: Any) -> None:

@@ -87,6 +87,26 @@ class JaxControls(ReplayingControls):
         settings = self._settings()
         return [float(leaf) for path, leaf in self._leaves() if settings.get(path) == "lr"]
 
+    def optimizer_settings(self) -> Mapping[str, Any]:
+        names = self._optimizer_setting_names()
+        return {names[path]: float(leaf) for path, leaf in self._leaves() if path in names}
+
+    def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
+        names = self._optimizer_setting_names()
+
+        def changed(path: Any, leaf: Any) -> Any:
+            return _scaled(leaf, 0) + settings[names[path]] if names.get(path) in settings else leaf
+
+        self._update(changed)
+
+    def _optimizer_setting_names(self) -> dict[Any, str]:
+        """Other floats at the top of the state, such as a running sum, are no settings."""
+        return {
+            path: ".".join([*(_name(key) for key in path[:-2]), name])
+            for path, name in self._settings().items()
+            if len(path) > 1 or name in SCHEDULED
+        }
+
     def find_non_finite(self) -> Mapping[str, float]:
         return non_finite_among(
             (jax.tree_util.keystr(path), part)

@@ -6,7 +6,7 @@ import json
 import warnings
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -19,14 +19,15 @@ from stepsignal.adapters.keras.optimizers import Optimizers
 from stepsignal.adapters.keras.settings import Settings
 from stepsignal.adapters.keras.workers import Workers
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
-from stepsignal.adapters.settings import constant_setting, unknown_setting
+from stepsignal.adapters.settings import constant_setting, settings_in_config, unknown_setting
+from stepsignal.core.protocols import KnowsWeights
 from stepsignal.support.json_safe import decode, encode
 
 _SEEDS, _STATE, _ARRAYS = "seeds.json", "keras.json", "keras.npz"
 _OUT_OF_REACH = "keep the Keras optimizers that train_step uses as attributes of the model"
 
 
-class KerasControls(ReplayingControls):
+class KerasControls(ReplayingControls, KnowsWeights):
     def __init__(self, library: Library, model: Any, callbacks: Sequence[Any]) -> None:
         super().__init__({})
         self._library, self._unsynced = library, model
@@ -80,6 +81,29 @@ class KerasControls(ReplayingControls):
         self._library.synced(self._unsynced)
         for variable, rate in zip(self.optimizers.rates(), rates):
             self._library.assign(variable, rate)
+
+    def optimizer_settings(self) -> Mapping[str, Any]:
+        self._library.synced(self._unsynced)
+        found: dict[str, Any] = {}
+        for name, optimizer in self._named_leaves().items():
+            found.update(settings_in_config(name, optimizer))
+        return found
+
+    def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
+        """Only a fixed rate is in a snapshot. All other settings are the script's as it is."""
+        self._library.synced(self._unsynced)
+        for name, optimizer in self._named_leaves().items():
+            variable = internals.rate_variable(optimizer)
+            if variable is not None and f"{name}.lr" in settings:
+                self._library.assign(variable, settings[f"{name}.lr"])
+
+    def _named_leaves(self) -> dict[str, Any]:
+        """By their place, because Keras's own names vary between processes."""
+        leaves = enumerate(self.optimizers.leaves())
+        return {f"optimizer_{place}" if place else "optimizer": one for place, one in leaves}
+
+    def weight_objects(self) -> Iterable[object]:
+        return [self._unsynced, *self._unsynced.weights]
 
     def find_non_finite(self) -> Mapping[str, float]:
         parts = {"weights": self._model.weights, "optimizer": self.optimizers.variables()}

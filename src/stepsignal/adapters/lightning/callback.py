@@ -25,12 +25,12 @@ from stepsignal.adapters.lightning.controls import (
 )
 from stepsignal.adapters.lightning.order import Order
 from stepsignal.adapters.lightning.packages import Callback, package_of
-from stepsignal.adapters.lightning.signals import HeldSignals
+from stepsignal.adapters.lightning.signals import TrainersSignals
 from stepsignal.adapters.torch.group import DistributedGroup, is_distributed
 from stepsignal.adapters.torch_trainers import before_final_weights, catch_up, uses_snapshots
 from stepsignal.core.tracker import Tracker
+from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.rows.values import hold_value
-from stepsignal.support.errors import logger
 
 _ARGUMENTS = (
     "max_epochs",
@@ -52,7 +52,9 @@ class TrackerCallback(Adapter, Callback):
         self._loaded: dict[str, Any] | None = None
         self._sanity_check, self._setup = ExitStack(), ExitStack()
         self._epoch_end = ExitStack()
-        self._order, self._signals = Order(self), HeldSignals(tracker)
+        #: Whether a resume from here would run the validation that is under way again.
+        self._can_repeat_validation = False
+        self._order, self._signals = Order(self), TrainersSignals(tracker)
 
     def __reduce__(self) -> Any:
         raise TypeError("a tracker cannot be sent to a spawned process; use strategy='ddp'")
@@ -107,7 +109,7 @@ class TrackerCallback(Adapter, Callback):
             total_steps=int(total) if 0 <= total < math.inf else None,
             controls=self._controls,
         )
-        self._signals.hold(self.undo, trainer)
+        self._signals.begin(self.undo)
         self._order.follow(trainer, resumed)
         for averaging in callbacks_of(trainer, "WeightAveraging", "StochasticWeightAveraging"):
             wrap(self.undo, averaging, "on_train_end", partial(before_final_weights, self))
@@ -140,9 +142,14 @@ class TrackerCallback(Adapter, Callback):
             self.join(DistributedGroup())
 
     def _finish_batch(self, original: Any, fetcher: Any) -> None:
-        if self._has_stepped:
+        has_stepped, state = self._has_stepped, self.tracker.internals.state
+        if has_stepped:
             self._reach_safe_point()
+        self._can_repeat_validation = has_stepped and not state.must_end
         original(fetcher)
+        self._can_repeat_validation = False
+        if not has_stepped:
+            state.rest()  # only micro-batches have come since the last safe point
 
     def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._has_stepped:
@@ -166,9 +173,8 @@ class TrackerCallback(Adapter, Callback):
     def _reach_safe_point(self) -> None:
         self._has_stepped, self._random_before_validation = False, None
         self.safe_point()
-        if self._signals.waiting:
-            self._signals.obey(f"{self.tracker.step}/{'batch' if self._in_epoch else 'epoch'}")
         self._pass_on_stop(self.tracker.native)
+        _exit_on_sigterm(self.tracker.native)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._in_epoch = True
@@ -237,28 +243,14 @@ class TrackerCallback(Adapter, Callback):
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self.end_phases()
+        _exit_on_sigterm(trainer)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._loaded = None  # no teardown follows
         self._sanity_check.close()
         self._setup.close()
-        is_signal = isinstance(exception, package_of(trainer).utilities.exceptions.SIGTERMException)
-        is_clean = is_signal and self.is_running
-        if is_clean and trainer.state.fn == "fit" and not self._controls.swap_back():
-            logger.warning("SIGTERM came while the weights were swapped, so AtEnd does not fire")
-            is_clean = False
-        if not is_clean:
-            self.end_phases(exception)
-            return
-        self.end_phases(exception, keep=1)  # it comes between steps, so training ends cleanly
-        if self.tracker.phase == "train" and self._random_before_validation is not None:
-            # A resume validates again.
-            self._order.set_random_state(self._random_before_validation)
-        if self._signals.end_together:
-            self.tracker.internals.state.interrupt("SIGTERM")
-        else:
-            self.tracker.internals.interrupt("SIGTERM")
-        self.end_phases()
+        self._can_repeat_validation = False
+        self.end_phases(exception)
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
@@ -267,13 +259,23 @@ class TrackerCallback(Adapter, Callback):
             self.begin_phase("eval", trainer)
 
     def _obey_in_validation(self, trainer: Any) -> None:
-        """It may take longer than the notice that a signal gives."""
-        self._signals.obey(f"{self.tracker.step}/validation", in_validation=True)
-        if self._signals.end_together:
-            raise package_of(trainer).utilities.exceptions.SIGTERMException
+        """A validation may take longer than a signal's notice, so SIGTERM gives it up."""
+        cause, interruptions = (
+            self._signals.cause_in_validation(),
+            self.tracker.internals.interruptions,
+        )
+        if cause == "SIGTERM" and self._controls.swap_back():
+            sigterm = package_of(trainer).utilities.exceptions.SIGTERMException()
+            self.end_phases(sigterm, keep=1)
+            assert self._random_before_validation is not None
+            self._order.set_random_state(self._random_before_validation)
+            interruptions.obey(self.tracker, cause)
+            raise sigterm
+        if cause is not None and cause == self._signals.requeue_signal:
+            interruptions.pass_on_unsaved(cause)
 
     def on_validation_batch_start(self, trainer: Any, *details: Any) -> None:
-        if self._signals.waiting:
+        if SHUTDOWN.requested and self._can_repeat_validation:
             self._obey_in_validation(trainer)
         if not trainer.sanity_checking:
             self.tracker.begin_step()
@@ -310,3 +312,9 @@ class TrackerCallback(Adapter, Callback):
     def _pass_on_stop(self, trainer: Any) -> None:
         if self.tracker.stop_reason is not None:
             trainer.should_stop = True
+
+
+def _exit_on_sigterm(trainer: Any) -> None:
+    """Lightning's handler has run, after the save. Nothing that is trained now would be kept."""
+    if trainer.received_sigterm:
+        raise package_of(trainer).utilities.exceptions.SIGTERMException

@@ -110,10 +110,6 @@ class LightningControls(TrainerControls):
         if not (is_yet_to_come and (name, factor) == ("lr", 1)):  # a resumed `Decay` only asks
             super().scale(name, factor)
 
-    def _write(self, saved: dict[str, Any], path: str) -> None:
-        self._find_schedulers()
-        super()._write(saved, path)
-
     def trainers_state(self) -> dict[str, Any]:
         states = {one.state_key: one.state_dict() for one in self._callbacks}
         return {key: state for key, state in states.items() if state}

@@ -19,7 +19,7 @@ def check(trainer: Any) -> None:
         require_names(root, _TESTED, owner, *names.split())
 
     root = sys.modules[package_of(trainer).__name__.partition(".")[0]]
-    require(trainer, "_results _logger_connector _signal_connector")
+    require(trainer, "_results _logger_connector _signal_connector _accelerator_connector")
     require(trainer._signal_connector, "_sigterm_notifier_fn _slurm_sigusr_handler_fn")
     require(trainer._signal_connector, "received_sigterm")
     fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
@@ -85,6 +85,10 @@ def wrap_logged_epoch(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
 def wrap_signal_handlers(undo: ExitStack, trainer: Any, sigterm: Wrapper, requeue: Wrapper) -> None:
     wrap(undo, trainer._signal_connector, "_sigterm_notifier_fn", sigterm)
     wrap(undo, trainer._signal_connector, "_slurm_sigusr_handler_fn", requeue)
+
+
+def cluster_environment(trainer: Any) -> Any:
+    return trainer._accelerator_connector.cluster_environment
 
 
 def note_sigterm(trainer: Any) -> None:

@@ -1,100 +1,86 @@
-"""Holds Lightning's signal handlers back until all ranks are between the same two steps.
+"""Has Lightning's own signal handlers run where it is safe: between steps, and on all ranks.
 
-They save, and call the other ranks, from wherever a signal finds each. Ranks that have all got one
-find each other in the job's store. A signal that only some have got travels with the next exchange.
+They save, and call the other ranks, from wherever a signal finds each. While the tracker trains,
+it holds these signals back until a safe point that all ranks have agreed on. This file covers the
+rest: the time before training begins, and a validation, which may outlast a signal's notice.
 """
 
 from __future__ import annotations
 
+import os
 import signal
 import uuid
 from contextlib import ExitStack
-from functools import partial
 from itertools import count
 from time import monotonic, sleep
-from typing import Any, Callable
+from typing import Any
 
 from stepsignal.adapters.lightning import internals
 from stepsignal.adapters.torch.group import is_distributed
 from stepsignal.adapters.torch.internals import default_store
 from stepsignal.core.tracker import Tracker
+from stepsignal.process.shutdown import SHUTDOWN
 
 _TRIES, _WAIT_SECONDS, _POLL_SECONDS = 3, 1.0, 0.02
 
 
-class HeldSignals:
+class TrainersSignals:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
-        self._trainer: Any = None  # while signals are held
+        self._trainer: Any = None
         self._meeting: _Meeting | None = None
-        #: By a signal's name, in the order of their coming, what it is to do.
-        self.waiting: dict[str, Callable[[], object]] = {}
-        self._tries: dict[bool, int] = {}  # in a validation, and outside one
-        #: Whether all ranks have taken a SIGTERM at one point.
-        self.end_together = False
+        #: Until training begins, the signals that Lightning's handlers have been called for.
+        self._early: list[int] | None = None
+        self._tries = 0
+        #: The name of the signal by which Slurm announces the time limit, if Lightning handles one.
+        self.requeue_signal: str | None = None
 
     def intercept(self, undo: ExitStack, trainer: Any) -> None:
-        """Before Lightning registers its handlers."""
+        """Call it before Lightning registers its handlers."""
+        self._trainer, self._early = trainer, []
         internals.wrap_signal_handlers(undo, trainer, self._on_sigterm, self._on_requeue)
+        environment = internals.cluster_environment(trainer)
+        requeues = getattr(environment, "auto_requeue", False) and environment.requeue_signal
+        numbers = [signal.SIGTERM, *([signal.Signals(requeues)] if requeues else [])]
+        self.requeue_signal = numbers[1].name if requeues else None
+        self._tracker.internals.interruptions.await_signals(*numbers)
 
-    def hold(self, undo: ExitStack, trainer: Any) -> None:
-        """Training has begun, on every rank."""
-        team, self._meeting, self.end_together = self._tracker.internals.team, None, False
-        if trainer.world_size > 1:
-            if not (team.is_together and is_distributed()):
-                return
-            self._meeting = _Meeting(team.broadcast(uuid.uuid4().hex), trainer.world_size)
-        self._trainer = trainer
-        undo.callback(self._let_go)
-
-    def _let_go(self) -> None:
-        """Training is over, so there is nothing left to requeue."""
-        trainer, self._trainer = self._trainer, None
-        if "SIGTERM" in self.waiting:
-            internals.note_sigterm(trainer)
-        self.waiting, self._tries, self._tracker.internals.held_signal = {}, {}, None
+    def begin(self, undo: ExitStack) -> None:
+        """Training has begun on every rank, and the tracker hears the signals from now on."""
+        team, self._meeting, self._tries = self._tracker.internals.team, None, 0
+        undo.callback(self._tracker.internals.interruptions.await_signals)
+        if team.is_together and is_distributed():
+            self._meeting = _Meeting(team.broadcast(uuid.uuid4().hex), self._trainer.world_size)
+        early, self._early = self._early or [], None
+        for number in early:
+            os.kill(os.getpid(), number)
 
     def _on_sigterm(self, original: Any, number: int, frame: Any) -> None:
-        if self._trainer is None or self._meeting is None:
+        if self._trainer.world_size == 1:
             original(number, frame)
-        elif not (self.end_together or "SIGTERM" in self.waiting):
-            self._add(number, self._end)
-            if self._trainer.strategy.launcher is not None:
-                self._trainer.strategy.launcher.kill(number)  # the ranks that this one has started
+        elif self._early is not None:
+            self._early.append(number)
+        elif self._meeting is None:
+            original(number, frame)
+        else:  # all ranks have the signal now, so none need be told
+            internals.note_sigterm(self._trainer)
 
     def _on_requeue(self, original: Any, number: int, frame: Any) -> None:
-        if self._trainer is None:
+        if self._early is not None:
+            self._early.append(number)
+        elif self._tracker.internals.state.is_training:  # or else there is nothing left to requeue
             original(number, frame)
-        else:
-            self._add(number, partial(original, number, None))
 
-    def _add(self, number: int, effect: Callable[[], object]) -> None:
-        self.waiting.setdefault(signal.Signals(number).name, effect)
-        self._tracker.internals.held_signal = self._first()
-
-    def _first(self) -> str | None:
-        """The same on every rank, and a checkpoint before the end."""
-        return min(self.waiting, key=lambda name: name == "SIGTERM", default=None)
-
-    def _end(self) -> None:
-        self.end_together = True
-        internals.note_sigterm(self._trainer)
-
-    def obey(self, place: str, in_validation: bool = False) -> None:
-        """Each rank passes ``place``. Unless all have the signal there, they go on for now."""
-        name = self._first()
-        while name is not None and self._all_have(name, place, in_validation):
-            effect, self._tries = self.waiting.pop(name), {}
-            name = self._tracker.internals.held_signal = self._first()
-            effect()
-
-    def _all_have(self, name: str, place: str, in_validation: bool) -> bool:
-        # Ranks may differ in their validation's batches, so there each must be seen to come.
-        is_agreed = self._tracker.internals.team.agreed_signal == name and not in_validation
-        if self._meeting is None or is_agreed:
-            return True
-        tries = self._tries[in_validation] = self._tries.get(in_validation, 0) + 1
-        return tries <= _TRIES and self._meeting.all_come(f"{name}/{place}")
+    def cause_in_validation(self) -> str | None:
+        """Before a validation's batch: return the signal, if all ranks have it and are here."""
+        cause = SHUTDOWN.cause if self._tracker.internals.state.is_training else None
+        if cause is None or self._meeting is None:
+            return cause
+        # Ranks may differ in their validation's batches, so each must be seen to come.
+        self._tries += 1
+        has_met = self._tries <= _TRIES and self._meeting.all_come(f"{cause}/{self._tracker.step}")
+        self._tries *= not has_met
+        return cause if has_met else None
 
 
 class _Meeting:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
-from typing import Any, Callable, Mapping, Sequence
+import zlib
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import mindspore as ms
 import numpy as np
@@ -17,16 +19,18 @@ from stepsignal.adapters.settings import (
     SHORT_NAMES,
     chosen_optimizers,
     constant_setting,
+    plain_settings,
     unknown_setting,
 )
 from stepsignal.adapters.swapped import SwappedWeights
+from stepsignal.core.protocols import KnowsWeights
 from stepsignal.support.errors import logger
 
 _OWN_SEEDS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _SETTINGS = ("learning_rate", "eps", "epsilon", "rho", "momentum", "beta1", "beta2", "weight_decay")
 
 
-class MindSporeControls(ReplayingControls):
+class MindSporeControls(ReplayingControls, KnowsWeights):
     """Controls over cells, optimizers, parameters and random generators, each by name.
 
     It also takes what keeps its state in parameters, as loss scalers and schedulers do.
@@ -40,6 +44,8 @@ class MindSporeControls(ReplayingControls):
         roots = [one for one in self._objects.values() if isinstance(one, nn.Cell)]
         self._cells = list({id(c): c for root in roots for _, c in root.cells_and_names()}.values())
         self._has_seeded_ops = False
+        #: The parameters of the schedules, each with what it held before the last load.
+        self._tables: list[tuple[str, Any, Any]] = []
         self._optimizers = [cell for cell in self._cells if _is_optimizer(cell)]
         self._named_optimizers = _optimizers_by_name(self._objects)
         #: The monitors' functions, and the names that `TrackerCallback` calls them with.
@@ -88,6 +94,33 @@ class MindSporeControls(ReplayingControls):
         rates = (rate[0] if isinstance(rate, tuple) else rate for rate in rates)
         return [float(rate) for rate in rates if isinstance(rate, ms.Parameter)]
 
+    def optimizer_settings(self) -> Mapping[str, Any]:
+        found = {
+            f"{name}.class": type(one).__name__ for name, one in self._named_optimizers.items()
+        }
+        for name, value in self._each_setting():
+            found.update(_described(name, value))
+        return found
+
+    def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
+        """Only parameters are in a snapshot. All other settings are the script's as it is."""
+        for name, value in self._each_setting():
+            if isinstance(value, ms.Parameter) and name in settings:
+                _write(value, np.full(value.shape, settings[name]))
+        for name, parameter, table in self._tables:
+            if any(one.startswith(f"{name}.") for one in settings):
+                _write(parameter, table)
+
+    def _each_setting(self) -> Iterator[tuple[str, Any]]:
+        for owner, optimizer in self._named_optimizers.items():
+            for attribute, value in _settings_of(optimizer).items():
+                parts, short = _of_each_group(value), SHORT_NAMES.get(attribute, attribute)
+                for place, part in enumerate(parts):
+                    yield f"{owner}.{place}.{short}" if parts[1:] else f"{owner}.{short}", part
+
+    def weight_objects(self) -> Iterable[object]:
+        return self._weights().values()
+
     def find_non_finite(self) -> Mapping[str, float]:
         return non_finite_among((name, _read(one)) for name, one in self._parameters().items())
 
@@ -98,7 +131,13 @@ class MindSporeControls(ReplayingControls):
         self._save_random(path)
 
     def load(self, path: str) -> None:
-        _assign(self._parameters(), path)
+        self._tables = [
+            (name, parameter, _read(parameter).copy())
+            for name, value in self._each_setting()
+            for parameter in (_parameters_of(value) if isinstance(value, nn.Cell) else ())
+        ]
+        # A table of rates that has grown is the script's, like any other schedule.
+        _assign(self._parameters(), path, may_differ=[one for _, one, _ in self._tables])
         self._load_random(path)
         if self._has_seeded_ops or any(isinstance(cell, _OWN_SEEDS) for cell in self._cells):
             logger.warning("the random state of nn.Dropout and of mindspore.ops is not restored")
@@ -235,6 +274,20 @@ def _settings_of(optimizer: Any) -> dict[str, Any]:
     return {name: getattr(optimizer, name) for name in _SETTINGS if hasattr(optimizer, name)}
 
 
+def _described(name: str, setting: Any) -> dict[str, Any]:
+    """Return a setting as plain values. A schedule gives its arguments, or its table's checksum."""
+    owner, _, key = name.rpartition(".")
+    if not isinstance(setting, nn.Cell):
+        return plain_settings(
+            owner, {key: _read(setting) if hasattr(setting, "asnumpy") else setting}
+        )
+    arguments = inspect.signature(type(setting).__init__).parameters
+    own = {key: value for key, value in vars(setting).items() if key in arguments}
+    for table in map(_read, _parameters_of(setting)):
+        own["table"] = f"{table.size} values with the checksum {zlib.crc32(table.tobytes())}"
+    return plain_settings(name, {"class": type(setting).__name__, **own})
+
+
 def _parameters_of(one: Any) -> list[Any]:
     if isinstance(one, nn.Cell):
         found = [*one.get_parameters(), *(each["lr"] for each in getattr(one, "param_groups", ()))]
@@ -251,14 +304,15 @@ def _remedy(attribute: str) -> str:
     )
 
 
-def _assign(parameters: dict[str, Any], path: str) -> None:
+def _assign(parameters: dict[str, Any], path: str, may_differ: Sequence[Any] = ()) -> None:
     saved = ms.load_checkpoint(path)
-    unfit = [
+    unfit = {
         name
         for name, one in parameters.items()
         if getattr(saved.get(name), "shape", 0) != one.shape
-    ]
-    if unfit:
-        raise ValueError(f"{path} lacks {unfit}, or has them in another shape")
-    for name, parameter in parameters.items():
-        ops.assign(parameter, saved[name])
+    }
+    needed = sorted(name for name in unfit if id(parameters[name]) not in map(id, may_differ))
+    if needed:
+        raise ValueError(f"{path} lacks {needed}, or has them in another shape")
+    for name in parameters.keys() - unfit:
+        ops.assign(parameters[name], saved[name])

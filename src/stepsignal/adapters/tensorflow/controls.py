@@ -16,8 +16,10 @@ from stepsignal.adapters.ranks import path_on_worker
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import (
     LONG_NAMES,
+    SHORT_NAMES,
     chosen_optimizers,
     constant_setting,
+    settings_in_config,
     unknown_setting,
 )
 from stepsignal.adapters.tensorflow import group, internals, optimizers, workers
@@ -84,6 +86,28 @@ class TensorFlowControls(ReplayingControls):
     def learning_rates(self) -> Sequence[float]:
         rates = (setting_of(one, "learning_rate") for one in self._optimizers.values())
         return [float(rate.numpy()) for rate in rates if is_variable(rate)]
+
+    def optimizer_settings(self) -> Mapping[str, Any]:
+        found = {name: float(one.numpy()) for name, one in self._setting_variables().items()}
+        for name, optimizer in self._optimizers.items():
+            found = {
+                **settings_in_config(name, getattr(optimizer, "inner_optimizer", optimizer)),
+                **found,
+            }
+        return found
+
+    def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
+        """Only variables are in a snapshot. All other settings are the script's as it is."""
+        for name, variable in self._setting_variables().items():
+            if name in settings:
+                variable.assign(settings[name])
+
+    def _setting_variables(self) -> dict[str, Any]:
+        return {
+            f"{name}.{SHORT_NAMES.get(key, key)}": variable
+            for name, optimizer in self._optimizers.items()
+            for key, variable in optimizers.setting_variables(optimizer).items()
+        }
 
     def snapshot_file_name(self) -> str:
         return "model.ckpt"

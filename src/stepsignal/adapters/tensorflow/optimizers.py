@@ -53,10 +53,15 @@ def reader_of(optimizer: Any, key: str) -> Callable[[], Any]:
     return read
 
 
+def setting_variables(optimizer: Any) -> dict[str, Any]:
+    settings = {key: setting_of(optimizer, key) for key in _SETTINGS}
+    return {key: one for key, one in settings.items() if is_variable(one)}
+
+
 def going_on(optimizer: Any) -> list[Any]:
     """The variables that a rollback leaves alone. Schedules go by the count, as Adam does."""
-    settings = [setting_of(optimizer, key) for key in _SETTINGS]
-    return list(filter(is_variable, [internals.update_count(_inner(optimizer)), *settings]))
+    count = internals.update_count(_inner(optimizer))
+    return [*[count] * is_variable(count), *setting_variables(optimizer).values()]
 
 
 def start_afresh(optimizer: Any, weights: Sequence[Any]) -> None:

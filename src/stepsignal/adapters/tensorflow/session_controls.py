@@ -20,7 +20,7 @@ from stepsignal.adapters.tensorflow.graph import (
     variables_in,
 )
 from stepsignal.adapters.tensorflow.plan import Planner
-from stepsignal.adapters.tensorflow.settings import sources_of, variables_behind
+from stepsignal.adapters.tensorflow.settings import given_settings, sources_of, variables_behind
 from stepsignal.adapters.tensorflow.variables import running_state_of, weights_of
 from stepsignal.core.controls import Controls
 from stepsignal.core.protocols import OutlivesTraining
@@ -45,6 +45,7 @@ class SessionControls(Controls, OutlivesTraining):
         self._graph = session.graph
         self._planner = planner
         self._savers: dict[Any, Any] = {}
+        self._settings: tuple[dict[str, Any], dict[str, Any]] | None = None
 
     @contextmanager
     def _opened(self, to_change: bool = False) -> Iterator[Any]:
@@ -88,6 +89,27 @@ class SessionControls(Controls, OutlivesTraining):
             return []
         with self._opened() as session:
             return [float(rate) for rate in session.run(variables)]
+
+    def optimizer_settings(self) -> Mapping[str, Any]:
+        constants, variables = self._given_settings()
+        with self._opened() as session:
+            return {
+                **constants,
+                **{name: float(one) for name, one in session.run(variables).items()},
+            }
+
+    def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
+        """Only variables are in a snapshot. The constants are the script's as it is."""
+        with self._opened(to_change=True) as session:
+            for name, variable in self._given_settings()[1].items():
+                if name in settings:
+                    session.run(
+                        variable.initializer, {variable.initializer.inputs[1]: settings[name]}
+                    )
+
+    def _given_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        self._settings = self._settings or given_settings(self._graph)
+        return self._settings
 
     def find_non_finite(self) -> Mapping[str, float]:
         variables = {op.name: one for op, one in variables_in(self._graph, "variables").items()}

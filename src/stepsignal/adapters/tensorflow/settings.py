@@ -62,6 +62,20 @@ def variables_behind(graph: Any, name: str) -> list[Any]:
     return [adjustable[op] for op in found]
 
 
+def given_settings(graph: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the settings that are constants, and those that come from a variable, by name."""
+    constants, variables, adjustable = {}, {}, _adjustable(graph)
+    for setting, tensors in setting_inputs(graph.get_operations()).items():
+        behind = sorted(ancestors(tensors).intersection(adjustable), key=lambda op: op.name)
+        for op in behind:
+            variables[f"{op.name}.{setting}" if behind[1:] else setting] = adjustable[op]
+        values = [tf.get_static_value(tensor) for tensor in dict.fromkeys(tensors)]
+        known = sorted({float(value) for value in values if value is not None and not value.shape})
+        if known and not behind:
+            constants[setting] = known if known[1:] else known[0]
+    return constants, variables
+
+
 def sources_of(graph: Any, name: str) -> dict[Any, Any]:
     """By the op that uses a setting, what to fetch beside that op; or the constant itself."""
     wanted, variables = _ALIASES.get(name, name), variables_in(graph, "variables")

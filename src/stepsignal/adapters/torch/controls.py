@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import pickle
-import warnings
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Callable, Iterable, Mapping, Sequence
@@ -13,7 +12,7 @@ import torch
 
 from stepsignal.adapters.replaying import ReplayingControls
 from stepsignal.adapters.settings import chosen_optimizers
-from stepsignal.adapters.torch import internals, shards, states
+from stepsignal.adapters.torch import internals, schedules, shards, states
 from stepsignal.adapters.torch.gradients import Norms, before_each_update
 from stepsignal.adapters.torch.group import is_distributed
 from stepsignal.adapters.torch.prepared import unprepared
@@ -24,21 +23,17 @@ from stepsignal.adapters.torch.random_state import (
     random_state,
     set_random_state,
 )
-from stepsignal.adapters.torch.settings import (
-    get_setting,
-    has_unknown_scheduler,
-    keeping_settings,
-    scale_setting,
-)
+from stepsignal.adapters.torch.settings import get_setting, keeping_settings, scale_setting
 from stepsignal.arrays.torch_devices import allocated_bytes, random_source
-from stepsignal.replay.loaders import wraps_plain_data
+from stepsignal.core.protocols import ChecksCompleteness, KnowsWeights
+from stepsignal.replay.loaders import sources_of, wraps_plain_data
 from stepsignal.support.checks import length_or_none
 from stepsignal.support.errors import logger
 
 _RANDOM = "stepsignal.random"  # no keyword, so it cannot collide with an object's name
 
 
-class TorchControls(ReplayingControls):
+class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
     """Controls over anything with a ``state_dict``, each by name.
 
     It also takes random generators, tensors, and dicts of tensors and numbers, and restores
@@ -62,7 +57,9 @@ class TorchControls(ReplayingControls):
         self._optimizers = list(self._named_optimizers.values())
         self._scaled: set[str] = set()
         self._norms = Norms({name: self._objects[name] for name in self._modules})
-        self._schedulers = [one for _, one in named if _is_scheduler(one)]
+        self._named_schedulers = {name: one for name, one in named if _is_scheduler(one)}
+        self._schedulers = list(self._named_schedulers.values())
+        self._setups: list[schedules.ScriptsSetup] = []  # as they were before the last load
         self._in_place = [name for name, one in named if isinstance(one, states.InPlace)]
         self._loaders = [
             n for n, one in named if hasattr(one, "__iter__") and n not in self._modules
@@ -98,6 +95,34 @@ class TorchControls(ReplayingControls):
         rates = (group.get("initial_lr", group.get("lr")) for group in groups)
         return [float(rate) for rate in rates if rate is not None]
 
+    def optimizer_settings(self) -> Mapping[str, Any]:
+        found = {}
+        for name, optimizer in self._named_optimizers.items():
+            found.update(schedules.settings_of_optimizer(name, optimizer))
+        for name, scheduler in self._named_schedulers.items():
+            found.update(schedules.settings_of_scheduler(name, scheduler))
+        return found
+
+    def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
+        for setup in self._setups:
+            setup.apply(settings)
+
+    def _schedulers_of(self, optimizer: Any) -> dict[str, Any]:
+        named = self._named_schedulers.items()
+        return {n: one for n, one in named if one.optimizer.param_groups is optimizer.param_groups}
+
+    def check_complete(self) -> None:
+        strays = schedules.stray_schedulers(self._optimizers, self._schedulers)
+        if strays:
+            raise ValueError(
+                f"the optimizer's scheduler ({', '.join(strays)}) would not be saved, so a resumed "
+                "run would begin its schedule again; pass scheduler=... to TrackerHook or "
+                "TorchControls"
+            )
+
+    def weight_objects(self) -> Iterable[object]:
+        return [one for name in self._weights() for one in shards.tensors_of(self._objects[name])]
+
     def snapshot_file_name(self) -> str:
         return "model.pt"
 
@@ -123,15 +148,16 @@ class TorchControls(ReplayingControls):
         if not self._has_checked_loading:
             self._read(path, [])
             self._has_checked_loading = True
-            if has_unknown_scheduler(self._optimizers, self._schedulers):
-                message = "the optimizer's scheduler is not saved; give it to TorchControls"
-                warnings.warn(message, stacklevel=2)
 
     def _states(self, names: list[str]) -> dict[str, Any]:
         saved = {name: states.plain(self._objects[name].state_dict()) for name in names}
         return {**saved, _RANDOM: {**self._random.save(), "rank": _rank()}}
 
     def load(self, path: str) -> None:
+        self._setups = [
+            schedules.ScriptsSetup(name, one, self._schedulers_of(one))
+            for name, one in self._named_optimizers.items()
+        ]
         self._take(self._read(path, list(self._objects)), list(self._objects))
         for device in (one for one in self._devices() if random_source(one) is None):
             logger.warning(
@@ -219,7 +245,7 @@ class TorchControls(ReplayingControls):
 
     def keeps_position(self, data: Any) -> bool:
         loaders = [self._objects[name] for name in self._loaders]
-        if any(one is data or one is getattr(data, "iterable", None) for one in loaders):
+        if not set(map(id, loaders)).isdisjoint(map(id, sources_of(data))):
             return True
         # What has no length, such as enumerate(loader), is taken to be a wrapper of the loader.
         has_loader = any(not isinstance(one, torch.utils.data.Sampler) for one in loaders)

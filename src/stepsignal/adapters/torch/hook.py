@@ -52,7 +52,8 @@ class TrackerHook:
         criterion: A module whose output, with gradients on, is a micro-batch's loss.
         scaler: The loop's ``GradScaler``, so that an update which it skips is still a step.
             That of an optimizer which Accelerate has prepared is found without this.
-        controls: In place of those over ``model``, ``optimizer`` and ``scaler``.
+        controls: In place of those over ``model``, ``optimizer``, ``scaler`` and ``scheduler``.
+        scheduler: The optimizer's scheduler, or a list of them, for snapshots and `Decay`.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class TrackerHook:
         criterion: torch.nn.Module | None = None,
         scaler: Any = None,
         controls: Controls | None = None,
+        scheduler: Any = None,
     ) -> None:
         checks.instance("tracker", tracker, Tracker)
         checks.instance("optimizer", optimizer, torch.optim.Optimizer)
@@ -83,8 +85,11 @@ class TrackerHook:
         self._inner = unprepared(optimizer)
         scaler = scaler_of(optimizer) if scaler is None else scaler
         self._updates = UpdateWatcher(self._inner, scaler, self._begin_step, self._record_step)
+        schedulers = {"scheduler": scheduler}
+        if isinstance(scheduler, (list, tuple)):
+            schedulers = {f"scheduler_{place}": one for place, one in enumerate(scheduler)}
         self._controls = as_controls(controls) or TorchControls(
-            model=model, optimizer=optimizer, scaler=scaler
+            model=model, optimizer=optimizer, scaler=scaler, **schedulers
         )
         self.undo: ExitStack | None = None
 

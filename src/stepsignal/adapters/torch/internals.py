@@ -54,3 +54,9 @@ def default_timeout() -> Any:
     backends = map(world._get_backend, world._device_types)
     timeouts = (getattr(getattr(one, "options", None), "_timeout", None) for one in backends)
     return next(filter(None, timeouts), None)
+
+
+def share_of_warm_up(one_cycle: Any) -> float | None:
+    """Return the ``pct_start`` of a ``OneCycleLR``, which keeps it only as a step."""
+    phases = getattr(one_cycle, "_schedule_phases", None)
+    return (phases[0]["end_step"] + 1) / one_cycle.total_steps if phases else None

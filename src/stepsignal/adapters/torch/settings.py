@@ -11,7 +11,7 @@ from stepsignal.adapters.settings import SCHEDULED, unknown_setting
 from stepsignal.adapters.torch import internals
 
 # What PyTorch's schedulers compute the next learning rate from, besides the current one.
-_IN_GROUPS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
+RATES_IN_GROUPS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
 
 
 def get_setting(optimizers: Sequence[Any], name: str) -> Any:
@@ -21,13 +21,13 @@ def get_setting(optimizers: Sequence[Any], name: str) -> Any:
         if _is_number(group.get(name)):
             return group[name]
     known = {key for group in groups for key, value in group.items() if _is_number(value)}
-    raise unknown_setting(name, known.difference(_IN_GROUPS))
+    raise unknown_setting(name, known.difference(RATES_IN_GROUPS))
 
 
 @contextmanager
 def keeping_settings(optimizers: Sequence[Any], scaled: set[str]) -> Iterator[None]:
     """Around a load. Some optimizers keep running state in their groups too, and that is loaded."""
-    names = {*SCHEDULED, *_IN_GROUPS, *scaled, "momentum"}
+    names = {*SCHEDULED, *RATES_IN_GROUPS, *scaled, "momentum"}
     kept = [
         [{key: group[key] for key in names & group.keys()} for group in one.param_groups]
         for one in optimizers
@@ -46,7 +46,7 @@ def scale_setting(
     if name == "momentum" and any("max_momentum" in group for group in groups):
         raise ValueError("the scheduler would overwrite 'momentum'; give it cycle_momentum=False")
     if name == "lr":
-        _scale_schedules(optimizers, list(_with_inner(schedulers)), factor)
+        _scale_schedules(optimizers, list(with_inner(schedulers)), factor)
     for group in groups:
         if isinstance(group.get(name), (int, float)):
             group[name] *= factor
@@ -58,8 +58,8 @@ def scale_setting(
 def _scale_schedules(optimizers: Sequence[Any], schedulers: Sequence[Any], factor: float) -> None:
     if has_unknown_scheduler(optimizers, schedulers):
         raise ValueError(
-            "a scheduler may overwrite 'lr'; let it decay too, with "
-            "Tracker(controls=TorchControls(model=..., optimizer=..., scheduler=...))"
+            "a scheduler may overwrite 'lr'; so that it decays too, pass scheduler=... to "
+            "TrackerHook or TorchControls"
         )
     for scheduler in schedulers:
         rule = getattr(scheduler, "get_lr", scheduler.step)
@@ -69,7 +69,7 @@ def _scale_schedules(optimizers: Sequence[Any], schedulers: Sequence[Any], facto
                 "decay; write it as a LambdaLR"
             )
     holders = [(vars(scheduler), internals.RATES_IN_SCHEDULERS) for scheduler in schedulers]
-    holders += [(group, _IN_GROUPS) for one in optimizers for group in one.param_groups]
+    holders += [(group, RATES_IN_GROUPS) for one in optimizers for group in one.param_groups]
     for holder, keys in holders:
         for key in filter(holder.__contains__, keys):
             old = holder[key]
@@ -82,10 +82,10 @@ def has_unknown_scheduler(optimizers: Sequence[Any], schedulers: Sequence[Any]) 
     return any("initial_lr" in one[0] and id(one) not in scheduled for one in groups)
 
 
-def _with_inner(schedulers: Sequence[Any]) -> Iterator[Any]:
+def with_inner(schedulers: Sequence[Any]) -> Iterator[Any]:
     for scheduler in schedulers:
         yield scheduler
-        yield from _with_inner(internals.inner_schedulers(scheduler))
+        yield from with_inner(internals.inner_schedulers(scheduler))
 
 
 def _is_number(value: Any) -> bool:

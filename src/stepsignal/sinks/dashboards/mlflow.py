@@ -11,9 +11,13 @@ from stepsignal.core.tracker import Tracker
 from stepsignal.rows.window import Window
 from stepsignal.sinks.dashboards.mlflow_run import RunWriter, StoreNames
 from stepsignal.sinks.dashboards.names import Names, in_ascii, shortened
-from stepsignal.sinks.dashboards.points import Points
+from stepsignal.sinks.dashboards.points import Points, is_idle
 from stepsignal.support.errors import logger
 from stepsignal.support.extras import require
+from stepsignal.support.stops import DIVERGED, FAILED, FINISHED, INTERRUPTED
+
+_STATUSES = {FINISHED: "FINISHED", INTERRUPTED: "KILLED", FAILED: "FAILED", DIVERGED: "FAILED"}
+_RUN_TAG = "stepsignal.run_id"
 
 
 class MLflow(WatchesTrainingThread, Sink):
@@ -28,6 +32,7 @@ class MLflow(WatchesTrainingThread, Sink):
         self._metrics = StoreNames()
         self._media = Names("MLflow", _file_name)
         self._own_id: str | None = None
+        self._own_id_is_for: str | None = None  # a tracker's run, unless it has just been loaded
 
     def __enter__(self) -> MLflow:
         import mlflow
@@ -42,9 +47,13 @@ class MLflow(WatchesTrainingThread, Sink):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._writer is None:
+            return
+        outcome = self._state.outcome(error)
+        self._writer.log_outcome(outcome)
         if not self._started:
             return
-        status = "FINISHED" if error is None else "FAILED"
+        status = _STATUSES[outcome.state]
         active = self._mlflow.active_run()
         if active is not None and active.info.run_id == self._own_id:
             self._mlflow.end_run(status)
@@ -59,21 +68,21 @@ class MLflow(WatchesTrainingThread, Sink):
         points = list(self._points.of(window))
         if points:
             self.look_around(tracker)
-            writer = self._open_run()
+            writer = self._open_run(tracker)
             writer.log_config(self._points.new_config(tracker))
             writer.log_points(points)
 
     def on_end(self, tracker: Tracker) -> None:
-        if tracker.phase == "train" and tracker.config:
+        if tracker.phase == "train" and tracker.config and not is_idle(tracker):
             self.look_around(tracker)
-            self._open_run().log_config(self._points.new_config(tracker))
+            self._open_run(tracker).log_config(self._points.new_config(tracker))
 
     def state_dict(self) -> dict[str, Any]:
         names = {"names": self._metrics.changed(), "media": self._media.changed()}
         return {"run": self._own_id, **names, **self._points.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._own_id = state["run"]
+        self._own_id, self._own_id_is_for = state["run"], None
         self._metrics.restore(state.get("names", {}))
         self._media.restore(state.get("media", {}))
         self._points.load_state_dict(state)
@@ -88,18 +97,34 @@ class MLflow(WatchesTrainingThread, Sink):
             if not (self._started and self._own_id in (run.info.run_id, parent)):
                 self._users_id = run.info.run_id
 
-    def _open_run(self) -> RunWriter:
+    def _open_run(self, tracker: Tracker) -> RunWriter:
         """Its own run starts only now, when a resume has said which one to go on with."""
+        self._state = tracker.internals.state
         if self._users_id is None and not self._started:
+            self._find_own_run(tracker)
             saved_id = self._own_id if self._can_go_on() else None
             with self._starting:
-                self._own_id = self._mlflow.start_run(run_id=saved_id).info.run_id
+                run = self._mlflow.start_run(run_id=saved_id, tags={_RUN_TAG: tracker.run_id})
+                self._own_id, self._own_id_is_for = run.info.run_id, tracker.run_id
                 self._started = True
         run_id = self._users_id or self._own_id
         if self._writer is None or (self._writer.run_id != run_id and self._users_id):
-            self._writer = RunWriter(self._client, run_id, self._metrics, self._media)
+            self._writer = RunWriter(
+                self._client, run_id, tracker.run_id, self._metrics, self._media
+            )
             self._points.send_config_again()
         return self._writer
+
+    def _find_own_run(self, tracker: Tracker) -> None:
+        if self._own_id_is_for not in (None, tracker.run_id):
+            self._own_id = None  # this sink has served another tracker
+        if self._own_id is None and self._state.loaded_step is not None:
+            # The snapshot may be from before the first rows, when there was no run yet.
+            query = f"tags.`{_RUN_TAG}` = '{tracker.run_id}'"
+            found = self._mlflow.search_runs(
+                filter_string=query, max_results=1, output_format="list"
+            )
+            self._own_id = found[0].info.run_id if found else None
 
     def _can_go_on(self) -> bool:
         if self._own_id is None:

@@ -10,10 +10,12 @@ from urllib.parse import urlparse
 from stepsignal.rows.media import Histogram, Image, Text
 from stepsignal.sinks.dashboards.names import Names, shortened, writable
 from stepsignal.sinks.dashboards.points import Point
+from stepsignal.sinks.dashboards.sent import Sent
 from stepsignal.support.config import flat_config
 from stepsignal.support.errors import logger
+from stepsignal.support.stops import Outcome
 
-_MOST_METRICS_PER_CALL = 1000
+_MOST_METRICS_PER_CALL = 999  # a call takes 1,000 items, and one is a tag
 _MOST_PARAMETERS_PER_CALL = 25  # a request may have 1 MB
 _LONGEST_NAME = 245  # MLflow's 250, less room for a number that tells two apart
 _LONGEST_VALUE = 5000
@@ -56,10 +58,14 @@ class StoreNames(Names):
 
 
 class RunWriter:
-    def __init__(self, client: Any, run_id: Any, metrics: StoreNames, media: Names) -> None:
+    def __init__(
+        self, client: Any, run_id: Any, trackers_id: str, metrics: StoreNames, media: Names
+    ) -> None:
         self._client, self.run_id, self._metrics, self._media = client, run_id, metrics, media
         self._parameters = StoreNames()
         stored = client.get_run(run_id).data
+        self._sent_tag = f"stepsignal.sent.{trackers_id}"  # several trackers may share a run
+        self._sent = Sent(stored.tags.get(self._sent_tag))
         scheme = urlparse(client.tracking_uri).scheme
         are_paths = scheme == "file" or len(scheme) < 2  # none, or a drive's letter
         self._metrics.meet(are_paths, stored.metrics)
@@ -91,18 +97,30 @@ class RunWriter:
             self._client.log_batch(self.run_id, params=some)
 
     def log_points(self, points: list[Point]) -> None:
-        from mlflow.entities import Metric
+        from mlflow.entities import Metric, RunTag
 
         metrics = [
             Metric(self._metrics.of(name), number, int(point.time * 1000), int(point.x))
             for point in points
-            for name, number in point.numbers.items()
+            for name, number in self._sent.new_in(point, point.numbers).items()
         ]
-        for some in _batches(metrics, _MOST_METRICS_PER_CALL):
+        *earlier, last = [*_batches(metrics, _MOST_METRICS_PER_CALL)] or [[]]
+        for some in earlier:
             self._client.log_batch(self.run_id, some)
+        for point in points:
+            self._sent.add(point)
+        if last:
+            self._client.log_batch(
+                self.run_id, last, tags=[RunTag(self._sent_tag, self._sent.note())]
+            )
         for point in points:
             for name, value in point.media.items():
                 self._log_media(self._media.of(name), value, point)
+
+    def log_outcome(self, outcome: Outcome) -> None:
+        """As tags, since MLflow's own status has no word for a run that has diverged."""
+        for name, text in outcome._asdict().items():
+            self._client.set_tag(self.run_id, f"stepsignal.{name}", writable(text)[:_LONGEST_VALUE])
 
     def _log_media(self, name: str, value: Image | Histogram | Text, point: Point) -> None:
         """The path goes by the step, so a step that is trained again replaces its files."""

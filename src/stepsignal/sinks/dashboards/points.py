@@ -22,6 +22,7 @@ class Point(NamedTuple):
     time: float
     numbers: dict[str, float]
     media: dict[str, Image | Histogram | Text]
+    is_report: bool
 
 
 class Points:
@@ -41,7 +42,7 @@ class Points:
         """Evaluation batches all have one step, so only train and report rows make a chart."""
         for row in window.rows() if window.phase in STEERING_PHASES else ():
             self._move_to(row)
-            point = Point(self.step, self.x or 0, row["time"], {}, {})
+            point = Point(self.step, self.x or 0, row["time"], {}, {}, window.phase == "report")
             for name, value in row.items():
                 if name in RESERVED or (window.is_repeat and name in self._before_resume):
                     continue
@@ -61,9 +62,7 @@ class Points:
 
     def new_config(self, tracker: Tracker) -> dict[str, Any]:
         """The config, unless it has been sent. An adapter may fill it after the run has opened."""
-        state = tracker.internals.state
-        is_idle = state.has_resumed and not state.steps_of_this_training  # the rows are not its own
-        if is_idle or tracker.config == self._config:
+        if is_idle(tracker) or tracker.config == self._config:
             return {}
         self._config = copy.deepcopy(tracker.config)
         return as_config(self._config)  # the user may have added to it
@@ -104,6 +103,12 @@ class Points:
         if message + name not in self._warned:
             self._warned.add(message + name)
             logger.warning(message, name, self._tool)
+
+
+def is_idle(tracker: Tracker) -> bool:
+    """Whether this start has been refused, or has resumed and not trained yet."""
+    state = tracker.internals.state
+    return state.is_refused or (state.has_resumed and not state.steps_of_this_training)
 
 
 def _number(value: Any) -> float | None:

@@ -33,24 +33,36 @@ class TensorBoard(Sink):
         self._last_step: int | None = None
 
     def __enter__(self) -> TensorBoard:
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
-
-        from stepsignal.sinks.dashboards.events import event_files
-
-        self._writer: Any = EventFileWriter(self.directory, 1000, filename_suffix=_SUFFIX)
-        self._has_past = sum(path.endswith(_SUFFIX) for path in event_files(self.directory)) > 1
+        if not is_url(self.directory):  # so that a folder which cannot be written fails now
+            os.makedirs(self.directory, exist_ok=True)
+            if not os.access(self.directory, os.W_OK):
+                raise PermissionError(f"TensorBoard cannot write to {self.directory}")
+        self._writer: Any = None
+        self._has_past = False
         self._reported_at: int | None = None  # before this attempt's first training row
         return self
 
     def __exit__(self, *details: object) -> None:
-        try:
-            self._replace_reports(trains_on=False)
-        finally:
-            self._writer.close()
+        if self._writer is not None:
+            try:
+                self._replace_reports(trains_on=False)
+            finally:
+                self._writer.close()
+
+    def _open(self) -> None:
+        """Not before there is something to write, so that a refused resume leaves no file."""
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        from stepsignal.sinks.dashboards.events import event_files
+
+        if self._writer is None:
+            self._writer = EventFileWriter(self.directory, 1000, filename_suffix=_SUFFIX)
+            self._has_past |= sum(one.endswith(_SUFFIX) for one in event_files(self.directory)) > 1
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         from stepsignal.sinks.dashboards import events
 
+        self._open()
         steps, points = window.table.steps, self._points
         if self._last_step is not None and steps[0] < self._last_step + (window.phase == "train"):
             self._begin_attempt()
@@ -89,6 +101,7 @@ class TensorBoard(Sink):
 
         config = self._points.new_config(tracker)
         if config:
+            self._open()
             self._writer.add_event(events.of_config(config, x))
 
     def _take_over(self, step: int, x: int) -> None:

@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import html
 import io
+import os
 import threading
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from stepsignal.core.callback import Sink
 from stepsignal.core.protocols import WatchesTrainingThread
+from stepsignal.core.state import RunState
 from stepsignal.core.tracker import Tracker
 from stepsignal.rows.media import Histogram, Image, Text
 from stepsignal.rows.window import Window
 from stepsignal.sinks.dashboards.names import Names, in_ascii, shortened, writable
-from stepsignal.sinks.dashboards.points import Point, Points
+from stepsignal.sinks.dashboards.points import Point, Points, is_idle
+from stepsignal.sinks.dashboards.sent import Sent
 from stepsignal.sinks.dashboards.wandb_history import History
 from stepsignal.support.errors import logger
 from stepsignal.support.extras import require
+from stepsignal.support.stops import FINISHED, INTERRUPTED
 
 _LONGEST_FILE_NAME = 150
 _ARTIFACT_MARKS = ("wandb-artifact://", "artifactVersion")
+_EXIT_CODES = {FINISHED: 0, INTERRUPTED: 255}  # W&B shows 255 as killed, and any other as failed
 
 
 class WandB(WatchesTrainingThread, Sink):
@@ -34,6 +41,7 @@ class WandB(WatchesTrainingThread, Sink):
         self._points = Points("W&B", x)
         self._names = Names("W&B", _clean_name)
         self._own_id: str | None = None
+        self._own_id_is_for: str | None = None  # a tracker's run, unless it has just been loaded
         self._own_keys: set[str] = set()  # of the run's config
 
     def __enter__(self) -> WandB:
@@ -42,6 +50,8 @@ class WandB(WatchesTrainingThread, Sink):
         self._wandb: Any = wandb
         self._run: Any = wandb.run
         self._history: History | None = None
+        self._sent: Sent | None = None
+        self._state: RunState | None = None  # of the tracker, once something has been sent
         self._started = self._has_warned = False
         self._is_global = True
         self._defined: set[str] = set()
@@ -55,8 +65,14 @@ class WandB(WatchesTrainingThread, Sink):
         if history is not None and history.is_behind and self._has_run():
             history.send(self._points.step, may_wait=False)
             history.settle()
-        if self._started and not self._is_finished():
-            self._run.finish(exit_code=int(error is not None))
+        if self._state is None or self._is_finished():
+            return
+        outcome = self._state.outcome(error)
+        self._run.summary.update(
+            {f"stepsignal/{key}": one for key, one in outcome._asdict().items()}
+        )
+        if self._started:
+            self._run.finish(exit_code=_EXIT_CODES.get(outcome.state, 1))
 
     def look_around(self, tracker: Tracker) -> None:
         if self._run is None:
@@ -74,21 +90,28 @@ class WandB(WatchesTrainingThread, Sink):
         if not points:
             return
         with self._lock:
-            if not self._has_run():
+            if not self._open_run(tracker):
                 return
             self._update_config(tracker)
             x_key = self._names.of(self._points.x_name)
             self._history = self._history or History(self._run, x_key)
+            sent = self._sent = self._sent or Sent(self._read_note(tracker))
             for point in points:
-                self._history.add(self._row(point, x_key))
+                numbers, media = sent.new_in(point, point.numbers), sent.new_in(point, point.media)
+                if numbers or media:
+                    self._history.add(
+                        self._row(point._replace(numbers=numbers, media=media), x_key)
+                    )
+                sent.add(point)
             # From another thread, it would race with the user's calls for the counter.
             if threading.get_ident() == self._training_thread or not self._history.is_shared:
                 self._history.send(tracker.step)
+            self._write_note(tracker, sent.note())
 
     def on_end(self, tracker: Tracker) -> None:
         with self._lock:
-            is_first = self._history is None
-            if tracker.phase == "train" and tracker.config and is_first and self._has_run():
+            is_first = self._history is None and not is_idle(tracker)
+            if tracker.phase == "train" and tracker.config and is_first and self._open_run(tracker):
                 self._update_config(tracker)
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,19 +122,45 @@ class WandB(WatchesTrainingThread, Sink):
         return {**own, **self._points.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._own_id = state["run"]
+        self._own_id, self._own_id_is_for = state["run"], None
         self._names.restore(state.get("names", {}))
         self._own_keys.update(state.get("keys", ()))
         self._points.load_state_dict(state)
 
-    def _has_run(self) -> bool:
+    def _open_run(self, tracker: Tracker) -> bool:
         """Its own run starts only now, when a resume has said which one to go on with."""
         self._run = self._run or self._wandb.run
         if self._run is None:
-            again = {"id": self._own_id, "resume": "allow"} if self._own_id else {}
-            self._run = self._wandb.init(**again)
-            self._own_id, self._started = self._run.id, True
+            saved_id = self._own_id if self._own_id_is_for in (None, tracker.run_id) else None
+            # The tracker's id serves too, since a snapshot may be from before the first rows.
+            own_id = saved_id or os.environ.get("WANDB_RUN_ID") or tracker.run_id
+            self._run = self._wandb.init(id=own_id, resume="allow")
+            self._own_id, self._own_id_is_for, self._started = self._run.id, tracker.run_id, True
             self._is_global = self._wandb.run is self._run  # not with reinit="create_new"
+        self._state = tracker.internals.state
+        return self._has_run()
+
+    def _read_note(self, tracker: Tracker) -> str | None:
+        """Online, the run's summary has it. An offline run cannot be asked, so a file has it."""
+        if not self._run.offline:
+            note: str | None = self._run.summary.get(_note_name(tracker))
+            return note
+        with suppress(FileNotFoundError):
+            return self._note_file(tracker).read_text()
+        return None
+
+    def _write_note(self, tracker: Tracker, note: str) -> None:
+        if self._run.offline:
+            partial = self._note_file(tracker).with_suffix(".partial")
+            partial.write_text(note)
+            partial.replace(self._note_file(tracker))
+        else:
+            self._run.summary[_note_name(tracker)] = note
+
+    def _note_file(self, tracker: Tracker) -> Path:
+        return Path(self._run.settings.wandb_dir, f"{_note_name(tracker)}-{self._run.id}.json")
+
+    def _has_run(self) -> bool:
         if self._is_finished() and not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -153,6 +202,10 @@ class WandB(WatchesTrainingThread, Sink):
             return self._wandb.Image(PIL.Image.open(io.BytesIO(value.png())))
         text = html.escape(value).encode("ascii", "xmlcharrefreplace").decode()
         return self._wandb.Html(f'<pre style="white-space: pre-wrap">{text}</pre>', inject=False)
+
+
+def _note_name(tracker: Tracker) -> str:
+    return f"stepsignal-sent-{tracker.run_id}"
 
 
 def _plain(value: Any) -> Any:

@@ -9,10 +9,11 @@ import platform
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stepsignal.support.stops import DIVERGED, FAILED, FINISHED, INTERRUPTED
 from stepsignal.support.system import is_alive, patiently
 
 VERSION = 1
-RUNNING, FINISHED, INTERRUPTED = "running", "finished", "interrupted"
+RUNNING = "running"
 
 
 class Status(NamedTuple):
@@ -100,4 +101,4 @@ def _status_of(start: dict[str, Any] | None) -> Status | None:
     status = Status._make(_field(start, name, kind) for name, kind in kinds)
     if status.state == RUNNING and status.host == platform.node() and not is_alive(status.pid):
         return status._replace(state=INTERRUPTED, reason="its process is gone")
-    return status if status.state in (RUNNING, FINISHED, INTERRUPTED) else None
+    return status if status.state in (RUNNING, FINISHED, INTERRUPTED, FAILED, DIVERGED) else None

@@ -29,6 +29,9 @@ class MetaWriter:
         self._run_id, self._config = earlier.run_id, earlier.config
         # An evaluation is listed only until the next start, since there may be one each epoch.
         self._starts = [one for one in earlier.starts if one.get("phase") == "train"]
+        for start in self._starts:
+            if start.get("run_id") == earlier.run_id:
+                start.setdefault("config", earlier.config)  # release 0.2 kept only the latest
         if earlier.status and not earlier.starts:
             self._starts.append({"phase": "train", **earlier.status._asdict()})
         self.start: dict[str, Any] = {
@@ -42,10 +45,12 @@ class MetaWriter:
         }
         self._must_move_aside, self._has_warned = bool(earlier.problem), False
         self.is_behind = False
+        #: What the file held before this start first wrote to it, as a list of one item or none.
+        self._found: list[bytes] | None = None
 
     def describe(self, run_id: str, config: dict[str, Any], has_trained: bool) -> None:
         """The run is that of the training rows. Resumed without a config, it keeps its own."""
-        self.start["run_id"] = run_id
+        self.start.update(run_id=run_id, config=as_config(config))
         if has_trained or not (self._earlier.run_id or self._earlier.status):
             is_same = run_id == self._earlier.run_id
             self._run_id, self._config = run_id, config or (self._earlier.config if is_same else {})
@@ -63,8 +68,10 @@ class MetaWriter:
             "starts": starts,
         }
         try:
+            if self._found is None:
+                self._found = [Path(self._path).read_bytes()] if os.path.exists(self._path) else []
             self._move_aside()
-            self._store(json.dumps(stored).encode())
+            self._store(json.dumps(stored).encode() + b"\n")
             self.is_behind = False
         except OSError as error:
             self.is_behind = True
@@ -75,9 +82,17 @@ class MetaWriter:
             with suppress(OSError):
                 meta.hidden_status_path(self._run_path).unlink()
 
+    def take_back(self) -> None:
+        """Leave the file as this start found it."""
+        with suppress(OSError):
+            if self._found:
+                self._store(self._found[0])
+            elif self._found is not None:
+                os.remove(self._path)
+
     def _store(self, content: bytes) -> None:
         partial = Path(f"{self._path}.partial")
-        partial.write_bytes(content + b"\n")
+        partial.write_bytes(content)
         try:
             patiently(os.replace, partial, self._path)
         except RefusedError:
@@ -85,7 +100,7 @@ class MetaWriter:
                 partial.unlink()
             # In one write that covers all of the old text, for whoever has it open.
             with open(self._path, "r+b", buffering=0) as file:
-                file.write(content.ljust(os.path.getsize(self._path) - 1) + b"\n")
+                file.write(content.ljust(os.path.getsize(self._path)))
 
     def _move_aside(self) -> None:
         if self._must_move_aside:

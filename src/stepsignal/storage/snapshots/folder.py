@@ -16,6 +16,7 @@ from stepsignal.support.system import check_removable, sync
 VERSION = 1
 MANIFEST = "snapshot.json"
 _STOPPING = "snapshot.stopping"  # an empty file, because removing one cannot be left half done
+_ENDED = "snapshot.ended"  # also empty
 #: Ends the name of a snapshot that could not take the place of the one before it.
 WAITING = ".stepsignal-waiting"
 _FIELDS = {"template": str, "model": str, "files": dict, "latest": dict, "tracker": dict}
@@ -63,9 +64,14 @@ class Folder:
         self.scores: dict[str, float] = dict(manifest.get("scores", {}))
 
     @property
-    def pending_stop(self) -> str | None:
-        """The reason of a stop that the run had yet to carry out."""
-        return self.manifest.get("stop") if Path(self.path, _STOPPING).exists() else None
+    def is_stopping(self) -> bool:
+        """Whether it has a stop that the run had yet to carry out."""
+        return Path(self.path, _STOPPING).exists()
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether training's clean end saved it, and everything else at that end has run too."""
+        return Path(self.path, _ENDED).exists()
 
     def verify(self) -> None:
         for name, expected in self.manifest["files"].items():
@@ -89,7 +95,7 @@ class Folder:
             return
         root = os.path.realpath(self.path)
         # The manifest goes last, so that a kill leaves the folder prunable.
-        names = (*self.manifest["files"], _STOPPING, MANIFEST)
+        names = (*self.manifest["files"], _STOPPING, _ENDED, MANIFEST)
         files = (os.path.normpath(os.path.join(root, name)) for name in names)
         own = [
             one for one in files if os.path.realpath(os.path.dirname(one)) == os.path.dirname(one)
@@ -129,6 +135,11 @@ def current(path: str) -> str:
 def clear_pending_stop(path: str) -> None:
     with contextlib.suppress(OSError):  # pruned, or in a folder that is only there to be read
         os.remove(os.path.join(current(path), _STOPPING))
+
+
+def mark_ended(path: str) -> None:
+    with contextlib.suppress(OSError):  # without the mark, a restart only does the end again
+        Path(current(path), _ENDED).touch()
 
 
 def _fingerprint(file: Path) -> dict[str, int]:

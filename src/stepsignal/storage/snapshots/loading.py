@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from stepsignal.core.controls import Controls, as_controls
 from stepsignal.storage.snapshots.folder import MANIFEST, Folder, current
 from stepsignal.storage.snapshots.store import Store
+from stepsignal.support.config import differences
+from stepsignal.support.errors import logger
 from stepsignal.support.json_safe import decode
-from stepsignal.support.paths import absolute
+from stepsignal.support.paths import absolute, shown
 
 
 class LoadedSnapshot(NamedTuple):
@@ -31,12 +33,23 @@ def load_snapshot(
     obstacle = checked.why_unable(operation)
     if obstacle is not None:
         raise ValueError(f"load_snapshot cannot work: {obstacle}")
-    folder = _find(current(absolute(path).rstrip("/" + os.sep)), path)
+    folder = find_snapshot(path)
+    before = {} if weights_only else dict(checked.optimizer_settings())
     getattr(checked, operation)(folder.model_path)
+    replaced = differences(before, checked.optimizer_settings()) if before else []
+    if replaced:
+        logger.warning(
+            "%s has replaced the script's settings: %s. To train on from it with the script's own, "
+            "pass it to defaults or Resume as start_from",
+            shown(folder.path),
+            "; ".join(replaced),
+        )
     return LoadedSnapshot(*folder.position, decode(folder.manifest["latest"]), folder.path)
 
 
-def _find(full: str, given: str | os.PathLike[str]) -> Folder:
+def find_snapshot(given: str | os.PathLike[str]) -> Folder:
+    """Take a snapshot's folder; or of a template the best, or without scores the newest."""
+    full = current(absolute(given).rstrip("/" + os.sep))
     if os.path.isfile(os.path.join(full, MANIFEST)):
         exact = Folder(full)
         exact.verify()

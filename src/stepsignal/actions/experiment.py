@@ -1,0 +1,214 @@
+"""Tells whether a script is still the experiment that its folder holds.
+
+An experiment is the script's config, and the settings that the script gives its optimizers and
+schedulers before training changes any. A run has several if its script trains in stages, or if
+changes were accepted. Every snapshot lists them, and the last is the one that saved it.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from fnmatch import fnmatchcase
+from typing import Any, Iterable, Mapping, NamedTuple
+
+from stepsignal.core.controls import Controls, named_rates
+from stepsignal.core.tracker import Tracker
+from stepsignal.support.config import as_config, flat_config, without_addresses
+
+# Text such as <Pool state=RUN id=7> may differ between two starts. That of a function or a class
+# does not, once its address is gone.
+_OBJECT = re.compile(r"<(?!function |class |built-in )[A-Za-z_][\w.]* [^<>]*>")
+_ABSENT: Any = "absent"
+_LONGEST_VALUE = 80
+
+
+class Experiment(NamedTuple):
+    config: dict[str, Any]
+    settings: dict[str, Any]
+
+
+class Change(NamedTuple):
+    name: str
+    before: str
+    now: str
+    is_setting: bool
+
+    def __str__(self) -> str:
+        kind = "the setting" if self.is_setting else "the config's"
+        return f"{kind} {self.name!r} was {self.before}, and is now {self.now}"
+
+    @property
+    def pattern(self) -> str:
+        """What to put into ``accept_changes`` for it."""
+        return self.name.rpartition(".")[2] if self.is_setting else self.name
+
+    def is_among(self, patterns: Iterable[str]) -> bool:
+        """A pattern may match the whole name, its last part, or any of its leading parts."""
+        parts = self.name.split(".")
+        names = {parts[-1], *(".".join(parts[:end]) for end in range(1, len(parts) + 1))}
+        return any(one == name or fnmatchcase(name, one) for one in patterns for name in names)
+
+
+class Saved:
+    """What a snapshot says of its run's experiments."""
+
+    def __init__(self, manifest: Mapping[str, Any]) -> None:
+        #: Release 0.2 saved only the rates, and did not say whether a trainer gave the config.
+        self.has_only_rates = "experiments" not in manifest
+        rates = named_rates(manifest.get("first_rates") or ())
+        oldest = [(manifest["tracker"].get("config", {}), rates)]
+        listed = [(one["config"], one["settings"]) for one in manifest.get("experiments", ())]
+        self.experiments = [Experiment(*one) for one in listed or oldest]
+        #: The settings as they were at the save, after any `Decay`.
+        self.settings: dict[str, Any] = manifest.get("settings", {})
+
+    def changes(self, script: Experiment, before: Experiment) -> list[Change]:
+        old, new = flat_config(before.config), flat_config(script.config)
+        names = [name for name in {**old, **new} if old and new]
+        if self.has_only_rates:
+            names = [name for name in names if name in old and name in new]
+        found = [
+            Change(name, _shown(old, name), _shown(new, name), is_setting=False)
+            for name in names
+            if (name in old) != (name in new) or _plain(old[name]) != _plain(new[name])
+        ]
+        # A setting may be the saved one because this process has trained or loaded it already.
+        return found + [
+            Change(name, _shown(before.settings, name), _shown(script.settings, name), True)
+            for name, value in script.settings.items()
+            if not is_same(value, before.settings.get(name, value))
+            and not is_same(value, self.settings.get(name, _ABSENT))
+        ]
+
+    def is_of_earlier_stage(self, script: Experiment) -> bool:
+        return any(not self.changes(script, one) for one in self.experiments[:-1])
+
+
+class Experiments:
+    """Those of one tracker's run, oldest first."""
+
+    def __init__(self) -> None:
+        self.all: list[Experiment] = []
+        self._script = Experiment({}, {})
+        self._read_for: tuple[int, int] | None = None
+        #: The settings with which the last training ended, until the next one begins.
+        self._left: dict[str, Any] | None = None
+
+    def of_script(self, tracker: Tracker, controls: Controls) -> Experiment:
+        """Return the experiment that begins with these controls. Call it before anything loads."""
+        state = tracker.internals.state
+        if state.is_training and self._read_for != (state.stage, id(controls)):
+            settings = read_settings(controls)
+            if self._left is not None:
+                settings = self._chosen_between_stages(settings, self._left)
+            elif self._read_for is not None:  # the last training failed, and has left its own
+                settings = self._script.settings
+            elif tracker.step != state.start_step:  # a trainer has loaded its own checkpoint
+                settings = {}
+            self._script = Experiment(tracker.internals.config.of_script(), settings)
+            self._read_for, self._left = (state.stage, id(controls)), None
+            self._append(self._script)
+        return self._script
+
+    def _chosen_between_stages(self, now: dict[str, Any], left: dict[str, Any]) -> dict[str, Any]:
+        """Return the settings of a later stage, without what training itself has done to them."""
+        chosen, earlier = {}, self._script.settings
+        for name, value in now.items():
+            if name in left and is_same(value, left[name]):
+                chosen.update({name: earlier[name]} if name in earlier else {})
+            elif is_same(left.get(name), earlier.get(name)):
+                chosen[name] = value  # otherwise it may have been computed from a decayed value
+        return chosen
+
+    def note_end_of_training(self, controls: Controls) -> None:
+        if self._left is None and controls.why_unable("load") is None:
+            self._left = read_settings(controls)
+
+    def note_change(self, controls: Controls) -> None:
+        """An action has changed a setting, perhaps between two trainings."""
+        if self._left is not None:
+            self._left = read_settings(controls)
+
+    def go_on_from(self, saved: Saved, script: Experiment, changes: list[Change]) -> None:
+        """Take over a snapshot's experiments, and add the script's with its accepted changes."""
+        last, changed = saved.experiments[-1], {one.name for one in changes if one.is_setting}
+        kept = {name: value for name, value in last.settings.items() if name not in changed}
+        self.all = [] if saved.has_only_rates else list(saved.experiments)
+        settings = {**script.settings, **({} if saved.has_only_rates else kept)}
+        if not (changes or saved.has_only_rates):
+            self.all.pop()
+        own_config = {} if saved.has_only_rates else last.config
+        self._append(Experiment(script.config or own_config, settings))
+
+    def fields(self, controls: Controls) -> dict[str, Any]:
+        """Return the entries for a snapshot's manifest."""
+        listed = [one._asdict() for one in self.all]
+        return {"experiments": listed, "settings": read_settings(controls)}
+
+    def _append(self, experiment: Experiment) -> None:
+        self.all = [*(one for one in self.all if one != experiment), experiment]
+
+
+def read_settings(controls: Controls) -> dict[str, Any]:
+    return as_config(controls.optimizer_settings())
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Numbers count as the same if a round trip through float32 explains their difference."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(is_same, first, second))
+    if isinstance(first, float) or isinstance(second, float):
+        are_numbers = isinstance(first, (int, float)) and isinstance(second, (int, float))
+        return are_numbers and math.isclose(first, second, rel_tol=1e-6)
+    return bool(first == second)
+
+
+def with_decays(value: Any, first: Any, loaded: Any) -> Any:
+    """Return a new value, multiplied by the factor that took the old one from first to loaded."""
+    are_numbers = all(type(one) in (int, float) for one in (value, first, loaded))
+    return value * loaded / first if are_numbers and first and not is_same(first, loaded) else value
+
+
+def checked_patterns(accept_changes: Any) -> list[str]:
+    if isinstance(accept_changes, bool):
+        return ["*"] * accept_changes
+    is_list = isinstance(accept_changes, (list, tuple, set, frozenset))
+    if not (is_list and all(isinstance(one, str) for one in accept_changes)):
+        raise TypeError(
+            'accept_changes must be True or a list of names, such as ["epochs", "lr"], '
+            f"got {accept_changes!r}"
+        )
+    return list(accept_changes)
+
+
+def refusal(path: str, refused: list[Change], patterns: list[str]) -> str:
+    needed = dict.fromkeys([*patterns, *(change.pattern for change in refused)])
+    return "\n".join(
+        [
+            f"{path} is of another experiment, so it is not resumed:",
+            *(f"  {change}" for change in refused),
+            "A folder holds one experiment. Do one of these:",
+            "  to start afresh, use another folder;",
+            f"  to go on with the changes, pass accept_changes={json.dumps(list(needed))} "
+            "to defaults or Resume;",
+            f"  to branch off, use another folder and pass start_from={json.dumps(path)}.",
+        ]
+    )
+
+
+def _plain(value: Any) -> Any:
+    """Blank out the text that only stands for an object."""
+    if isinstance(value, str):
+        return _OBJECT.sub("<>", without_addresses(value))
+    if isinstance(value, dict):
+        return {key: _plain(one) for key, one in value.items()}
+    return list(map(_plain, value)) if isinstance(value, list) else value
+
+
+def _shown(values: Mapping[str, Any], name: str) -> str:
+    value = values.get(name)
+    text = f"{value:.7g}" if isinstance(value, float) else repr(value)
+    text = text if name in values else "not given"
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

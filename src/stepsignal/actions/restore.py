@@ -1,0 +1,48 @@
+"""The action that puts a snapshot's weights back."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+from stepsignal.actions.stored import StoreAction
+from stepsignal.core.controls import Controls
+from stepsignal.core.protocols import FiresOncePerWindow
+from stepsignal.core.tracker import Tracker
+from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
+from stepsignal.support.errors import logger
+from stepsignal.support.paths import shown
+
+
+class RestoreWeights(StoreAction, FiresOncePerWindow):
+    """Puts back the weights of this run's best snapshot at ``path``, or else of its newest.
+
+    Counters and optimizer go on.
+    """
+
+    needs = ("load_weights",)
+
+    def __init__(self, path: str | os.PathLike[str], trigger: TriggerLike) -> None:
+        super().__init__(path)
+        self.trigger: Trigger = as_trigger(trigger)
+
+    def act(self, tracker: Tracker, controls: Controls) -> None:
+        if self._state.is_paused:
+            return  # this is not the end of training, which goes on from the weights as they are
+        watched = [getattr(part, "name", None) for part in parts_of(self.trigger)]
+        # In a group only rank 0 has one, and all must choose alike.
+        live = self._state.ranks == 1 and self._ledger.shelves.get(self._store.template.key)
+        folder = live.best(tracker.step, watched) if live else None
+        folder = folder or self._store.best(self._is_own, tracker.step, watched)
+        if folder is None:
+            where = self._store.template.text
+            warnings.warn(f"there is no snapshot at {where} to restore yet", stacklevel=2)
+        else:
+            controls.load_weights(folder.model_path)
+            self._ledger.restored_at = tracker.step, (tracker.trigger_row or {}).get("time")
+            for shelf in self._ledger.shelves.values():
+                shelf.note_other_weights()
+            whose = "" if self._is_own(folder) else ", which is another run's,"
+            log = logger.warning if whose else logger.info
+            log("restored the weights of %s%s at step %d", shown(folder.path), whose, tracker.step)
+        self._check_all_ranks_found(folder, tracker)

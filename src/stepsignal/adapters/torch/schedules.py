@@ -1,0 +1,198 @@
+"""The settings that a script gives optimizers and schedulers: reads them, and changes them."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import warnings
+from functools import partial
+from typing import Any, Iterator, Mapping, Sequence
+
+import torch
+from torch.optim import lr_scheduler
+
+from stepsignal.adapters.settings import plain_settings
+from stepsignal.adapters.torch import internals
+from stepsignal.adapters.torch.settings import RATES_IN_GROUPS, scale_setting, with_inner
+from stepsignal.adapters.torch.states import plain
+
+# They choose how an update is computed, and may follow the machine.
+_NO_SETTINGS = {"foreach", "fused", "capturable", "differentiable", "last_epoch", "verbose"}
+_CYCLED = ("momentum", "betas", "base_momentum", "max_momentum")
+
+
+def settings_of_optimizer(name: str, optimizer: Any) -> dict[str, Any]:
+    found = {f"{name}.class": type(optimizer).__name__}
+    for prefix, group in _named_groups(name, optimizer):
+        keys = {"lr", *getattr(optimizer, "defaults", ())} - _NO_SETTINGS
+        if "max_momentum" in group:  # a scheduler has taken the momentum over
+            keys = keys.difference(_CYCLED) | {"base_momentum", "max_momentum"}
+        own = {key: group[key] for key in group if key in keys}
+        if "lr" in own:
+            own["lr"] = _base_rate(group)
+        found.update(plain_settings(prefix, own))
+    return found
+
+
+def settings_of_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
+    """Return its arguments, as far as it has kept them."""
+    own = {key: getattr(scheduler, kept) for key, kept in _arguments_kept(scheduler).items()}
+    rule = next(iter(getattr(scheduler, "lr_lambdas", ())), None)
+    if isinstance(rule, partial):  # as the schedules of transformers are
+        own.update(rule.keywords, function=getattr(rule.func, "__name__", None))
+    if isinstance(scheduler, lr_scheduler.OneCycleLR):
+        group = scheduler.optimizer.param_groups[0]
+        own["pct_start"] = internals.share_of_warm_up(scheduler)
+        if group["initial_lr"] and group["min_lr"]:
+            own["div_factor"] = group["max_lr"] / group["initial_lr"]
+            own["final_div_factor"] = group["initial_lr"] / group["min_lr"]
+    found = {f"{name}.class": type(scheduler).__name__, **plain_settings(name, own)}
+    for place, inner in enumerate(internals.inner_schedulers(scheduler)):
+        found.update(settings_of_scheduler(f"{name}.{place}", inner))
+    return found
+
+
+class ScriptsSetup:
+    """An optimizer and its schedulers as the script has made them, noted before a load."""
+
+    def __init__(self, name: str, optimizer: Any, schedulers: Mapping[str, Any]) -> None:
+        self._name, self._optimizer, self._schedulers = name, optimizer, schedulers
+        self._groups = [
+            {key: _copy(value) for key, value in group.items() if key != "params"}
+            for group in optimizer.param_groups
+        ]
+        self._states = {key: plain(one.state_dict()) for key, one in schedulers.items()}
+        self._positions = {key: _position(one) for key, one in schedulers.items()}
+
+    def apply(self, settings: Mapping[str, Any]) -> None:
+        """After the load, take the settings that belong to this optimizer and its schedulers."""
+        optimizer = self._optimizer
+        groups = list(_named_groups(self._name, optimizer))
+        if any(set(now) - {"params"} != set(own) for (_, now), own in zip(groups, self._groups)):
+            self._take_new_kind(settings)
+        rates = [settings.get(f"{prefix}.lr", _base_rate(group)) for prefix, group in groups]
+        for (prefix, group), own in zip(groups, self._groups):
+            for key in (key for key in own if key != "lr" and f"{prefix}.{key}" in settings):
+                value = settings[f"{prefix}.{key}"]
+                _put(group, key, tuple(value) if isinstance(value, list) else value)
+        changed = [key for key in self._schedulers if _has_prefix(settings, key)]
+        has_new_rate = any(f"{prefix}.lr" in settings for prefix, _ in groups)
+        if self._schedulers and all(map(_can_replay, self._schedulers.values())):
+            if changed or has_new_rate:
+                self._replay(rates)
+            return
+        for (_, group), rate in zip(groups, rates) if has_new_rate else ():
+            _rebase(group, rate)
+        for key in changed:
+            scheduler = self._schedulers[key]
+            for argument, kept in _arguments_kept(scheduler).items():
+                if f"{key}.{argument}" in settings and kept in self._states[key]:
+                    setattr(scheduler, kept, self._states[key][kept])
+
+    def _take_new_kind(self, settings: Mapping[str, Any]) -> None:
+        """The saved groups are of another optimizer or scheduler than the script's."""
+        for group, own in zip(self._optimizer.param_groups, self._groups):
+            is_other_optimizer = own.keys() - group.keys() - {*RATES_IN_GROUPS, *_CYCLED[2:]}
+            if is_other_optimizer and f"{self._name}.class" in settings:
+                self._optimizer.state.clear()
+            for key in {*RATES_IN_GROUPS, *_CYCLED[2:]} - own.keys():
+                group.pop(key, None)
+            group.update({key: own[key] for key in own.keys() - group.keys()})
+
+    def _replay(self, rates: Sequence[float]) -> None:
+        """Step the script's schedulers up to where the saved ones were.
+
+        Most compute each rate from the one before, so no shorter way is right for all.
+        """
+        groups = self._optimizer.param_groups
+        for group, own in zip(groups, self._groups):
+            cycled = _CYCLED if "max_momentum" in own else ()
+            for key in own.keys() & {"lr", *RATES_IN_GROUPS, *cycled}:
+                _put(group, key, own[key])
+        for key, scheduler in self._schedulers.items():
+            steps = _position(scheduler) - self._positions[key]
+            scheduler.load_state_dict(plain(self._states[key]))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # that the optimizer has not stepped first
+                for _ in range(steps):
+                    scheduler.step()
+        own_rates = map(_base_rate, self._groups)
+        decay = next((rate / own for rate, own in zip(rates, own_rates) if own), 1.0)
+        if abs(decay - 1) > 1e-9:
+            scale_setting([self._optimizer], list(self._schedulers.values()), "lr", decay)
+
+
+def stray_schedulers(optimizers: Sequence[Any], known: Sequence[Any]) -> list[str]:
+    """Return the class names of the schedulers that drive these optimizers and are not known.
+
+    An optimizer does not know its schedulers, so they are looked for among all objects.
+    """
+    groups = {id(optimizer.param_groups) for optimizer in optimizers}
+    objects = gc.get_objects() if groups else []
+    kinds = set(filter(_is_scheduler_class, set(map(type, objects))))
+    given = set(map(id, with_inner(known)))
+    return sorted(
+        type(one).__name__
+        for one in (objects if kinds else ())
+        if type(one) in kinds
+        and id(getattr(vars(one).get("optimizer"), "param_groups", None)) in groups
+        and id(one) not in given
+    )
+
+
+def _is_scheduler_class(kind: type) -> bool:
+    """PyTorch's, or one like timm's that has a base class of its own."""
+    is_named_so = any(base.__name__.endswith("Scheduler") for base in kind.__mro__)
+    is_named_so = is_named_so or issubclass(kind, lr_scheduler.ReduceLROnPlateau)
+    return is_named_so and hasattr(kind, "step") and hasattr(kind, "state_dict")
+
+
+def _named_groups(name: str, optimizer: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    groups = optimizer.param_groups
+    for place, group in enumerate(groups):
+        yield f"{name}.{place}" if groups[1:] else name, group
+
+
+def _base_rate(group: Mapping[str, Any]) -> float:
+    """Return the rate before any schedule, which for one cycle is its highest."""
+    return float(group.get("max_lr", group.get("initial_lr", group.get("lr"))) or 0)
+
+
+def _rebase(group: dict[str, Any], rate: float) -> None:
+    before = _base_rate(group)
+    for key in group.keys() & {"lr", *RATES_IN_GROUPS}:
+        _put(group, key, float(group[key]) * rate / before if before else rate)
+
+
+def _arguments_kept(scheduler: Any) -> dict[str, str]:
+    """Return, by the name of each argument, the attribute that holds it."""
+    names = inspect.signature(type(scheduler).__init__).parameters.keys() - _NO_SETTINGS
+    spellings = {name: (name, f"_{name}", f"{name}s") for name in sorted(names)}
+    kept = {name: [one for one in spellings[name] if one in vars(scheduler)] for name in spellings}
+    return {name: found[0] for name, found in kept.items() if found}
+
+
+def _position(scheduler: Any) -> int:
+    """Return how often it has stepped. A chain of schedulers leaves the counting to its parts."""
+    counts = (getattr(one, "last_epoch", None) for one in with_inner([scheduler]))
+    return int(next((count for count in counts if count is not None), 0))
+
+
+def _can_replay(scheduler: Any) -> bool:
+    is_by_scores = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+    return isinstance(scheduler, lr_scheduler.LRScheduler) and not is_by_scores
+
+
+def _has_prefix(settings: Mapping[str, Any], prefix: str) -> bool:
+    return any(name.startswith(f"{prefix}.") for name in settings)
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if torch.is_tensor(value) else value
+
+
+def _put(group: dict[str, Any], key: str, value: Any) -> None:
+    if torch.is_tensor(group.get(key)):
+        group[key].fill_(value)  # in place, for captured graphs
+    else:
+        group[key] = value

@@ -1,0 +1,98 @@
+"""Keeps the workers of PyTorch's loaders from spoiling a save when a signal reaches the whole job.
+
+Slurm, ``torchrun`` and a terminal's Ctrl-C all signal the workers too. The loop may need more
+batches before its next safe point: to finish an accumulation or a validation, or until the other
+ranks have heard of the signal. So a forked worker holds the signal back for as long as its parent
+does. A spawned worker does die, and then only its death is kept from cutting the step off.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from functools import partial
+from time import sleep
+from types import FrameType
+from typing import Any, Iterable
+
+from stepsignal.process.handlers import Takeover
+
+#: A launcher may signal a worker this long before it signals the parent.
+_LEAD_SECONDS = 0.5
+_POLL_SECONDS = 0.05
+_TORCH_MODULE, _TORCH_SETUP = (
+    "torch.utils.data._utils.signal_handling",
+    "_set_worker_signal_handlers",
+)
+
+
+class Workers:
+    def __init__(self) -> None:
+        #: One byte, which forked workers share. It is 1 while this process holds a signal back.
+        self._shared: Any = bytearray(1)
+        self._deaths: Takeover | None = None
+
+    def set_holding(self, is_holding: bool) -> None:
+        self._shared[0] = is_holding
+
+    def before_fork(self) -> None:
+        import mmap
+
+        if isinstance(self._shared, bytearray):
+            shared = mmap.mmap(-1, 1)
+            shared[0], self._shared = self._shared[0], shared
+
+    def after_fork_in_child(self, signals: Iterable[signal.Signals]) -> None:
+        """Only a loader's worker calls PyTorch's setup function, so no other child is changed."""
+        shared, self._shared, wanted = self._shared, bytearray(1), set(signals)
+        module = sys.modules.get(_TORCH_MODULE)
+        setup = getattr(module, _TORCH_SETUP, None)
+        if wanted and setup is not None:
+            setattr(module, _TORCH_SETUP, partial(_set_up_worker, setup, wanted, shared))
+
+    def forgive_deaths(self) -> None:
+        """PyTorch raises at any line when a worker dies. Hide that while a signal is held back."""
+        present = signal.getsignal(signal.SIGCHLD)
+        if callable(present) and present is not self._deaths:
+            self._deaths = Takeover(signal.SIGCHLD, self._on_death)
+
+    def close(self) -> None:
+        deaths, self._deaths = self._deaths, None
+        if deaths is not None:
+            deaths.give_back()
+
+    def _on_death(self, takeover: Takeover, frame: FrameType | None) -> None:
+        try:
+            takeover.pass_on(frame)
+        except Exception:
+            if not self._shared[0]:
+                sleep(_LEAD_SECONDS)
+            if not self._shared[0]:
+                raise
+
+
+def _set_up_worker(own_setup: Any, signals: set[signal.Signals], parent_holds: Any) -> None:
+    own_setup()
+    parent, (reader, writer) = os.getppid(), os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    ending = (signal.SIG_DFL, signal.default_int_handler)
+    # PyTorch has just installed a SIGTERM handler that ends the worker, whatever was there.
+    held = {one for one in signals if one == signal.SIGTERM or signal.getsignal(one) in ending}
+
+    def ignore(number: int, frame: FrameType | None) -> None:
+        """The thread below acts on it, even while the worker is busy in native code."""
+
+    def end_after_a_signal() -> None:
+        for (number,) in iter(lambda: os.read(reader, 1), b""):
+            if signal.getsignal(number) is ignore:  # ``worker_init_fn`` may have replaced it
+                sleep(_LEAD_SECONDS)
+                while parent_holds[0] and os.getppid() == parent:
+                    sleep(_POLL_SECONDS)
+                os._exit(0)  # as PyTorch's own handler does when the parent ends a worker
+
+    for number in held:
+        signal.signal(number, ignore)
+    threading.Thread(target=end_after_a_signal, daemon=True).start()
