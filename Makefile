@@ -14,8 +14,8 @@ export PATH := $(CURDIR)/.venvs/bin:$(PATH)
 
 demo: .venvs/demo-$(FRAMEWORK)/ready
 	$(DEMO)/python examples/digits_$(FRAMEWORK).py
-	$(DEMO)/stepsignal summary $(RUN).jsonl
-	$(DEMO)/stepsignal plot $(RUN).jsonl --name loss --name eval/accuracy -o $(RUN).png
+	$(DEMO)/stepsignal summary $(RUN)
+	$(DEMO)/stepsignal plot $(RUN) --name loss --name eval/accuracy -o $(RUN).png
 
 check: .venvs/nox/ready
 	$(NOX) --install-only --parallel $(JOBS) --sessions lint quick

@@ -39,7 +39,7 @@ def train(folder, seed, progress, started):
         with tracker:
             started.value = tracker.step
             for _ in tracker.epochs(EPOCHS) if tracker.epoch < EPOCHS else ():
-                for _ in tracker.steps(range(BATCHES), skip_done=True):
+                for _ in tracker.steps(range(BATCHES)):
                     model["weight"] = 3.9 * model["weight"] * (1 - model["weight"])
                     tracker.record(loss=model["weight"])
                 with tracker.run("eval"):

@@ -8,7 +8,7 @@ import shared
 import stepsignal as ss
 from stepsignal.adapters.chainer import TrackerExtension
 
-RUN_FILE = "runs/digits-chainer.jsonl"
+FOLDER = "runs/digits-chainer"
 
 np.random.seed(0)
 train, validation = (chainer.datasets.TupleDataset(*data) for data in shared.load_data())
@@ -17,11 +17,11 @@ model = links.Classifier(
 )
 optimizer = chainer.optimizers.Adam(0.01).setup(model)
 updater = training.StandardUpdater(iterators.SerialIterator(train, shared.BATCH_SIZE), optimizer)
-trainer = training.Trainer(updater, (shared.EPOCHS, "epoch"), out="runs")
+trainer = training.Trainer(updater, (shared.EPOCHS, "epoch"), out=FOLDER)
 all_at_once = iterators.SerialIterator(validation, len(validation), repeat=False)
 trainer.extend(training.extensions.Evaluator(all_at_once, model))
 
-trainer.extend(TrackerExtension(ss.Tracker(shared.callbacks(RUN_FILE))))
+trainer.extend(TrackerExtension(ss.Tracker(ss.defaults(FOLDER))))
 trainer.run()
 
-shared.summarize(RUN_FILE)
+shared.summarize(FOLDER)

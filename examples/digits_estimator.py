@@ -8,7 +8,7 @@ import shared
 import stepsignal as ss
 from stepsignal.adapters.tensorflow import TrackerHook
 
-RUN_FILE = "runs/digits-estimator.jsonl"
+FOLDER = "runs/digits-estimator"
 
 
 def model_fn(features, labels, mode):
@@ -26,7 +26,7 @@ def input_fn(data):
 
 train, validation = shared.load_data()
 total_steps = shared.EPOCHS * len(shared.batches(*train))
-tracker = ss.Tracker(shared.callbacks(RUN_FILE), total_steps=total_steps)
+tracker = ss.Tracker(ss.defaults(FOLDER), total_steps=total_steps)
 hook = TrackerHook(tracker)
 
 with tempfile.TemporaryDirectory() as folder, tracker:  # one run around all of the sessions
@@ -35,4 +35,4 @@ with tempfile.TemporaryDirectory() as folder, tracker:  # one run around all of 
         estimator.train(input_fn(train), hooks=[hook])
         estimator.evaluate(input_fn(validation), hooks=[hook])  # reports eval/accuracy
 
-shared.summarize(RUN_FILE)
+shared.summarize(FOLDER)

@@ -9,7 +9,7 @@ import numpy as np
 import shared
 import stepsignal as ss
 
-RUN_FILE = "runs/digits-jax.jsonl"
+FOLDER = "runs/digits-jax"
 LOOP = 5
 
 
@@ -59,14 +59,13 @@ def train_loop(params, lr, batches):
 shape = (-1, LOOP, shared.BATCH_SIZE)
 loops = list(zip(images.reshape(*shape, 64), labels.reshape(shape)))
 
-state, best = State(), "runs/digits-jax.best"
-worse = ss.Stalled("eval/accuracy", 2, mode="max")
-steering = [
-    ss.Snapshot(best, ss.Improved("eval/accuracy", mode="max")),
-    ss.RestoreWeights(best, worse),
+state, worse = State(), ss.Stalled("eval/accuracy", 2, mode="max")
+callbacks = [
+    *ss.defaults(FOLDER, best="eval/accuracy", mode="max"),
+    ss.RestoreWeights(f"{FOLDER}/best", worse),
     ss.Decay("lr", 0.5, worse),
 ]
-with ss.Tracker(shared.callbacks(RUN_FILE) + steering, controls=state, overlap=True) as tracker:
+with ss.Tracker(callbacks, controls=state, overlap=True) as tracker:
     for _ in tracker.epochs(shared.EPOCHS):
         for batches in tracker.steps(loops):
             state.params, losses = train_loop(state.params, state.lr, batches)
@@ -74,4 +73,4 @@ with ss.Tracker(shared.callbacks(RUN_FILE) + steering, controls=state, overlap=T
         right = scores(state.params, validation[0]).argmax(axis=1) == validation[1]
         tracker.report({"eval/accuracy": right.mean()})
 
-shared.summarize(RUN_FILE)
+shared.summarize(FOLDER)

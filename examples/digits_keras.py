@@ -10,7 +10,7 @@ import shared
 import stepsignal as ss
 from stepsignal.adapters.keras import TrackerCallback
 
-RUN_FILE = "runs/digits-keras.jsonl"
+FOLDER = "runs/digits-keras"
 
 keras.utils.set_random_seed(0)
 train, validation = shared.load_data()
@@ -18,7 +18,7 @@ model = keras.Sequential([keras.layers.Dense(64, "relu"), keras.layers.Dense(10,
 loss, optimizer = "sparse_categorical_crossentropy", keras.optimizers.Adam(0.01)
 model.compile(optimizer, loss, metrics=["accuracy"], steps_per_execution=5)
 
-with TrackerCallback(ss.Tracker(shared.callbacks(RUN_FILE))) as callback:
+with TrackerCallback(ss.Tracker(ss.defaults(FOLDER))) as callback:
     model.fit(*train, shared.BATCH_SIZE, shared.EPOCHS, 0, [callback], validation_data=validation)
 
-shared.summarize(RUN_FILE)
+shared.summarize(FOLDER)

@@ -9,7 +9,7 @@ import shared
 import stepsignal as ss
 from stepsignal.adapters.lightning import TrackerCallback
 
-RUN_FILE = "runs/digits-lightning.jsonl"
+FOLDER = "runs/digits-lightning"
 
 
 class Classifier(lightning.LightningModule):
@@ -31,11 +31,11 @@ torch.manual_seed(0)
 train, validation = (DataLoader(list(zip(*data)), shared.BATCH_SIZE) for data in shared.load_data())
 trainer = lightning.Trainer(
     max_epochs=shared.EPOCHS,
-    callbacks=[TrackerCallback(ss.Tracker(shared.callbacks(RUN_FILE)))],
+    callbacks=[TrackerCallback(ss.Tracker(ss.defaults(FOLDER)))],
     logger=False,
     enable_progress_bar=False,
     enable_checkpointing=False,
 )
 trainer.fit(Classifier(), train, validation)
 
-shared.summarize(RUN_FILE)
+shared.summarize(FOLDER)

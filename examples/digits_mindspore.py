@@ -7,7 +7,7 @@ import shared
 import stepsignal as ss
 from stepsignal.adapters.mindspore import TrackerCallback
 
-RUN_FILE = "runs/digits-mindspore.jsonl"
+FOLDER = "runs/digits-mindspore"
 
 ms.set_context(mode=ms.GRAPH_MODE)  # on a CPU, several times quicker than the default
 ms.set_seed(0)
@@ -19,7 +19,7 @@ network = nn.SequentialCell(nn.Dense(64, 64), nn.ReLU(), nn.Dense(64, 10))
 optimizer = nn.Adam(network.trainable_params(), 0.01)
 model = ms.Model(network, nn.CrossEntropyLoss(), optimizer, metrics={"accuracy"})
 
-tracker = ss.Tracker(shared.callbacks(RUN_FILE))
+tracker = ss.Tracker(ss.defaults(FOLDER))
 model.fit(shared.EPOCHS, train, validation, callbacks=[TrackerCallback(tracker)])
 
-shared.summarize(RUN_FILE)
+shared.summarize(FOLDER)

@@ -5,7 +5,7 @@ import numpy as np
 import shared
 import stepsignal as ss
 
-RUN_FILE = "runs/digits-numpy.jsonl"
+FOLDER = "runs/digits-numpy"
 
 train, (validation_images, validation_labels) = shared.load_data()
 loader = shared.batches(*train)
@@ -26,11 +26,19 @@ def accuracy():
     return np.mean((validation_images @ weights + bias).argmax(axis=1) == validation_labels)
 
 
-tracker = ss.Tracker(shared.callbacks(RUN_FILE))
-with tracker:
+def save(path):
+    np.savez(f"{path}.npz", weights=weights, bias=bias)
+
+
+def load(path):
+    with np.load(f"{path}.npz") as saved:
+        weights[:], bias[:] = saved["weights"], saved["bias"]
+
+
+with ss.Tracker(ss.defaults(FOLDER), controls=ss.Controls(save=save, load=load)) as tracker:
     for _ in tracker.epochs(shared.EPOCHS):
         for images, labels in tracker.steps(loader):
             tracker.record(loss=train_step(images, labels))
         tracker.report({"eval/accuracy": accuracy()})
 
-shared.summarize(RUN_FILE)
+shared.summarize(FOLDER)

@@ -6,7 +6,7 @@ import shared
 import stepsignal as ss
 from stepsignal.adapters.tensorflow import TrackerHook
 
-RUN_FILE = "runs/digits-tensorflow.jsonl"
+FOLDER = "runs/digits-tensorflow"
 
 tf.disable_eager_execution()
 train, validation = shared.load_data()
@@ -21,11 +21,11 @@ accuracy = tf.reduce_mean(tf.cast(correct, tf.float32))
 optimizer = tf.train.GradientDescentOptimizer(0.5)
 train_op = optimizer.minimize(loss, tf.train.get_or_create_global_step())
 
-tracker = ss.Tracker(shared.callbacks(RUN_FILE))
+tracker = ss.Tracker(ss.defaults(FOLDER))
 with tf.train.MonitoredTrainingSession(hooks=[TrackerHook(tracker)]) as session:
     for _ in tracker.epochs(shared.EPOCHS):
         for batch in tracker.steps(loader):
             session.run(train_op, {inputs: batch})
         tracker.report({"eval/accuracy": session.run(accuracy, {inputs: validation})})
 
-shared.summarize(RUN_FILE)
+shared.summarize(FOLDER)

@@ -8,7 +8,7 @@ import shared
 import stepsignal as ss
 from stepsignal.adapters.torch import TrackerHook
 
-RUN_FILE = "runs/digits-torch.jsonl"
+FOLDER = "runs/digits-torch"
 
 torch.manual_seed(0)
 train, validation = (
@@ -27,7 +27,7 @@ def accuracy():
     return (model(images).argmax(dim=1) == labels).float().mean()
 
 
-tracker = ss.Tracker(shared.callbacks(RUN_FILE))
+tracker = ss.Tracker(ss.defaults(FOLDER))
 with TrackerHook(tracker, optimizer, model=model, criterion=criterion):
     for _ in tracker.epochs(shared.EPOCHS):
         for images, labels in tracker.steps(loader):
@@ -36,4 +36,4 @@ with TrackerHook(tracker, optimizer, model=model, criterion=criterion):
             optimizer.step()
         tracker.report({"eval/accuracy": accuracy()})
 
-shared.summarize(RUN_FILE)
+shared.summarize(FOLDER)

@@ -6,7 +6,7 @@ import shared
 import stepsignal as ss
 from stepsignal.adapters.transformers import TrackerCallback
 
-RUN_FILE = "runs/digits-transformers.jsonl"
+FOLDER = "runs/digits-transformers"
 
 transformers.set_seed(0)
 train, validation = (
@@ -24,7 +24,7 @@ config = transformers.ViTConfig(
     num_labels=10,
 )
 arguments = transformers.TrainingArguments(
-    "runs/digits-transformers",
+    FOLDER,
     num_train_epochs=shared.EPOCHS,
     per_device_train_batch_size=shared.BATCH_SIZE,
     per_device_eval_batch_size=512,
@@ -40,9 +40,9 @@ trainer = transformers.Trainer(
     train_dataset=train,
     eval_dataset=validation,
     compute_metrics=lambda seen: {"accuracy": (seen[0].argmax(axis=1) == seen[1]).mean()},
-    callbacks=[TrackerCallback(ss.Tracker(shared.callbacks(RUN_FILE)))],
+    callbacks=[TrackerCallback(ss.Tracker(ss.defaults(FOLDER)))],
 )
 trainer.remove_callback(transformers.PrinterCallback)
 trainer.train()
 
-shared.summarize(RUN_FILE)
+shared.summarize(FOLDER)

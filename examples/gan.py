@@ -41,7 +41,7 @@ def train(options):
             tracker.report(samples=ss.Image(samples), verdicts=ss.Histogram(critic(digits)))
 
     tracker = ss.Tracker(
-        [show, *ss.defaults(options.folder)],
+        [show, *ss.defaults(options.folder, accept_changes=["steps"])],
         total_steps=options.steps,
         controls=TorchControls(
             generator=generator, critic=critic, drawing=drawing, judging=judging

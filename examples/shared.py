@@ -1,4 +1,4 @@
-"""The data and the callback list that every digits example uses."""
+"""The data that every digits example uses."""
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -7,10 +7,6 @@ import stepsignal as ss
 
 EPOCHS = 15
 BATCH_SIZE = 32
-
-
-def callbacks(run_file):
-    return [ss.ProgressBar(), ss.JsonLines(run_file), ss.StopOnNonFinite()]
 
 
 def load_data():
@@ -27,7 +23,8 @@ def batches(images, labels):
     return [(images[at : at + BATCH_SIZE], labels[at : at + BATCH_SIZE]) for at in starts]
 
 
-def summarize(run_file):
+def summarize(folder):
+    run_file = f"{folder}/run.jsonl"
     steps = len(ss.read_run(run_file))
     accuracy = ss.read_run(run_file, phase="report")["eval/accuracy"][-1]
     print(f"{steps} steps in {run_file}; validation accuracy {accuracy:.1%}")

@@ -103,15 +103,12 @@ def make_trainer(folder):
 
 
 def make_tracker(folder, model, optimizer):
-    best, last, worse = f"{folder}/best", f"{folder}/last", ss.Stalled("eval/loss")
+    worse = ss.Stalled("eval/loss")
     callbacks = [
-        ss.JsonLines(f"{folder}/run.jsonl"),
-        ss.Snapshot(best, ss.Improved("eval/loss")),
-        ss.RestoreWeights(best, worse),
+        *ss.defaults(folder, snapshot=ss.Every(5) | ss.AtEnd(), best="eval/loss"),
+        ss.RestoreWeights(f"{folder}/best", worse),
         ss.Decay("eps", 0.1, worse),
         ss.StopWhen(ss.Stalled("eval/loss", patience=3)),
-        ss.Snapshot(last, ss.Every(5) | ss.AtEnd()),
-        ss.Resume(last, keep_stop=True),
     ]
     return ss.Tracker(callbacks, controls=TorchControls(model=model, optimizer=optimizer))
 

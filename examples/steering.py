@@ -10,13 +10,11 @@ from stepsignal.adapters.torch import TrackerHook
 FOLDER = "runs/steering"
 
 worse = ss.Stalled("eval/accuracy", mode="max")
-steering = [
-    ss.Snapshot(FOLDER + "/snapshot.ep.{epoch}", (1, "epoch"), keep=3),
-    ss.Snapshot(FOLDER + "/model.best", ss.Improved("eval/accuracy", mode="max")),
-    ss.RestoreWeights(FOLDER + "/model.best", worse),
+callbacks = [
+    *ss.defaults(FOLDER, best="eval/accuracy", mode="max"),
+    ss.RestoreWeights(FOLDER + "/best", worse),
     ss.Decay("eps", 0.01, worse),
     ss.StopWhen(ss.Stalled("eval/accuracy", 3, mode="max")),
-    ss.Resume(FOLDER + "/snapshot.ep.{epoch}"),
 ]
 
 torch.manual_seed(0)
@@ -24,7 +22,7 @@ train, validation = ([torch.from_numpy(part) for part in data] for data in share
 model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
 criterion, optimizer = nn.CrossEntropyLoss(), torch.optim.Adadelta(model.parameters())
 
-tracker = ss.Tracker([*shared.callbacks(FOLDER + "/run.jsonl"), *steering])
+tracker = ss.Tracker(callbacks)
 with TrackerHook(tracker, optimizer, model=model, criterion=criterion):
     for _ in tracker.epochs(100):
         for images, labels in tracker.steps(shared.batches(*train)):

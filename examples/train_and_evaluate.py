@@ -52,8 +52,7 @@ parser.add_argument("--crash-at", type=int, metavar="STEP")
 crash_at = parser.parse_args().crash_at
 
 callbacks = [
-    *shared.callbacks(f"{FOLDER}/run.jsonl"),
-    ss.Snapshot(f"{FOLDER}/best", ss.Improved("eval/accuracy", mode="max")),
+    *ss.defaults(FOLDER, snapshot=None, best="eval/accuracy", mode="max"),  # model_dir resumes
     ss.Decay("lr", 0.5, ss.Stalled("eval/accuracy", 2, mode="max")),
     ss.StopWhen(ss.Stalled("eval/accuracy", 4, mode="max")),
     ss.RestoreWeights(f"{FOLDER}/best", ss.AtEnd()),

@@ -10,7 +10,7 @@ from helpers import DictControls
 def train(folder, losses, **options):
     controls = DictControls(w=0)
     with ss.Tracker(ss.defaults(folder, **options), controls=controls, flush_every=1) as tracker:
-        for loss in tracker.steps(losses, skip_done=True):
+        for loss in tracker.steps(losses):
             controls.state["w"] += 1
             tracker.record(loss=loss)
             tracker.report(score=loss)

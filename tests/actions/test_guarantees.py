@@ -306,7 +306,7 @@ def test_any_format_of_the_step_is_pruned_and_resumed(spec):
 def test_controls_may_give_their_rates_as_numpy_numbers(monkeypatch):
     monkeypatch.setattr(Checked, "learning_rates", lambda self: np.float32([0.5]))
     run([ss.Snapshot("s", ss.AtEnd())], [1])
-    assert folder.Folder("s").manifest["first_rates"] == [0.5]
+    assert folder.Folder("s").manifest["settings"] == {"lr": 0.5}
 
 
 def test_a_step_in_hex_is_found_whatever_its_digits():

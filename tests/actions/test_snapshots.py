@@ -329,9 +329,10 @@ def test_a_path_that_misses_the_snapshots_beside_it_is_mentioned(path, caplog):
     assert "all holds ['step-2']" in caplog.text
 
 
-def test_a_forgotten_skip_done_is_warned_of():
+@pytest.mark.parametrize(("options", "first"), [({}, 2), ({"skip_done": False}, 0)])
+def test_finished_items_are_passed_over_unless_that_is_turned_off(options, first, caplog):
     train(save_every(2), until=2)
     with ss.Tracker(save_every(2), controls=DictControls()) as tracker:
         next(tracker.epochs(1))
-        with pytest.warns(UserWarning, match="skip_done=True"):
-            next(tracker.steps(range(5)))
+        assert next(tracker.steps(range(5), **options)) == first
+    assert ("passing over the 2 items" in caplog.text) == bool(first)

@@ -79,7 +79,8 @@ def test_no_secret_reaches_a_file_or_the_log(tmp_path, caplog):
     kept = {"tokenizer": "gpt2", "pad_token": 0, "use_token": True, "eos_token": None}
     for steps, extra in ((2, {}), (4, {"new_secret": "hunter2"})):
         options = {"controls": DictControls(w=0), "total_steps": steps}
-        tracker = ss.Tracker(ss.defaults(tmp_path), config={**secrets, **kept, **extra}, **options)
+        callbacks = ss.defaults(tmp_path, accept_changes=["new_secret"])
+        tracker = ss.Tracker(callbacks, config={**secrets, **kept, **extra}, **options)
         tracker.config["late_token"] = "hunter2"
         with tracker:
             for _ in tracker.steps():

@@ -1,7 +1,7 @@
 import pytest
 
 import stepsignal as ss
-from helpers import DictControls, Stages
+from helpers import DictControls, Stages, firings
 from stepsignal.testing import DeviceFault, FakeDevice
 
 STAGES = [name for name in vars(ss.Callback) if name.startswith("on_") and name != "on_trigger"]
@@ -109,3 +109,31 @@ def test_a_sink_whose_state_fails_is_forgiven_or_named(tmp_path, caplog):
     with pytest.raises(OSError, match="broken") as caught:
         train(saving("raise"))
     assert caught.value.__notes__ == ["raised by stepsignal's callback Broken in state_dict"]
+
+
+def train_with_defaults(folder, *more, steps=10, **options):
+    controls = DictControls(weight=0)
+    tracker = ss.Tracker([*ss.defaults(folder), *more], controls=controls, **options)
+    with tracker:
+        for _ in tracker.steps(range(steps)):
+            tracker.record(loss=1.0)
+            controls.state["weight"] += 1
+
+
+@pytest.mark.parametrize(
+    ("stage", "saved"), [("on_step_end", 1), ("on_window", 4), ("on_end", 10), ("__exit__", 10)]
+)
+def test_a_failing_sink_is_raised_after_a_save_at_the_next_safe_point(stage, saved, tmp_path):
+    at_end, fired = firings(ss.AtEnd())
+    with pytest.raises(OSError, match=f"broken {stage}"):
+        train_with_defaults(tmp_path, failing(stage, ss.Sink), at_end, flush_every=4)
+    loaded = DictControls()
+    assert ss.load_snapshot(tmp_path / "snapshots/{step}", loaded).step == saved
+    assert (loaded.state["weight"], fired) == (saved, [10] * (saved == 10))
+    assert ss.read_run(tmp_path / "run.jsonl").steps[-1] == saved
+
+
+def test_a_sink_that_fails_on_the_last_rows_costs_no_final_snapshot(tmp_path):
+    with pytest.raises(OSError, match="broken on_window"):
+        train_with_defaults(tmp_path, failing("on_window", ss.Sink), steps=3)
+    assert ss.load_snapshot(tmp_path / "snapshots/{step}", DictControls()).step == 3

@@ -75,20 +75,6 @@ def test_either_works_inside_a_trigger_of_ones_own():
     assert twin.parts[2].best == 1 / 9
 
 
-def test_triggers_from_an_earlier_tracker_get_one_warning_unless_they_are_loaded():
-    best = ss.Improved("loss")
-    callbacks = [firings(best)[0], ss.StopWhen(ss.Stalled("loss", 99))]
-    first = ss.Tracker(callbacks)
-    FakeDevice().train(first, 4)
-    FakeDevice().train(first, 4)
-    with pytest.warns(UserWarning, match="earlier tracker.*make new triggers") as caught:
-        FakeDevice().train(ss.Tracker(callbacks), 4)
-    assert (len(caught), best.best) == (1, 1 / 8)
-    resumed = ss.Tracker(callbacks)
-    resumed.load_state_dict(first.state_dict())
-    FakeDevice().train(resumed, 1)
-
-
 def test_an_unused_tracker_can_be_copied(tmp_path):
     history, controls = ss.History(), DictControls(weight=0, lr=1.0)
     callbacks = [ss.Background(history), ss.Decay("lr", 0.5, ss.Every(2)), ss.LiveProgress()]

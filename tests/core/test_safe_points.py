@@ -3,7 +3,7 @@
 import pytest
 
 import stepsignal as ss
-from helpers import Stages
+from helpers import DictControls, Stages
 
 
 def asking_at(trigger, seen, **options):
@@ -60,14 +60,26 @@ def test_after_a_break_work_waits_for_a_clean_end(error, expected):
     assert seen == expected
 
 
-def test_a_while_loop_has_them_where_it_says_even_at_its_first_step():
+def test_a_while_loop_has_them_where_it_says():
     seen = []
     with ss.Tracker([asking_at(ss.Every(1), seen)]) as tracker:
+        tracker.safe_point()
         while tracker.step < 2:
             tracker.record()
             seen.append("body")
             tracker.safe_point()
     assert seen == ["body", "work"] * 2
+
+
+def test_a_save_at_the_first_record_is_made_again_if_a_safe_point_follows(tmp_path):
+    controls, loaded = DictControls(lr=1.0), DictControls()
+    with ss.Tracker([ss.Snapshot(tmp_path / "s", ss.At(1))], controls=controls) as tracker:
+        tracker.record()
+        controls.scale("lr", 0.5)
+        tracker.report(val=1)
+        tracker.safe_point()
+    assert ss.load_snapshot(tmp_path / "s", loaded, weights_only=False).latest == {"val": 1}
+    assert loaded.state == {"lr": 0.5}
 
 
 def test_any_other_loop_has_one_at_the_end_of_each_record():

@@ -9,7 +9,7 @@ from helpers import ROOT, check_demo, check_page, run_python
 
 
 def test_the_numpy_demo_learns_and_a_rerun_leaves_each_step_once(tmp_path):
-    check_demo("numpy", tmp_path, times=2)
+    check_demo("numpy", tmp_path)
 
 
 @pytest.mark.parametrize(

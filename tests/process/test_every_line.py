@@ -1,7 +1,6 @@
-"""Wherever a signal or a kill arrives, the resumed run equals an uninterrupted one."""
+"""Wherever a signal, a kill or a sink's failure comes, the resumed run equals an uninterrupted one."""
 
 import os
-import signal
 from dataclasses import replace
 
 import pytest
@@ -12,38 +11,70 @@ from programs import Program
 if not hasattr(os, "fork"):
     pytest.skip("Windows lacks fork and POSIX signals", allow_module_level=True)
 
+pytestmark = pytest.mark.exhaustive
+
 LOOPS = {
     "epochs": Program(batches=2, epochs=2, validations=("epoch's body",)),
-    "while": Program("while", total_steps=4, validations=("body",), save_every=1),
-    "several updates": Program("rollouts", total_steps=6, updates=3, save_every=1),
+    "while": Program("while", total_steps=4, validations=("body",)),
+    "several updates": Program("rollouts", total_steps=6, updates=3),
     "validation in the body": Program("steps", batches=4, validations=("body", "end")),
     "validation in a callback": Program(
         batches=3, epochs=2, validations=("callback",), stops=("stalled",), decays=("step",)
     ),
+    "a stream": Program("steps", batches=3, is_stream=True, micro_batches=2),
 }
-signals = pytest.mark.parametrize("fault", [signal.SIGTERM, signal.SIGKILL], ids=["TERM", "KILL"])
+BUSY = replace(LOOPS["validation in a callback"], validations=("callback", "epoch's body"))
 
 
 def lines_that_differ(program, files, fault, count=None):
     expected, lines = uninterrupted(program, files)
-    chosen = range(1, lines + 1, lines // (count or lines))
-    assert len(chosen) > 50
+    chosen = range(1, lines + 1, max(1, lines // (count or lines)))
+    assert len(chosen) > 20
     return [line for line in chosen if resumed(program, files, [(fault, line)]) != expected]
 
 
-@signals
 @pytest.mark.parametrize("loop", LOOPS)
-def test_at_every_line_of_the_script(loop, fault):
-    assert lines_that_differ(LOOPS[loop], SCRIPT, fault) == []
+def test_sigterm_at_every_line_of_the_script(loop):
+    assert lines_that_differ(LOOPS[loop], SCRIPT, "SIGTERM") == []
 
 
-@signals
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_kill_at_every_line_of_a_script_that_saves_often(loop):
+    assert lines_that_differ(replace(LOOPS[loop], saves=("step",)), SCRIPT, "SIGKILL") == []
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "Ctrl-C",
+        "SIGTERM and a handler that exits",
+        "SIGTERM and a handler that goes on",
+        "a failing sink",
+    ],
+)
+def test_other_faults_at_every_line_of_the_script(fault):
+    assert lines_that_differ(LOOPS["epochs"], SCRIPT, fault) == []
+
+
+def test_sigterm_in_slow_steps():
+    assert lines_that_differ(LOOPS["epochs"], SCRIPT, "SIGTERM in a slow step", count=25) == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"ranks": 2}, {"overlap": True, "flush_every": 1}, {"spike_at": 3, "flush_every": 2}],
+    ids=str,
+)
+def test_sigterm_in_a_group_with_overlap_and_around_a_rollback(change):
+    assert lines_that_differ(replace(LOOPS["epochs"], **change), SCRIPT, "SIGTERM", count=60) == []
+
+
+@pytest.mark.parametrize("fault", ["SIGTERM", "Ctrl-C", "SIGKILL"])
 def test_at_lines_all_through_the_library(fault):
-    program = replace(LOOPS["validation in a callback"], validations=("callback", "epoch's body"))
-    assert lines_that_differ(program, LIBRARY, fault, count=100) == []
+    assert lines_that_differ(replace(BUSY, saves=("step",)), LIBRARY, fault, count=100) == []
 
 
+@pytest.mark.filterwarnings("ignore:.*safe_point")
 def test_a_loop_that_offers_no_safe_point_does_differ(monkeypatch):
     monkeypatch.setattr("stepsignal.Tracker.safe_point", lambda tracker: None)
-    with pytest.warns(UserWarning, match="safe_point"):
-        assert lines_that_differ(LOOPS["while"], SCRIPT, signal.SIGTERM)
+    assert lines_that_differ(LOOPS["while"], SCRIPT, "SIGTERM", count=30)

@@ -33,15 +33,14 @@ def check_ins(monkeypatch, step_seconds, callbacks=(), **options):
     ("seconds", "options", "expected"),
     [
         (1 / 128, {}, [1]),
-        (1 / 32, {}, [1, 41, 81, 140, 180]),
-        (1 / 32, {"grace_seconds": 20}, [1]),
-        (1 / 32, {"grace_seconds": 0}, [1]),
-        (1 / 32, {"flush_every": 50}, [90, 140, 190]),
-        (1 / 32, {"flush_every": 40}, []),
+        (1 / 32, {}, [1, 33, 65, 97, 132, 164, 196]),
+        (1 / 32, {"grace_seconds": 20}, [1, 33, 65, 97, 132, 164, 196]),
+        (1 / 32, {"flush_every": 50}, [1, 33, 82, 132, 182]),
+        (1 / 32, {"flush_every": 5}, []),
         (3, {}, [step for step in range(1, 200) if step != 100]),
     ],
 )
-def test_they_come_only_where_a_window_would_outlast_a_quarter_of_the_grace(
+def test_they_come_only_where_a_window_would_outlast_a_second(
     monkeypatch, seconds, options, expected
 ):
     assert check_ins(monkeypatch, lambda _: seconds, **options)[0] == expected

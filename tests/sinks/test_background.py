@@ -1,10 +1,15 @@
+import contextlib
+import itertools
+import os
 import threading
+from pathlib import Path
 
 import pytest
 
 import stepsignal as ss
-from helpers import Stages, run_python
-from systems import needs_signals
+from helpers import Stages
+from stepsignal.sinks import background
+from systems import interrupted_at_line
 
 
 class SinkStages(Stages, ss.Sink):
@@ -99,31 +104,33 @@ def test_the_sink_cannot_touch_a_step_that_training_has_left_behind(call):
         tracker.record(loss=1.0)
 
 
-@needs_signals
-@pytest.mark.parametrize("method", ["put", "join"])
-def test_a_ctrl_c_that_finds_the_queue_locked_does_not_hang(tmp_path, method):
-    code = """
-        import os, signal, sys
-        import stepsignal as ss
+def test_a_ctrl_c_at_any_line_of_handing_over_loses_no_call():
+    for line in itertools.count(1):
+        far, finished = SinkStages(), False
+        with contextlib.suppress(KeyboardInterrupt), ss.Tracker([ss.Background(far)]) as tracker:
+            interrupted_at_line(line, lambda: (tracker.begin_epoch(), tracker.state_dict()))
+            finished = True
+        assert far.seen[-2:] == ["train end 0", "exit"]
+        if finished:
+            break
+    assert line > 50
 
-        def strike(frame, event, argument):
-            is_locked = event == "return" and frame.f_code.co_name == "__enter__"
-            if is_locked and frame.f_back.f_code.co_name == sys.argv[1]:
-                sys.setprofile(None)
-                os.kill(os.getpid(), signal.SIGINT)
 
-        class Waves(ss.Sink):
-            def on_epoch_begin(self, tracker):
-                pass
+def test_no_save_waits_for_a_stuck_sink_and_training_does_only_after_a_save(tmp_path, monkeypatch):
+    for name in ("CATCH_UP_SECONDS", "STUCK_SINK_SECONDS"):
+        monkeypatch.setattr(background, name, 0.01)
+    gate, arrived = threading.Event(), []
+    stuck = ss.Output(lambda rows: (gate.wait(), arrived.append(rows[0]["step"])), every=1)
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            with ss.Tracker([ss.Background(Waves())]) as tracker:
-                sys.setprofile(strike)
-                tracker.begin_epoch()
-                tracker.state_dict()
-        except KeyboardInterrupt:
-            sys.exit(3)
-    """
-    result = run_python(code, tmp_path, method, timeout=60)
-    assert result.returncode == 3, result.stderr
+    def save(path):
+        Path(path).write_text("")
+        if tracker.step > 2:  # the queue has run over
+            gate.set()
+
+    saving = ss.defaults(tmp_path, snapshot=ss.At(2) | ss.AtEnd(), keep=9)
+    controls = ss.Controls(save=save, load=print)
+    with ss.Tracker([*saving, ss.Background(stuck, capacity=2)], controls=controls) as tracker:
+        for _ in tracker.steps(range(6)):
+            tracker.record(loss=1.0)
+    assert sorted(os.listdir(tmp_path / "snapshots")) in (["2", "3", "6"], ["2", "4", "6"])
+    assert arrived == [1, 2, 3, 4, 5, 6]

@@ -1,10 +1,8 @@
 """Ctrl-C, kills and full disks."""
 
 import contextlib
-import gc
 import itertools
 import signal
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +11,7 @@ import pytest
 import stepsignal as ss
 from helpers import ROOT, DictControls, run_script
 from stepsignal.sinks import jsonlines
-from systems import lacking_on_windows, needs_signals, press_ctrl_c
+from systems import interrupted_at_line, lacking_on_windows, needs_signals, press_ctrl_c
 
 needs_a_limit = lacking_on_windows("a limit on the size of files")
 
@@ -22,24 +20,6 @@ needs_a_limit = lacking_on_windows("a limit on the size of files")
 def test_signals_and_kills_at_random_moments(tmp_path):
     result = run_script(ROOT / "benchmarks" / "faults.py", tmp_path, 10)
     assert result.returncode == 0, result.stdout + result.stderr
-
-
-def interrupted_at_line(number, call):
-    lines = itertools.count(1)
-
-    def trace(frame, event, argument):
-        if event == "line" and next(lines) == number:
-            press_ctrl_c()
-        return trace
-
-    gc.disable()  # Python drops an interrupt that lands in a collector's callback
-    sys.settrace(trace)
-    try:
-        call()
-    finally:
-        sys.settrace(None)
-        gc.enable()
-    assert next(lines) <= number, "the interrupt was swallowed"
 
 
 def test_ctrl_c_at_any_line_of_a_flush_leaves_each_row_once(tmp_path):

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ from stepsignal.storage.runfile.meta import read_meta
 
 
 def train(folder, steps, *callbacks, fails=False, **options):
-    callbacks = [*ss.defaults(folder), *callbacks]
+    callbacks = [*ss.defaults(folder, accept_changes=True), *callbacks]
     options = {"controls": DictControls(w=0), "total_steps": steps, "flush_every": 1, **options}
     with ss.Tracker(callbacks, **options) as tracker:
         for _ in tracker.steps():
@@ -35,7 +36,7 @@ def test_it_has_each_start_and_end_with_its_reason(tmp_path):
     names = "first_step", "last_step", "total_steps", "state", "reason"
     assert [tuple(map(start.get, names)) for start in meta["starts"]] == [
         (0, 2, 2, "finished", ""),
-        (2, 2, 9, "interrupted", "ZeroDivisionError"),
+        (2, 2, 9, "failed", "ZeroDivisionError"),
         (2, 5, 9, "finished", "At(5) fired at step 5"),
     ]
     times = [start[name] for start in meta["starts"] for name in ("started", "ended")]
@@ -73,6 +74,38 @@ def test_the_config_is_that_of_the_rows(tmp_path):
     shutil.rmtree(tmp_path / "snapshots")
     fresh = train(tmp_path, 1)
     assert (stored(tmp_path)["config"], stored(tmp_path)["run_id"]) == ({}, fresh.run_id)
+    configs = [start["config"].get("lr") for start in stored(tmp_path)["starts"]]
+    assert configs == [0.1, 0.2, 0.3, None]
+
+
+def test_a_second_run_on_one_path_leaves_the_first_ones_rows_and_config(tmp_path):
+    for rate in (0.1, 0.2):
+        with ss.Tracker(ss.defaults(tmp_path, snapshot=None), config={"lr": rate}) as tracker:
+            for _ in tracker.steps(range(3)):
+                tracker.record(loss=rate)
+    first, second = stored(tmp_path)["starts"]
+    earlier = ss.read_run(tmp_path / "run.superseded.jsonl")
+    assert (earlier["loss"].tolist(), first["config"]) == ([0.1] * 3, {"lr": 0.1})
+    assert first["started"] <= earlier.times[0] <= earlier.times[-1] <= first["ended"]
+    assert first["run_id"] != second["run_id"] == stored(tmp_path)["run_id"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "error", "state", "reason"),
+    [
+        (1.0, None, "finished", ""),
+        (np.nan, None, "diverged", "loss is nan at step 1"),
+        (1.0, KeyError, "failed", "KeyError"),
+        (1.0, KeyboardInterrupt, "interrupted", "KeyboardInterrupt"),
+    ],
+)
+def test_it_says_how_the_run_ended(tmp_path, loss, error, state, reason):
+    tracker = ss.Tracker(ss.defaults(tmp_path, snapshot=None))
+    with contextlib.suppress(KeyError, KeyboardInterrupt), tracker:
+        tracker.record(loss=loss)
+        if error:
+            raise error
+    assert read_meta(tmp_path / "run.jsonl").status[:2] == (state, reason)
 
 
 @pytest.mark.parametrize("text", ["", "{", "[1]", '{"mine": 1}', '{"version": 2}', "[" * 10**5])

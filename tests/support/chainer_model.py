@@ -95,8 +95,12 @@ class SwapsWeights(training.Extension):
         serializer("trained", self.trained)
 
 
-def iterator(batches, size=1, **options):
+def iterator(batches, size=1, workers=0, **options):
     data = np.array(batches, np.float32)
+    if workers:
+        return chainer.iterators.MultiprocessIterator(
+            data, size, shuffle=False, n_processes=workers
+        )
     return chainer.iterators.SerialIterator(data, size, shuffle=False, **options)
 
 
@@ -109,7 +113,7 @@ def trainer_for(job, batch_size=1, stop=None, kind=None):
     optimizer, epoch = optimizers[names[0]], (1, "epoch")
     data = {"accumulation": job.micro_batches, "endless data": job.stream}.get(job.recipe)
     kind = kind or UPDATERS.get(job.recipe, Updater)
-    updater = kind(iterator(data or job.batches, batch_size), optimizers)
+    updater = kind(iterator(data or job.batches, batch_size, job.workers), optimizers)
     updater.job = job
     if job.recipe == "endless data":
         epoch = (len(job.batches), "iteration")

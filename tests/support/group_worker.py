@@ -59,7 +59,7 @@ class Worker:
             ss.Resume(path),
             ss.Snapshot(path, ss.AtEnd()),
         )
-        options = {"total_steps": 20, "grace_seconds": 60, **options}
+        options = {"total_steps": 20, **options}
         with self.tracker(*callbacks, controls=controls, **options) as tracker:
             first = tracker.step
             for _ in tracker.steps():

@@ -120,6 +120,11 @@ def timeless(window):
     return [{name: value for name, value in row.items() if name != "time"} for row in window.rows()]
 
 
+def contents(folder):
+    """Every file and folder below it, with each file's bytes."""
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
+
+
 def run_python(code, cwd, *arguments, timeout=180):
     script = Path(cwd) / "script.py"
     script.write_text(textwrap.dedent(code))
@@ -133,11 +138,23 @@ def run_script(script, cwd, *arguments, timeout=300):
     )
 
 
-def check_demo(framework, folder, times=1):
-    for _ in range(times):
-        result = run_script(ROOT / "examples" / f"digits_{framework}.py", folder)
-        assert result.returncode == 0, result.stderr
-    path = folder / "runs" / f"digits-{framework}.jsonl"
+def check_demo(framework, folder):
+    """Run it twice in one process, which saves importing the framework again."""
+    path = folder / "runs" / f"digits-{framework}" / "run.jsonl"
+    code = f"""
+    import pathlib, runpy, sys
+
+    sys.path.insert(0, {str(ROOT / "examples")!r})
+    for _ in range(2):
+        if {framework == "tensorflow"} and "tensorflow" in sys.modules:
+            sys.modules["tensorflow"].compat.v1.reset_default_graph()
+        runpy.run_module("digits_{framework}", run_name="__main__")
+        print("size", pathlib.Path({str(path)!r}).stat().st_size)
+    """
+    result = run_python(code, folder, timeout=300)
+    assert result.returncode == 0, result.stderr
+    first, second = (line for line in result.stdout.splitlines() if line.startswith("size"))
+    assert (first, "had already finished at step 675" in result.stderr) == (second, True)
     assert ss.read_run(path).steps.tolist() == list(range(1, 15 * 45 + 1))
     accuracy = ss.read_run(path, "report")["eval/accuracy"]
     assert len(accuracy) == 15

@@ -43,7 +43,12 @@ def data(batches):
 
 def fit(model, job, *callbacks, **options):
     options = {"verbose": 0, "shuffle": False, "initial_epoch": job.epochs_done, **options}
-    if "x" not in options:
+    if job.workers:
+        import torch
+
+        pairs = list(zip(*data(job.batches)))
+        options["x"] = torch.utils.data.DataLoader(pairs, num_workers=job.workers)
+    elif "x" not in options:
         batches = job.micro_batches if job.recipe == "accumulation" else job.batches
         options.update(zip("xy", data(batches)), batch_size=1)
     return model.fit(epochs=job.epochs, callbacks=list(callbacks), **options)

@@ -30,8 +30,8 @@ class Scale(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), self.job.lr, self.job.momentum)
 
 
-def loader(batches):
-    return torch.utils.data.DataLoader(torch.tensor(batches))
+def loader(batches, workers=0):
+    return torch.utils.data.DataLoader(torch.tensor(batches), num_workers=workers)
 
 
 def trainer_for(job, *callbacks, **options):
@@ -112,7 +112,7 @@ class Swap(pl.Callback):
 
 def build(job, adapter):
     """The trainer, the module and the training data of the job's recipe."""
-    kind, data, others, options = Scale, loader(job.batches), [], {}
+    kind, data, others, options = Scale, loader(job.batches, job.workers), [], {}
     if job.recipe == "accumulation":
         kind, data = Accumulating, loader(job.micro_batches)
         options["accumulate_grad_batches"] = 2

@@ -1,4 +1,7 @@
-"""Ordinary training scripts on a toy model, in which any skipped or repeated work shows."""
+"""Ordinary training scripts on a toy model, in which any skipped or repeated work shows.
+
+Each has `ss.defaults`, and no option that is there for safety's sake.
+"""
 
 import json
 import random
@@ -19,15 +22,19 @@ class Program:
     total_steps: int = 0  # 0 leaves it to the data
     updates: int = 1  # in a pass of the loop's body
     micro_batches: int = 1
-    flush_every: int = 4
+    flush_every: int = 0  # 0 leaves it to the tracker
+    overlap: bool = False
+    is_stream: bool = False  # the data is a generator, which has no length
     schedules: bool = True  # steps a scheduler after each record, and after each pass
     validations: tuple = ()  # any of PLACES
     validate_every: int = 2
     decays: tuple = ("stalled",)
     stops: tuple = ()
-    saves: tuple = ("step", "end")
+    saves: tuple = ()  # when to save besides the start and the end
     save_every: int = 2
     background: bool = False
+    spike_at: int = 0  # the step that is rolled back, if any
+    ranks: int = 1
 
     @property
     def last_step(self):
@@ -64,6 +71,17 @@ class Model(ss.Controls):
     def scale(self, name, factor):
         self.state[name] *= factor
 
+    def roll_back(self, path):
+        saved = json.loads(Path(path).read_text())[0]
+        self.state.update(weight=saved["weight"], velocity=saved["velocity"])
+
+    def rank_state(self):
+        return json.dumps([self.random.getstate(), self.at_pass]).encode()
+
+    def load_rank_state(self, state):
+        self.loaded, self.at_pass = json.loads(state)
+        self.after_skipping()
+
     def save(self, path):
         Path(path).write_text(json.dumps([self.state, self.random.getstate(), self.at_pass]))
 
@@ -95,20 +113,19 @@ class Loader:
 
 
 class Script:
-    def __init__(self, program, folder, *more_callbacks):
+    def __init__(self, program, folder, *more_callbacks, group=None):
         self.program, self.folder, self.model = program, folder, Model()
         self.tracker = ss.Tracker(
             [*self.callbacks(), *more_callbacks],
             controls=self.model,
             total_steps=program.total_steps or None,
-            flush_every=program.flush_every,
-            grace_seconds=60,
+            flush_every=program.flush_every or None,
+            overlap=program.overlap,
+            group=group,
         )
 
     def callbacks(self):
         program, folder = self.program, self.folder
-        sink = ss.JsonLines(folder / "run.jsonl")
-        yield ss.Background(sink) if program.background else sink
         if "callback" in program.validations:
             yield ss.when(ss.Every(program.validate_every))(self.validate)
         if "epoch's callback" in program.validations:
@@ -122,16 +139,18 @@ class Script:
             "step": lambda: ss.Every(program.save_every),
             "step 5": lambda: ss.At(5),
             "epoch": lambda: ss.Every(1, "epoch"),
-            "end": ss.AtEnd,
         }
         yield from (ss.Decay("lr", 0.7, triggers[name]()) for name in program.decays)
         yield from (ss.StopWhen(triggers[name]()) for name in program.stops)
-        saving = ss.At(10**6)
+        if program.spike_at:
+            yield ss.Snapshot(folder / "sound/{step}", ss.Every(2, at_start=True))
+            yield ss.Rollback(folder / "sound/{step}", ss.Above("spike", 0))
+        options, saving = {}, ss.Every(10**6, at_start=True) | ss.AtEnd()
         for name in program.saves:
-            saving |= triggers[name]()
-        yield ss.Snapshot(folder / "step-{step}", saving, keep=2)
-        yield ss.Snapshot(folder / "best", ss.Improved("val"))
-        yield ss.Resume(folder / "step-{step}")
+            options["snapshot"] = saving = saving | triggers[name]()
+        for usual in ss.defaults(folder, best="val", **options):
+            is_file = isinstance(usual, ss.JsonLines)
+            yield ss.Background(usual) if is_file and program.background else usual
 
     def run(self):
         with self.tracker:
@@ -145,7 +164,8 @@ class Script:
 
     def loop_of_steps(self, tracker):
         size = self.program.micro_batches
-        for x in tracker.steps(Loader(self.model, self.program.batches * size), skip_done=True):
+        loader = Loader(self.model, self.program.batches * size)
+        for x in tracker.steps(iter(loader) if self.program.is_stream else loader):
             if (tracker.batch + 1) % size:
                 self.model.backward(x)
             else:
@@ -178,7 +198,8 @@ class Script:
         self.validate_in("before the step", self.program.validate_every)
         for _ in range(self.program.updates):
             self.model.backward(x)
-            self.tracker.record(loss=self.model.update(), x=x)
+            is_spike = self.tracker.step + 1 == self.program.spike_at
+            self.tracker.record(loss=self.model.update(), x=x, spike=int(is_spike))
             if self.program.schedules:
                 self.model.schedule()
         self.validate_in("body", self.program.validate_every)
@@ -206,6 +227,10 @@ class Script:
             "model": self.model.state,
             "position": (self.tracker.step, self.tracker.epoch),
             "stop": self.tracker.stop_reason,
-            "rows": [{**json.loads(line), "time": 0} for line in lines],
+            "rows": [timeless(json.loads(line)) for line in lines],
             "best": best.exists() and json.loads(best.read_text())[0],
         }
+
+
+def timeless(row):
+    return {name: row[name] for name in row if name != "time" and not name.startswith("speed/")}

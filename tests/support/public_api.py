@@ -18,6 +18,10 @@ INTERNAL = {
     "next_step",
     "first_step",
     "score_in",
+    "warn_if_absent",
+    "wait_until_idle",
+    "weight_objects",
+    "check_complete",
 }
 
 

@@ -56,7 +56,7 @@ def run_own_loop(make, folder, steps):
     callbacks = [*ss.defaults(folder, keep=1), ss.Decay("lr", 0.5, ss.At(2))]
     with ss.Tracker(callbacks, controls=controls, total_steps=steps, config={"seed": 0}) as tracker:
         for _ in tracker.epochs(3):
-            for x in tracker.steps(job.batches, skip_done=True):
+            for x in tracker.steps(job.batches):
                 tracker.record(loss=step(x))
                 trained.append(tracker.step)
     return trained, ss.read_run(folder / "run.jsonl")["loss"].tolist()

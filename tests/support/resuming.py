@@ -4,12 +4,15 @@ import json
 import math
 import os
 import random
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import stepsignal as ss
+from helpers import contents
 from stepsignal.testing import Job
 
 
@@ -54,10 +57,35 @@ class Resuming:
             first[name][4] for name in ("python", "numpy")
         ]
 
-    def test_a_rate_that_the_script_has_changed_is_warned_of(self, tmp_path):
-        with pytest.warns(UserWarning, match="lr to 0.001, where this run began with 0.0625"):
-            _, second = self.cut_and_resume(tmp_path, Job(None, epochs=3, lr=0.001))
-        assert second["loss"][1] == pytest.approx(Job(None).loss_of(6), rel=1e-4)
+    def start(self, folder, name, job, *more, **options):
+        """Train with `defaults` in ``folder / name``, and return the losses of this start."""
+        history, own_files = ss.History(), tempfile.mkdtemp(dir=folder)
+        tracker = ss.Tracker([*ss.defaults(folder / name, **options), history, *more])
+        self.train(tracker, replace(job, folder=Path(own_files)))
+        return history.window()["loss"].tolist()
+
+    def test_a_changed_rate_is_refused_or_taken_with_its_decay(self, tmp_path):
+        job, slower = Job(None, epochs=1), Job(None, epochs=2, lr=0.015625)
+        self.start(tmp_path, "run", job, ss.Decay("lr", 0.5, ss.At(3)))
+        before = contents(tmp_path / "run")
+        with pytest.raises(ValueError, match=r'(?s)lr. was 0.0625, and is now 0.015625.*=\["lr"\]'):
+            self.start(tmp_path, "run", slower, ss.Decay("lr", 0.5, ss.At(3)))
+        assert contents(tmp_path / "run") == before
+        decay = ss.Decay("lr", 0.5, ss.At(3))
+        losses = self.start(tmp_path, "run", slower, decay, accept_changes=["lr"])
+        assert losses == pytest.approx([job.loss_of(n, 3, 0.125) for n in (4, 5, 6)], rel=1e-4)
+
+    def test_a_branch_has_the_parents_weights_and_the_scripts_rate(self, tmp_path):
+        job, slower = Job(None, epochs=1), Job(None, epochs=2, lr=0.015625)
+        self.start(tmp_path, "parent", job, ss.Decay("lr", 0.5, ss.At(3)))
+        losses = self.start(tmp_path, "branch", slower, start_from=tmp_path / "parent/snapshots/3")
+        assert losses == pytest.approx([job.loss_of(n, 3, 0.25) for n in (4, 5, 6)], rel=1e-4)
+
+    def test_a_tracker_that_has_learned_from_one_model_refuses_another(self, tmp_path):
+        tracker = ss.Tracker([ss.StopWhen(ss.Stalled("eval/loss", 9))])
+        self.train(tracker, Job(tmp_path / "1", epochs=1, validation=(1.0,)))
+        with pytest.raises(ValueError, match="already trained another model.*new Tracker"):
+            self.train(tracker, Job(tmp_path / "2", epochs=1, validation=(1.0,), fail_at=1))
 
     def test_other_data_starts_the_epoch_again(self, tmp_path):
         if not self.counts_batches:

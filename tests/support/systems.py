@@ -1,7 +1,10 @@
-"""Marks for the tests that need what Windows lacks."""
+"""Marks for the tests that need what Windows lacks, and Ctrl-C on any system."""
 
+import gc
+import itertools
 import os
 import signal
+import sys
 
 import pytest
 
@@ -21,3 +24,21 @@ needs_terminal = lacking_on_windows("pseudo-terminals")
 def press_ctrl_c():
     """On Windows, ``os.kill`` would end the process."""
     signal.raise_signal(signal.SIGINT) if IS_WINDOWS else os.kill(os.getpid(), signal.SIGINT)
+
+
+def interrupted_at_line(number, call):
+    lines = itertools.count(1)
+
+    def trace(frame, event, argument):
+        if event == "line" and next(lines) == number:
+            press_ctrl_c()
+        return trace
+
+    gc.disable()  # Python drops an interrupt that lands in a collector's callback
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(None)
+        gc.enable()
+    assert next(lines) <= number, "the interrupt was swallowed"

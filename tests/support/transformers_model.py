@@ -74,6 +74,7 @@ def trainer_for(job, callback, kind=InOrder, **options):
     elif recipe == "own schedule":
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, len(job.batches), 0.5)
     plain = {"max_grad_norm": 0, "lr_scheduler_type": "constant", "num_train_epochs": job.epochs}
+    plain["dataloader_num_workers"] = job.workers
     plain["eval_strategy"] = "epoch" if job.validation else "no"
     trainer = (TwoPasses if recipe == "two passes" else kind)(
         model,

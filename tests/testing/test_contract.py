@@ -39,7 +39,7 @@ class TestHandWrittenLoop(AdapterContract, ReleasedSample):
         with tracker:
             tracker.begin("train", controls=controls)
             for _ in tracker.epochs(job.epochs):
-                for x in tracker.steps(job.batches, skip_done=True):
+                for x in tracker.steps(job.batches):
                     job.before_step()
                     loss = (state["weight"] * x) ** 2
                     state["velocity"] *= job.momentum

@@ -11,6 +11,7 @@ import json
 import math
 import re
 from fnmatch import fnmatchcase
+from itertools import product, starmap
 from typing import Any, Iterable, Mapping, NamedTuple
 
 from stepsignal.core.controls import Controls, named_rates
@@ -20,13 +21,18 @@ from stepsignal.support.config import as_config, flat_config, without_addresses
 # Text such as <Pool state=RUN id=7> may differ between two starts. That of a function or a class
 # does not, once its address is gone.
 _OBJECT = re.compile(r"<(?!function |class |built-in )[A-Za-z_][\w.]* [^<>]*>")
-_ABSENT: Any = "absent"
 _LONGEST_VALUE = 80
 
 
 class Experiment(NamedTuple):
     config: dict[str, Any]
     settings: dict[str, Any]
+    #: A later stage may compute a setting from one that training has decayed, or only happen to
+    #: equal that one. So it has a second reading of each, and either may match after a restart.
+    second_readings: dict[str, Any] = {}
+
+    def readings(self, name: str) -> list[Any]:
+        return [one[name] for one in (self.settings, self.second_readings) if name in one]
 
 
 class Change(NamedTuple):
@@ -58,9 +64,8 @@ class Saved:
         #: Release 0.2 saved only the rates, and did not say whether a trainer gave the config.
         self.has_only_rates = "experiments" not in manifest
         rates = named_rates(manifest.get("first_rates") or ())
-        oldest = [(manifest["tracker"].get("config", {}), rates)]
-        listed = [(one["config"], one["settings"]) for one in manifest.get("experiments", ())]
-        self.experiments = [Experiment(*one) for one in listed or oldest]
+        oldest = {"config": manifest["tracker"].get("config", {}), "settings": rates}
+        self.experiments = [Experiment(**one) for one in manifest.get("experiments") or [oldest]]
         #: The settings as they were at the save, after any `Decay`.
         self.settings: dict[str, Any] = manifest.get("settings", {})
 
@@ -78,8 +83,9 @@ class Saved:
         return found + [
             Change(name, _shown(before.settings, name), _shown(script.settings, name), True)
             for name, value in script.settings.items()
-            if not is_same(value, before.settings.get(name, value))
-            and not is_same(value, self.settings.get(name, _ABSENT))
+            if name in before.settings
+            and not any(starmap(is_same, product(script.readings(name), before.readings(name))))
+            and not (name in self.settings and is_same(value, self.settings[name]))
         ]
 
     def is_of_earlier_stage(self, script: Experiment) -> bool:
@@ -100,27 +106,34 @@ class Experiments:
         """Return the experiment that begins with these controls. Call it before anything loads."""
         state = tracker.internals.state
         if state.is_training and self._read_for != (state.stage, id(controls)):
-            settings = read_settings(controls)
+            config = tracker.internals.config.of_script()
             if self._left is not None:
-                settings = self._chosen_between_stages(settings, self._left)
-            elif self._read_for is not None:  # the last training failed, and has left its own
-                settings = self._script.settings
+                self._script = self._later_stage(config, read_settings(controls), self._left)
+            elif self._read_for is not None:  # the last training failed, and this one tries again
+                self._script = self._script._replace(config=config)
             elif tracker.step != state.start_step:  # a trainer has loaded its own checkpoint
-                settings = {}
-            self._script = Experiment(tracker.internals.config.of_script(), settings)
+                self._script = Experiment(config, {})
+            else:
+                self._script = Experiment(config, read_settings(controls))
             self._read_for, self._left = (state.stage, id(controls)), None
             self._append(self._script)
         return self._script
 
-    def _chosen_between_stages(self, now: dict[str, Any], left: dict[str, Any]) -> dict[str, Any]:
-        """Return the settings of a later stage, without what training itself has done to them."""
-        chosen, earlier = {}, self._script.settings
+    def _later_stage(
+        self, config: dict[str, Any], now: dict[str, Any], left: dict[str, Any]
+    ) -> Experiment:
+        """A setting that the script has left alone since the last stage counts as that stage's."""
+        settings, second, earlier = {}, {}, self._script.settings
         for name, value in now.items():
-            if name in left and is_same(value, left[name]):
-                chosen.update({name: earlier[name]} if name in earlier else {})
-            elif is_same(left.get(name), earlier.get(name)):
-                chosen[name] = value  # otherwise it may have been computed from a decayed value
-        return chosen
+            if name not in left or not is_same(value, left[name]):
+                settings[name] = value
+                undecayed = self._script.readings(name) or [None]
+                second[name] = rescaled(value, left.get(name), undecayed[-1])
+            elif name in earlier:
+                settings[name], second[name] = earlier[name], value
+        return Experiment(
+            config, settings, {n: one for n, one in second.items() if one != settings[n]}
+        )
 
     def note_end_of_training(self, controls: Controls) -> None:
         if self._left is None and controls.why_unable("load") is None:
@@ -138,9 +151,9 @@ class Experiments:
         self.all = [] if saved.has_only_rates else list(saved.experiments)
         settings = {**script.settings, **({} if saved.has_only_rates else kept)}
         if not (changes or saved.has_only_rates):
-            self.all.pop()
+            script = script._replace(second_readings=self.all.pop().second_readings)
         own_config = {} if saved.has_only_rates else last.config
-        self._append(Experiment(script.config or own_config, settings))
+        self._append(script._replace(config=script.config or own_config, settings=settings))
 
     def fields(self, controls: Controls) -> dict[str, Any]:
         """Return the entries for a snapshot's manifest."""
@@ -165,10 +178,12 @@ def is_same(first: Any, second: Any) -> bool:
     return bool(first == second)
 
 
-def with_decays(value: Any, first: Any, loaded: Any) -> Any:
-    """Return a new value, multiplied by the factor that took the old one from first to loaded."""
-    are_numbers = all(type(one) in (int, float) for one in (value, first, loaded))
-    return value * loaded / first if are_numbers and first and not is_same(first, loaded) else value
+def rescaled(value: Any, before: Any, after: Any) -> Any:
+    """Return a value times the factor that takes ``before`` to ``after``, if there is one."""
+    are_numbers = all(type(one) in (int, float) for one in (value, before, after))
+    return (
+        value * after / before if are_numbers and before and not is_same(before, after) else value
+    )
 
 
 def checked_patterns(accept_changes: Any) -> list[str]:

@@ -132,7 +132,8 @@ class Resume(SavingAction, HasNoPast):
         else:
             controls.load(folder.model_path)
             self._take_accepted(saved, compared, found.changes, controls)
-        tracker.load_state_dict(folder.manifest["tracker"])
+        state = folder.manifest["tracker"]
+        tracker.load_state_dict({**state, "config": {}} if found.is_earlier_stage else state)
         tracker.latest.clear()
         tracker.latest.update(decode(folder.manifest["latest"]))
         self._finish_loading(folder, tracker, controls)
@@ -170,7 +171,7 @@ class Resume(SavingAction, HasNoPast):
         first = saved.experiments[-1].settings
         loaded = Controls.optimizer_settings(controls) if saved.has_only_rates else saved.settings
         wanted = {
-            name: experiment.with_decays(script.settings[name], first[name], loaded.get(name))
+            name: experiment.rescaled(script.settings[name], first[name], loaded.get(name))
             for name in names
             if name in script.settings  # rank 0 may have parameter groups that others lack
         }

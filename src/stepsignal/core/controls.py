@@ -115,7 +115,7 @@ class Controls:
         `Resume` compares them with those that the run began with. By default they are the
         `learning_rates`, or else what `get` gives for "lr".
         """
-        rates = list(self.learning_rates()) or [self._rate()]
+        rates: list[float | None] = list(self.learning_rates()) or [self._rate()]
         return named_rates([float(rate) for rate in rates if rate is not None])
 
     def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:

@@ -117,7 +117,7 @@ class Interruptions:
 
     def save(self, tracker: Any) -> None:
         """Save the snapshots that the end of training would."""
-        with self._guard.lock:
+        with self._guard.lock, self._state.unscheduled_save():
             tracker.flush()
             self._dispatcher.fire_at_end(tracker, only=SavesRun)
 

@@ -109,7 +109,7 @@ class RunState:
         self.interrupted_by: str | None = None
         #: Whether that signal goes on to a handler, after which the script may train on.
         self.may_train_on = False
-        self.is_mid_step = False
+        self.is_mid_step = self._is_saving_unscheduled = False
         #: The last signal that went on to a handler, and ``training.recorded`` at that time.
         self._last_signal: tuple[str, int] | None = None
         #: Whether an action has refused to begin, so that the run must leave nothing on disk.
@@ -324,6 +324,19 @@ class RunState:
             self.is_mid_step = False
             if self.current is not None:
                 self.end_interruption()
+
+    @contextmanager
+    def unscheduled_save(self) -> Iterator[None]:
+        self._is_saving_unscheduled = True
+        try:
+            yield
+        finally:
+            self._is_saving_unscheduled = False
+
+    @property
+    def delivers_early(self) -> bool:
+        """Whether rows arrive before their time, so that what they fire must wait until then."""
+        return self.is_paused or self.is_mid_step or self._is_saving_unscheduled
 
     @property
     def is_paused(self) -> bool:

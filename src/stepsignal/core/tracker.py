@@ -820,14 +820,10 @@ class Tracker:
                 attempt(errors, self._share, "flush" if report is None else "report", closed)
             errors = [attributed(error) for error in errors]
             windows = [self._admit(one, errors) for one in closed if not one.is_empty_report]
-            errors += self._dispatcher.deliver(self, windows, postpone=self._is_early())
+            errors += self._dispatcher.deliver(self, windows, postpone=state.delivers_early)
             self._reschedule(phase)
             self._skip_rest()
         raise_first(errors)
-
-    def _is_early(self) -> bool:
-        """Whether a signal is making rows arrive before their time, so that they steer later."""
-        return self._state.is_paused or self._state.is_mid_step
 
     def _steps_to_check_in(self) -> float:
         return self.internals.team.check_in_at - self._state.steps_of_this_training

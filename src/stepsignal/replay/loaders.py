@@ -51,7 +51,7 @@ def starts_at(data: Any, step: int, size_before: int | None) -> bool:
     """Whether the data begins with this step's item, as ``range(tracker.step, n)`` does."""
     if type(data) is range:
         return data.start == step and len(data) != size_before
-    sources = (data, getattr(data, "dataset", None))
+    sources = (data, getattr(data, "dataset", None), getattr(data, "batch_sampler", None))
     return any(isinstance(one, KnowsItsSteps) and one.first_step() == step for one in sources)
 
 

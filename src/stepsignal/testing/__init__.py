@@ -33,7 +33,9 @@ def __getattr__(name: str) -> Any:
     import pytest
 
     module = f"{__name__}.{_CONTRACTS[name]}"
-    parts = (f"{__name__}.{part}_contract" for part in ("steering", "recipe", "monitors"))
+    parts = (
+        f"{__name__}.{part}_contract" for part in ("steering", "stopping", "recipe", "monitors")
+    )
     pytest.register_assert_rewrite(module, *parts)
     globals()[name] = getattr(import_module(module), name)
     return globals()[name]

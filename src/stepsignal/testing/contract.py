@@ -20,6 +20,7 @@ from stepsignal.testing.job import RECIPES, Job
 from stepsignal.testing.monitors_contract import MonitorsContract
 from stepsignal.testing.recipe_contract import RecipeContract
 from stepsignal.testing.steering_contract import SteeringContract
+from stepsignal.testing.stopping_contract import StoppingContract
 from stepsignal.triggers.position import At
 
 _OPTIONAL = ("evaluation batches", "controls", *RECIPES)
@@ -82,7 +83,7 @@ def _assert_rows(history: History, job: Job, first: int, last: int) -> None:
     assert window["loss"].tolist() == close_to([job.loss_of(step) for step in steps])
 
 
-class AdapterContract(SteeringContract, RecipeContract, MonitorsContract):
+class AdapterContract(SteeringContract, StoppingContract, RecipeContract, MonitorsContract):
     """Subclass this as ``Test...``, and write `train`."""
 
     def __init_subclass__(cls) -> None:

@@ -46,7 +46,7 @@ class ControlsContract:
     def _losses(self, job: Job, *callbacks: Callback, xs: Sequence[float] = ()) -> list[float]:
         (controls, step, _), history = self.make(job), History()
         with Tracker([history, *callbacks], controls=controls) as tracker:
-            for x in tracker.steps(xs or job.batches * job.epochs, skip_done=True):
+            for x in tracker.steps(xs or job.batches * job.epochs):
                 loss = step(x)
                 tracker.record(loss=loss if math.isfinite(x) else 0.0)
         return list(history.window()["loss"])
@@ -60,7 +60,7 @@ class ControlsContract:
         with contextlib.suppress(_Crash), Tracker(callbacks, controls=controls) as tracker:
             for _ in tracker.epochs(job.epochs):
                 order = sorted(job.batches, key=lambda x: draw() + np.random.rand())
-                for x in tracker.steps(order, skip_done=True):
+                for x in tracker.steps(order):
                     tracker.record(loss=step(x * draw() + random.random() * np.random.rand()))
                     if tracker.step == crash_at:
                         raise _Crash
@@ -122,9 +122,16 @@ class ControlsContract:
         if decays:
             assert list(history.window()["lr"]) == close_to([job.lr] * 3 + [job.lr / 2] * 7)
 
-    def test_a_rate_that_the_script_has_changed_is_warned_of(self, tmp_path: Path) -> None:
-        job, path = Job(tmp_path), tmp_path / "last"
-        self._losses(job, Snapshot(path, At(3)))
-        with pytest.warns(UserWarning, match=r"lr to 0.001.*began with 0.0625.*scale"):
-            losses = self._losses(Job(tmp_path, lr=0.001), Resume(path), Snapshot(path, At(3)))
-        assert losses == close_to([job.loss_of(step) for step in (4, 5, 6)])
+    def test_a_rate_that_the_script_has_changed_is_refused_or_accepted(
+        self, tmp_path: Path
+    ) -> None:
+        job, slower, path = Job(tmp_path), Job(tmp_path, lr=0.015625), tmp_path / "last"
+
+        def others() -> list[Callback]:
+            return [Snapshot(path, At(3)), Decay("lr", 0.5, At(3))]
+
+        self._losses(job, *others())
+        with pytest.raises(ValueError, match=r"lr' was 0.0625, and is now 0.015625"):
+            self._losses(slower, Resume(path), *others())
+        losses = self._losses(slower, Resume(path, accept_changes=["lr"]), *others())
+        assert losses == close_to([job.loss_of(n, decay_at=3, factor=0.125) for n in (4, 5, 6)])

@@ -30,6 +30,7 @@ class Job:
         fail_at: The call of `before_step` that raises.
         recipe: One of `RECIPES`, or None for plain training.
         adapter_first: Whether the adapter comes before the recipe's own callbacks in their list.
+        workers: The number of processes in which the training data is to be loaded.
     """
 
     folder: Path
@@ -43,6 +44,7 @@ class Job:
     steps_begun: int = 0
     recipe: str | None = None
     adapter_first: bool = False
+    workers: int = 0
 
     @property
     def micro_batches(self) -> tuple[float, ...]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import signal
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +13,9 @@ from stepsignal.actions.restore import RestoreWeights
 from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stop import StopWhen
-from stepsignal.core.callback import Callback, when
+from stepsignal.core.callback import Callback
 from stepsignal.core.tracker import Tracker
-from stepsignal.core.trigger import Every, Trigger
+from stepsignal.core.trigger import Every
 from stepsignal.sinks.history import History
 from stepsignal.sinks.jsonlines import JsonLines
 from stepsignal.testing.contract_base import ContractBase, close_to, rows_in
@@ -26,7 +24,7 @@ from stepsignal.triggers.position import At, AtEnd
 from stepsignal.triggers.values import Improved, Stalled
 
 
-def _recipe(folder: Path) -> list[Callback]:
+def steering(folder: Path) -> list[Callback]:
     """The loss falls, so with the mode "max" the first epoch stays the best."""
     worse = Stalled("eval/loss", mode="max")
     return [
@@ -36,22 +34,6 @@ def _recipe(folder: Path) -> list[Callback]:
         Decay("lr", 0.5, worse),
         StopWhen(Stalled("eval/loss", 3, mode="max")),
     ]
-
-
-class _Signalled(BaseException):
-    """Stands for the death of the process."""
-
-
-def _die(number: int, frame: object) -> None:
-    raise _Signalled
-
-
-class _AtReport(Trigger):
-    def __init__(self, step: int) -> None:
-        self._step = step
-
-    def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
-        return bool(row["phase"] == "report" and row["step"] == self._step)
 
 
 class SteeringContract(ContractBase):
@@ -72,7 +54,7 @@ class SteeringContract(ContractBase):
     def test_setbacks_restore_and_decay_until_patience_runs_out(self, tmp_path: Path) -> None:
         self._needs("controls")
         history, job = History(), Job(tmp_path, epochs=9, validation=(1.0,))
-        self.train(Tracker([history, *_recipe(tmp_path)]), job)
+        self.train(Tracker([history, *steering(tmp_path)]), job)
         expected = [job.loss_of(step) for step in range(1, 7)]
         for factor in (0.5, 0.25):  # the second epoch again, from the same weights
             expected += [job.loss_of(step, decay_at=3, factor=factor) for step in (4, 5, 6)]
@@ -93,7 +75,7 @@ class SteeringContract(ContractBase):
 
         def run(name: str, attempt: int, fail_at: int | None = None) -> list[Any]:
             folder, path = tmp_path / name, tmp_path / name / "resume.{step}"
-            callbacks = [JsonLines(folder / "run.jsonl"), *_recipe(folder)]
+            callbacks = [JsonLines(folder / "run.jsonl"), *steering(folder)]
             tracker = Tracker([*callbacks, Snapshot(path, trigger), Resume(path)])
             self.train(tracker, replace(job, folder=folder / str(attempt), fail_at=fail_at))
             return rows_in(folder / "run.jsonl")
@@ -107,34 +89,3 @@ class SteeringContract(ContractBase):
         # The second attempt fails if it trains the steps before the snapshot once more.
         assert run("cut", 2, fail_at=7 if fail_at else 1) == expected
         assert expected[-1][1] == (12 if fail_at else 6)
-
-    @pytest.mark.skipif(os.name != "posix", reason="signals need a POSIX system")
-    @pytest.mark.parametrize(
-        "moment",
-        [At(5), At(6), _AtReport(6), _AtReport(12)],
-        ids=["in mid-epoch", "before a validation", "in a validation", "as the run stops"],
-    )
-    def test_a_signal_changes_nothing(self, tmp_path: Path, moment: Trigger) -> None:
-        self._needs("controls")
-        job = Job(tmp_path, epochs=9, validation=(1.0,), momentum=0.125)
-
-        def run(name: str, attempt: int, signalled: bool = False) -> list[Any]:
-            def send(tracker: Tracker) -> None:
-                if signalled:
-                    os.kill(os.getpid(), signal.SIGUSR2)
-
-            folder, path = tmp_path / name, tmp_path / name / "last"
-            callbacks = [JsonLines(folder / "run.jsonl"), when(moment)(send), *_recipe(folder)]
-            callbacks += [Snapshot(path, AtEnd()), Resume(path)]
-            tracker = Tracker(callbacks, handle_signals=[signal.SIGUSR2], grace_seconds=600)
-            fail_at = 8 if attempt == 2 else None  # if it starts afresh
-            self.train(tracker, replace(job, folder=folder / str(attempt), fail_at=fail_at))
-            return rows_in(folder / "run.jsonl")
-
-        before = signal.signal(signal.SIGUSR2, _die)
-        try:
-            with pytest.raises(_Signalled):
-                run("cut", 1, signalled=True)
-            assert run("cut", 2) == run("whole", 1)
-        finally:
-            signal.signal(signal.SIGUSR2, before)

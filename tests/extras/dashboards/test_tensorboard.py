@@ -190,7 +190,7 @@ def test_many_names_that_clash_take_one_try_each():
 def test_a_restart_that_trains_nothing_does_not_relabel_the_run():
     for rate in (0.1, 0.5):
         options = {"controls": DictControls(), "total_steps": 2, "config": {"lr": rate}}
-        with ss.Tracker([board(), *ss.defaults("run")], **options) as tracker:
+        with ss.Tracker([board(), *ss.defaults("run", accept_changes=True)], **options) as tracker:
             for _ in tracker.steps():
                 tracker.record(loss=1.0)
     assert [json.loads(text) for _, text in shown("config/text_summary")] == [{"lr": 0.1}]

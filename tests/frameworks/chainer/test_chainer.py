@@ -18,6 +18,7 @@ from stepsignal.testing import RECIPES, AdapterContract, Job
 class TestChainer(AdapterContract, ReleasedSample, Resuming):
     sample = "chainer"
     counts_batches = False
+    has_loader_workers = True
     recipes, monitors = RECIPES, ("OptimizerSettings", "GradientNorms")
     refuses = {
         "own schedule": "StepShift would overwrite 'lr'",

@@ -41,7 +41,7 @@ def ends(folder, name):
 @pytest.mark.parametrize(
     ("name", "steps"),
     [
-        ("to all", {1, 2, 3}),  # before the first exchange
+        ("to all", {4}),  # the first exchange
         ("a step apart", {8}),
         ("to rank 0", {8}),
         ("to rank 1", {8}),

@@ -35,7 +35,7 @@ def train(name, model, epochs, *more, kind=transformers.Trainer, signals=(), **o
     tokens = torch.randint(11, (30, 5), generator=torch.Generator().manual_seed(0))
     rows, path = [{"input_ids": row, "labels": row} for row in tokens], f"{name}/last"
     callbacks = [ss.JsonLines(f"{name}/run.jsonl"), ss.Resume(path), ss.Snapshot(path, ss.AtEnd())]
-    tracker = ss.Tracker([*callbacks, *more], flush_every=4, grace_seconds=150)
+    tracker = ss.Tracker([*callbacks, *more], flush_every=4)
     options.update(per_device_train_batch_size=6 // SIZE, per_device_eval_batch_size=6 // SIZE)
     options.update(num_train_epochs=epochs, learning_rate=0.02, lr_scheduler_type="constant")
     options.update(eval_strategy="epoch", ddp_backend="gloo" if SIZE > 1 else None)

@@ -32,7 +32,7 @@ def names():
     outcome = []
     for count, overlap in ((1, False), (50, False), (1, True)):
         group, sink = Counting(), ss.JsonLines(f"names-{count}-{overlap}.jsonl")
-        options = {"flush_every": 4, "overlap": overlap, "grace_seconds": 600}
+        options = {"flush_every": 4, "overlap": overlap}
         with ss.Tracker([sink], group=group, **options) as tracker:
             for step in range(1, 13):
                 extra = {f"n{index}": 1.0 for index in range(count)}
@@ -106,7 +106,7 @@ def own_noise():
         tracker.total_steps = total
         with tracker:
             for _ in tracker.epochs(2):
-                for x in tracker.steps(torch.randperm(4).tolist(), skip_done=True):
+                for x in tracker.steps(torch.randperm(4).tolist()):
                     tracker.state["sum"] = tracker.state.get("sum", RANK) + random.random()
                     seen.append((x, loop["ahead"].item(), np.random.rand(), tracker.state["sum"]))
                     loop["ahead"] = torch.rand(())

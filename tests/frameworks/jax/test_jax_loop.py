@@ -44,7 +44,7 @@ class TestJax(AdapterContract):
         with tracker:
             tracker.begin("train", controls=model)
             for _ in tracker.epochs(job.epochs):
-                for x in tracker.steps(job.batches, skip_done=True):
+                for x in tracker.steps(job.batches):
                     job.before_step()
                     model.state, loss = self.step(model.state, x, job.momentum)
                     tracker.record(loss=loss)

@@ -433,7 +433,7 @@ def test_sigterm_in_a_validation_never_saves_swapped_weights_as_trained(kind, tm
     job = Job(tmp_path, 3, validation=(1.0, 2.0))
     with pytest.raises(SystemExit):
         run(Signalled(job))
-    expected = [*map(job.loss_of, range(4 if kind is Swap else 7, 10))]
+    expected = [*map(job.loss_of, range(7, 10))]
     assert run(Scale(job))["loss"].tolist() == pytest.approx(expected)
 
 

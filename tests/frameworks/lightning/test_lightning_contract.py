@@ -9,6 +9,7 @@ from stepsignal.testing import RECIPES, AdapterContract, Job
 class TestLightning(AdapterContract, ReleasedSample, Resuming):
     sample, recipes = "lightning", RECIPES
     monitors = ("OptimizerSettings", "GradientNorms")
+    has_loader_workers = True
 
     def train(self, tracker, job):
         trainer, module, data = build(job, TrackerCallback(tracker))

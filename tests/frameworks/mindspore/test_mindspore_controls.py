@@ -64,7 +64,7 @@ def test_a_hand_written_loop_is_told_what_is_not_restored(is_random, tmp_path, c
         data = dataset([1] * 3).shuffle(3) if is_random else dataset([1] * 3)
         callbacks = [ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", ss.At(1))]
         with ss.Tracker(callbacks, controls=MindSporeControls(model=nn.Dense(1, 1))) as tracker:
-            for _ in tracker.steps(data.create_tuple_iterator(num_epochs=1), skip_done=True):
+            for _ in tracker.steps(data.create_tuple_iterator(num_epochs=1)):
                 tracker.record(noise=ops.randn(1) if is_random else 0)
     ms.set_seed(1)  # forgets the ops
     assert ("mindspore.ops is not restored" in caplog.text) == is_random

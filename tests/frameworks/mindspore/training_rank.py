@@ -47,7 +47,7 @@ def data():
 
 def train(*callbacks, tracked=True, validation=None, beside=None, **options):
     np.random.seed(RANK)
-    network, tracker = Scale(**options), ss.Tracker(callbacks, flush_every=2, grace_seconds=60)
+    network, tracker = Scale(**options), ss.Tracker(callbacks, flush_every=2)
     optimizer = nn.SGD(network.trainable_params(), 0.1)
     model = ms.Model(network, nn.MSELoss(), optimizer, metrics={"mae"})
     own = [TrackerCallback(tracker)] if tracked else []

@@ -49,7 +49,7 @@ class Prepared:
         hook = TrackerHook(tracker, self.optimizer, criterion=self.criterion)
         with contextlib.suppress(InterruptedError), hook:
             for _ in tracker.epochs(3):
-                for x in tracker.steps(self.loader, skip_done=True):
+                for x in tracker.steps(self.loader):
                     if tracker.step == fail_at:
                         raise InterruptedError
                     self.train_on(x)

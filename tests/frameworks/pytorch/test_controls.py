@@ -27,7 +27,7 @@ def train(folder, trigger, fail_at=None, own_generator=False, wrap=lambda contro
     tracker = ss.Tracker([*callbacks, ss.Decay("lr", 0.5, ss.At(3))], controls=wrap(controls))
     with TrackerHook(tracker, optimizer, criterion=criterion):
         for _ in tracker.epochs(3):
-            for x in tracker.steps(loader, skip_done=True):
+            for x in tracker.steps(loader):
                 assert tracker.step != fail_at
                 criterion(model(x), x).backward()
                 if tracker.batch % 2:
@@ -170,7 +170,7 @@ def test_the_steering_example_stops_early_with_a_good_model(tmp_path):
     result = run_script(ROOT / "examples" / "steering.py", tmp_path)
     assert "Stalled('eval/accuracy', 3, mode='max') fired" in result.stdout, result.stderr
     assert ss.read_run(tmp_path / "runs/steering/run.jsonl", "report")["eval/accuracy"].max() > 0.9
-    assert len(list(tmp_path.glob("runs/steering/snapshot.ep.*"))) == 3
+    assert (tmp_path / "runs/steering/best/model.pt").exists()
 
 
 @pytest.mark.parametrize("page", ["steering", "snapshots", "resuming"])

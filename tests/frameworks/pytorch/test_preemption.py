@@ -32,13 +32,11 @@ optimizer = torch.optim.SGD(model.parameters(), 0.001)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 loader = torch.utils.data.DataLoader(Data(), num_workers=2, multiprocessing_context="fork")
 tracker = ss.Tracker(
-    [ss.JsonLines("run.jsonl"), ss.Snapshot("last", ss.AtEnd()), ss.Resume("last")],
-    controls=TorchControls(model=model, optimizer=optimizer, scheduler=scheduler),
-    grace_seconds=30,
+    ss.defaults("."), controls=TorchControls(model=model, optimizer=optimizer, scheduler=scheduler)
 )
 with tracker:
     for epoch in tracker.epochs(3):
-        for x in tracker.steps(loader, skip_done=True):
+        for x in tracker.steps(loader):
             loss = model(x).square().mean()
             loss.backward()
             if tracker.batch % 2:
@@ -81,6 +79,6 @@ def uninterrupted(tmp_path_factory):
 def test_sigterm_to_the_whole_process_group(where, uninterrupted, tmp_path):
     result = run(tmp_path, where)
     assert result.returncode == -signal.SIGTERM, result.stderr
-    assert "last" in os.listdir(tmp_path), result.stderr
+    assert len(os.listdir(tmp_path / "snapshots")) == 2, result.stderr
     assert outcome(tmp_path) == uninterrupted
     assert uninterrupted[1] == [0.001, 0.0005, 0.00025]

@@ -21,7 +21,7 @@ def train(folder, own_order, shape, fails_at=None):
             if tracker.batch == 0:
                 tracker.add(frames=len(buffer["x"].uniform_()))
             drawn = torch.randperm(8, generator=order if own_order else None)
-            for indices in tracker.steps(shape(drawn), skip_done=True):
+            for indices in tracker.steps(shape(drawn)):
                 tracker.record(loss=buffer["x"][indices].sum() * (1 / (tracker.step != fails_at)))
     return ss.read_run(folder / "run.jsonl")["loss"].tolist(), tracker.latest["frames/total"]
 

@@ -39,7 +39,9 @@ class Loop:
             nn.init.constant_(layer.weight, job.weight)
         self.scaler = torch.amp.GradScaler("cpu", 4.0) if job.recipe == "skipped update" else None
         self.data, self.others = job.batches, {}
-        if job.recipe == "accumulation":
+        if job.workers:
+            self.data = torch.utils.data.DataLoader(job.batches, None, num_workers=job.workers)
+        elif job.recipe == "accumulation":
             self.data = job.micro_batches
         elif job.recipe == "endless data":
             self.data = self.others["stream"] = Stream(job)
@@ -94,15 +96,18 @@ class Loop:
 class TestPyTorch(AdapterContract, ReleasedSample, Resuming):
     sample, recipes = "pytorch", RECIPES
     monitors = ("OptimizerSettings", "GradientNorms")
+    has_loader_workers = True
 
     def train(self, tracker, job):
         loop = Loop(job)
         parts = {"model": loop.model, "scaler": loop.scaler}
-        if loop.others:
+        if "scheduler" in loop.others:
+            parts.update(loop.others)
+        elif loop.others:
             parts["controls"] = TorchControls(optimizer=loop.optimizers[-1], **parts, **loop.others)
         with TrackerHook(tracker, loop.optimizers[-1], criterion=loop.criterion, **parts):
             for _ in tracker.epochs(job.epochs):
-                for x in tracker.steps(loop.data, skip_done=True):
+                for x in tracker.steps(loop.data):
                     loop.train_on(x, is_first_half=tracker.batch % 2 == 0)
                 if job.validation:
                     loop.validate(tracker)

@@ -17,7 +17,7 @@ with tf.Graph().as_default():
     step = tf.train.get_or_create_global_step()
     loss = tf.square(tf.Variable(1.0), name="loss")
     train_op = tf.train.GradientDescentOptimizer(0.1).minimize(loss, step)
-    tracker = ss.Tracker([ss.Snapshot("step-{step}", ss.AtEnd())], grace_seconds=60)
+    tracker = ss.Tracker([ss.Snapshot("step-{step}", ss.AtEnd())])
     output = NPUOutputTensorHook([loss], output_fn=lambda rows: print(len(rows), flush=True))
     with tf.train.MonitoredSession(hooks=[output, TrackerHook(tracker)]) as session:
         while not session.should_stop() and tracker.step < 9:

@@ -46,7 +46,7 @@ def test_an_iterator_and_a_generator_go_on_from_their_own_place(tmp_path):
         controls = TensorFlowControls(weight=tf.Variable(1.0), items=items, rng=rng)
         callbacks, seen = [ss.Resume(tmp_path / name), ss.Snapshot(tmp_path / name, ss.AtEnd())], []
         with ss.Tracker(callbacks, controls=controls, total_steps=total) as tracker:
-            for item in tracker.steps(items, skip_done=True):
+            for item in tracker.steps(items):
                 seen.append((int(item), float(rng.normal([]))))
                 tracker.record()
         return seen
@@ -75,7 +75,7 @@ def test_the_first_loss_after_a_resume_has_the_saved_scale(tmp_path):
         callbacks = [history, ss.Resume(path / "s"), ss.Snapshot(path / "s", ss.At(2))]
         controls = TensorFlowControls(model=weight, optimizer=optimizer)
         with ss.Tracker(callbacks, controls=controls) as tracker:
-            for _ in tracker.steps(range(4), skip_done=True):
+            for _ in tracker.steps(range(4)):
                 with tf.GradientTape() as tape:
                     loss = tf.reduce_sum(weight(tf.ones([1, 1])) ** 2)
                     large = (scaled or optimizer.scale_loss)(loss)
@@ -92,7 +92,7 @@ def test_a_shuffled_dataset_is_warned_of_at_the_resume(tmp_path):
     def train(data):
         callbacks = [ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", ss.At(1))]
         with ss.Tracker(callbacks, controls=TensorFlowControls(w=tf.Variable(1.0))) as tracker:
-            for _ in tracker.steps(data.batch(1), skip_done=True):
+            for _ in tracker.steps(data.batch(1)):
                 tracker.record()
 
     train(tf.data.Dataset.range(3).shuffle(3))

@@ -9,6 +9,7 @@ from transformers_model import trainer_for
 class TestTrainer(AdapterContract, ReleasedSample, Resuming):
     sample, recipes = "transformers", RECIPES
     monitors = ("OptimizerSettings", "GradientNorms")
+    has_loader_workers = True
     lacks = {"two optimizers": "the Trainer takes one"}
     refuses = {"endless data": "Endless is opened afresh"}
 
