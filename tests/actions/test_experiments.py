@@ -50,7 +50,8 @@ def test_a_refusal_lists_each_difference_and_the_line_to_add_and_changes_nothing
         "  the setting 'lr' was 1, and is now 0.5",
         "A folder holds one experiment. Do one of these:",
         "  to start afresh, use another folder;",
-        '  to go on with the changes, pass accept_changes=["seed", "model.depth", "old", "new", "lr"]'
+        "  to go on with the changes, pass "
+        'accept_changes=["seed", "model.depth", "old", "new", "lr"]'
         " to defaults or Resume;",
         "  to branch off, use another folder and pass "
         f"start_from={json.dumps(str(Path('run/snapshots/2')))}.",

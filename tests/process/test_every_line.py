@@ -1,4 +1,4 @@
-"""Wherever a signal, a kill or a sink's failure comes, the resumed run equals an uninterrupted one."""
+"""Wherever a signal, a kill or a failing sink strikes, the resumed run comes out the same."""
 
 import os
 from dataclasses import replace

@@ -98,9 +98,9 @@ class SwapsWeights(training.Extension):
 def iterator(batches, size=1, workers=0, **options):
     data = np.array(batches, np.float32)
     if workers:
-        return chainer.iterators.MultiprocessIterator(
-            data, size, shuffle=False, n_processes=workers
-        )
+        # With shuffle=False, Chainer cannot serialize this iterator.
+        options = {"n_processes": workers, "order_sampler": lambda order, position: order}
+        return chainer.iterators.MultiprocessIterator(data, size, **options)
     return chainer.iterators.SerialIterator(data, size, shuffle=False, **options)
 
 

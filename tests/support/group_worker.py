@@ -83,8 +83,8 @@ class Worker:
         }
 
     def signal_to_one(self):
-        """At this pace the default window would outlast the grace."""
-        return self.noisy("one", [1], step_seconds=0.2, flush_every=None, grace_seconds=5)
+        """At this pace the default window would take 20 seconds."""
+        return self.noisy("one", [1], step_seconds=0.2, flush_every=None)
 
     def signal_to_all(self):
         return self.noisy("all", signalled=[0, 1])

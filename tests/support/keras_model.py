@@ -41,13 +41,29 @@ def data(batches):
     return inputs, np.zeros_like(inputs)
 
 
+class Batches(keras.utils.Sequence):
+    def __init__(self, job, **options):
+        super().__init__(**options)
+        self.inputs, self.targets = data(job.batches)
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        return self.inputs[index : index + 1], self.targets[index : index + 1]
+
+
 def fit(model, job, *callbacks, **options):
     options = {"verbose": 0, "shuffle": False, "initial_epoch": job.epochs_done, **options}
-    if job.workers:
+    if job.workers and BACKEND == "torch":
         import torch
 
         pairs = list(zip(*data(job.batches)))
         options["x"] = torch.utils.data.DataLoader(pairs, num_workers=job.workers)
+    elif job.workers:
+        in_processes = {"workers": job.workers, "use_multiprocessing": True}
+        options.update(in_processes if IS_KERAS_2 else {})
+        options["x"] = Batches(job, **({} if IS_KERAS_2 else in_processes))
     elif "x" not in options:
         batches = job.micro_batches if job.recipe == "accumulation" else job.batches
         options.update(zip("xy", data(batches)), batch_size=1)

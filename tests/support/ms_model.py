@@ -24,8 +24,12 @@ class BeforeStep(ms.train.Callback):
             self.job.before_step()
 
 
-def dataset(batches):
+def dataset(batches, workers=0):
     inputs = np.array(batches, np.float32)[:, None]
+    if workers:
+        pairs = list(zip(inputs, inputs * 0))
+        options = {"num_parallel_workers": workers, "shuffle": False}
+        return ms.dataset.GeneratorDataset(pairs, ["x", "y"], **options)
     return ms.dataset.NumpySlicesDataset((inputs, inputs * 0), ["x", "y"], shuffle=False)
 
 
@@ -119,7 +123,7 @@ def fit(job, callback, *others, **options):
     callbacks = [callback, *others] if job.adapter_first else [*others, callback]
     model.fit(
         job.epochs,
-        dataset(job.micro_batches if job.recipe == "accumulation" else job.batches),
+        dataset(job.micro_batches if job.recipe == "accumulation" else job.batches, job.workers),
         dataset(job.validation) if job.validation else None,
         callbacks=[BeforeStep(job), *callbacks],
         initial_epoch=job.epochs_done,

@@ -2,9 +2,12 @@
 
 import json
 import math
+import multiprocessing
 import os
 import random
+import signal
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +17,7 @@ import pytest
 import stepsignal as ss
 from helpers import contents
 from stepsignal.testing import Job
+from stepsignal.testing.stopping_contract import ending_by_sigterm
 
 
 class Resuming:
@@ -86,6 +90,25 @@ class Resuming:
         self.train(tracker, Job(tmp_path / "1", epochs=1, validation=(1.0,)))
         with pytest.raises(ValueError, match="already trained another model.*new Tracker"):
             self.train(tracker, Job(tmp_path / "2", epochs=1, validation=(1.0,), fail_at=1))
+
+    def test_forked_loader_workers_live_until_the_run_is_saved(self, tmp_path):
+        """The loop may be waiting for a batch when the signal comes."""
+        if not self.has_loader_workers:
+            pytest.skip("it has no loader workers")
+        others, alive = set(multiprocessing.active_children()), []
+
+        @ss.when(ss.At(6))
+        def signal_all(tracker):
+            workers = set(multiprocessing.active_children()) - others
+            for pid in (*(worker.pid for worker in workers), os.getpid()):
+                os.kill(pid, signal.SIGTERM)
+            time.sleep(0.8)
+            alive.extend(worker.is_alive() for worker in workers)
+
+        job = Job(tmp_path, batches=(1.0,) * 40, workers=2)
+        with ending_by_sigterm():
+            self.train(ss.Tracker([signal_all, *ss.defaults(tmp_path)]), job)
+        assert set(alive) == {True}
 
     def test_other_data_starts_the_epoch_again(self, tmp_path):
         if not self.counts_batches:

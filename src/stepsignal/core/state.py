@@ -410,8 +410,17 @@ class RunState:
         return self._bare_epoch_from >= 0 and planned is not None and self.epoch >= planned
 
     @property
+    def is_in_spare_epoch(self) -> bool:
+        """Whether the loop is in an epoch's body of a run that had already finished.
+
+        A session brings its controls only inside that body, so `Resume` could not act before.
+        """
+        is_in_body = self._bare_epoch_from >= 0
+        return is_in_body and self.repeats_its_end and (self.must_end or self.has_no_epoch_left)
+
+    @property
     def epoch_is_cut_short(self) -> bool:
-        if self.has_no_epoch_left:
+        if self.has_no_epoch_left or self.is_in_spare_epoch:
             return True
         return self.training.iterated and not self.training.last_item_drawn and self.must_end
 

@@ -819,6 +819,7 @@ class Tracker:
             if all_ranks:
                 attempt(errors, self._share, "flush" if report is None else "report", closed)
             errors = [attributed(error) for error in errors]
+            closed = [] if state.is_training and state.is_in_spare_epoch else closed
             windows = [self._admit(one, errors) for one in closed if not one.is_empty_report]
             errors += self._dispatcher.deliver(self, windows, postpone=state.delivers_early)
             self._reschedule(phase)

@@ -1,4 +1,4 @@
-"""Keeps the workers of PyTorch's loaders from spoiling a save when a signal reaches the whole job.
+"""Keeps the workers of data loaders from spoiling a save when a signal reaches the whole job.
 
 Slurm, ``torchrun`` and a terminal's Ctrl-C all signal the workers too. The loop may need more
 batches before its next safe point: to finish an accumulation or a validation, or until the other
@@ -15,16 +15,24 @@ import threading
 from functools import partial
 from time import sleep
 from types import FrameType
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
-from stepsignal.process.handlers import Takeover
+from stepsignal.process.handlers import Takeover, is_main_thread
 
 #: A launcher may signal a worker this long before it signals the parent.
 _LEAD_SECONDS = 0.5
 _POLL_SECONDS = 0.05
-_TORCH_MODULE, _TORCH_SETUP = (
-    "torch.utils.data._utils.signal_handling",
-    "_set_worker_signal_handlers",
+#: By module, the function with which a loader's worker installs its own handlers. Ours come after.
+_INSTALLERS = {
+    "torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers",
+    "mindspore._c_dataengine": "register_worker_handlers",
+}
+#: The modules of the functions with which other loaders initialize a ``multiprocessing.Pool``.
+_POOL_OWNERS = (
+    "chainer.iterators.multiprocess_iterator",
+    "keras.src.trainers.data_adapters.py_dataset_adapter",
+    "keras.src.utils.data_utils",
+    "tf_keras.src.utils.data_utils",
 )
 
 
@@ -33,6 +41,9 @@ class Workers:
         #: One byte, which forked workers share. It is 1 while this process holds a signal back.
         self._shared: Any = bytearray(1)
         self._deaths: Takeover | None = None
+        #: In a forked child, the function that makes it hold signals for as long as its parent.
+        self._hold: Callable[[], None] | None = None
+        self._is_hooked = False
 
     def set_holding(self, is_holding: bool) -> None:
         self._shared[0] = is_holding
@@ -45,12 +56,30 @@ class Workers:
             shared[0], self._shared = self._shared[0], shared
 
     def after_fork_in_child(self, signals: Iterable[signal.Signals]) -> None:
-        """Only a loader's worker calls PyTorch's setup function, so no other child is changed."""
+        """Arrange that this child holds the signals if it turns out to be a loader's worker."""
         shared, self._shared, wanted = self._shared, bytearray(1), set(signals)
-        module = sys.modules.get(_TORCH_MODULE)
-        setup = getattr(module, _TORCH_SETUP, None)
-        if wanted and setup is not None:
-            setattr(module, _TORCH_SETUP, partial(_set_up_worker, setup, wanted, shared))
+        self._hold = partial(_hold_signals, wanted, shared) if wanted else None
+        if self._is_hooked or not wanted:
+            return
+        self._is_hooked = True
+        for path, name in _INSTALLERS.items():
+            module = sys.modules.get(path)
+            if hasattr(module, name):
+                setattr(module, name, partial(self._after_installer, getattr(module, name)))
+        if "multiprocessing.pool" in sys.modules:
+            sys.modules["multiprocessing.util"].register_after_fork(
+                self, Workers._as_process_begins
+            )
+
+    def _after_installer(self, install: Callable[[], None]) -> None:
+        install()
+        if self._hold is not None and is_main_thread():  # MindSpore also has workers in threads
+            self._hold()
+
+    def _as_process_begins(self) -> None:
+        arguments = vars(sys.modules["multiprocessing"].current_process()).get("_args", ())
+        if self._hold and any(getattr(one, "__module__", "") in _POOL_OWNERS for one in arguments):
+            self._hold()
 
     def forgive_deaths(self) -> None:
         """PyTorch raises at any line when a worker dies. Hide that while a signal is held back."""
@@ -73,13 +102,12 @@ class Workers:
                 raise
 
 
-def _set_up_worker(own_setup: Any, signals: set[signal.Signals], parent_holds: Any) -> None:
-    own_setup()
+def _hold_signals(signals: set[signal.Signals], parent_holds: Any) -> None:
     parent, (reader, writer) = os.getppid(), os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
     ending = (signal.SIG_DFL, signal.default_int_handler)
-    # PyTorch has just installed a SIGTERM handler that ends the worker, whatever was there.
+    # The loader may just have installed a native SIGTERM handler, which Python does not know of.
     held = {one for one in signals if one == signal.SIGTERM or signal.getsignal(one) in ending}
 
     def ignore(number: int, frame: FrameType | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,6 @@ def __getattr__(name: str) -> Any:
     parts = (
         f"{__name__}.{part}_contract" for part in ("steering", "stopping", "recipe", "monitors")
     )
-    pytest.register_assert_rewrite(module, *parts)
+    pytest.register_assert_rewrite(*(one for one in (module, *parts) if one not in sys.modules))
     globals()[name] = getattr(import_module(module), name)
     return globals()[name]

@@ -32,17 +32,22 @@ class _Signalled(BaseException):
 
 
 @contextmanager
-def _ending_by_sigterm() -> Iterator[None]:
+def ending_by_sigterm() -> Iterator[None]:
     """Expect SIGTERM to end the block. A handler of the script's own keeps the tests alive."""
+    errors, others = [_Signalled()], set(multiprocessing.active_children())
 
-    def die(number: int, frame: object) -> None:
-        raise _Signalled
+    def die_once(number: int, frame: object) -> None:
+        if errors:
+            raise errors.pop()
 
-    before = signal.signal(signal.SIGTERM, die)
+    before = signal.signal(signal.SIGTERM, die_once)
     try:
         with pytest.raises(_Signalled):
             yield
     finally:
+        # A framework may send itself another SIGTERM when it sees its workers end.
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.join(1)
         signal.signal(signal.SIGTERM, before)
 
 
@@ -106,7 +111,7 @@ class StoppingContract(ContractBase):
         self, job: Job, striking: Callback, idle: Callback, least_saved: int
     ) -> None:
         """``idle`` takes the place of ``striking`` in the runs that get no signal."""
-        with _ending_by_sigterm():
+        with ending_by_sigterm():
             self._start(job, "cut", 1, striking)
         saved = max(map(int, os.listdir(job.folder / "cut/snapshots")))
         last = self._start(job, "whole", 1, idle).step
@@ -156,6 +161,7 @@ class StoppingContract(ContractBase):
             time.sleep(0.7)  # so that they have time to die while the step goes on
 
         job = Job(tmp_path, batches=(1.0, 0.5, 1.5) * 4, momentum=0.125, workers=2)
+        job = replace(job, validation=(1.0,))
         striking, idle = (when(At(2))(_named(one)) for one in (signal_all, id))
         self._check_interruption(job, striking, idle, least_saved=2)
 

@@ -49,7 +49,8 @@ class TestChainer(AdapterContract, ReleasedSample, Resuming):
             trainer.stop_trigger = chainer.training.get_trigger((job.epochs * 3, "iteration"))
         trainer.extend(TrackerExtension(tracker))
         trainer.run()
-        chainer.serializers.save_npz(str(job.folder / "updater.npz"), trainer.updater)
+        if not job.workers:  # their iterator cannot be saved once it has been finalized
+            chainer.serializers.save_npz(str(job.folder / "updater.npz"), trainer.updater)
 
 
 class CountsSteps(ss.Callback):

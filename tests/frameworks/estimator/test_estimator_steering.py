@@ -126,6 +126,16 @@ def test_a_resume_does_not_wind_back_the_last_epoch(tmp_path):
     assert saved(tmp_path / "epoch-2" / "model.ckpt") == 1 / 16
 
 
+@pytest.mark.parametrize("stop_at", [2, 99], ids=["stopped early", "at its last epoch"])
+def test_a_finished_loop_over_epochs_writes_and_counts_nothing_more(stop_at, tmp_path):
+    def start():
+        saving = ss.Resume(tmp_path / "s", keep_stop=True), ss.Snapshot(tmp_path / "s", ss.AtEnd())
+        tracker = train_in_epochs(tmp_path, 2, *saving, ss.StopWhen(ss.At(stop_at)))
+        return tracker.step, tracker.epoch, (tmp_path / "run.jsonl").read_bytes()
+
+    assert start() == start()
+
+
 @pytest.mark.parametrize("crash", ["after_training", "after_evaluation", "none"])
 def test_a_restart_from_model_dir_goes_on_with_epochs_patience_and_best(crash, tmp_path):
     def fail(tracker, *results):

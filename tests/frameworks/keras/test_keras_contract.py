@@ -12,7 +12,7 @@ class TestKeras(AdapterContract, ReleasedSample, Resuming):
     sample, recipes = "keras", RECIPES
     refuses = {"own schedule": "LearningRateScheduler would overwrite"}
     monitors = ("OptimizerSettings",)
-    has_loader_workers = BACKEND == "torch"
+    has_loader_workers = True
     lacks = {}
     if IS_KERAS_2:
         lacks["accumulation"] = "Keras 2's optimizers do not accumulate"

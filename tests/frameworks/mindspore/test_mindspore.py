@@ -31,7 +31,7 @@ from stepsignal.testing import RECIPES, AdapterContract, Job
 @pytest.mark.usefixtures("mode")
 class TestMindSpore(AdapterContract, ReleasedSample, Resuming):
     sample, recipes = "mindspore", RECIPES
-    monitors = ("OptimizerSettings",)
+    monitors, has_loader_workers = ("OptimizerSettings",), True
     lacks = {"endless data": "an epoch is one pass, unless the data sinks, which needs a device"}
     refuses = {"own schedule": "LearningRateScheduler would overwrite 'lr'"}
 
