@@ -1,4 +1,5 @@
 import re
+import subprocess
 
 import numpy as np
 import pandas as pd
@@ -76,3 +77,13 @@ def test_pandas_reads_a_run_file(tmp_path):
 def test_an_adapter_without_its_framework_names_the_extra(adapter, extra, tmp_path):
     result = run_python(f"import stepsignal.adapters.{adapter}", tmp_path)
     assert f'pip install ".[{extra}]"' in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("training", "job", "asked"), [(0, 0, ""), (3, 3, ""), (138, 0, "requeue 7\n")]
+)
+def test_the_slurm_script_ends_as_the_training_does(training, job, asked, tmp_path):
+    script = (ROOT / "docs/processes.md").read_text().split("```sh\n#!/bin/bash")[1].split("```")[0]
+    commands = f'srun() {{ return {training}; }}; scontrol() {{ echo "$@"; }}; SLURM_JOB_ID=7'
+    result = subprocess.run(["bash", "-c", commands + script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (job, asked)

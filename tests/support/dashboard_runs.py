@@ -1,10 +1,16 @@
 """The runs that each dashboard's tests read back, from what the real library has stored."""
 
 import json
+import math
+import signal
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 import stepsignal as ss
+from helpers import DictControls, contents
 
 MARKUP = "# a *b* <script>x</script> [c](d)\r```\n| é | & |\n|-|-|"
 ODD_CONFIG = {
@@ -68,3 +74,44 @@ def train_with_media(make_sink):
         tracker.report(eval=media(51))
         tracker.record(media(21))
         tracker.record(media(31))
+
+
+def train_from_an_older_snapshot(make_sink):
+    """Saved at step 2, cut off after step 4, and resumed until step 6. Each step has a report."""
+    for last in (4, 6):
+        saving = ss.defaults("run", snapshot=ss.At(2))
+        tracker = ss.Tracker([*saving, make_sink()], total_steps=last, controls=DictControls())
+        with tracker:
+            for step in tracker.steps():
+                tracker.record(loss=step + 1)
+                tracker.report(score=step + 1)
+
+
+#: By the state in the meta file, how a loop comes to that end.
+ENDINGS = {
+    "finished": lambda tracker: None,
+    "interrupted": lambda tracker: signal.default_int_handler(signal.SIGINT, None),
+    "failed": lambda tracker: 1 / 0,
+    "diverged": lambda tracker: tracker.record(loss=math.nan),
+}
+
+
+def train_until(state, sink):
+    tracker = ss.Tracker([*ss.defaults("run", snapshot=None), sink])
+    with suppress(KeyboardInterrupt, ZeroDivisionError), tracker:
+        tracker.record(loss=1.0)
+        ENDINGS[state](tracker)
+    assert json.loads(Path("run/run.meta.json").read_text())["starts"][-1]["state"] == state
+
+
+def train_and_be_refused(make_sink):
+    def start(seed):
+        callbacks = [make_sink(), *ss.defaults("run")]
+        with ss.Tracker(callbacks, controls=DictControls(), config={"seed": seed}) as tracker:
+            tracker.record(loss=1.0)
+
+    start(1)
+    before = contents(".")
+    with pytest.raises(ValueError, match="another experiment"):
+        start(2)
+    assert contents(".") == before

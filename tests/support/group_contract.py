@@ -74,6 +74,10 @@ class GroupContract:
     def test_a_stop_from_one_rank_ends_all_on_one_step(self, run):
         assert [rank["stop"] for rank in run[1]] == [[8, "rank 1 is done"]] * 2
 
+    def test_rank_0s_config_decides_whether_all_resume(self, run):
+        expected = [1, 2, "the config's 'seed' was 1, and is now 2"]
+        assert [rank["config"] for rank in run[1]] == [expected] * 2
+
     def test_a_path_has_the_rank(self, run):
         assert [ss.read_run(run[0] / f"own.{n}.jsonl")["rank"][0] for n in (0, 1)] == [0, 1]
 

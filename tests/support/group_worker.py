@@ -50,10 +50,10 @@ class Worker:
         except (RuntimeError, ZeroDivisionError) as error:
             return str(error)
 
-    def noisy(self, name, signalled=(), step_seconds=0, **options):
+    def noisy(self, name, signalled=(), step_seconds=0, path=None, **options):
         """Each rank draws its own noise, so the rows show whether both went on from their state."""
         np.random.seed(self.rank)
-        controls, path = DictControls(weight=0), f"{name}/last"
+        controls, path = DictControls(weight=0), path or f"{name}/last"
         callbacks = (
             ss.JsonLines(f"{name}/run.jsonl"),
             ss.Resume(path),
@@ -70,10 +70,21 @@ class Worker:
                     os.kill(os.getpid(), signal.SIGTERM)
         return first
 
+    def with_config(self, seed):
+        """A config with ``local_rank`` differs between the ranks by design."""
+        config, controls = {"local_rank": self.rank, "seed": seed}, DictControls(weight=0)
+        try:
+            with self.tracker(*ss.defaults("config"), controls=controls, config=config) as tracker:
+                tracker.record(loss=1.0)
+        except ValueError as error:
+            return str(error).splitlines()[1].strip()
+        return tracker.step
+
     def plain(self):
         return {
             "rows": self.rows(),
             "stop": self.stop(),
+            "config": [self.with_config(seed) for seed in (1, 1 + self.rank, 2 - self.rank)],
             "own_path": self.own_path(),
             "uneven": self.error_of(steps=2 + self.rank),
             "rules": self.error_of(reduce={"loss": ("max", "min")[self.rank]}),

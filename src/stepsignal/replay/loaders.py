@@ -63,8 +63,12 @@ def after(data: Iterable[Any], count: int) -> Iterator[Any]:
 
 def whole_pass(loader: Iterable[Any]) -> Iterator[Any]:
     """Of a loader that keeps its position, and may have been saved on a pass's last item."""
+    is_pytorchs = type(loader).__module__ == "torch.utils.data.dataloader"
+    states = _generator_states(loader) if is_pytorchs and hasattr(loader, "sampler") else []
     items = iter(loader)
     first = list(islice(items, 1))
+    for generator, state in () if first else states:  # the empty pass has drawn a seed
+        generator.set_state(state)
     yield from first
     yield from items if first else loader
 
@@ -125,13 +129,18 @@ def sliced_iterator(data: Any) -> Any:
 
 def start_workers(loader: Any) -> None:
     """Persistent workers draw their seed in a run's first pass, so a resumed one hides that."""
-    torch = sys.modules["torch"]
-    owners = [loader, loader.sampler]
-    generators = [torch.default_generator, *(getattr(one, "generator", None) for one in owners)]
-    states = [(one, one.get_state()) for one in generators if isinstance(one, torch.Generator)]
+    states = _generator_states(loader)
     iter(loader)
     for generator, state in states:
         generator.set_state(state)
+
+
+def _generator_states(loader: Any) -> list[tuple[Any, Any]]:
+    """Return each generator that PyTorch's loader may draw from, with its state."""
+    torch = sys.modules["torch"]
+    owners = [loader, loader.sampler]
+    generators = [torch.default_generator, *(getattr(one, "generator", None) for one in owners)]
+    return [(one, one.get_state()) for one in generators if isinstance(one, torch.Generator)]
 
 
 def after_without_loading(loader: Any, count: int, is_reused: bool) -> Iterator[Any]:

@@ -8,13 +8,17 @@ import pytest
 
 import stepsignal as ss
 from dashboard_runs import (
+    ENDINGS,
     MARKUP,
     ODD_CONFIG,
     media,
     pixels,
     tracker_for,
     train,
+    train_and_be_refused,
+    train_from_an_older_snapshot,
     train_on_tokens,
+    train_until,
     train_with_media,
 )
 
@@ -198,3 +202,25 @@ def test_odd_media_stay_in_their_folders(mlflow):
     files = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
     assert len(files) == 4 * 4 + 3
     assert all(re.match(r"(images|texts|histograms|strips)/", file) for file in files)
+
+
+@in_either_thread
+def test_each_step_is_there_once_after_a_resume_from_an_older_snapshot(mlflow, wrap):
+    train_from_an_older_snapshot(lambda: wrap(ss.MLflow()))
+    (run,) = runs(mlflow)
+    for name in ("loss", "score"):
+        assert history(mlflow, run, name) == [(step, step) for step in range(1, 7)]
+
+
+@in_either_thread
+@pytest.mark.parametrize(
+    ("state", "status"), list(zip(ENDINGS, ["FINISHED", "KILLED", "FAILED", "FAILED"]))
+)
+def test_it_agrees_with_the_meta_file_on_how_the_run_ended(mlflow, wrap, state, status):
+    train_until(state, wrap(ss.MLflow()))
+    (run,) = runs(mlflow)
+    assert (run.info.status, run.data.tags["stepsignal.state"]) == (status, state)
+
+
+def test_a_refused_resume_changes_nothing(mlflow):
+    train_and_be_refused(ss.MLflow)

@@ -17,6 +17,7 @@ from dashboard_runs import (
     pixels,
     tracker_for,
     train,
+    train_and_be_refused,
     train_on_tokens,
     train_with_media,
 )
@@ -194,3 +195,7 @@ def test_a_restart_that_trains_nothing_does_not_relabel_the_run():
             for _ in tracker.steps():
                 tracker.record(loss=1.0)
     assert [json.loads(text) for _, text in shown("config/text_summary")] == [{"lr": 0.1}]
+
+
+def test_a_refused_resume_changes_nothing():
+    train_and_be_refused(board)

@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 
 import stepsignal as ss
-from dashboard_runs import MARKUP, ODD_CONFIG, media, pixels, train, train_on_tokens
+from dashboard_runs import (
+    ENDINGS,
+    MARKUP,
+    ODD_CONFIG,
+    media,
+    pixels,
+    train,
+    train_from_an_older_snapshot,
+    train_on_tokens,
+    train_until,
+)
 
 
 @pytest.fixture
@@ -151,3 +161,19 @@ def test_the_config_and_media_join_the_users_run(wandb, caplog):
     assert page.count("<") == 2
     assert html.unescape(page[page.index(">") + 1 : -len("</pre>")]) == f"10{MARKUP}"
     assert len([file for file in folder.glob("media/**/*") if file.is_file()]) == 2 * 4
+
+
+def test_each_step_is_there_once_after_a_resume_from_an_older_snapshot(wandb):
+    train_from_an_older_snapshot(ss.WandB)
+    rows = rows_of(wandb)
+    for name in ("loss", "score"):
+        assert sorted(series(rows, name)) == [(step, step) for step in range(1, 7)]
+
+
+@pytest.mark.parametrize(("state", "code"), list(zip(ENDINGS, [0, 255, 1, 1])))
+def test_it_agrees_with_the_meta_file_on_how_the_run_ended(wandb, state, code):
+    train_until(state, ss.WandB())
+    found = list(records(wandb))
+    summary = as_dict(item for record in found for item in record.summary.update)
+    codes = [record.exit.exit_code for record in found if record.HasField("exit")]
+    assert (codes, summary["stepsignal/state"]) == ([code], state)

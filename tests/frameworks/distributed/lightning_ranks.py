@@ -35,6 +35,14 @@ class Module(pl.LightningModule):
         if number:
             os.kill(os.getpid(), number)
 
+    def state_dict(self, *arguments, **options):
+        self.send("snapshot")
+        return super().state_dict(*arguments, **options)
+
+    def load_state_dict(self, *arguments, **options):
+        self.send("load")
+        return super().load_state_dict(*arguments, **options)
+
     def loss(self, x):
         return (self.net(x) - x[:, :1]).square().mean()
 
@@ -118,6 +126,9 @@ def sigterm():
     for name, signals in SIGTERMS.items():
         for sent in (signals, {}):
             fit(name, resumable(name, ss.AtEnd()), signals=sent, strategy="ddp", flush_every=4)
+    for signals in ({(0, "snapshot", 0): TERM}, {(1, "load", 0): TERM}, {}):
+        saving = resumable("early", ss.Every(99, at_start=True) | ss.AtEnd())
+        fit("early", saving, signals=signals, strategy="ddp", flush_every=4)
 
 
 def slurm():

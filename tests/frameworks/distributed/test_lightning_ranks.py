@@ -57,6 +57,13 @@ def test_sigterm_ends_all_ranks_on_one_step_and_the_resume_is_exact(two, name, s
         assert timeless(found) == timeless(whole)
 
 
+def test_so_it_does_in_the_first_snapshot_and_in_a_resumes_load(two):
+    first, second, last = ends(two, "early")
+    assert (first <= 4, first <= second <= 8, last) == (True, True, 15)
+    found, whole = (ss.read_run(two / one / "run.jsonl") for one in ("early", "whole"))
+    assert timeless(found) == timeless(whole)
+
+
 def test_slurms_notice_gives_a_checkpoint_and_a_requeue_and_each_row_once(two):
     assert (two / "asked").read_text() == "requeue 7\n"
     saved = torch.load(two / "slurm/hpc_ckpt_1.ckpt", weights_only=True)

@@ -75,7 +75,7 @@ def test_the_demo_and_the_manual(tmp_path):
     check_page("docs/jax.md", tmp_path)
 
 
-def test_the_preemption_handler_of_jax_works_during_a_run_and_after_it(tmp_path):
+def test_sigterm_saves_and_the_preemption_handler_of_jax_still_works(tmp_path):
     code = """
     import os, signal, sys, time, jax
     from jax.experimental.multihost_utils import reached_preemption_sync_point
@@ -85,11 +85,13 @@ def test_the_preemption_handler_of_jax_works_during_a_run_and_after_it(tmp_path)
     jax.distributed.initialize(
         address, 1, 0, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    with ss.Tracker() as tracker:
+    controls = ss.Controls(save=os.mkdir)
+    with ss.Tracker([ss.Snapshot("{step}", ss.AtEnd())], controls=controls) as tracker:
         os.kill(os.getpid(), signal.SIGTERM)
         while not reached_preemption_sync_point(tracker.step):
             tracker.record()
             time.sleep(0.05)
+        assert any(map(str.isdigit, os.listdir()))
     os.kill(os.getpid(), signal.SIGTERM)
     print("alive")
     """

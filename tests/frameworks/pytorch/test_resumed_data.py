@@ -69,6 +69,10 @@ class KeepsItsPlace:
         self.place = state["place"]
 
 
+class DatasetThatKeepsItsPlace(KeepsItsPlace, torch.utils.data.IterableDataset):
+    pass
+
+
 def sampled(kind, **options):
     return kind(Counted(), 3, sampler=DistributedSampler(Counted(), 1, 0), **options)
 
@@ -87,13 +91,15 @@ LOADERS = {
     "stateful workers": lambda: StatefulDataLoader(Counted(), 3, True, num_workers=1),
     "stateful sampler": lambda: sampled(StatefulDataLoader),
     "stateful by hand": KeepsItsPlace,
+    "stateful dataset": lambda: DataLoader(DatasetThatKeepsItsPlace(), None),
 }
 
 
 def batches(folder, kind, trigger, skip_done, total_steps=None):
     torch.manual_seed(0)
     loader, seen = LOADERS[kind](), {}
-    controls = TorchControls(model=nn.Linear(1, 1), data=loader if "stateful" in kind else None)
+    saved = loader.dataset if kind == "stateful dataset" else loader
+    controls = TorchControls(model=nn.Linear(1, 1), data=saved if "stateful" in kind else None)
     callbacks = [ss.Resume(folder), ss.Snapshot(folder, trigger)]
     with ss.Tracker(callbacks, controls=controls, total_steps=total_steps) as tracker:
         for epoch in tracker.epochs(3):
@@ -118,7 +124,7 @@ def batches(folder, kind, trigger, skip_done, total_steps=None):
 @pytest.mark.parametrize("kind", LOADERS)
 def test_the_same_batches_follow(kind, trigger, step, cut_at, tmp_path):
     expected = batches(tmp_path / "whole", kind, trigger, True)
-    for skip_done in (True, False if "stateful" in kind else "fast"):
+    for skip_done in (None, False if "stateful" in kind else "fast"):
         folder = tmp_path / str(skip_done)
         batches(folder, kind, trigger, skip_done, total_steps=cut_at)
         assert batches(folder, kind, trigger, skip_done) == {
