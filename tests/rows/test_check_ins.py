@@ -46,6 +46,11 @@ def test_they_come_only_where_a_window_would_outlast_a_second(
     assert check_ins(monkeypatch, lambda _: seconds, **options)[0] == expected
 
 
+def test_an_exchange_before_the_first_step_does_not_put_them_off(monkeypatch):
+    at_start = ss.when(ss.Every(1000, at_start=True), flush=True)(lambda tracker: None)
+    assert check_ins(monkeypatch, lambda _: 1 / 32, [at_start])[0][:3] == [1, 33, 65]
+
+
 def test_a_slow_first_step_costs_one_more(monkeypatch):
     assert check_ins(monkeypatch, lambda step: 1 / 128 if step else 60)[0] == [1, 2]
 

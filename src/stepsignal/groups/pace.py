@@ -25,4 +25,6 @@ class Pace:
         """Return how many steps may pass before the next exchange."""
         if steps > self._since[0]:
             self._step_seconds = (monotonic() - self._since[1]) / (steps - self._since[0])
-        return max(1, CHECK_IN_SECONDS // self._step_seconds) if self._step_seconds else math.inf
+        if not self._step_seconds:  # as at the exchange for a snapshot of step 0
+            return self.first_check_in
+        return max(1, CHECK_IN_SECONDS // self._step_seconds)

@@ -85,7 +85,7 @@ def test_sigterm_saves_and_the_preemption_handler_of_jax_still_works(tmp_path):
     jax.distributed.initialize(
         address, 1, 0, cluster_detection_method="deactivate", coordinator_bind_address=address
     )
-    controls = ss.Controls(save=os.mkdir)
+    controls = ss.Controls(save=lambda path: open(path, "w").close())
     with ss.Tracker([ss.Snapshot("{step}", ss.AtEnd())], controls=controls) as tracker:
         os.kill(os.getpid(), signal.SIGTERM)
         while not reached_preemption_sync_point(tracker.step):

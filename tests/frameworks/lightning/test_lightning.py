@@ -227,6 +227,28 @@ def test_a_resume_has_the_same_noise_validations_and_plateau(where, tmp_path):
     assert run(tmp_path / "cut") == run(tmp_path / "whole")
 
 
+def test_a_plateau_by_steps_sees_the_step_of_a_sigterm_once(tmp_path):
+    class BySteps(Noisy):
+        def training_step(self, x):
+            self.log("flat", 1.0)
+            return super().training_step(x)
+
+        def configure_optimizers(self):
+            parts = super().configure_optimizers()
+            own = {"scheduler": parts["lr_scheduler"], "monitor": "flat", "interval": "step"}
+            return {"optimizer": parts["optimizer"], "lr_scheduler": own}
+
+    def rates(folder, where=None):
+        module = BySteps(Job(folder, 1, batches=(1.0,) * 7))
+        module.signal_in = where
+        fit(module, *ss.defaults(folder), ss.OptimizerSettings("lr"))
+        return ss.read_run(folder / "run.jsonl")["lr"].tolist()
+
+    with pytest.raises(SystemExit):
+        rates(tmp_path / "cut", "step")
+    assert rates(tmp_path / "cut") == rates(tmp_path / "whole")
+
+
 def test_a_crash_in_the_validation_at_max_steps_is_followed_by_it(tmp_path):
     class Failing(Scale):
         def validation_step(self, x):

@@ -16,6 +16,7 @@ from stepsignal.adapters.torch_trainers import TrainerControls
 
 #: Lightning's callbacks that act on a score, after all others.
 WATCHERS = ("EarlyStopping", "Checkpoint")
+_MONITORED = "stepsignal.monitored"
 
 
 def controls_for(trainer: Any) -> LightningControls:
@@ -112,15 +113,20 @@ class LightningControls(TrainerControls):
 
     def trainers_state(self) -> dict[str, Any]:
         states = {one.state_key: one.state_dict() for one in self._callbacks}
+        # A safe point comes before a plateau's step, so a resume needs the value for that step.
+        metrics, configs = internals.last_metrics(self._trainer), self._trainer.lr_scheduler_configs
+        monitors = {config.monitor for config in configs if config.interval == "step"}
+        states[_MONITORED] = {name: metrics[name] for name in monitors if name in metrics}
         return {key: state for key, state in states.items() if state}
 
     def load_trainers_state(self, saved: dict[str, Any]) -> None:
+        internals.last_metrics(self._trainer).update(saved.get(_MONITORED, {}))
         for callback in self._callbacks:
             if callback.state_key in saved:
                 callback.load_state_dict(saved[callback.state_key])
 
     def _roll_back_average(self, name: str, now: Any, saved: Any) -> None:
-        if name in (one.state_key for one in callbacks_of(self._trainer, *WATCHERS)):
+        if name in (_MONITORED, *(one.state_key for one in callbacks_of(self._trainer, *WATCHERS))):
             return  # a score, which has the shape of a scalar weight
         for averaging in callbacks_of(self._trainer, "StochasticWeightAveraging"):
             if averaging.state_key == name and averaging.n_averaged is not None:

@@ -140,6 +140,11 @@ def finish_batch(trainer: Any, fetcher: Any) -> None:
     trainer.fit_loop.epoch_loop.on_advance_end(fetcher)
 
 
+def last_metrics(trainer: Any) -> dict[str, Any]:
+    """Return ``callback_metrics`` without computing any, which might call the other ranks."""
+    return trainer._logger_connector._callback_metrics  # type: ignore[no-any-return]
+
+
 def step_metrics(trainer: Any) -> Iterator[tuple[str, Any, Any]]:
     """The key, the description and the last value of each name that training has logged."""
     for key, metric in trainer.fit_loop.epoch_loop._results.items():
