@@ -41,8 +41,8 @@ class Workers:
         #: One byte, which forked workers share. It is 1 while this process holds a signal back.
         self._shared: Any = bytearray(1)
         self._deaths: Takeover | None = None
-        #: In a forked child, the function that makes it hold signals for as long as its parent.
-        self._hold: Callable[[], None] | None = None
+        #: In a forked child, what makes it hold signals, given whether it is in a pool.
+        self._hold: Callable[[bool], _Hold] | None = None
         self._is_hooked = False
 
     def set_holding(self, is_holding: bool) -> None:
@@ -58,7 +58,7 @@ class Workers:
     def after_fork_in_child(self, signals: Iterable[signal.Signals]) -> None:
         """Arrange that this child holds the signals if it turns out to be a loader's worker."""
         shared, self._shared, wanted = self._shared, bytearray(1), set(signals)
-        self._hold = partial(_hold_signals, wanted, shared) if wanted else None
+        self._hold = partial(_Hold, wanted, shared) if wanted else None
         if self._is_hooked or not wanted:
             return
         self._is_hooked = True
@@ -74,12 +74,12 @@ class Workers:
     def _after_installer(self, install: Callable[[], None]) -> None:
         install()
         if self._hold is not None and is_main_thread():  # MindSpore also has workers in threads
-            self._hold()
+            self._hold(False)
 
     def _as_process_begins(self) -> None:
         arguments = vars(sys.modules["multiprocessing"].current_process()).get("_args", ())
         if self._hold and any(getattr(one, "__module__", "") in _POOL_OWNERS for one in arguments):
-            self._hold()
+            self._hold(True)
 
     def forgive_deaths(self) -> None:
         """PyTorch raises at any line when a worker dies. Hide that while a signal is held back."""
@@ -102,25 +102,39 @@ class Workers:
                 raise
 
 
-def _hold_signals(signals: set[signal.Signals], parent_holds: Any) -> None:
-    parent, (reader, writer) = os.getppid(), os.pipe()
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer)
-    ending = (signal.SIG_DFL, signal.default_int_handler)
-    # The loader may just have installed a native SIGTERM handler, which Python does not know of.
-    held = {one for one in signals if one == signal.SIGTERM or signal.getsignal(one) in ending}
+class _Hold:
+    """In a worker: holds signals back for as long as the parent does."""
 
-    def ignore(number: int, frame: FrameType | None) -> None:
-        """The thread below acts on it, even while the worker is busy in native code."""
+    def __init__(self, signals: set[signal.Signals], parent_holds: Any, is_in_pool: bool) -> None:
+        self._parent, self._parent_holds, self._is_in_pool = os.getppid(), parent_holds, is_in_pool
+        self._reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer)
+        self._released: set[int] = set()
+        wanted = (one for one in signals if signal.getsignal(one) != signal.SIG_IGN)
+        self._takeovers: dict[int, Takeover] = {n: Takeover(n, self._on_signal) for n in wanted}
+        threading.Thread(target=self._listen, daemon=True).start()
 
-    def end_after_a_signal() -> None:
-        for (number,) in iter(lambda: os.read(reader, 1), b""):
-            if signal.getsignal(number) is ignore:  # ``worker_init_fn`` may have replaced it
+    def _on_signal(self, takeover: Takeover, frame: FrameType | None) -> None:
+        if takeover.number in self._released:
+            self._released.remove(takeover.number)
+            takeover.pass_on(frame)
+
+    def _listen(self) -> None:
+        """A thread hears the signal even while the worker is busy in native code."""
+        sent_again: list[int] = []
+        for (number,) in iter(lambda: os.read(self._reader, 1), b""):
+            takeover = self._takeovers.get(number)
+            if number in sent_again:
+                sent_again.remove(number)
+            elif takeover and takeover.is_in_place:  # ``worker_init_fn`` may have replaced it
                 sleep(_LEAD_SECONDS)
-                while parent_holds[0] and os.getppid() == parent:
+                while self._parent_holds[0] and os.getppid() == self._parent:
                     sleep(_POLL_SECONDS)
-                os._exit(0)  # as PyTorch's own handler does when the parent ends a worker
-
-    for number in held:
-        signal.signal(number, ignore)
-    threading.Thread(target=end_after_a_signal, daemon=True).start()
+                is_loaders_own = number == signal.SIGTERM and not self._is_in_pool
+                if takeover.kills or is_loaders_own or os.getppid() != self._parent:
+                    os._exit(0)  # as the loader's handler does when the parent ends a worker
+                # An exception lets a pool's worker give back the lock on its queue.
+                self._released.add(number)
+                sent_again.append(number)
+                signal.pthread_kill(threading.main_thread().ident or 0, number)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
@@ -35,8 +36,11 @@ class _Signalled(BaseException):
 def ending_by_sigterm() -> Iterator[None]:
     """Expect SIGTERM to end the block. A handler of the script's own keeps the tests alive."""
     errors, others = [_Signalled()], set(multiprocessing.active_children())
+    process = multiprocessing.current_process()
 
     def die_once(number: int, frame: object) -> None:
+        if multiprocessing.current_process() is not process:  # a forked worker has inherited this
+            sys.exit()
         if errors:
             raise errors.pop()
 

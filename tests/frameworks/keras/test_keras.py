@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stepsignal as ss
-from helpers import check_demo, check_page
+from helpers import ROOT, check_demo, check_page, run_python
 from keras_model import (
     BACKEND,
     IS_KERAS_2,
@@ -189,6 +189,7 @@ def test_a_decay_that_would_not_hold_is_refused(name, message, job):
 
 
 @pytest.mark.skipif(BACKEND != "jax" or VERSION < (3, 16), reason="one backend is enough")
+@pytest.mark.own_process
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("keras", tmp_path)
     check_page("docs/keras.md", tmp_path)
@@ -284,3 +285,31 @@ def test_a_shuffled_tf_dataset_is_warned_of_at_the_resume(tmp_path):
     train()
     with pytest.warns(UserWarning, match="shuffled tf.data"):
         train()
+
+
+@pytest.mark.own_process
+def test_ctrl_c_to_the_whole_job_saves_and_the_script_can_exit(tmp_path):
+    """A pool's worker that ended without giving back its lock would hang the exit."""
+    code = f"""
+    import os, signal, sys, time
+    sys.path.insert(0, {str(ROOT / "tests/support")!r})
+    os.setsid()
+    import keras_model, stepsignal as ss
+    from stepsignal.testing import Job
+
+    keras_model.BACKEND = None  # so that the workers are Keras's own
+    job = Job(None, batches=(1.0,) * 40, workers=2)
+
+    @ss.when(ss.At(5))
+    def press(tracker):
+        os.killpg(0, signal.SIGINT)
+        time.sleep(0.8)
+
+    callback, _ = keras_model.tracked(press, *ss.defaults("."))
+    try:
+        keras_model.fit(keras_model.model_for(job), job, callback)
+    except KeyboardInterrupt:
+        time.sleep(0.3)
+    """
+    result = run_python(code, tmp_path, timeout=120)
+    assert (result.returncode, (tmp_path / "snapshots/5").is_dir()) == (0, True), result.stderr
