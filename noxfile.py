@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -17,8 +18,11 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # sessions run side by side
 CLI_AND_DASHBOARDS = ("tests/extras/test_cli.py", "tests/extras/dashboards")
-QUICK_KERAS = "not (signal or recipe and resumed or setbacks or run_equals)"
-NEED_PYTHON_3_8 = "watch or mlflow or wandb"
+# A folder runs whole under one backend and version. Any other gets the tests that can tell them
+# apart, unless WHOLE is set.
+AGAIN = () if os.environ.get("WHOLE") else ("-m", "contract or varies")
+ONLY_VARYING = AGAIN and ("-m", "varies")  # for Keras 2, whose contract the estimator session runs
+QUICK = ("-m", "not exhaustive")
 
 
 def install(session, *names):
@@ -55,7 +59,7 @@ def docs(session):
 @nox.session(default=False)
 def quick(session):
     install(session, "test")
-    pytest(session, "-k", "not every_line", ROUNDS="50")
+    pytest(session, *QUICK, ROUNDS="50")
 
 
 @nox.session
@@ -74,13 +78,18 @@ def torch(session):
     # A backend, or a registered device, is for the whole process, so each gets its own.
     pytest(session, "tests/frameworks/fake_pytorch_device")
     pytest(session, "tests/frameworks/keras", KERAS_BACKEND="torch")
-    pytest(session, "tests/frameworks/keras", KERAS_BACKEND="jax")
+    pytest(session, "tests/frameworks/keras", *AGAIN, KERAS_BACKEND="jax")
 
 
 @nox.session(python="3.11")
 def mindspore(session):
     install(session, "test", "mindspore")
-    pytest(session, "tests/frameworks/mindspore")
+    # The tests of its workers spend minutes waiting for MindSpore's cluster, so they run meanwhile.
+    workers = "tests/frameworks/mindspore/test_mindspore_workers.py"
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(pytest, session, workers)
+        pytest(session, "tests/frameworks/mindspore", f"--ignore={workers}")
+        waiting.result()
 
 
 @nox.session
@@ -88,35 +97,25 @@ def tensorflow(session):
     install(session, "test", "tensorflow", "tf-keras")
     pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/tensorflow_eager")
     pytest(session, "tests/frameworks/tensorflow_workers")
-    pytest(session, "tests/frameworks/keras", KERAS_BACKEND="tensorflow")
-    pytest(session, "tests/frameworks/keras", "-k", QUICK_KERAS, TESTED_KERAS="tf_keras")
+    pytest(session, "tests/frameworks/keras", *AGAIN, KERAS_BACKEND="tensorflow")
+    pytest(session, "tests/frameworks/keras", *ONLY_VARYING, TESTED_KERAS="tf_keras")
 
 
 @nox.session(python="3.11")
 def estimator(session):
     install(session, "test", "estimator")
-    pytest(
-        session,
-        "tests/frameworks/tensorflow",
-        "tests/frameworks/tensorflow_eager",
-        "tests/frameworks/estimator",
-    )
-    pytest(session, "tests/frameworks/keras")
+    pytest(session, "tests/frameworks/estimator")
+    pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/tensorflow_eager", *AGAIN)
+    pytest(session, "tests/frameworks/keras", *AGAIN)
 
 
 @nox.session(python="3.7")
 def ascend(session):
     """The stack that Ascend runs, and the oldest Python and libraries that the core supports."""
     install(session, "ascend")
-    pytest(session, "-k", "not every_line", ROUNDS="50")  # those do not depend on the version
+    pytest(session, *QUICK, ROUNDS="50")
     pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/estimator")
-    pytest(
-        session,
-        *CLI_AND_DASHBOARDS,
-        "tests/extras/test_compare.py",
-        "-k",
-        f"not ({NEED_PYTHON_3_8})",
-    )
+    pytest(session, *CLI_AND_DASHBOARDS, "tests/extras/test_compare.py", "-m", "not newer_python")
 
 
 @nox.session(python="3.11")
@@ -124,9 +123,9 @@ def oldest(session):
     """The floors of what installs beside PyTorch; and Chainer with PyTorch."""
     install(session, "test", "oldest")
     no_tensorboard = "--ignore=tests/extras/dashboards/test_tensorboard.py"
-    pytest(session, *CLI_AND_DASHBOARDS, no_tensorboard, "-k", NEED_PYTHON_3_8)
+    pytest(session, *CLI_AND_DASHBOARDS, no_tensorboard, "-m", "newer_python")
     folders = ("jax", "lightning", "transformers", "keras", "pytorch/test_accelerate.py")
-    quick = ("-k", "not demo and not own_process")
+    quick = ("-m", "not own_process")
     pytest(
         session, *(f"tests/frameworks/{name}" for name in folders), *quick, KERAS_BACKEND="torch"
     )
@@ -145,8 +144,7 @@ def oldest_alone(session, framework):
 def oldest_torch(session):
     install(session, "test", "loaders", "oldest-torch")
     # It has no fused SGD on the CPU, and its compiled code does see a hook that is added later.
-    others = "not (scaler_skips_is_a_step and True or [fused] or compiled_before_the_hook)"
-    pytest(session, "tests/frameworks/pytorch", "-k", others)
+    pytest(session, "tests/frameworks/pytorch", "-m", "not newer_torch")
 
 
 @nox.session(python="3.11")

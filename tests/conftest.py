@@ -14,6 +14,14 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        bases = item.cls.__mro__ if item.cls else ()
+        if any(base.__module__.startswith("stepsignal.testing") for base in bases):
+            item.add_marker("contract")
+
+
 @pytest.fixture
 def signal_variables(monkeypatch):
     """Unset Ascend's variables, and return a function that reads them."""

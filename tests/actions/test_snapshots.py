@@ -150,6 +150,7 @@ def train(callbacks, at_step_3):
 """
 
 
+@pytest.mark.exhaustive
 def test_a_kill_at_any_file_operation_leaves_a_whole_snapshot(tmp_path):
     code = """
 def arm():
@@ -176,6 +177,7 @@ train([ss.Snapshot(sys.argv[1] + "/last", ss.Every(2)), ss.Resume("none")], arm)
 
 @pytest.mark.parametrize("best", ["best", "top/{step}", "s/{step}"])
 @needs_fork
+@pytest.mark.exhaustive
 def test_after_a_kill_in_any_save_the_best_is_no_worse_and_a_whole_one_exists(best, tmp_path):
     def attempt(folder, scores, fatal_call):
         calls = itertools.count(1)

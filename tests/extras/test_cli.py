@@ -16,7 +16,12 @@ from stepsignal.cli.main import main
 from stepsignal.cli.series import Curve
 from systems import lacking_on_windows, needs_terminal
 
-COMMANDS = [["summary"], ["watch"], ["export", "-o", "out.csv"], ["plot", "-o", "out.png"]]
+COMMANDS = [
+    ["summary"],
+    pytest.param(["watch"], marks=pytest.mark.newer_python),
+    ["export", "-o", "out.csv"],
+    ["plot", "-o", "out.png"],
+]
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +71,9 @@ def test_export_spells_out_control_codes_and_gives_each_name_its_own_header():
         ]
 
 
-@pytest.mark.parametrize("command", ["summary", "watch"])
+@pytest.mark.parametrize(
+    "command", ["summary", pytest.param("watch", marks=pytest.mark.newer_python)]
+)
 def test_the_steps_of_a_device_loop_count_only_with_the_time_that_they_took(command, capsys):
     ends = [0.5, 1, 1.5, 9000, 9000.5]  # with a wait for a resume
     write([{"time": end} for end in ends for _ in range(500)])
@@ -109,7 +116,9 @@ def test_damage_and_a_missing_file_are_named(command, capsys):
     assert os.listdir() == ["run.jsonl"]
 
 
-@pytest.mark.parametrize("command", ["summary", "watch"])
+@pytest.mark.parametrize(
+    "command", ["summary", pytest.param("watch", marks=pytest.mark.newer_python)]
+)
 def test_an_editors_copy_reads_the_same_and_no_control_code_gets_out(command, capsys, tmp_path):
     write([{"loss": 1, "\x1b[2J": "\x9b1m[/red]\x07"}, {"loss": 2}])
     path, outputs = tmp_path / "run.jsonl", []
@@ -159,6 +168,7 @@ def test_a_half_written_line_waits_for_its_end():
 
 
 @needs_terminal
+@pytest.mark.newer_python
 def test_watch_follows_a_crash_and_a_resume_in_a_terminal():
     screen, (reader, writer) = pyte.Screen(80, 24), os.openpty()
     stream = pyte.ByteStream(screen)
@@ -190,6 +200,7 @@ def test_watch_follows_a_crash_and_a_resume_in_a_terminal():
     assert watcher.returncode == 0
 
 
+@pytest.mark.newer_python
 def test_watch_in_another_process_follows_a_resume_through_a_narrow_encoding():
     def run(start, steps):
         tracker = ss.Tracker([ss.JsonLines("run.jsonl")], start_step=start, total_steps=30)

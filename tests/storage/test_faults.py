@@ -17,6 +17,7 @@ needs_a_limit = lacking_on_windows("a limit on the size of files")
 
 
 @needs_signals
+@pytest.mark.exhaustive
 def test_signals_and_kills_at_random_moments(tmp_path):
     result = run_script(ROOT / "benchmarks" / "faults.py", tmp_path, 10)
     assert result.returncode == 0, result.stdout + result.stderr

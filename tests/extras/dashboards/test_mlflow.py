@@ -22,6 +22,7 @@ from dashboard_runs import (
     train_with_media,
 )
 
+pytestmark = pytest.mark.newer_python
 in_either_thread = pytest.mark.parametrize("wrap", [lambda sink: sink, ss.Background])
 
 

@@ -19,6 +19,8 @@ from dashboard_runs import (
     train_until,
 )
 
+pytestmark = pytest.mark.newer_python
+
 
 @pytest.fixture
 def wandb(offline):

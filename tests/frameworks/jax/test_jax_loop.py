@@ -70,6 +70,7 @@ def test_a_scan_with_donated_state_gives_every_step(overlap, tmp_path):
     assert window["state"][:, 0].tolist() == pytest.approx([*map(job.weight_after, (3, 6, 9, 12))])
 
 
+@pytest.mark.own_process
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("jax", tmp_path)
     check_page("docs/jax.md", tmp_path)

@@ -37,6 +37,7 @@ def skip_unless_it_runs_several_steps(size=2):
 
 
 @pytest.mark.parametrize("size", [3, 4])
+@pytest.mark.varies
 def test_every_step_inside_an_execution_has_its_own_loss(job, size):
     skip_unless_it_runs_several_steps()
     callback, history = tracked()
@@ -123,6 +124,7 @@ def test_a_resume_inside_an_accumulation_repeats_no_batch(tmp_path):
     assert (model.optimizer._iterations.numpy(), tracker.step) == (6, 3)
 
 
+@pytest.mark.varies
 def test_data_of_unknown_length(job):
     callback, history = tracked()
     size = 4 if VERSION >= (3, 16) else 1
@@ -137,6 +139,7 @@ def test_data_of_unknown_length(job):
     assert callback.tracker.epoch == 1
 
 
+@pytest.mark.varies
 def test_an_earlier_fits_total_does_not_hold_for_data_of_unknown_length(tmp_path):
     job, (callback, _) = Job(tmp_path, 1), tracked()
     model = model_for(job)
@@ -165,6 +168,7 @@ def test_evaluate_alone(job):
     assert callback.tracker.latest == {"eval/loss": 5}
 
 
+@pytest.mark.varies
 def test_a_hidden_loss_is_said_once_and_named_honestly(job):
     skip_unless_it_runs_several_steps()
 
@@ -190,6 +194,7 @@ def test_a_decay_that_would_not_hold_is_refused(name, message, job):
 
 @pytest.mark.skipif(BACKEND != "jax" or VERSION < (3, 16), reason="one backend is enough")
 @pytest.mark.own_process
+@pytest.mark.varies
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("keras", tmp_path)
     check_page("docs/keras.md", tmp_path)
@@ -274,6 +279,7 @@ def test_draws_without_a_seed_are_resumed(tmp_path):
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="needs tf.data")
+@pytest.mark.varies
 def test_a_shuffled_tf_dataset_is_warned_of_at_the_resume(tmp_path):
     import tensorflow as tf
 
@@ -288,6 +294,7 @@ def test_a_shuffled_tf_dataset_is_warned_of_at_the_resume(tmp_path):
 
 
 @pytest.mark.own_process
+@pytest.mark.varies
 def test_ctrl_c_to_the_whole_job_saves_and_the_script_can_exit(tmp_path):
     """A pool's worker that ended without giving back its lock would hang the exit."""
     code = f"""

@@ -79,6 +79,7 @@ def test_a_step_has_the_rate_that_the_schedule_gave_it(size, steps, tmp_path):
 
 @needs_keras_3
 @pytest.mark.parametrize("size", [1, pytest.param(3, marks=in_executions)])
+@pytest.mark.varies
 def test_the_rate_under_accumulation_is_that_of_the_update(size, tmp_path):
     job, (callback, history) = Job(tmp_path, 1, batches=(1,) * 3), tracked(ss.OptimizerSettings())
     optimizer = keras.optimizers.SGD(Halving(), gradient_accumulation_steps=2)
@@ -88,6 +89,7 @@ def test_the_rate_under_accumulation_is_that_of_the_update(size, tmp_path):
 
 
 @on_keras_2
+@pytest.mark.varies
 def test_the_rate_of_a_legacy_optimizer_includes_its_decay(tmp_path):
     job, (callback, history) = Job(tmp_path, 1), tracked(ss.OptimizerSettings())
     fit(model_for(job, optimizer=keras.optimizers.legacy.SGD(0.12, decay=1.0)), job, callback)
@@ -116,6 +118,7 @@ def test_a_gans_optimizers_are_known_by_their_attributes(tmp_path):
 
 
 @pytest.mark.skipif(VERSION < (3, 16), reason="no MultiOptimizer")
+@pytest.mark.varies
 def test_the_parts_of_a_multi_optimizer_are_known_by_their_names(tmp_path):
     job = Job(tmp_path, 1)
     callback, _ = tracked(ss.OptimizerSettings("a.lr", "b.lr"), ss.Decay("b.lr", 0.5, ss.At(1)))
@@ -136,6 +139,7 @@ def test_an_unknown_setting_is_refused_with_the_known_ones(name, message, tmp_pa
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("poison", [NAN, 30.0])
+@pytest.mark.varies
 def test_a_late_rollback_leaves_the_schedule_going(poison, overlap, tmp_path):
     job = Job(tmp_path, 1, batches=(1, 1, poison, 1, 1, 1, 1, 1))
     trigger = ss.Spike() if math.isnan(poison) else ss.Above("loss", 100)
@@ -149,6 +153,7 @@ def test_a_late_rollback_leaves_the_schedule_going(poison, overlap, tmp_path):
 
 @not_on_jax
 @pytest.mark.parametrize("is_legacy", [False, pytest.param(True, marks=on_keras_2)])
+@pytest.mark.varies
 def test_optimizers_that_had_no_state_yet_start_afresh(is_legacy, tmp_path):
     def trained(batches):
         job, kinds = Job(tmp_path, 1, batches=batches), keras.optimizers
@@ -251,6 +256,7 @@ def test_an_evaluation_at_the_start_leaves_training_whole(tmp_path):
     assert list(tmp_path.glob("backup/**/tracker.json"))
 
 
+@pytest.mark.varies
 def test_averages_add_nothing_to_a_test(tmp_path):
     job, (callback, history) = Job(tmp_path, 1), tracked(ss.Averages(), ss.Memory())
     model = model_for(job)

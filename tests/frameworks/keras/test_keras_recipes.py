@@ -130,6 +130,7 @@ def test_a_decay_of_pytorchs_own_optimizer_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("is_legacy", [False, pytest.param(True, marks=on_keras_2)])
+@pytest.mark.varies
 def test_the_loss_scale_and_the_moments_are_resumed(is_legacy, tmp_path):
     def start(job, *callbacks):
         adam = (keras.optimizers.legacy if is_legacy else keras.optimizers).Adam(0.1)
@@ -157,6 +158,7 @@ def test_a_group_that_spans_a_resumed_epochs_end_has_its_mean(tmp_path):
 
 
 @on_tensorflow
+@pytest.mark.varies
 def test_a_step_that_is_a_tf_function_has_its_losses(tmp_path):
     import tensorflow as tf
 
@@ -173,6 +175,7 @@ def test_a_step_that_is_a_tf_function_has_its_losses(tmp_path):
 
 
 @on_keras_2
+@pytest.mark.varies
 def test_a_step_that_splits_its_batch_has_the_mean_of_the_parts(tmp_path):
     class Splitting(OwnStep):
         def update(self, x):
@@ -272,6 +275,7 @@ def test_of_a_backup_and_a_snapshot_the_newer_one_wins(saved_at, tmp_path):
 
 
 @pytest.mark.parametrize("trigger", [(2, "epoch"), ss.At(6)], ids=["epoch", "last batch"])
+@pytest.mark.varies
 def test_the_monitors_of_keras_go_on(trigger, tmp_path):
     def start(job, *listed):
         callbacks, model = keras.callbacks, model_for(job, metrics=["mae"])
@@ -356,6 +360,7 @@ def test_arrays_that_span_epochs_go_on(tmp_path):
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow" or VERSION >= (3, 16), reason="the order is restored")
+@pytest.mark.varies
 def test_arrays_that_tensorflow_shuffles_are_warned_of(tmp_path):
     def run():
         callback, _ = tracked(ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", ss.At(1)))
@@ -367,6 +372,7 @@ def test_arrays_that_tensorflow_shuffles_are_warned_of(tmp_path):
 
 
 @on_keras_2
+@pytest.mark.varies
 def test_dropout_under_keras_2_is_warned_of(tmp_path):
     def run():
         model = keras.Sequential(
@@ -382,6 +388,7 @@ def test_dropout_under_keras_2_is_warned_of(tmp_path):
 
 
 @pytest.mark.parametrize("size", [1, 1 if BACKEND == "torch" and VERSION < (3, 16) else 2])
+@pytest.mark.varies
 def test_predict_is_a_phase(size, tmp_path):
     weights = []
 

@@ -167,6 +167,7 @@ def test_lightnings_sigterm_saves_a_snapshot_to_resume_from(tmp_path):
     assert run()["loss"].tolist() == pytest.approx([*map(Job(tmp_path).loss_of, (5, 6))])
 
 
+@pytest.mark.own_process
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("lightning", tmp_path)
     check_page("docs/lightning.md", tmp_path)
@@ -522,6 +523,7 @@ def test_one_class_serves_both_packages():
         assert issubclass(TrackerCallback, package.Callback)
 
 
+@pytest.mark.own_process
 def test_either_package_is_enough_in_its_own_process(tmp_path):
     absent = "lightning" if pl.__name__ == "pytorch_lightning" else "pytorch_lightning"
     program = (

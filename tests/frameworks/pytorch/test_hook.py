@@ -105,7 +105,7 @@ def test_a_model_that_trains_in_eval_mode_has_a_loss():
     assert run.losses == [1.0]
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.newer_torch)])
 def test_an_update_that_the_scaler_skips_is_a_step(fused):
     run, scaler = Run(fused=fused), torch.amp.GradScaler("cpu")
     with run.hook(scaler=scaler):
@@ -183,6 +183,7 @@ def test_compiled_code(part, optimizer):
     assert run.losses == quartering(12)
 
 
+@pytest.mark.newer_torch
 def test_a_loss_compiled_before_the_hook_is_absent_and_warned_of():
     torch.compiler.reset()
     run = Run()

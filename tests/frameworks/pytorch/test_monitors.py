@@ -79,7 +79,16 @@ def test_the_norm_of_all_and_of_each_layer(optimizers):
     }
 
 
-@pytest.mark.parametrize("how", ["clipped", "scaled", "fused", "closure", "sparse"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "clipped",
+        "scaled",
+        pytest.param("fused", marks=pytest.mark.newer_torch),
+        "closure",
+        "sparse",
+    ],
+)
 def test_the_gradients_are_as_the_optimizer_receives_them(how):
     model = nn.Embedding(2, 4, sparse=True) if how == "sparse" else nn.Linear(4, 1, bias=False)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=how == "fused" or None)

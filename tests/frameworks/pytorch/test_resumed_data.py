@@ -122,7 +122,9 @@ def batches(folder, kind, trigger, skip_done, total_steps=None):
     ],
 )
 @pytest.mark.parametrize("kind", LOADERS)
-def test_the_same_batches_follow(kind, trigger, step, cut_at, tmp_path):
+def test_the_same_batches_follow(kind, trigger, step, cut_at, tmp_path, monkeypatch):
+    # A loader that is collected late waits this long for each of its workers.
+    monkeypatch.setattr(torch.utils.data._utils, "MP_STATUS_CHECK_INTERVAL", 0.2)
     expected = batches(tmp_path / "whole", kind, trigger, True)
     for skip_done in (None, False if "stateful" in kind else "fast"):
         folder = tmp_path / str(skip_done)

@@ -36,6 +36,7 @@ def test_a_traced_tensor_is_refused(trace):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 class TestCuda(TensorValues):
     device = "cuda"
 

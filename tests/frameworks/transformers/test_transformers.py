@@ -116,6 +116,7 @@ def test_patience_travels_in_the_trainers_checkpoints(tmp_path):
     assert trainer.evaluate([{"labels": 5.0}])["eval_loss"] == tracker.latest["eval/loss"]
 
 
+@pytest.mark.own_process
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("transformers", tmp_path)
     check_page("docs/transformers.md", tmp_path)
