@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import stepsignal as ss
@@ -296,3 +297,25 @@ def test_a_loop_that_counts_its_own_epochs_is_told_that_it_repeats_them(total_st
         except Crash:
             assert crash_at
     assert ("loop over tracker.epochs(n)" in caplog.text) == (tracker.step > 9) == (not total_steps)
+
+
+def test_a_stage_that_stopped_early_stays_stopped_when_a_later_one_is_resumed():
+    def start(crash_at=None):
+        crash = ss.when(ss.At(crash_at or 99))(lambda tracker: 1 / 0)
+        callbacks = [*ss.defaults("run", snapshot=ss.Every(1)), ss.StopWhen(ss.At(2)), crash]
+        tracker, ends = ss.Tracker(callbacks, controls=DictControls(weight=0, lr=1.0)), []
+        for tracker.total_steps in (50, 6):
+            with tracker:
+                ends.append(loop(tracker).step)
+        return ends
+
+    with pytest.raises(ZeroDivisionError):
+        start(crash_at=4)
+    assert start() == [3, 6]
+
+
+def test_the_order_of_a_set_inside_an_objects_text_is_not_compared_and_a_ufunc_is():
+    train(1, config={"filter": "partial(keep, {'a', 'b'})", "act": np.tanh})
+    train(2, config={"filter": "partial(keep, {'b', 'a'})", "act": np.tanh})
+    with pytest.raises(ValueError, match="'act' was"):
+        train(3, config={"filter": "partial(keep, {'b', 'a'})", "act": np.exp})

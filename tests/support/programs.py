@@ -214,8 +214,8 @@ class Script:
             self.validate(self.tracker)
 
     def validate(self, tracker):
-        weight = self.model.state["weight"]
-        with tracker.run("eval"):
+        with tracker.run("eval"):  # its flush may roll the weight back
+            weight = self.model.state["weight"]
             for x in tracker.steps([1, 2]):
                 tracker.record(loss=weight * x)
         tracker.report(val=SCORES[tracker.step // 2 % len(SCORES)] + weight)

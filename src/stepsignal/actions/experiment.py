@@ -20,7 +20,8 @@ from stepsignal.support.config import as_config, flat_config, without_addresses
 
 # Text such as <Pool state=RUN id=7> may differ between two starts. That of a function or a class
 # does not, once its address is gone.
-_OBJECT = re.compile(r"<(?!function |class |built-in )[A-Za-z_][\w.]* [^<>]*>")
+_OBJECT = re.compile(r"<(?!function |ufunc |class |built-in )[A-Za-z_][\w.]* [^<>]*>")
+_SET = re.compile(r"(?<=[( =])\{('[^{}:]*')\}")  # in an object's text; its order is by chance
 _LONGEST_VALUE = 80
 
 
@@ -48,7 +49,8 @@ class Change(NamedTuple):
     @property
     def pattern(self) -> str:
         """What to put into ``accept_changes`` for it."""
-        return self.name.rpartition(".")[2] if self.is_setting else self.name
+        owner, _, last = self.name.rpartition(".")
+        return (owner if last == "class" else last) if self.is_setting else self.name
 
     def is_among(self, patterns: Iterable[str]) -> bool:
         """A pattern may match the whole name, its last part, or any of its leading parts."""
@@ -78,6 +80,12 @@ class Saved:
             Change(name, _shown(old, name), _shown(new, name), is_setting=False)
             for name in names
             if (name in old) != (name in new) or _plain(old[name]) != _plain(new[name])
+        ]
+        kinds = (name for name in {**before.settings, **script.settings} if name.endswith(".class"))
+        found += [  # a scheduler that has come or gone
+            Change(name, _shown(before.settings, name), _shown(script.settings, name), True)
+            for name in (kinds if before.settings and script.settings else ())
+            if (name in script.settings) not in (name in before.settings, name in self.settings)
         ]
         # A setting may be the saved one because this process has trained or loaded it already.
         return found + [
@@ -216,7 +224,8 @@ def refusal(path: str, refused: list[Change], patterns: list[str]) -> str:
 def _plain(value: Any) -> Any:
     """Blank out the text that only stands for an object."""
     if isinstance(value, str):
-        return _OBJECT.sub("<>", without_addresses(value))
+        text = _OBJECT.sub("<>", without_addresses(value))
+        return _SET.sub(lambda found: str(sorted(found[1].split(", "))), text)
     if isinstance(value, dict):
         return {key: _plain(one) for key, one in value.items()}
     return list(map(_plain, value)) if isinstance(value, list) else value

@@ -140,7 +140,8 @@ class Resume(SavingAction, HasNoPast):
         logger.info("resumed from %s at step %d", path, tracker.step)
         is_earlier = found.is_earlier_stage or self._state.stage < folder.manifest.get("stage", 0)
         self._is_passing_through = is_earlier
-        self._state.note_resume(self._kept_stop(folder, tracker), is_earlier or folder.has_ended)
+        stop = self._earlier_stop(folder, tracker) or self._kept_stop(folder, tracker)
+        self._state.note_resume(stop, is_earlier or folder.has_ended)
         if folder.manifest.get("for_score"):
             message = "%s was saved for a score: the loop's work beside it may be skipped or redone"
             logger.warning(message, path)
@@ -171,7 +172,7 @@ class Resume(SavingAction, HasNoPast):
         first = saved.experiments[-1].settings
         loaded = Controls.optimizer_settings(controls) if saved.has_only_rates else saved.settings
         wanted = {
-            name: experiment.rescaled(script.settings[name], first[name], loaded.get(name))
+            name: experiment.rescaled(script.settings[name], first.get(name), loaded.get(name))
             for name in names
             if name in script.settings  # rank 0 may have parameter groups that others lack
         }
@@ -214,6 +215,15 @@ class Resume(SavingAction, HasNoPast):
             logger.warning(message, shown(folder.path), rank)
         if of_controls is not None:
             controls.load_rank_state(of_controls)
+
+    def _earlier_stop(self, folder: Folder, tracker: Tracker) -> Stop | None:
+        """Return the final stop that ended this stage, if the snapshot is of a later one."""
+        stage = self._state.stage
+        saved = self._state.stages.get(f"stop {stage}")
+        if saved is None or stage >= folder.manifest.get("stage", 0):
+            return None
+        stop = Stop(*saved)
+        return stop if _is_still_wanted(stop, folder.manifest, tracker) else None
 
     def _kept_stop(self, folder: Folder, tracker: Tracker) -> Stop | None:
         """Return the snapshot's final stop, if that still holds."""

@@ -19,7 +19,7 @@ from stepsignal.support.json_safe import decode, encode, encode_scalars, update_
 
 VERSION = 1
 _COUNTERS = ("step", "epoch", "batch")
-_OPTIONAL = ("run_id", "inherits", "pass_size", "ranks", "earlier_passes", "bare_passes")
+_OPTIONAL = ("run_id", "inherits", "pass_size", "ranks", "earlier_passes", "bare_passes", "stages")
 
 
 class LoopState:
@@ -161,7 +161,7 @@ def for_branch(dispatcher: Dispatcher, saved: Mapping[str, Any], run_id: str) ->
 
     It has that run's position, ``tracker.state`` and monitors. All else is as it is now.
     """
-    own = save(dispatcher, {**read_position(saved), "added": {}, "repeats": []}, {})
+    own = save(dispatcher, {**read_position(saved), "added": {}, "repeats": [], "stages": None}, {})
     monitors = _by_key(dispatcher.callbacks).items()
     for key in (key for key, one in monitors if isinstance(one, Monitor)):
         own["callbacks"][key] = saved["callbacks"].get(key, own["callbacks"][key])

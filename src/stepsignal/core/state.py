@@ -70,6 +70,8 @@ class RunState:
         self.epoch = 0
         #: How many times this tracker has begun to train. A script in stages does so for each.
         self.stage = 0
+        #: What a restart needs to know of earlier stages, as JSON-safe values. It is saved.
+        self.stages: dict[str, Any] = {}
         self.total_steps = total_steps
         self.current: Phase | None = None
         # It outlives a run, because a closed tracker counts on.
@@ -186,6 +188,8 @@ class RunState:
 
     def note_end(self) -> None:
         self.has_ended = self.interrupted_by is None
+        if self.has_ended and self.final_stop is not None:
+            self.stages[f"stop {self.stage}"] = list(self.final_stop)
 
     def note_refusal(self) -> None:
         self.is_refused = self.steps_of_this_training == 0
@@ -224,6 +228,7 @@ class RunState:
         self._start_pass(self.training, saved["batch"])
         self._earlier_passes = self._passes_to_skip = saved["earlier_passes"] or 0
         self.loaded_step, self.bare_passes = self.step, saved["bare_passes"] or 0
+        self.stages = dict(saved["stages"] or {})
         self.training.added.load(saved["added"])
         self._epoch_is_unfinished, self._expected_repeats = saved["in_epoch"], [*saved["repeats"]]
         self._forget_loose_rows()
@@ -244,6 +249,7 @@ class RunState:
             "inherits": self.inherits,
             **dict(zip(("pass_size", "ranks"), shape if batch else (None, None))),
             "bare_passes": self.bare_passes + self._finished_bare_pass(batch),
+            "stages": dict(self.stages) or None,
             "in_epoch": self._epoch_is_unfinished,
             "repeats": [*repeats, *self._expected_repeats],
             # A step that has begun is trained again from its start.

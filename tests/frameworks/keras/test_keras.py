@@ -1,5 +1,6 @@
 """The callback's own cases. They run once for each Keras and each backend."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -320,3 +321,28 @@ def test_ctrl_c_to_the_whole_job_saves_and_the_script_can_exit(tmp_path):
     """
     result = run_python(code, tmp_path, timeout=120)
     assert (result.returncode, (tmp_path / "snapshots/5").is_dir()) == (0, True), result.stderr
+
+
+@pytest.mark.parametrize("is_one_run", [False, True])
+@pytest.mark.parametrize("cut_at", [2, 6, 8, 11, 15])
+def test_a_script_of_several_fits_resumes_in_the_right_one(cut_at, is_one_run, tmp_path):
+    """The first stops early, after 6 steps, and the second trains 9."""
+
+    class StopsEarly(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.stop_training = epoch == 1
+
+    def start(fail_at=99):
+        fail = ss.when(ss.At(fail_at))(lambda tracker: 1 / 0)
+        callback, _ = tracked(*ss.defaults(tmp_path, snapshot=ss.Every(1) | ss.AtEnd()), fail)
+        model = model_for(Job(None))
+        with callback.tracker if is_one_run else contextlib.nullcontext(), callback:
+            fit(model, Job(None, epochs=9), StopsEarly(), callback)
+            fit(model, Job(None, epochs=3), callback)
+
+    with pytest.raises(ZeroDivisionError):
+        start(cut_at)
+    for _ in range(2):
+        start()
+        losses = ss.read_run(tmp_path / "run.jsonl")["loss"].tolist()
+        assert losses == pytest.approx([*map(Job(None).loss_of, range(1, 16))], rel=1e-4)

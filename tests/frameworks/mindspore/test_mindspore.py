@@ -314,3 +314,20 @@ def test_a_snapshot_comes_after_later_callbacks(job):
     model_for(job).train(1, dataset(job.batches), [callback, halving])
     saved = ms.load_checkpoint(str(job.folder / "s" / "model.ckpt"))
     assert float(saved["learning_rate"]) == job.lr / 4
+
+
+@pytest.mark.parametrize("cut_at", [2, 6, 8, 11])
+def test_a_script_of_several_trainings_resumes_in_the_right_one(cut_at, job, tmp_path):
+    def start(fail_at=99):
+        fail = ss.when(ss.At(fail_at))(lambda tracker: 1 / 0)
+        callback, _ = tracked(*ss.defaults(tmp_path, snapshot=ss.Every(1) | ss.AtEnd()), fail)
+        model = model_for(job)
+        for _ in range(2):
+            model.train(2, dataset(job.batches), [callback])
+
+    with pytest.raises(ZeroDivisionError):
+        start(cut_at)
+    for _ in range(2):
+        start()
+        losses = ss.read_run(tmp_path / "run.jsonl")["loss"].tolist()
+        assert losses == pytest.approx([*map(job.loss_of, range(1, 13))], rel=1e-4)

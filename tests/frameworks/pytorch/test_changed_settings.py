@@ -1,5 +1,8 @@
 """A resume under other settings of the optimizer or the scheduler, beside PyTorch's own curves."""
 
+import json
+import re
+
 import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
@@ -16,7 +19,8 @@ def parts(schedule, **settings):
 
 
 def advance(scheduler):
-    scheduler.step(*[1.0] * isinstance(scheduler, schedulers.ReduceLROnPlateau))
+    if scheduler:
+        scheduler.step(*[1.0] * isinstance(scheduler, schedulers.ReduceLROnPlateau))
 
 
 def train(folder, steps, schedule, *more, accepted=False, **settings):
@@ -27,8 +31,7 @@ def train(folder, steps, schedule, *more, accepted=False, **settings):
         for _ in tracker.steps():
             tracker.add(loss=1.0, rate=optimizer.param_groups[0]["lr"])
             optimizer.step()
-            if scheduler:
-                advance(scheduler)
+            advance(scheduler)
     return ss.read_run(folder / "run.jsonl")["rate"].tolist(), optimizer
 
 
@@ -70,6 +73,39 @@ def test_a_longer_schedule_is_refused_and_once_accepted_goes_on_along_the_new_cu
     train(tmp_path, 9, long, accepted=["scheduler"])
     rates, _ = train(tmp_path, 12, long)  # it need not be accepted again
     assert rates == pytest.approx(curve(6, short) + curve(12, long)[6:])
+
+
+KINDS = {
+    "none": None,
+    "cosine": SCHEDULES["T_max"](10),
+    "lambda": lambda optimizer: schedulers.LambdaLR(optimizer, lambda step: 0.9**step),
+    "sequence": warm_up_and_cosine(10),
+    "one cycle": SCHEDULES["total_steps"](10),
+    "averaging": lambda optimizer: torch.optim.swa_utils.SWALR(optimizer, 0.05),
+    "higher averaging": lambda optimizer: torch.optim.swa_utils.SWALR(optimizer, 0.07),
+}
+NEIGHBOURS = list(zip(KINDS, [*KINDS][1:]))
+
+
+@pytest.mark.parametrize(("old", "new"), [*NEIGHBOURS, *(pair[::-1] for pair in NEIGHBOURS)])
+def test_another_kind_of_scheduler_is_refused_and_can_be_accepted(old, new, tmp_path):
+    train(tmp_path, 4, KINDS[old])
+    with pytest.raises(ValueError, match="another experiment") as refusal:
+        train(tmp_path, 6, KINDS[new])
+    advised = json.loads(re.search(r"accept_changes=(\[.*\])", str(refusal.value))[1])
+    train(tmp_path, 6, KINDS[new], accepted=advised)
+    rates, _ = train(tmp_path, 8, KINDS[new])
+    expected = curve(8, KINDS[new])  # with no scheduler before it, the new one starts afresh
+    assert rates[4:] == pytest.approx(expected[:4] if old == "none" else expected[4:])
+
+
+def test_a_parameter_group_that_came_in_mid_run_is_named_as_the_cause(tmp_path):
+    def add_group(tracker):
+        tracker.native.add_param_group({"params": torch.zeros(1, requires_grad=True)})
+
+    train(tmp_path, 4, None, ss.when(ss.At(2))(add_group))
+    with pytest.raises(ValueError, match="has 2 parameter groups.*before training begins"):
+        train(tmp_path, 6, None)
 
 
 def test_an_accepted_rate_keeps_the_schedule_and_an_earlier_decay(tmp_path):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from stepsignal.adapters.base import Adapter
+from stepsignal.adapters.calls import Call
 from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.keras import data, internals
 from stepsignal.adapters.keras.backups import Backups
@@ -52,12 +53,14 @@ class Training:
             arguments["optimizer"]["name"] = type(model.optimizer).__name__  # not "adam_1"
         adapter.offer_config(arguments, may_have_drifted=step > 0)
         self._drop_earlier_total()
-        self._is_resumed = adapter.begin_training(
+        self._call = call = Call(tracker, self._epochs)
+        is_placed = adapter.begin_training(
             model,
             step=step,
             total_steps=self._steps_in(self._epochs),
             controls=self.controls,
         )
+        self._is_resumed = is_placed and not call.is_new
         self._is_in_epoch = self._is_resumed and tracker.batch > 0
         self._to_skip = adapter.batches_done(self._size)
         if self.controls.micro_batches.per_step > 1 and self.controls.optimizers.may_skip():
@@ -67,7 +70,11 @@ class Training:
                 self.controls.micro_batches.per_step,
             )
         if self._is_resumed:
-            first = self._epochs if tracker.stop_requested else tracker.epoch
+            steps_ahead, epochs_ahead = call.lead
+            is_over = tracker.stop_requested or call.is_over
+            first = self._epochs if is_over else tracker.epoch - epochs_ahead
+            if steps_ahead and self._size is not None:
+                tracker.total_steps = steps_ahead + (self._steps_in(self._epochs) or 0)
             internals.start_at_epoch(self._library, adapter.undo, model, first)
         if self._listed is not None:
             wrap(adapter.undo, self._listed, "on_epoch_begin", self._around_epoch_begin)
@@ -142,6 +149,7 @@ class Training:
         left = self._steps_in(self._epochs - epoch)
         tracker.begin("train", step=step, epoch=epoch or None, total_steps=left and step + left)
         tracker.end()
+        self._call.note_lead(step - (self._steps_in(epoch) or 0), tracker.epoch - epoch)
 
     def end_epoch(self) -> None:
         self._to_skip = 0

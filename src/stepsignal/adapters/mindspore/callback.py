@@ -15,6 +15,7 @@ from stepsignal.adapters.base import (
     record_steps,
     saves_best,
 )
+from stepsignal.adapters.calls import Call
 from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.mindspore import internals
 from stepsignal.adapters.mindspore.accumulation import Accumulation
@@ -105,6 +106,7 @@ class TrackerCallback(Adapter, Callback):
         epoch = initial_epoch or tracker.epoch
         self._last_epoch, self._epochs_skipped = epoch + params.epoch_num, 0
         self.offer_config(_arguments(params, self._last_epoch), may_have_drifted=step > 0)
+        call = Call(tracker, initial_epoch + params.epoch_num)
         resumed = self.begin_training(
             run_context,
             step=step,
@@ -116,15 +118,20 @@ class TrackerCallback(Adapter, Callback):
         if self._manager is not None and getattr(tracker.controls, "before_update", None):
             wrap(self.undo, self._manager, "on_train_step_begin", self._before_update)
         done = self.batches_done(self._epoch_size)
-        if resumed:
+        resumed = resumed and not call.is_new
+        if not resumed:
+            own_steps = initial_epoch * self._epoch_size // groups.size
+            call.note_lead(tracker.step - own_steps, tracker.epoch - initial_epoch)
+        else:
             groups.read()
-            self._last_epoch = initial_epoch + params.epoch_num
-            tracker.total_steps = self._last_epoch * self._epoch_size // groups.size
-            self._idle = tracker.epoch >= self._last_epoch or tracker.stop_requested
-            batches = tracker.step * groups.size + groups.pending
+            (steps_ahead, epochs_ahead), epochs = call.lead, initial_epoch + params.epoch_num
+            self._last_epoch = epochs_ahead + epochs
+            tracker.total_steps = steps_ahead + epochs * self._epoch_size // groups.size
+            self._idle = tracker.epoch >= self._last_epoch or tracker.stop_requested or call.is_over
+            batches = (tracker.step - steps_ahead) * groups.size + groups.pending
             self._skip_data(params, self._epoch_size if self._idle else done, batches)
             if not self._idle:  # MindSpore counts its steps from initial_epoch on
-                self._epochs_skipped = max(tracker.epoch - initial_epoch, 0)
+                self._epochs_skipped = max(tracker.epoch - epochs_ahead - initial_epoch, 0)
                 self._neighbours.skip_to(max(batches - initial_epoch * self._epoch_size, 0))
         return resumed
 

@@ -31,6 +31,7 @@ from stepsignal.support.checks import length_or_none
 from stepsignal.support.errors import logger
 
 _RANDOM = "stepsignal.random"  # no keyword, so it cannot collide with an object's name
+_SCHEDULERS = "stepsignal.schedulers"
 
 
 class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
@@ -60,6 +61,8 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         self._named_schedulers = {name: one for name, one in named if _is_scheduler(one)}
         self._schedulers = list(self._named_schedulers.values())
         self._setups: list[schedules.ScriptsSetup] = []  # as they were before the last load
+        #: By name, how often those of the snapshot's schedulers had stepped that were not loaded.
+        self._positions: dict[str, int] = {}
         self._in_place = [name for name, one in named if isinstance(one, states.InPlace)]
         self._loaders = [
             n for n, one in named if hasattr(one, "__iter__") and n not in self._modules
@@ -105,7 +108,7 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
 
     def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
         for setup in self._setups:
-            setup.apply(settings)
+            setup.apply(settings, self._positions)
 
     def _schedulers_of(self, optimizer: Any) -> dict[str, Any]:
         named = self._named_schedulers.items()
@@ -151,6 +154,10 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
 
     def _states(self, names: list[str]) -> dict[str, Any]:
         saved = {name: states.plain(self._objects[name].state_dict()) for name in names}
+        for name in self._named_schedulers.keys() & names:
+            one = self._named_schedulers[name]
+            kept = {"kind": schedules.kind_of(one), "position": schedules.position(one)}
+            saved.setdefault(_SCHEDULERS, {})[name] = kept
         return {**saved, _RANDOM: {**self._random.save(), "rank": _rank()}}
 
     def load(self, path: str) -> None:
@@ -158,11 +165,36 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
             schedules.ScriptsSetup(name, one, self._schedulers_of(one))
             for name, one in self._named_optimizers.items()
         ]
-        self._take(self._read(path, list(self._objects)), list(self._objects))
+        saved = self._read(path, list(self._objects))
+        self._check_groups(saved, path)
+        self._positions = self._unloadable_schedulers(saved)
+        self._take(saved, [name for name in self._objects if name not in self._positions])
         for device in (one for one in self._devices() if random_source(one) is None):
             logger.warning(
                 "the random state of %s is not restored: its module has no get_rng_state", device
             )
+
+    def _check_groups(self, saved: dict[str, Any], path: str) -> None:
+        for name, optimizer in self._named_optimizers.items():
+            then, now = len(saved[name].get("param_groups", ())), len(optimizer.param_groups)
+            if then > now:
+                raise ValueError(
+                    f"{name!r} has {then} parameter groups in {path}, and {now} in the script; "
+                    "add the others before training begins, and freeze those that are not to "
+                    "train yet"
+                )
+
+    def _unloadable_schedulers(self, saved: dict[str, Any]) -> dict[str, int]:
+        """Return those that the snapshot lacks or has of another kind, with the saved position."""
+        found = {}
+        for name, one in self._named_schedulers.items():
+            kept = saved.get(_SCHEDULERS, {}).get(name)
+            if name not in saved:
+                logger.warning("%r starts at its beginning, since the snapshot lacks it", name)
+                found[name] = schedules.position(one)
+            elif kept is not None and kept["kind"] != schedules.kind_of(one):
+                found[name] = kept["position"]
+        return found
 
     def _take(self, saved: dict[str, Any], names: list[str]) -> None:
         for name in names:
@@ -219,9 +251,11 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
             raise ValueError(
                 f"{path} holds more than tensors and plain data, and loading it could run code"
             ) from error
+        names = [name for name in names if name in saved or name not in self._named_schedulers]
         missing = [name for name in names if name not in saved]
         if missing:
-            raise ValueError(f"{path} lacks {missing}; it has {sorted(set(saved) - {_RANDOM})}")
+            present = sorted(set(saved) - {_RANDOM, _SCHEDULERS})
+            raise ValueError(f"{path} lacks {missing}; it has {present}")
         return shards.load(saved, path, self._owners_of(saved, names))
 
     def _owners_of(self, saved: dict[str, Any], names: list[str]) -> dict[str, Any]:

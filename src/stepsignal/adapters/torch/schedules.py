@@ -24,7 +24,7 @@ _CYCLED = ("momentum", "betas", "base_momentum", "max_momentum")
 def settings_of_optimizer(name: str, optimizer: Any) -> dict[str, Any]:
     found = {f"{name}.class": type(optimizer).__name__}
     for prefix, group in _named_groups(name, optimizer):
-        keys = {"lr", *getattr(optimizer, "defaults", ())} - _NO_SETTINGS
+        keys = {"lr", "swa_lr", *getattr(optimizer, "defaults", ())} - _NO_SETTINGS
         if "max_momentum" in group:  # a scheduler has taken the momentum over
             keys = keys.difference(_CYCLED) | {"base_momentum", "max_momentum"}
         own = {key: group[key] for key in group if key in keys}
@@ -40,6 +40,8 @@ def settings_of_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
     rule = next(iter(getattr(scheduler, "lr_lambdas", ())), None)
     if isinstance(rule, partial):  # as the schedules of transformers are
         own.update(rule.keywords, function=getattr(rule.func, "__name__", None))
+    elif getattr(rule, "__module__", "").startswith("transformers."):
+        own["function"] = getattr(rule, "__name__", None)
     if isinstance(scheduler, lr_scheduler.OneCycleLR):
         group = scheduler.optimizer.param_groups[0]
         own["pct_start"] = internals.share_of_warm_up(scheduler)
@@ -52,6 +54,17 @@ def settings_of_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
     return found
 
 
+def kind_of(scheduler: Any) -> list[str]:
+    """Only a scheduler of the same kind can load another's state."""
+    return [type(one).__name__ for one in with_inner([scheduler])]
+
+
+def position(scheduler: Any) -> int:
+    """Return how often it has stepped. A chain of schedulers leaves the counting to its parts."""
+    counts = (getattr(one, "last_epoch", None) for one in with_inner([scheduler]))
+    return int(next((count for count in counts if count is not None), 0))
+
+
 class ScriptsSetup:
     """An optimizer and its schedulers as the script has made them, noted before a load."""
 
@@ -62,15 +75,21 @@ class ScriptsSetup:
             for group in optimizer.param_groups
         ]
         self._states = {key: plain(one.state_dict()) for key, one in schedulers.items()}
-        self._positions = {key: _position(one) for key, one in schedulers.items()}
+        self._positions = {key: position(one) for key, one in schedulers.items()}
 
-    def apply(self, settings: Mapping[str, Any]) -> None:
-        """After the load, take the settings that belong to this optimizer and its schedulers."""
+    def apply(self, settings: Mapping[str, Any], positions: Mapping[str, int]) -> None:
+        """After the load, take the settings that belong to this optimizer and its schedulers.
+
+        ``positions`` says how often the saved schedulers had stepped, where they were not loaded.
+        """
         optimizer = self._optimizer
         groups = list(_named_groups(self._name, optimizer))
+        rates = [settings.get(f"{prefix}.lr", _base_rate(group)) for prefix, group in groups]
+        for (_, group), own, rate in zip(groups, self._groups, rates):
+            if "initial_lr" in group and "initial_lr" not in own:  # its scheduler has gone
+                _put(group, "lr", rate)
         if any(set(now) - {"params"} != set(own) for (_, now), own in zip(groups, self._groups)):
             self._take_new_kind(settings)
-        rates = [settings.get(f"{prefix}.lr", _base_rate(group)) for prefix, group in groups]
         for (prefix, group), own in zip(groups, self._groups):
             for key in (key for key in own if key != "lr" and f"{prefix}.{key}" in settings):
                 value = settings[f"{prefix}.{key}"]
@@ -78,8 +97,9 @@ class ScriptsSetup:
         changed = [key for key in self._schedulers if _has_prefix(settings, key)]
         has_new_rate = any(f"{prefix}.lr" in settings for prefix, _ in groups)
         if self._schedulers and all(map(_can_replay, self._schedulers.values())):
-            if changed or has_new_rate:
-                self._replay(rates)
+            has_new_target = any(f"{prefix}.swa_lr" in settings for prefix, _ in groups)
+            if changed or has_new_rate or has_new_target:
+                self._replay(rates, positions)
             return
         for (_, group), rate in zip(groups, rates) if has_new_rate else ():
             _rebase(group, rate)
@@ -99,7 +119,7 @@ class ScriptsSetup:
                 group.pop(key, None)
             group.update({key: own[key] for key in own.keys() - group.keys()})
 
-    def _replay(self, rates: Sequence[float]) -> None:
+    def _replay(self, rates: Sequence[float], positions: Mapping[str, int]) -> None:
         """Step the script's schedulers up to where the saved ones were.
 
         Most compute each rate from the one before, so no shorter way is right for all.
@@ -110,7 +130,7 @@ class ScriptsSetup:
             for key in own.keys() & {"lr", *RATES_IN_GROUPS, *cycled}:
                 _put(group, key, own[key])
         for key, scheduler in self._schedulers.items():
-            steps = _position(scheduler) - self._positions[key]
+            steps = positions.get(key, position(scheduler)) - self._positions[key]
             scheduler.load_state_dict(plain(self._states[key]))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # that the optimizer has not stepped first
@@ -170,12 +190,6 @@ def _arguments_kept(scheduler: Any) -> dict[str, str]:
     spellings = {name: (name, f"_{name}", f"{name}s") for name in sorted(names)}
     kept = {name: [one for one in spellings[name] if one in vars(scheduler)] for name in spellings}
     return {name: found[0] for name, found in kept.items() if found}
-
-
-def _position(scheduler: Any) -> int:
-    """Return how often it has stepped. A chain of schedulers leaves the counting to its parts."""
-    counts = (getattr(one, "last_epoch", None) for one in with_inner([scheduler]))
-    return int(next((count for count in counts if count is not None), 0))
 
 
 def _can_replay(scheduler: Any) -> bool:

@@ -1,0 +1,42 @@
+"""Tells a restarted script where each of its calls of ``fit`` stands.
+
+Under Keras and MindSpore, each call counts its epochs from 0 or from ``initial_epoch``, while the
+tracker counts on. So the tracker's state keeps how far ahead of each call it was.
+"""
+
+from __future__ import annotations
+
+from stepsignal.core.tracker import Tracker
+
+
+class Call:
+    """One call of ``fit``, which ends at the epoch ``epochs`` of its own count."""
+
+    def __init__(self, tracker: Tracker, epochs: int) -> None:
+        shared = tracker.internals.shared
+        self._number = shared[Call] = shared.get(Call, 0) + 1
+        self._state, self._epochs = tracker.internals.state, epochs
+
+    def _saved(self, offset: int = 0) -> list[int] | None:
+        return self._state.stages.get(f"call {self._number + offset}")
+
+    def note_lead(self, steps: int, epochs: int) -> None:
+        """The call begins afresh, and the tracker is so many steps and epochs ahead of it."""
+        self._state.stages[f"call {self._number}"] = [steps, epochs, self._epochs]
+        self._state.stages.pop(f"call {self._number + 1}", None)
+
+    @property
+    def lead(self) -> tuple[int, int]:
+        steps, epochs, _ = self._saved() or (0, 0, 0)
+        return steps, epochs
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the resumed run had not got as far as this call."""
+        return self._saved() is None and self._saved(-1) is not None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the resumed run had gone on to the next call, perhaps after an early stop."""
+        saved = self._saved()
+        return saved is not None and saved[2] == self._epochs and self._saved(1) is not None
