@@ -744,7 +744,7 @@ class Tracker:
         if at_multiple or schedule.is_due(phase.recorded, self._rows, nbytes, now):
             self._flush(at_multiple, on_schedule=True)
             schedule.plan(phase.recorded, 0, last_row)
-            SHUTDOWN.listen()
+            SHUTDOWN.listen_again()
         if phase.trains:
             if self._steps_to_check_in() <= 0:
                 self._check_in()

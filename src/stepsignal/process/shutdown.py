@@ -121,7 +121,7 @@ class Shutdown:
         self._request = _Request()
         self._workers = Workers()
         self._closing_threads: set[int] = set()
-        self._saves = 0
+        self._saves, self._next_listen = 0, 0.0
         self._masks: dict[int, Any] = {}
 
     @property
@@ -133,7 +133,7 @@ class Shutdown:
     # Runs
 
     def add(self, guard: Guard, run: Run) -> None:
-        self._runs[guard] = run
+        self._runs[guard], self._next_listen = run, 0.0
         # Registered anew, to run before the exit hooks of libraries that the run has loaded.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
@@ -162,6 +162,12 @@ class Shutdown:
         self._listener.listen_to(wanted if HAS_POSIX_SIGNALS else wanted & {signal.SIGINT})
         if HAS_POSIX_SIGNALS:
             self._workers.forgive_deaths()
+
+    def listen_again(self) -> None:
+        """Call `listen` now and then. Where steps take microseconds, it would show in each."""
+        if monotonic() > self._next_listen:
+            self._next_listen = monotonic() + _TICK_SECONDS
+            self.listen()
 
     def unheard_signals(self, guard: Guard) -> list[str]:
         """The names of those that should save a run, and cannot because of the thread it is in."""

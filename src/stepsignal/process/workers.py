@@ -2,8 +2,8 @@
 
 Slurm, ``torchrun`` and a terminal's Ctrl-C all signal the workers too. The loop may need more
 batches before its next safe point: to finish an accumulation or a validation, or until the other
-ranks have heard of the signal. So a forked worker holds the signal back for as long as its parent
-does. A spawned worker does die, and then only its death is kept from cutting the step off.
+ranks have heard of the signal. So a forked worker leaves a signal that its parent has too to the
+parent, and ends when that does. A spawned worker dies, and that is kept from cutting the step off.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import signal
 import sys
 import threading
 from functools import partial
-from time import sleep
+from time import monotonic, sleep
 from types import FrameType
 from typing import Any, Callable, Iterable
 
@@ -21,7 +21,7 @@ from stepsignal.process.handlers import Takeover, is_main_thread
 
 #: A launcher may signal a worker this long before it signals the parent.
 _LEAD_SECONDS = 0.5
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.005
 #: By module, the function with which a loader's worker installs its own handlers. Ours come after.
 _INSTALLERS = {
     "torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers",
@@ -103,7 +103,7 @@ class Workers:
 
 
 class _Hold:
-    """In a worker: holds signals back for as long as the parent does."""
+    """In a worker: lets a signal have its effect only if the parent does not have it too."""
 
     def __init__(self, signals: set[signal.Signals], parent_holds: Any, is_in_pool: bool) -> None:
         self._parent, self._parent_holds, self._is_in_pool = os.getppid(), parent_holds, is_in_pool
@@ -128,13 +128,25 @@ class _Hold:
             if number in sent_again:
                 sent_again.remove(number)
             elif takeover and takeover.is_in_place:  # ``worker_init_fn`` may have replaced it
-                sleep(_LEAD_SECONDS)
-                while self._parent_holds[0] and os.getppid() == self._parent:
-                    sleep(_POLL_SECONDS)
+                is_parents = self._wait_for_parent()
                 is_loaders_own = number == signal.SIGTERM and not self._is_in_pool
-                if takeover.kills or is_loaders_own or os.getppid() != self._parent:
+                if os.getppid() != self._parent:
+                    os._exit(0)
+                elif is_parents:
+                    continue  # the parent has outlived it, and ends its workers in order
+                elif takeover.kills or is_loaders_own:
                     os._exit(0)  # as the loader's handler does when the parent ends a worker
-                # An exception lets a pool's worker give back the lock on its queue.
                 self._released.add(number)
                 sent_again.append(number)
                 signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+    def _wait_for_parent(self) -> bool:
+        """Wait while it holds a signal back, or is about to. Return whether it has held one."""
+        deadline, has_held = monotonic() + _LEAD_SECONDS, False
+        while os.getppid() == self._parent:
+            if self._parent_holds[0]:
+                has_held = True
+            elif has_held or monotonic() > deadline:
+                break
+            sleep(_POLL_SECONDS)
+        return has_held

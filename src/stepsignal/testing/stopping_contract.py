@@ -35,8 +35,7 @@ class _Signalled(BaseException):
 @contextmanager
 def ending_by_sigterm() -> Iterator[None]:
     """Expect SIGTERM to end the block. A handler of the script's own keeps the tests alive."""
-    errors, others = [_Signalled()], set(multiprocessing.active_children())
-    process = multiprocessing.current_process()
+    errors, process = [_Signalled()], multiprocessing.current_process()
 
     def die_once(number: int, frame: object) -> None:
         if multiprocessing.current_process() is not process:  # a forked worker has inherited this
@@ -49,9 +48,6 @@ def ending_by_sigterm() -> Iterator[None]:
         with pytest.raises(_Signalled):
             yield
     finally:
-        # A framework may send itself another SIGTERM when it sees its workers end.
-        for worker in set(multiprocessing.active_children()) - others:
-            worker.join(1)
         signal.signal(signal.SIGTERM, before)
 
 
