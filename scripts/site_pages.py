@@ -28,7 +28,7 @@ def on_files(files, config):
         add(
             page_of(path), text.replace("](docs/", "](").replace("](CHANGELOG.md", "](changelog.md")
         )
-    promised = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+    promised = (ROOT / "tests/support/public_api.txt").read_text().splitlines()
     for module in {line.partition(":")[0] for line in promised}:
         names = {
             re.split(r"[:.(]", line[len(module) :])[1]
