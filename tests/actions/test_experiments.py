@@ -2,6 +2,7 @@
 
 import json
 import random
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -119,6 +120,10 @@ def test_text_that_only_stands_for_an_object_is_not_compared():
     assert train(2, config={**config(), "pad": "<pad>", "act": min}).step == 2
     with pytest.raises(ValueError, match="(?s)'pad' was.*'act' was"):
         train(3, config={**config(), "pad": "<eos>", "act": max})
+
+
+def test_the_text_of_a_thread_is_not_compared():
+    assert [train(n, config={"feeder": threading.Thread()}).step for n in (1, 2)] == [1, 2]
 
 
 def test_what_is_added_to_the_config_during_the_run_is_not_compared():

@@ -208,6 +208,47 @@ def test_the_scripts_own_handler_runs_once_after_the_save(handler, is_installed_
     assert status(tmp_path)[0] == ("finished" if rows == 9 else "interrupted")
 
 
+@pytest.mark.parametrize("is_added_later", [False, True])
+@needs_signals
+def test_asyncios_handlers_run_once_each_and_that_of_sigterm_after_the_save(
+    is_added_later, tmp_path
+):
+    code = f"""
+    import asyncio
+
+    def add_handlers():
+        for number in (signal.SIGTERM, signal.SIGUSR2):
+            asyncio.get_running_loop().add_signal_handler(number, tell, number.name)
+
+    def tell(name):
+        print(name, sorted(os.listdir("snapshots")))
+
+    async def send(number):
+        os.kill(os.getpid(), number)
+        await asyncio.sleep(0.3)
+
+    async def main():
+        {is_added_later} or add_handlers()
+        with with_defaults() as tracker:
+            {is_added_later} and add_handlers()
+            for step in tracker.steps(range(9)):
+                if step == 2:
+                    await send(signal.SIGUSR2)
+                if step == 4:
+                    await send(signal.SIGTERM)
+                if step == 5:
+                    await asyncio.sleep(0.3)
+                tracker.record(loss=1.0)
+        await send(signal.SIGTERM)
+
+    asyncio.run(main())
+    """
+    result, rows = run(code, tmp_path)
+    assert (result.returncode, rows) == (0, 9)
+    heard = ["SIGUSR2 ['0']", "SIGTERM ['0', '5']", "SIGTERM ['5', '9']"]
+    assert result.stdout.splitlines() == heard
+
+
 @needs_signals
 def test_a_later_handler_that_calls_ours_reaches_the_one_before_it(tmp_path):
     code = """

@@ -20,7 +20,7 @@ from stepsignal.support.config import as_config, flat_config, without_addresses
 
 # Text such as <Pool state=RUN id=7> may differ between two starts. That of a function or a class
 # does not, once its address is gone.
-_OBJECT = re.compile(r"<(?!function |ufunc |class |built-in )[A-Za-z_][\w.]* [^<>]*>")
+_OBJECT = re.compile(r"<(?!function |ufunc |class |built-in )[A-Za-z_][\w.]*[ (][^<>]*>")
 _SET = re.compile(r"(?<=[( =])\{('[^{}:]*')\}")  # in an object's text; its order is by chance
 _LONGEST_VALUE = 80
 

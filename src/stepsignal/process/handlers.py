@@ -50,12 +50,20 @@ def is_main_thread() -> bool:
 
 
 class Takeover:
-    """Installs itself as a signal's handler, and remembers what was there. For the main thread."""
+    """Installs itself as a signal's handler, and remembers what was there. For the main thread.
 
-    def __init__(self, number: signal.Signals, handler: Handler) -> None:
+    ``announce`` is called with the signal's number before it goes on to an earlier Python handler.
+    """
+
+    def __init__(
+        self,
+        number: signal.Signals,
+        handler: Handler,
+        announce: Callable[[int], object] = lambda number: None,
+    ) -> None:
         self.number = number
         self.previous: Any = signal.getsignal(number)
-        self._handler = handler
+        self._handler, self._announce = handler, announce
         self._put_back = _keep_action(number)
         address_before = _address_of_handler()(number)
         signal.signal(number, self)
@@ -84,6 +92,7 @@ class Takeover:
         if self.kills:
             die_of(self.number)
         elif not self.was_native:
+            self._announce(self.number)
             self.previous(self.number, frame)
         else:
             self.give_back()

@@ -16,6 +16,7 @@ from types import FrameType
 from typing import Callable, Iterable
 
 from stepsignal.process.handlers import Handler, Takeover
+from stepsignal.process.wakeup import WAKEUP
 from stepsignal.support.system import HAS_POSIX_SIGNALS
 
 #: No signal has this number. In the pipe, it comes after the signals that are to be forgotten.
@@ -37,7 +38,6 @@ class Listener:
             self._takeovers.append(Takeover(signal.SIGURG, self._run_errands))
             reader, self._writer = os.pipe()
             os.set_blocking(self._writer, False)
-            _swap_wakeup_fd(-1, self._writer)
             name = "stepsignal-signals"
             threading.Thread(target=self._read, args=(reader,), name=name, daemon=True).start()
 
@@ -50,12 +50,14 @@ class Listener:
 
     def listen_to(self, numbers: Iterable[signal.Signals]) -> None:
         """Take these signals over, also from a handler that has replaced ours."""
+        if self._writer is not None:
+            WAKEUP.take_over(self._writer)
         for number in numbers:
             present = signal.getsignal(number)
             if isinstance(present, Takeover) and present in self._takeovers and present.is_in_place:
                 self._newest[number] = present
             elif present != signal.SIG_IGN:
-                self._newest[number] = Takeover(number, self._on_signal)
+                self._newest[number] = Takeover(number, self._on_signal, WAKEUP.pass_on)
                 self._takeovers.append(self._newest[number])
 
     def close(self) -> None:
@@ -64,7 +66,7 @@ class Listener:
         self._takeovers, self._newest = [], {}
         writer, self._writer = self._writer, None
         if writer is not None:
-            _swap_wakeup_fd(writer, -1)
+            WAKEUP.give_back(writer)
             os.close(writer)  # this ends the thread
 
     def run_in_main_thread(self, errand: Callable[[], object]) -> None:
@@ -91,7 +93,7 @@ class Listener:
 
     def _on_signal(self, takeover: Takeover, frame: FrameType | None) -> None:
         # Other code, such as asyncio, may have asked Python to write to a pipe of its own.
-        if self._writer is not None and _swap_wakeup_fd(-1, self._writer) != self._writer:
+        if self._writer is not None and WAKEUP.take_over(self._writer):
             self.wake_thread(takeover.number)
         self._in_main_thread(takeover, frame)
 
@@ -108,11 +110,5 @@ class Listener:
                 takeover = self._newest.get(number)
                 if takeover is not None and takeover.is_in_place:
                     self._at_once(takeover)
-
-
-def _swap_wakeup_fd(expected: int, new: int) -> int:
-    """Replace Python's wakeup descriptor if it is the expected one. Return the one found."""
-    found = signal.set_wakeup_fd(new)
-    if found != expected:
-        signal.set_wakeup_fd(found)
-    return found
+                elif number != _MARK:
+                    WAKEUP.pass_on(number)
