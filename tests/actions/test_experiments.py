@@ -304,6 +304,40 @@ def test_a_loop_that_counts_its_own_epochs_is_told_that_it_repeats_them(total_st
     assert ("loop over tracker.epochs(n)" in caplog.text) == (tracker.step > 9) == (not total_steps)
 
 
+@pytest.mark.parametrize("begins_steps", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "steps", "safe points"])
+def test_a_resumed_loop_that_the_tracker_cannot_move_is_told_so(kind, begins_steps, caplog):
+    for told in (False, kind == "plain"):
+        with ss.Tracker(ss.defaults("run"), controls=DictControls()) as tracker:
+            items = range(tracker.step, tracker.step + 3)
+            for _ in tracker.steps(items) if kind == "steps" else items:
+                if kind == "safe points":
+                    tracker.safe_point()
+                if begins_steps:
+                    tracker.begin_step()
+                tracker.record(loss=1.0)
+        assert caplog.text.count("has already taken 3 steps, and its loop repeats them") == told
+
+
+@pytest.mark.parametrize("begins_steps", [False, True])
+def test_a_long_epoch_without_steps_warns_that_it_starts_again(begins_steps):
+    def start(crash_at=None):
+        callbacks = ss.defaults("run", snapshot=ss.Every(150))
+        with ss.Tracker(callbacks, controls=DictControls()) as tracker:
+            for _ in tracker.epochs(1):
+                for _ in range(200):
+                    if tracker.step == crash_at:
+                        raise Crash
+                    if begins_steps:
+                        tracker.begin_step()
+                    tracker.record(loss=1.0)
+
+    with pytest.raises(Crash):
+        start(crash_at=160)
+    with pytest.warns(UserWarning, match="had trained on 150 items before the resume"):
+        start()
+
+
 def test_a_stage_that_stopped_early_stays_stopped_when_a_later_one_is_resumed():
     def start(crash_at=None):
         crash = ss.when(ss.At(crash_at or 99))(lambda tracker: 1 / 0)

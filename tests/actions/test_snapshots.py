@@ -336,5 +336,5 @@ def test_finished_items_are_passed_over_unless_that_is_turned_off(options, first
     train(save_every(2), until=2)
     with ss.Tracker(save_every(2), controls=DictControls()) as tracker:
         next(tracker.epochs(1))
-        assert next(tracker.steps(range(5), **options)) == first
+        assert next(tracker.steps(range(1000), **options)) == first
     assert ("passing over the 2 items" in caplog.text) == bool(first)

@@ -614,11 +614,21 @@ class Tracker:
             state.leave_pass(phase)
 
     def _warn_of_replay(self, phase: Phase) -> None:
-        if phase.resume_at and phase.planned_epochs and self._state.has_resumed:
+        """At the first step after a resume. Only `steps` can pass over what is finished."""
+        state = self._state
+        if phase.iterated or not state.has_resumed:
+            return
+        if phase.resume_at and phase.planned_epochs:
             warnings.warn(
                 f"this epoch had trained on {phase.resume_at} items before the resume, and now "
                 "starts again; loop over tracker.steps(data)",
                 stacklevel=3,
+            )
+        is_plain_loop = phase.planned_epochs is None and not state.safe_points_are_declared
+        if is_plain_loop and state.loaded_step and self.internals.team.rank == 0:
+            tell_of_resume(
+                f"this run has already taken {state.loaded_step} steps, and its loop repeats them "
+                "unless it goes on from tracker.step, or loops over tracker.steps(data)"
             )
 
     # Steps
@@ -631,6 +641,8 @@ class Tracker:
         if state.begin_step(phase):
             is_first = state.is_fresh and phase.trains
             if is_first:
+                if not state.safe_points_are_declared:  # a trainer is moved by its adapter
+                    self._warn_of_replay(phase)
                 self._first_step()
                 if not phase.iterated:
                     self._skip_rest()
