@@ -56,10 +56,16 @@ def weights_of(state):
     return {name: one.tolist() for name, one in state.items()}
 
 
+def rows_of(folder, phase):
+    """Without their times and speeds, which no two runs share."""
+    rows = timeless(ss.read_run(folder / "run.jsonl", phase))
+    return [{name: row[name] for name in row if not name.startswith("speed/")} for row in rows]
+
+
 def outcome(folder, model):
     phases = ("train", "eval", "report")
     return {
-        **{phase: timeless(ss.read_run(folder / "run.jsonl", phase)) for phase in phases},
+        **{phase: rows_of(folder, phase) for phase in phases},
         "log": log_of(folder),
         "of batches": log_of(folder, "batches"),
         "weights": weights_of(model.state_dict()),
