@@ -156,6 +156,7 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         saved = {name: states.plain(self._objects[name].state_dict()) for name in names}
         for name in self._named_schedulers.keys() & names:
             one = self._named_schedulers[name]
+            saved[name] = internals.without_annealing_functions(saved[name])
             kept = {"kind": schedules.kind_of(one), "position": schedules.position(one)}
             saved.setdefault(_SCHEDULERS, {})[name] = kept
         return {**saved, _RANDOM: {**self._random.save(), "rank": _rank()}}

@@ -60,3 +60,16 @@ def share_of_warm_up(one_cycle: Any) -> float | None:
     """Return the ``pct_start`` of a ``OneCycleLR``, which keeps it only as a step."""
     phases = getattr(one_cycle, "_schedule_phases", None)
     return (phases[0]["end_step"] + 1) / one_cycle.total_steps if phases else None
+
+
+def without_annealing_functions(state: Any) -> Any:
+    """Return a scheduler's state without the function that older versions of PyTorch put there.
+
+    ``OneCycleLR`` and ``SWALR`` have one. It could not be loaded safely, and they keep their own.
+    """
+    if type(state) is list:
+        return list(map(without_annealing_functions, state))
+    if type(state) is not dict:
+        return state
+    kept = (key for key in state if not (key == "anneal_func" and callable(state[key])))
+    return {key: without_annealing_functions(state[key]) for key in kept}
