@@ -4,6 +4,7 @@ After Ctrl-C or SIGTERM the file must hold every recorded step. In the end it mu
 of an uninterrupted run.
 """
 
+import io
 import logging
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import stepsignal as ss
@@ -36,7 +38,7 @@ def train(folder, seed, progress, started):
     callbacks += [ss.Snapshot(path, trigger, keep=2), ss.Resume(path)]
     tracker = ss.Tracker(callbacks, controls=controls, flush_every=options.choice([1, 7, 100]))
     try:
-        with tracker:
+        with redirect_stderr(io.StringIO()), tracker:  # each signal is announced there
             started.value = tracker.step
             for _ in tracker.epochs(EPOCHS) if tracker.epoch < EPOCHS else ():
                 for _ in tracker.steps(range(BATCHES)):

@@ -78,6 +78,9 @@ strikes = st.tuples(st.sampled_from(FAULTS), st.integers(0, 10**6))
     False,
 )
 @example(Program(updates=3, flush_every=2, decays=("rising loss",)), [("a failing sink", 0)], False)
+@example(
+    Program(loop="while", flush_every=1, validations=("body",), spike_at=2), [("SIGTERM", 0)], False
+)
 @given(programs, st.lists(strikes, min_size=1, max_size=3), st.booleans())
 def test_a_resumed_program_equals_an_uninterrupted_one(program, strikes, in_the_library):
     files = LIBRARY if in_the_library else SCRIPT

@@ -19,7 +19,16 @@ from stepsignal.support.json_safe import decode, encode, encode_scalars, update_
 
 VERSION = 1
 _COUNTERS = ("step", "epoch", "batch")
-_OPTIONAL = ("run_id", "inherits", "pass_size", "ranks", "earlier_passes", "bare_passes", "stages")
+_OPTIONAL = (
+    "run_id",
+    "inherits",
+    "pass_size",
+    "ranks",
+    "earlier_passes",
+    "bare_passes",
+    "stages",
+    "declares_safe_points",
+)
 
 
 class LoopState:

@@ -81,6 +81,7 @@ class RunState:
         #: The step of the last state that was loaded.
         self.loaded_step: int | None = None
         self._resumed_at: int | None = None
+        self._loaded_declares = False  # whether the loop that saved it had declared safe points
         self._epoch_is_unfinished = False  # the loop had yet to reach the end of its body
         self._expected_repeats: list[list[str]] = []
         self._loose_since: float | None = None
@@ -229,6 +230,7 @@ class RunState:
         self._earlier_passes = self._passes_to_skip = saved["earlier_passes"] or 0
         self.loaded_step, self.bare_passes = self.step, saved["bare_passes"] or 0
         self.stages = dict(saved["stages"] or {})
+        self._loaded_declares = bool(saved["declares_safe_points"])
         self.training.added.load(saved["added"])
         self._epoch_is_unfinished, self._expected_repeats = saved["in_epoch"], [*saved["repeats"]]
         self._forget_loose_rows()
@@ -250,6 +252,7 @@ class RunState:
             **dict(zip(("pass_size", "ranks"), shape if batch else (None, None))),
             "bare_passes": self.bare_passes + self._finished_bare_pass(batch),
             "stages": dict(self.stages) or None,
+            "declares_safe_points": self._declared or self.awaits_declaration,
             "in_epoch": self._epoch_is_unfinished,
             "repeats": [*repeats, *self._expected_repeats],
             # A step that has begun is trained again from its start.
@@ -596,16 +599,26 @@ class RunState:
         return self._declared
 
     @property
+    def awaits_declaration(self) -> bool:
+        """Whether a resumed loop is in its first step, and declared safe points before the resume.
+
+        A loop that calls `Tracker.safe_point` after `record` has not yet been able to do so again.
+        """
+        return self._loaded_declares and self.has_resumed and self.steps_of_this_training <= 1
+
+    @property
     def records_are_safe(self) -> bool:
         """True in a loop that offers nothing better than the end of `record`."""
         bare_steps = self.training.recorded - self._bare_epoch_from
-        return not (self._declared or self._in_steps) and bare_steps > LONG_EPOCH_STEPS
+        has_better = self._declared or self._in_steps or self.awaits_declaration
+        return not has_better and bare_steps > LONG_EPOCH_STEPS
 
     @property
     def expects_safe_point(self) -> bool:
         """Whether one will come before the next step, or training is ending."""
         is_between_passes = self.training.in_epoch and self.training.iterated
-        return bool(self._declared or self._in_steps or is_between_passes or self.interrupted_by)
+        is_declared = self._declared or self.awaits_declaration
+        return bool(is_declared or self._in_steps or is_between_passes or self.interrupted_by)
 
     @property
     def steps_of_this_training(self) -> int:

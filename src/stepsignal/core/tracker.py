@@ -624,7 +624,7 @@ class Tracker:
                 "starts again; loop over tracker.steps(data)",
                 stacklevel=3,
             )
-        is_plain_loop = phase.planned_epochs is None and not state.safe_points_are_declared
+        is_plain_loop = phase.planned_epochs is None and state.records_are_safe
         if is_plain_loop and state.loaded_step and self.internals.team.rank == 0:
             tell_of_resume(
                 f"this run has already taken {state.loaded_step} steps, and its loop repeats them "
