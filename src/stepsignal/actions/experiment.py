@@ -11,8 +11,8 @@ import json
 import math
 import re
 from fnmatch import fnmatchcase
-from itertools import product, starmap
-from typing import Any, Iterable, Mapping, NamedTuple
+from itertools import product
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
 from stepsignal.core.controls import Controls, named_rates
 from stepsignal.core.tracker import Tracker
@@ -21,7 +21,8 @@ from stepsignal.support.config import as_config, flat_config, without_addresses
 # Text such as <Pool state=RUN id=7> may differ between two starts. That of a function or a class
 # does not, once its address is gone.
 _OBJECT = re.compile(r"<(?!function |ufunc |class |built-in )[A-Za-z_][\w.]*[ (][^<>]*>")
-_SET = re.compile(r"(?<=[( =])\{('[^{}:]*')\}")  # in an object's text; its order is by chance
+# A set of strings inside an object's text. Each process may list its items in another order.
+_SET = re.compile(r"(?<=[( =])\{('[^{}:]*')\}")
 _LONGEST_VALUE = 80
 
 
@@ -81,20 +82,32 @@ class Saved:
             for name in names
             if (name in old) != (name in new) or _plain(old[name]) != _plain(new[name])
         ]
-        kinds = (name for name in {**before.settings, **script.settings} if name.endswith(".class"))
-        found += [  # a scheduler that has come or gone
-            Change(name, _shown(before.settings, name), _shown(script.settings, name), True)
-            for name in (kinds if before.settings and script.settings else ())
-            if (name in script.settings) not in (name in before.settings, name in self.settings)
-        ]
-        # A setting may be the saved one because this process has trained or loaded it already.
+        settings = [*self._come_or_gone(script, before), *self._set_otherwise(script, before)]
         return found + [
             Change(name, _shown(before.settings, name), _shown(script.settings, name), True)
-            for name, value in script.settings.items()
-            if name in before.settings
-            and not any(starmap(is_same, product(script.readings(name), before.readings(name))))
-            and not (name in self.settings and is_same(value, self.settings[name]))
+            for name in settings
         ]
+
+    def _come_or_gone(self, script: Experiment, before: Experiment) -> Iterator[str]:
+        """Yield the ``.class`` setting of each optimizer or scheduler that is new or missing."""
+        if not (before.settings and script.settings):
+            return
+        for name in {**before.settings, **script.settings}:
+            is_there = name in script.settings
+            differs_from_start = is_there != (name in before.settings)
+            differs_from_save = is_there != (name in self.settings)
+            if name.endswith(".class") and differs_from_start and differs_from_save:
+                yield name
+
+    def _set_otherwise(self, script: Experiment, before: Experiment) -> Iterator[str]:
+        """Yield the settings to which the script gives another value than the run began with."""
+        for name, value in script.settings.items():
+            pairs = product(script.readings(name), before.readings(name))
+            if name not in before.settings or any(is_same(*pair) for pair in pairs):
+                continue
+            # It may have the saved value because this process has trained or loaded it already.
+            if name not in self.settings or not is_same(value, self.settings[name]):
+                yield name
 
     def is_of_earlier_stage(self, script: Experiment) -> bool:
         return any(not self.changes(script, one) for one in self.experiments[:-1])

@@ -252,7 +252,7 @@ class RunState:
             **dict(zip(("pass_size", "ranks"), shape if batch else (None, None))),
             "bare_passes": self.bare_passes + self._finished_bare_pass(batch),
             "stages": dict(self.stages) or None,
-            "declares_safe_points": self._declared or self.awaits_declaration,
+            "declares_safe_points": self._calls_safe_point,
             "in_epoch": self._epoch_is_unfinished,
             "repeats": [*repeats, *self._expected_repeats],
             # A step that has begun is trained again from its start.
@@ -336,6 +336,7 @@ class RunState:
 
     @contextmanager
     def unscheduled_save(self) -> Iterator[None]:
+        """Mark a save that no trigger asked for, as after a sink's failure."""
         self._is_saving_unscheduled = True
         try:
             yield
@@ -599,26 +600,27 @@ class RunState:
         return self._declared
 
     @property
-    def awaits_declaration(self) -> bool:
-        """Whether a resumed loop is in its first step, and declared safe points before the resume.
+    def _calls_safe_point(self) -> bool:
+        """Whether the loop, or its adapter, is known to call `Tracker.safe_point`.
 
-        A loop that calls `Tracker.safe_point` after `record` has not yet been able to do so again.
+        The call may come after `record`. In the first step after a resume, the saved state tells.
         """
+        if self._declared:
+            return True
         return self._loaded_declares and self.has_resumed and self.steps_of_this_training <= 1
 
     @property
     def records_are_safe(self) -> bool:
         """True in a loop that offers nothing better than the end of `record`."""
         bare_steps = self.training.recorded - self._bare_epoch_from
-        has_better = self._declared or self._in_steps or self.awaits_declaration
-        return not has_better and bare_steps > LONG_EPOCH_STEPS
+        return not (self._calls_safe_point or self._in_steps) and bare_steps > LONG_EPOCH_STEPS
 
     @property
     def expects_safe_point(self) -> bool:
         """Whether one will come before the next step, or training is ending."""
         is_between_passes = self.training.in_epoch and self.training.iterated
-        is_declared = self._declared or self.awaits_declaration
-        return bool(is_declared or self._in_steps or is_between_passes or self.interrupted_by)
+        loop_offers_one = self._calls_safe_point or self._in_steps or is_between_passes
+        return bool(loop_offers_one or self.interrupted_by)
 
     @property
     def steps_of_this_training(self) -> int:

@@ -164,7 +164,7 @@ class Shutdown:
             self._workers.forgive_deaths()
 
     def listen_again(self) -> None:
-        """Call `listen` now and then. Where steps take microseconds, it would show in each."""
+        """Call `listen`, unless that was done just now. It is too slow for every short window."""
         if monotonic() > self._next_listen:
             self._next_listen = monotonic() + _TICK_SECONDS
             self.listen()

@@ -2,8 +2,8 @@
 
 Slurm, ``torchrun`` and a terminal's Ctrl-C all signal the workers too. The loop may need more
 batches before its next safe point: to finish an accumulation or a validation, or until the other
-ranks have heard of the signal. So a forked worker leaves a signal that its parent has too to the
-parent, and ends when that does. A spawned worker dies, and that is kept from cutting the step off.
+ranks have heard of the signal. So a forked worker ignores a signal that its parent also has, and
+ends when the parent does. A spawned worker dies, and its death is kept from cutting the step off.
 """
 
 from __future__ import annotations

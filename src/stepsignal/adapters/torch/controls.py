@@ -61,7 +61,7 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         self._named_schedulers = {name: one for name, one in named if _is_scheduler(one)}
         self._schedulers = list(self._named_schedulers.values())
         self._setups: list[schedules.ScriptsSetup] = []  # as they were before the last load
-        #: By name, how often those of the snapshot's schedulers had stepped that were not loaded.
+        #: For each scheduler whose state could not be loaded, the step count that it is to have.
         self._positions: dict[str, int] = {}
         self._in_place = [name for name, one in named if isinstance(one, states.InPlace)]
         self._loaders = [

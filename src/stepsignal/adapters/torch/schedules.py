@@ -55,7 +55,7 @@ def settings_of_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
 
 
 def kind_of(scheduler: Any) -> list[str]:
-    """Only a scheduler of the same kind can load another's state."""
+    """Return the class names of a scheduler and its parts, which must match for a state to load."""
     return [type(one).__name__ for one in with_inner([scheduler])]
 
 
