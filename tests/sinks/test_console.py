@@ -65,3 +65,12 @@ def test_log_shows_the_row_that_fired(place, caplog):
     device = FakeDevice(lambda step: {"loss": 99 if step == 3 else 1, "x": step})
     device.train(ss.Tracker([place(ss.Log(ss.Above("loss", 50)))], flush_every=10), 10)
     assert caplog.messages == ["step 3, epoch 0: loss=99, x=3"]
+
+
+def test_a_progress_line_stays_short_and_keeps_the_loss_and_the_score(capsys):
+    with ss.Tracker([ss.ProgressBar()]) as tracker:
+        tracker.record({f"grad/{'layer' * 40}{n}": 1.0 for n in range(10_000)})
+        tracker.record(loss=0.5)
+        tracker.report({"eval/accuracy": 0.25})
+    line = capsys.readouterr().err
+    assert ("loss=0.5" in line, "eval/accuracy=0.25" in line, len(line) < 2000) == (True,) * 3

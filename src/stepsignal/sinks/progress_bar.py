@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
+from itertools import islice
 from time import monotonic
 from typing import Any
 
@@ -16,6 +17,9 @@ from stepsignal.sinks.text import format_values, printable
 
 _REDRAW_SECONDS = 0.1
 _LOG_LINE_SECONDS = 30.0
+#: A line has at most so many of the first names, and as many of the latest reports'.
+_MOST_NAMES = 16
+_LONGEST_NAME = 80
 
 
 class ProgressBar(Sink, Ticks):
@@ -30,6 +34,7 @@ class ProgressBar(Sink, Ticks):
         self._next_draw = 0.0
         self._count = 0
         self._total: int | None = None
+        self._reported: list[str] = []  # the names of the latest reports, the newest first
 
     def on_begin(self, tracker: Tracker) -> None:
         self._phases.append(str(tracker.phase))
@@ -47,6 +52,9 @@ class ProgressBar(Sink, Ticks):
             self._draw(tracker)
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
+        if window.phase == "report":
+            names = dict.fromkeys([*islice(window.table.columns, _MOST_NAMES), *self._reported])
+            self._reported = list(names)[:_MOST_NAMES]
         if self._view is not None:
             self._read_position(tracker)  # an epoch's end is about to reset it
 
@@ -82,7 +90,7 @@ class ProgressBar(Sink, Ticks):
         if self._view is None:
             return
         self._read_position(tracker)
-        label, values = self._phases[0], format_values(_shown(tracker.latest))
+        label, values = self._phases[0], format_values(_shown(tracker.latest, self._reported))
         if len(self._phases) > 1:
             label += f" ({tracker.phase} {tracker.batch})"
         if tracker.stop_reason is not None:
@@ -91,11 +99,16 @@ class ProgressBar(Sink, Ticks):
         self._next_draw = monotonic() + self._view.redraw_seconds
 
 
-def _shown(latest: dict[str, Any]) -> dict[str, Any]:
-    """The bar has a rate of its own, and other speeds must not push the scores off its line."""
-    names = [name for name, value in latest.items() if not isinstance(value, Media)]
-    names = [name for name in names if name != "speed/steps_per_second"]
-    return {name: latest[name] for name in sorted(names, key=lambda name: name[:6] == "speed/")}
+def _shown(latest: dict[str, Any], reported: list[str]) -> dict[str, Any]:
+    """Choose a few values, without a look at the others. The loss and the scores are among them."""
+    first = list(islice(latest, _MOST_NAMES))
+    names = dict.fromkeys([*(["loss"] if "loss" not in first else []), *first, *reported])
+    names.pop("speed/steps_per_second", None)  # the bar has a rate of its own
+    return {
+        name[:_LONGEST_NAME]: latest[name]
+        for name in sorted(names, key=lambda name: name.startswith("speed/"))
+        if name in latest and not isinstance(latest[name], Media)
+    }
 
 
 class _Bar:
