@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import lru_cache, reduce
 from itertools import groupby, takewhile
 from operator import mul
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 import orjson
@@ -24,6 +24,7 @@ _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 NUMBERS = frozenset({int, float, bool})
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _short = reprlib.repr
+_ITEMS_AT_ONCE = 2**16
 
 
 def superseded_path(run_path: str) -> str:
@@ -66,19 +67,14 @@ def _format_rows(window: Window) -> list[bytes]:
 
 
 def _format_what_fits(row: dict[str, Any], refused: list[ValueError]) -> bytes:
-    """Of a line that is too long, the longest values go."""
-    texts, problems = {}, {}
-    for name, value in row.items():
+    """Format one row. If its line is too long, the largest values are left out."""
+    texts, problems, room = {}, {}, limits.LINE_BYTES - len(b"}\n")
+    for name in sorted(row, key=lambda name: -1 if name in RESERVED else _size_of(row[name])):
         try:
-            texts[name] = _key(name) + _encode(value)
+            texts[name] = _encode(row[name], room - len(_key(name)))
+            room -= len(_key(name)) + len(texts[name])
         except ValueError as problem:
             problems[name] = str(problem)
-    room = limits.LINE_BYTES - len(b"}\n")
-    for name in sorted(texts, key=lambda name: 0 if name in RESERVED else len(texts[name])):
-        room -= len(texts[name])
-        if room < 0:
-            problems[name] = f"its line is {limits.TOO_LONG}"
-            del texts[name]
     refused += (
         ValueError(
             f"{name!r} of step {row['step']} is left out of the run file: {problem}; "
@@ -86,7 +82,12 @@ def _format_what_fits(row: dict[str, Any], refused: list[ValueError]) -> bytes:
         )
         for name, problem in problems.items()
     )
-    return b"{%b}\n" % b"".join(texts.values())[1:]
+    parts = [part for name in row if name in texts for part in (_key(name), texts[name])]
+    return b"".join([b"{", parts[0][1:], *parts[1:], b"}\n"])
+
+
+def _size_of(value: Any) -> int:
+    return len(value) if isinstance(value, str) else getattr(value, "size", 0)
 
 
 @lru_cache(maxsize=4096)
@@ -100,19 +101,54 @@ def _encode_column(values: Sequence[Any]) -> list[bytes]:
         text = b'"' if isinstance(values[0], str) else orjson.dumps(values)
         if b"n" not in text and b'"' not in text:
             return text[1:-1].split(b",")
-    return [*map(_encode, values)]
+    if max(map(_size_of, values)) > _ITEMS_AT_ONCE:
+        raise ValueError("a large value goes row by row, where the room that is left is known")
+    return [_encode(value, limits.LINE_BYTES) for value in values]
 
 
-def _encode(value: Any) -> bytes:
-    """What cannot fit is refused before any memory goes into its text."""
+def _encode(value: Any, room: int) -> bytes:
+    """Return a value's text. Raise as soon as that is known to be longer than ``room``."""
     if isinstance(value, np.ndarray):
         if value.ndim > limits.DEPTH or not 0 < value.size <= limits.ARRAY_ITEMS:
             _check_shape("it", value.shape)
-    elif isinstance(value, str) and len(value) > limits.LINE_BYTES:
-        raise ValueError(f"its line is {limits.TOO_LONG}")
     elif isinstance(value, int) and abs(value) > limits.LARGEST_INTEGER:
         raise ValueError(f"it is {limits.TOO_MANY_DIGITS}")
-    return _dumps(encode_value(value)).encode()
+    pieces = []
+    if _size_of(value) <= room:
+        for piece in _pieces_of(value):
+            pieces.append(piece)
+            room -= len(piece)
+            if room < 0:
+                break
+        else:
+            return b"".join(pieces)
+    raise ValueError(f"its line is {limits.TOO_LONG}")
+
+
+def _pieces_of(value: Any) -> Iterator[bytes]:
+    """Yield a value's text. That of a large array comes in pieces, which take little memory."""
+    if not isinstance(value, np.ndarray) or value.size <= _ITEMS_AT_ONCE:
+        yield _dumps(encode_value(value)).encode()
+        return
+    rows = _ITEMS_AT_ONCE // (value.size // len(value))
+    for start in range(0, len(value), rows or 1):
+        yield b"," if start else b"["
+        if rows:
+            yield _dump_items(value[start : start + rows])[1:-1]
+        else:
+            yield from _pieces_of(value[start])
+    yield b"]"
+
+
+def _dump_items(array: Any) -> bytes:
+    """orjson writes numbers many times faster than the standard library does."""
+    if array.dtype.kind not in "biuf":
+        return _dumps(encode_value(array)).encode()
+    if not np.isfinite(array).all():
+        numbers, array = array, array.astype(object)
+        for text, special in _NON_FINITE.items():
+            array[np.isnan(numbers) if text == "NaN" else numbers == special] = text
+    return orjson.dumps(array.tolist())
 
 
 def _check_shape(what: str, shape: Sequence[int], depth: int = 0) -> None:
