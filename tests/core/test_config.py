@@ -86,7 +86,7 @@ def test_no_secret_reaches_a_file_or_the_log(tmp_path, caplog):
             for _ in tracker.steps():
                 tracker.record(loss=1.0)
     written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    assert (b"hunter2" in written, b"postgres://me:***@db" in written) == (False, True)
+    assert (b"hunter2" in written, b"postgres://***@db" in written) == (False, True)
     assert ("hunter2" in caplog.text, "new_secret" in caplog.text) == (False, True)
     assert kept.items() <= tracker.config.items()
 
@@ -141,3 +141,62 @@ def test_data_among_a_trainers_arguments_is_left_out():
     adapter.offer_config({"stoi": words, "itos": list(words), "lr": 0.1, **lists})
     config = adapter.tracker.state_dict()["config"]
     assert (config["lr"], "stoi" in config, "list0" in config) == (0.1, False, True)
+
+
+SECRET_KEYS = (
+    "wandb_key OPENAI_KEY api_keys db_passwd hf_auth credentials Authorization hf_token_write "
+    "secrets apiKey apikey AWSSecretKey accesstoken PassWord key2 x-api-key"
+)
+
+
+@pytest.mark.parametrize("key", SECRET_KEYS.split())
+def test_text_under_a_secret_word_is_masked(key):
+    assert config_of({key: ["hunter2", 3]}) == {key: ["***", 3]}
+
+
+@pytest.mark.parametrize("key", ["tokenizer", "author", "keyword", "monkey", "secretary"])
+def test_text_under_a_longer_word_stays(key):
+    assert config_of({key: "gpt2"}) == {key: "gpt2"}
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("https://me:hunter2@host/a", "https://***@host/a"),
+        ("https://host/a.tar?X-Amz-Signature=hunter2 b", "https://host/a.tar?*** b"),
+        ("https://host/a?to=https://other&sig=hunter2", "https://host/a?***"),
+        ("http://host:80/a?mail=me@corp&sig=hunter2", "http://***"),
+        ("s3://a/1?s=hunter2,s3://a/2", "s3://a/1?***,s3://a/2"),
+        ("git+https://host/package@v1 what?", "git+https://host/package@v1 what?"),
+        ("train.py --hf-token=hunter2 --lr=3", "train.py --hf-token=*** --lr=3"),
+        ("train.py --use-auth --api-key hunter2 -v", "train.py --use-auth --api-key *** -v"),
+        ("env=HF_TOKEN='hunter2 x' b=1", "env=HF_TOKEN='***' b=1"),
+        ('{"password": "hunter2", "b": 1}', '{"password": "***", "b": 1}'),
+        ("Authorization=Bearer hunter2", "Authorization=***"),
+        (["--token", "hunter2", "--lr", "3"], ["--token", "***", "--lr", "3"]),
+    ],
+)
+def test_a_secret_inside_text_is_masked_and_stays_the_same_when_masked_again(given, expected):
+    config = config_of({"value": given})
+    assert config["value"] == config_of(config)["value"] == expected
+
+
+@given(st.lists(st.sampled_from([*"/:@?=,\"' ", "://", "key", "--", "a", "***"])).map("".join))
+def test_masking_twice_changes_nothing_more(text):
+    config = config_of({"value": text})
+    assert config_of(config) == config
+
+
+def test_a_run_whose_secret_release_0_2_has_stored_resumes_and_stores_it_no_more(tmp_path):
+    def train(steps):
+        options = {"controls": DictControls(w=0), "total_steps": steps}
+        with ss.Tracker(ss.defaults(tmp_path), config={"hf_auth": "hunter2"}, **options) as tracker:
+            for _ in tracker.steps():
+                tracker.record(loss=1.0)
+
+    train(2)
+    for file in (tmp_path / "snapshots/2/snapshot.json", tmp_path / "run.meta.json"):
+        file.write_text(file.read_text().replace("***", "hunter2"))
+    train(4)
+    for file in (tmp_path / "snapshots/4/snapshot.json", tmp_path / "run.meta.json"):
+        assert "hunter2" not in file.read_text()

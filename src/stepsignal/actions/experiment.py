@@ -68,7 +68,10 @@ class Saved:
         self.has_only_rates = "experiments" not in manifest
         rates = named_rates(manifest.get("first_rates") or ())
         oldest = {"config": manifest["tracker"].get("config", {}), "settings": rates}
-        self.experiments = [Experiment(**one) for one in manifest.get("experiments") or [oldest]]
+        self.experiments = [
+            Experiment(**{**one, "config": as_config(one["config"])})  # release 0.2 masked less
+            for one in manifest.get("experiments") or [oldest]
+        ]
         #: The settings as they were at the save, after any `Decay`.
         self.settings: dict[str, Any] = manifest.get("settings", {})
 

@@ -6,23 +6,17 @@ import math
 import re
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from types import SimpleNamespace
 from typing import Any, Iterator
 
 import numpy as np
 
 from stepsignal.support import limits
+from stepsignal.support.masking import MASK, is_secret_option, masked, masked_fields
 from stepsignal.support.records import fields_by_name
+from stepsignal.support.words import is_secret
 
-MASK = "***"
-# These are compiled at first use, to keep the import quick.
-_SECRET = r"(?:token|password|secret|(?:api|secret|access|private)[-_ ]?key)"
-_SECRET_KEY = rf"(?i){_SECRET}$"
-# As an object shows its fields, in Client(api_key=...). Where such a field ends cannot be told.
-_SECRET_FIELD = rf"""(?is)({_SECRET}['"]?\s*[=:]).*"""
-# A password may hold any character, and over HTTP the user's name is often a token.
-_URL_SECRET = r"(://[^\s/:]*:)\S+@|(https?://)[^\s/:]+@"
 _ADDRESS = r" at 0x[0-9a-fA-F]+"  # another in each process
 _MOST_ARRAY_ITEMS = 100
 _LONGEST_SETTING = 5000
@@ -64,16 +58,18 @@ def _copy(value: Any, where: str, hides: bool, outer: tuple[int, ...], seen: Ite
         value = value.tolist()
     outer, fields = (*outer, id(value)), _fields_of(value)
     if fields is not None:
-        names = (_as_text(key) for key in fields)
+        names = (masked(_as_text(key)) for key in fields)
         return {
-            name: _copy(
-                one, f"{where}.{name}", hides or bool(re.search(_SECRET_KEY, name)), outer, seen
-            )
+            name: _copy(one, f"{where}.{name}", hides or is_secret(name), outer, seen)
             for name, one in zip(names, fields.values())
         }
     if isinstance(value, (Sequence, Set)) and not isinstance(value, (str, bytes, bytearray, range)):
-        items = [_copy(item, where, hides, outer, seen) for item in value]
-        return sorted(items, key=repr) if isinstance(value, Set) else items
+        if isinstance(value, Set):
+            return sorted((_copy(item, where, hides, outer, seen) for item in value), key=repr)
+        return [
+            _copy(item, where, hides or is_secret_option(previous), outer, seen)
+            for previous, item in zip(chain([None], value), value)
+        ]
     return _copy_scalar(value, where, hides)
 
 
@@ -86,7 +82,7 @@ def _copy_scalar(value: Any, where: str, hides: bool) -> Any:
         return int(value)
     if isinstance(value, float) and math.isfinite(value):
         return float(value)
-    return MASK if hides else re.sub(_URL_SECRET, rf"\1\2{MASK}@", _as_text(value))
+    return MASK if hides else masked(_as_text(value))
 
 
 def without_addresses(text: str) -> str:
@@ -96,7 +92,7 @@ def without_addresses(text: str) -> str:
 def _as_text(value: Any) -> str:
     if isinstance(value, str):
         return str.__str__(value)
-    return re.sub(_SECRET_FIELD, rf"\1{MASK}", without_addresses(str(value)))
+    return masked_fields(without_addresses(str(value)))
 
 
 def _fields_of(value: Any) -> Mapping[Any, Any] | None:

@@ -32,6 +32,8 @@ class MetaWriter:
         for start in self._starts:
             if start.get("run_id") == earlier.run_id:
                 start.setdefault("config", earlier.config)  # release 0.2 kept only the latest
+            if isinstance(start.get("config"), dict):
+                start["config"] = as_config(start["config"])  # and it masked less
         if earlier.status and not earlier.starts:
             self._starts.append({"phase": "train", **earlier.status._asdict()})
         self.start: dict[str, Any] = {
