@@ -76,7 +76,7 @@ def callbacks(options, model):
         ss.Resume(snapshots),
         ss.Snapshot(snapshots, ss.Every(20, at_start=True) | ss.AtEnd(), keep=2),
         ss.Snapshot(options.folder + "/best", ss.Improved("eval/loss")),
-        *([] if options.no_rollback else [ss.Rollback(snapshots, ss.Spike("loss"))]),
+        ss.StopOnNonFinite() if options.no_rollback else ss.Rollback(snapshots, ss.Spike("loss")),
     ]
 
 

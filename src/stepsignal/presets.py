@@ -26,7 +26,7 @@ def defaults(
     snapshot: Any = ...,
     keep: int | None = 2,
     best: str | None = None,
-    mode: str = "min",
+    mode: str | None = None,
     accept_changes: bool | Iterable[str] = False,
     start_from: str | os.PathLike[str] | None = None,
 ) -> list[Callback]:
@@ -37,12 +37,12 @@ def defaults(
             With None nothing is saved or resumed, and no controls are needed.
         keep: How many of those snapshots stay.
         best: The name of a value. The model with its best score is kept in ``folder/best``.
-        mode: Whether the best is the "min" or the "max".
+        mode: Whether the best is the "min" or the "max". It may be left out for a loss or an error.
         accept_changes: The config keys and optimizer settings that may differ when the run is
             resumed, or True for all. See `Resume`.
         start_from: Another run's snapshot, from which this run begins. See `Resume`.
     """
-    checks.one_of("mode", mode, ("min", "max"))
+    checks.one_of("mode", "min" if mode is None else mode, ("min", "max"))
     checks.optional_whole_number("keep", keep, 1)
     run_file = JsonLines(os.path.join(folder, "run.jsonl"))
     callbacks: list[Callback] = [ProgressBar(), Throughput(), StopOnNonFinite(), run_file]

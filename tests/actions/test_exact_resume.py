@@ -25,11 +25,11 @@ class Crash(Exception):
     pass
 
 
-def attempts(callbacks, loop, *crashes, **options):
+def attempts(callbacks, loop, *crashes, path="s", **options):
     """Run ``loop(tracker, step)`` until it ends; ``step()`` trains, and crashes once at each."""
     for crash in (*crashes, None):
         controls = DictControls(weight=0, lr=1.0)
-        standard = [ss.JsonLines("run.jsonl"), ss.Resume("s")]
+        standard = [ss.JsonLines("run.jsonl"), ss.Resume(path)]
         tracker = ss.Tracker([*standard, *callbacks()], controls=controls, **options)
 
         def step(tracker=tracker, crash=crash):
@@ -72,7 +72,10 @@ def test_a_validation_in_the_body_is_part_of_its_steps_snapshot():
                 tracker.report(val=[9, 2, 5, 6, 7][tracker.step // 10 - 1])
 
     def callbacks():
-        steering = ss.Snapshot("best", ss.Improved("val")), ss.Decay("lr", 0.5, ss.Stalled("val"))
+        steering = (
+            ss.Snapshot("best", ss.Improved("val", mode="min")),
+            ss.Decay("lr", 0.5, ss.Stalled("val", mode="min")),
+        )
         return [ss.Snapshot("s", ss.Every(10)), *steering]
 
     assert attempts(callbacks, loop, 25).controls.state == {"weight": 50, "lr": 0.125}
@@ -83,7 +86,7 @@ def test_a_score_saves_the_scored_weights_and_a_resume_runs_what_was_still_due()
     def callbacks():
         yield ss.when(ss.Every(10))(lambda tracker: tracker.report(val=1 / tracker.step))
         yield ss.Decay("lr", 0.5, ss.Every(10))
-        yield ss.Snapshot("s", ss.Improved("val"))
+        yield ss.Snapshot("s", ss.Improved("val", mode="min"))
 
     assert attempts(callbacks, steps_of(30), 15).controls.state["lr"] == 0.125
     assert saved("s") == {"weight": 30, "lr": 0.25}
@@ -97,25 +100,28 @@ def test_a_score_in_a_path_for_resuming_is_saved_again_at_the_safe_point():
             tracker.report(val=-epoch)
 
     def callbacks():
-        return [ss.Snapshot("s", ss.Improved("val") | ss.AtEnd())]
+        return [ss.Snapshot("s/{step}", ss.Improved("val", mode="min") | ss.AtEnd())]
 
-    assert attempts(callbacks, loop, 3).controls.state["lr"] == 0.125
+    assert attempts(callbacks, loop, 3, path="s/{step}").controls.state["lr"] == 0.125
 
 
 def test_a_flush_does_not_let_a_snapshot_go_first():
     def callbacks():
-        worse = ss.Stalled("val")
+        worse = ss.Stalled("val", mode="min")
         yield ss.when(worse, flush=True, priority=10)(lambda t: t.controls.scale("lr", 0.5))
-        yield ss.Snapshot("s", worse | ss.Improved("val"))
+        yield ss.Snapshot("s/{step}", worse | ss.Improved("val", mode="min"))
 
-    assert attempts(callbacks, epochs_of(5, [1, 2, 0]), 12).controls.state["lr"] == 0.5
+    assert (
+        attempts(callbacks, epochs_of(5, [1, 2, 0]), 12, path="s/{step}").controls.state["lr"]
+        == 0.5
+    )
 
 
 @pytest.mark.parametrize("crashes", [[15], [11, 11], [20]])
 def test_two_validations_at_one_step_both_count(crashes):
     def callbacks():
         yield ss.when(ss.Every(10))(lambda tracker: tracker.report(val=1))
-        yield ss.Decay("lr", 0.5, ss.Stalled("val"))
+        yield ss.Decay("lr", 0.5, ss.Stalled("val", mode="min"))
         yield ss.Snapshot("s", ss.Every(10))
 
     assert attempts(callbacks, epochs_of(10, [1, 1]), *crashes).controls.state["lr"] == 0.125
@@ -170,7 +176,7 @@ def test_nor_is_a_first_pass_whose_score_has_been_saved(total):
             if tracker.step >= total:
                 return
 
-    tracker = attempts(lambda: [ss.Snapshot("s", ss.Improved("val"))], loop, None)
+    tracker = attempts(lambda: [ss.Snapshot("s", ss.Improved("val", mode="min"))], loop, None)
     assert (tracker.step, reported_steps()) == (total, [*range(3, total + 1, 3)])
 
 

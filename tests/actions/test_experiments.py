@@ -42,7 +42,7 @@ def test_a_refusal_lists_each_difference_and_the_line_to_add_and_changes_nothing
     train(2, config={"seed": 0, "model": {"depth": 2}, "old": 1, "same": [1]})
     before, config = contents("."), {"seed": 1, "model": {"depth": 3}, "new": "a", "same": (1,)}
     with pytest.raises(ValueError, match="another experiment") as caught:
-        train(4, config=config, lr=0.5, best="val", accept_changes=["seed"], is_late=is_late)
+        train(4, config=config, lr=0.5, best="val_loss", accept_changes=["seed"], is_late=is_late)
     assert contents(".") == before
     assert str(caught.value).splitlines() == [
         f"{Path('run/snapshots/2')} is of another experiment, so it is not resumed:",

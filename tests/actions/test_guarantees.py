@@ -6,6 +6,7 @@ import errno
 import json
 import math
 import os
+import re
 import shutil
 import stat
 from pathlib import Path
@@ -64,7 +65,7 @@ def resumable(trigger=None, **options):
 )
 def test_a_worse_replay_leaves_the_best(path, keep, left):
     def callbacks():
-        return [*resumable(), ss.Snapshot(path, ss.Improved("val"), keep)]
+        return [*resumable(), ss.Snapshot(path, ss.Improved("val", mode="min"), keep)]
 
     run(callbacks(), [9, 1, 1], crash_at=25)
     run(callbacks(), [9, 5, 4])
@@ -73,9 +74,9 @@ def test_a_worse_replay_leaves_the_best(path, keep, left):
 
 
 def test_a_worse_replay_does_replace_a_damaged_best():
-    run([*resumable(), ss.Snapshot("best", ss.Improved("val"))], [9, 1])
+    run([*resumable(), ss.Snapshot("best", ss.Improved("val", mode="min"))], [9, 1])
     Path("best/model").write_text("")
-    run([*resumable(), ss.Snapshot("best", ss.Improved("val"))], [9, 5])
+    run([*resumable(), ss.Snapshot("best", ss.Improved("val", mode="min"))], [9, 5])
     assert weight("best") == 5
 
 
@@ -99,53 +100,54 @@ def test_the_best_three_stay_and_the_best_of_them_is_restored():
     )
 
 
-@pytest.mark.parametrize("periodic", [(1, "epoch"), ss.Every(10)])
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_snapshot_goes_only_when_no_callback_holds_it(periodic, order):
-    def callbacks():
-        best = ss.Snapshot("s/{step}", ss.Improved("val"), keep=1)
-        return [ss.Resume("s/{step}"), *[best, ss.Snapshot("s/{step}", periodic, keep=2)][::order]]
+@pytest.mark.parametrize("other", ["s/{step}", "t/../s/{step:d}"])
+def test_two_callbacks_on_one_template_are_refused_before_anything_is_written(other):
+    best = ss.Snapshot("s/{step}", ss.Improved("val", mode="min"), keep=1)
+    with pytest.raises(ValueError, match=r"two Snapshot callbacks.*join their triggers"):
+        run([ss.JsonLines("run.jsonl"), best, ss.Snapshot(other, ss.Every(10))], [1])
+    assert listing(".") == []
 
-    run(callbacks(), [9, 1, 5, 6, 7], crash_at=35)
-    run(callbacks(), [9, 1, 5, 6, 7])
-    assert (listing(), weight("s/20")) == (["20", "40", "50"], 1)
+
+@pytest.mark.parametrize("other", [ss.Every(5), ss.AtEnd(), ss.Improved("error")])
+def test_a_fixed_path_serves_one_score_alone(other):
+    with pytest.raises(ValueError, match=r"worse model replace the best one in s; put \{step\}"):
+        ss.Snapshot("s", ss.Improved("loss") | other)
 
 
 def test_one_trigger_for_both_keeps_the_best_beside_the_newest():
-    run([ss.Snapshot("s/{step}", ss.Improved("val") | (1, "epoch"), keep=1)], [9, 1, 5, 6])
+    run(
+        [ss.Snapshot("s/{step}", ss.Improved("val", mode="min") | (1, "epoch"), keep=1)],
+        [9, 1, 5, 6],
+    )
     assert listing() == ["20", "40"]
 
 
-def test_another_callback_does_not_overwrite_the_best():
-    with pytest.warns(UserWarning, match="best score.*s.kept-1"):
-        run([ss.Snapshot("s", ss.Improved("val")), ss.Snapshot("s", ss.At(15))], [1, 2])
-    assert (weight("s.kept-1"), weight("s")) == (1, 15)
+def test_a_later_save_in_the_same_epoch_does_not_overwrite_the_best():
+    saving = ss.Snapshot("s/{epoch}", ss.Improved("val", mode="min") | ss.At(5))
+    report = ss.when(ss.At(3))(lambda tracker: tracker.report(val=1))
+    with pytest.warns(UserWarning, match="best score.*0.kept-1"):
+        run([report, saving], [2])
+    assert (weight("s/0.kept-1"), weight("s/0")) == (3, 5)
 
 
-@pytest.mark.parametrize("other", [(1, "epoch"), ss.Improved("val", mode="max")])
-def test_nor_does_one_that_has_also_saved_at_its_step(other):
-    with pytest.warns(UserWarning, match="best score.*s.kept-1"):
-        run([ss.Snapshot("s", ss.Improved("val")), ss.Snapshot("s", other)], [1, 2, 3])
-    assert (weight("s.kept-1"), weight("s"), listing(".")) == (1, 3, ["s", "s.kept-1"])
-
-
-def test_restored_weights_never_get_the_score_of_others():
+def test_restored_weights_never_get_the_score_of_others(caplog):
     def callbacks(path, priority):
-        top = ss.Snapshot(path, ss.Improved("val", top=2) | ss.AtEnd())
+        top = ss.Snapshot(path, ss.Improved("val", top=2, mode="min") | ss.AtEnd())
         top.priority = priority
-        return [top, ss.RestoreWeights(path, ss.Stalled("val"))]
+        return [top, ss.RestoreWeights(path, ss.Stalled("val", mode="min"))]
 
     run(callbacks("s/{step}", 1), [1, 2])
     assert (weight("s/10"), weight("s/20")) == (1, 2)
-    with pytest.warns(UserWarning, match="t.20 is not saved.*priority to 1"):
-        run(callbacks("t/{step}", -100), [1, 2, 3])
+    run(callbacks("t/{step}", -100), [1, 2, 3])
+    assert re.search("t.20 is not saved.*priority to 1", caplog.text)
     assert listing("t") == ["10", "30"]
 
 
 def test_of_two_scores_the_watched_one_is_restored():
-    lowest, highest = (ss.Snapshot("s/{step}", ss.Improved(name), keep=1) for name in "ab")
-    restore = ss.RestoreWeights("s/{step}", ss.Stalled("a", 2))
-    with ss.Tracker([lowest, highest, restore], controls=DictControls()) as tracker:
+    first, second = (ss.Improved(name, mode="min") for name in "ab")
+    saving = ss.Snapshot("s/{step}", first | second, keep=1)
+    restore = ss.RestoreWeights("s/{step}", ss.Stalled("a", 2, mode="min"))
+    with ss.Tracker([saving, restore], controls=DictControls()) as tracker:
         for a, b in [(1, 9), (8, 5), (9, 6)]:
             tracker.controls.state["weight"] = a
             tracker.record()
@@ -154,30 +156,78 @@ def test_of_two_scores_the_watched_one_is_restored():
 
 
 def test_loading_from_several_runs_is_warned_of():
-    run([ss.Snapshot("s/{step}", ss.Improved("val"), keep=1)], [5, 1])
-    run([ss.Snapshot("s/{step}", ss.Improved("val"), keep=1)], [2])
+    run([ss.Snapshot("s/{step}", ss.Improved("val", mode="min"), keep=1)], [5, 1])
+    run([ss.Snapshot("s/{step}", ss.Improved("val", mode="min"), keep=1)], [2])
     with pytest.warns(UserWarning, match="several runs, and s.20 is taken"):
         ss.load_snapshot("s/{step}", DictControls())
 
 
-def test_a_changed_callbacks_snapshots_pass_to_the_one_that_keeps_the_most():
-    run([ss.Snapshot("s/{step}", ss.Every(5))], [1])
-    changed = [ss.Snapshot("s/{step}", ss.Every(7), keep=1), ss.Snapshot("s/{step}", ss.Every(20))]
-    with pytest.warns(UserWarning, match="callbacks have changed"):
-        run([ss.Resume("s/{step}"), *changed], [1, 1, 1])
-    assert listing() == ["10", "20", "28", "5"]
-
-
-def test_what_a_removed_callback_kept_for_good_stays():
-    archive = ss.Snapshot("s/{step}", ss.Every(10))
-    run([archive, ss.Snapshot("s/{step}", ss.Every(4), keep=1)], [1])
+def test_a_best_model_stays_when_its_trigger_is_removed():
+    run([ss.Snapshot("s/{step}", ss.Improved("val", mode="min") | ss.Every(5))], [1])
     with pytest.warns(UserWarning, match="callbacks have changed"):
         run([ss.Resume("s/{step}"), ss.Snapshot("s/{step}", ss.Every(7), keep=1)], [1, 1, 1])
     assert listing() == ["10", "28"]
 
 
+def test_what_another_callback_of_release_0_2_kept_for_good_stays():
+    run([ss.Snapshot("s/{step}", ss.Every(5))], [1])
+    manifest = json.loads(Path("s/5/snapshot.json").read_text())
+    manifest["holders"] = {"Every(5, 'step')": False, "Every(1, 'step')": True}
+    Path("s/5/snapshot.json").write_text(json.dumps(manifest))
+    run([ss.Resume("s/{step}"), ss.Snapshot("s/{step}", ss.Every(7), keep=1)], [1, 1, 1])
+    assert listing() == ["28", "5"]
+
+
+@pytest.mark.parametrize("damaged", [20, 30])
+@pytest.mark.parametrize("content", ["", '{"weight": 99}'])
+def test_a_damaged_snapshot_does_not_count_as_kept(damaged, content, recwarn):
+    def callbacks():
+        return [ss.Resume("s/{step}"), ss.Snapshot("s/{step}", ss.At(40) | ss.Every(10), keep=3)]
+
+    run(callbacks(), [1, 1, 1], crash_at=31)
+    Path(f"s/{damaged}/model").write_text(content)
+    run(callbacks(), [1, 1, 1, 1])
+    whole = [name for name in listing() if folder.Folder(f"s/{name}").is_whole()]
+    assert whole == (["10", "30", "40"] if damaged == 20 else ["20", "30", "40"])
+
+
+def refusing_folders(monkeypatch):
+    rename = os.rename
+
+    def refuse(source, target):
+        if os.path.isdir(source):
+            raise OSError(errno.EMFILE, "Too many open files", source)
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", refuse)
+    return lambda: monkeypatch.setattr(os, "rename", rename)
+
+
+def test_a_mount_that_renames_no_folder_is_refused_before_the_first_step(monkeypatch):
+    refusing_folders(monkeypatch)
+    with pytest.raises(OSError, match="a folder cannot be renamed there.*local disk"):
+        run([ss.Snapshot("s/{step}", ss.AtEnd())], [1], at={1: pytest.fail})
+    assert listing() == []
+
+
+@pytest.mark.parametrize("path", ["s/{step}", "s/last"])
+def test_a_finished_snapshot_outlasts_a_rename_that_fails(path, monkeypatch):
+    def callbacks():
+        return [ss.Resume(path), ss.Snapshot(path, ss.Every(5), keep=1)]
+
+    allow = []
+    with pytest.raises(OSError, match="is whole in s.*partial"):
+        run(callbacks(), [1, 1], at={12: lambda _: allow.append(refusing_folders(monkeypatch))})
+    assert ss.load_snapshot(path, DictControls()).step == 15
+    allow[0]()
+    history = ss.History()
+    with pytest.warns(UserWarning, match="callbacks have changed"):
+        run([history, *callbacks()], [1, 1])
+    assert (history.window().steps[0], listing()) == (16, [path.format(step=20)[2:]])
+
+
 def test_a_best_that_the_user_has_taken_away_is_not_counted():
-    best = ss.Snapshot("s/{step}", ss.Improved("val", top=2), keep=1)
+    best = ss.Snapshot("s/{step}", ss.Improved("val", top=2, mode="min"), keep=1)
     run([best], [1, 2], at={15: lambda state: os.rename("s/10", "mine")})
     assert listing() == ["20"]
 
@@ -209,7 +259,10 @@ def test_a_loss_under_other_names_is_warned_of_at_the_first_window():
 
 def test_a_second_start_destroys_nothing_and_restores_its_own():
     def callbacks():
-        saving = [ss.Snapshot("best", ss.Improved("val")), ss.Snapshot("s/{step}", ss.Every(5), 2)]
+        saving = [
+            ss.Snapshot("best", ss.Improved("val", mode="min")),
+            ss.Snapshot("s/{step}", ss.Every(5), 2),
+        ]
         return [*saving, ss.RestoreWeights("s/{step}", ss.AtEnd())]
 
     run(callbacks(), [9, 1])

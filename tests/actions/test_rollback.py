@@ -27,7 +27,7 @@ class Run:
             ss.StopOnNonFinite(),
             *more,
             ss.Resume(self.path),
-            ss.Snapshot(self.path, saving, keep=2),
+            ss.Snapshot(self.path, saving, keep=options.pop("keep", 2)),
             ss.Rollback(self.path, trigger or ss.Spike(), max_times=options.pop("max_times", 3)),
         ]
         options = {"flush_every": 10, "total_steps": 100, **options}
@@ -116,14 +116,14 @@ def test_it_acts_before_another_action(tmp_path):
     ("options", "rollbacks", "reason"),
     [
         ({"saving": ss.Every(45) | ss.AtEnd()}, [], "step 45, and .* has no snapshot"),
-        ({"poisoned": (45, 51, 65), "max_times": 2}, [(50, 40), (60, 40)], "step 65.*max_times=2"),
+        ({"poisoned": (45, 51, 65), "max_times": 2}, [(50, 40), (60, 20)], "step 65.*max_times=2"),
     ],
 )
 def test_it_stops_the_run_when_it_cannot_help(options, rollbacks, reason, tmp_path):
     run = Run(tmp_path, ruin=50.0, **options).train()
     assert run.rollbacks == rollbacks
     assert re.search(reason, run.tracker.stop_reason)
-    assert all(int(name) <= 60 and rollbacks for name in os.listdir(tmp_path / "snapshots"))
+    assert list(filter(str.isdigit, os.listdir(tmp_path / "snapshots"))) == ["20"] * bool(rollbacks)
 
 
 def test_a_damaged_snapshot_gives_way_to_an_older_one(tmp_path):
@@ -155,8 +155,8 @@ def test_the_higher_loss_of_older_weights_is_no_spike_but_a_second_one_is(saving
 
 
 def test_a_score_of_the_ruined_model_steers_nothing(tmp_path):
-    best = ss.Snapshot(tmp_path / "best", ss.Improved("score"))
-    run = Run(tmp_path, best, ss.StopWhen(ss.Stalled("other")), ruin=50.0)
+    best = ss.Snapshot(tmp_path / "best", ss.Improved("score", mode="min"))
+    run = Run(tmp_path, best, ss.StopWhen(ss.Stalled("other", mode="min")), ruin=50.0)
 
     def evaluate(tracker):
         if tracker.step in (30, 47):
@@ -216,14 +216,65 @@ def test_the_examples_in_the_manual_run(tmp_path):
     check_page("docs/recovering.md", tmp_path)
 
 
-def test_a_snapshot_that_holds_the_bad_update_pushes_no_good_one_out(tmp_path):
+@pytest.mark.parametrize(("flush_every", "steps"), [(20, (60, 80)), (1, (41, 42))])
+def test_a_snapshot_that_holds_the_bad_update_gives_way_to_an_older_one(
+    flush_every, steps, tmp_path
+):
     def ruin(tracker):
         run.state["damage"] += 50.0 * (tracker.step == 40)
 
-    run = Run(tmp_path, poisoned=(), flush_every=20, total_steps=200)
-    assert run.train(ruin).rollbacks == [(60, 40), (80, 60), (100, 80)]
-    assert "max_times" in run.tracker.stop_reason
-    assert (tmp_path / "snapshots/20").exists()
+    run = Run(tmp_path, poisoned=(), flush_every=flush_every, total_steps=200)
+    assert run.train(ruin).rollbacks == list(zip(steps, (40, 20)))
+    assert (run.tracker.step, run.state["damage"]) == (200, 0)
+    assert (tmp_path / "snapshots/40.kept-1").exists()
+
+
+def test_so_it_does_when_only_a_validation_shows_the_ruin(tmp_path):
+    def evaluate(tracker):
+        run.state["damage"] += math.inf if tracker.step == 39 else 0
+        if tracker.step % 45 == 0:
+            tracker.report(score=1 + run.state["damage"])
+
+    saving = ss.At(20) | ss.At(40) | ss.At(80)
+    run = Run(
+        tmp_path, poisoned=(), trigger=ss.Spike("score"), saving=saving, total_steps=140, keep=3
+    )
+    run.loss = lambda: 1.0
+    assert run.train(evaluate).rollbacks == [(45, 40), (90, 20)]
+
+
+def test_spikes_far_apart_are_no_failures_in_a_row(tmp_path):
+    run = Run(tmp_path, poisoned=range(45, 600, 100), max_times=1, total_steps=600).train()
+    assert (run.rollbacks, run.tracker.step) == (
+        [(n + 50, n + 40) for n in range(0, 600, 100)],
+        600,
+    )
+
+
+def test_spikes_that_leave_no_snapshot_between_them_are(tmp_path):
+    options = {"saving": ss.At(10), "max_times": 2, "total_steps": 600}
+    run = Run(tmp_path, poisoned=range(45, 600, 100), **options).train()
+    assert run.rollbacks == [(50, 10), (150, 10)]
+    assert "max_times=2 rollbacks in a row" in run.tracker.stop_reason
+
+
+def test_a_path_that_nothing_saves_to_is_refused(tmp_path):
+    callbacks = [ss.Snapshot(tmp_path / "a", ss.AtEnd()), ss.Rollback(tmp_path / "b", ss.Spike())]
+    with pytest.raises(ValueError, match="no Snapshot saves to .*b.*the same path"):
+        ss.Tracker(callbacks, controls=DictControls()).__enter__()
+
+
+def test_controls_that_forward_every_method_keep_a_decayed_setting(tmp_path):
+    class Forwards:
+        def __getattr__(self, name):
+            return getattr(inner, name)
+
+    inner, path = DictControls(eps=1.0, lr=1.0), tmp_path / "{step}"
+    callbacks = [ss.Snapshot(path, ss.At(1)), ss.Rollback(path, ss.Spike())]
+    with ss.Tracker([*callbacks, ss.Decay("eps", 0.25, ss.At(2))], controls=Forwards()) as tracker:
+        for loss in tracker.steps([1.0, 1.0, math.nan]):
+            tracker.record(loss=loss)
+    assert (tracker.latest["rollback/to_step"], inner.state["eps"]) == (1, 0.25)
 
 
 @pytest.mark.parametrize("flush_every", [1, 10])

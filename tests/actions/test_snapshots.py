@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import itertools
 import json
@@ -186,7 +187,7 @@ def test_after_a_kill_in_any_save_the_best_is_no_worse_and_a_whole_one_exists(be
             return lambda *given: os._exit(9) if next(calls) == fatal_call else function(*given)
 
         callbacks = [*save_every(2, f"{folder}/s/{{step}}", keep=1)]
-        callbacks.append(ss.Snapshot(f"{folder}/{best}", ss.Improved("x"), keep=1))
+        callbacks.append(ss.Snapshot(f"{folder}/{best}", ss.Improved("x", mode="min"), keep=1))
         with ss.Tracker(callbacks, controls=DictControls(weight=0)) as tracker:
             for score in tracker.steps(scores, skip_done=True):
                 tracker.controls.state["weight"] = score
@@ -240,7 +241,9 @@ train(callbacks + [ss.Resume("s.{step}")], lambda: os.kill(os.getpid(), signal.S
 @pytest.mark.parametrize(("bad", "guards"), [(range(15, 99), []), ([15], [ss.StopOnNonFinite()])])
 def test_a_late_nan_does_not_replace_a_good_snapshot(bad, guards):
     snapshot = ss.Snapshot("s.{step}", ss.Every(10) | ss.AtEnd(), keep=1)
-    train([snapshot, *guards], 30, loss=lambda step: float("nan") if step in bad else 1.0)
+    refusal = pytest.raises(RuntimeError, match="training has ended, but s.30 is not saved")
+    with contextlib.nullcontext() if guards else refusal:
+        train([snapshot, *guards], 30, loss=lambda step: float("nan") if step in bad else 1.0)
     assert os.listdir() == ["s.10"]
 
 
@@ -296,7 +299,7 @@ def test_an_action_without_controls_fails_before_the_first_step():
 
 def test_a_validation_before_the_resume_does_not_replace_the_best():
     def run(untrained_loss):
-        best, controls = ss.Snapshot("best", ss.Improved("x")), DictControls(weight=0)
+        best, controls = ss.Snapshot("best", ss.Improved("x", mode="min")), DictControls(weight=0)
         tracker = ss.Tracker([best, *save_every(1)], controls=controls)
         with pytest.warns(UserWarning, match="next begins"), tracker.run("eval"):
             tracker.report(x=untrained_loss)

@@ -24,7 +24,7 @@ import stepsignal as ss
         (lambda: ss.Tracker(ss.History()), "must be a list"),
         (lambda: ss.Tracker([print]), "stepsignal.when"),
         (lambda: ss.Tracker([ss.History()] * 2), "twice"),
-        (lambda: ss.Tracker().begin("test"), "'predict', got 'test'"),
+        (lambda: ss.Tracker().begin("valid"), "'predict', got 'valid'"),
         (lambda: ss.Every(1, "minute"), "'second', got 'minute'"),
         (lambda: ss.Every(0), "n must be at least 1"),
         (lambda: ss.At(), "a step or a fraction"),
@@ -32,7 +32,7 @@ import stepsignal as ss
         (lambda: ss.Log(100), r"Every\(100\).*got 100"),
         (lambda: ss.Output(print, every=-1), "every must be at least 0"),
         (lambda: ss.Output(None), "fn must be a function"),
-        (lambda: ss.History().window("test"), "got 'test'"),
+        (lambda: ss.History().window("valid"), "got 'valid'"),
     ],
 )
 def test_a_bad_argument_is_named(make, message):

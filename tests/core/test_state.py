@@ -79,7 +79,7 @@ def test_version_1_loads():
 
 def test_a_state_of_the_first_release_keeps_its_patience_and_counts_a_replay_once():
     """It was saved in the second epoch, after a validation that was no new best."""
-    callbacks = [ss.Sink(), ss.StopWhen(ss.Stalled("val", 3))]
+    callbacks = [ss.Sink(), ss.StopWhen(ss.Stalled("val", 3, mode="min"))]
     callbacks += [ss.StopWhen(ss.Below("val", 0) | ss.Every(3600, "second"))]
     tracker = ss.Tracker(callbacks)
     with pytest.warns(UserWarning, match=r"here: \['JsonLines'\]; starting afresh: \['Sink'\]"):

@@ -286,3 +286,12 @@ def test_a_job_that_never_started_is_named_and_the_rest_are_ranked(capsys):
     meta.write_text(meta.read_text().replace('"lr": 0.1', '"lr": 1e999'))
     (run,), (problem,) = ranking(capsys, "runs/a", "runs/b", "--by", "loss")
     assert (run["config"], "runs/b holds no run file" in problem) == ({"lr": "1e999"}, True)
+
+
+def test_a_name_that_is_no_loss_needs_a_mode(capsys):
+    for name, scores in (("good", [0.5, 0.9]), ("poor", [0.1, 0.3])):
+        train(f"runs/{name}.jsonl", scores, name="eval/accuracy")
+    assert main(["compare", "runs", "--by", "eval/accuracy"]) == 1
+    assert "--mode max if higher is better, or --mode min" in capsys.readouterr().err
+    ranked = ranking(capsys, "runs", "--by", "eval/accuracy", "--mode", "max")[0]
+    assert [run["best"] for run in ranked] == [0.9, 0.3]

@@ -40,10 +40,33 @@ def test_the_speed_is_true(step_seconds, input_seconds, speed, data_wait, overla
     run = Run(step_seconds=step_seconds, input_seconds=input_seconds, overlap=overlap)
     with run.tracker:
         run.train(230)
-    assert run.history.window().steps_of("speed/data_wait").tolist() == [50, 100, 150, 200, 230]
-    assert run.speeds() == pytest.approx([speed] * 5, rel=0.01)
-    assert run.speeds("tokens_per_second") == pytest.approx([64 * speed] * 5, rel=0.01)
-    assert run.speeds("data_wait") == pytest.approx([data_wait] * 5, rel=0.01)
+    # With overlap and no wait, nothing shows that the device keeps up until the end does.
+    steps = [230] if overlap and data_wait == 1 else [50, 100, 150, 200, 230]
+    assert run.history.window().steps_of("speed/data_wait").tolist() == steps
+    assert run.speeds() == pytest.approx([speed] * len(steps), rel=0.01)
+    assert run.speeds("tokens_per_second") == pytest.approx([64 * speed] * len(steps), rel=0.01)
+    assert run.speeds("data_wait") == pytest.approx([data_wait] * len(steps), rel=0.01)
+
+
+@pytest.mark.parametrize("step_seconds", [0.005, 0.0102, 0.011, 0.013, 0.019])
+def test_with_overlap_no_window_gets_the_speed_of_a_host_that_is_ahead(step_seconds):
+    run = Run(step_seconds=step_seconds, input_seconds=0.01, overlap=True)
+    with run.tracker:
+        run.train(2000)
+    assert len(run.speeds()) >= 20
+    assert run.speeds() == pytest.approx(
+        [1 / max(step_seconds, 0.01)] * len(run.speeds()), rel=0.05
+    )
+
+
+def test_a_window_with_a_trainers_checkpoint_in_it_gets_no_speed():
+    run = Run()
+    with run.tracker as tracker:
+        run.train(90)
+        tracker.internals.stopwatch.leaving_out(run.device.host_work, 30)
+        run.train(60)
+    assert run.history.window().steps_of("speed/steps_per_second").tolist() == [50, 150]
+    assert run.speeds() == pytest.approx([100, 100], rel=0.01)
 
 
 @pytest.mark.parametrize("overlap", [False, True])

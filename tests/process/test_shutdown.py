@@ -461,7 +461,7 @@ def test_bad_signals_and_a_negative_grace_are_refused(options, message):
         ss.Tracker(**options)
 
 
-@pytest.mark.parametrize("trigger", ["ss.At(2)", "ss.Improved('val')"])
+@pytest.mark.parametrize("trigger", ["ss.At(2)", "ss.Improved('val', mode='min')"])
 @needs_signals
 def test_a_save_that_has_begun_outlasts_every_time_limit(trigger, tmp_path):
     code = f"""

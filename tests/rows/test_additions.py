@@ -191,3 +191,45 @@ def test_a_resume_keeps_additions_unless_their_step_is_trained_again(has_begun, 
     with tracker:
         tracker.record(loss=1.0, tokens=3)
     assert [history.window()[name].item() for name in ("loss", "tokens")] == expected
+
+
+@pytest.mark.parametrize("monitor", [ss.Total, ss.Throughput])
+@pytest.mark.parametrize(("reduce", "expected"), [(None, 6), ({"tok*": "max"}, 3)])
+def test_a_count_is_summed_unless_it_has_a_rule(monitor, reduce, expected):
+    with ss.Tracker([monitor("tokens", "loss")], reduce=reduce) as tracker:
+        for count in (1, 3):
+            tracker.add(tokens=count, loss=1.0)
+        tracker.record(tokens=2)
+    assert (tracker.latest["tokens"], tracker.latest["loss"]) == (expected, 1.0)
+
+
+def test_a_rule_that_matches_no_name_is_warned_of():
+    rules = {"tokns": "sum", "grad/*": "max", "correct": "sum", "other*": "sum"}
+    with pytest.warns(UserWarning, match=r"'other\*' of reduce") as caught:  # noqa: PT031, SIM117
+        with ss.Tracker(reduce=rules, flush_every=1) as tracker:
+            tracker.record(tokens=1, grad={"norm": 1.0})
+            assert "did you mean 'tokens'" in str(caught[0].message)
+            with tracker.run("eval"):
+                tracker.record(correct=1)
+    assert len(caught) == 2
+
+
+@pytest.mark.parametrize(("rule", "expected"), [("sum", 2**63 + 2), ("mean", 2.0**62)])
+def test_large_integers_in_arrays_do_not_wrap(rule, expected):
+    with ss.Tracker([ss.Averages("n")], reduce={"n": rule}) as tracker:
+        for _ in range(2):
+            tracker.add(n=np.array([2**62 + 1]))
+        tracker.record()
+        with tracker.run("eval"):
+            for _ in range(2):
+                tracker.record(n=np.array([2**62 + 1]))
+    assert tracker.latest["n"].tolist() == tracker.latest["eval/n"].tolist() == [expected]
+
+
+def test_a_sum_that_no_array_can_hold_is_an_error_and_loses_no_other_value():
+    tracker = ss.Tracker(reduce={"n": "sum"})
+    with pytest.raises(OverflowError, match="does not fit into 64 bits"), tracker:
+        for _ in range(5):
+            tracker.add(n=np.array([2**62]))
+        tracker.record(loss=0.5)
+    assert tracker.latest == {"loss": 0.5}

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 
@@ -100,3 +102,15 @@ def test_when_makes_latest_current_only_on_request(flush, expected):
     look = ss.when(ss.Every(3), flush=flush)(lambda t: seen.append(t.latest.get("loss")))
     FakeDevice().train(ss.Tracker([look], flush_every=100), 6)
     assert seen == expected
+
+
+def test_windows_close_by_time_after_the_systems_clock_is_set_back(clock, monkeypatch):
+    stages, set_back = Stages(), [0]
+    monkeypatch.setattr(time, "time", lambda: 2e9 + clock[0] - set_back[0])
+    monkeypatch.setattr("stepsignal.support.clock.time", lambda: clock[0])
+    with ss.Tracker([stages]) as tracker:
+        for step in range(8):
+            clock[0], set_back[0] = clock[0] + 0.5, 3600 * (step >= 2)
+            tracker.record()
+    assert stages.lengths == [2] * 4
+    assert [window.times[0] - 2e9 for window in stages.windows[:2]] == [0.5, 1.5 - 3600]

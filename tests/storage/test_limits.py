@@ -1,6 +1,7 @@
 """Past a limit, the refusal names the value or the line, and no other row is lost."""
 
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -107,7 +108,7 @@ def test_a_sum_past_the_limit_is_left_out_of_its_row(tmp_path):
 
 def test_the_writer_and_the_readers_agree_on_the_longest_line(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(limits, "LINE_BYTES", 20_000)
-    monkeypatch.setattr("stepsignal.core.tracker.time", lambda: 1.5)
+    monkeypatch.setattr("stepsignal.rows.closed.as_unix_times", lambda times: [1.5] * len(times))
     room = 20_000 - len(ROW % '"","y":1')
     with ss.Tracker([ss.JsonLines(tmp_path / "run")], on_sink_error="warn") as tracker:
         for length in (room, room + 1, 3):
@@ -204,3 +205,30 @@ def test_an_array_with_one_long_text_keeps_its_shape(tmp_path):
 
 def test_usual_text_is_numpys_own():
     assert recorded({"note": "a"}, {"note": "better"})["note"].dtype == "U6"
+
+
+@pytest.mark.parametrize("shape", [(70_000,), (300, 300), (2, 70_000), (1, 2, 40_000)])
+@pytest.mark.parametrize("kind", ["float32", "int64", "bool", "complex128"])
+def test_a_large_array_is_written_exactly(shape, kind, tmp_path):
+    array = np.random.RandomState(0).randint(-3, 9, shape).astype(kind)
+    if kind == "float32":
+        array /= 7
+        array.flat[[5, -2, -1]] = np.nan, np.inf, -np.inf
+    with ss.Tracker([ss.JsonLines(tmp_path / "run")]) as tracker:
+        tracker.record(first=1, x=array, last=2)
+    (row,) = ss.read_run(tmp_path / "run").rows()
+    np.testing.assert_array_equal(row["x"], array)
+    assert list(row)[4:] == ["first", "x", "last"]
+
+
+def test_the_text_of_an_array_past_the_line_limit_is_never_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "LINE_BYTES", 2**22)
+    array = np.random.RandomState(0).rand(2048, 1024).astype("float32")  # 40 MB as text
+    tracker = ss.Tracker([ss.JsonLines(tmp_path / "run")])
+    with pytest.raises(ValueError, match="'x' of step 2 is left out"), tracker:
+        tracker.record(loss=1.0)
+        tracker.record(loss=2.0, x=array)
+        tracemalloc.start()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (ss.read_run(tmp_path / "run")["loss"].tolist(), peak < 2**24) == ([1, 2], True)

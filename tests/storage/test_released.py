@@ -37,7 +37,7 @@ def with_every_kind_of_state(*more):
     monitors = ss.Total("tokens"), ss.MovingMean("loss", 3), ss.Averages("loss")
     triggers = ss.Spike(), ss.Below("loss", 0.3), ss.Every(20, of="tokens/total")
     watching = [ss.Decay("lr", 1.0, trigger) for trigger in triggers]
-    return [*monitors, *watching, ss.Decay("lr", 0.5, ss.Stalled("val", 2)), *more]
+    return [*monitors, *watching, ss.Decay("lr", 0.5, ss.Stalled("val", 2, mode="min")), *more]
 
 
 def copy_of(name, tmp_path):
@@ -79,7 +79,7 @@ def test_the_snapshots_of_a_template_that_two_callbacks_shared_all_open(tmp_path
     best = ss.load_snapshot(path, controls)
     assert (best.step, best.latest["val"], controls.state) == (4, 2, {"weight": 4})
     history = ss.History()
-    saving = ss.Snapshot(path, ss.Every(3) | ss.Improved("val"), keep=1)
+    saving = ss.Snapshot(path, ss.Every(3) | ss.Improved("val", mode="min"), keep=1)
     with pytest.warns(UserWarning, match="callbacks have changed"):
         tracker = train([ss.Resume(path), saving, history], 9)
     assert (history.window().steps.tolist(), tracker.controls.state["weight"]) == ([7, 8, 9], 9)
@@ -88,7 +88,7 @@ def test_the_snapshots_of_a_template_that_two_callbacks_shared_all_open(tmp_path
 
 def test_a_run_that_a_callback_stopped_stays_stopped(tmp_path):
     folder = copy_of("stopped", tmp_path)
-    tracker = train([*ss.defaults(folder), ss.StopWhen(ss.Stalled("val"))], 12)
+    tracker = train([*ss.defaults(folder), ss.StopWhen(ss.Stalled("val", mode="min"))], 12)
     assert (tracker.step, tracker.stop_reason) == (
         6,
         "Stalled('val', 1, mode='min') fired at step 6",

@@ -217,16 +217,19 @@ def test_a_snapshot_whose_place_is_in_use_waits_where_resume_finds_it(freed_at, 
     assert (saved_step("last"), os.listdir()) == (5, ["last"])
 
 
-def test_a_save_that_can_be_moved_nowhere_costs_only_that_save(monkeypatch, caplog):
+def test_a_save_that_can_be_moved_nowhere_stays_whole_until_it_can(monkeypatch, caplog):
     rename = os.rename
 
     def allow():
-        assert (saved_step("last"), os.listdir()) == (1, ["last"])
+        assert (saved_step("last"), sorted(os.listdir())) == (
+            2,
+            ["last", "last.stepsignal-partial"],
+        )
         monkeypatch.setattr(os, "rename", rename)
 
     at = {1: lambda: monkeypatch.setattr(os, "rename", refuse), 2: allow}
     train([ss.Snapshot("last", ss.Every(1))], 3, at)
-    assert (saved_step("last"), caplog.text.count("last is not saved")) == (3, 1)
+    assert (saved_step("last"), caplog.text.count("is whole in"), os.listdir()) == (3, 1, ["last"])
 
 
 def test_a_snapshot_from_after_a_spike_is_set_aside_once_it_can_be(monkeypatch, caplog):
@@ -237,7 +240,7 @@ def test_a_snapshot_from_after_a_spike_is_set_aside_once_it_can_be(monkeypatch, 
     store = ss.Snapshot("s/{step}", ss.Every(1))
 
     def give_up():
-        store._held[0].set_aside_from(2, 2)
+        store._shelf.set_aside_from(2, 2)
 
     train([store], 4, {2: give_up, 3: refusing.clear})
     assert sorted(os.listdir("s")) == ["1", "2.kept-1", "3", "4"]
@@ -349,7 +352,7 @@ def test_integers_have_64_bits():
 
 def test_the_clock_of_rows_is_the_systems_and_tells_them_apart():
     before = time.time()
-    times = [system.time() for _ in range(20) if sum(range(500))]
+    times = recorded(*[{}] * 20).times
     assert before - 0.1 < times[0] < time.time() + 0.1
     assert len(set(times)) == 20
 

@@ -38,6 +38,7 @@ class Accumulating(Updater):
         optimizer, x = self.get_optimizer("main"), self.next_batch()
         if not self.has_gradient:
             optimizer.target.cleargrads()
+        self.job.before_micro_batch()
         chainer.report({"x": x[0]}, optimizer.target)
         (optimizer.target(x) / 2).backward()
         self.has_gradient = not self.has_gradient

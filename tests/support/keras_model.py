@@ -81,6 +81,7 @@ class BeforeStep(keras.callbacks.Callback):
         self.job = job
 
     def on_train_batch_begin(self, batch, logs=None):
+        self.job.before_micro_batch()
         if self.job.recipe != "accumulation" or batch % 2 == 0:
             self.job.before_step()
 

@@ -26,6 +26,9 @@ class Scale(pl.LightningModule):
         self.log("val_loss", loss, sync_dist=True)
         return loss
 
+    def test_step(self, x):
+        self.log("test_loss", (self.weight * x).square().mean())
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), self.job.lr, self.job.momentum)
 
@@ -45,6 +48,7 @@ def trainer_for(job, *callbacks, **options):
 
 class Accumulating(Scale):
     def training_step(self, x, index):
+        self.job.before_micro_batch()
         if index % 2:
             self.job.before_step()
         return (self.weight * x).square().mean()

@@ -19,6 +19,7 @@ class BeforeStep(ms.train.Callback):
         self.job = job
 
     def on_train_step_begin(self, run_context):
+        self.job.before_micro_batch()
         is_update = run_context.original_args().cur_step_num % 2 == 0
         if is_update or self.job.recipe != "accumulation":
             self.job.before_step()

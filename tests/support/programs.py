@@ -131,9 +131,9 @@ class Script:
         if "epoch's callback" in program.validations:
             yield ss.when((1, "epoch"))(self.validate)
         triggers = {
-            "stalled": lambda: ss.Stalled("val"),
-            "patience": lambda: ss.Stalled("val", 2),
-            "score": lambda: ss.Improved("val"),
+            "stalled": lambda: ss.Stalled("val", mode="min"),
+            "patience": lambda: ss.Stalled("val", 2, mode="min"),
+            "score": lambda: ss.Improved("val", mode="min"),
             "low loss": lambda: ss.Below("loss", 0.15),
             "rising loss": lambda: ss.Stalled("loss", 2),
             "step": lambda: ss.Every(program.save_every),
@@ -148,7 +148,7 @@ class Script:
         options, saving = {}, ss.Every(10**6, at_start=True) | ss.AtEnd()
         for name in program.saves:
             options["snapshot"] = saving = saving | triggers[name]()
-        for usual in ss.defaults(folder, best="val", **options):
+        for usual in ss.defaults(folder, best="val", mode="min", **options):
             is_file = isinstance(usual, ss.JsonLines)
             yield ss.Background(usual) if is_file and program.background else usual
 

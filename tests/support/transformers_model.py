@@ -16,6 +16,7 @@ class Scale(torch.nn.Module):
     def forward(self, labels):
         if self.training:
             self.calls += 1
+            self.job.before_micro_batch()
             if self.calls % self.calls_per_step == 0:
                 self.job.before_step()
         return {"loss": (self.weight * labels).square().mean()}

@@ -52,6 +52,13 @@ class TestHandWrittenLoop(AdapterContract, ReleasedSample):
                         for loss in tracker.steps(losses):
                             tracker.record(loss=loss)
                     tracker.report({"eval/loss": sum(losses) / len(losses)})
+        return state
+
+    def evaluate_after(self, tracker, state, batches, phase):
+        with tracker.run(phase):
+            tracker.report(
+                {"eval/loss": sum((state["weight"] * x) ** 2 for x in batches) / len(batches)}
+            )
 
     def record(self, tracker, loss):
         tracker.record(loss=loss)

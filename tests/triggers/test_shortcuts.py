@@ -22,9 +22,9 @@ TRIGGERS = [
     lambda: ss.At(fraction=0.3),
     lambda: ss.Above("x", 2),
     lambda: ss.Below("x", 1),
-    lambda: ss.Improved("x", min_delta=0.5),
+    lambda: ss.Improved("x", min_delta=0.5, mode="min"),
     lambda: ss.Stalled("x", 3, mode="max"),
-    lambda: ss.Stalled("x"),
+    lambda: ss.Stalled("x", mode="min"),
 ]
 VALUES = st.sampled_from([None, math.nan, math.inf, 0, 0.5, 1, 2, 2.5, 3])
 

@@ -50,7 +50,7 @@ def test_a_spike_of_20_steps_fires_once_and_the_next_one_again(shape, flush_ever
     assert spikes(losses, flush_every) == [401, 701]
 
 
-@pytest.mark.parametrize("noise", [0.0, 0.02, 0.1])
+@pytest.mark.parametrize("noise", [0.001, 0.02, 0.1])
 def test_the_limit_is_six_deviations_above_the_median(noise):
     values = (2 + 2 * noise * np.tile([-1, 0, 0, 1, 1, -1], 22))[:128].tolist()
     limit = 2 + 6 * max(1.4826 * 2 * noise, 0.02)
@@ -112,3 +112,19 @@ def test_bad_arguments_are_named():
         ss.Spike(window=1)
     with pytest.raises(ValueError, match="threshold must be above 0"):
         ss.Spike(threshold=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("share", [0.5, 0.6, 0.9])
+@pytest.mark.parametrize("usual", ["zero", "rounding noise", "constant"])
+def test_values_that_mostly_do_not_vary_are_no_spikes(usual, share, seed):
+    random = np.random.RandomState(seed)
+    level = {"zero": 0, "rounding noise": random.normal(0, 3e-9, 2000), "constant": 0.7}[usual]
+    values = level + np.where(random.rand(2000) < share, 0, random.normal(0, 0.02, 2000))
+    assert spikes([*values.tolist(), 50.0])[-1:] == [2001]
+    assert spikes(values.tolist()) == []
+
+
+def test_rounding_noise_alone_has_no_level_to_leave():
+    noise = np.abs(np.random.RandomState(0).normal(0, 1e-9, 500)).tolist()
+    assert spikes([*noise, 9e-9, 0.02, math.nan]) == [503]

@@ -18,13 +18,13 @@ TABLE = [
     (lambda: ss.AtEnd(), [12]),
     (lambda: ss.Below("x", 4), [6]),
     (lambda: ss.Above("x", 5), [5]),
-    (lambda: ss.Improved("x"), [2, 3, 6, 10]),
-    (lambda: ss.Improved("x", min_delta=0.5), [2, 3, 10]),
+    (lambda: ss.Improved("x", mode="min"), [2, 3, 6, 10]),
+    (lambda: ss.Improved("x", min_delta=0.5, mode="min"), [2, 3, 10]),
     (lambda: ss.Improved("x", mode="max"), [2, 5, 9, 11, 12]),
     (lambda: ss.Improved("x", mode="max", min_delta=1), [2, 9, 12]),
-    (lambda: ss.Stalled("x"), [1, 4, 5, 7, 8, 9, 11, 12]),
-    (lambda: ss.Stalled("x", 3), [9]),
-    (lambda: ss.Stalled("x", 2, min_delta=0.5), [5, 7, 9, 12]),
+    (lambda: ss.Stalled("x", mode="min"), [1, 4, 5, 7, 8, 9, 11, 12]),
+    (lambda: ss.Stalled("x", 3, mode="min"), [9]),
+    (lambda: ss.Stalled("x", 2, min_delta=0.5, mode="min"), [5, 7, 9, 12]),
     (lambda: ss.Stalled("x", 2, mode="max"), [4, 7]),
     (lambda: ss.At(1) | ss.Above("x", 7), [1, 11]),
 ]
@@ -71,7 +71,7 @@ def test_resumed_at_any_step(make, expected):
 
 
 def test_a_name_that_never_appears_is_warned_of_early():
-    with ss.Tracker([ss.StopWhen(ss.Stalled("acuracy"))]) as tracker:
+    with ss.Tracker([ss.StopWhen(ss.Above("acuracy", 1))]) as tracker:
         tracker.report(accuracy=1)
         tracker.report(accuracy=1)
         with pytest.warns(UserWarning, match=r"'acuracy'.*\['accuracy'\]"):

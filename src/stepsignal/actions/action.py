@@ -7,7 +7,7 @@ from typing import Sequence
 
 from stepsignal.core.callback import Callback
 from stepsignal.core.controls import OPERATIONS, Controls
-from stepsignal.core.protocols import LeavesWeights, OutlivesTraining, UsesControls, label_of
+from stepsignal.core.protocols import LeavesWeights, UsesControls, label_of
 from stepsignal.core.tracker import Tracker
 from stepsignal.support import checks
 
@@ -37,12 +37,6 @@ class Action(Callback, UsesControls):
         if tracker.phase == "train":
             self.__awaits_controls = True
             self.on_controls(tracker)  # an adapter inside `with tracker:` brings them only later
-        elif (
-            isinstance(tracker.controls, OutlivesTraining)
-            and not tracker.internals.state.is_training
-            and not self.__obstacle(tracker.controls)
-        ):
-            self.on_controls(tracker)
 
     def on_controls(self, tracker: Tracker) -> None:
         controls = tracker.controls
@@ -86,7 +80,7 @@ class Action(Callback, UsesControls):
             self.__owed += 1
             warnings.warn(
                 f"{label_of(self)} fired while no model is in training; "
-                "it will act when training next begins",
+                "it will act when training next begins, or at once with Tracker(controls=...)",
                 stacklevel=2,
             )
 

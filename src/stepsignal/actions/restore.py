@@ -36,7 +36,8 @@ class RestoreWeights(StoreAction, FiresOncePerWindow):
         folder = folder or self._store.best(self._is_own, tracker.step, watched)
         if folder is None:
             where = self._store.template.text
-            warnings.warn(f"there is no snapshot at {where} to restore yet", stacklevel=2)
+            message = f"there is no snapshot at {where} to restore yet; save one there earlier"
+            warnings.warn(message, stacklevel=2)
         else:
             controls.load_weights(folder.model_path)
             self._ledger.restored_at = tracker.step, (tracker.trigger_row or {}).get("time")

@@ -11,6 +11,7 @@ from stepsignal.actions.stored import SavingAction
 from stepsignal.core.controls import Controls
 from stepsignal.core.dispatch import identity_of
 from stepsignal.core.protocols import HasNoPast
+from stepsignal.core.state import RunState
 from stepsignal.core.tracker import Tracker
 from stepsignal.process.rank import process_rank
 from stepsignal.rows.window import Window
@@ -65,7 +66,8 @@ class Resume(SavingAction, HasNoPast):
         self.keep_stop = keep_stop
         self._accepted = experiment.checked_patterns(accept_changes)
         self._parent = None if start_from is None else absolute(start_from)
-        self._reached: tuple[Tracker, int] | None = None  # how far this model has trained
+        #: The state of the tracker that has trained, and how far. The tracker would be a cycle.
+        self._reached: tuple[RunState, int] | None = None
         #: While the script passes through a stage that comes before the snapshot's.
         self._is_passing_through = False
         self._refusal_if_it_trains: str | None = None
@@ -77,7 +79,8 @@ class Resume(SavingAction, HasNoPast):
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         if window.phase == "train":
-            self._reached, self._is_passing_through = (tracker, window.table.steps[-1]), False
+            self._reached = tracker.internals.state, window.table.steps[-1]
+            self._is_passing_through = False
 
     def on_first_step(self, tracker: Tracker) -> None:
         super().on_first_step(tracker)
@@ -101,7 +104,7 @@ class Resume(SavingAction, HasNoPast):
         self._state.note_resume_path(self._store.template.key)
         folder, self._refusal_if_it_trains = self._store.newest(), None
         self._check_all_ranks_found(folder, tracker)
-        has_trained = self._reached is not None and self._reached[0] is tracker
+        has_trained = self._reached is not None and self._reached[0] is self._state
         if folder is None:
             if self._parent is None:
                 self._store.warn_of_near_misses()
@@ -141,10 +144,13 @@ class Resume(SavingAction, HasNoPast):
         is_earlier = found.is_earlier_stage or self._state.stage < folder.manifest.get("stage", 0)
         self._is_passing_through = is_earlier
         stop = self._earlier_stop(folder, tracker) or self._kept_stop(folder, tracker)
-        self._state.note_resume(stop, is_earlier or folder.has_ended)
+        self._state.note_resume(stop, folder.has_ended, is_earlier)
         if folder.manifest.get("for_score"):
-            message = "%s was saved for a score: the loop's work beside it may be skipped or redone"
-            logger.warning(message, path)
+            logger.warning(
+                "%s was saved for a score: the loop's work beside it may be skipped or redone; "
+                "give that Snapshot a trigger by step, epoch or end too",
+                path,
+            )
 
     def _comparable(self, script: Experiment, saved: Saved, controls: Controls) -> Experiment:
         """Return as much of the script's experiment as the snapshot can be asked about."""
@@ -199,10 +205,8 @@ class Resume(SavingAction, HasNoPast):
     def _finish_loading(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
         self._ledger.resumed_from = folder.model_path
         self._load_own_rank(folder, tracker, controls)
-        self._ledger.infinite = folder.manifest.get("infinite")
-        if self._ledger.infinite is None:
-            self._ledger.infinite = sorted(controls.find_non_finite())
-        self._reached = tracker, tracker.step
+        self._ledger.verified.add(folder.path)
+        self._reached = self._state, tracker.step
 
     def _load_own_rank(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
         rank = tracker.internals.team.rank if self._state.ranks > 1 else 0
@@ -211,8 +215,12 @@ class Resume(SavingAction, HasNoPast):
             tracker.internals.replay.load(own["replay"])
             update_in_place(tracker.state, decode(own["state"]))
         elif rank:
-            message = "%s lacks rank %d, which goes on from its own seed and rank 0's tracker.state"
-            logger.warning(message, shown(folder.path), rank)
+            logger.warning(
+                "%s lacks rank %d, which goes on from its own seed and rank 0's tracker.state; "
+                "for an exact resume, keep the number of ranks, and fork the loaders' workers",
+                shown(folder.path),
+                rank,
+            )
         if of_controls is not None:
             controls.load_rank_state(of_controls)
 

@@ -3,25 +3,46 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepsignal.actions.decay import Decay
+from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stored import StoreAction
-from stepsignal.core.controls import Controls
+from stepsignal.core.controls import Controls, read_setting
 from stepsignal.core.protocols import KeepsRunState, VoidsTraining
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger
+from stepsignal.core.validations import is_log
+from stepsignal.rows.window import Window
 from stepsignal.storage.snapshots.folder import DamagedSnapshotError, Folder
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 from stepsignal.support.paths import shown
+
+#: A spike within so many steps of a rollback means that the rollback has failed.
+_SOON = 20
+#: Within so many it shows that the weights were already ruined, also those saved in between.
+_AT_ONCE = 3
+
+
+class _Attempt(NamedTuple):
+    step: int
+    to_step: int
+    #: Whether a later report has come without a spike.
+    has_passed_report: bool = False
+
+    def steps_until(self, row: dict[str, Any]) -> int:
+        """A spike in the first report after the rollback counts as coming at once."""
+        is_first_report = row.get("phase") == "report" and not self.has_passed_report
+        return 0 if is_first_report else int(row["step"]) - self.step
 
 
 class Rollback(StoreAction, VoidsTraining, KeepsRunState):
     """Puts back the weights and the optimizer's state from before the row that fired ``trigger``.
 
     They come from this run's newest such snapshot at ``path``. The step, the data and the learning
-    rate go on. Without such a snapshot, or after ``max_times``, it stops the run.
+    rate go on. If the spike comes back at once, the next rollback goes to an older snapshot.
+    Without a snapshot, or once ``max_times`` rollbacks in a row have failed, it stops the run.
     """
 
     priority = 2000
@@ -33,19 +54,27 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
         super().__init__(path)
         self.trigger: Trigger = as_trigger(trigger)
         self.max_times = checks.whole_number("max_times", max_times, 0)
-        self._times = 0
+        self._times = 0  # in a row
+        self._last: _Attempt | None = None
         self._row: dict[str, Any] | None = None  # that has fired, and is still to be undone
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
+        if not self._others_on_template(tracker, Snapshot):
+            raise ValueError(
+                f"no Snapshot saves to {self._store.template.text}, where Rollback looks for one; "
+                "give both the same path"
+            )
         if self._state.is_just_resumed:
             self._row = None
 
-    def on_first_step(self, tracker: Tracker) -> None:
-        super().on_first_step(tracker)
-        template = self._store.template
-        if tracker.internals.team.rank == 0 and template.key not in self._ledger.shelves:
-            logger.warning("no Snapshot saves to %s, where Rollback looks for one", template.text)
+    def on_window(self, tracker: Tracker, window: Window) -> None:
+        last, state = self._last, tracker.internals.state
+        if last is None or state.has_spiked:
+            return
+        is_score = window.steers and window.phase == "report" and not is_log(window.names)
+        if is_score and window.table.steps[-1] > last.step:
+            self._last = last._replace(has_passed_report=True)
 
     def on_trigger(self, tracker: Tracker) -> None:
         state, row = tracker.internals.state, tracker.trigger_row
@@ -77,23 +106,40 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
         row, self._row = self._row, None
         if not self._state.has_spiked and self._state.rolled_back_at == tracker.step:
             return  # another Rollback has done it
-        folder = self._snapshot_before(row["step"])
+        folder, ruined_from = self._choose(row)
         self._check_all_ranks_found(folder, tracker)
         for shelf in self._ledger.shelves.values():
             shelf.note_other_weights()
         for key in {self._store.template.key, *self._state.resume_paths} & {*self._ledger.shelves}:
-            self._ledger.shelves[key].set_aside_from(row["step"], tracker.step)
+            self._ledger.shelves[key].set_aside_from(ruined_from, tracker.step)
         fired = f"{self.trigger!r} fired at step {row['step']}"
         if folder is None:
             where = self._store.template.text
             self._give_up(tracker, f"{fired}, and {where} has no snapshot to roll back to")
         elif self._times >= self.max_times:
-            self._give_up(tracker, f"{fired}, after max_times={self.max_times} rollbacks")
+            self._give_up(tracker, f"{fired}, after max_times={self.max_times} rollbacks in a row")
         else:
             logger.warning(
                 "%s, so step %d rolls back to %s", fired, tracker.step, shown(folder.path)
             )
             self._restore(tracker, controls, folder, row)
+
+    def _choose(self, row: dict[str, Any]) -> tuple[Folder | None, int]:
+        """Return the snapshot to go back to, and the first step whose snapshots are given up."""
+        last, newest = self._last, self._snapshot_before(row["step"])
+        if last is None:
+            self._times = 0  # release 0.2 counted those of the whole run
+            return newest, row["step"]
+        lasted = last.steps_until(row)
+        has_saved_since = newest is not None and newest.position[0] > last.step
+        if has_saved_since and lasted > _SOON:
+            self._times = 0
+        if lasted <= (_AT_ONCE if has_saved_since else _SOON):
+            for ruined_from in (last.to_step, last.to_step + 1):  # or else the same one again
+                older = self._snapshot_before(ruined_from)
+                if older is not None:
+                    return older, ruined_from
+        return newest, row["step"]
 
     def _snapshot_before(self, step: int) -> Folder | None:
         try:
@@ -105,15 +151,16 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
     def _restore(
         self, tracker: Tracker, controls: Controls, folder: Folder, row: dict[str, Any]
     ) -> None:
-        # What the controls' own `load` takes back may include a setting that has decayed since.
-        is_by_load = not checks.overrides(controls, Controls, "roll_back")
-        names = tracker.internals.shared.get(Decay, ()) if is_by_load else ()
-        before = {name: controls.get(name) for name in names if not controls.why_unable("get")}
+        # What the controls take back may include a setting that has decayed since.
+        decayed = {one.name for one in tracker.internals.callbacks if isinstance(one, Decay)}
+        before = {name: read_setting(controls, name) for name in sorted(decayed)}
         controls.roll_back(folder.model_path)
         for name, value in before.items():
-            if controls.get(name) not in (value, 0):
-                controls.scale(name, value / controls.get(name))
-        self._times += 1
+            now = read_setting(controls, name)
+            if value is not None and now and now != value:
+                controls.scale(name, value / now)
+        self._times, self._last = self._times + 1, _Attempt(tracker.step, folder.position[0])
+        self._ledger.unproven_until = tracker.step + _AT_ONCE
         self._state.note_rollback()
         self._ledger.rolled_back_for = row["time"]
         tracker.internals.follow_weights(folder.manifest["tracker"])
@@ -125,7 +172,8 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
         tracker.request_stop(reason, final=True)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"times": self._times}
+        return {"times": self._times, **({"last": list(self._last)} if self._last else {})}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._times = state["times"]
+        self._last = _Attempt(*state["last"]) if "last" in state else None

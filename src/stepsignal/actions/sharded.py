@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import math
+import zlib
+from collections import ChainMap
+from contextlib import suppress
 from typing import Any, Mapping
 
 from stepsignal.core.controls import Controls
+from stepsignal.core.protocols import KnowsWeights
 from stepsignal.groups.team import Alone
 
 
 class JointSave:
     """Stands in for the controls, on every rank, during one snapshot."""
 
-    def __init__(self, controls: Controls, team: Alone) -> None:
+    def __init__(self, controls: Controls, team: Alone, broken: Mapping[str, float] | None) -> None:
         self._controls, self._team = controls, team
-        self._found = team.gather(dict(controls.find_non_finite()))
+        of_ranks = team.gather(broken)
+        #: What is not finite in any rank's part, or None if some rank cannot tell.
+        self.broken = None if None in of_ranks else dict(ChainMap(*of_ranks))
         self._is_decided = False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._controls, name)
-
-    def find_non_finite(self) -> Mapping[str, float]:
-        pairs = [pair for found in self._found for pair in found.items()]
-        return dict(sorted(pairs, key=lambda pair: math.isnan(pair[1])))  # a NaN stays
 
     def save(self, path: str | None) -> None:
         self._is_decided = True
@@ -37,16 +38,29 @@ class JointSave:
             self.save(None)
 
 
-def check_sharding(controls: Controls, is_in_group: bool, has_own_path: bool) -> bool:
+def check_sharding(controls: Controls, team: Alone, has_own_path: bool) -> bool:
     """Return whether the ranks must save together. With ``{rank}``, each may also save alone."""
-    if not controls.is_sharded() or (has_own_path and not is_in_group):
-        return False
-    obstacle = controls.why_unable("save_part")
-    if obstacle is None and not is_in_group:
+    is_in_group = team.is_together
+    is_joint = controls.is_sharded() and (is_in_group or not has_own_path)
+    obstacle = controls.why_unable("save_part") if is_joint else None
+    if obstacle is None and is_joint and not is_in_group:
         obstacle = (
             "the model is sharded, so every rank must save its part; "
             "pass Tracker(group=DistributedGroup())"
         )
+    if is_in_group and isinstance(controls, KnowsWeights):
+        shapes = team.gather(zlib.crc32(str([*map(_shape_of, controls.weight_objects())]).encode()))
+        if team.broadcast(any(own != shapes[0] for own in shapes)):
+            obstacle = obstacle or (
+                "the ranks have weights of other shapes, as in a pipeline, and all would load rank "
+                "0's; give each rank a tracker without a group and a path with {rank}"
+            )
     if obstacle is not None:
         raise ValueError(f"Snapshot cannot work: {obstacle}")
-    return True
+    return is_joint
+
+
+def _shape_of(weight: Any) -> str:
+    with suppress(RuntimeError):  # a lazy one has none yet
+        return str(getattr(weight, "shape", ""))
+    return ""

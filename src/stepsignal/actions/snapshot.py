@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import os
 from functools import partial
-from typing import Any
+from typing import Any, Mapping
 
 from stepsignal.actions.sharded import JointSave, check_sharding
-from stepsignal.actions.stop import is_finite
 from stepsignal.actions.stored import SavingAction
 from stepsignal.core.controls import Controls
+from stepsignal.core.health import is_finite, names_of_losses
 from stepsignal.core.protocols import FiresOncePerWindow, LeavesWeights, SavesRun
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
@@ -18,16 +17,17 @@ from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.storage.snapshots.folder import mark_ended
 from stepsignal.storage.snapshots.ranks import RankState, write_ranks
 from stepsignal.storage.snapshots.scores import Score
-from stepsignal.storage.snapshots.shelf import Holder, Shelf
+from stepsignal.storage.snapshots.shelf import Retention, Shelf
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 from stepsignal.support.json_safe import encode, encode_scalars
 from stepsignal.support.paths import shown
+from stepsignal.support.system import RefusedError
 from stepsignal.triggers.values import Improved
 
 _LONG_WAIT_STEPS = 1000
 _RESTORED_FIRST = (
-    "{} is not saved, because RestoreWeights has replaced the weights that were scored; "
+    "RestoreWeights has replaced the weights that were scored; "
     "to save them first, set that Snapshot's priority to 1"
 )
 
@@ -37,7 +37,8 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
 
     A value trigger saves at once, and any other at the next safe point. ``path`` may hold
     ``{step}`` and ``{epoch}``. With ``keep``, only so many stay: the best if the trigger is
-    `Improved`, and otherwise the newest.
+    `Improved`, and otherwise the newest. A model whose trained weights or optimizer state are not
+    finite is not saved, and at the end of training that is an error.
     """
 
     priority = -100
@@ -52,8 +53,15 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
         parts = parts_of(self.trigger)
         self._is_for_scores = all(checks.overrides(part, Trigger, "after_row") for part in parts)
         self._improved = {Score(p.mode, p.name): p for p in parts if isinstance(p, Improved)}
-        self._has_only_scores = all(isinstance(part, Improved) for part in parts)
-        self._held: tuple[Shelf, Holder] | None = None  # on rank 0, during a run
+        if self._improved and parts[1:] and self._store.template.is_fixed:
+            raise ValueError(
+                f"{self.trigger!r} would let a worse model replace the best one in "
+                f"{self._store.template.text}; put {{step}} in the path, or give Improved a "
+                "Snapshot and a path of its own"
+            )
+        tops = {score: trigger.top for score, trigger in self._improved.items()}
+        self._retention = Retention(self.keep, tops, all(isinstance(p, Improved) for p in parts))
+        self._shelf: Shelf | None = None  # on rank 0, during a run
         self._scored_step: int | None = None
         self._waiting_since: int | None = None
         self._saved_step: int | None = None  # of the last save at a safe point
@@ -63,22 +71,24 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
+        if self._others_on_template(tracker, Snapshot):
+            raise ValueError(
+                f"two Snapshot callbacks save to {self._store.template.text}, and would "
+                "replace each other's; join their triggers with | in one, or give each its own path"
+            )
         has_own_path = "{rank" in self._store.template.text
-        self._is_joint = check_sharding(controls, self._state.ranks > 1, has_own_path)
+        self._is_joint = check_sharding(controls, tracker.internals.team, has_own_path)
         self._waiting_since = self._saved_step = None
         if self._state.is_just_resumed:
             self._scores = {}  # they were of the model that the snapshot has replaced
         tracker.state_dict()  # fails if some state cannot be saved
-        key = self._store.template.key
-        if not self._is_for_scores:
-            self._ledger.saved_at_safe_points.add(key)
-        if tracker.internals.team.rank == 0 and self._held is None:
-            shelf = self._ledger.shelves.get(key)
-            if shelf is None or not shelf.holders:
-                shelf = self._ledger.shelves[key] = Shelf(self._store, self._is_own)
-            tops = {score: trigger.top for score, trigger in self._improved.items()}
-            holder = Holder(repr(self.trigger), self.keep, tops, self._has_only_scores)
-            self._held = shelf, shelf.add_holder(holder)
+        tracker.internals.weight_check.note_masks(controls, self._state.is_just_resumed)
+        self._open_shelf(tracker)
+
+    def _open_shelf(self, tracker: Tracker) -> None:
+        if tracker.internals.team.rank == 0 and self._shelf is None:
+            self._shelf = Shelf(self._store, self._is_own, self._retention, self._ledger.verified)
+            self._ledger.shelves[self._store.template.key] = self._shelf
 
     def on_first_step(self, tracker: Tracker) -> None:
         super().on_first_step(tracker)
@@ -95,12 +105,13 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
             mark_ended(path)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        held, self._held, self._saved_at_end = self._held, None, None
+        shelf, self._shelf, self._saved_at_end = self._shelf, None, None
         try:
             super().__exit__(kind, error, traceback)
         finally:
-            if held is not None:
-                held[0].remove_holder(held[1])
+            if shelf is not None:
+                self._ledger.shelves.pop(self._store.template.key, None)
+                shelf.close()
 
     def on_trigger(self, tracker: Tracker) -> None:
         row, state, key = tracker.trigger_row, tracker.internals.state, self._store.template.key
@@ -115,7 +126,7 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
             tracker.at_safe_point(self._save)
             return
         self._save(tracker)
-        if is_resumed_from and key in self._ledger.saved_at_safe_points:
+        if is_resumed_from and not self._is_for_scores:
             self._scored_step = tracker.step
             tracker.at_safe_point(self._save_whole_step)
 
@@ -149,7 +160,7 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
             self._save(tracker)
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
-        team, is_score = tracker.internals.team, tracker.trigger_row is not None
+        is_score = tracker.trigger_row is not None
         if self._state.is_mid_step:
             return
         if not is_score:
@@ -163,42 +174,87 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
         finally:
             self._is_flushing = False
         scores, self._scores = self._scores, {}
-        with SHUTDOWN.saving():
-            own = {"replay": tracker.internals.replay.save()}
-            own["state"] = encode(tracker.state, "tracker.state")
-            ranks = team.gather((own, controls.rank_state() if team.rank else None))
-            joint: Any = JointSave(controls, team) if self._is_joint else None
-            if joint and not team.is_together:
-                logger.warning("nothing is saved: the model is sharded, and the ranks have parted")
-            elif self._held is not None:
-                fill = partial(_fill, joint or controls, ranks)
+        obstacle: str | None = "its save has failed"
+        try:
+            with SHUTDOWN.saving():
+                obstacle = self._save_on_all_ranks(tracker, controls, scores, is_score)
+        finally:
+            for score, trigger in self._improved.items():
+                if score.key in scores:
+                    trigger.note_save(succeeded=obstacle is None)
+        if obstacle is not None:
+            self._tell_of_refusal(tracker, obstacle, is_score)
+
+    def _save_on_all_ranks(
+        self, tracker: Tracker, controls: Controls, scores: dict[str, float], is_score: bool
+    ) -> str | None:
+        """Return why nothing was saved, if so. All ranks get the same answer."""
+        team, check = tracker.internals.team, tracker.internals.weight_check
+        if self._is_joint and not team.is_together:
+            return "the model is sharded, and the ranks save together only during training"
+        self._open_shelf(tracker)  # an evaluation between two trainings is a run of its own
+        own = {"replay": tracker.internals.replay.save()}
+        own["state"] = encode(tracker.state, "tracker.state")
+        ranks = team.gather((own, controls.rank_state() if team.rank else None))
+        joint: Any = self._is_joint and JointSave(controls, team, check.find_broken(controls))
+        obstacle = None
+        if self._shelf is not None:
+            broken = joint.broken if joint else check.find_broken(controls)
+            obstacle = self._why_undone(tracker, scores) or self._why_broken(tracker, broken)
+        if self._shelf is not None and obstacle is None:
+            fill = partial(_fill, joint or controls, ranks)
+            try:
                 self._write(tracker, joint or controls, fill, scores, is_score)
-            if joint:
-                joint.finish()
-            # No rank looks for the snapshot before it is there.
-            team.check_same(tracker.step, "the step that they save")
+            except RefusedError as error:
+                obstacle = f"the system refuses it for now: {error}"
+        if joint:
+            joint.finish()
+        # No rank looks for the snapshot before it is there.
+        team.check_same(tracker.step, "the step that they save")
+        return team.broadcast(obstacle)  # type: ignore[no-any-return]
+
+    def _tell_of_refusal(self, tracker: Tracker, obstacle: str, is_score: bool) -> None:
+        state, path = self._state, self._store.template.fill(tracker.step, tracker.epoch)
+        message = f"{shown(path)} is not saved, because {obstacle}"
+        if state.is_ending and not (is_score or state.diverged or state.interrupted_by):
+            raise RuntimeError(f"training has ended, but {message}")
+        if tracker.internals.team.rank == 0:
+            logger.warning("%s", message)
+
+    def _why_undone(self, tracker: Tracker, scores: dict[str, float]) -> str | None:
+        row = tracker.trigger_row if scores else None
+        if row is not None and self._ledger.restored_at == (tracker.step, row["time"]):
+            return _RESTORED_FIRST
+        is_undone = row is not None and (
+            row["time"] == self._ledger.rolled_back_for
+            or self._state.is_undone(row["phase"], row["step"])
+        )
+        return "its training is rolled back" if self._state.has_spiked or is_undone else None
+
+    def _why_broken(self, tracker: Tracker, broken: Mapping[str, float] | None) -> str | None:
+        """Where the controls cannot tell what is ``broken``, the loss decides."""
+        if broken is not None:
+            return next((f"{name} holds {value}" for name, value in broken.items()), None)
+        latest = {} if self._state.rolled_back_at == tracker.step else tracker.latest
+        of_steps = (name for name in latest if not name.startswith(("eval/", "test/", "epoch/")))
+        has_bad_loss = not all(
+            is_finite(latest[name]) for name in names_of_losses(of_steps, latest)
+        )
+        return "a value is not finite" if has_bad_loss or self._state.diverged else None
 
     def _write(
         self, tracker: Tracker, controls: Controls, fill: Any, scores: Any, is_score: bool
     ) -> None:
-        assert self._held is not None
-        (shelf, holder), saved = self._held, tracker.state_dict()
+        assert self._shelf is not None
+        state, saved = self._state, tracker.state_dict()
         path = self._store.template.fill(tracker.step, tracker.epoch)
-        row, restored_at = tracker.trigger_row, self._ledger.restored_at
-        if scores and row is not None and restored_at == (tracker.step, row["time"]):
-            self._state.warn_once("restored first", _RESTORED_FIRST.format(shown(path)))
+        has_other_weights = tracker.step in (self._ledger.restored_at[0], state.rolled_back_at)
+        is_resumed_here = state.loaded_step == tracker.step and not has_other_weights
+        fields = self._shelf.make_room(path, scores, tracker.step, is_resumed_here)
+        if fields is None:
             return
-        if self._state.has_spiked or (scores and row is not None and self._is_undone(row)):
-            logger.warning("%s is not saved, because its training is rolled back", shown(path))
-            return
-        infinite = self._check_health(tracker, controls, path)
-        has_other_weights = tracker.step in (restored_at[0], self._state.rolled_back_at)
-        is_resumed_here = self._state.loaded_step == tracker.step and not has_other_weights
-        fields = shelf.make_room(path, holder, scores, tracker.step, is_resumed_here)
-        if infinite is None or fields is None:
-            return
-        stop = self._state.final_stop
-        shelf.write(
+        stop = None if state.diverged else state.final_stop  # a restart may well try again
+        self._shelf.write(
             path,
             fill,
             model=controls.snapshot_file_name(),
@@ -208,39 +264,17 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
             stop=stop and stop.reason,
             stop_lasts=stop is not None,
             stop_owner=stop and stop.owner,
-            stage=self._state.stage,
-            infinite=infinite,
+            stage=state.stage,
             **self._ledger.experiments.fields(controls),
             **fields,
         )
-        self._ledger.infinite = infinite
         if stop is not None:
             self._stopping.append(path)
-        if self._state.is_ending:
+        if state.is_ending:
             self._saved_at_end = path
-        # A copy of what a rollback has put back is unproven, and must push no older one out.
-        if self._state.rolled_back_at != tracker.step:
-            shelf.prune((tracker.step, tracker.epoch))
-
-    def _is_undone(self, row: dict[str, Any]) -> bool:
-        is_same_row = row["time"] == self._ledger.rolled_back_for
-        return is_same_row or self._state.is_undone(row["phase"], row["step"])
-
-    def _check_health(self, tracker: Tracker, controls: Controls, path: str) -> list[str] | None:
-        """Return the names that hold an infinity, or None if this state must not be saved."""
-        assert self._held is not None
-        is_current = self._state.rolled_back_at != tracker.step
-        if self._state.diverged or (is_current and not is_finite(tracker.latest.get("loss"))):
-            logger.warning("%s is not saved, because a value is not finite", shown(path))
-            return None
-        found, before = controls.find_non_finite(), self._ledger.infinite
-        previous = self._held[0].newest_own() if before is None and found else None
-        before = before if previous is None else previous.manifest.get("infinite")
-        for name, value in found.items():
-            if math.isnan(value) or (before is not None and name not in before):
-                logger.warning("%s is not saved, because %s holds %s", shown(path), name, value)
-                return None
-        return sorted(found)
+        # Weights that may yet turn out to be ruined must push no older snapshot out.
+        if tracker.step > self._ledger.unproven_until and not state.diverged:
+            self._shelf.prune((tracker.step, tracker.epoch))
 
 
 def _fill(controls: Controls, ranks: list[RankState], folder: str) -> None:

@@ -2,54 +2,73 @@
 
 from __future__ import annotations
 
-import cmath
-from contextlib import suppress
-from typing import Any
+from collections import defaultdict
 
 import numpy as np
 
 from stepsignal.core.callback import Callback
-from stepsignal.core.protocols import Timed
+from stepsignal.core.health import (
+    MOST_SKIPS_IN_A_ROW,
+    Skips,
+    are_finite,
+    is_finite,
+    names_of_losses,
+)
+from stepsignal.core.protocols import Timed, label_of
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
 from stepsignal.core.watched import WatchedName
 from stepsignal.process.rank import waits_for_workers
-from stepsignal.rows.window import STEERING_PHASES, Window
+from stepsignal.rows.window import Window
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 
 
 class StopOnNonFinite(Callback):
-    """Stops training when ``name`` is NaN or infinite, and names the first such step."""
+    """Stops training when ``name`` is NaN or infinite, and names the first such step.
+
+    If the controls find the weights still finite, the update was skipped, as a loss scaler does
+    it, and training goes on until 20 values in a row are not finite. Where no value is called
+    "loss", that name stands for every one that ends in "/loss".
+    """
 
     def __init__(self, name: str = "loss") -> None:
         self._watched = WatchedName(name, type(self).__name__)
-        self._has_fired = False
+        self._has_fired = self._has_seen_name = False
+        self._skips: dict[str, Skips] = defaultdict(Skips)
 
     def on_begin(self, tracker: Tracker) -> None:
         self._has_fired &= tracker.internals.state.diverged
-        _warn_if_it_stops_alone(tracker)
+        _refuse_to_stop_alone(self, tracker)
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
-        name = self._watched.name
-        if window.phase not in STEERING_PHASES or self._has_fired:
+        state, columns, wanted = tracker.internals.state, window.table.columns, self._watched.name
+        if not window.steers or self._has_fired:
             return
-        if tracker.internals.state.is_undone(window.phase, window.table.steps[-1]):
+        if state.is_undone(window.phase, window.table.steps[-1]):
+            self._skips.clear()
             return
-        if name not in window:
-            if name == "loss" and window.phase == "train":  # any other name may be yet to come
-                self._watched.warn_if_absent(tracker)
+        names = names_of_losses(columns, tracker.latest) if wanted == "loss" else [wanted]
+        for name in filter(columns.__contains__, names):
+            self._has_seen_name = True
+            self._check(tracker, window, name)
+        # Any other name may be yet to come.
+        if wanted == "loss" and window.phase == "train" and not self._has_seen_name:
+            self._watched.warn_if_absent(tracker)
+
+    def _check(self, tracker: Tracker, window: Window, name: str) -> None:
+        values, rows = window.table.columns[name]
+        may_be_skipped = window.phase == "train" or name != self._watched.name
+        skipped = self._skips[name].harmless(tracker, values) if may_be_skipped else ()
+        if self._has_fired or are_finite(values):
             return
-        table = window.table
-        with suppress(TypeError, OverflowError):  # the usual column is cleared by one call
-            values = table.columns[name].values
-            if np.ndarray not in map(type, values) and cmath.isfinite(sum(values)):
-                return
-        for value, row in zip(*table.columns[name]):
-            if not is_finite(value):
+        for place, value in enumerate(values):
+            if not (is_finite(value) or place in skipped):
                 what = "not finite" if isinstance(value, np.ndarray) else value
                 shown = name if name.isprintable() else repr(name)  # a terminal obeys control codes
-                reason = f"{shown} is {what} at step {table.steps[row]}"
+                reason = f"{shown} is {what} at step {window.table.steps[rows[place]]}"
+                if may_be_skipped and self._skips[name].had_finite_weights:
+                    reason += f", the {MOST_SKIPS_IN_A_ROW}th such value in a row"
                 self._has_fired = True
                 tracker.request_stop(reason, final=True)
                 tracker.internals.state.note_divergence()
@@ -57,7 +76,7 @@ class StopOnNonFinite(Callback):
                 return
 
     def on_end(self, tracker: Tracker) -> None:
-        if tracker.phase == "train":
+        if tracker.phase == "train" and not self._has_seen_name:
             self._watched.warn_if_absent(tracker)
 
 
@@ -70,7 +89,7 @@ class StopWhen(Callback):
     def on_begin(self, tracker: Tracker) -> None:
         parts = parts_of(self.trigger) if isinstance(self.trigger, Trigger) else ()
         if any(checks.overrides(part, Trigger, "after_row") for part in parts):
-            _warn_if_it_stops_alone(tracker)
+            _refuse_to_stop_alone(self, tracker)
 
     def on_trigger(self, tracker: Tracker) -> None:
         clocks = (part for part in parts_of(as_trigger(self.trigger)) if isinstance(part, Timed))
@@ -81,17 +100,11 @@ class StopWhen(Callback):
         tracker.request_stop(reason, final=not is_time_limit)
 
 
-def _warn_if_it_stops_alone(tracker: Tracker) -> None:
+def _refuse_to_stop_alone(callback: Callback, tracker: Tracker) -> None:
     if tracker.phase == "train" and tracker.group.size == 1 and waits_for_workers():
-        tracker.internals.state.warn_once(
-            "stops alone",
-            "TF_CONFIG names several workers, and this tracker has no group, so a stop may end "
-            "one worker and leave the others waiting for it; on every worker, pass "
-            "Tracker(group=DistributedGroup(strategy)), from stepsignal.adapters.tensorflow",
+        tracker.internals.state.note_refusal()
+        raise ValueError(
+            "TF_CONFIG names several workers, and this tracker has no group, so "
+            f"{label_of(callback)} could leave the others waiting; on every worker, pass "
+            "Tracker(group=DistributedGroup(strategy)), from stepsignal.adapters.tensorflow"
         )
-
-
-def is_finite(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind not in "fc" or bool(np.isfinite(value).all())
-    return not isinstance(value, (float, complex)) or cmath.isfinite(value)

@@ -21,11 +21,12 @@ class Ledger:
     """What the snapshots of one tracker share."""
 
     def __init__(self) -> None:
+        #: By template, on rank 0 and during a run.
         self.shelves: dict[str, Shelf] = {}
-        #: The templates in which some trigger saves at safe points.
-        self.saved_at_safe_points: set[str] = set()
-        #: The infinities of the last snapshot that was saved or loaded.
-        self.infinite: list[str] | None = None
+        #: The snapshots that this process has written, or whose checksums it has compared.
+        self.verified: set[str] = set()
+        #: Up to this step, the weights of the last rollback may yet turn out to be ruined.
+        self.unproven_until = -1
         #: The step at which weights were last put back, and the time of the row that fired that.
         self.restored_at: tuple[int, float | None] = (-1, None)
         #: The time of the row that last fired a rollback.
@@ -45,6 +46,16 @@ class StoreAction(Action):
         self._ledger: Ledger = tracker.internals.shared.setdefault(Ledger, Ledger())
         # A group has one snapshot, which is rank 0's.
         self._store.template.use_rank(0 if self._state.ranks > 1 else process_rank())
+
+    def _others_on_template(self, tracker: Tracker, kind: type) -> list[object]:
+        """Return the tracker's other callbacks of a kind that have the same path."""
+        callbacks = (one for one in tracker.internals.callbacks if isinstance(one, StoreAction))
+        template = self._store.template
+        return [
+            one
+            for one in callbacks
+            if isinstance(one, kind) and one is not self and template.is_same(one._store.template)  # noqa: SLF001
+        ]
 
     def _is_own(self, folder: Folder) -> bool:
         return (

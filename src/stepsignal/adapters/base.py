@@ -5,15 +5,16 @@ from __future__ import annotations
 import re
 import warnings
 from contextlib import ExitStack
-from typing import Any, Mapping, TypeVar
+from typing import Any, Mapping, Sequence, TypeVar
 
 from stepsignal.actions.stored import Ledger
+from stepsignal.adapters import validation_data
 from stepsignal.adapters.hooking import wrap
 from stepsignal.core.tracker import Tracker
 from stepsignal.groups.group import Group
-from stepsignal.monitors.averages import Averages
 from stepsignal.rows.additions import Additions, Terms
 from stepsignal.rows.names import RESERVED, Values, flatten
+from stepsignal.rows.queue import Report
 from stepsignal.rows.rules import why_uncombinable
 from stepsignal.rows.values import hold_row
 from stepsignal.support import checks
@@ -66,7 +67,7 @@ def leave_untimed(adapter: Adapter, owner: Any, method: str) -> None:
 def saves_best(tracker: Tracker) -> bool:
     """Whether this process has a `Snapshot` that an `Improved` fires."""
     shelves = tracker.internals.shared.get(Ledger, Ledger()).shelves.values()
-    return any(holder.tops for shelf in shelves for holder in shelf.holders.values())
+    return any(shelf.retention.tops for shelf in shelves)
 
 
 def without_prefix(pattern: str, metrics: Mapping[str, Any]) -> Values:
@@ -125,9 +126,6 @@ class Adapter:
         self.begin_phase("train", native, **position)
         state = self.tracker.internals.state
         state.declare_safe_points()
-        latest = self.tracker.latest  # after a resume, only this tells of earlier validations
-        tested = {f"eval/test_{name[5:]}" for name in latest if name.startswith("test/")}
-        self._validated().update({name for name in latest if name.startswith("eval/")} - tested)
         return state.is_just_resumed
 
     def batches_done(self, size: int | None) -> int:
@@ -158,6 +156,20 @@ class Adapter:
         except BaseException:
             self._outer_natives.pop()
             raise
+
+    def begin_evaluation(self, native: Any, data: Sequence[Any] = ()) -> None:
+        """Begin the phase "eval" or "test", for an evaluation that may come outside training.
+
+        After a training that had validations, it does not steer. It is then a test, unless ``data``
+        lists the very objects that the validations were given.
+        """
+        state = self.tracker.internals.state
+        is_muted = state.follows_validated_training
+        if data and not is_muted:
+            validation_data.remember(self.tracker, data)
+        self.begin_phase(validation_data.phase_of_evaluation(self.tracker, data), native)
+        if is_muted:
+            state.mute_phase(is_test=False)
 
     def set_batch(self, batches: int, with_next_record: bool = True) -> None:
         """Make ``tracker.batch`` that many, for a trainer whose batches are not its steps."""
@@ -198,39 +210,19 @@ class Adapter:
         self.end_phases(RuntimeError("the training before this one did not end"))
 
     def report_evaluation(self, metrics: Mapping[str, Any]) -> None:
-        """Report each as ``eval/<name>``."""
-        values = self.recordable(flatten({"eval": metrics}))
-        self._validated().update(values)
-        self.tracker.report(values)
+        """Report each as ``eval/<name>``, or in a test as `report_test` does."""
+        phase = self.tracker.internals.state.current
+        if phase is not None and phase.is_test:
+            self.report_test(metrics)
+        else:
+            self.tracker.report(self.recordable(flatten({"eval": metrics})))
 
     def report_test(self, metrics: Mapping[str, Any]) -> None:
-        """Report each as ``test/<name>``, without a leading ``test_``, and as ``eval/<name>``.
-
-        Triggers and ``tracker.latest`` ignore an ``eval/<name>`` that may be a validation's.
-        """
-        values, validated = self.recordable(flatten({"eval": metrics})), self._validated()
-        aside = {
-            name: values.pop(name)
-            for name in list(values)
-            if name in validated or not (validated or re.search("(?<![a-z])test", name.lower()))
-        }
-        self.tracker.flush()  # so that the next report is this one
-        self.tracker.internals.next_report_is_aside = True
-        try:
-            self.tracker.report(aside)
-        finally:
-            self.tracker.internals.next_report_is_aside = False
-        tested = flatten({"test": without_prefix("test", flatten(metrics))})
-        if not tested and any(
-            isinstance(one, Averages) for one in self.tracker.internals.callbacks
-        ):
-            tested = {"test/batches": self.tracker.batch}  # it knows a test by such a name
-        self.tracker.report({**values, **self.recordable(tested)})
-
-    def _validated(self) -> set[str]:
-        """The names that validations have reported. A test may come through another adapter."""
-        names: set[str] = self.tracker.internals.shared.setdefault(Adapter, set())
-        return names
+        """Report each as ``test/<name>``, without a leading ``test_``. No trigger reads them."""
+        values = self.recordable(flatten({"test": without_prefix("test", flatten(metrics))}))
+        self.tracker.internals.state.mute_phase(is_test=True)  # also for what `Averages` reports
+        report = Report(values, steers=False, is_of_evaluation=False)
+        self.tracker.internals.deliver_report(self.tracker, report)
 
     def recordable(self, logged: Mapping[str, Any]) -> Values:
         """Hold what a framework has logged. What it took and we cannot is left out."""

@@ -37,7 +37,7 @@ def read_state(path: str, step: int) -> dict[str, Any] | None:
     if state.get("step") != step:
         warnings.warn(
             f"{path} is of step {state.get('step')}, and the checkpoint of step {step}, so "
-            "patience and best scores start afresh",
+            "patience and best scores start afresh; Resume and Snapshot keep both together",
             stacklevel=2,
         )
         return None

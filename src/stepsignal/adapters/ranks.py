@@ -12,31 +12,28 @@ from stepsignal.actions.action import Action
 from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stop import StopOnNonFinite, StopWhen
+from stepsignal.core.monitor import Monitor
 from stepsignal.core.tracker import Tracker
 from stepsignal.storage.snapshots.store import Store
 
 
-def warn_if_ungrouped(tracker: Tracker, rank: int, transport: str) -> None:
+def check_ungrouped(tracker: Tracker, rank: int, transport: str) -> None:
     """For one of several ranks that cannot know whether the others have a tracker to join."""
     if tracker.group.size > 1:
         return
-    risks = [
-        f"{type(one).__name__} may act on this rank alone"
-        for one in tracker.internals.callbacks
-        if isinstance(one, (StopWhen, StopOnNonFinite, Action))
-        and not isinstance(one, (Snapshot, Resume))
-    ][:1]
+    where = f"this is rank {rank} of several, and its tracker has no group"
+    remedy = (
+        f"give every rank a Tracker(group=DistributedGroup()), from stepsignal.adapters.{transport}"
+    )
+    for one in tracker.internals.callbacks:
+        steers = isinstance(one, (StopWhen, StopOnNonFinite, Action))
+        if steers and not isinstance(one, (Snapshot, Resume, Monitor)):
+            raise ValueError(f"{where}, so {type(one).__name__} could act on it alone; {remedy}")
     has_rank = re.compile(rf"{{rank|(?<!\d)0*{rank}(?!\d)").search  # a sink's is filled in by now
-    paths = paths_of(tracker) if rank else ()  # rank 0 often has the only tracker
-    shared = (path for path in paths if not has_rank(path.replace(os.getcwd(), "")))
-    risks += [f"other ranks may use {path} too" for path in shared][:1]
-    if risks:
-        tracker.internals.state.warn_once(
-            "no group",
-            f"this is rank {rank} of several, and its tracker has no group, so "
-            f"{', and '.join(risks)}; give every rank a Tracker(group=DistributedGroup()), "
-            f"from stepsignal.adapters.{transport}",
-        )
+    for path in paths_of(tracker) if rank else ():  # rank 0 often has the only tracker
+        if not has_rank(path.replace(os.getcwd(), "")):
+            message = f"{where}, so other ranks may use {path} too; {remedy}"
+            tracker.internals.state.warn_once("no group", message)
 
 
 def paths_of(tracker: Tracker) -> list[str]:

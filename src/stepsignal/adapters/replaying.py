@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+import weakref
 from pathlib import Path
-from typing import Any, Iterable, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class ReplayingControls(Controls):
             for name, one in objects.items()
             if one is not None and name not in self._generators
         }
-        self._random = PassRandomness(self._random_state, self._set_random_state)
+        self._random = PassRandomness(_weakly(self._random_state), _weakly(self._set_random_state))
 
     def _random_state(self) -> dict[str, Any]:
         return {"own": {name: generator_state(one) for name, one in self._generators.items()}}
@@ -65,8 +66,19 @@ def objects_of(controls: Controls | None) -> Mapping[str, Any]:
     return controls._objects if isinstance(controls, ReplayingControls) else {}  # noqa: SLF001
 
 
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A cycle through the controls would keep their model until the garbage collector runs."""
+    reference: Any = weakref.WeakMethod(method)
+    return lambda *arguments: reference()(*arguments)
+
+
 def _random_file(path: str) -> Path:
     return Path(path).with_name("random.json")
+
+
+def worst_of(has_nan: bool, has_positive_infinity: bool) -> float:
+    """Return the value that stands for an array which is not finite."""
+    return math.nan if has_nan else math.inf if has_positive_infinity else -math.inf
 
 
 def non_finite_among(named: Iterable[tuple[str, Any]]) -> dict[str, float]:
@@ -76,5 +88,7 @@ def non_finite_among(named: Iterable[tuple[str, Any]]) -> dict[str, float]:
         array = np.asarray(value)
         is_float = array.dtype.kind in "fc" or "float" in array.dtype.name
         if is_float and not np.isfinite(array).all():
-            found[name] = math.nan if np.isnan(array).any() else math.inf
+            found[name] = worst_of(
+                np.isnan(array).any(), (array == -math.inf).sum() < np.isinf(array).sum()
+            )
     return found

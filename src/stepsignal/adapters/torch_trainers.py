@@ -90,7 +90,11 @@ class TrainerControls(TorchControls):
             self._take_trained(saved)
         own = saved.get(_OF_TRAINER, {})
         for name in (name for name in own if own[name] is None):
-            logger.warning("%s starts afresh: its state is more than tensors and plain data", name)
+            logger.warning(
+                "%s starts afresh: its state is more than tensors and plain data; "
+                "keep only those in its state_dict",
+                name,
+            )
         self.load_trainers_state({name: own[name] for name in own if own[name] is not None})
 
     def _take_trained(self, saved: dict[str, Any]) -> None:
@@ -119,7 +123,11 @@ class TrainerControls(TorchControls):
     def _roll_back_average(self, name: str, now: Any, saved: Any) -> None:
         """One that had yet to begin then starts from the restored weights."""
         if not (floats_in(saved) or _fill_from(self._model, floats_in(now))):
-            logger.warning("%s is not rolled back: the snapshot has none of its tensors", name)
+            logger.warning(
+                "%s is not rolled back: the snapshot has none of its tensors; "
+                "let it make them before training begins",
+                name,
+            )
         else:
             self.load_trainers_state({name: saved if floats_in(saved) else now})
 

@@ -18,12 +18,14 @@ from stepsignal.storage.runfile.finding import without_superseded
 from stepsignal.storage.runfile.format import NUMBERS
 from stepsignal.storage.runfile.meta import Status, read_meta
 from stepsignal.storage.runfile.reader import iter_tables
+from stepsignal.support.words import direction_of
 
 _LONGEST_STATUS = 60
 
 
-def compare(runs: list[str], by: str, mode: str = "min", as_json: bool = False) -> int:
+def compare(runs: list[str], by: str, mode: str | None = None, as_json: bool = False) -> int:
     """Rank runs by their best value of one name."""
+    mode = direction_of(by, mode, "--mode {}")
     bests, problems = read_each(without_superseded(runs), lambda run: _best(run, by, mode))
     ranking = []
     for run, (best, step) in bests.items():

@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
 
     option = command(compare, takes_many=True)
     option("--by", required=True, metavar="NAME", help="the value to rank by")
-    option("--mode", choices=("min", "max"), default="min", help="which is best (default: min)")
+    option("--mode", choices=("min", "max"), help="which is best; a loss or an error needs none")
     option("--json", action="store_true", dest="as_json", help="print a list of objects")
 
     option = command(watch, takes_many=False)

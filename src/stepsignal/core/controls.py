@@ -66,9 +66,7 @@ class Controls:
             logger.warning("the rate is what `load` has left; give the controls get or roll_back")
 
     def _rate(self) -> float | None:
-        with contextlib.suppress(LookupError, ValueError, TypeError, AttributeError):  # it has none
-            return None if self.why_unable("get") else float(self.get("lr"))
-        return None
+        return read_setting(self, "lr")
 
     def gradient_norms(
         self, optimizer: str, per_layer: bool
@@ -101,9 +99,12 @@ class Controls:
         """The last part of the path that `save` is given."""
         return "model"
 
-    def find_non_finite(self) -> Mapping[str, float]:
-        """By name, the weights and optimizer state that hold a NaN or an infinity, and which."""
-        return {}
+    def find_non_finite(self) -> Mapping[str, float] | None:
+        """Return the trained weights and optimizer state that are not finite, with the value.
+
+        None means that these controls cannot tell. The loss then decides whether a model is sound.
+        """
+        return None
 
     def learning_rates(self) -> Sequence[float]:
         """Return the rates before any schedule, so that a resume notices a changed script."""
@@ -165,6 +166,14 @@ class Controls:
 
 
 _METHODS = [name for name in vars(Controls) if not name.startswith("_")]
+
+
+def read_setting(controls: Controls | None, name: str) -> float | None:
+    """Return a setting as a number, or None if the controls do not have it. This may wait."""
+    with contextlib.suppress(LookupError, ValueError, TypeError, AttributeError):
+        if controls is not None and controls.why_unable("get") is None:
+            return float(controls.get(name))
+    return None
 
 
 def named_rates(rates: Sequence[float]) -> dict[str, float]:

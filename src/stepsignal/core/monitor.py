@@ -27,10 +27,12 @@ _USUAL = (float, np.ndarray)
 class Monitor(Callback):
     """Write `measure`. It runs after the ranks are merged, and before any trigger or sink."""
 
-    #: Those whose windows it measures, of "train", "eval", "predict" and "report".
+    #: Those whose windows it measures, of "train", "eval", "test", "predict" and "report".
     phases: Sequence[str] = ("train",)
     #: The names that it reads. One that never appears gets a warning.
     reads: Sequence[str] = ()
+    #: The names that are counts. Without a rule in ``reduce``, they are summed.
+    summed_names: Sequence[str] = ()
     #: Whether a `Rollback` takes its state back too, so that it forgets the rows that are undone.
     rolls_back = False
     #: A function that gives seconds. With one, training windows have their ``timing``.
@@ -57,10 +59,10 @@ class Monitors:
         self._by_phase: dict[str, list[Monitor]] = {phase: [] for phase in ROW_PHASES}
         self._unseen: dict[tuple[int, str], WatchedName] = {}
         for monitor in self.all:
-            for phase in _listed(monitor.phases):
+            for phase in listed(monitor.phases):
                 checks.one_of(f"a phase of {label_of(monitor)}", phase, ROW_PHASES)
                 self._by_phase[phase].append(monitor)
-            for name in _listed(monitor.reads):
+            for name in listed(monitor.reads):
                 self._unseen[id(monitor), name] = WatchedName(name, label_of(monitor))
 
     def measure(self, tracker: Any, window: Window) -> list[BaseException]:
@@ -87,7 +89,7 @@ class Monitors:
         return errors
 
     def _note_names(self, monitor: Monitor, window: Window, lacking: list[Any]) -> None:
-        for name in _listed(monitor.reads):
+        for name in listed(monitor.reads):
             if name in window:
                 self._unseen.pop((id(monitor), name), None)
             elif (id(monitor), name) in self._unseen:
@@ -105,7 +107,7 @@ class Monitors:
             watched.warn_if_absent(tracker)
 
 
-def _listed(names: Sequence[str]) -> Sequence[str]:
+def listed(names: Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 

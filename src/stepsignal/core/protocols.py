@@ -83,12 +83,18 @@ class WatchesName:
         raise NotImplementedError
 
 
+class WaitsForScore:
+    """A trigger that compares scores. Validations that never bring its score are an error."""
+
+    name: str
+
+    @property
+    def has_had_score(self) -> bool:
+        raise NotImplementedError
+
+
 class KeepsRunState:
     """A callback whose state is about one run, as that of every trigger and monitor is."""
-
-
-class OutlivesTraining:
-    """Controls that may reach the model from a validation which is a run of its own."""
 
 
 class LeavesWeights:

@@ -28,6 +28,7 @@ _OPTIONAL = (
     "bare_passes",
     "stages",
     "declares_safe_points",
+    "validated_in",
 )
 
 
@@ -80,7 +81,7 @@ class Config:
         return as_config(self.values or self._loaded)
 
     def load(self, saved: dict[str, Any]) -> None:
-        self._loaded = saved
+        self._loaded = as_config(saved)  # release 0.2 masked less
         self._compare()
 
     def _compare(self) -> None:

@@ -16,6 +16,7 @@ import warnings
 from contextlib import contextmanager
 from typing import Any, Iterator
 
+from stepsignal.core.validations import Validations
 from stepsignal.process.identity import new_run_id
 from stepsignal.rows.additions import Additions
 from stepsignal.rows.rules import Rules
@@ -34,6 +35,8 @@ class Phase:
         self.name = name
         self.added = added
         self.trains = int(name == "train")  # what a record adds to the step
+        #: Whether its reports are named as a test's, and whether triggers may read them.
+        self.is_test, self.steers = name == "test", name != "test"
         self.recorded = 0  # steps or batches; it only grows
         self.step_begun_at: int | None = None
         self.in_epoch = False
@@ -61,6 +64,7 @@ class RunState:
         #: The snapshot of another run that this one began from, in this process.
         self.parent: dict[str, Any] | None = None
         self.ranks = 1
+        self.validations = Validations()
         self._loaded_shape: tuple[int | None, int] | None = None  # the pass's size, and the ranks
         self._earlier_passes = 0  # in this epoch, before the one that `batch` counts in
         self._passes_to_skip = 0
@@ -141,6 +145,8 @@ class RunState:
         self._saved_at_record: int | None = None
         #: Whether the state that was resumed is of a training whose end has been carried out.
         self._had_ended = False
+        #: Whether the script passes through a stage that comes before the resumed snapshot's.
+        self._is_earlier_stage = False
         #: Whether this training has come to a clean end, and its `AtEnd` callbacks have all run.
         self.has_ended = False
         self._forget_loose_rows()
@@ -168,6 +174,10 @@ class RunState:
             phase = self.training if name == "train" else self._new_phase(name)
             self._start_pass(phase, self._next_batch(phase))
             phase.in_epoch, phase.step_begun_at, phase.planned_epochs = False, None, None
+            if self.current is not None and self.current.is_test and not phase.trains:
+                phase.is_test, phase.steers = True, False
+            if not (phase.trains or self.is_training):
+                phase.steers &= not (self.follows_validated_training or self.is_passing_through)
             self._resting_at = None
             if phase.trains:
                 self._passes_to_skip = self._earlier_passes
@@ -176,6 +186,26 @@ class RunState:
         self._begun.append((phase, self._declared))
         self.current = phase
         return phase
+
+    def note_own_training(self) -> None:
+        """The training phase just entered is a run or a trainer's, and does not only move one."""
+        self.validations.begin_training(self.depth, self.training.recorded)
+
+    @property
+    def follows_validated_training(self) -> bool:
+        """Whether a training that had a validation of its own has ended, with no step since."""
+        return self.validations.follows_validated_training(self.training.recorded)
+
+    def mute_phase(self, is_test: bool) -> None:
+        """Keep the reports of this evaluation from the triggers, and perhaps name them a test's."""
+        if self.current is not None and not self.current.trains:
+            self.current.steers = False
+            self.current.is_test |= is_test
+
+    @property
+    def is_passing_through(self) -> bool:
+        """Whether a resumed script is on its way to the stage that saved the snapshot."""
+        return self._is_earlier_stage and self.repeats_its_end
 
     def begin_ending(self) -> None:
         self.is_ending = True
@@ -206,6 +236,7 @@ class RunState:
             self.interrupt(signal)
 
     def leave(self) -> None:
+        self.validations.leave_phase(self.depth, self.training.recorded)
         phase, declared = self._begun.pop()
         self.current = self._begun[-1][0] if self._begun else None
         if phase.trains:
@@ -232,6 +263,7 @@ class RunState:
         self.stages = dict(saved["stages"] or {})
         self._loaded_declares = bool(saved["declares_safe_points"])
         self.training.added.load(saved["added"])
+        self.validations.load(saved["validated_in"])
         self._epoch_is_unfinished, self._expected_repeats = saved["in_epoch"], [*saved["repeats"]]
         self._forget_loose_rows()
 
@@ -253,14 +285,18 @@ class RunState:
             "bare_passes": self.bare_passes + self._finished_bare_pass(batch),
             "stages": dict(self.stages) or None,
             "declares_safe_points": self._calls_safe_point,
+            "validated_in": self.validations.save(training.recorded),
             "in_epoch": self._epoch_is_unfinished,
             "repeats": [*repeats, *self._expected_repeats],
             # A step that has begun is trained again from its start.
             "added": {} if training.step_begun_at == training.recorded else training.added.save(),
         }
 
-    def note_resume(self, stop: Stop | None = None, had_ended: bool = False) -> None:
-        self._resumed_at, self._had_ended = self.training.recorded, had_ended
+    def note_resume(
+        self, stop: Stop | None = None, had_ended: bool = False, is_earlier_stage: bool = False
+    ) -> None:
+        self._resumed_at, self._had_ended = self.training.recorded, had_ended or is_earlier_stage
+        self._is_earlier_stage = is_earlier_stage
         if stop is not None:
             self.stop(stop)
 
@@ -377,6 +413,13 @@ class RunState:
         return self.total_steps is None and phase.last_item_drawn
 
     @property
+    def has_finished_its_work(self) -> bool:
+        """Whether this training took steps and ended by itself, not by a signal or a time limit."""
+        is_cut_short = self.stop_reason is not None and self.final_stop is None
+        has_finished = self.outcome(None).state == FINISHED and not is_cut_short
+        return has_finished and self.steps_of_this_training > 0
+
+    @property
     def must_end(self) -> bool:
         return self.stop_reason is not None or self.reached_total
 
@@ -488,7 +531,8 @@ class RunState:
             self._start_pass(phase, size)  # only the rest of its epoch's body is left
             return True
         self._start_pass(phase, 0)
-        warnings.warn(f"{'; '.join(changes)}, so this epoch starts again", stacklevel=3)
+        message = "so this epoch starts again; change those only after an epoch's snapshot"
+        warnings.warn(f"{'; '.join(changes)}, {message}", stacklevel=3)
         return False
 
     def begin_pass(self, phase: Phase, size: int | None, skip_done: bool) -> int:

@@ -14,16 +14,19 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, TypeVar
 from stepsignal.arrays.holders import HOLDERS
 from stepsignal.arrays.pending import Pending, UnsupportedValueError
 from stepsignal.core import saved
+from stepsignal.core.attached import Attached
 from stepsignal.core.callback import Callback, checked_callbacks
 from stepsignal.core.controls import Controls, as_controls
 from stepsignal.core.dispatch import Dispatcher, identity_of
 from stepsignal.core.failures import ErrorPolicy, attributed
 from stepsignal.core.internals import Internals
 from stepsignal.core.interruptions import Interruptions
-from stepsignal.core.monitor import Monitors
+from stepsignal.core.monitor import Monitor, Monitors, listed
 from stepsignal.core.protocols import FollowsPosition, UsesControls, WatchesName
 from stepsignal.core.reuse import Reuse
 from stepsignal.core.state import Phase, RunState
+from stepsignal.core.validations import Scores, as_test_results
+from stepsignal.core.watched import UnusedRules
 from stepsignal.groups.group import Group
 from stepsignal.groups.pace import Pace
 from stepsignal.groups.team import CHECK_IN, Alone
@@ -32,17 +35,17 @@ from stepsignal.process.shutdown import SHUTDOWN, Guard, Run, Terminated
 from stepsignal.replay.loaders import StepCount, after, starts_at
 from stepsignal.rows.closed import ClosedWindow
 from stepsignal.rows.names import Values
-from stepsignal.rows.queue import RowQueue
+from stepsignal.rows.queue import Report, RowQueue
 from stepsignal.rows.rules import Rule, Rules
 from stepsignal.rows.schedule import Schedule
 from stepsignal.rows.timing import Stopwatch
 from stepsignal.rows.values import ABSENT, forget_layouts, hold_loop, hold_packed, hold_row
 from stepsignal.rows.window import PHASES, STEERING_PHASES, Window
 from stepsignal.support import checks
+from stepsignal.support.clock import time
 from stepsignal.support.errors import attempt, logger, raise_first
 from stepsignal.support.lines import tell_of_resume
 from stepsignal.support.stops import Stop
-from stepsignal.support.system import time
 
 Item = TypeVar("Item")
 
@@ -87,10 +90,14 @@ class Tracker:
         reduce: Mapping[str, Rule] | None = None,
         config: Any = None,
     ) -> None:
+        ordered, policy = checked_callbacks(callbacks), ErrorPolicy(on_sink_error)
+        counts = [
+            name for one in ordered if isinstance(one, Monitor) for name in listed(one.summed_names)
+        ]
         self._state = RunState(
             checks.whole_number("start_step", start_step, 0),
             checks.optional_whole_number("total_steps", total_steps, 0),
-            Rules(reduce),
+            Rules(reduce, counts),
         )
         self.target_loss = (
             None if target_loss is None else checks.finite_number("target_loss", target_loss)
@@ -106,17 +113,17 @@ class Tracker:
         self.config = config
         self.group = Group() if group is None else group
         checks.instance("group", self.group, Group)
-        self._native: Any = None
+        self._attached = Attached()
         self._own_controls = as_controls(controls)
-        self._adapter_controls: Controls | None = None
         self._schedule = Schedule(flush_every)
-        ordered, policy = checked_callbacks(callbacks), ErrorPolicy(on_sink_error)
         self._dispatcher = Dispatcher(ordered, policy)
         self._policy = policy
         self._guard = Guard(handle_signals, grace_seconds, self._dispatcher.acts_at_end)
         self._interruptions = Interruptions(self._guard, self._state, self._dispatcher)
         self._reuse = Reuse(ordered, self._dispatcher.triggers)
         self._monitors = Monitors(ordered, policy)
+        self._scores = Scores(self._dispatcher.triggers, self._state.validations)
+        self._unused_rules = UnusedRules(self._state.rules.keys)
         clock = self._monitors.clock
         self._stopwatch = None if clock is None else Stopwatch(clock)
         self._queue = RowQueue(overlap, self._stopwatch, self._state.rules)
@@ -127,6 +134,7 @@ class Tracker:
             partial(saved.follow_weights, self._dispatcher),
             partial(saved.for_branch, self._dispatcher),
             Tracker._report_late,  # unbound, or the model would outlive `del tracker`
+            Tracker._deliver_report,
             self._stopwatch,
             self._config,
             self._interruptions,
@@ -215,22 +223,22 @@ class Tracker:
 
     @property
     def controls(self) -> Controls | None:
-        """Those given to the tracker, or else the adapter's."""
-        return self._adapter_controls if self._own_controls is None else self._own_controls
+        """Those given to the tracker, or else the adapter's, for as long as their model lives."""
+        return self._attached.controls() if self._own_controls is None else self._own_controls
 
     @property
     def native(self) -> Any:
         """The framework's own trainer, run context, session or optimizer."""
         if self.internals.before_native is not None:
             self.internals.before_native()
-        return self._native
+        return self._attached.native()
 
     @native.setter
     def native(self, native: Any) -> None:
-        self._native = native
+        self._attached.set_native(native)
 
     def rule_for(self, name: str) -> Rule | None:
-        """The rule that ``reduce`` gives a name, if any."""
+        """Return the rule that ``reduce`` gives a name; for a count without one, "sum"."""
         return self._state.rules.get(name)
 
     # Runs and phases: whatever began also ends
@@ -246,7 +254,10 @@ class Tracker:
 
     @contextmanager
     def run(self, phase: str = "train") -> Iterator[Tracker]:
-        """Begin and end a phase: "train", "eval" or "predict". Phases nest."""
+        """Begin and end a phase: "train", "eval", "test" or "predict". Phases nest.
+
+        What is reported in a test is named ``test/<name>``, and no trigger reads it.
+        """
         depth = self._state.depth  # its own: a Ctrl-C can cut a block off before its exit
         try:
             self._begin_block(checks.one_of("phase", phase, PHASES))
@@ -276,12 +287,12 @@ class Tracker:
             self.total_steps = checks.whole_number("total_steps", total_steps, 0)
         self._move(step, epoch)
         if controls is not None:
-            self._adapter_controls = as_controls(controls)
+            self._attached.set_controls(as_controls(controls))
             SHUTDOWN.listen()  # a trainer may have installed handlers since the run opened
             if self.phase == "train" and self._own_controls is None:
                 self._dispatcher.stage("on_controls", self)
                 self._take_up_training()
-        self._begin_phase(phase)
+        self._begin_phase(phase, has_controls=controls is not None)
 
     def _check_same_experiment(self, controls: Any, starts_again: bool) -> None:
         self._reuse.take_parts()
@@ -313,7 +324,7 @@ class Tracker:
 
     def _begin_block(self, phase: str) -> None:
         if phase == "train" and self.phase is None:
-            self._adapter_controls = None  # an earlier run's; an adapter in this one brings its own
+            self._attached.set_controls(None)  # an adapter in this run brings its own
         self._begin_phase(phase)
 
     def _unwind(self, depth: int, error: BaseException | None) -> None:
@@ -323,10 +334,11 @@ class Tracker:
             attempt(errors, self.end, error)
         raise_first(errors)
 
-    def _begin_phase(self, name: str) -> None:
+    def _begin_phase(self, name: str, has_controls: bool = False) -> None:
         state = self._state
         if self.phase == name:
-            state.enter(name)
+            if state.enter(name).trains and has_controls:
+                state.note_own_training()
             return
         if name == "train" and state.is_training:
             raise RuntimeError(f"cannot begin 'train' inside its own {self.phase!r}")
@@ -337,6 +349,7 @@ class Tracker:
         phase = state.enter(name)
         try:
             if phase.trains:
+                state.note_own_training()
                 self._interruptions.begin_training()
                 state.join(self.group.size)
                 pace = Pace(self._schedule.every)
@@ -405,8 +418,10 @@ class Tracker:
             errors += self._interruptions.end_training()
             dispatcher.waiting = []
         attempt(errors, self._flush, False)
+        if self._scores.is_due and error is None and (phase.trains or not state.is_training):
+            attempt(errors, self._scores.warn_of_missing)
         if is_clean and not errors:
-            attempt(errors, self._warn_of_absent_names)
+            attempt(errors, self._check_names_have_come)
         if error is not None and SHUTDOWN.requested and state.depth == 1 and SHUTDOWN.cause:
             self._note_error_under_signal(error, SHUTDOWN.cause)
         state.leave()
@@ -416,11 +431,14 @@ class Tracker:
             self._reschedule(state.current)
         raise_first(errors, unless=error)
 
-    def _warn_of_absent_names(self) -> None:
+    def _check_names_have_come(self) -> None:
         self._monitors.warn_of_absent_names(self)
         for trigger in self._dispatcher.triggers:
             if isinstance(trigger, WatchesName):
                 trigger.warn_if_absent(self)
+        if self._state.has_finished_its_work:
+            self._unused_rules.warn_at_end()
+            self._scores.check_at_end()
 
     def _note_error_under_signal(self, error: BaseException, cause: str) -> None:
         """The signal takes effect as the run closes, and may leave no time for a traceback."""
@@ -431,6 +449,7 @@ class Tracker:
     def _open_run(self) -> None:
         self._reuse.take_parts()
         self._reuse.set_open(True)
+        self._attached.open_run()
         self._state.open_run()
         self.internals.before_action = None
         self._loop_state.note_start(self.state)
@@ -453,6 +472,7 @@ class Tracker:
         attempt(errors, self._dispatcher.exit, error)
         self._step_cells = []
         self._reuse.set_open(False)
+        self._attached.close_run()
         if SHUTDOWN.requested:  # the signal takes effect next, and may leave no time to raise them
             raise_first(errors, unless=error or Terminated(SHUTDOWN.cause))
         SHUTDOWN.remove(self._guard)
@@ -678,7 +698,8 @@ class Tracker:
     def _report_late(self, held: Values) -> None:
         phase = self._require("report")
         self._queue.close(phase.name, self.epoch, phase.recorded)
-        self._queue.add_report(self.epoch, [self.step, time(), held], awaits_ranks=phase.trains > 0)
+        report = _report_in(phase, held)
+        self._queue.add_report(self.step, self.epoch, time(), report, phase.trains > 0)
         self._flush(False)
 
     def discard(self) -> None:
@@ -749,6 +770,8 @@ class Tracker:
         if state.is_fresh and phase.trains:
             self._warn_of_replay(phase)
             self._first_step()
+        if self._scores.is_due and phase.trains:
+            self._scores.warn_of_missing()
         # Decided first: a callback that evaluates on one rank must not put off the exchange.
         at_multiple = phase.trains and schedule.is_at_multiple(phase.recorded)
         if dispatcher.hears_step_end or dispatcher.foreseen or dispatcher.ticks:
@@ -794,15 +817,20 @@ class Tracker:
 
     def report(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
         """Deliver, at once, results that belong to the current step without being one."""
+        phase = self._require("report")
+        self._deliver_report(_report_in(phase, hold_row(__mapping, ABSENT, values)[0]))
+
+    def _deliver_report(self, report: Report) -> None:
         self._require("report")
-        held, screen = hold_row(__mapping, ABSENT, values)[0], self.internals.before_report
-        self._flush(True, report=held if screen is None else screen(self, held))
+        screen = self.internals.before_report
+        self._flush(True, report=report if screen is None else screen(self, report))
         is_saved_for_good = self._state.step_is_saved_early and not self._state.is_first_record(1)
         if is_saved_for_good and not self._dispatcher.running:
             self._state.warn_once(
                 "saved early",
                 f"step {self.step} was saved before this report, which a resumed run would lose; "
                 "call tracker.safe_point() once in each pass of the loop, or use tracker.steps",
+                stacklevel=3,
             )
 
     def flush(self) -> None:
@@ -811,7 +839,7 @@ class Tracker:
 
     @uninterrupted
     def _flush(
-        self, every_rank_calls: int, report: Values | None = None, on_schedule: bool = False
+        self, every_rank_calls: int, report: Report | None = None, on_schedule: bool = False
     ) -> None:
         """Close the window, and deliver it and then ``report``, as far as they may go now."""
         with self._guard.lock:
@@ -822,7 +850,7 @@ class Tracker:
             self._monitors.refuse_flush_in_measure()
             queue.close(phase.name, state.epoch, phase.recorded)
             if report is not None:
-                queue.add_report(state.epoch, [state.step, time(), report])
+                queue.add_report(state.step, state.epoch, time(), report)
             all_ranks = team.all_take_part(bool(every_rank_calls))
             closed = queue.take(all_ranks, on_schedule)
             errors: list[BaseException] = queue.fetch(closed, on_schedule)
@@ -866,19 +894,20 @@ class Tracker:
 
     def _admit(self, closed: ClosedWindow, errors: list[BaseException]) -> tuple[Window, bool]:
         """Return the window with the monitors' values, and whether triggers are to read it."""
-        state, table, steers = self._state, closed.table, closed.phase in STEERING_PHASES
-        is_repeat = False
-        is_aside = closed.phase == "report" and self.internals.next_report_is_aside
-        if is_aside:
-            self.internals.next_report_is_aside = steers = False
+        state, table = self._state, closed.table
+        steers, is_repeat = closed.steers and closed.phase in STEERING_PHASES, False
         if closed.phase == "train":
             state.note_training_rows()
         elif state.is_training and self._dispatcher.loop_is_in_charge:
             is_repeat = state.note_loose_rows(table.times[0], [*table.columns] if steers else None)
-        window = Window(closed.phase, table, closed.timing, is_repeat)
-        if self._monitors.all and not is_aside:
+        if steers and closed.phase == "report":
+            self._scores.note_report(table.columns, closed.is_of_evaluation)
+        window = Window(closed.phase, table, closed.timing, is_repeat, steers=steers)
+        if self._monitors.all:
             errors += self._monitors.measure(self, window)
-        if steers:
+        if self._unused_rules.keys:
+            attempt(errors, self._unused_rules.note_names, table.columns)
+        if closed.phase in STEERING_PHASES:
             for name, column in table.columns.items():
                 self.latest[name] = column.values[-1]
         return window, steers and not is_repeat
@@ -991,3 +1020,8 @@ class Tracker:
                 self._reschedule(state.current)
         for follower in self._followers:
             follower.on_position(self)
+
+
+def _report_in(phase: Phase, held: Values) -> Report:
+    values = as_test_results(held) if phase.is_test else held
+    return Report(values, phase.steers, is_of_evaluation=phase.name == "eval")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from fnmatch import fnmatchcase
+from typing import Any, Collection, Iterable
 
+from stepsignal.core.validations import is_log
 from stepsignal.support.stops import INTERRUPTED
 
 # So many reports without the name make a typo likely enough to say so before the run ends.
 _REPORTS_BEFORE_WARNING = 3
-_NO_EVALUATION = ("rollback/", "epoch/", "learning_rate")  # the last marks a trainer's log
 
 
 class WatchedName:
@@ -24,7 +25,7 @@ class WatchedName:
     def note_row_without(self, tracker: Any, row: dict[str, Any]) -> None:
         if row["phase"] != "report" or self._reports_without == _REPORTS_BEFORE_WARNING:
             return
-        if not any(name.startswith(_NO_EVALUATION) for name in row):
+        if not is_log(row):
             self._reports_without += 1
             if self._reports_without == _REPORTS_BEFORE_WARNING:
                 self.warn_if_absent(tracker)
@@ -46,3 +47,33 @@ class WatchedName:
                 f"the names seen are {sorted(tracker.latest)}",
                 stacklevel=2,
             )
+
+
+class UnusedRules:
+    """Notices a key of ``reduce`` that matches no name."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        #: Those that have matched nothing so far, and have had no warning.
+        self.keys = list(keys)
+        self._names: dict[str, None] = {}
+
+    def note_names(self, names: Collection[str]) -> None:
+        """Take in a window's names. A key that looks like a misspelt one gets its warning now."""
+        from difflib import get_close_matches  # here, to keep our own import quick
+
+        new = [name for name in names if name not in self._names]
+        self._names.update(dict.fromkeys(new))
+        for key in list(self.keys) if new else ():
+            if key in new or any(fnmatchcase(name, key) for name in new):
+                self.keys.remove(key)
+            elif len(new) == len(self._names):  # the first window
+                for meant in get_close_matches(key, new, n=1, cutoff=0.85):
+                    self._warn(key, f"; did you mean {meant!r}?")
+
+    def warn_at_end(self) -> None:
+        for key in list(self.keys):
+            self._warn(key, f"; use one of {list(self._names)[:30]}")
+
+    def _warn(self, key: str, remedy: str) -> None:
+        self.keys.remove(key)
+        warnings.warn(f"the key {key!r} of reduce has matched no name{remedy}", stacklevel=2)

@@ -58,7 +58,7 @@ def merge_messages(rules: Rules, messages: list[Message]) -> Message | str:
         if message.rules != messages[0].rules:
             return (
                 f"rank 0 has reduce={messages[0].rules} and rank {rank} reduce={message.rules}; "
-                "give every rank the same rules"
+                "give every rank the same rules, and the same names in Total and Throughput"
             )
     of_ranks = [message.shared for message in messages]
     is_apart = not any(of_ranks) or _is_apart(of_ranks, messages[0].blocks, rules)

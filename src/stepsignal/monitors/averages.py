@@ -12,20 +12,23 @@ from stepsignal.monitors.columns import checked_names
 from stepsignal.rows.rules import Weighted
 from stepsignal.rows.window import Window
 from stepsignal.support.errors import logger
+from stepsignal.support.sums import narrowed, widened
 from stepsignal.support.system import array_of
 
 #: By name: the value so far, as a weighted sum if it is a mean; and the weight so far.
 _Parts = Dict[str, List[Any]]
+_EVALUATIONS = ("eval", "test")
 _JOINS = {"max": np.maximum, "min": np.minimum, "last": lambda earlier, later: later}
 
 
 class Averages(Monitor):
     """Reports ``epoch/<name>`` after each epoch, and ``eval/<name>`` after each evaluation.
 
+    After a test, the name is ``test/<name>``.
     The values combine by the tracker's ``reduce``, or else by their mean. The default is "loss".
     """
 
-    phases = ("train", "eval")
+    phases = ("train", *_EVALUATIONS)
     rolls_back = True
     priority = 100  # so that other callbacks find its reports in their on_epoch_end
 
@@ -48,7 +51,7 @@ class Averages(Monitor):
         self._is_training &= tracker.phase != "train"
 
     def on_epoch_begin(self, tracker: Tracker) -> None:
-        if tracker.phase == "eval":
+        if tracker.phase in _EVALUATIONS:
             self._evaluation, self._reported, self._own = {}, set(), {}
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
@@ -56,7 +59,7 @@ class Averages(Monitor):
             self._reported.update(window.names)
             self._reported_at.update(dict.fromkeys(window.names, int(window.steps[-1])))
             self._note_doubles(window)
-        elif window.phase == "eval":
+        elif window.phase in _EVALUATIONS:
             self._take(tracker, window, self._evaluation)
         elif window.phase == "train":
             epoch = int(window.epochs[0])
@@ -79,7 +82,7 @@ class Averages(Monitor):
             weights: Any = [1] * len(values)
             if isinstance(rule, Weighted):
                 weights = [row.get(rule.name, 1) for row in window.rows() if name in row]
-            terms = values.tolist() if values.ndim == 1 else list(values * np.ones(1, int))
+            terms = values.tolist() if values.ndim == 1 else list(map(widened, values))
             for value, weight in zip(terms, weights):
                 if weight:  # the mean loss of a batch without tokens is NaN
                     parts[name] = _joined(rule, parts.get(name), [value * weight, weight])
@@ -89,11 +92,11 @@ class Averages(Monitor):
             parts, self._training = self._training if self._epoch == tracker.epoch - 1 else {}, {}
             values = {f"epoch/{name}": _result(tracker, name, parts[name]) for name in parts}
             values = {n: values[n] for n in values if self._reported_at.get(n) != tracker.step}
-        elif tracker.phase == "eval":
+        elif tracker.phase in _EVALUATIONS:
             parts = self._evaluation_of_all_ranks(tracker)
-            # A trainer's test run must not become the best score.
-            kind = "test" if any(name.startswith("test/") for name in self._reported) else "eval"
-            values = {f"{kind}/{name}": _result(tracker, name, parts[name]) for name in parts}
+            # An adapter may learn that an evaluation is a test only when it reports it.
+            names = (name for name in parts if f"test/{name}" not in self._reported)
+            values = {f"{tracker.phase}/{n}": _result(tracker, n, parts[n]) for n in names}
             taken = self._reported | self._left_to_loop
             values = {name: values[name] for name in values if name not in taken}
             self._own = dict.fromkeys(values)
@@ -140,4 +143,5 @@ def _joined(rule: Any, earlier: list[Any] | None, later: list[Any]) -> list[Any]
 
 
 def _result(tracker: Tracker, name: str, part: list[Any]) -> Any:
-    return part[0] if tracker.rule_for(name) in ("sum", *_JOINS) else part[0] / part[1]
+    result = part[0] if tracker.rule_for(name) in ("sum", *_JOINS) else part[0] / part[1]
+    return narrowed(result) if isinstance(result, np.ndarray) else result

@@ -58,14 +58,18 @@ def _last_means(values: Any, count: int, size: int) -> Any:
 
 
 class Total(Monitor):
-    """Adds ``<name>/total``, the running sum, to every train and report row."""
+    """Adds ``<name>/total``, the running sum, to every train and report row.
+
+    The name is summed over a step's calls of ``add`` and over the ranks too, unless ``reduce`` says
+    otherwise.
+    """
 
     phases = ("train", "report")
 
     def __init__(self, *names: str) -> None:
         if not names:
             raise TypeError("Total needs a name, such as 'tokens'")
-        self.reads = checked_names(self, names)
+        self.reads = self.summed_names = checked_names(self, names)
         self._totals: dict[str, Any] = dict.fromkeys(self.reads, 0)
 
     def measure(self, tracker: Tracker, window: Window) -> dict[str, Any]:

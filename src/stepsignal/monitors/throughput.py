@@ -10,13 +10,13 @@ from stepsignal.core.tracker import Tracker
 from stepsignal.monitors.columns import checked_names, numbers_of
 from stepsignal.rows.window import Window
 from stepsignal.support import checks
-from stepsignal.support.errors import logger
-
-_UNTIMED_BEFORE_WARNING = 4
 
 
 class Throughput(Monitor):
     """Gives each training window's last row its steps a second, and the counts ``names`` a second.
+
+    A count is summed over a step's calls of ``add`` and over the ranks, unless ``reduce`` says
+    otherwise.
 
     Args:
         clock: In place of the real one, such as a `FakeDevice`'s.
@@ -24,16 +24,10 @@ class Throughput(Monitor):
 
     def __init__(self, *names: str, clock: Callable[[], float] = perf_counter) -> None:
         checks.function("clock", clock)
-        self.reads, self.clock = checked_names(self, names), clock
-        self._untimed = 0  # windows in a row
+        self.reads = self.summed_names = checked_names(self, names)
+        self.clock = clock
 
     def measure(self, tracker: Tracker, window: Window) -> dict[str, float] | None:
-        self._untimed = self._untimed + 1 if window.timing is None else 0
-        if self._untimed == _UNTIMED_BEFORE_WARNING:
-            logger.warning(
-                "Throughput cannot tell training from the work that follows it; "
-                'put each evaluation inside `with tracker.run("eval"):`'
-            )
         if window.timing is None:
             return None
         steps, seconds, data_seconds = window.timing

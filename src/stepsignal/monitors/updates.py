@@ -8,9 +8,12 @@ from typing import Any, Callable
 
 from stepsignal.actions.action import Action
 from stepsignal.core.controls import Controls
+from stepsignal.core.health import are_finite, has_finite_weights, is_finite
 from stepsignal.core.monitor import Monitor
 from stepsignal.core.tracker import Tracker
 from stepsignal.monitors.columns import checked_names
+from stepsignal.rows.table import Column
+from stepsignal.rows.window import Window
 from stepsignal.support import checks
 
 
@@ -115,6 +118,7 @@ class GradientNorms(_AtUpdates):
         self.every, self.per_layer = checks.whole_number("every", every, 1), per_layer
         self._stride = 1  # Lightning counts each optimizer's update as a step
         self._updated_at: int | None = None
+        self._names: set[str] = set()  # all that it has added
 
     def on_step_end(self, tracker: Tracker) -> None:
         if tracker.phase == "train" and self._updated_at is not None:
@@ -134,7 +138,22 @@ class GradientNorms(_AtUpdates):
             named = {f"grad/{'norm_' if one == 'norm' else one}": layers[one] for one in layers}
             for name, value in (("grad/norm", norm), *named.items()):
                 values[name] = (values[name] ** 2 + value**2) ** 0.5 if name in values else value
+        self._names.update(values)
         return values
+
+    def measure(self, tracker: Tracker, window: Window) -> None:
+        """Drop the norms of skipped updates. A fused optimizer decides on those on its device."""
+        columns = window.table.columns
+        norms, rows = columns.get("grad/norm", ((), ()))
+        if are_finite(norms) or not has_finite_weights(tracker):
+            return
+        skipped = {row for row, norm in zip(rows, norms) if not is_finite(norm)}
+        for name in self._names.intersection(columns):
+            kept = [pair for pair in zip(*columns[name]) if pair[1] not in skipped]
+            if kept:
+                columns[name] = Column(*zip(*kept))
+            else:
+                del columns[name]
 
     def _updates_come_late(self, optimizer: str) -> None:
         warnings.warn(

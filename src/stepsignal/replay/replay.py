@@ -13,6 +13,10 @@ _NOT_REWOUND = (
     "the epochs draw from one iterator, whose position is not restored; give the controls a "
     "loader that has state_dict, or start the iterator at tracker.step"
 )
+_SHUFFLED = (
+    "the order of this shuffled dataset is not restored; give the controls one iterator for the "
+    "whole run, and loop over that"
+)
 _OTHER_ORDER = (
     "the resumed pass has another order than before, so some items are trained twice and others "
     "never; draw the order from a generator that nothing else uses, and give that to the controls"
@@ -80,7 +84,7 @@ class Replay:
         """
         self._restore_epochs(data, epoch, done > 0)
         if is_resumed and (done or epoch) and loaders.is_shuffled_out_of_reach(data):
-            warnings.warn("the order of this shuffled dataset is not restored", stacklevel=2)
+            warnings.warn(_SHUFFLED, stacklevel=2)
         if self._host is not None and how != "placed":
             self._check_source(data, is_resumed and epoch > 0)
             earlier, self._order = self._order, loaders.first_indices(data)

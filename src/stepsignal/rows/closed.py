@@ -14,6 +14,7 @@ from stepsignal.arrays.transfer import Transfer
 from stepsignal.rows.table import Column, Table, to_columns
 from stepsignal.rows.values import Layout, as_dict
 from stepsignal.rows.window import Timing
+from stepsignal.support.clock import as_unix_times
 
 #: Each row's step, time and values in turn, flat because a tuple per step costs time.
 #: The values are `Packed`, a dict, or the scalar of a loss that came alone.
@@ -30,7 +31,11 @@ class ClosedWindow:
         self.phase = phase
         #: Whether it may be delivered only once the other ranks' values are merged into it.
         self.awaits_ranks = phase == "train"
-        self.table = Table(steps, (epoch,) * len(steps), times, {})
+        #: For a report: whether triggers may read it, and whether an evaluation has made it.
+        self.steers, self.is_of_evaluation = True, False
+        self.table = Table(steps, (epoch,) * len(steps), as_unix_times(times), {})
+        #: When its last row was recorded, by the loop's clock.
+        self.last_time: float = times[-1]
         self.timing: Timing | None = None
         self._fault: Exception | None = None
         self._deferred: list[str] = []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from stepsignal.arrays.pending import Replicas
 from stepsignal.rows.closed import ITEMS_PER_ROW, ClosedWindow, Rows
 from stepsignal.rows.names import Values
@@ -10,6 +12,13 @@ from stepsignal.rows.rules import Rules
 from stepsignal.rows.timing import Stopwatch
 from stepsignal.rows.values import as_dict
 from stepsignal.support import checks
+
+
+class Report(NamedTuple):
+    values: Values
+    #: Whether triggers may read it.
+    steers: bool
+    is_of_evaluation: bool
 
 
 class RowQueue:
@@ -46,9 +55,13 @@ class RowQueue:
         values = self.rows[-1] = as_dict(self.rows[-1])
         return values
 
-    def add_report(self, epoch: int, row: Rows, awaits_ranks: bool = False) -> None:
-        self._closed.append(self._window("report", epoch, row))
-        self._closed[-1].awaits_ranks = awaits_ranks
+    def add_report(
+        self, step: int, epoch: int, time: float, report: Report, awaits_ranks: bool = False
+    ) -> None:
+        window = self._window("report", epoch, [step, time, report.values])
+        window.steers, window.is_of_evaluation = report.steers, report.is_of_evaluation
+        window.awaits_ranks = awaits_ranks
+        self._closed.append(window)
 
     def take(self, all_ranks: bool, on_schedule: bool) -> list[ClosedWindow]:
         """Remove and return the windows whose turn it is."""

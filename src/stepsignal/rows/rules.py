@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import reduce
-from typing import Any, Callable, Sequence, Union
+from typing import Any, Callable, Iterable, Sequence, Union
 
 import numpy as np
 
 from stepsignal.arrays.numpy import to_host_value
 from stepsignal.arrays.pending import Media, PendingMedia, shape_of
+from stepsignal.support.sums import narrowed, widened
 
 _NAMED_RULES = ("mean", "sum", "max", "min", "last")
 
@@ -33,9 +34,13 @@ Warn = Callable[[str, str], None]
 
 
 class Rules:
-    """A name has its own rule, or else that of the first pattern that matches it."""
+    """A name has its own rule, or else that of the first pattern that matches it.
 
-    def __init__(self, given: Mapping[str, Rule] | None) -> None:
+    Args:
+        counts: Names that are summed if they have no rule. The loss is never one of them.
+    """
+
+    def __init__(self, given: Mapping[str, Rule] | None, counts: Iterable[str] = ()) -> None:
         given = {} if given is None else given
         if not isinstance(given, Mapping):
             raise TypeError(f"reduce must be a mapping such as {{'tokens': 'sum'}}, got {given!r}")
@@ -50,6 +55,11 @@ class Rules:
         self._given = dict(given)
         self._patterns = [key for key in given if set(key) & set("*?[")]
         self.weights = {rule.name for rule in given.values() if isinstance(rule, Weighted)}
+        #: The names and patterns that the user has given.
+        self.keys = list(given)
+        for name in counts:
+            if name != "loss" and self.get(name) is None:
+                self._given[name] = "sum"
 
     def __repr__(self) -> str:
         """The same for the same meaning: only the order of patterns matters."""
@@ -72,7 +82,7 @@ def combine(rule: Rule, values: Sequence[Any], weights: Sequence[Any] = ()) -> A
     if not isinstance(values[0], np.ndarray):
         return _combine(rule, values, weights)
     with np.errstate(all="ignore"):
-        return to_host_value(np.array(_combine(rule, list(map(_widened, values)), weights)))
+        return to_host_value(narrowed(_combine(rule, list(map(widened, values)), weights)))
 
 
 def _combine(rule: Rule, values: Sequence[Any], weights: Sequence[Any]) -> Any:
@@ -95,12 +105,6 @@ def _combine(rule: Rule, values: Sequence[Any], weights: Sequence[Any]) -> Any:
 
 def _real(number: Any) -> Any:
     return number.real
-
-
-def _widened(array: Any) -> Any:
-    """So that adding neither overflows a small integer nor rounds a short float."""
-    wide = {"b": np.int64, "i": np.int64, "f": np.float64, "c": np.complex128}.get(array.dtype.kind)
-    return array.astype(wide or (np.int64 if array.dtype.itemsize < 8 else array.dtype))
 
 
 def why_uncombinable(value: Any, other: Any) -> str | None:

@@ -3,7 +3,7 @@
 The host may queue a window's steps long before they run, so its own time says too little. But when
 a fetch makes it wait, the device has just finished that window, and the time between two such
 waits is the device's. After a flush that leaves nothing queued, the clock stands until training
-goes on: that leaves out evaluations and snapshots.
+goes on: that leaves out evaluations and snapshots. A window whose time is unknown gets no timing.
 """
 
 from __future__ import annotations
@@ -12,11 +12,13 @@ from typing import Any, Callable, Iterator, NamedTuple, TypeVar
 
 from stepsignal.rows.closed import ClosedWindow
 from stepsignal.rows.window import Timing
-from stepsignal.support.system import time
+from stepsignal.support.clock import time
+from stepsignal.support.errors import logger
 
 Item = TypeVar("Item")
 
 _NOTABLE = 0.05  # of a window's time
+_TAILS_BEFORE_WARNING = 4
 
 
 class _Lap(NamedTuple):
@@ -35,7 +37,8 @@ class Stopwatch:
         self._laps: dict[ClosedWindow, _Lap] = {}
         self._closed_at, self._pace, self._asked = 0, 0.0, 0.0
         self._is_drawn_by_us = False
-        self._pauses: list[tuple[float, float]] = []  # from and to, in the time of rows
+        self._tails_in_a_row = 0
+        self._pauses: list[tuple[float, float]] = []  # from and to, by the loop's clock
         self.rest(0)
 
     def rest(self, recorded: int) -> None:
@@ -47,7 +50,7 @@ class Stopwatch:
         """The time since `rest` was no training, unless a step has come since."""
         if recorded == self._resting_at:
             self._began = self._caught_up = self._clock()
-            self._drawing, self._steps_behind = 0.0, 0
+            self._drawing, self._steps_behind, self._paused = 0.0, 0, 0.0
 
     def leaving_out(self, work: Callable[..., Item], *args: Any, **kwargs: Any) -> Item:
         """Call what is no training, and comes in the middle of a window."""
@@ -58,6 +61,7 @@ class Stopwatch:
             now = self._clock()
             self._began = min(self._began + now - start, now)
             self._caught_up = min(self._caught_up + now - start, now)
+            self._paused += now - start
             self._pauses.append((since, time()))
 
     def drawing(self, items: Iterator[Item]) -> Iterator[Item]:
@@ -77,9 +81,9 @@ class Stopwatch:
 
     def close(self, window: ClosedWindow, recorded: int) -> None:
         now = self._clock()
-        host, tail = now - self._began, time() - window.table.times[-1]
+        host, tail = now - self._began, time() - window.last_time
         pauses, self._pauses = self._pauses, []
-        tail -= sum(end - start for start, end in pauses if start >= window.table.times[-1])
+        tail -= sum(end - start for start, end in pauses if start >= window.last_time)
         self._laps[window] = _Lap(
             steps=recorded - self._closed_at,
             host=host,
@@ -106,18 +110,31 @@ class Stopwatch:
         self._began += wait
         self._steps_behind += lap.steps
         has_waited = is_on_device and wait > _NOTABLE * (lap.host + wait)
-        if has_waited:
-            seconds = (now - self._caught_up) * lap.steps / self._steps_behind
+        # The most that these steps can have taken, going by all since the device was last idle.
+        at_most = (now - self._caught_up) * lap.steps / self._steps_behind
+        self._count_tail(has_tail and is_on_device and not has_waited)
+        if is_on_device and self._paused > _NOTABLE * (now - self._caught_up):
+            seconds = 0.0  # the device may have spent any part of the pause on these steps
+        elif has_waited:
+            seconds = at_most
         elif has_tail and is_on_device:
-            seconds = 0.0  # the device may have spent any part of the tail on these steps
-        elif is_on_device and self._laps and self._steps_behind == lap.steps:
-            # With overlap, it was done at some time since; most likely at the last window's pace.
-            seconds = max(lap.host, min(self._pace * lap.steps, now - self._caught_up))
+            seconds = 0.0  # or any part of the tail
+        elif is_on_device and self._laps and at_most > (1 + _NOTABLE) * lap.host:
+            # With overlap, it was done at some time since. Only an earlier pace can tell when.
+            seconds = max(lap.host, min(self._pace * lap.steps, at_most)) if self._pace else 0.0
         else:
             seconds = lap.host + wait - (lap.tail if has_tail else 0.0)
         if has_waited or not self._laps:
-            self._caught_up, self._steps_behind = now, 0
+            self._caught_up, self._steps_behind, self._paused = now, 0, 0.0
         if seconds > 0:
             self._pace = seconds / lap.steps
             window.timing = Timing(lap.steps, seconds, lap.drawing)
         return fault
+
+    def _count_tail(self, hides_the_time: bool) -> None:
+        self._tails_in_a_row = self._tails_in_a_row + 1 if hides_the_time else 0
+        if self._tails_in_a_row == _TAILS_BEFORE_WARNING:
+            logger.warning(
+                "Throughput cannot tell training from the work that follows it; "
+                'put each evaluation inside `with tracker.run("eval"):`'
+            )

@@ -12,7 +12,7 @@ from stepsignal.rows.table import Column, Table, as_objects
 from stepsignal.support import limits
 from stepsignal.support.system import array_of
 
-PHASES = ("train", "eval", "predict")
+PHASES = ("train", "eval", "test", "predict")
 ROW_PHASES = (*PHASES, "report")
 #: The rows that ``latest``, value triggers and actions look at.
 STEERING_PHASES = ("train", "report")
@@ -30,7 +30,16 @@ class Timing(NamedTuple):
 class Window:
     """Consecutive rows of one phase. It never changes, so a callback may keep it."""
 
-    __slots__ = ("_arrays", "_elsewhere", "_is_repeat", "_phase", "_steps", "_timing", "table")
+    __slots__ = (
+        "_arrays",
+        "_elsewhere",
+        "_is_repeat",
+        "_phase",
+        "_steers",
+        "_steps",
+        "_timing",
+        "table",
+    )
 
     def __init__(
         self,
@@ -39,9 +48,11 @@ class Window:
         timing: Timing | None = None,
         is_repeat: bool = False,
         elsewhere: Mapping[str, str] | None = None,
+        steers: bool = True,
     ) -> None:
         self._phase, self._timing, self._is_repeat = phase, timing, is_repeat
         self.table = table  # internal, for the built-in callbacks that work by column
+        self._steers = steers and phase in STEERING_PHASES
         self._arrays: dict[str, Any] = {}
         self._steps: Any = None
         self._elsewhere = elsewhere  # the phase of each name that the source has in another
@@ -77,6 +88,11 @@ class Window:
     def is_repeat(self) -> bool:
         """Whether a resumed run makes this report again, after its saved state has counted it."""
         return self._is_repeat
+
+    @property
+    def steers(self) -> bool:
+        """Whether triggers may read it. They read train rows and reports, but none of a test."""
+        return self._steers
 
     @property
     def names(self) -> tuple[str, ...]:

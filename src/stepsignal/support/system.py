@@ -95,15 +95,8 @@ if sys.platform == "win32":
 
     _TO_SYNC = os.O_RDWR | 0x2000  # _O_OBTAIN_DIR
     _ERROR_ACCESS_DENIED, _ERROR_LOCK_VIOLATION, _SYNCHRONIZE = 5, 33, 0x100000
-    _TICKS_BEFORE_1970 = 116444736000000000
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _kernel.OpenProcess.restype = HANDLE
-
-    def time() -> float:
-        """Rows are told apart by their times, and ``time.time`` ticks every 16 ms here."""
-        ticks = ctypes.c_int64()
-        _kernel.GetSystemTimePreciseAsFileTime(ctypes.byref(ticks))
-        return (ticks.value - _TICKS_BEFORE_1970) / 1e7
 
     def _far_byte_of(file: io.FileIO) -> tuple[Any, ...]:
         return HANDLE(msvcrt.get_osfhandle(file.fileno())), 0, _FAR_BYTE >> 32, 1, 0
@@ -138,7 +131,6 @@ if sys.platform == "win32":
 
 else:
     import fcntl
-    from time import time as time
 
     _TO_SYNC = os.O_RDONLY
     _MOUNTS = "/proc/self/mountinfo"

@@ -35,7 +35,8 @@ def __getattr__(name: str) -> Any:
 
     module = f"{__name__}.{_CONTRACTS[name]}"
     parts = (
-        f"{__name__}.{part}_contract" for part in ("steering", "stopping", "recipe", "monitors")
+        f"{__name__}.{part}_contract"
+        for part in ("steering", "stopping", "recipe", "monitors", "scores")
     )
     pytest.register_assert_rewrite(*(one for one in (module, *parts) if one not in sys.modules))
     globals()[name] = getattr(import_module(module), name)

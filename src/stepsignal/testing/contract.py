@@ -17,8 +17,7 @@ from stepsignal.rows.window import Window
 from stepsignal.sinks.history import History
 from stepsignal.testing.contract_base import close_to
 from stepsignal.testing.job import RECIPES, Job
-from stepsignal.testing.monitors_contract import MonitorsContract
-from stepsignal.testing.recipe_contract import RecipeContract
+from stepsignal.testing.scores_contract import ScoresContract
 from stepsignal.testing.steering_contract import SteeringContract
 from stepsignal.testing.stopping_contract import StoppingContract
 from stepsignal.triggers.position import At
@@ -83,7 +82,7 @@ def _assert_rows(history: History, job: Job, first: int, last: int) -> None:
     assert window["loss"].tolist() == close_to([job.loss_of(step) for step in steps])
 
 
-class AdapterContract(SteeringContract, StoppingContract, RecipeContract, MonitorsContract):
+class AdapterContract(SteeringContract, StoppingContract, ScoresContract):
     """Subclass this as ``Test...``, and write `train`."""
 
     def __init_subclass__(cls) -> None:

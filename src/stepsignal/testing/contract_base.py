@@ -28,8 +28,11 @@ class ContractBase:
     #: What the framework cannot offer, and why. The tests of it are skipped with that reason.
     lacks: ClassVar[Mapping[str, str]] = {}
 
-    def train(self, tracker: Tracker, job: Job) -> None:
-        """Run the job on the real framework, with the adapter attached to ``tracker``."""
+    def train(self, tracker: Tracker, job: Job) -> Any:
+        """Run the job on the real framework, with the adapter attached to ``tracker``.
+
+        Return whatever ``evaluate_after`` needs, such as the model.
+        """
         raise NotImplementedError("write train(self, tracker, job)")
 
     def _needs(self, feature: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Callable
 
 #: The kinds of training that `Job.recipe` can ask for. docs/adapters.md says what each is.
 RECIPES = (
@@ -15,6 +16,10 @@ RECIPES = (
     "endless data",
     "two passes",
 )
+
+
+def _nothing() -> None:
+    """Stands in where a test has nothing to do."""
 
 
 @dataclass
@@ -31,6 +36,7 @@ class Job:
         recipe: One of `RECIPES`, or None for plain training.
         adapter_first: Whether the adapter comes before the recipe's own callbacks in their list.
         workers: The number of processes in which the training data is to be loaded.
+        before_micro_batch: Under "accumulation", call this before each of `micro_batches`.
     """
 
     folder: Path
@@ -45,6 +51,7 @@ class Job:
     recipe: str | None = None
     adapter_first: bool = False
     workers: int = 0
+    before_micro_batch: Callable[[], object] = _nothing
 
     @property
     def micro_batches(self) -> tuple[float, ...]:

@@ -7,14 +7,20 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from stepsignal.core.health import Skips
 from stepsignal.core.protocols import FollowsWeights
+from stepsignal.core.tracker import Tracker
 from stepsignal.support import checks
 from stepsignal.triggers.values import OnValue
 
 _ENOUGH_VALUES = 32
 _SIGMAS_PER_MAD = 1.4826
 _LEAST_DEVIATION = 0.01  # of the median's size
+#: If more of the values than this equal their median, their spread says nothing of the others.
+_SHARE_OF_FLAT = 0.4
+_FLAT_DEVIATION = 0.25  # of the median's size, for such values
 _SHARE_BY_FACTORS = 2 / 3  # of the threshold
+_ROUNDING = 2.0**-23  # of float32, in which losses are computed
 _NO_LEVEL = math.nan  # no value is at or below it
 
 
@@ -22,8 +28,9 @@ class Spike(OnValue, FollowsWeights):
     """Fires at a NaN or an infinity, or ``threshold`` deviations above the recent median.
 
     That is the median of the last ``window`` healthy values, once there are 32. Positive values
-    that vary by factors get a higher limit. It fires once for an episode, which ends when a value
-    is halfway back.
+    that vary by factors get a higher limit, and so do values that hardly vary at all. Zeros are
+    passed over, and so are the values of updates that a loss scaler has skipped. It fires once for
+    an episode, which ends when a value is halfway back.
     """
 
     def __init__(self, name: str = "loss", *, window: int = 128, threshold: float = 6.0) -> None:
@@ -33,13 +40,27 @@ class Spike(OnValue, FollowsWeights):
         self._healthy: list[float] = []
         self._high: list[float] = []  # the finite values in a row that are above the limit
         self._is_in_episode = False
+        self._skips = Skips()
         #: The limit for weights that a rollback has taken back to the run's first steps.
         self._early_limit: float | None = None
 
     def __repr__(self) -> str:
         return f"Spike({self.name!r})"
 
+    def _of_steps(self, tracker: Tracker, values: Sequence[float]) -> Sequence[float]:
+        skipped = self._skips.harmless(tracker, values)
+        if not skipped:
+            return values
+        return [0.0 if place in skipped else value for place, value in enumerate(values)]
+
     def _firing(self, values: Sequence[float]) -> list[int]:
+        # A loss that is often zero, as GRPO's is, has a level only in its other steps.
+        if min(map(abs, values)) > _ROUNDING:
+            return self._spikes_among(values)
+        places = [place for place, value in enumerate(values) if not abs(value) <= _ROUNDING]
+        return [places[one] for one in self._spikes_among([values[place] for place in places])]
+
+    def _spikes_among(self, values: Sequence[float]) -> list[int]:
         places = []
         size = self.window // 2  # a longer chunk's safe level would be too low to help
         for start in range(0, len(values), size):
@@ -112,13 +133,16 @@ class Spike(OnValue, FollowsWeights):
     def _level(self) -> tuple[float, float]:
         recent = np.array(self._healthy[-self.window :], float)
         median = _median(recent)
-        spread = _SIGMAS_PER_MAD * _median(np.abs(recent - median))
-        return median, max(spread, _LEAST_DEVIATION * abs(median))
+        distances = np.abs(recent - median)
+        spread = _SIGMAS_PER_MAD * _median(distances)
+        is_flat = np.mean(distances <= 4 * _ROUNDING * abs(median)) > _SHARE_OF_FLAT
+        return median, max(spread, (_FLAT_DEVIATION if is_flat else _LEAST_DEVIATION) * abs(median))
 
     def follow_weights(self, state: dict[str, Any] | None) -> None:
         """Older weights may have a higher loss, which is no spike."""
-        self._healthy = list(state["healthy"])[-self.window :] if state else []
-        self._high, self._is_in_episode = [], False
+        self._healthy = [one for one in state["healthy"] if abs(one) > _ROUNDING] if state else []
+        del self._healthy[: -self.window]
+        self._high, self._is_in_episode, self._skips = [], False, Skips()
 
     def state_dict(self) -> dict[str, Any]:
         return {

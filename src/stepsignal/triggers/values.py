@@ -7,12 +7,13 @@ import operator
 from itertools import repeat
 from typing import Any, Sequence
 
-from stepsignal.core.protocols import Labelled, ScansColumn, WatchesName
+from stepsignal.core.protocols import Labelled, ScansColumn, WaitsForScore, WatchesName
 from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger
 from stepsignal.core.watched import WatchedName
 from stepsignal.rows.window import Window
 from stepsignal.support import checks
+from stepsignal.support.words import direction_of
 
 _REAL = frozenset({float, int, bool})
 
@@ -27,6 +28,13 @@ class OnValue(Trigger, Labelled, ScansColumn, WatchesName):
         """Take in the next values, and return the places of those that fire."""
         raise NotImplementedError
 
+    def _of_steps(self, tracker: Tracker, values: Sequence[float]) -> Sequence[float]:
+        """Return what `_firing` is to be given for these values of training steps."""
+        return values
+
+    def _note_row_without(self, tracker: Tracker, row: dict[str, Any]) -> None:
+        self._watched.note_row_without(tracker, row)
+
     def scan(self, tracker: Tracker, window: Window) -> list[int] | None:
         if window.phase != "train":
             return None
@@ -35,18 +43,19 @@ class OnValue(Trigger, Labelled, ScansColumn, WatchesName):
         values, rows = window.table.columns[self.name]
         if not _REAL.issuperset(map(type, values)):
             return None
-        return [rows[place] for place in self._firing(values)]
+        return [rows[place] for place in self._firing(self._of_steps(tracker, values))]
 
     def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
         is_report = row["phase"] == "report"
         if self.name not in row:
-            self._watched.note_row_without(tracker, row)
+            self._note_row_without(tracker, row)
             return False
         if self._replayed_at is not None and is_report:
             replayed, self._replayed_at = row["step"] == self._replayed_at, None
             if replayed:
                 return False
-        return bool(self._firing([self._watched.number_in(row, self)]))
+        values = [self._watched.number_in(row, self)]
+        return bool(self._firing(values if is_report else self._of_steps(tracker, values)))
 
     def warn_if_absent(self, tracker: Tracker) -> None:
         self._watched.warn_if_absent(tracker)
@@ -95,16 +104,26 @@ class Above(_Threshold):
     _crosses = staticmethod(operator.gt)
 
 
-class _AgainstBest(OnValue):
-    def __init__(self, name: str, *, mode: str = "min", min_delta: float = 0) -> None:
+class _AgainstBest(OnValue, WaitsForScore):
+    def __init__(self, name: str, *, mode: str | None = None, min_delta: float = 0) -> None:
         super().__init__(name)
-        self.mode = checks.one_of("mode", mode, ("min", "max"))
+        self.mode = direction_of(name, mode)
         self.min_delta = checks.non_negative_number("min_delta", min_delta)
         self.best: float | None = None
-        self._misses = 0
+        self._misses, self._has_come = 0, False
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, mode={self.mode!r})"
+
+    @property
+    def has_had_score(self) -> bool:
+        return self._has_come or self.best is not None
+
+    def _note_row_without(self, tracker: Tracker, row: dict[str, Any]) -> None:
+        """The tracker itself notices a score that does not come."""
+
+    def warn_if_absent(self, tracker: Tracker) -> None:
+        """The tracker itself notices a score that does not come."""
 
     def _new_bests(self, values: Sequence[float]) -> list[int]:
         """Take in the next values, and return the places of those that are a new best."""
@@ -115,7 +134,7 @@ class _AgainstBest(OnValue):
             if is_gain and math.isfinite(value):
                 best = value
                 places.append(place)
-        self.best = best
+        self.best, self._has_come = best, True
         self._misses = len(values) - 1 - places[-1] if places else self._misses + len(values)
         return places
 
@@ -125,6 +144,7 @@ class _AgainstBest(OnValue):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.best, self._misses = state["best"], state["misses"]
+        self._has_come = self._misses > 0
 
     def state_label(self) -> str:
         return f"{type(self).__name__} {self.mode} {self.name}"
@@ -133,13 +153,17 @@ class _AgainstBest(OnValue):
 class Improved(_AgainstBest):
     """Fires at each finite value that beats the best so far by more than ``min_delta``.
 
-    With ``top``, it fires at each that enters the best so many.
+    With ``top``, it fires at each that enters the best so many. ``mode`` says whether the "min" or
+    the "max" is best. It may be left out if a word of the name, such as loss or error, says "min".
     """
 
-    def __init__(self, name: str, *, mode: str = "min", min_delta: float = 0, top: int = 1) -> None:
+    def __init__(
+        self, name: str, *, mode: str | None = None, min_delta: float = 0, top: int = 1
+    ) -> None:
         super().__init__(name, mode=mode, min_delta=min_delta)
         self.top = checks.whole_number("top", top, 1)
         self._leaders: list[float] = []  # best first
+        self._saved: tuple[float | None, list[float]] = None, []
 
     def _firing(self, values: Sequence[float]) -> list[int]:
         new_bests = self._new_bests(values)
@@ -154,6 +178,13 @@ class Improved(_AgainstBest):
                 places.append(place)
         return places
 
+    def note_save(self, succeeded: bool) -> None:
+        """If its snapshot could not be saved, the next score must only beat those that were."""
+        if succeeded:
+            self._saved = self.best, self._leaders
+        else:
+            self.best, self._leaders = self._saved
+
     def score_in(self, row: dict[str, Any]) -> float | None:
         """The row's value, if it is one of the best."""
         value = self._watched.number_in(row, self) if self.name in row else math.nan
@@ -166,12 +197,14 @@ class Improved(_AgainstBest):
         super().load_state_dict(state)
         leaders = state.get("leaders", [] if self.best is None else [self.best])
         self._leaders = leaders[: self.top] if self.top > 1 else []
+        self._saved = self.best, self._leaders
 
 
 class Stalled(_AgainstBest):
     """Fires at each ``patience``-th value in a row that is no new best.
 
-    Misses count only after the step ``start_after``. The best is kept from the start.
+    Misses count only after the step ``start_after``. The best is kept from the start. ``mode`` is
+    as for `Improved`.
     """
 
     def __init__(
@@ -179,7 +212,7 @@ class Stalled(_AgainstBest):
         name: str,
         patience: int = 1,
         *,
-        mode: str = "min",
+        mode: str | None = None,
         min_delta: float = 0,
         start_after: int = 0,
     ) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import chainer
@@ -71,7 +72,12 @@ found = {
     "chief": train(None if comm.rank else ss.Tracker([ss.JsonLines("chief.jsonl")]), even),
     "own": train(ss.Tracker([ss.JsonLines("own.{rank}.jsonl")]), even),
 }
-risk = "other ranks may use .*shared" if comm.rank else "StopOnNonFinite may act"
-with pytest.warns(UserWarning, match=f"rank {comm.rank} .*{risk}.*group=.*adapters.mpi"):
-    train(ss.Tracker([ss.JsonLines("shared.jsonl") if comm.rank else ss.StopOnNonFinite()]), even)
+with (
+    pytest.warns(UserWarning, match="rank 1 .*other ranks may use .*shared")
+    if comm.rank
+    else nullcontext()
+):
+    train(ss.Tracker([ss.JsonLines("shared.jsonl")] * comm.rank), even)
+with pytest.raises(ValueError, match=f"rank {comm.rank} .*StopOnNonFinite.*group=.*adapters.mpi"):
+    train(ss.Tracker([ss.StopOnNonFinite()]), even)
 Path(f"{comm.rank}.json").write_text(json.dumps(found))

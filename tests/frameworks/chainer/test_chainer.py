@@ -51,6 +51,13 @@ class TestChainer(AdapterContract, ReleasedSample, Resuming):
         trainer.run()
         if not job.workers:  # their iterator cannot be saved once it has been finalized
             chainer.serializers.save_npz(str(job.folder / "updater.npz"), trainer.updater)
+        return trainer
+
+    def evaluate_after(self, tracker, trainer, batches, phase):
+        model = trainer.updater.get_optimizer("main").target
+        evaluator = chainer.training.extensions.Evaluator(iterator(batches, repeat=False), model)
+        with tracker.run(phase):
+            tracker.report({"eval/loss": evaluator()["main/loss"]})
 
 
 class CountsSteps(ss.Callback):

@@ -87,6 +87,15 @@ def refusals():
                 tracker.record()
         except ValueError as error:
             print(error)
+    stages = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "data"))
+    sharded_stage = fully_shard(nn.Linear(3, 3), mesh=stages["data"])
+    for stage in (sharded_stage, nn.Linear(3, 3 + distributed.get_rank())):
+        options = {"controls": TorchControls(model=stage), "group": DistributedGroup()}
+        try:
+            with ss.Tracker([ss.Snapshot("refused", ss.AtEnd())], **options) as tracker:
+                tracker.record()
+        except ValueError as error:
+            print(error)
 
 
 if __name__ == "__main__":

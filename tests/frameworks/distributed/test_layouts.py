@@ -38,3 +38,9 @@ def test_no_start_was_afresh(moved):
 def test_the_first_fsdp_is_refused_by_name(moved):
     for label in ("Snapshot", "GradientNorms"):
         assert f"{label} cannot work: no rank holds all that FullySharded" in moved[1][0][0]
+
+
+def test_the_stages_of_a_pipeline_are_refused(moved):
+    for cause in ("a mesh of only some ranks", "weights of other shapes"):
+        assert cause in moved[1][0][0]
+    assert not (moved[0] / "refused").exists()

@@ -79,9 +79,12 @@ def stop():
 def steering():
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
-    optimizer, worse = torch.optim.SGD(model.parameters(), 0.1), ss.Stalled("score")
-    callbacks = [ss.Snapshot("best", ss.Improved("score")), ss.RestoreWeights("best", worse)]
-    callbacks += [ss.Decay("lr", 0.5, worse), ss.StopWhen(ss.Stalled("score", 2))]
+    optimizer, worse = torch.optim.SGD(model.parameters(), 0.1), ss.Stalled("score", mode="min")
+    callbacks = [
+        ss.Snapshot("best", ss.Improved("score", mode="min")),
+        ss.RestoreWeights("best", worse),
+    ]
+    callbacks += [ss.Decay("lr", 0.5, worse), ss.StopWhen(ss.Stalled("score", 2, mode="min"))]
     controls, weights = TorchControls(model=model, optimizer=optimizer), []
     with ss.Tracker(callbacks, group=DistributedGroup(), controls=controls) as tracker:
         for epoch in tracker.epochs(9):

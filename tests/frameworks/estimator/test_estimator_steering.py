@@ -51,7 +51,7 @@ def test_a_report_by_hand_counts_once(tmp_path):
 
     (missed, steps), (own_missed, own_steps) = (
         firings(ss.Stalled(**WORSE)),
-        firings(ss.Stalled("own")),
+        firings(ss.Stalled("own", mode="min")),
     )
     train_in_epochs(tmp_path, 2, missed, own_missed, after_evaluation=report)
     assert steps == own_steps == [4]
@@ -197,11 +197,11 @@ def test_a_recipe_has_its_own_losses(recipe, tmp_path):
     assert history.window()["loss"].tolist() == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["test", "train_subset"])
+@pytest.mark.parametrize("name", ["test", "holdout"])
 def test_averages_come_once_and_those_of_a_test_do_not_steer(name, tmp_path):
     model, history = estimator(tmp_path), ss.History()
     (by_loss, steps), (by_own, own_steps) = (
-        firings(ss.Improved(f"eval/{n}")) for n in ("loss", "y")
+        firings(ss.Improved(f"eval/{n}", mode="min")) for n in ("loss", "y")
     )
     tracker = ss.Tracker([history, ss.Averages("loss", "y"), by_loss, by_own])
     hooks = [TrackerHook(tracker, {"loss": "loss", "y": "output"})]
@@ -210,7 +210,16 @@ def test_averages_come_once_and_those_of_a_test_do_not_steer(name, tmp_path):
             model.train(lambda: ones(2), hooks)
             model.evaluate(lambda: ones(2), hooks=hooks, name=evaluation)
     assert steps == own_steps == [2]
-    assert history.window("report")["eval/loss"].tolist() == [1 / 16, 1 / 256]
+    reports = history.window("report")
+    assert [reports[name].tolist() for name in ("eval/loss", "test/loss")] == [[1 / 16], [1 / 256]]
+
+
+def test_an_evaluation_without_a_batch_has_no_score(tmp_path):
+    model, history = estimator(tmp_path), ss.History()
+    hooks = [TrackerHook(ss.Tracker([history]))]
+    model.train(lambda: ones(2), hooks)
+    model.evaluate(lambda: ones(0), hooks=hooks)
+    assert len(history.window("report")) == 0
 
 
 @pytest.mark.filterwarnings("ignore:.*has not appeared")

@@ -25,6 +25,10 @@ class TestKeras(AdapterContract, ReleasedSample, Resuming):
         with TrackerCallback(tracker) as callback:
             listed = [callback, *others] if job.adapter_first else [*others, callback]
             fit(model, job, BeforeStep(job), *listed, validation_data=validation, **options)
+        return model
+
+    def evaluate_after(self, tracker, model, batches, phase):
+        model.evaluate(*data(batches), callbacks=[TrackerCallback(tracker)], verbose=0)
 
     def check_sample(self, *arguments):
         if IS_KERAS_2:

@@ -1,6 +1,8 @@
 """Monitors and rollbacks, beside what Keras's users have in a ``fit``."""
 
+import gc
 import math
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -282,3 +284,30 @@ def test_the_speed_leaves_out_validation_and_checkpoints(save_freq, tmp_path):
     clock.on_train_batch_begin = passing(1024)
     fit(model, job, saving, callback, clock, validation_data=data([1]), validation_freq=2)
     assert set(history.window()["speed/steps_per_second"].tolist()) == {1 / 1024}
+
+
+@pytest.mark.parametrize("saved_at", [0, 4])
+def test_adams_updates_have_their_usual_size_after_an_early_rollback(saved_at, tmp_path):
+    """The gradient hardly changes, so that each update is as large as the rate."""
+    job = Job(tmp_path, epochs=1, batches=(*[1.0] * 600, math.nan, *[1.0] * 20))
+    model = model_for(job, optimizer=keras.optimizers.Adam(1e-5))
+    saving = ss.Snapshot(
+        tmp_path / "s", ss.At(saved_at) if saved_at else ss.Every(999, at_start=True)
+    )
+    history = ss.History()
+    tracker = ss.Tracker([history, saving, ss.Rollback(tmp_path / "s", ss.Spike())], flush_every=1)
+    fit(model, job, TrackerCallback(tracker))
+    weights = np.sqrt(history.window()["loss"][601:])
+    assert -np.diff(weights) == pytest.approx(np.full(19, 1e-5), rel=0.1)
+
+
+def test_a_closed_tracker_holds_no_model(tmp_path):
+    job, tracker = Job(tmp_path), ss.Tracker(ss.defaults(tmp_path, best="eval/loss"))
+    model = model_for(job)
+    fit(model, job, TrackerCallback(tracker), validation_data=data([1.0]))
+    assert ss.load_snapshot(tmp_path / "best", tracker.controls).step == 6
+    alive = weakref.ref(model)
+    del model
+    keras.backend.clear_session()
+    gc.collect()  # Keras's own objects have cycles
+    assert (alive(), tracker.controls) == (None, None)

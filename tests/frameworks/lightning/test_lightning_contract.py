@@ -18,6 +18,19 @@ class TestLightning(AdapterContract, ReleasedSample, Resuming):
             module, data, loader(job.validation), ckpt_path=path if job.epochs_done else None
         )
         trainer.save_checkpoint(path)
+        return trainer
+
+    def evaluate_after(self, tracker, trainer, batches, phase):
+        trainer.limit_val_batches = 1.0
+        evaluate = trainer.test if phase == "test" else trainer.validate
+        evaluate(trainer.lightning_module, loader(batches), verbose=False)
+
+    def test_hyperparameters_that_are_kept_from_loggers_stay_out_of_the_config(self, tmp_path):
+        tracker = ss.Tracker()
+        trainer, module, data = build(Job(folder=tmp_path, epochs=1), TrackerCallback(tracker))
+        module.save_hyperparameters({"login": "hunter2"}, logger=False)
+        trainer.fit(module, data)
+        assert (module.hparams.login, "login" in tracker.config) == ("hunter2", False)
 
     def test_the_hyperparameters_are_the_config(self, tmp_path):
         tracker = ss.Tracker()

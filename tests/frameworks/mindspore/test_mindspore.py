@@ -46,7 +46,10 @@ class TestMindSpore(AdapterContract, ReleasedSample, Resuming):
         assert tracker.config == {"epochs": 2, "batch_size": 1, "optimizer": "SGD", "lr": 0.1}
 
     def train(self, tracker, job):
-        fit(job, TrackerCallback(tracker))
+        return fit(job, TrackerCallback(tracker))
+
+    def evaluate_after(self, tracker, model, batches, phase):
+        model.eval(dataset(batches), [TrackerCallback(tracker)])
 
 
 @pytest.fixture

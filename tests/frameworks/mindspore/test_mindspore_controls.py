@@ -81,13 +81,19 @@ def test_the_default_generator_is_resumed(tmp_path):
     assert ms.initial_seed() == 7
 
 
-def test_buffers_are_warned_of_at_the_resume(tmp_path, caplog):
-    network = nn.SequentialCell(Scale(1.0))
-    network[0].register_buffer("seen", ms.Tensor([1.0]))
-    controls = MindSporeControls(network=network)
-    controls.save(str(tmp_path / "model.ckpt"))
-    controls.load(str(tmp_path / "model.ckpt"))
-    assert "the buffers ['seen'] are not restored" in caplog.text
+@pytest.mark.parametrize("operation", ["load", "load_weights", "roll_back"])
+def test_a_snapshot_has_the_buffers_that_state_dict_has(operation, tmp_path):
+    def network_with(value, size):
+        network = nn.SequentialCell(Scale(1.0))
+        network[0].register_buffer("seen", ms.Tensor([value]))
+        network[0].register_buffer("grown", ms.Tensor([int(value)] * size))
+        network[0].register_buffer("cache", ms.Tensor([value]), persistent=False)
+        return network
+
+    MindSporeControls(network=network_with(7.0, 2)).save(str(tmp_path / "model.ckpt"))
+    fresh = network_with(0.0, 1)
+    getattr(MindSporeControls(network=fresh), operation)(str(tmp_path / "model.ckpt"))
+    assert [one.tolist() for one in fresh.buffers()] == [[7], [7, 7], [0]]
 
 
 def test_the_file_is_not_read_only_since_windows_could_not_prune_it(tmp_path):

@@ -42,4 +42,4 @@ def test_it_recovers_from_poison_also_across_a_resume(example, tmp_path, monkeyp
 
 
 def test_without_rollback_it_is_ruined(example, tmp_path):
-    assert math.isnan(train(example, tmp_path, "--poison", "--no-rollback").latest["eval/loss"])
+    assert "loss is nan" in train(example, tmp_path, "--poison", "--no-rollback").stop_reason

@@ -77,7 +77,9 @@ def test_a_report_between_steps_saves_the_weights_it_judged(leaves_the_loop, par
     model, optimizer = parts
     scheduler = schedulers.StepLR(optimizer, 1)
     controls = TorchControls(model=model, optimizer=optimizer, scheduler=scheduler)
-    with ss.Tracker([ss.Snapshot(tmp_path / "s", ss.Improved("x"))], controls=controls) as tracker:
+    with ss.Tracker(
+        [ss.Snapshot(tmp_path / "s", ss.Improved("x", mode="min"))], controls=controls
+    ) as tracker:
         for _ in range(2):
             for _ in tracker.steps(range(2)):
                 if not leaves_the_loop:

@@ -212,10 +212,10 @@ def test_every_kind_of_tensor_is_checked_for_nan():
         "sparse": nan.to_sparse(),
         "mask": -1 / nan[:1].floor().sub(1),
     }.items():
-        model.register_buffer(name, tensor)
-    model.register_buffer("fine", torch.full([2], 60000.0).half())
+        model.register_parameter(name, nn.Parameter(tensor))
+    model.fine = nn.Parameter(torch.full([2], 60000.0).half())
     found = TorchControls(model=model, empty=torch.ones(0), n=torch.tensor(1)).find_non_finite()
     assert {name: str(value) for name, value in found.items()} == {
         **{f"model.{name}": "nan" for name in (*state, "sparse")},
-        "model.mask": "inf",
+        "model.mask": "-inf",
     }

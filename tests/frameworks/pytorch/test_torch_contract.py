@@ -55,6 +55,7 @@ class Loop:
 
     def train_on(self, x, is_first_half):
         optimizer, recipe = self.optimizers[-1], self.job.recipe
+        self.job.before_micro_batch()
         if recipe == "accumulation" and is_first_half:
             optimizer.zero_grad()
             (self.loss_of(x) / 2).backward()
@@ -111,6 +112,11 @@ class TestPyTorch(AdapterContract, ReleasedSample, Resuming):
                     loop.train_on(x, is_first_half=tracker.batch % 2 == 0)
                 if job.validation:
                     loop.validate(tracker)
+        return loop
+
+    def evaluate_after(self, tracker, loop, batches, phase):
+        with tracker.run(phase):
+            tracker.report({"eval/loss": sum(map(loop.loss_of, batches)) / len(batches)})
 
 
 def test_the_public_signatures_stand():

@@ -44,6 +44,7 @@ class TestSession(AdapterContract, ReleasedSample, Resuming):
                         break
                     job.before_step()
                     for batch in batches_of(job, done):
+                        job.before_micro_batch()
                         for op in recipe.runs:
                             monitored.run(op, {x: batch})
                     if job.validation and (done + 1) % size == 0:

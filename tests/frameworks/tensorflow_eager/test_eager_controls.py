@@ -223,3 +223,34 @@ def test_a_compiled_models_optimizer_keeps_its_rate_and_count(operation, steps_b
     getattr(controls, operation)(path)
     assert model.get_weights()[0].item() == 0.75**steps_before
     assert (controls.learning_rates(), int(optimizer.iterations)) == ([0.0625], steps_before + 1)
+
+
+def linear():
+    layer = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    return tf.keras.Sequential([tf.keras.Input((1,)), layer])
+
+
+def test_load_weights_leaves_an_optimizer_that_the_model_holds_under_any_name(tmp_path):
+    model, optimizer = linear(), tf.keras.optimizers.Adam(0.1)
+    model.stepper = optimizer
+    controls = TensorFlowControls(model=model, optimizer=optimizer)
+    step(model, optimizer, 1.0)
+    controls.save(str(tmp_path / "model.ckpt"))
+    step(model, optimizer, 1.0)
+    controls.load_weights(str(tmp_path / "model.ckpt"))
+    assert model.get_weights()[0].item() == pytest.approx(0.9, rel=1e-4)
+    assert int(optimizer.iterations) == 2
+
+
+@pytest.mark.parametrize("saved_at", [0, 4])
+def test_adams_updates_have_their_usual_size_after_an_early_rollback(saved_at, tmp_path):
+    model, optimizer = linear(), tf.keras.optimizers.Adam(1e-4)
+    controls = TensorFlowControls(model=model, optimizer=optimizer)
+    for _ in range(saved_at):
+        step(model, optimizer, 1.0)
+    controls.save(str(tmp_path / "model.ckpt"))
+    step(model, optimizer, 1.0)
+    optimizer.iterations.assign(5000)
+    controls.roll_back(str(tmp_path / "model.ckpt"))
+    weights = [float(step(model, optimizer, 1.0)) ** 0.5 for _ in range(15)]
+    assert (weights[0] - weights[-1]) / 14 == pytest.approx(1e-4, rel=0.05)

@@ -16,6 +16,10 @@ class TestTrainer(AdapterContract, ReleasedSample, Resuming):
     def train(self, tracker, job):
         trainer = trainer_for(job, TrackerCallback(tracker), save_strategy="epoch")
         trainer.train(resume_from_checkpoint=job.epochs_done > 0)
+        return trainer
+
+    def evaluate_after(self, tracker, trainer, batches, phase):
+        trainer.evaluate([{"labels": x} for x in batches])
 
     def test_the_arguments_are_the_config(self, tmp_path):
         tracker = ss.Tracker()

@@ -157,7 +157,8 @@ class ChainerControls(Controls, KnowsWeights):
     def find_non_finite(self) -> Mapping[str, float]:
         state: dict[str, Any] = {}
         for name, optimizer in self._optimizers.items():
-            state.update(state_of(optimizer.target, f"model:{name}/"))
+            for path, weight in optimizer.target.namedparams(include_uninit=False):
+                state[f"model:{name}{path}"] = weight.array
             state.update(state_of(optimizer, f"optimizer:{name}/"))
         return non_finite_among((key, on_host(one)) for key, one in state.items())
 

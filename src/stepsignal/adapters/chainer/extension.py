@@ -27,7 +27,8 @@ from stepsignal.adapters.chainer.trainer import (
 from stepsignal.adapters.chainer.weights import swapped_weights
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.nested import resumed_early, undo_after_training
-from stepsignal.adapters.ranks import warn_if_ungrouped
+from stepsignal.adapters.ranks import check_ungrouped
+from stepsignal.core.attached import remade_later
 from stepsignal.support.errors import attempt, raise_first
 
 
@@ -102,7 +103,7 @@ class TrackerExtension(Adapter, chainer.training.Extension):
     def _begin(self, trainer: Any) -> bool:
         """Return whether the run has resumed at its end, which its stop trigger would miss."""
         tracker, updater = self.tracker, trainer.updater
-        controls = ChainerControls(trainer, self._file)
+        controls = remade_later(ChainerControls(trainer, self._file), _controls_of, trainer=trainer)
         self._weights.attach(controls, self.undo)
         position = {"step": updater.iteration, "epoch": getattr(updater, "epoch", 0)}
         if not isinstance(tracker.controls, (ChainerControls, type(None))):
@@ -115,7 +116,7 @@ class TrackerExtension(Adapter, chainer.training.Extension):
                 position = {}
         for optimizer in internals.multi_node_optimizers(updater)[:1]:
             if optimizer.communicator.size > 1:
-                warn_if_ungrouped(tracker, optimizer.communicator.rank, "mpi")
+                check_ungrouped(tracker, optimizer.communicator.rank, "mpi")
         self._given_total = tracker.total_steps
         self.offer_config(arguments_of(updater), may_have_drifted=updater.iteration > 0)
         resumed = self.begin_training(
@@ -246,3 +247,7 @@ class TrackerExtension(Adapter, chainer.training.Extension):
             return
         if saved is not None:
             self.tracker.load_state_dict(json.loads(np.asarray(saved).tobytes()))
+
+
+def _controls_of(trainer: Any) -> ChainerControls:
+    return ChainerControls(trainer, TrainerFile(trainer))

@@ -43,7 +43,10 @@ class TrainerFile:
             try:
                 self.save(_beside(path))
             except (AttributeError, NotImplementedError, TypeError, ValueError) as error:
-                message = f"snapshots lack the trainer, so a resume will not be exact: {error!r}"
+                message = (
+                    f"snapshots lack the trainer, so a resume will not be exact: {error!r}; "
+                    "give its iterators, extensions and triggers a serialize method"
+                )
                 warnings.warn(message, stacklevel=2)
 
         def roll_back(path: str) -> None:
@@ -94,7 +97,8 @@ class TrainerFile:
         catch_up(trainer, new)
         devices = ", ".join(sorted(map(str, accelerators(trainer))))
         if devices:  # neither cuRAND nor cuDNN gives its state out
-            logger.warning("the random state on %s, as of dropout, is not restored", devices)
+            message = "the random state on %s, as of dropout, is not restored; draw from NumPy"
+            logger.warning(message, devices)
 
     def own_part(self) -> bytes:
         """What differs between the ranks of a group: their place in the data, and random state."""

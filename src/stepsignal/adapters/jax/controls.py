@@ -39,6 +39,8 @@ class JaxControls(ReplayingControls):
             if not isinstance(leaf, (jax.Array, np.ndarray, np.generic, int, float)):
                 name = jax.tree_util.keystr(path)
                 raise TypeError(f"state{name} cannot be saved: use arrays or numbers, got {leaf!r}")
+        #: An array that is not finite from the start is a mask or a placeholder, and no weight.
+        self._placeholders = set(self._all_non_finite())
 
     def _trees(self) -> dict[str, Any]:
         return {name: tree for name, tree in self.state.items() if name not in self._generators}
@@ -108,6 +110,10 @@ class JaxControls(ReplayingControls):
         }
 
     def find_non_finite(self) -> Mapping[str, float]:
+        found = self._all_non_finite().items()
+        return {name: value for name, value in found if name not in self._placeholders}
+
+    def _all_non_finite(self) -> Mapping[str, float]:
         return non_finite_among(
             (jax.tree_util.keystr(path), part)
             for path, leaf in self._leaves()

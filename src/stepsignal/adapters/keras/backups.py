@@ -65,7 +65,8 @@ class Backups:
         if updates != mark["updates"]:
             warnings.warn(
                 f"{folder} is of update {mark['updates']}, and the backup of update {updates}, so "
-                "patience and best scores may differ from an uninterrupted run's",
+                "patience and best scores may differ from an uninterrupted run's; "
+                "Resume and Snapshot keep both together",
                 stacklevel=2,
             )
         if updates >= mark["updates"]:  # an older state still knows which snapshots are its own

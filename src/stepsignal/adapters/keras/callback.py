@@ -5,10 +5,11 @@ from __future__ import annotations
 import warnings
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Sequence
 
 import keras
 
+from stepsignal.adapters import validation_data
 from stepsignal.adapters.base import Adapter, record_steps
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.keras import internals
@@ -19,9 +20,7 @@ from stepsignal.adapters.keras.training import Training
 from stepsignal.core.tracker import Tracker
 from stepsignal.support.callers import find_caller
 
-
-class _Validated:
-    """The key under which a tracker has the validation inputs of a ``fit`` that has ended."""
+_EVALUATING = ("eval", "test")
 
 
 class TrackerCallback(Adapter, keras.callbacks.Callback):
@@ -43,11 +42,11 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         self._training: Training | None = None
         self._taps: dict[tuple[int, str], tuple[Any, ExitStack]] = {}
         self._reported: set[str] = set()
-        self._warned = self._is_test = False
+        self._warned = False
 
     # The model's compiled functions
 
-    def _tap(self, model: Any, kind: str, phase: str) -> None:
+    def _tap(self, model: Any, kind: str, phases: Sequence[str]) -> None:
         """Take the function's place, unless that is done. Another callback may make a new one."""
         key, name = (id(model), kind), f"{kind}_function"
         current = getattr(model, name)
@@ -64,7 +63,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
             wrapper = partial(self._predict, library, model, current)
         else:
             tap = self._tap_for(library, model, kind)(library, model, kind, undo)
-            wrapper = partial(self._execute, tap, phase, current)
+            wrapper = partial(self._execute, tap, phases, current)
         undo.callback(_put_back, model, name, wrapper, current)
         self._taps[key], vars(model)[name] = (wrapper, undo), wrapper
 
@@ -83,10 +82,10 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         if (id(model), kind) in self._taps:
             self._taps.pop((id(model), kind))[1].close()
 
-    def _execute(self, tap: Tap, phase: str, original: Any, *args: Any) -> Any:
-        if self.tracker.phase != phase:  # some other callback evaluates
+    def _execute(self, tap: Tap, phases: Sequence[str], original: Any, *args: Any) -> Any:
+        if self.tracker.phase not in phases:  # some other callback evaluates
             return original(*args)
-        training = self._training if phase == "train" else None
+        training = self._training if self.tracker.phase == "train" else None
         if training is not None and training.is_skipping:
             return training.skip(*args)
         try:
@@ -133,14 +132,15 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         self.end_stale_phases()
         training = Training(self, self.model, self.params, self._listed())
-        shared = self.tracker.internals.shared  # a test may come through another callback
-        shared.pop(_Validated, None)
         try:
             training.begin()
-            self.undo.callback(shared.__setitem__, _Validated, internals.validation_inputs())
+            # At the end, since the evaluations of a fit are given its data in other objects.
+            self.undo.callback(
+                validation_data.remember, self.tracker, internals.validation_inputs()
+            )
             self._training = training
             self.undo.callback(setattr, self, "_training", None)
-            self._tap(training.model, "train", "train")
+            self._tap(training.model, "train", ["train"])
         except BaseException as error:
             self.end_phases(error)
             self.undo.close()
@@ -153,7 +153,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         training = self._training
         if training is not None and not training.is_skipping:
-            self._tap(training.model, "train", "train")
+            self._tap(training.model, "train", ["train"])
             if training.controls.has_rolled_back:
                 training.controls.restart_spoiled_means()
             self.tracker.begin_step()
@@ -169,12 +169,10 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
 
     def on_test_begin(self, logs: Any = None) -> None:
         model, listed = self.model, self._listed()
-        self.begin_phase("eval", model)
-        self._tap(model, "test", "eval")
+        self.begin_evaluation(model, internals.evaluated_inputs())
+        self._tap(model, "test", _EVALUATING)
         internals.evaluate_with(Library(model), model.test_function)
         self._reported = set()
-        validated = list(map(id, self.tracker.internals.shared.get(_Validated, ())))
-        self._is_test = validated not in ([], list(map(id, internals.evaluated_inputs())))
         if self._training is not None:
             self._training.controls.is_validated = True
         if listed is not None and "on_test_end" not in vars(listed):
@@ -195,9 +193,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     def _report(self, logs: Any) -> None:
         new = {name: value for name, value in logs.items() if name not in self._reported}
         self._reported.update(new)
-        if new and self._is_test:
-            self.report_test(new)
-        elif new:
+        if new and self.tracker.batch:  # without a batch, its means are 0
             self.report_evaluation(new)
 
     # predict
@@ -205,7 +201,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     def on_predict_begin(self, logs: Any = None) -> None:
         self.begin_phase("predict", self.model)
         self._to_predict = self.params.get("steps")
-        self._tap(self.model, "predict", "predict")
+        self._tap(self.model, "predict", ["predict"])
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.tracker.begin_step()

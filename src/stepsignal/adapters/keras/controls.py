@@ -18,6 +18,7 @@ from stepsignal.adapters.keras.neighbours import Neighbours
 from stepsignal.adapters.keras.optimizers import Optimizers
 from stepsignal.adapters.keras.settings import Settings
 from stepsignal.adapters.keras.workers import Workers
+from stepsignal.adapters.moments import fit_moments_to_count
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import constant_setting, settings_in_config, unknown_setting
 from stepsignal.core.protocols import KnowsWeights
@@ -106,12 +107,11 @@ class KerasControls(ReplayingControls, KnowsWeights):
         return [self._unsynced, *self._unsynced.weights]
 
     def find_non_finite(self) -> Mapping[str, float]:
-        parts = {"weights": self._model.weights, "optimizer": self.optimizers.variables()}
-        return non_finite_among(  # by number, because Keras's names vary between processes
-            (f"{part}[{index}]", self._library.ops.convert_to_numpy(variable))
-            for part, variables in parts.items()
-            for index, variable in enumerate(variables)
-        )
+        weights = enumerate(self._model.weights)  # Keras's names vary between processes
+        trained = set(map(id, self._model.trainable_weights))
+        found = [(f"weights[{place}]", one) for place, one in weights if id(one) in trained]
+        found += [(f"optimizer[{n}]", one) for n, one in enumerate(self.optimizers.variables())]
+        return non_finite_among((name, self._library.ops.convert_to_numpy(v)) for name, v in found)
 
     def save(self, path: str) -> None:
         self.optimizers.build_compiled()
@@ -147,6 +147,9 @@ class KerasControls(ReplayingControls, KnowsWeights):
             if state:
                 self._load_optimizers(_read_arrays(path), sizes)
             optimizers.start_afresh(stateless)
+            saved_counts = [(leaf, optimizers.batches_of(leaf)) for leaf in optimizers.leaves()]
+        for leaf, saved_count in saved_counts:
+            fit_moments_to_count(leaf, internals.batch_count(leaf), saved_count)
         optimizers.drop_gradients()
         optimizers.begin_averages()
         self.neighbours.take_back_trained_weights(state.get("swapped", False))
@@ -219,13 +222,18 @@ class KerasControls(ReplayingControls, KnowsWeights):
             # BackupAndRestore builds the compiled optimizer, even one that never trains.
             first = int(state["optimizers"][:1] == [[]])
             if self.optimizers.sizes()[first:] != state["sizes"][first:]:
-                warnings.warn("the optimizers have changed, so not all is restored", stacklevel=2)
+                warnings.warn(
+                    "the optimizers have changed, so not all is restored; "
+                    "give them the weights that they had, or use another folder",
+                    stacklevel=2,
+                )
             self._loaded_metrics = {key: arrays[key] for key in arrays if key.startswith("metric.")}
             self.neighbours.load(state["callbacks"], arrays)
             self.neighbours.take_back_trained_weights(state["swapped"])
         self.micro_batches.load(state.get("micro_batches"))
         if internals.has_unsaved_randomness(self._library, self._model):
-            warnings.warn("the state of Keras 2's random layers is not restored", stacklevel=2)
+            message = "the state of Keras 2's random layers is not restored; Keras 3 keeps it"
+            warnings.warn(message, stacklevel=2)
 
     def _load_optimizers(self, arrays: dict[str, Any], sizes: list[int]) -> None:
         for key, variable in self.optimizers.variables_unsaved_by_keras(sizes).items():

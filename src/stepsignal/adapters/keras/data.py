@@ -29,7 +29,8 @@ def pass_over_epochs(library: Library, count: int, model: Any) -> None:
         return
     shuffled = internals.shuffled_out_of_reach(library, epochs)
     if shuffled:
-        warnings.warn(f"the order of {shuffled} is not restored", stacklevel=2)
+        message = f"the order of {shuffled} is not restored; order the data by the epoch yourself"
+        warnings.warn(message, stacklevel=2)
     if shuffled or not (count and internals.spans_epochs(library, epochs)):
         internals.skip_epochs(library, epochs, count)
         return
@@ -40,7 +41,8 @@ def pass_over_epochs(library: Library, count: int, model: Any) -> None:
     if any(monotonic() > deadline for _ in _draws(library, epochs, count, model)):
         warnings.warn(
             f"passing over the batches of {count} epochs took more than {_PATIENCE_SECONDS} "
-            "seconds and is given up, so the data goes on from an earlier place",
+            "seconds and is given up, so the data goes on from an earlier place; "
+            "make an epoch one whole pass",
             stacklevel=2,
         )
     set_host_state(random_state)

@@ -232,14 +232,15 @@ def loss_scale_variables(optimizer: Any) -> list[Any]:
 
 
 def validation_inputs() -> list[Any]:
-    """Empty if it has none."""
+    """Return the inputs and targets that the running ``fit`` validates on, if any."""
     given = find_local("validation_data")
-    return _parts(given[0] if isinstance(given, (tuple, list)) and given else given)
+    pair = given[:2] if isinstance(given, (tuple, list)) else [given]
+    return [part for one in pair for part in _parts(one)]
 
 
 def evaluated_inputs() -> list[Any]:
-    """Of the running ``evaluate``."""
-    return _parts(find_local("x"))
+    """Return the inputs and targets of the running ``evaluate``."""
+    return _parts(find_local("x")) + _parts(find_local("y"))
 
 
 def _parts(inputs: Any) -> list[Any]:

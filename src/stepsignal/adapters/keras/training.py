@@ -13,9 +13,14 @@ from stepsignal.adapters.keras import data, internals
 from stepsignal.adapters.keras.backups import Backups
 from stepsignal.adapters.keras.controls import KerasControls
 from stepsignal.adapters.keras.library import Library
+from stepsignal.core.attached import remade_later
 from stepsignal.core.monitor import Monitor
 from stepsignal.core.protocols import VoidsTraining
 from stepsignal.support.errors import logger
+
+
+def _controls_of(model: Any) -> KerasControls:
+    return KerasControls(Library(model), model, ())
 
 
 class Training:
@@ -29,7 +34,8 @@ class Training:
         self._first_epoch = internals.first_epoch_of_data()
         internals.check_model(self._library, model)
         self._callbacks = list(getattr(listed, "callbacks", ()))
-        self.controls = KerasControls(self._library, model, self._callbacks)
+        controls = KerasControls(self._library, model, self._callbacks)
+        self.controls = remade_later(controls, _controls_of, model=model)
         self._rolls_back = any(
             isinstance(one, VoidsTraining) for one in self._tracker.internals.callbacks
         )

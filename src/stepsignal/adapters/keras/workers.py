@@ -8,7 +8,7 @@ from typing import Any, ContextManager, Iterator
 
 from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.keras.library import Library
-from stepsignal.adapters.ranks import path_on_worker, warn_if_ungrouped
+from stepsignal.adapters.ranks import check_ungrouped, path_on_worker
 from stepsignal.groups.group import Group
 from stepsignal.process.rank import process_rank
 from stepsignal.support.errors import logger
@@ -36,7 +36,7 @@ class Workers:
         """Only if every worker has the callback, or the first exchange would never end."""
         tracker, self._is_in_group = adapter.tracker, adapter.tracker.group.size > 1
         if _process_count(self._library.backend) > 1:  # a roll call would outlast their collectives
-            warn_if_ungrouped(tracker, process_rank(), self._library.backend)
+            check_ungrouped(tracker, process_rank(), self._library.backend)
         if not self.are_several or type(tracker.group) is not Group:
             return
         from stepsignal.adapters.tensorflow.group import roll_call

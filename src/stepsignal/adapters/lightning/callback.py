@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from stepsignal.adapters import validation_data
 from stepsignal.adapters.base import (
     Adapter,
     add_micro_batch,
@@ -28,6 +29,7 @@ from stepsignal.adapters.lightning.packages import Callback, package_of
 from stepsignal.adapters.lightning.signals import TrainersSignals
 from stepsignal.adapters.torch.group import DistributedGroup, is_distributed
 from stepsignal.adapters.torch_trainers import before_final_weights, catch_up, uses_snapshots
+from stepsignal.core.attached import remade_later
 from stepsignal.core.tracker import Tracker
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.rows.values import hold_value
@@ -96,12 +98,13 @@ class TrackerCallback(Adapter, Callback):
         self._in_epoch = self._has_stepped = False
         self._random_before_validation: dict[str, Any] | None = None
         self._first_pass: tuple[Any, dict[str, Any]] | None = None
-        self._controls = controls_for(trainer)
+        self._controls = remade_later(controls_for(trainer), controls_for, trainer=trainer)
+        validation_data.remember(self.tracker, internals.validation_source(trainer))
         total = trainer.estimated_stepping_batches if module.automatic_optimization else -1
         arguments = {name: getattr(trainer, name) for name in _ARGUMENTS}
-        self.offer_config(
-            {**arguments, **getattr(trainer.datamodule, "hparams", {}), **module.hparams}
-        )
+        for owner in (trainer.datamodule, module):
+            arguments.update(internals.logged_hyperparameters(owner))
+        self.offer_config(arguments)
         resumed = self.begin_training(
             trainer,
             step=trainer.global_step,
@@ -256,7 +259,10 @@ class TrackerCallback(Adapter, Callback):
         if not trainer.sanity_checking:
             self._join(trainer)
             self.tracker.flush()  # on every rank, so that no evaluation row waits for an exchange
-            self.begin_phase("eval", trainer)
+            if trainer.testing:
+                self.begin_phase("test", trainer)
+            else:
+                self.begin_evaluation(trainer, internals.validation_source(trainer))
 
     def _obey_in_validation(self, trainer: Any) -> None:
         """A validation may take longer than a signal's notice, so SIGTERM gives it up."""
@@ -287,8 +293,8 @@ class TrackerCallback(Adapter, Callback):
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
-            report = self.report_test if trainer.testing else self.report_evaluation
-            report(without_prefix("val|valid|validation|eval", logged.epoch_values(trainer)))
+            metrics = without_prefix("val|valid|validation|eval", logged.epoch_values(trainer))
+            self.report_evaluation(metrics)
             self.end_phase()
             if self.is_running:
                 self._pass_on_stop(trainer)

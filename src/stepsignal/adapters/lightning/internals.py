@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import ExitStack
 from dataclasses import fields
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Mapping
 
 from stepsignal.adapters.hooking import require_names, wrap
 from stepsignal.adapters.lightning.packages import package_of
@@ -85,6 +85,21 @@ def wrap_logged_epoch(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
 def wrap_signal_handlers(undo: ExitStack, trainer: Any, sigterm: Wrapper, requeue: Wrapper) -> None:
     wrap(undo, trainer._signal_connector, "_sigterm_notifier_fn", sigterm)
     wrap(undo, trainer._signal_connector, "_slurm_sigusr_handler_fn", requeue)
+
+
+def logged_hyperparameters(owner: Any) -> Mapping[str, Any]:
+    """Return those of a module or a data module, unless it keeps them from Lightning's loggers."""
+    return owner.hparams if getattr(owner, "_log_hyperparams", False) else {}
+
+
+def validation_source(trainer: Any) -> list[Any]:
+    """Return the loaders that the running call validates on, or the module that makes them."""
+    is_fit = trainer.state.fn == "fit"
+    loop = trainer.fit_loop.epoch_loop.val_loop if is_fit else trainer.validate_loop
+    source = getattr(getattr(loop, "_data_source", None), "instance", None)
+    if isinstance(source, (list, tuple, dict)):
+        return list(source.values() if isinstance(source, dict) else source)
+    return [] if source is None else [source]
 
 
 def cluster_environment(trainer: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Callable, Mapping
 
 from mindspore.train import Callback, ModelCheckpoint
 
+from stepsignal.adapters import validation_data
 from stepsignal.adapters.base import (
     Adapter,
     add_micro_batch,
@@ -25,16 +26,11 @@ from stepsignal.adapters.mindspore.neighbours import Neighbours
 from stepsignal.adapters.mindspore.outputs import evaluation_values, is_loss_scaled, training_values
 from stepsignal.adapters.nested import resumed_early, undo_after_training
 from stepsignal.adapters.swapped import SwappedWeights
+from stepsignal.core.attached import remade_later
 from stepsignal.core.tracker import Tracker
 from stepsignal.support import checks
 
-
-class _IsTraining:
-    """The key under which a tracker knows whether a ``Model`` is training."""
-
-
-class _HasValidated:
-    """The key under which a tracker knows whether its last training had validations in it."""
+_NO_SKIPPING = "a data sink cannot skip batches: {} starts again; save where a sink ends the data"
 
 
 class TrackerCallback(Adapter, Callback):
@@ -72,8 +68,8 @@ class TrackerCallback(Adapter, Callback):
         sinks = params.get("dataset_sink_mode")
         self._epoch_size = params.batch_num if sinks else params.train_dataset.get_dataset_size()
         self._has_begun = self._idle = False
-        self.tracker.internals.shared.update({_IsTraining: True, _HasValidated: False})
-        self.undo.callback(self.tracker.internals.shared.pop, _IsTraining, None)
+        if params.get("valid_dataset") is not None:
+            validation_data.remember(self.tracker, [params.valid_dataset])
         # Without one this callback is called by hand, and so is the last.
         manager = self._manager = internals.callback_manager()
         self.undo.callback(setattr, self, "_manager", None)
@@ -150,7 +146,7 @@ class TrackerCallback(Adapter, Callback):
         for one, undo in undos:
             self._neighbours.attach(one, undo)
             self._weights.attach(one, undo)
-        return controls
+        return remade_later(controls, NetworkControls, network=params.train_network)
 
     def _before_update(self, original: Any, run_context: Any) -> None:
         """For the monitors, since a callback may set the next rate before ours records the step."""
@@ -168,11 +164,15 @@ class TrackerCallback(Adapter, Callback):
         elif self._idle:
             raise RuntimeError("no epochs are left: the snapshot is of a run that has ended")
         elif done:
-            warnings.warn("a data sink cannot skip batches: this epoch starts again", stacklevel=2)
+            warnings.warn(_NO_SKIPPING.format("this epoch"), stacklevel=2)
         elif params.get("sink_size") and in_all % data.get_dataset_size():
-            warnings.warn("a data sink cannot skip batches: the data starts again", stacklevel=2)
+            warnings.warn(_NO_SKIPPING.format("the data"), stacklevel=2)
         if not self._idle and data.is_shuffled():
-            warnings.warn("the order of a shuffled MindSpore dataset is not restored", stacklevel=2)
+            warnings.warn(
+                "the order of a shuffled MindSpore dataset is not restored; "
+                "draw it from the epoch's number",
+                stacklevel=2,
+            )
 
     def on_train_step_begin(self, run_context: Any) -> None:
         self.tracker.begin_step()
@@ -232,14 +232,8 @@ class TrackerCallback(Adapter, Callback):
         self.end_phase()
 
     def on_eval_begin(self, run_context: Any) -> None:
-        # On the tracker, because an evaluation may come through another callback.
-        shared, self._is_test = self.tracker.internals.shared, False
-        if shared.get(_IsTraining):
-            shared[_HasValidated] = True
-        else:
-            self._is_test = bool(shared.get(_HasValidated))
         if not self._idle:
-            self.begin_phase("eval", run_context)
+            self.begin_evaluation(run_context, [run_context.original_args().get("valid_dataset")])
 
     def on_eval_step_begin(self, run_context: Any) -> None:
         if not self._idle:
@@ -254,10 +248,10 @@ class TrackerCallback(Adapter, Callback):
 
     def on_eval_end(self, run_context: Any) -> None:
         if not self._idle:
-            report = self.report_test if self._is_test else self.report_evaluation
             with self._weights.reporting() if self._weights else nullcontext():
                 # Not eval_results: its eval_loss is only the last batch's.
-                report(run_context.original_args().get("metrics") or {})
+                metrics = run_context.original_args().get("metrics") if self.tracker.batch else {}
+                self.report_evaluation(metrics or {})
                 self.end_phase()
 
 

@@ -122,10 +122,18 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
         return self._weights().values()
 
     def find_non_finite(self) -> Mapping[str, float]:
-        return non_finite_among((name, _read(one)) for name, one in self._parameters().items())
+        of_optimizers = {id(one) for each in self._optimizers for one in _parameters_of(each)}
+        return non_finite_among(
+            (name, _read(one))
+            for name, one in self._parameters().items()
+            if one.requires_grad or id(one) in of_optimizers
+        )
 
     def save(self, path: str) -> None:
         named = [{"name": name, "data": one} for name, one in self._parameters().items()]
+        named += [
+            {"name": name, "data": getattr(*place)} for name, place in self._buffers().items()
+        ]
         ms.save_checkpoint(named, path)
         os.chmod(path, 0o600)  # it was read-only, and Windows neither syncs nor deletes those
         self._save_random(path)
@@ -137,24 +145,53 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
             for parameter in (_parameters_of(value) if isinstance(value, nn.Cell) else ())
         ]
         # A table of rates that has grown is the script's, like any other schedule.
-        _assign(self._parameters(), path, may_differ=[one for _, one, _ in self._tables])
+        self._assign(self._parameters(), path, may_differ=[one for _, one, _ in self._tables])
         self._load_random(path)
         if self._has_seeded_ops or any(isinstance(cell, _OWN_SEEDS) for cell in self._cells):
-            logger.warning("the random state of nn.Dropout and of mindspore.ops is not restored")
-        buffers = {name for cell in self._cells for name, _ in cell.named_buffers(recurse=False)}
-        if buffers:
-            message = "the buffers %s are not restored; keep what changes in a Parameter"
-            logger.warning(message, sorted(buffers))
+            logger.warning(
+                "the random state of nn.Dropout and of mindspore.ops is not restored; "
+                "draw from NumPy"
+            )
 
     def load_weights(self, path: str) -> None:
-        _assign(self._weights(), path)
+        self._assign(self._weights(), path)
 
     def roll_back(self, path: str) -> None:
         sums, counters = internals.gathered_gradients(self._cells)
         staying = {id(one) for one in (*sums, *counters, *self._going_on())}
-        _assign({k: one for k, one in self._parameters().items() if id(one) not in staying}, path)
+        self._assign(
+            {k: one for k, one in self._parameters().items() if id(one) not in staying}, path
+        )
         for one in sums:
             ops.assign(one, ops.zeros_like(one))
+
+    def _assign(
+        self, parameters: dict[str, Any], path: str, may_differ: Sequence[Any] = ()
+    ) -> None:
+        """Load these parameters, and all buffers."""
+        saved = ms.load_checkpoint(path)
+        _assign(parameters, saved, path, may_differ)
+        for name, (cell, attribute) in self._buffers().items():
+            if name not in saved:  # release 0.2 saved none
+                logger.warning("%s lacks the buffer %r, so set that yourself", path, name)
+            elif saved[name].shape == getattr(cell, attribute).shape:
+                _write(getattr(cell, attribute), _read(saved[name]))
+            else:
+                setattr(cell, attribute, ms.Tensor(_read(saved[name])).astype(saved[name].dtype))
+
+    def _buffers(self) -> dict[str, tuple[Any, str]]:
+        """By name, the cell and the attribute of each buffer that ``state_dict`` would have."""
+        found: dict[str, tuple[Any, str]] = {}
+        taken = set(self._parameters())
+        for model in (one for one in self._models() if isinstance(one, nn.Cell)):
+            for path, cell in model.cells_and_names():
+                for attribute in internals.persistent_buffers(cell):
+                    name = f"{path}.{attribute}".lstrip(".")
+                    while name in taken:
+                        name = f"other/{name}"
+                    taken.add(name)
+                    found[name] = cell, attribute
+        return found
 
     def _going_on(self) -> list[Any]:
         """The parameters of settings, schedules and random generators."""
@@ -304,8 +341,9 @@ def _remedy(attribute: str) -> str:
     )
 
 
-def _assign(parameters: dict[str, Any], path: str, may_differ: Sequence[Any] = ()) -> None:
-    saved = ms.load_checkpoint(path)
+def _assign(
+    parameters: dict[str, Any], saved: dict[str, Any], path: str, may_differ: Sequence[Any]
+) -> None:
     unfit = {
         name
         for name, one in parameters.items()

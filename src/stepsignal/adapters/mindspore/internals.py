@@ -97,3 +97,9 @@ def has_seeded_ops() -> bool:
     require_names(mindspore, _TESTED, seeds, "_KERNEL_SEED")
     counts = seeds._KERNEL_SEED.items()
     return any(kernel != "init" and now != first for (kernel, first), now in counts)
+
+
+def persistent_buffers(cell: Any) -> list[str]:
+    """Return the names of a cell's own buffers that its ``state_dict`` has."""
+    passing = getattr(cell, "_non_persistent_buffers_set", ())
+    return [name for name, _ in cell.named_buffers(recurse=False) if name not in passing]

@@ -71,7 +71,7 @@ class Checkpoints:
         self._tracker.internals.state.warn_once(
             "no state beside",
             f"{cause}, so a restart from the session's checkpoints begins patience and best "
-            "scores afresh",
+            "scores afresh; Resume and Snapshot keep them",
         )
 
     def remove_orphans(self) -> None:

@@ -115,8 +115,9 @@ class TensorFlowControls(ReplayingControls):
     def find_non_finite(self) -> Mapping[str, float]:
         return non_finite_among(
             (f"{name}.{index}", variable.numpy())
-            for name, one in self._objects.items()
+            for name, one in {**self._weights, **self._optimizers}.items()
             for index, variable in enumerate(variables_of(one))
+            if name in self._optimizers or variable.trainable
         )
 
     def is_sharded(self) -> bool:
@@ -190,10 +191,11 @@ class TensorFlowControls(ReplayingControls):
             )
 
     def load_weights(self, path: str) -> None:
-        # A compiled model's checkpoint takes in its optimizer, which may have grown since.
-        compiled = [getattr(model, "optimizer", None) for model in self._weights.values()]
-        kept = [one for own in compiled for one in (*variables_of(own), *optimizers.going_on(own))]
+        # A model's checkpoint takes in the optimizers that it holds, which may have grown since.
         checkpoint = tf.train.Checkpoint(**self._weights)
+        parts = tf.train.TrackableView(checkpoint).descendants()
+        held = [one for one in parts if hasattr(one, "apply_gradients")]
+        kept = [one for own in held for one in (*variables_of(own), *optimizers.going_on(own))]
         with _keeping([*kept, *self._seeds()]):
             try:
                 checkpoint.read(path).expect_partial().assert_existing_objects_matched()
@@ -220,6 +222,9 @@ class TensorFlowControls(ReplayingControls):
             for optimizer in self._optimizers.values():
                 optimizers.start_afresh(optimizer, weights)
             tf.train.Checkpoint(**objects).read(path).expect_partial()
+            saved_counts = list(map(optimizers.count_of, self._optimizers.values()))
+        for optimizer, saved_count in zip(self._optimizers.values(), saved_counts):
+            optimizers.fit_moments(optimizer, saved_count)
 
     def why_unable(self, operation: str) -> str | None:
         if operation in ("scale", "get", "gradient_norms") or self._weights:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepsignal.adapters import beside
+from stepsignal.adapters import beside, validation_data
 from stepsignal.adapters.tensorflow.checkpoints import Checkpoints
 from stepsignal.adapters.tensorflow.graph import v1
 from stepsignal.adapters.tensorflow.neighbours import Neighbours
@@ -21,17 +21,21 @@ from stepsignal.support.errors import logger
 
 
 class EvaluationRecorder(Recorder):
-    def __init__(self, tracker: Tracker, planner: Planner, neighbours: Neighbours) -> None:
-        super().__init__(tracker, planner, neighbours, "eval")
+    def __init__(
+        self, tracker: Tracker, planner: Planner, neighbours: Neighbours, phase: str
+    ) -> None:
+        super().__init__(tracker, planner, neighbours, phase)
         self._losses: list[Any] = []
+        self._has_had_a_batch = False
         self._borrowed: Checkpoints | None = None  # of the training before this run
         self._reports = Reports.of(tracker)
 
     def _begin(self, position: dict[str, int]) -> None:
-        tracker, name = self.tracker, self.neighbours.evaluation_name
+        tracker = self.tracker
         self._is_in_session = isinstance(self._native_outside, v1.Session)
-        is_validation = self._is_in_session or not name.startswith(("test", "train"))
-        self._prefix = "eval" if is_validation else name
+        self._phase = "test" if self._phase == "test" else self._choose_phase()
+        follows_validations = tracker.internals.state.follows_validated_training
+        is_validation = self._phase == "eval" and not follows_validations
         step = position.get("step", tracker.step)
         self._is_earlier_starts = is_validation and self._follow_earlier_start(step)
         is_of_older_weights = step < (self._step_outside or 0)
@@ -42,6 +46,22 @@ class EvaluationRecorder(Recorder):
         if self._borrowed is not None:
             self._borrowed.is_lent = True
         super()._begin(position)
+        if self._reports.is_muted:
+            tracker.internals.state.mute_phase(is_test=False)
+        else:
+            self._reports.name_of_validation = self.neighbours.evaluation_name
+
+    def _choose_phase(self) -> str:
+        """An Estimator tells data sets apart by their ``name``. The first is the validation's."""
+        tracker, name, data = self.tracker, self.neighbours.evaluation_name, self.neighbours.data
+        if self._is_in_session:
+            validation_data.remember(tracker, data)
+            return "eval"
+        if tracker.phase == "test" or name in ("test", "train"):
+            return "test"
+        if tracker.internals.state.follows_validated_training:
+            return validation_data.phase_of_evaluation(tracker, data)
+        return "eval" if self._reports.name_of_validation in (None, name) else "test"
 
     def _follow_earlier_start(self, step: int) -> bool:
         """``train`` opens no session once ``max_steps`` is reached, so no state has been loaded.
@@ -68,6 +88,10 @@ class EvaluationRecorder(Recorder):
         logger.warning("step %d is of an earlier start, so its evaluation does not steer", step)
         return True
 
+    def hold(self, results: Any) -> None:
+        super().hold(results)
+        self._has_had_a_batch = True
+
     def suspend(self) -> None:
         self._losses.clear()
         super().suspend()
@@ -78,11 +102,15 @@ class EvaluationRecorder(Recorder):
             self._losses.append(np.mean(values["loss"], dtype=np.float64))
 
     def _finish(self) -> None:
+        if not self._has_had_a_batch:
+            return  # the Estimator's means are 0
         metrics = self.neighbours.metrics()
         if self._losses and ("loss" not in metrics or self.planner.names_its_loss):
             metrics["loss"] = np.mean(self._losses)
         by_checkpoint = self._is_in_session and self.neighbours.under_estimator
-        self._reports.report(self.tracker, self._prefix, metrics, by_checkpoint)
+        is_of_training_set = self._phase == "test" and self.neighbours.evaluation_name == "train"
+        prefix = "test/train" if is_of_training_set else self._phase
+        self._reports.report(self.tracker, prefix, metrics, by_checkpoint)
         if self._borrowed is not None and self._borrowed.can_stand_in():
             self._borrowed.save_state()
 

@@ -26,7 +26,7 @@ class TrackerHook(RecordingHook):
             By default the graph's loss, where it names one.
         dependencies: An op, or a list of them, that must run before the tensors are read.
         phase: By default "eval" in an evaluation graph, "predict" in a graph that cannot
-            train, and otherwise "train".
+            train, and otherwise "train". Give "test" for a test set.
         steps_per_epoch: Gives training epochs, of which a session knows nothing.
     """
 
@@ -57,6 +57,6 @@ class TrackerHook(RecordingHook):
         if phase == "train":
             planner.require_ring()
             return TrainingRecorder(self.tracker, planner, neighbours, self._steps_per_epoch)
-        if phase == "eval":
-            return EvaluationRecorder(self.tracker, planner, neighbours)
+        if phase in ("eval", "test"):
+            return EvaluationRecorder(self.tracker, planner, neighbours, phase)
         return Recorder(self.tracker, planner, neighbours, phase)

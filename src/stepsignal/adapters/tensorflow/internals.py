@@ -78,10 +78,10 @@ def coordinated_jobs() -> list[tuple[str, int]]:
     return sorted((job.name, job.num_tasks) for job in jobs)  # "chief", then "worker"
 
 
-def starting_session() -> tuple[Any, bool, str, str]:
-    """From ``begin``: the session, whether an Estimator's, its evaluation's folder and checkpoint.
+def starting_session() -> tuple[Any, dict[str, Any]]:
+    """From ``begin``: return the session, and the variables of any Estimator that runs it.
 
-    TensorFlow shows a hook none of them, so they are looked up among the callers.
+    TensorFlow shows a hook neither, so they are looked up among the callers.
     """
     kinds = tf.compat.v1.train.MonitoredSession, tf.compat.v1.train.SingularMonitoredSession
     frame = inspect.currentframe()
@@ -90,12 +90,14 @@ def starting_session() -> tuple[Any, bool, str, str]:
     ):
         frame = frame.f_back
     monitored = frame and frame.f_locals["self"]
+    variables: dict[str, Any] = {}
     while frame and frame.f_globals.get("__name__", "").startswith("tensorflow"):
         if frame.f_globals["__name__"].startswith("tensorflow_estimator"):
-            folder, path = map(frame.f_locals.get, ("output_dir", "checkpoint_path"))
-            return monitored, True, str(folder or ""), str(path or "")
+            variables = {**frame.f_locals, **variables}
+            if frame.f_code.co_name in ("train", "evaluate", "predict"):
+                break  # any further ones are of the training that has begun this evaluation
         frame = frame.f_back
-    return monitored, False, "", ""
+    return monitored, variables
 
 
 def hooks_of(monitored: Any) -> list[Any]:

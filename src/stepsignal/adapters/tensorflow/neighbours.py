@@ -26,7 +26,12 @@ class Neighbours:
 
     def __init__(self, hook: Any) -> None:
         self._hook = hook
-        self.monitored, self.under_estimator, folder, self.checkpoint = internals.starting_session()
+        self.monitored, of_estimator = internals.starting_session()
+        self.under_estimator = bool(of_estimator)
+        folder = str(of_estimator.get("output_dir") or "")
+        self.checkpoint = str(of_estimator.get("checkpoint_path") or "")
+        #: The Estimator's input function, in a list.
+        self.data = [of_estimator["input_fn"]] if "input_fn" in of_estimator else []
         #: The ``name`` that ``Estimator.evaluate`` was given.
         self.evaluation_name = os.path.basename(folder).partition("_")[2]
         self.hooks = [] if self.monitored is None else internals.hooks_of(self.monitored)

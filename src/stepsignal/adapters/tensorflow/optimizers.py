@@ -7,6 +7,7 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
+from stepsignal.adapters.moments import fit_moments_to_count
 from stepsignal.adapters.tensorflow import internals
 
 _SETTINGS = ("learning_rate", "momentum", "beta_1", "beta_2", "rho", "weight_decay", "decay")
@@ -64,9 +65,21 @@ def going_on(optimizer: Any) -> list[Any]:
     return [*[count] * is_variable(count), *setting_variables(optimizer).values()]
 
 
+def count_of(optimizer: Any) -> int:
+    count = internals.update_count(_inner(optimizer))
+    return int(count.numpy()) if is_variable(count) else 0
+
+
+def fit_moments(optimizer: Any, saved_count: int) -> None:
+    inner = _inner(optimizer)
+    fit_moments_to_count(inner, internals.update_count(inner), saved_count)
+
+
 def start_afresh(optimizer: Any, weights: Sequence[Any]) -> None:
     """Make its state what it is before the first update, when no checkpoint holds it yet."""
     inner = _inner(optimizer)
+    if is_variable(internals.update_count(inner)):
+        internals.update_count(inner).assign(0)
     kept = set(map(id, going_on(optimizer)))
     for variable in variables_of(inner):
         if id(variable) not in kept and not _FOLLOWS_COUNT.search(variable.name):

@@ -9,6 +9,7 @@ import numpy as np
 from stepsignal.adapters.base import coming_step
 from stepsignal.adapters.tensorflow.plan import GATE, Plan, Planner
 from stepsignal.core.tracker import Tracker
+from stepsignal.rows.rules import combine, why_uncombinable
 
 
 class PartialRuns:
@@ -79,7 +80,12 @@ class PartialRuns:
             steps_own = distance(plan, name) if name in values else least + 1
             is_any_seen |= least <= steps_own
             if least < steps_own:
-                values[name] = _mean_or_last([value for far, value in found if far == least])
+                own_values = [value for far, value in found if far == least]
+                rule = self._tracker.rule_for(name)
+                has_rule = isinstance(rule, str) and not why_uncombinable(own_values[0], 1)
+                values[name] = (
+                    combine(str(rule), own_values) if has_rule else _mean_or_last(own_values)
+                )
         if runs and self._planner.sources and plan.is_micro_batch and not is_any_seen:
             self._tracker.internals.state.warn_once(
                 "other optimizer",

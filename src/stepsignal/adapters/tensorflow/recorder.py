@@ -94,7 +94,8 @@ class Recorder:
             self._unseen_names_warned = True
             warnings.warn(
                 f"{sorted(names)} are not recorded: they need "
-                "a feed, an input batch or a train op that the step's own run does not have",
+                "a feed, an input batch or a train op that the step's own run does not have; "
+                "fetch or feed that in the same run, or leave them out",
                 stacklevel=2,
             )
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from stepsignal.core.tracker import Tracker
 from stepsignal.rows.names import Values, flatten
-from stepsignal.rows.values import hold_row
+from stepsignal.rows.queue import Report
 
 
 class Reports:
@@ -17,6 +17,7 @@ class Reports:
     def __init__(self) -> None:
         self._step: int | None = None  # of the last evaluation
         self.validated: int | None = None  # the step of the last validation
+        self.name_of_validation: str | None = None  # as ``Estimator.evaluate`` was given it
         self.inherited: int | None = None  # that of a state which an evaluation has loaded
         #: Whether triggers must pass over what is reported under ``eval/``.
         self.is_muted = False
@@ -41,8 +42,6 @@ class Reports:
     def report(
         self, tracker: Tracker, prefix: str, metrics: Mapping[str, Any], by_checkpoint: bool
     ) -> None:
-        if prefix != "eval" and "loss" in metrics:  # muted, beside the test's own name
-            tracker.report({"eval/loss": metrics["loss"]})
         values = {
             name: value
             for name, value in flatten({prefix: metrics}).items()
@@ -50,8 +49,6 @@ class Reports:
         }
         if values:
             tracker.report(values)
-            if self.is_muted and prefix == "eval":  # a validation's, for the loop to read
-                tracker.latest.update(hold_row(values)[0])
             self._ours = values
             self._of_checkpoint = [*values] if by_checkpoint else []
 
@@ -61,16 +58,16 @@ class Reports:
             tracker.internals.state.expect_repeat(self._of_checkpoint)
         self._of_checkpoint = []
 
-    def _screen(self, tracker: Tracker, values: Values) -> Values:
-        state = tracker.internals.state
+    def _screen(self, tracker: Tracker, report: Report) -> Report:
+        state, values = tracker.internals.state, report.values
         if tracker.step == self._step:
             self._by_hand.update(values)
             values = self._without_ours(tracker, values)
         if self.is_muted and any(name.startswith("eval/") for name in values):
-            tracker.internals.next_report_is_aside = True
-        elif values and state.has_no_epoch_left:  # a finished run, started again
+            return report._replace(values=values, steers=False)
+        if values and state.has_no_epoch_left:  # a finished run, started again
             state.expect_repeat([*values])
-        return values
+        return report._replace(values=values)
 
     def _without_ours(self, tracker: Tracker, values: Values) -> Values:
         ours = {name: self._ours.pop(name) for name in values if name in self._ours}

@@ -21,15 +21,14 @@ from stepsignal.adapters.tensorflow.graph import (
 )
 from stepsignal.adapters.tensorflow.plan import Planner
 from stepsignal.adapters.tensorflow.settings import given_settings, sources_of, variables_behind
-from stepsignal.adapters.tensorflow.variables import running_state_of, weights_of
+from stepsignal.adapters.tensorflow.variables import running_state_of, trained_state_of, weights_of
 from stepsignal.core.controls import Controls
-from stepsignal.core.protocols import OutlivesTraining
 from stepsignal.support.errors import logger
 
 _CLOSED = "its training session is closed"
 
 
-class SessionControls(Controls, OutlivesTraining):
+class SessionControls(Controls):
     """With ``outlives_session``, the newest checkpoint stands in for a session that has closed."""
 
     def __init__(
@@ -112,7 +111,7 @@ class SessionControls(Controls, OutlivesTraining):
         return self._settings
 
     def find_non_finite(self) -> Mapping[str, float]:
-        variables = {op.name: one for op, one in variables_in(self._graph, "variables").items()}
+        variables = {op.name: one for op, one in trained_state_of(self._graph).items()}
         with self._opened() as session:
             return non_finite_among(session.run(variables).items())
 
@@ -129,10 +128,16 @@ class SessionControls(Controls, OutlivesTraining):
         operations = self._graph.get_operations()
         iterators = sum(op.type.startswith("IteratorGetNext") for op in operations)
         if iterators > len(curricula) and not is_saveable:
-            logger.warning("the input's position is not restored, since no iterator is saveable")
+            logger.warning(
+                "the input's position is not restored, since no iterator is saveable; "
+                "make it so, or choose batches by the step"
+            )
         steps = ancestors(filter(is_optimizers, operations))
         if any(draws_at_random(op.type) for op in steps):
-            logger.warning("the state of the graph's random ops, as in dropout, is not restored")
+            logger.warning(
+                "the state of the graph's random ops, as in dropout, is not restored; "
+                "use stateless ops, seeded by the step"
+            )
 
     def load_weights(self, path: str) -> None:
         with self._opened(to_change=True) as session:

@@ -18,6 +18,20 @@ def weights_of(graph: Any) -> dict[Any, Any]:
     return {op: one for op, one in everything if op in own or _STATISTICS.search(op.name)}
 
 
+def trained_state_of(graph: Any) -> dict[Any, Any]:
+    """Return the trainable variables, and the slots that optimizers have named after them."""
+    trainable = variables_in(graph, "trainable_variables")
+    names = {op.name for op in trainable}
+    everything = variables_in(graph, "variables").items()
+    return {op: one for op, one in everything if op in trainable or _is_slot(op.name, names)}
+
+
+def _is_slot(name: str, weights: set[str]) -> bool:
+    """A slot's name is its weight's and its own, perhaps within further scopes."""
+    parts = name.split("/")[:-1]
+    return any("/".join(parts[start:]) in weights for start in range(len(parts)))
+
+
 def running_state_of(graph: Any) -> dict[Any, Any]:
     """With the weights. Counters, random state, settings and their schedules are left out."""
     weights, trainable = weights_of(graph), variables_in(graph, "trainable_variables")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import pickle
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Callable, Iterable, Mapping, Sequence
@@ -15,6 +14,7 @@ from stepsignal.adapters.settings import chosen_optimizers
 from stepsignal.adapters.torch import internals, schedules, shards, states
 from stepsignal.adapters.torch.gradients import Norms, before_each_update
 from stepsignal.adapters.torch.group import is_distributed
+from stepsignal.adapters.torch.loading import load_tensors
 from stepsignal.adapters.torch.prepared import unprepared
 from stepsignal.adapters.torch.random_state import (
     as_tensor,
@@ -23,7 +23,12 @@ from stepsignal.adapters.torch.random_state import (
     random_state,
     set_random_state,
 )
-from stepsignal.adapters.torch.settings import get_setting, keeping_settings, scale_setting
+from stepsignal.adapters.torch.settings import (
+    get_setting,
+    keeping_mode,
+    keeping_settings,
+    scale_setting,
+)
 from stepsignal.arrays.torch_devices import allocated_bytes, random_source
 from stepsignal.core.protocols import ChecksCompleteness, KnowsWeights
 from stepsignal.replay.loaders import sources_of, wraps_plain_data
@@ -129,9 +134,24 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
     def snapshot_file_name(self) -> str:
         return "model.pt"
 
-    def find_non_finite(self) -> Mapping[str, float]:
-        names = [name for name in self._objects if name not in self._loaders]
-        return states.find_non_finite({name: self._objects[name].state_dict() for name in names})
+    def find_non_finite(self) -> Mapping[str, float] | None:
+        trained = {name: self._trained_in(self._objects[name]) for name in self._weights()}
+        if not any(trained.values()):
+            return None
+        for name, optimizer in self._named_optimizers.items():
+            trained[name] = {"state": optimizer.state_dict().get("state", {})}
+        return states.find_non_finite(trained)
+
+    def _trained_in(self, owner: Any) -> dict[str, Any]:
+        """A GAN may have frozen a network for the moment, but its optimizer still has it."""
+        optimized = {id(one) for each in self._optimizers for one in shards.tensors_of(each)}
+        is_module = isinstance(owner, torch.nn.Module)
+        named = owner.named_parameters() if is_module else states.leaves(owner.held, "")
+        return {
+            name.lstrip("."): one
+            for name, one in named
+            if getattr(one, "requires_grad", False) or id(one) in optimized
+        }
 
     def is_sharded(self) -> bool:
         tensors = (one for each in self._objects.values() for one in shards.tensors_of(each))
@@ -169,10 +189,13 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         saved = self._read(path, list(self._objects))
         self._check_groups(saved, path)
         self._positions = self._unloadable_schedulers(saved)
-        self._take(saved, [name for name in self._objects if name not in self._positions])
+        with keeping_mode(self._optimizers, only_training=True):
+            self._take(saved, [name for name in self._objects if name not in self._positions])
         for device in (one for one in self._devices() if random_source(one) is None):
             logger.warning(
-                "the random state of %s is not restored: its module has no get_rng_state", device
+                "the random state of %s is not restored: its module has no get_rng_state; "
+                "draw from a torch.Generator that the controls have",
+                device,
             )
 
     def _check_groups(self, saved: dict[str, Any], path: str) -> None:
@@ -206,7 +229,7 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
 
     def roll_back(self, path: str) -> None:
         names = [name for name in self._objects if self._is_rolled_back(name)]
-        with keeping_settings(self._optimizers, self._scaled):
+        with keeping_mode(self._optimizers), keeping_settings(self._optimizers, self._scaled):
             self._roll_back_to(self._read(path, names), names)
 
     def _roll_back_to(self, saved: dict[str, Any], names: list[str]) -> None:
@@ -234,7 +257,7 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         return buffer.getvalue()
 
     def load_rank_state(self, state: bytes) -> None:
-        saved = self._read(io.BytesIO(state), [])
+        saved = load_tensors(io.BytesIO(state), "a rank's own state")
         self._take(saved, [name for name in self._objects if name in saved])
 
     def load_weights(self, path: str) -> None:
@@ -245,13 +268,9 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
     def _weights(self) -> list[str]:
         return self._modules + [name for name in self._in_place if self._objects[name].is_trained]
 
-    def _read(self, path: Any, names: list[str]) -> Any:
-        try:
-            saved = torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:
-            raise ValueError(
-                f"{path} holds more than tensors and plain data, and loading it could run code"
-            ) from error
+    def _read(self, path: str, names: list[str]) -> Any:
+        with open(path, "rb") as file:
+            saved = load_tensors(file, path)
         names = [name for name in names if name in saved or name not in self._named_schedulers]
         missing = [name for name in names if name not in saved]
         if missing:

@@ -20,6 +20,7 @@ from stepsignal.adapters.torch.strays import StrayUpdates
 from stepsignal.adapters.torch.updates import UpdateWatcher
 from stepsignal.arrays.torch import CAPTURED
 from stepsignal.arrays.torch_devices import is_capturing
+from stepsignal.core.attached import remade_later
 from stepsignal.core.controls import Controls, as_controls
 from stepsignal.core.state import NO_STEPS
 from stepsignal.core.tracker import Tracker
@@ -50,7 +51,7 @@ class TrackerHook:
     Args:
         model: For snapshots. Losses from its eval mode give way to those from train mode.
         criterion: A module whose output, with gradients on, is a micro-batch's loss.
-        scaler: The loop's ``GradScaler``, so that an update which it skips is still a step.
+        scaler: The loop's ``GradScaler``, for snapshots. An update that it skips is still a step.
             That of an optimizer which Accelerate has prepared is found without this.
         controls: In place of those over ``model``, ``optimizer``, ``scaler`` and ``scheduler``.
         scheduler: The optimizer's scheduler, or a list of them, for snapshots and `Decay`.
@@ -83,13 +84,13 @@ class TrackerHook:
             criterion = criterion.module
         self._criterion = criterion
         self._inner = unprepared(optimizer)
-        scaler = scaler_of(optimizer) if scaler is None else scaler
-        self._updates = UpdateWatcher(self._inner, scaler, self._begin_step, self._record_step)
+        self._scaler = scaler_of(optimizer) if scaler is None else scaler
         schedulers = {"scheduler": scheduler}
         if isinstance(scheduler, (list, tuple)):
             schedulers = {f"scheduler_{place}": one for place, one in enumerate(scheduler)}
-        self._controls = as_controls(controls) or TorchControls(
-            model=model, optimizer=optimizer, scaler=scaler, **schedulers
+        parts = {"model": model, "optimizer": optimizer, "scaler": self._scaler, **schedulers}
+        self._controls = as_controls(controls) or remade_later(
+            TorchControls(**parts), TorchControls, **parts
         )
         self.undo: ExitStack | None = None
 
@@ -101,8 +102,11 @@ class TrackerHook:
         self._recorded: int | None = None
         self._strays = StrayUpdates(self._inner, self._warn_of_no_steps)
         self.tracker.native = self._optimizer
-        updates = self._updates
+        updates = UpdateWatcher(self._inner, self._scaler, self._begin_step, self._record_step)
+        self._updates = updates
         with ExitStack() as undo:
+            for name in ("_updates", "_strays"):  # cycles, which would keep the model alive
+                undo.callback(delattr, self, name)
             self.tracker.begin("train", controls=self._controls)
             undo.push(lambda kind, error, traceback: self.tracker.end(error))
             undo.push(self._check_steps_were_seen)

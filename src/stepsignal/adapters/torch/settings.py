@@ -38,6 +38,21 @@ def keeping_settings(optimizers: Sequence[Any], scaled: set[str]) -> Iterator[No
             group.update(settings)
 
 
+@contextmanager
+def keeping_mode(optimizers: Sequence[Any], only_training: bool = False) -> Iterator[None]:
+    """Around a load. A schedule-free optimizer saves its mode, and cannot step in eval mode.
+
+    With ``only_training``, one that was in eval mode takes the snapshot's.
+    """
+    modes = [(one, one.param_groups[0].get("train_mode")) for one in optimizers if one.param_groups]
+    yield
+    for optimizer, was_training in modes:
+        if was_training:
+            optimizer.train()
+        elif was_training is not None and not only_training:
+            optimizer.eval()
+
+
 def scale_setting(
     optimizers: Sequence[Any], schedulers: Sequence[Any], name: str, factor: float
 ) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 import torch
 
+from stepsignal.adapters.torch.loading import reader_of_shards
 from stepsignal.adapters.torch.states import InPlace, leaves
 
 _MARK = "stepsignal.shard"
@@ -44,6 +45,17 @@ def why_unsupported(one: Any) -> str | None:
     for name in (kind.__name__ for part in parts for kind in type(part).__mro__):
         if name in _UNSUPPORTED:
             return refusal(name)
+    sizes = {tensor.device_mesh.size() for tensor in tensors_of(one) if is_dtensor(tensor)}
+    if (
+        sizes
+        and torch.distributed.is_initialized()
+        and min(sizes) < torch.distributed.get_world_size()
+    ):
+        return (
+            "some DTensors lie on a mesh of only some ranks, as in a pipeline, so the ranks "
+            "could load each other's weights; put them on a mesh of all ranks, or give each rank "
+            "a tracker without a group and a path with {rank}"
+        )
     return None
 
 
@@ -116,7 +128,7 @@ def load(saved: dict[str, Any], path: str, objects: Mapping[str, Any]) -> dict[s
         alone = {} if any(map(is_dtensor, found.values())) else {"no_dist": True}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")  # that one process loads all
-            checkpoint.load(found, checkpoint_id=f"{path}.shards", **alone)
+            checkpoint.load(found, storage_reader=reader_of_shards(f"{path}.shards"), **alone)
     return {**saved, **filled}
 
 

@@ -10,6 +10,8 @@ from typing import Any, Iterator
 import numpy as np
 import torch
 
+from stepsignal.adapters.replaying import worst_of
+
 
 class InPlace:
     """Gives a tensor, or a dict of tensors and numbers, the two methods of a module's state."""
@@ -103,7 +105,7 @@ def find_non_finite(states: Mapping[str, Any]) -> dict[str, float]:
     for of_device in extremes.values():
         for path, pair in zip(of_device, torch.stack([*of_device.values()]).cpu().tolist()):
             if not all(map(math.isfinite, pair)):
-                found[path] = math.nan if any(map(math.isnan, pair)) else math.inf
+                found[path] = worst_of(any(map(math.isnan, pair)), pair[1] == math.inf)
     return found
 
 

@@ -25,7 +25,7 @@ class UpdateWatcher:
         self._scaler = scaler
         self._before, self._after = before, after
         self._depth = 0  # a subclass that calls super().step() runs the hooks twice
-        self._in_scaler = False
+        self._in_scaler = self._is_attached = False
         #: True while a closure runs again, at trial weights, as LBFGS has it do.
         self.searching = False
 
@@ -34,11 +34,11 @@ class UpdateWatcher:
         return self._depth > 0
 
     def attach(self, undo: ExitStack) -> None:
-        eager = torch.compiler.disable
+        eager, self._is_attached = torch.compiler.disable, True
+        undo.callback(setattr, self, "_is_attached", False)
         undo.enter_context(self._optimizer.register_step_pre_hook(eager(self._before_step)))
         undo.enter_context(self._optimizer.register_step_post_hook(eager(self._after_step)))
-        if self._scaler is not None:
-            self._wrap_scaler(undo)
+        self._wrap_scaler(undo)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if self._depth and not _inside_another_step():
@@ -71,23 +71,35 @@ class UpdateWatcher:
         return watched
 
     def _wrap_scaler(self, undo: ExitStack) -> None:
-        """A scaler has no hooks, and skips the optimizer's when a gradient overflows."""
-        scaler, step = self._scaler, self._scaler.step
+        """A scaler has no hooks, and skips the optimizer's when a gradient overflows.
+
+        Where none was given, the loop may use one all the same, so their class is watched.
+        """
+        if self._scaler is not None:
+            replace(undo, self._scaler, "step", self._watching(self._scaler.step, place=0))
+            return
+        kind = torch.amp.GradScaler
+        undo.callback(setattr, kind, "step", kind.step)
+        kind.step = self._watching(kind.step, place=1)
+
+    def _watching(self, step: Callable[..., Any], place: int) -> Any:
+        """``place`` is that of the optimizer among the arguments."""
 
         @functools.wraps(step)
-        def watched(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if optimizer is not self._optimizer:
-                return step(optimizer, *args, **kwargs)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            optimizer = args[place] if len(args) > place else kwargs.get("optimizer")
+            if optimizer is not self._optimizer or not self._is_attached:
+                return step(*args, **kwargs)
             self._before()
             self._in_scaler = True
             try:
-                result = step(optimizer, *args, **kwargs)
+                result = step(*args, **kwargs)
             finally:
                 self._in_scaler = False
             self._after()
             return result
 
-        replace(undo, scaler, "step", torch.compiler.disable(watched))
+        return torch.compiler.disable(watched)
 
 
 def _inside_another_step() -> bool:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, Mapping
 
 import torch
 from transformers import Trainer, TrainerCallback
 
+from stepsignal.adapters import validation_data
 from stepsignal.adapters.base import Adapter, add_micro_batch, record_steps, without_prefix
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.torch.group import DistributedGroup, is_distributed
@@ -23,8 +23,9 @@ from stepsignal.adapters.torch_trainers import (
 from stepsignal.adapters.transformers import internals
 from stepsignal.adapters.transformers.controls import TransformersControls
 from stepsignal.adapters.transformers.epochs import Epochs
-from stepsignal.adapters.transformers.evaluations import Evaluations
+from stepsignal.adapters.transformers.evaluations import Evaluations, data_of
 from stepsignal.adapters.transformers.old_epochs import OldEpochs
+from stepsignal.core.attached import remade_later
 from stepsignal.core.tracker import Tracker
 from stepsignal.support.callers import find_caller
 
@@ -52,7 +53,10 @@ class TrackerCallback(Adapter, TrainerCallback):
         self._epochs = epochs = kind(self, trainer, parts["train_dataloader"])
         if _STATE_KEY in state.stateful_callbacks:
             self.tracker.load_state_dict(state.stateful_callbacks[_STATE_KEY])
-        controls = TransformersControls(trainer)
+        controls = remade_later(
+            TransformersControls(trainer), TransformersControls, trainer=trainer
+        )
+        self.undo.callback(validation_data.remember, self.tracker, data_of(trainer))
         self.offer_config({**args.to_dict(), "logging_dir": None})  # which has the time in it
         resumed = self.begin_training(
             trainer,
@@ -168,29 +172,27 @@ class TrackerCallback(Adapter, TrainerCallback):
         running = None if self.is_running else internals.running_evaluation()
         if running is not None:
             self._join()
-            self._evaluations.begin_alone(*running)
+            self._evaluations.begin_alone(running)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        is_test = any(name.startswith("test_") for name in parts["metrics"]) and not any(
-            name.startswith("eval_") and name.endswith("_runtime") for name in parts["metrics"]
-        )
         logged, self._evaluations_log = self._evaluations_log, {}
         metrics = _metrics_in({**logged, **parts["metrics"]})
-        report = self.report_test if is_test else self.report_evaluation
-        self._conclude(report, {re.sub("^eval_", "", name): metrics[name] for name in metrics})
+        self._conclude({re.sub("^eval_", "", name): metrics[name] for name in metrics})
 
     def on_predict(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         metrics = without_prefix("test|predict|eval", _metrics_in(parts["metrics"]))
         if self.is_running:
-            self._conclude(self.tracker.report, self.recordable({"test": metrics}))
+            self._conclude(metrics, is_test=True)
 
-    def _conclude(self, report: Any, metrics: Mapping[str, Any]) -> None:
+    def _conclude(self, metrics: Mapping[str, Any], is_test: bool = False) -> None:
         """Report. Outside training, end the phase of the batches, or use one if they had none."""
         if not self.is_running:
             self._join()
         try:
-            with nullcontext() if self.is_running else self.tracker.run("eval"):
-                report(metrics)
+            with self:
+                if not self.is_running:
+                    self._evaluations.begin(find_caller(Trainer), internals.running_arguments())
+                (self.report_test if is_test else self.report_evaluation)(metrics)
         except BaseException as error:
             if self._evaluations.is_alone:
                 self.end_phases(error)

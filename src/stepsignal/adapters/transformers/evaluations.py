@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Mapping
 
 from stepsignal.adapters.base import Adapter, record_steps
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.torch_trainers import TrainerControls
+from stepsignal.adapters.transformers.internals import RunningEvaluation
+
+_PREDICTION = "Prediction"
 
 
 class Evaluations:
@@ -24,10 +27,13 @@ class Evaluations:
         wrap(self._adapter.undo, trainer, "evaluate", self._with_report)
         wrap(self._adapter.undo, trainer, "evaluation_loop", self._loop)
 
-    def begin_alone(self, trainer: Any, description: str, loss: Any) -> None:
+    def begin_alone(self, running: RunningEvaluation) -> None:
         """Outside training, callbacks hear of an evaluation only after its first batch."""
-        undo = self._adapter.undo
-        self._adapter.begin_phase(_phase_of(description), trainer)
+        undo, trainer = self._adapter.undo, running.trainer
+        if running.description == _PREDICTION:
+            self._adapter.begin_phase("predict", trainer)
+        else:
+            self.begin(trainer, running.arguments)
         replace(undo, self, "is_alone", True)
         replace(undo, self, "is_under_way", True)
         wrap(undo, trainer, "evaluation_loop", self._after_unfinished)
@@ -36,7 +42,14 @@ class Evaluations:
             if getattr(trainer, name) is not None:
                 wrap(undo, trainer, name, self._end_on_error)
         self._adapter.tracker.begin_step()
-        self._record(loss)
+        self._record(running.loss)
+
+    def begin(self, trainer: Any, arguments: Mapping[str, Any]) -> None:
+        """Begin the phase for a call of ``evaluate``. Its prefix may say that it is a test."""
+        if arguments.get("metric_key_prefix") == "test":
+            self._adapter.begin_phase("test", trainer)
+        else:
+            self._adapter.begin_evaluation(trainer, data_of(trainer, arguments.get("eval_dataset")))
 
     def _after_unfinished(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._adapter.end_phases(RuntimeError("the evaluation before this one did not end"))
@@ -53,11 +66,14 @@ class Evaluations:
         """One phase holds all data sets and their reports, so `Averages` repeats no name."""
         self._adapter.tracker.flush()
         with self._adapter:
-            self._adapter.begin_phase("eval", self._trainer)
+            names = ("eval_dataset", "ignore_keys", "metric_key_prefix")
+            self.begin(self._trainer, {**dict(zip(names, args)), **kwargs})
             return original(*args, **kwargs)
 
     def _loop(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        phase = _phase_of(args[1] if len(args) > 1 else kwargs.get("description"))
+        description = args[1] if len(args) > 1 else kwargs.get("description")
+        phase = "test" if self._adapter.tracker.phase == "test" else "eval"
+        phase = "predict" if description == _PREDICTION else phase
         self._adapter.tracker.flush()  # on every rank, so that no row waits for an exchange
         with self._adapter, ExitStack() as undo:
             self._adapter.begin_phase(phase, self._trainer)
@@ -79,5 +95,7 @@ class Evaluations:
         record_steps(self._adapter.tracker, 1, values)
 
 
-def _phase_of(description: str | None) -> str:
-    return "predict" if description == "Prediction" else "eval"
+def data_of(trainer: Any, given: Any = None) -> list[Any]:
+    """Return the data sets that ``evaluate`` scores. A string names one of the trainer's own."""
+    data = getattr(trainer, "eval_dataset", None) if given is None or type(given) is str else given
+    return list(data.values()) if isinstance(data, dict) else [] if data is None else [data]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, Mapping, NamedTuple
 
 import transformers
 
@@ -49,13 +49,27 @@ def inside_epoch(checkpoint: str, epoch: int, batches: int) -> dict[str, Any]:
     }
 
 
-def running_evaluation() -> tuple[Any, str, Any] | None:
-    """The trainer, the description and the last batch's loss of the loop that has called us."""
+class RunningEvaluation(NamedTuple):
+    trainer: Any
+    description: str
+    loss: Any  # of the last batch
+    arguments: Mapping[str, Any]  # of the call of ``evaluate``, if that began it
+
+
+def running_evaluation() -> RunningEvaluation | None:
+    """Describe the loop over batches that has called us."""
     for frame in stack():
         if frame.f_code.co_name == "evaluation_loop":
             own = frame.f_locals
             if not {"self", "description"} <= own.keys():
                 return None  # a subclass's loop, of another make
             losses = own.get("losses")  # repeated for each example, and gathered from the ranks
-            return own["self"], own["description"], None if losses is None else losses.flatten()[0]
+            loss = None if losses is None else losses.flatten()[0]
+            return RunningEvaluation(own["self"], own["description"], loss, running_arguments())
     return None
+
+
+def running_arguments() -> Mapping[str, Any]:
+    """Return the variables of the outermost ``Trainer.evaluate``. Each data set has a call too."""
+    code = inspect.unwrap(transformers.Trainer.evaluate).__code__
+    return next(iter([one.f_locals for one in stack() if one.f_code is code][-1:]), {})

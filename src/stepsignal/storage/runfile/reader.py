@@ -25,7 +25,7 @@ class RunFileError(ValueError):
 
 
 def read_run(path: PathLike, phase: str = "train") -> Window:
-    """Return a run file's rows of one phase: "train", "eval", "predict" or "report"."""
+    """Return a run file's rows of one phase: "train", "eval", "test", "predict" or "report"."""
     checks.one_of("phase", phase, ROW_PHASES)
     elsewhere: dict[str, str] = {}
 

@@ -17,6 +17,8 @@ VERSION = 1
 MANIFEST = "snapshot.json"
 _STOPPING = "snapshot.stopping"  # an empty file, because removing one cannot be left half done
 _ENDED = "snapshot.ended"  # also empty
+#: An empty file in a snapshot that is whole, and that could not be given its name.
+UNPLACED = "snapshot.unplaced"
 #: Ends the name of a snapshot that could not take the place of the one before it.
 WAITING = ".stepsignal-waiting"
 _FIELDS = {"template": str, "model": str, "files": dict, "latest": dict, "tracker": dict}
@@ -59,8 +61,8 @@ class Folder:
         self.run_id: str | None = manifest["tracker"].get("run_id")
         #: Whether its run has resumed from such a one.
         self.inherits = self.run_id is None or bool(manifest["tracker"].get("inherits"))
-        #: For each callback that holds it: whether that hold may pass to a successor.
-        self.holders: dict[str, bool] = dict(manifest.get("holders", {}))
+        #: Under release 0.2, one of several callbacks on its template may have had no ``keep``.
+        self.is_kept_for_good = not all(dict(manifest.get("holders", {})).values())
         self.scores: dict[str, float] = dict(manifest.get("scores", {}))
 
     @property
@@ -81,6 +83,13 @@ class Folder:
                     f"{shown(str(file))} is missing, or is not as it was written"
                 )
 
+    def has_its_files(self) -> bool:
+        """Whether each is there and has its size. It reads none of them."""
+        listed = self.manifest["files"].items()
+        with contextlib.suppress(OSError):
+            return all(Path(self.path, name).stat().st_size == one["bytes"] for name, one in listed)
+        return False
+
     def is_whole(self) -> bool:
         try:
             self.verify()
@@ -95,7 +104,7 @@ class Folder:
             return
         root = os.path.realpath(self.path)
         # The manifest goes last, so that a kill leaves the folder prunable.
-        names = (*self.manifest["files"], _STOPPING, _ENDED, MANIFEST)
+        names = (*self.manifest["files"], _STOPPING, _ENDED, UNPLACED, MANIFEST)
         files = (os.path.normpath(os.path.join(root, name)) for name in names)
         own = [
             one for one in files if os.path.realpath(os.path.dirname(one)) == os.path.dirname(one)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stepsignal.core.controls import Controls, as_controls
 from stepsignal.storage.snapshots.folder import MANIFEST, Folder, current
-from stepsignal.storage.snapshots.store import Store
+from stepsignal.storage.snapshots.store import Store, is_unplaced
 from stepsignal.support.config import differences
 from stepsignal.support.errors import logger
 from stepsignal.support.json_safe import decode
@@ -50,7 +50,7 @@ def load_snapshot(
 def find_snapshot(given: str | os.PathLike[str]) -> Folder:
     """Take a snapshot's folder; or of a template the best, or without scores the newest."""
     full = current(absolute(given).rstrip("/" + os.sep))
-    if os.path.isfile(os.path.join(full, MANIFEST)):
+    if os.path.isfile(os.path.join(full, MANIFEST)) and not is_unplaced(full):
         exact = Folder(full)
         exact.verify()
         return exact

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import os
 import warnings
 from functools import partial
 from typing import Any, Callable, Container, Mapping, NamedTuple
 
 from stepsignal.storage.snapshots.claim import Claim, taken
-from stepsignal.storage.snapshots.folder import WAITING, Folder, current, newest_first
+from stepsignal.storage.snapshots.folder import WAITING, Folder, current
 from stepsignal.storage.snapshots.ranking import Ranking
 from stepsignal.storage.snapshots.scores import Score, first_score, score_of
 from stepsignal.storage.snapshots.store import Store, read_or_none, set_aside
@@ -17,35 +16,50 @@ from stepsignal.support.errors import logger
 from stepsignal.support.paths import shown
 from stepsignal.support.system import RefusedError
 
-#: Of each ranking, so many of those that stay are looked for on the disk before any other goes.
+#: Of each ranking, so many of those that stay are checked on the disk before any other goes.
 _LOOKED_FOR = 16
 
 
-class Holder(NamedTuple):
-    """What one `Snapshot` callback wants kept."""
+class Retention(NamedTuple):
+    """What a `Snapshot` callback wants kept."""
 
-    key: str
     keep: int | None
     tops: Mapping[Score, int]  # of each of its `Improved` triggers
     has_only_scores: bool
 
-    def kept_of(self, held: Ranking, position: tuple[int, int]) -> list[list[str]]:
+    def may_prune(self, folder: Folder) -> bool:
+        """False for a snapshot that an earlier start, with other triggers, meant to keep."""
+        if folder.is_kept_for_good or folder.scores.keys() - {score.key for score in self.tops}:
+            return False
+        return not self.has_only_scores or bool(folder.scores) or folder.run_id is None
+
+    def kept_of(self, own: Ranking, position: tuple[int, int]) -> list[list[str]]:
         """The paths that stay by age, and by each score."""
-        if self.keep is None:
-            return [held.first(None)]
+        assert self.keep is not None
         if self.has_only_scores:
-            return [held.first(score, self.keep) for score in self.tops]
+            return [own.first(score, self.keep) for score in self.tops]
         # Those ahead are from before a resume. Counting them would remove what was just saved.
-        newest = held.first(None, held.count_ahead(position) + self.keep)
+        newest = own.first(None, own.count_ahead(position) + self.keep)
         tops = self.tops.items()
-        return [newest, *(held.first(one, min(top, held.count_scored(one))) for one, top in tops)]
+        return [newest, *(own.first(one, min(top, own.count_scored(one))) for one, top in tops)]
 
 
 class Shelf:
-    """The folder is read once. After that this run is the only writer, and remembers."""
+    """The folder is read once. After that this run is the only writer, and remembers.
 
-    def __init__(self, store: Store, is_own: Callable[[Folder], bool]) -> None:
-        self._store, self._is_own = store, is_own
+    Args:
+        verified: The paths of the snapshots that are known to be whole. It adds to them.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        is_own: Callable[[Folder], bool],
+        retention: Retention,
+        verified: set[str],
+    ) -> None:
+        self._store, self._is_own, self._verified = store, is_own, verified
+        self.retention = retention
         self._claim = Claim(store.template)
         try:
             store.prepare_to_write()
@@ -59,47 +73,22 @@ class Shelf:
         self._written: set[str] = set()
         self._warned: set[str] = set()
         self._refused: dict[str, Callable[[], None]] = {}  # by path: what is to be tried again
-        self.holders: dict[str, Holder] = {}
         self._last_run: object = None
         self._sort()
 
     def _sort(self) -> None:
-        """Anew, when the holders or the run's id have changed. A save adds only its own."""
-        self._own, self._held = Ranking(), {key: Ranking() for key in self.holders}
-        self._orphans: set[str] = set()  # which no present holder may remove
-        for folder in filter(self._is_own, self._all.folders.values()):
-            self._place(folder)
-
-    def _place(self, folder: Folder) -> None:
-        # A callback may have changed between starts. Its snapshots pass to the most sparing one.
-        by_age = [one for one in self.holders.values() if not one.has_only_scores]
-        heir = max(by_age, key=lambda one: one.keep or math.inf).key if by_age else None
-        keys = set(folder.holders or self._held)
-        for key in keys - self._held.keys():
-            if heir is None or not folder.holders[key] or folder.scores:
-                self._orphans.add(folder.path)
-            else:
-                keys.add(heir)
-        for ranking in (self._own, *(self._held[key] for key in keys & self._held.keys())):
-            ranking.add(folder)
+        """Find this run's snapshots anew, as when its id has changed. A save adds only its own."""
+        self._own = Ranking(filter(self._is_own, self._all.folders.values()))
+        own = self._own.folders.items()
+        self._lasting = {path for path, folder in own if not self.retention.may_prune(folder)}
 
     def _forget(self, path: str) -> None:
-        self._orphans.discard(path)
-        for ranking in (self._all, self._own, *self._held.values()):
+        self._lasting.discard(path)
+        self._verified.discard(path)
+        for ranking in (self._all, self._own):
             ranking.discard(path)
 
-    def add_holder(self, holder: Holder) -> Holder:
-        same = sum(key.split(" #")[0] == holder.key for key in self.holders)
-        holder = holder._replace(key=f"{holder.key} #{same + 1}") if same else holder
-        self.holders[holder.key] = holder
-        self._sort()
-        return holder
-
-    def remove_holder(self, holder: Holder) -> None:
-        del self.holders[holder.key]
-        if self.holders:
-            self._sort()
-            return
+    def close(self) -> None:
         try:
             self._try_again()
             self._store.place_waiting()
@@ -131,42 +120,36 @@ class Shelf:
                 self._forget(path)
                 self._try(path, partial(_give_up, path))
 
-    def newest_own(self) -> Folder | None:
-        return next(iter(newest_first(filter(self._is_own, self._all.folders.values()))), None)
-
     def best(self, step: int, names: Container[Any]) -> Folder | None:
         """What `Store.best` would find by reading every manifest; None if only it can tell."""
         own = self._own
-        if not (self.holders and own.folders) or own.count_ahead((step + 1, -1)):
+        if not own.folders or own.count_ahead((step + 1, -1)):
             return None
         score = first_score(map(own.folders.__getitem__, own.first(None)), names)
         folder = read_or_none(own.first(score, 1)[0])
         return folder if folder is not None and self._is_own(folder) and folder.is_whole() else None
 
     def make_room(
-        self, path: str, holder: Holder, scores: dict[str, float], step: int, is_resumed_here: bool
+        self, path: str, scores: dict[str, float], step: int, is_resumed_here: bool
     ) -> dict[str, Any] | None:
         """Return the fields for `write`, or None if the snapshot that is at ``path`` must stay."""
-        holders = {holder.key: holder.keep is not None or len(self.holders) == 1}
-        fields: dict[str, Any] = {"holders": holders, "scores": scores}
         old = read_or_none(current(path))
         if old is None:
-            return fields
+            return {"scores": scores}
         if not self._is_own(old):
             if old.run_id not in self._known_runs:  # on another machine, beyond the lock's reach
                 raise taken(self._store.template)
-            return {**fields, "displaces": "another run's snapshot"}
+            return {"scores": scores, "displaces": "another run's snapshot"}
         is_same_step, is_better = old.position[0] == step, self._beats(old, scores)
-        loses_score = bool(old.scores) and not scores
-        others_scores = old.scores.keys() - {score.key for score in holder.tops}
         if is_same_step and (path in self._written or is_resumed_here) and not is_better:
-            fields["scores"] = {**old.scores, **scores}  # the same weights, saved once more
-        elif (is_better or (loses_score and is_same_step)) and old.is_whole():
+            return {"scores": {**old.scores, **scores}}  # the same weights, saved once more
+        loses_score = bool(old.scores) and not scores
+        if (is_better or (loses_score and is_same_step)) and old.is_whole():
             logger.warning("%s stays, because it has a better score", shown(path))
             return None
-        elif others_scores:
-            return {**fields, "displaces": "the snapshot of a best score"}
-        return {**fields, "holders": {**old.holders, **holders}}
+        if old.scores.keys() - scores.keys():
+            return {"scores": scores, "displaces": "the snapshot of a best score"}
+        return {"scores": scores}
 
     @staticmethod
     def _beats(old: Folder, scores: Mapping[str, float]) -> bool:
@@ -184,11 +167,7 @@ class Shelf:
                 self._say(f"{shown(path)} held {displaces}; it is now {shown(target)}")
 
         self._try_again()
-        try:
-            folder = self._store.write(path, fill, before_renaming, **fields)
-        except RefusedError as error:
-            logger.warning("%s is not saved, and the next save tries again: %s", shown(path), error)
-            return
+        folder = self._store.write(path, fill, before_renaming, **fields)
         for replaced in (path, path + WAITING):
             self._forget(replaced)
         for saved in (folder.path, path + WAITING):
@@ -196,12 +175,15 @@ class Shelf:
         self._all.add(folder)
         run = folder.run_id, folder.inherits
         if run == self._last_run:
-            self._place(folder)
+            self._own.add(folder)
+            if not self.retention.may_prune(folder):
+                self._lasting.add(folder.path)
         else:
             self._last_run = run
             self._known_runs.add(folder.run_id)  # a loaded state may give this tracker another id
             self._sort()
         self._written.add(path)
+        self._verified.add(folder.path)
 
     def _say(self, message: str) -> None:
         if "displaced" in self._warned:
@@ -211,28 +193,32 @@ class Shelf:
             warnings.warn(f"{message}. Any others in the way move likewise", stacklevel=2)
 
     def prune(self, position: tuple[int, int]) -> None:
-        if all(holder.keep is None for holder in self.holders.values()):
+        if self.retention.keep is None:
             return
         if "ahead" not in self._warned and self._all.count_ahead(position):
             self._warned.add("ahead")
-            message = "%s is ahead of this run, and Resume would prefer it"
+            message = "%s is ahead of this run, and Resume would prefer it; move it away"
             logger.warning(message, shown(self._all.first(None, 1)[0]))
         while True:
-            kept = [
-                paths
-                for key, holder in self.holders.items()
-                for paths in holder.kept_of(self._held[key], position)
-            ]
-            spare = set(self._own.folders).difference(self._orphans, *kept)
-            foremost = (path for paths in kept if spare for path in paths[:_LOOKED_FOR])
-            gone = [path for path in foremost if not os.path.exists(path)]
-            if not gone:
+            kept = self.retention.kept_of(self._own, position)
+            spare = set(self._own.folders).difference(self._lasting, *kept)
+            foremost = {path for paths in kept if spare for path in paths[:_LOOKED_FOR]}
+            lost = [path for path in foremost if not self._is_whole(path)]
+            if not lost:
                 break
-            for path in gone:  # the user has taken it away, so another stays in its place
+            for path in lost:  # it is damaged or taken away, so another stays in its place
                 self._forget(path)
         for path in spare:
             self._forget(path)
             self._try(path, partial(self._store.remove, path, if_=self._is_own))
+
+    def _is_whole(self, path: str) -> bool:
+        """Compare its checksums once, and after that only the sizes of its files."""
+        folder = self._own.folders[path]
+        if not (folder.has_its_files() and (path in self._verified or folder.is_whole())):
+            return False
+        self._verified.add(path)
+        return True
 
 
 def _give_up(path: str) -> None:

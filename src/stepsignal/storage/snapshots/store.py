@@ -12,6 +12,7 @@ from typing import Any, Callable, Container, Iterator
 
 from stepsignal.storage.snapshots.folder import (
     MANIFEST,
+    UNPLACED,
     WAITING,
     DamagedSnapshotError,
     Folder,
@@ -37,22 +38,26 @@ class Store:
         folder, path = self.template.folder, self.template.fill(0, 0)
         try:
             os.makedirs(folder, exist_ok=True)
-            os.rmdir(tempfile.mkdtemp(dir=folder))
+            probe = tempfile.mkdtemp(dir=folder)
         except OSError as error:
             message = f"cannot write snapshots to {shown(folder)}: {error.strerror}"
             raise OSError(error.errno, message) from None
+        _check_renaming(probe)
         if self.template.is_fixed and _is_occupied(path) and not Path(path, MANIFEST).is_file():
             message = f"{shown(path)} exists and is not a snapshot; choose another path"
             raise FileExistsError(message)
         for path in self.template.existing(_PARTIAL):
             with _unless_refused(path + _PARTIAL):
-                patiently(shutil.rmtree, path + _PARTIAL)
+                _clear_partial(path)
         for end in ("", WAITING):
             for path in self.template.existing(end + _REPLACED):
                 with _unless_refused(path + end + _REPLACED):
                     _finish_replacing(path + end)
 
     def place_waiting(self) -> None:
+        for path in filter(is_unplaced, self.template.existing(_PARTIAL)):
+            with _unless_refused(path + _PARTIAL):
+                _clear_partial(path)
         for path in self.template.existing(WAITING):
             with _unless_refused(path + WAITING):
                 _put(path + WAITING, path)
@@ -64,29 +69,30 @@ class Store:
         before_renaming: Callable[[], object],
         **fields: Any,
     ) -> Folder:
-        """A `RefusedError` means that nothing is saved."""
-        partial, waiting = path + _PARTIAL, path + WAITING
+        """Write a snapshot. If it is whole and cannot be given its name, it stays where it is."""
+        partial = path + _PARTIAL
         if os.path.isdir(partial):
-            patiently(shutil.rmtree, partial)
+            _clear_partial(path)
         os.makedirs(partial)
         try:
             with naming_path(path):
                 fill(partial)
                 seal(partial, template=self.template.identity, **fields)
-            before_renaming()
-            if current(path) == waiting:  # which must never be older than the one at the path
-                _put(partial, waiting)
-                with contextlib.suppress(RefusedError):
-                    _put(waiting, path)
-            else:
-                try:
-                    _put(partial, path)
-                except RefusedError as error:
-                    _put(partial, waiting)
-                    message = "%s cannot be replaced yet, so the new snapshot waits in %s: %s"
-                    logger.warning(message, shown(path), shown(waiting), error)
-        finally:
+        except BaseException:
             shutil.rmtree(partial, ignore_errors=True)
+            raise
+        try:
+            before_renaming()
+            _place(path)
+        except OSError as error:
+            if not os.path.isdir(partial):
+                raise
+            Path(partial, UNPLACED).touch()
+            message = (
+                f"{error.strerror}; the snapshot is whole in {shown(partial)}, where Resume and "
+                "load_snapshot find it"
+            )
+            raise type(error)(error.errno, message, error.filename) from error
         return Folder(current(path))
 
     def remove(self, path: str, if_: Callable[[Folder], bool]) -> None:
@@ -146,6 +152,8 @@ class Store:
         # A kill between two renames leaves the only copy under its name for that moment.
         for end in (_REPLACED, "", WAITING + _REPLACED, WAITING):
             found.update({path: path + end for path in self.template.existing(end)})
+        unplaced = filter(is_unplaced, self.template.existing(_PARTIAL))
+        found.update({path: path + _PARTIAL for path in unplaced})
         folders, problems = [], []
         for path in filter(_was_a_snapshot, sorted(found.values())):
             try:
@@ -211,6 +219,58 @@ def _unless_refused(leftover: str) -> Iterator[None]:
         yield
     except RefusedError as error:
         logger.warning("%s stays for now: %s", shown(leftover), error)
+
+
+def _check_renaming(probe: str) -> None:
+    """A mounted bucket may take files and yet rename no folder. ``probe`` is an empty one."""
+    try:
+        Path(probe, "file").touch()
+        patiently(os.rename, probe, probe + _REPLACED)
+    except OSError as error:
+        is_brief = isinstance(error, RefusedError) and os.name == "nt"  # a virus scanner, mostly
+        if not is_brief:
+            message = (
+                f"cannot save snapshots in {shown(os.path.dirname(probe))}, because a folder "
+                f"cannot be renamed there ({error.strerror}); use a local disk, or a mount that "
+                "renames folders"
+            )
+            raise OSError(error.errno, message) from None
+    finally:
+        for path in (probe, probe + _REPLACED):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def is_unplaced(path: str) -> bool:
+    """Whether a newer snapshot for ``path`` is whole, and could not be given that name."""
+    return Path(path + _PARTIAL, UNPLACED).exists()
+
+
+def _clear_partial(path: str) -> None:
+    """Delete what a killed save has left. A snapshot that only lacks its name gets that."""
+    if not is_unplaced(path):
+        patiently(shutil.rmtree, path + _PARTIAL)
+        return
+    new, old = read_or_none(path + _PARTIAL), read_or_none(current(path))
+    if new and old and (new.run_id != old.run_id or old.scores.keys() - new.scores.keys()):
+        set_aside(old.path, path)
+    _place(path)
+    Path(current(path), UNPLACED).unlink()
+
+
+def _place(path: str) -> None:
+    """Give the snapshot that has just been written its name, or have it wait for that."""
+    partial, waiting = path + _PARTIAL, path + WAITING
+    if current(path) == waiting:  # which must never be older than the one at the path
+        _put(partial, waiting)
+        with contextlib.suppress(RefusedError):
+            _put(waiting, path)
+        return
+    try:
+        _put(partial, path)
+    except RefusedError as error:
+        _put(partial, waiting)
+        message = "%s cannot be replaced yet, so the new snapshot waits in %s: %s"
+        logger.warning(message, shown(path), shown(waiting), error)
 
 
 def _put(source: str, path: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import glob
 import os
 import re
@@ -48,6 +49,12 @@ class Template:
         self.folder = os.path.dirname(literals[0])
         #: The same for every spelling of this template on this machine.
         self.key = os.path.realpath(self.folder) + self.fill(1, 2)[len(self.folder) :]
+
+    def is_same(self, other: Template) -> bool:
+        """Whether both give the same paths, however they are spelled."""
+        twin = copy.copy(other)
+        twin.use_rank(self._rank)
+        return twin.key == self.key
 
     def fill(self, step: int, epoch: int) -> str:
         name = self.identity.format(step=step, epoch=epoch, rank=self._rank)

@@ -1,0 +1,63 @@
+"""Reads a snapshot's files so that none of them can name a function to be called."""
+
+from __future__ import annotations
+
+import pickle
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import torch
+
+_ZIP = b"PK\x03\x04"
+#: All that the index of a sharded snapshot is made of, besides dtypes and a path.
+_IN_INDEX = {
+    "torch": "Size",
+    "torch.serialization": "_get_layout",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.checkpoint.metadata": (
+        "Metadata MetadataIndex StorageMeta TensorStorageMetadata ChunkStorageMetadata "
+        "TensorProperties _MEM_FORMAT_ENCODING"
+    ),
+}
+
+
+def _unsafe(path: object) -> ValueError:
+    return ValueError(
+        f"{path} holds more than tensors and plain data, and loading it could run code"
+    )
+
+
+def load_tensors(file: IO[bytes], name: str) -> Any:
+    """Before PyTorch 2.6, ``weights_only`` does not guard its older formats (CVE-2025-32434)."""
+    if file.read(len(_ZIP)) != _ZIP:
+        raise ValueError(f"{name} is not in the format in which snapshots are written")
+    file.seek(0)
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise _unsafe(name) from error
+
+
+def reader_of_shards(folder: str) -> Any:
+    """Return a reader for ``torch.distributed.checkpoint``. Its own would unpickle any index."""
+    from torch.distributed.checkpoint import FileSystemReader
+
+    path = Path(folder, ".metadata")
+    with path.open("rb") as file:
+        try:
+            index = _IndexUnpickler(file).load()
+        except pickle.UnpicklingError as error:
+            raise _unsafe(path) from error
+    reader = FileSystemReader(folder)
+    reader.read_metadata = lambda *args, **kwargs: index
+    return reader
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib":
+            return PurePosixPath  # it only says where the snapshot was written
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in _IN_INDEX.get(module, "").split():
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it names {module}.{name}")

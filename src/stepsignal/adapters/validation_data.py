@@ -1,0 +1,33 @@
+"""Remembers the objects that a training validates on, so that a later test can be told apart."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Callable, Sequence
+
+from stepsignal.core.tracker import Tracker
+
+
+class _ValidationData:
+    """The key under which a tracker has them. A test may come through another adapter."""
+
+
+def remember(tracker: Tracker, data: Sequence[Any]) -> None:
+    tracker.internals.shared[_ValidationData] = [_reference_to(one) for one in data]
+
+
+def phase_of_evaluation(tracker: Tracker, data: Sequence[Any]) -> str:
+    """Return "test" after a training that had validations on other data, and otherwise "eval"."""
+    if not tracker.internals.state.follows_validated_training:
+        return "eval"
+    validated = [reference() for reference in tracker.internals.shared.get(_ValidationData, ())]
+    is_same = bool(data) and list(map(id, data)) == list(map(id, validated))
+    return "eval" if is_same else "test"
+
+
+def _reference_to(one: Any) -> Callable[[], Any]:
+    """The data may be the model itself, as a Lightning module with its own loaders is."""
+    try:
+        return weakref.ref(one)
+    except TypeError:
+        return lambda: one
