@@ -45,6 +45,7 @@ nav:
       - values.md
       - callbacks.md
       - monitors.md
+      - scores.md
       - steering.md
       - snapshots.md
       - resuming.md
@@ -57,6 +58,7 @@ nav:
       - testing.md
       - recipes.md
       - moving.md
+      - limits.md
   - Frameworks:
       - pytorch.md
       - lightning.md
