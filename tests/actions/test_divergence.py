@@ -22,6 +22,9 @@ class Checked(DictControls):
     def find_non_finite(self):
         return {name: value for name, value in self.state.items() if not math.isfinite(value)}
 
+    def has_loss_scaler(self):
+        return True
+
 
 class Failing(DictControls):
     def find_non_finite(self):

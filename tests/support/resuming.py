@@ -41,13 +41,14 @@ class Resuming:
         assert trackers[0].run_id == trackers[1].run_id
         return [history.window() for history in histories]
 
-    def test_nan_weights_behind_a_finite_loss_are_not_saved(self, tmp_path, caplog):
+    def test_nan_weights_behind_a_finite_loss_are_not_saved(self, tmp_path):
         poison = ss.when(ss.At(2))(lambda tracker: tracker.controls.scale("lr", math.nan))
         saving = ss.Snapshot(tmp_path / "s" / "{step}", ss.At(1) | ss.At(3), keep=1)
         tracker = ss.Tracker([poison, saving, ss.StopWhen(ss.At(3))])
-        self.train(tracker, Job(tmp_path))
+        with pytest.raises(RuntimeError, match="3 is not saved, because .* holds nan"):
+            self.train(tracker, Job(tmp_path))
         assert math.isfinite(tracker.latest["loss"])
-        assert (os.listdir(tmp_path / "s"), "holds nan" in caplog.text) == (["1"], True)
+        assert os.listdir(tmp_path / "s") == ["1"]
 
     def test_pythons_and_numpys_generators_and_the_loops_state_go_on(self, tmp_path):
         @ss.when(ss.Every(1))

@@ -15,6 +15,8 @@ _MOMENTS = (
     ("_velocities", "v", "beta_2"),
     ("_velocity_hats", "vhat", "beta_2"),
 )
+#: Up to this count, moments that start from zero make updates at most an eighth too large.
+_HARMLESS_COUNT = 10
 
 
 def fit_moments_to_count(optimizer: Any, count: Any, saved_count: int) -> None:
@@ -24,7 +26,7 @@ def fit_moments_to_count(optimizer: Any, count: Any, saved_count: int) -> None:
     batches = getattr(optimizer, "gradient_accumulation_steps", None) or 1
     now, then = int(count.numpy()), saved_count // batches
     if then == 0:  # no factor can help moments that are zero, so the optimizer starts again
-        count.assign(now % batches)
+        count.assign(now % batches if now // batches > _HARMLESS_COUNT else now)
         return
     for attribute, slot, name in _MOMENTS:
         beta = float(getattr(optimizer, name))

@@ -106,6 +106,10 @@ class Controls:
         """
         return None
 
+    def has_loss_scaler(self) -> bool:
+        """Whether something skips the updates that overflow, so that those need no rollback."""
+        return False
+
     def learning_rates(self) -> Sequence[float]:
         """Return the rates before any schedule, so that a resume notices a changed script."""
         return ()

@@ -45,6 +45,8 @@ class WeightCheck:
     def __init__(self) -> None:
         #: The weights that had a negative infinity before training. It masks a choice there.
         self._masks: set[str] | None = None
+        #: Set by an adapter that has seen a loss scaler which the controls were not given.
+        self.has_seen_scaler = False
 
     def note_masks(self, controls: Controls, is_other_model: bool) -> None:
         if self._masks is None or is_other_model:
@@ -72,6 +74,13 @@ def has_finite_weights(tracker: Any) -> bool:
         # They cannot be read now. If they are broken, the next window's losses will show it.
         return checks.overrides(controls, Controls, "find_non_finite")
     return bool(tracker.internals.weight_check.find_broken(controls) == {})
+
+
+def has_loss_scaler(tracker: Any) -> bool:
+    controls = tracker.controls
+    return bool(
+        tracker.internals.weight_check.has_seen_scaler or (controls and controls.has_loss_scaler())
+    )
 
 
 class Skips:

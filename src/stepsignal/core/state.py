@@ -187,9 +187,9 @@ class RunState:
         self.current = phase
         return phase
 
-    def note_own_training(self) -> None:
+    def note_own_training(self, is_of_trainer: bool) -> None:
         """The training phase just entered is a run or a trainer's, and does not only move one."""
-        self.validations.begin_training(self.depth, self.training.recorded)
+        self.validations.begin_training(self.depth, self.training.recorded, is_of_trainer)
 
     @property
     def follows_validated_training(self) -> bool:

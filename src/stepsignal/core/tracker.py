@@ -338,7 +338,7 @@ class Tracker:
         state = self._state
         if self.phase == name:
             if state.enter(name).trains and has_controls:
-                state.note_own_training()
+                state.note_own_training(has_controls)
             return
         if name == "train" and state.is_training:
             raise RuntimeError(f"cannot begin 'train' inside its own {self.phase!r}")
@@ -349,7 +349,7 @@ class Tracker:
         phase = state.enter(name)
         try:
             if phase.trains:
-                state.note_own_training()
+                state.note_own_training(has_controls)
                 self._interruptions.begin_training()
                 state.join(self.group.size)
                 pace = Pace(self._schedule.every)

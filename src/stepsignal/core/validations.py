@@ -50,9 +50,11 @@ class Validations:
         self._last_had_one = False
         self._ended_at: int | None = None
 
-    def begin_training(self, depth: int, steps: int) -> None:
+    def begin_training(self, depth: int, steps: int, is_of_trainer: bool) -> None:
+        """A bare ``with tracker:`` block may hold nothing but a test of the last training."""
         self._open.append(_Training(depth, steps))
-        self._ended_at = None
+        if is_of_trainer:
+            self._ended_at = None
 
     def note_validation(self) -> None:
         for training in self._open:

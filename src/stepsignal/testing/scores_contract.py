@@ -8,6 +8,7 @@ from typing import Any, Sequence
 
 import pytest
 
+from stepsignal.actions.rollback import Rollback
 from stepsignal.core.tracker import Tracker
 from stepsignal.monitors.running import Total
 from stepsignal.monitors.updates import GradientNorms
@@ -19,6 +20,7 @@ from stepsignal.testing.contract_base import close_to
 from stepsignal.testing.job import Job
 from stepsignal.testing.monitors_contract import MonitorsContract
 from stepsignal.testing.recipe_contract import RecipeContract
+from stepsignal.triggers.spike import Spike
 
 
 def _step_of(path: Path) -> int:
@@ -87,12 +89,14 @@ class ScoresContract(RecipeContract, MonitorsContract):
         history = History()
         job = self._job(tmp_path, "skipped update", batches=(1.0, 1.5, math.inf))
         norms = [GradientNorms()] if "GradientNorms" in self.monitors else []
-        tracker = Tracker([history, *norms, *defaults(tmp_path / "run")], flush_every=1)
+        snapshots = tmp_path / "run" / "snapshots" / "{step}"
+        callbacks = [history, *norms, *defaults(tmp_path / "run"), Rollback(snapshots, Spike())]
+        tracker = Tracker(callbacks, flush_every=1)
         self.train(tracker, job)
         window, without = history.window(), Job(tmp_path, batches=(1.0, 1.5))
         losses = [loss for loss in window["loss"].tolist() if math.isfinite(loss)]
         assert losses == close_to([without.loss_of(step) for step in range(1, 5)])
         assert tracker.stop_reason is None
-        assert _step_of(tmp_path / "run" / "snapshots" / "{step}") == tracker.step
+        assert _step_of(snapshots) == tracker.step
         if norms:
             assert window.steps_of("grad/norm").tolist() == [1, 2, 4, 5]

@@ -423,7 +423,7 @@ def test_an_evaluation_after_a_validated_fit_is_no_best_score(fit_validates, tmp
         tested = model.evaluate(*data([1]), verbose=0, callbacks=[TrackerCallback(tracker)])
     scores = json.loads((best / "snapshot.json").read_text())["scores"]
     assert scores["min eval/loss"] == pytest.approx(4 * tested if fit_validates else tested)
-    assert history.window("report")["eval/loss"].tolist().count(tested) == 1
+    assert history.window("report")["eval/loss"].tolist().count(tested) == (not fit_validates)
     assert tracker.latest.get("test/loss") == (tested if fit_validates else None)
 
 

@@ -372,17 +372,18 @@ def test_a_test_run_is_not_the_best_score(tmp_path):
         def test_step(self, x):
             self.log_dict({"val_loss": 0.0, "test_error": 0.5})
 
-    module, scores = Tested(Job(tmp_path, validation=(1.0,))), []
-    best = ss.Snapshot(tmp_path / "best", ss.Improved("eval/loss"))
-    watch = ss.when(ss.Improved("eval/test_error"))(lambda tracker: scores.append(tracker.step))
-    with pytest.warns(UserWarning, match="'eval/test_error', which has not appeared"):
-        history, tracker = fit(module, best, watch)
+    module = Tested(Job(tmp_path, validation=(1.0,)))
+    history, tracker = fit(module, ss.Snapshot(tmp_path / "best", ss.Improved("eval/loss")))
     score, saved = tracker.latest["eval/loss"], (tmp_path / "best" / "snapshot.json").read_text()
     tracker.native.test(module, loader([1.0]), verbose=False)
     assert (tmp_path / "best" / "snapshot.json").read_text() == saved
     assert [tracker.latest[name] for name in ("eval/loss", "test/loss")] == [score, 0]
-    assert (tracker.latest["test/error"], scores) == (0.5, [6])
-    assert history.window("report")["eval/loss"][-1] == 0
+    assert history.window("report").names == ("eval/loss", "test/loss", "test/error")
+    for data, phase in ((tracker.native.val_dataloaders, "eval"), (loader([0.5]), "test")):
+        before = len(history.window(phase))
+        tracker.native.validate(module, data, verbose=False)
+        assert len(history.window(phase)) == before + 1
+    assert (tmp_path / "best" / "snapshot.json").read_text() == saved
 
 
 def test_predict_is_a_phase(tmp_path):

@@ -35,7 +35,7 @@ class TestLightning(AdapterContract, ReleasedSample, Resuming):
     def test_the_hyperparameters_are_the_config(self, tmp_path):
         tracker = ss.Tracker()
         trainer, module, data = build(Job(folder=tmp_path, epochs=1), TrackerCallback(tracker))
-        module.hparams.update(width=8, hub_token="abc", data=list(range(200_000)))
+        module.save_hyperparameters({"width": 8, "hub_token": "abc", "data": list(range(200_000))})
         trainer.fit(module, data)
         found = [tracker.config.get(key) for key in ("width", "hub_token", "data", "max_epochs")]
         assert found == [8, "***", None, 1]

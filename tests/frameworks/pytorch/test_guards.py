@@ -27,8 +27,9 @@ def test_a_scaler_that_the_hook_was_not_given_skips_an_update_without_harm(fused
     model, criterion, history = nn.Linear(1, 1, bias=False), nn.MSELoss(), ss.History()
     nn.init.ones_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), 0.25, **({"fused": True} if fused else {}))
+    rollback = ss.Rollback("run/snapshots/{step}", ss.Spike())
     scaler, plain_step = torch.amp.GradScaler("cpu", 4.0), torch.amp.GradScaler.step
-    tracker = ss.Tracker([history, ss.GradientNorms(per_layer=True), *ss.defaults("run")])
+    tracker = ss.Tracker([history, ss.GradientNorms(per_layer=True), *ss.defaults("run"), rollback])
     with TrackerHook(tracker, optimizer, model=model, criterion=criterion):
         for x in tracker.steps([1.0, math.inf, 1.0]):
             optimizer.zero_grad()
@@ -39,6 +40,7 @@ def test_a_scaler_that_the_hook_was_not_given_skips_an_update_without_harm(fused
     assert rows["loss"].tolist() == [1, math.inf, 0.25]
     assert [rows.steps_of(name).tolist() for name in ("grad/norm", "grad/weight")] == [[1, 3]] * 2
     assert (tracker.stop_reason, sorted(os.listdir("run/snapshots"))) == (None, ["0", "3"])
+    assert "rollback/to_step" not in tracker.latest
     assert torch.amp.GradScaler.step is plain_step
 
 

@@ -113,7 +113,7 @@ def test_patience_travels_in_the_trainers_checkpoints(tmp_path):
         trainer = trainer_for(job, TrackerCallback(tracker), save_strategy="epoch")
         trainer.train(resume_from_checkpoint=epochs == 9)
     assert (tracker.step, tracker.epoch) == (12, 4)
-    assert trainer.evaluate([{"labels": 5.0}])["eval_loss"] == tracker.latest["eval/loss"]
+    assert trainer.evaluate([{"labels": 5.0}])["eval_loss"] == tracker.latest["test/loss"]
 
 
 @pytest.mark.own_process
@@ -202,7 +202,8 @@ def test_a_test_run_keeps_its_name_and_is_no_best_score(tmp_path):
     trainer = trainer_for(job, TrackerCallback(tracker))
     trainer.train()
     loss = trainer.evaluate([{"labels": 0.5}], metric_key_prefix="test")["test_loss"]
-    assert (tracker.latest["test/loss"], tracker.latest["eval/test_loss"]) == (loss, loss)
+    trainer.evaluate()
+    assert (tracker.latest["test/loss"], "eval/test_loss" in tracker.latest) == (loss, False)
     assert (len(scores), tracker.latest["eval/loss"]) == (2, pytest.approx(4 * loss))
 
 

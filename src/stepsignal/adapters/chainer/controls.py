@@ -162,6 +162,9 @@ class ChainerControls(Controls, KnowsWeights):
             state.update(state_of(optimizer, f"optimizer:{name}/"))
         return non_finite_among((key, on_host(one)) for key, one in state.items())
 
+    def has_loss_scaler(self) -> bool:
+        return any(map(internals.skips_overflows, self._optimizers.values()))
+
     def save(self, path: str) -> None:
         self._file.save(path)
 

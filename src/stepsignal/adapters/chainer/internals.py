@@ -116,3 +116,8 @@ def loss_scaling_names(optimizer: Any) -> tuple[str, ...]:
     is_dynamic = getattr(optimizer, "_loss_scaling_is_dynamic", False)
     require_names(chainer, _TESTED, optimizer, *names * is_dynamic)
     return names * is_dynamic
+
+
+def skips_overflows(optimizer: Any) -> bool:
+    """A fixed loss scale skips no update."""
+    return bool(getattr(optimizer, "_loss_scaling_is_dynamic", False))

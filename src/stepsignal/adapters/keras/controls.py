@@ -113,6 +113,9 @@ class KerasControls(ReplayingControls, KnowsWeights):
         found += [(f"optimizer[{n}]", one) for n, one in enumerate(self.optimizers.variables())]
         return non_finite_among((name, self._library.ops.convert_to_numpy(v)) for name, v in found)
 
+    def has_loss_scaler(self) -> bool:
+        return self.optimizers.may_skip()
+
     def save(self, path: str) -> None:
         self.optimizers.build_compiled()
         with self.workers.saving():

@@ -129,6 +129,10 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
             if one.requires_grad or id(one) in of_optimizers
         )
 
+    def has_loss_scaler(self) -> bool:
+        kinds = nn.TrainOneStepWithLossScaleCell, ms.amp.LossScaler
+        return any(isinstance(one, kinds) for one in (*self._cells, *self._objects.values()))
+
     def save(self, path: str) -> None:
         named = [{"name": name, "data": one} for name, one in self._parameters().items()]
         named += [

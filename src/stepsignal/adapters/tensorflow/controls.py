@@ -120,6 +120,9 @@ class TensorFlowControls(ReplayingControls):
             if name in self._optimizers or variable.trainable
         )
 
+    def has_loss_scaler(self) -> bool:
+        return any(hasattr(one, "inner_optimizer") for one in self._optimizers.values())
+
     def is_sharded(self) -> bool:
         unbuilt = (one for one in self._objects.values() if hasattr(one, "update_state"))
         may_grow = not all(map(variables_of, (*self._weights.values(), *unbuilt)))

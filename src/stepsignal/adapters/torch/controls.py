@@ -153,6 +153,10 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
             if getattr(one, "requires_grad", False) or id(one) in optimized
         }
 
+    def has_loss_scaler(self) -> bool:
+        scalers = (one for one in self._objects.values() if hasattr(one, "get_scale"))
+        return any(not hasattr(one, "is_enabled") or one.is_enabled() for one in scalers)
+
     def is_sharded(self) -> bool:
         tensors = (one for each in self._objects.values() for one in shards.tensors_of(each))
         is_spread = any(map(shards.is_spread, tensors))

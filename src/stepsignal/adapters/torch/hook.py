@@ -195,6 +195,8 @@ class TrackerHook:
                 "something besides the hook records steps, so they count twice; "
                 "give the hook further values with hook.add(...), not tracker.record(...)"
             )
+        if self._updates.has_seen_scaler:
+            self.tracker.internals.weight_check.has_seen_scaler = True
         self.tracker.record()
         self._recorded = training.recorded
         self._stop_seen = self.tracker.stop_requested

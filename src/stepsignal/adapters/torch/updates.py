@@ -28,6 +28,7 @@ class UpdateWatcher:
         self._in_scaler = self._is_attached = False
         #: True while a closure runs again, at trial weights, as LBFGS has it do.
         self.searching = False
+        self.has_seen_scaler = False
 
     @property
     def is_under_way(self) -> bool:
@@ -92,6 +93,7 @@ class UpdateWatcher:
                 return step(*args, **kwargs)
             self._before()
             self._in_scaler = True
+            self.has_seen_scaler |= bool(place and args[0].is_enabled())
             try:
                 result = step(*args, **kwargs)
             finally:
