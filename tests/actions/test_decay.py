@@ -41,6 +41,29 @@ def test_a_loop_that_overwrites_it_gets_one_warning(each):
     assert len(caught) == 1
 
 
+def test_so_does_one_whose_own_schedule_is_steep():
+    with pytest.warns(UserWarning, match="overwritten"):
+        train([ss.Decay("lr", 0.9, ss.At(2))], lambda step, rate: 0.96**step)
+
+
+def test_a_warm_up_that_outweighs_the_decay_has_not_overwritten_it():
+    decay = ss.Decay("lr", 0.9, ss.At(5))
+    rates = train([decay], lambda step, rate: (step + 5) / 100 * decay.factor)
+    assert rates[4:6] == pytest.approx([0.09, 0.09])
+
+
+def test_a_decay_between_trainings_reaches_an_optimizer_that_is_made_anew():
+    tracker, rates = ss.Tracker([ss.Decay("lr", 0.5, ss.Stalled("eval/loss"))]), []
+    for score in (1, 2, 0, 3, 4):
+        tracker.begin("train", controls=DictControls(lr=1.0))
+        rates.append(tracker.controls.state["lr"])
+        tracker.record()
+        tracker.end()
+        with tracker.run("eval"):
+            tracker.report({"eval/loss": score})
+    assert rates == [1, 1, 0.5, 0.5, 0.25]
+
+
 def test_a_loop_that_multiplies_the_rate_keeps_it():
     rates = train([ss.Decay("lr", 0.5, ss.At(2))], lambda step, rate: rate * 0.9)
     assert rates[-1] == pytest.approx(0.5 * 0.9**8)

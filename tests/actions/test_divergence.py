@@ -97,3 +97,23 @@ def test_other_losses_are_not_watched_beside_the_loss():
         tracker.record({"loss": 1.0, "aux/loss": math.nan})
         tracker.report({"eval/loss": math.nan})
     assert tracker.stop_reason is None
+
+
+def test_the_losses_of_a_gan_are_watched_after_a_stage_that_had_one_loss():
+    with ss.Tracker([ss.StopOnNonFinite()], flush_every=1) as tracker:
+        tracker.record(loss=1.0)
+        tracker.record({"gen/loss": math.nan})
+    assert tracker.stop_reason == "gen/loss is nan at step 2"
+
+
+@pytest.mark.parametrize("flush_every", [1, 100])
+def test_means_leave_out_a_skipped_update(flush_every):
+    history = ss.History()
+    callbacks = [history, ss.MovingMean("loss", 2), ss.Averages()]
+    with ss.Tracker(callbacks, controls=Checked(), flush_every=flush_every) as tracker:
+        for _ in tracker.epochs(1):
+            for loss in tracker.steps([math.inf, 1.0, math.inf, 3.0]):
+                tracker.record(loss=loss)
+    rows = history.window()
+    assert (rows.steps_of("loss/mean").tolist(), rows["loss/mean"].tolist()) == ([2, 4], [1, 2])
+    assert tracker.latest["epoch/loss"] == 2

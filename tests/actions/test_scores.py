@@ -95,6 +95,17 @@ def test_one_after_a_training_with_validations_does_not_even_after_a_restart():
         assert best_step() == 2
 
 
+@pytest.mark.parametrize("report", [{"eval/loss": 0.5, "learning_rate": 1}, {"val": 0.5}])
+def test_a_validation_is_known_by_any_of_its_names(report):
+    low, steps = firings(ss.Below("val", 0.2) if "val" in report else ss.Below("eval/loss", 0.2))
+    with ss.Tracker([low]) as tracker:
+        tracker.record()
+        tracker.report(report)
+    with tracker.run("eval"):
+        tracker.report(dict.fromkeys(report, 0.1))
+    assert steps == []
+
+
 def test_a_restart_counts_each_evaluation_between_trainings_once():
     def script(fails_after=None):
         stalled, steps = firings(ss.Stalled("eval/loss", 3))
@@ -110,6 +121,7 @@ def test_a_restart_counts_each_evaluation_between_trainings_once():
         return steps
 
     assert (script(fails_after=3), script(), best_step()) == ([], [4], 1)
+    assert ss.read_run("run/run.jsonl", "report")["eval/loss"].tolist() == [0.2, 0.4, 0.5, 0.6, 0.7]
 
 
 def trainer_run(tracker, score=None, data=()):

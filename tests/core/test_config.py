@@ -173,6 +173,16 @@ def test_text_under_a_longer_word_stays(key):
         ("env=HF_TOKEN='hunter2 x' b=1", "env=HF_TOKEN='***' b=1"),
         ('{"password": "hunter2", "b": 1}', '{"password": "***", "b": 1}'),
         ("Authorization=Bearer hunter2", "Authorization=***"),
+        (pathlib.PurePosixPath("s3://me:hunter2@host/a?s=hunter2"), "s3:/***@host/a?***"),
+        ("a=1 tokens=['a', 'hunter2'] b", "a=1 tokens=***"),
+        ('password="a\\"hunter2" b', 'password="***" b'),
+        ("os.environ['HF_TOKEN']='hunter2'", "os.environ['HF_TOKEN']='***'"),
+        ("-H Authorization: Token hunter2", "-H Authorization: ***"),
+        ([["X-Login", "Bearer hunter2"]], [["X-Login", "Bearer ***"]]),
+        (
+            {"http://a/b?s=1": 1, "http://a/b?s=2": 2},
+            {"http://a/b?***": 1, "http://a/b?*** (1)": 2},
+        ),
         (["--token", "hunter2", "--lr", "3"], ["--token", "***", "--lr", "3"]),
     ],
 )

@@ -80,7 +80,7 @@ class Action(Callback, UsesControls):
             self.__owed += 1
             warnings.warn(
                 f"{label_of(self)} fired while no model is in training; "
-                "it will act when training next begins, or at once with Tracker(controls=...)",
+                "it will act when training next begins, so evaluate in training instead",
                 stacklevel=2,
             )
 

@@ -7,6 +7,7 @@ import warnings
 from typing import Any, NamedTuple
 
 from stepsignal.actions.action import Action
+from stepsignal.actions.experiment import is_same
 from stepsignal.actions.stored import Ledger
 from stepsignal.core.controls import Controls, read_setting
 from stepsignal.core.protocols import KeepsRunState, LeavesWeights
@@ -15,15 +16,21 @@ from stepsignal.core.trigger import TriggerLike, as_trigger
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 
-#: A schedule may move the setting by this share of a decay, in the step that overwrites it.
-_TOLERANCE = 0.25
+_TOLERANCE = 0.25  # as a share of the decay
 
 
-class _Reading(NamedTuple):
-    step: int
-    value: float
-    #: The part of ``value`` that is the decay's doing.
+class _Watch(NamedTuple):
+    #: The part of the setting that is the decay's doing.
     factor: float
+    #: The setting by step: right after the decay, and after each of the next two steps.
+    values: dict[int, float]
+
+    def shows_overwrite(self) -> bool:
+        """The second step tells how much a schedule alone moves the setting."""
+        first, second, third = self.values.values()
+        beside_schedule = math.log(second / first) - math.log(third / second)
+        undoing = -math.log(self.factor)
+        return abs(beside_schedule - undoing) < _TOLERANCE * abs(undoing)
 
 
 class Decay(Action, LeavesWeights, KeepsRunState):
@@ -41,18 +48,24 @@ class Decay(Action, LeavesWeights, KeepsRunState):
         self._each_time = checks.positive_number("factor", factor)
         self.trigger = as_trigger(trigger)
         self._product = 1.0
-        self._reading: _Reading | None = None
-        self._is_watching = True
+        self._watching: _Watch | None = None
+        self._has_warned = False
+        #: The setting without any decay, once a decay has come between two trainings.
+        self._undecayed: float | None = None
 
     @property
     def factor(self) -> float:
         """The product of this callback's decays so far. It is 1 at first, and a resume keeps it."""
-        self._is_watching = False  # the loop knows of the decay
         return self._product
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         controls.scale(self.name, 1.0)
-        self._reading = None
+        self._watching = None
+        # A trainer may make its optimizer anew for each training, as Lightning does.
+        if self._undecayed is not None and is_same(
+            read_setting(controls, self.name), self._undecayed
+        ):
+            controls.scale(self.name, self._product)
 
     def on_trigger(self, tracker: Tracker) -> None:
         if tracker.internals.before_action is None:
@@ -63,6 +76,9 @@ class Decay(Action, LeavesWeights, KeepsRunState):
     def act(self, tracker: Tracker, controls: Controls) -> None:
         controls.scale(self.name, self._each_time)
         self._product *= self._each_time
+        if not tracker.internals.state.is_training:
+            value = read_setting(controls, self.name)
+            self._undecayed = value and value / self._product
         if Ledger in tracker.internals.shared:
             tracker.internals.shared[Ledger].experiments.note_change(controls)
         logger.info("multiplied %s by %g at step %d", self.name, self._each_time, tracker.step)
@@ -70,29 +86,28 @@ class Decay(Action, LeavesWeights, KeepsRunState):
 
     def on_epoch_begin(self, tracker: Tracker) -> None:
         """A loop may set the rate only as an epoch begins, long after the decay."""
-        if tracker.phase == "train" and self._reading is None:
+        if tracker.phase == "train" and self._watching is None:
             self._watch(tracker, self._product)
 
     def _watch(self, tracker: Tracker, factor: float) -> None:
-        """Read the setting, and look after the next step whether the loop has overwritten it."""
-        if self._is_watching and factor != 1 and tracker.internals.state.is_training:
-            value = read_setting(tracker.controls, self.name)
-            if value:
-                self._reading = _Reading(tracker.step, value, factor)
-                tracker.at_safe_point(self._look)
+        """Follow the setting for two steps, to see whether the loop overwrites it."""
+        if factor != 1 and tracker.internals.state.is_training and not self._has_warned:
+            self._watching = _Watch(factor, {})
+            self._look(tracker)
 
     def _look(self, tracker: Tracker) -> None:
-        reading = self._reading
-        if reading is None or not self._is_watching:
+        watch = self._watching
+        if watch is None:
             return
-        if tracker.step == reading.step:
+        if tracker.step not in watch.values:
+            watch.values[tracker.step] = read_setting(tracker.controls, self.name) or 0.0
+        if min(watch.values.values()) <= 0:
+            self._watching = None
+        elif len(watch.values) < 3:
             tracker.at_safe_point(self._look)
-            return
-        self._reading, value = None, read_setting(tracker.controls, self.name)
-        if value and value / reading.value > 0:
-            left_of_decay = math.log(value / reading.value * reading.factor)
-            if abs(left_of_decay) < _TOLERANCE * abs(math.log(reading.factor)):
-                self._is_watching = False
+        else:
+            self._watching, self._has_warned = None, watch.shows_overwrite()
+            if self._has_warned:
                 warnings.warn(
                     f"the loop has overwritten the decay of {self.name!r}; where it sets that, "
                     "multiply it by Decay.factor, as in `rate * decay.factor`",
@@ -100,7 +115,7 @@ class Decay(Action, LeavesWeights, KeepsRunState):
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"factor": self._product}
+        return {"factor": self._product, "undecayed": self._undecayed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._product = state.get("factor", 1.0)
+        self._product, self._undecayed = state.get("factor", 1.0), state.get("undecayed")

@@ -61,6 +61,7 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
             )
         tops = {score: trigger.top for score, trigger in self._improved.items()}
         self._retention = Retention(self.keep, tops, all(isinstance(p, Improved) for p in parts))
+        self.saves_best = bool(tops)
         self._shelf: Shelf | None = None  # on rank 0, during a run
         self._scored_step: int | None = None
         self._waiting_since: int | None = None
@@ -236,10 +237,8 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
         if broken is not None:
             return next((f"{name} holds {value}" for name, value in broken.items()), None)
         latest = {} if self._state.rolled_back_at == tracker.step else tracker.latest
-        of_steps = (name for name in latest if not name.startswith(("eval/", "test/", "epoch/")))
-        has_bad_loss = not all(
-            is_finite(latest[name]) for name in names_of_losses(of_steps, latest)
-        )
+        of_steps = [name for name in latest if not name.startswith(("eval/", "test/", "epoch/"))]
+        has_bad_loss = not all(is_finite(latest[name]) for name in names_of_losses(of_steps))
         return "a value is not finite" if has_bad_loss or self._state.diverged else None
 
     def _write(

@@ -34,7 +34,7 @@ class StopOnNonFinite(Callback):
 
     def __init__(self, name: str = "loss") -> None:
         self._watched = WatchedName(name, type(self).__name__)
-        self._has_fired = self._has_seen_name = False
+        self._has_fired = self._has_seen_name = self._steps_have_loss = False
         self._skips: dict[str, Skips] = defaultdict(Skips)
 
     def on_begin(self, tracker: Tracker) -> None:
@@ -48,7 +48,10 @@ class StopOnNonFinite(Callback):
         if state.is_undone(window.phase, window.table.steps[-1]):
             self._skips.clear()
             return
-        names = names_of_losses(columns, tracker.latest) if wanted == "loss" else [wanted]
+        if window.phase == "train":
+            self._steps_have_loss = "loss" in columns
+        stands_for_others = wanted == "loss" and not self._steps_have_loss
+        names = names_of_losses(columns) if stands_for_others else [wanted]
         for name in filter(columns.__contains__, names):
             self._has_seen_name = True
             self._check(tracker, window, name)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 import warnings
 from contextlib import ExitStack
-from typing import Any, Mapping, Sequence, TypeVar
+from typing import Any, Iterable, Mapping, Sequence, TypeVar
 
-from stepsignal.actions.stored import Ledger
 from stepsignal.adapters import validation_data
 from stepsignal.adapters.hooking import wrap
 from stepsignal.core.tracker import Tracker
@@ -66,8 +65,7 @@ def leave_untimed(adapter: Adapter, owner: Any, method: str) -> None:
 
 def saves_best(tracker: Tracker) -> bool:
     """Whether this process has a `Snapshot` that an `Improved` fires."""
-    shelves = tracker.internals.shared.get(Ledger, Ledger()).shelves.values()
-    return any(shelf.retention.tops for shelf in shelves)
+    return tracker.internals.team.rank == 0 and validation_data.has_best_snapshot(tracker)
 
 
 def without_prefix(pattern: str, metrics: Mapping[str, Any]) -> Values:
@@ -157,17 +155,22 @@ class Adapter:
             self._outer_natives.pop()
             raise
 
-    def begin_evaluation(self, native: Any, data: Sequence[Any] = ()) -> None:
+    def begin_evaluation(
+        self, native: Any, data: Sequence[Any] = (), weights: Iterable[Any] = ()
+    ) -> None:
         """Begin the phase "eval" or "test", for an evaluation that may come outside training.
 
         After a training that had validations, it does not steer. It is then a test, unless ``data``
-        lists the very objects that the validations were given.
+        lists the very objects that the validations were given. It is also a test if its ``weights``
+        are not those that a snapshot for its score would hold.
         """
         state = self.tracker.internals.state
         is_muted = state.follows_validated_training
         if data and not is_muted:
             validation_data.remember(self.tracker, data)
-        self.begin_phase(validation_data.phase_of_evaluation(self.tracker, data), native)
+        phase = validation_data.phase_of_evaluation(self.tracker, data)
+        is_other_model = validation_data.is_other_model(self.tracker, weights)
+        self.begin_phase("test" if is_other_model else phase, native)
         if is_muted:
             state.mute_phase(is_test=False)
 

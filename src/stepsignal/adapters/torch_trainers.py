@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
 import torch
 
@@ -13,6 +13,7 @@ from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.torch import shards
 from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.states import floats_in, plain
+from stepsignal.core.attached import remade_later
 from stepsignal.core.tracker import Tracker
 from stepsignal.support.checks import length_or_none
 from stepsignal.support.errors import logger
@@ -20,6 +21,7 @@ from stepsignal.support.errors import logger
 _OF_TRAINER, _TRAINED, _SWAPPED = "stepsignal.trainer", "stepsignal.trained", "stepsignal.swapped"
 _PLAIN = (bool, int, float, str, type(None), torch.Tensor, torch.nn.Parameter)
 _SAMPLE_SIZE = 1024
+_Controls = TypeVar("_Controls", bound="TrainerControls")
 
 
 class TrainerControls(TorchControls):
@@ -168,6 +170,15 @@ class TrainerControls(TorchControls):
     def keep_trained_weights(self) -> None:
         """The trainer is about to end with others, which a last snapshot has as its model."""
         self._last_trained = self._last_trained or _on_host(self._model)
+
+
+def remade_from_trainer(make: Callable[[Any], _Controls], trainer: Any, model: Any) -> _Controls:
+    """Return ``make(trainer)``. After the run, the model is within reach also without that."""
+
+    def make_again(model: Any, trainer: Any = None) -> TorchControls:
+        return TorchControls(model=model) if trainer is None else make(trainer)
+
+    return remade_later(make(trainer), make_again, model=model, trainer=trainer)
 
 
 def before_final_weights(adapter: Adapter, original: Any, *arguments: Any) -> None:

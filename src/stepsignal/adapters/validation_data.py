@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
+from stepsignal.core.protocols import KnowsWeights, SavesRun
 from stepsignal.core.tracker import Tracker
 
 
@@ -23,6 +24,21 @@ def phase_of_evaluation(tracker: Tracker, data: Sequence[Any]) -> str:
     validated = [reference() for reference in tracker.internals.shared.get(_ValidationData, ())]
     is_same = bool(data) and list(map(id, data)) == list(map(id, validated))
     return "eval" if is_same else "test"
+
+
+def has_best_snapshot(tracker: Tracker) -> bool:
+    return any(isinstance(one, SavesRun) and one.saves_best for one in tracker.internals.callbacks)
+
+
+def is_other_model(tracker: Tracker, weights: Iterable[Any]) -> bool:
+    """Whether a score of these weights, after training, would be given to the trained model."""
+    state = tracker.internals.state
+    is_after_training = state.validations.follows_training(state.training.recorded)
+    controls = tracker.controls if is_after_training and has_best_snapshot(tracker) else None
+    if not isinstance(controls, KnowsWeights):
+        return False
+    scored, trained = list(weights), list(controls.weight_objects())
+    return bool(scored and trained) and set(map(id, scored)).isdisjoint(map(id, trained))
 
 
 def _reference_to(one: Any) -> Callable[[], Any]:

@@ -13,16 +13,18 @@ _REMAKE = "_stepsignal_remake"
 
 
 def remade_later(controls: _Controls, make: Callable[..., Controls], **objects: Any) -> _Controls:
-    """Let a closed tracker drop these controls, and call ``make(**objects)`` while those live.
+    """Let a closed tracker drop these controls, and make others while the first object lives.
 
-    That serves an evaluation between two trainings, and a user who loads the best model afterwards.
+    ``make`` is then given those of the objects that are left. That serves an evaluation between
+    two trainings, and a user who loads the best model afterwards.
     """
     references = {name: weakref.ref(one) for name, one in objects.items() if one is not None}
 
     def remake() -> Controls | None:
         alive = {name: reference() for name, reference in references.items()}
-        if any(one is None for one in alive.values()):
+        if next(iter(alive.values())) is None:
             return None
+        alive = {name: one for name, one in alive.items() if one is not None}
         return remade_later(make(**alive), make, **alive)
 
     vars(controls)[_REMAKE] = remake

@@ -9,7 +9,7 @@ from __future__ import annotations
 import cmath
 import math
 from contextlib import suppress
-from typing import Any, Container, Iterable, Mapping, Sequence
+from typing import Any, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -34,9 +34,9 @@ def are_finite(values: Sequence[Any]) -> bool:
     return all(map(is_finite, values))
 
 
-def names_of_losses(names: Iterable[str], known: Container[str]) -> list[str]:
-    """Return "loss" if that is ``known``, and otherwise the names that end in "/loss"."""
-    return ["loss"] if "loss" in known else [name for name in names if name.endswith("/loss")]
+def names_of_losses(names: Collection[str]) -> list[str]:
+    """Return "loss" if that is among the names, and otherwise those that end in "/loss"."""
+    return ["loss"] if "loss" in names else [name for name in names if name.endswith("/loss")]
 
 
 class WeightCheck:

@@ -9,6 +9,7 @@ import numpy as np
 
 from stepsignal.core.callback import Callback
 from stepsignal.core.failures import ErrorPolicy
+from stepsignal.core.health import are_finite, has_finite_weights, has_loss_scaler, is_finite
 from stepsignal.core.protocols import label_of
 from stepsignal.core.watched import WatchedName
 from stepsignal.rows.names import flatten, refuse_reserved
@@ -41,6 +42,14 @@ class Monitor(Callback):
     def measure(self, tracker: Tracker, window: Window) -> Mapping[str, Any] | None:
         """By name: a value for each row, with None for none; or one scalar, for the last row."""
         return None
+
+    def skipped_places(self, tracker: Tracker, window: Window, name: str) -> set[int]:
+        """Return the places in ``window[name]`` that overflowed, and that a loss scaler skipped."""
+        values = window.table.columns[name].values
+        if window.phase != "train" or are_finite(values) or not has_loss_scaler(tracker):
+            return set()
+        places = {place for place, value in enumerate(values) if not is_finite(value)}
+        return places if has_finite_weights(tracker) else set()
 
     def add(self, tracker: Tracker, values: Mapping[str, Any]) -> None:
         """`Tracker.add` for ``on_step_end``, which refuses a name that the step has already."""

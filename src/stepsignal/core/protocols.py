@@ -68,6 +68,9 @@ class ChecksCompleteness:
 class SavesRun:
     """A callback that saves snapshots, which must not be lost to a sink's trouble."""
 
+    #: Whether a score decides what it saves.
+    saves_best = False
+
 
 class WorksInBackground:
     def wait_until_idle(self) -> None:

@@ -177,7 +177,7 @@ class RunState:
             if self.current is not None and self.current.is_test and not phase.trains:
                 phase.is_test, phase.steers = True, False
             if not (phase.trains or self.is_training):
-                phase.steers &= not (self.follows_validated_training or self.is_passing_through)
+                phase.steers &= not self.follows_validated_training
             self._resting_at = None
             if phase.trains:
                 self._passes_to_skip = self._earlier_passes
@@ -188,7 +188,7 @@ class RunState:
         return phase
 
     def note_own_training(self, is_of_trainer: bool) -> None:
-        """The training phase just entered is a run or a trainer's, and does not only move one."""
+        """Note that the phase just entered begins a training, and does not only set its step."""
         self.validations.begin_training(self.depth, self.training.recorded, is_of_trainer)
 
     @property
@@ -470,6 +470,11 @@ class RunState:
         """
         is_in_body = self._bare_epoch_from >= 0
         return is_in_body and self.repeats_its_end and (self.must_end or self.has_no_epoch_left)
+
+    @property
+    def repeats_finished_work(self) -> bool:
+        """Whether a resumed script now makes rows that the run has had already."""
+        return self.is_in_spare_epoch if self.is_training else self.is_passing_through
 
     @property
     def epoch_is_cut_short(self) -> bool:

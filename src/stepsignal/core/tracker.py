@@ -223,7 +223,7 @@ class Tracker:
 
     @property
     def controls(self) -> Controls | None:
-        """Those given to the tracker, or else the adapter's, for as long as their model lives."""
+        """Those given to the tracker, or else the adapter's while their model is alive."""
         return self._attached.controls() if self._own_controls is None else self._own_controls
 
     @property
@@ -438,7 +438,7 @@ class Tracker:
                 trigger.warn_if_absent(self)
         if self._state.has_finished_its_work:
             self._unused_rules.warn_at_end()
-            self._scores.check_at_end()
+            self._scores.check_at_end(was_stopped=self.stop_requested)
 
     def _note_error_under_signal(self, error: BaseException, cause: str) -> None:
         """The signal takes effect as the run closes, and may leave no time for a traceback."""
@@ -859,7 +859,7 @@ class Tracker:
             if all_ranks:
                 attempt(errors, self._share, "flush" if report is None else "report", closed)
             errors = [attributed(error) for error in errors]
-            closed = [] if state.is_training and state.is_in_spare_epoch else closed
+            closed = [] if state.repeats_finished_work else closed
             windows = [self._admit(one, errors) for one in closed if not one.is_empty_report]
             errors += self._dispatcher.deliver(self, windows, postpone=state.delivers_early)
             self._reschedule(phase)

@@ -9,11 +9,11 @@ from __future__ import annotations
 import warnings
 from typing import Any, Iterable, Mapping, Sequence
 
-from stepsignal.core.protocols import WaitsForScore
+from stepsignal.core.protocols import WaitsForScore, WatchesName
 from stepsignal.rows.table import Column
 from stepsignal.support.errors import logger
 
-# The library's own reports begin so, except for the last, which marks a trainer's log.
+# Rollback and Averages report under the first two. The log of transformers has the third.
 _OF_LOGS = ("rollback/", "epoch/", "learning_rate")
 _MOST_NAMES_SHOWN = 30
 
@@ -67,6 +67,9 @@ class Validations:
             if steps > training.first_step or training.has_validated:
                 self._last_had_one = training.has_validated
 
+    def follows_training(self, steps: int) -> bool:
+        return self._ended_at == steps
+
     def follows_validated_training(self, steps: int) -> bool:
         return self._last_had_one and self._ended_at == steps
 
@@ -85,14 +88,17 @@ class Validations:
 
 
 class Scores:
-    """Notices when validations come without the score that an `Improved` or `Stalled` waits for."""
+    """Notices validations, and when they come without the score that a trigger waits for."""
 
     def __init__(self, triggers: Sequence[object], validations: Validations) -> None:
         self._waiting = [one for one in triggers if isinstance(one, WaitsForScore)]
+        watched = (getattr(one, "name", "") for one in triggers if isinstance(one, WatchesName))
+        self._watched = {name for name in watched if not is_log([name])}
         self._validations = validations
         self._reported: dict[str, None] = {}  # the first names, in order
-        self._has_warned = False
-        #: Whether `warn_of_missing` has yet to look at the first validation.
+        #: It has True once a validation has come, and False once another report of numbers has.
+        self._kinds: set[bool] = set()
+        #: Whether `warn_of_missing` has yet to look at the first report of a kind.
         self.is_due = False
 
     def note_report(self, columns: Mapping[str, Column], is_of_evaluation: bool) -> None:
@@ -100,25 +106,30 @@ class Scores:
         numbers = [
             name for name, one in columns.items() if isinstance(one.values[-1], (int, float))
         ]
-        if not numbers or is_log(numbers):
-            return
-        has_score = any(one.name in columns for one in self._waiting)
-        if is_of_evaluation or has_score or any(name.startswith("eval/") for name in numbers):
+        is_validation = any(
+            is_of_evaluation or name in self._watched or name.startswith("eval/")
+            for name in numbers
+        )
+        if is_validation:
             self._validations.note_validation()
+        elif not numbers or is_log(numbers):
+            return
+        # Any other report of numbers may be a validation whose names the user has got wrong.
         if len(self._reported) < _MOST_NAMES_SHOWN:
             self._reported.update(dict.fromkeys(numbers[:_MOST_NAMES_SHOWN]))
-        self.is_due = not self._has_warned
+        self.is_due |= not self._kinds & {True, is_validation}
+        self._kinds.add(is_validation)
 
     def warn_of_missing(self) -> None:
         """Call it once a validation is over, since one may make several reports."""
-        self.is_due, self._has_warned = False, True
+        self.is_due = False
         for problem in self._problems():
-            warnings.warn(f"{problem}; training will end with an error without it", stacklevel=2)
+            warnings.warn(f"{problem}. Watch one of those, unless it comes later", stacklevel=2)
 
-    def check_at_end(self) -> None:
+    def check_at_end(self, was_stopped: bool) -> None:
         """Call it when training has finished and has been saved."""
         for problem in self._problems():
-            if self._reported:
+            if True in self._kinds or (self._kinds and not was_stopped):
                 raise ValueError(
                     f"{problem}. Watch one of those; or if the score comes only after training, "
                     "put `with tracker:` around both"

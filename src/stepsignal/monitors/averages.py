@@ -83,8 +83,9 @@ class Averages(Monitor):
             if isinstance(rule, Weighted):
                 weights = [row.get(rule.name, 1) for row in window.rows() if name in row]
             terms = values.tolist() if values.ndim == 1 else list(map(widened, values))
-            for value, weight in zip(terms, weights):
-                if weight:  # the mean loss of a batch without tokens is NaN
+            skipped = self.skipped_places(tracker, window, name)
+            for place, (value, weight) in enumerate(zip(terms, weights)):
+                if weight and place not in skipped:  # a batch without tokens has a NaN loss
                     parts[name] = _joined(rule, parts.get(name), [value * weight, weight])
 
     def on_epoch_end(self, tracker: Tracker) -> None:

@@ -31,10 +31,16 @@ class MovingMean(Monitor):
         new = numbers_of(self, window, self.name).astype(float, copy=False)
         if window.is_repeat and len(self._last):
             return {f"{self.name}/mean": self._last.mean()}
+        skipped = sorted(self.skipped_places(tracker, window, self.name))
+        new = np.delete(new, skipped) if skipped else new
         values = np.concatenate([self._last, new])
         self._last = values[-self.steps :]
         with np.errstate(all="ignore"):
-            means = _last_means(values, len(new), self.steps)
+            means: Any = _last_means(values, len(new), self.steps) if len(new) else new
+        if skipped:
+            means = means.tolist()
+            for place in skipped:
+                means.insert(place, None)
         return {f"{self.name}/mean": spread(window, self.name, means)}
 
     def state_dict(self) -> dict[str, Any]:

@@ -58,11 +58,13 @@ def _copy(value: Any, where: str, hides: bool, outer: tuple[int, ...], seen: Ite
         value = value.tolist()
     outer, fields = (*outer, id(value)), _fields_of(value)
     if fields is not None:
-        names = (masked(_as_text(key)) for key in fields)
-        return {
-            name: _copy(one, f"{where}.{name}", hides or is_secret(name), outer, seen)
-            for name, one in zip(names, fields.values())
-        }
+        copied: dict[str, Any] = {}
+        for key, one in fields.items():
+            name = masked(_as_text(key))
+            if name in copied and name != _as_text(key):  # two URLs that differ in a secret
+                name = f"{name} ({len(copied)})"
+            copied[name] = _copy(one, f"{where}.{name}", hides or is_secret(name), outer, seen)
+        return copied
     if isinstance(value, (Sequence, Set)) and not isinstance(value, (str, bytes, bytearray, range)):
         if isinstance(value, Set):
             return sorted((_copy(item, where, hides, outer, seen) for item in value), key=repr)

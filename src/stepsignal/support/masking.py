@@ -8,19 +8,22 @@ from stepsignal.support.words import is_secret
 
 MASK = "***"
 # These are compiled at first use, to keep the import quick.
-_AFTER_SCHEME = r"://((?:(?!://)\S)*)"
-_QUERY = r"(?:(?![,;|]\w{1,16}://)\S)*"  # it ends where the next URL of a list begins
+_SCHEME = r"://|(?<=\w\w):/"  # a pathlib.Path has lost one of the slashes
+_AFTER_SCHEME = rf"({_SCHEME})((?:(?!://)\S)*)"
+_QUERY = r"\?(?:(?![,;|]\w{1,16}://)\S)*"  # it ends where the next URL of a list begins
 _NAME = r"(?<![\w.-])([\w.-]+)"
-# A name is followed by an equals sign, is a quoted key, or is an option of a command line.
-_NAMED_VALUE = rf"""{_NAME}(?:['"]?\s*=|['"]\s*:)\s*|(?<!\S)(--[\w.-]+)\s+(?!--)"""
-_VALUE = r""""[^"]*"?|'[^']*'?|(?:(?:Bearer|Basic) +)?\S+"""
+# A name is followed by an equals sign or a colon, or is an option of a command line.
+_NAMED_VALUE = rf"""{_NAME}(?:['"]?\]?\s*=|['"]\s*:|:\s)\s*|(?<!\S)(--[\w.-]+)\s+(?!--)"""
+# Where a value in brackets ends cannot be told, so all that follows belongs to it.
+_VALUE = r"""(?s)"(?:\\.|[^"])*"?|'(?:\\.|[^'])*'?|[\[({].*|(?:(?:Bearer|Basic|Token) +)?\S+"""
 _FIELD = rf"""{_NAME}['"]?\s*[=:]"""
 
 
 def masked(text: str) -> str:
     """Mask the user and the query of each URL, and the value in ``token=value`` and the like."""
-    if "://" in text:
+    if ":/" in text:
         text = _without_queries(re.sub(_AFTER_SCHEME, _without_user, text))
+    text = re.sub(r"\bBearer +\S+", f"Bearer {MASK}", text) if "Bearer " in text else text
     return _without_values(text) if "=" in text or ":" in text or "--" in text else text
 
 
@@ -38,20 +41,20 @@ def is_secret_option(item: object) -> bool:
 
 
 def _without_user(url: re.Match[str]) -> str:
-    rest = url[1]
+    scheme, rest = url.groups()
     authority = rest.partition("/")[0]
     may_have_password = ":" in authority  # which may hold any character
     end = (rest if may_have_password else authority).rfind("@")
     if end < 0:
         return url[0]
     # If the at sign lies in a query, then so does all that follows it.
-    return f"://{MASK}" if "?" in rest[:end] else f"://{MASK}{rest[end:]}"
+    return scheme + MASK + ("" if "?" in rest[:end] else rest[end:])
 
 
 def _without_queries(text: str) -> str:
     def within_word(word: re.Match[str]) -> str:
-        before, scheme, rest = word[0].partition("://")
-        return before + scheme + re.sub(rf"\?{_QUERY}", f"?{MASK}", rest)
+        before, *rest = re.split(f"({_SCHEME})", word[0], maxsplit=1)
+        return before + re.sub(_QUERY, f"?{MASK}", "".join(rest))
 
     return re.sub(r"\S+", within_word, text)
 

@@ -206,12 +206,16 @@ def test_averages_come_once_and_those_of_a_test_do_not_steer(name, tmp_path):
     tracker = ss.Tracker([history, ss.Averages("loss", "y"), by_loss, by_own])
     hooks = [TrackerHook(tracker, {"loss": "loss", "y": "output"})]
     with tracker:
-        for evaluation in (None, name):
+        for evaluation in ("first", "second"):
             model.train(lambda: ones(2), hooks)
             model.evaluate(lambda: ones(2), hooks=hooks, name=evaluation)
-    assert steps == own_steps == [2]
+        warning = pytest.warns(UserWarning, match="'holdout' counts as a test, because 'second'")
+        with warning if name == "holdout" else contextlib.nullcontext():
+            model.evaluate(lambda: ones(2).map(lambda x: x / 2), hooks=hooks, name=name)
+    assert steps == own_steps == [2, 4]
     reports = history.window("report")
-    assert [reports[name].tolist() for name in ("eval/loss", "test/loss")] == [[1 / 16], [1 / 256]]
+    assert reports["eval/loss"].tolist() == [1 / 16, 1 / 256]
+    assert reports["test/loss"].tolist() == [1 / 1024]
 
 
 def test_an_evaluation_without_a_batch_has_no_score(tmp_path):

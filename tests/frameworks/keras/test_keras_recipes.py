@@ -461,3 +461,11 @@ def test_a_private_name_that_has_moved_is_named_before_any_step(tmp_path, monkey
     with pytest.raises(RuntimeError, match=f"{keras.__version__} lacks; it is tested with Keras"):
         fit(model_for(job), job, callback, backup(str(tmp_path)))
     assert callback.tracker.step == 0
+
+
+def test_the_score_of_another_model_saves_no_best_model(tmp_path):
+    job, best = Job(tmp_path, 1), tmp_path / "best"
+    callback, model = tracked(ss.Snapshot(best, ss.Improved("eval/loss")))[0], model_for(job)
+    fit(model, job, callback)
+    model_for(job).evaluate(*data([1]), verbose=0, callbacks=[callback])
+    assert (best.exists(), callback.tracker.latest["test/loss"]) == (False, 1)

@@ -103,6 +103,7 @@ def test_a_loop_of_ones_own_keeps_its_scheduler_and_gets_its_loss_scale_back(tmp
         for loss in tracker.steps([1, 1, math.nan, 1, 1]):
             if math.isnan(loss):
                 scaler.adjust(ms.Tensor(False))
+                ms.ops.assign(network.weight, network.weight * loss)
             tracker.record(loss=loss)
             scheduler.step()
     assert history.window()["critic.lr"].tolist() == [0.5, 0.5, 0.25, 0.25, 0.125]

@@ -48,7 +48,8 @@ def test_a_scaler_that_the_hook_was_not_given_skips_an_update_without_harm(fused
 def test_what_is_not_trained_may_hold_anything(value):
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1).requires_grad_(False))
     model.register_buffer("extra", torch.zeros(2))
-    controls = TorchControls(model=model, best=torch.tensor(value))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    controls = TorchControls(model=model, optimizer=optimizer, best=torch.tensor(value))
     with ss.Tracker(ss.defaults("run"), controls=controls) as tracker:
         model.extra[0] = model[1].bias[0] = value
         tracker.record(loss=1.0)
@@ -97,6 +98,21 @@ def test_training_goes_on_from_a_snapshot_that_was_saved_in_eval_mode():
     schedule_free_run([ss.Resume("b"), saving("b")], 1)
     resumed = schedule_free_run([ss.Resume("b"), saving("b")], 2)[1]
     assert resumed == pytest.approx(schedule_free_run([], 2)[1], abs=1e-6)
+
+
+def test_a_score_after_training_saves_a_model_whose_optimizer_is_gone():
+    def train():
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with TrackerHook(tracker, optimizer, model=model):
+            tracker.add(loss=1.0)
+            optimizer.step()
+
+    model, tracker = nn.Linear(1, 1), ss.Tracker(ss.defaults("run", best="eval/loss"))
+    train()
+    gc.collect()
+    with tracker.run("eval"):
+        tracker.report({"eval/loss": 0.5})
+    assert torch.load("run/best/model.pt")["model"]["weight"] == model.weight
 
 
 class MakesAFolder:

@@ -169,7 +169,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
 
     def on_test_begin(self, logs: Any = None) -> None:
         model, listed = self.model, self._listed()
-        self.begin_evaluation(model, internals.evaluated_inputs())
+        self.begin_evaluation(model, internals.evaluated_inputs(), model.weights)
         self._tap(model, "test", _EVALUATING)
         internals.evaluate_with(Library(model), model.test_function)
         self._reported = set()

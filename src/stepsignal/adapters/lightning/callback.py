@@ -28,8 +28,12 @@ from stepsignal.adapters.lightning.order import Order
 from stepsignal.adapters.lightning.packages import Callback, package_of
 from stepsignal.adapters.lightning.signals import TrainersSignals
 from stepsignal.adapters.torch.group import DistributedGroup, is_distributed
-from stepsignal.adapters.torch_trainers import before_final_weights, catch_up, uses_snapshots
-from stepsignal.core.attached import remade_later
+from stepsignal.adapters.torch_trainers import (
+    before_final_weights,
+    catch_up,
+    remade_from_trainer,
+    uses_snapshots,
+)
 from stepsignal.core.tracker import Tracker
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.rows.values import hold_value
@@ -98,7 +102,7 @@ class TrackerCallback(Adapter, Callback):
         self._in_epoch = self._has_stepped = False
         self._random_before_validation: dict[str, Any] | None = None
         self._first_pass: tuple[Any, dict[str, Any]] | None = None
-        self._controls = remade_later(controls_for(trainer), controls_for, trainer=trainer)
+        self._controls = remade_from_trainer(controls_for, trainer, module)
         validation_data.remember(self.tracker, internals.validation_source(trainer))
         total = trainer.estimated_stepping_batches if module.automatic_optimization else -1
         arguments = {name: getattr(trainer, name) for name in _ARGUMENTS}
@@ -262,7 +266,8 @@ class TrackerCallback(Adapter, Callback):
             if trainer.testing:
                 self.begin_phase("test", trainer)
             else:
-                self.begin_evaluation(trainer, internals.validation_source(trainer))
+                data = internals.validation_source(trainer)
+                self.begin_evaluation(trainer, data, module.parameters())
 
     def _obey_in_validation(self, trainer: Any) -> None:
         """A validation may take longer than a signal's notice, so SIGTERM gives it up."""

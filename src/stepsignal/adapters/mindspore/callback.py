@@ -233,7 +233,9 @@ class TrackerCallback(Adapter, Callback):
 
     def on_eval_begin(self, run_context: Any) -> None:
         if not self._idle:
-            self.begin_evaluation(run_context, [run_context.original_args().get("valid_dataset")])
+            params = run_context.original_args()
+            weights = params.network.get_parameters() if params.get("network") is not None else ()
+            self.begin_evaluation(run_context, [params.get("valid_dataset")], weights)
 
     def on_eval_step_begin(self, run_context: Any) -> None:
         if not self._idle:

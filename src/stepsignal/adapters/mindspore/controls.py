@@ -181,7 +181,8 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
             elif saved[name].shape == getattr(cell, attribute).shape:
                 _write(getattr(cell, attribute), _read(saved[name]))
             else:
-                setattr(cell, attribute, ms.Tensor(_read(saved[name])).astype(saved[name].dtype))
+                value = ms.Tensor(_read(saved[name])).astype(saved[name].dtype)
+                cell.register_buffer(attribute, value)
 
     def _buffers(self) -> dict[str, tuple[Any, str]]:
         """By name, the cell and the attribute of each buffer that ``state_dict`` would have."""

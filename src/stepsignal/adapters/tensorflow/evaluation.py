@@ -33,7 +33,7 @@ class EvaluationRecorder(Recorder):
     def _begin(self, position: dict[str, int]) -> None:
         tracker = self.tracker
         self._is_in_session = isinstance(self._native_outside, v1.Session)
-        self._phase = "test" if self._phase == "test" else self._choose_phase()
+        self._phase = "test" if self._phase == "test" else self._choose_phase(position.get("step"))
         follows_validations = tracker.internals.state.follows_validated_training
         is_validation = self._phase == "eval" and not follows_validations
         step = position.get("step", tracker.step)
@@ -51,8 +51,8 @@ class EvaluationRecorder(Recorder):
         else:
             self._reports.name_of_validation = self.neighbours.evaluation_name
 
-    def _choose_phase(self) -> str:
-        """An Estimator tells data sets apart by their ``name``. The first is the validation's."""
+    def _choose_phase(self, step: int | None) -> str:
+        """An Estimator tells data sets apart by ``name``. Of a step's several, the first steers."""
         tracker, name, data = self.tracker, self.neighbours.evaluation_name, self.neighbours.data
         if self._is_in_session:
             validation_data.remember(tracker, data)
@@ -61,7 +61,15 @@ class EvaluationRecorder(Recorder):
             return "test"
         if tracker.internals.state.follows_validated_training:
             return validation_data.phase_of_evaluation(tracker, data)
-        return "eval" if self._reports.name_of_validation in (None, name) else "test"
+        first = self._reports.name_of_validation
+        if step != self._reports.validated or first in (None, name):
+            return "eval"
+        tracker.internals.state.warn_once(
+            "several data sets",
+            f"the evaluation {name!r} counts as a test, because {first!r} came first at this step; "
+            "to say which are tests, put those inside `with tracker.run('test'):`",
+        )
+        return "test"
 
     def _follow_earlier_start(self, step: int) -> bool:
         """``train`` opens no session once ``max_steps`` is reached, so no state has been loaded.

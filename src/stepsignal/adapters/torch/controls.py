@@ -143,8 +143,8 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         return states.find_non_finite(trained)
 
     def _trained_in(self, owner: Any) -> dict[str, Any]:
-        """A GAN may have frozen a network for the moment, but its optimizer still has it."""
-        optimized = {id(one) for each in self._optimizers for one in shards.tensors_of(each)}
+        """A GAN may have frozen a network for the moment, but its optimizer has a state for it."""
+        optimized = {id(one) for each in self._optimizers for one in getattr(each, "state", ())}
         is_module = isinstance(owner, torch.nn.Module)
         named = owner.named_parameters() if is_module else states.leaves(owner.held, "")
         return {

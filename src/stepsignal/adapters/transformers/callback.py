@@ -18,6 +18,7 @@ from stepsignal.adapters.torch_trainers import (
     TrainerControls,
     before_final_weights,
     catch_up,
+    remade_from_trainer,
     uses_snapshots,
 )
 from stepsignal.adapters.transformers import internals
@@ -25,7 +26,6 @@ from stepsignal.adapters.transformers.controls import TransformersControls
 from stepsignal.adapters.transformers.epochs import Epochs
 from stepsignal.adapters.transformers.evaluations import Evaluations, data_of
 from stepsignal.adapters.transformers.old_epochs import OldEpochs
-from stepsignal.core.attached import remade_later
 from stepsignal.core.tracker import Tracker
 from stepsignal.support.callers import find_caller
 
@@ -53,9 +53,7 @@ class TrackerCallback(Adapter, TrainerCallback):
         self._epochs = epochs = kind(self, trainer, parts["train_dataloader"])
         if _STATE_KEY in state.stateful_callbacks:
             self.tracker.load_state_dict(state.stateful_callbacks[_STATE_KEY])
-        controls = remade_later(
-            TransformersControls(trainer), TransformersControls, trainer=trainer
-        )
+        controls = remade_from_trainer(TransformersControls, trainer, trainer.model)
         self.undo.callback(validation_data.remember, self.tracker, data_of(trainer))
         self.offer_config({**args.to_dict(), "logging_dir": None})  # which has the time in it
         resumed = self.begin_training(

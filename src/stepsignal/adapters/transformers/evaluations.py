@@ -49,7 +49,10 @@ class Evaluations:
         if arguments.get("metric_key_prefix") == "test":
             self._adapter.begin_phase("test", trainer)
         else:
-            self._adapter.begin_evaluation(trainer, data_of(trainer, arguments.get("eval_dataset")))
+            data = data_of(trainer, arguments.get("eval_dataset"))
+            self._adapter.begin_evaluation(
+                trainer, data, trainer.model.parameters() if trainer else ()
+            )
 
     def _after_unfinished(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._adapter.end_phases(RuntimeError("the evaluation before this one did not end"))

@@ -224,4 +224,4 @@ class Shelf:
 def _give_up(path: str) -> None:
     if os.path.exists(path):
         target = shown(set_aside(path, path))
-        logger.warning("%s is from after the spike, and is now %s", shown(path), target)
+        logger.warning("%s may hold the weights of the spike, and is now %s", shown(path), target)
