@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -57,9 +58,11 @@ def works_without_a_group():
     )
     assert fit(ss.JsonLines("run.{rank}.jsonl"), ss.Snapshot("own{rank}", ss.AtEnd())) == 4
     assert len(ss.read_run(f"run.{rank}.jsonl")["loss"]) == 4
-    risk = "other ranks may use .*shared" if rank else "StopOnNonFinite may act"
-    with pytest.warns(UserWarning, match=f"rank {rank} .*{risk}.*group=.*adapters.{backend}"):
-        fit(ss.JsonLines("shared.jsonl") if rank else ss.StopOnNonFinite())
+    warning = pytest.warns(UserWarning, match="rank 1 .*other ranks may use .*shared")
+    with warning if rank else nullcontext():
+        fit(*[ss.JsonLines("shared.jsonl")] * rank)
+    with pytest.raises(ValueError, match=f"rank {rank} .*StopOnNonFinite.*adapters.{backend}"):
+        fit(ss.StopOnNonFinite())
 
 
 warnings.filterwarnings("error", ".*has no group")

@@ -98,7 +98,7 @@ def workers_without_a_group_are_told():
     with pytest.raises(ValueError, match="DistributedGroup"):
         train("refused", 2, group=None)
     tracker = ss.Tracker([ss.StopWhen(ss.Below("loss", 0))])
-    with pytest.warns(UserWarning, match="leave the others waiting"), tracker:
+    with pytest.raises(ValueError, match="leave the others waiting"), tracker:
         tracker.record(loss=1.0)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
