@@ -198,15 +198,21 @@ def test_masking_twice_changes_nothing_more(text):
 
 
 def test_a_run_whose_secret_release_0_2_has_stored_resumes_and_stores_it_no_more(tmp_path):
+    class Login:
+        def __repr__(self):
+            return "Login(auth='hunter2', retries=3)"
+
     def train(steps):
+        config = {"hf_auth": "hunter2", "login": Login()}
         options = {"controls": DictControls(w=0), "total_steps": steps}
-        with ss.Tracker(ss.defaults(tmp_path), config={"hf_auth": "hunter2"}, **options) as tracker:
+        with ss.Tracker(ss.defaults(tmp_path), config=config, **options) as tracker:
             for _ in tracker.steps():
                 tracker.record(loss=1.0)
 
     train(2)
     for file in (tmp_path / "snapshots/2/snapshot.json", tmp_path / "run.meta.json"):
-        file.write_text(file.read_text().replace("***", "hunter2"))
+        text = file.read_text().replace("Login(auth=***", repr(Login())).replace("***", "hunter2")
+        file.write_text(text.replace('"experiments"', '"unknown"'))  # which 0.2 did not write
     train(4)
     for file in (tmp_path / "snapshots/4/snapshot.json", tmp_path / "run.meta.json"):
         assert "hunter2" not in file.read_text()

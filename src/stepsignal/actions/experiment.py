@@ -17,6 +17,7 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 from stepsignal.core.controls import Controls, named_rates
 from stepsignal.core.tracker import Tracker
 from stepsignal.support.config import as_config, flat_config, without_addresses
+from stepsignal.support.masking import masked_fields
 
 # Text such as <Pool state=RUN id=7> may differ between two starts. That of a function or a class
 # does not, once its address is gone.
@@ -83,13 +84,20 @@ class Saved:
         found = [
             Change(name, _shown(old, name), _shown(new, name), is_setting=False)
             for name in names
-            if (name in old) != (name in new) or _plain(old[name]) != _plain(new[name])
+            if (name in old) != (name in new) or not self._is_same_value(old[name], new[name])
         ]
         settings = [*self._come_or_gone(script, before), *self._set_otherwise(script, before)]
         return found + [
             Change(name, _shown(before.settings, name), _shown(script.settings, name), True)
             for name in settings
         ]
+
+    def _is_same_value(self, old: Any, new: Any) -> bool:
+        """Release 0.2 knew fewer secrets, and so cut an object's text off at a later field."""
+        old, new = _plain(old), _plain(new)
+        if self.has_only_rates and isinstance(old, str) and isinstance(new, str):
+            return masked_fields(old) == masked_fields(new)
+        return bool(old == new)
 
     def _come_or_gone(self, script: Experiment, before: Experiment) -> Iterator[str]:
         """Yield the ``.class`` setting of each optimizer or scheduler that is new or missing."""
