@@ -33,7 +33,9 @@ def train(folder, seed, progress, started):
     )
     sink = ss.JsonLines(folder / "run.jsonl")
     path = folder / options.choice(["last", "step-{step}"])
-    trigger = ss.Every(options.choice([125, 170])) | ss.AtEnd() | ss.Improved("eval/loss")
+    trigger = ss.Every(options.choice([125, 170])) | ss.AtEnd()
+    if "{step}" in path.name:
+        trigger |= ss.Improved("eval/loss")
     callbacks = [ss.Background(sink) if options.random() < 0.3 else sink, progress]
     callbacks += [ss.Snapshot(path, trigger, keep=2), ss.Resume(path)]
     tracker = ss.Tracker(callbacks, controls=controls, flush_every=options.choice([1, 7, 100]))

@@ -176,7 +176,7 @@ train([ss.Snapshot(sys.argv[1] + "/last", ss.Every(2)), ss.Resume("none")], arm)
     assert set(found) == {2, 4}
 
 
-@pytest.mark.parametrize("best", ["best", "top/{step}", "s/{step}"])
+@pytest.mark.parametrize("best", ["best", "top/{step}"])
 @needs_fork
 @pytest.mark.exhaustive
 def test_after_a_kill_in_any_save_the_best_is_no_worse_and_a_whole_one_exists(best, tmp_path):

@@ -43,7 +43,7 @@ class Resuming:
 
     def test_nan_weights_behind_a_finite_loss_are_not_saved(self, tmp_path):
         poison = ss.when(ss.At(2))(lambda tracker: tracker.controls.scale("lr", math.nan))
-        saving = ss.Snapshot(tmp_path / "s" / "{step}", ss.At(1) | ss.At(3), keep=1)
+        saving = ss.Snapshot(tmp_path / "s" / "{step}", ss.At(1) | ss.AtEnd(), keep=1)
         tracker = ss.Tracker([poison, saving, ss.StopWhen(ss.At(3))])
         with pytest.raises(RuntimeError, match="3 is not saved, because .* holds nan"):
             self.train(tracker, Job(tmp_path))

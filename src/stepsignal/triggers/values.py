@@ -163,7 +163,7 @@ class Improved(_AgainstBest):
         super().__init__(name, mode=mode, min_delta=min_delta)
         self.top = checks.whole_number("top", top, 1)
         self._leaders: list[float] = []  # best first
-        self._saved: tuple[float | None, list[float]] = None, []
+        self._saved: tuple[float | None, list[float]] = (None, [])
 
     def _firing(self, values: Sequence[float]) -> list[int]:
         new_bests = self._new_bests(values)

@@ -375,11 +375,12 @@ def test_a_test_run_is_not_the_best_score(tmp_path):
     module = Tested(Job(tmp_path, validation=(1.0,)))
     history, tracker = fit(module, ss.Snapshot(tmp_path / "best", ss.Improved("eval/loss")))
     score, saved = tracker.latest["eval/loss"], (tmp_path / "best" / "snapshot.json").read_text()
+    validation = tracker.native.val_dataloaders
     tracker.native.test(module, loader([1.0]), verbose=False)
     assert (tmp_path / "best" / "snapshot.json").read_text() == saved
     assert [tracker.latest[name] for name in ("eval/loss", "test/loss")] == [score, 0]
     assert history.window("report").names == ("eval/loss", "test/loss", "test/error")
-    for data, phase in ((tracker.native.val_dataloaders, "eval"), (loader([0.5]), "test")):
+    for data, phase in ((validation, "eval"), (loader([0.5]), "test")):
         before = len(history.window(phase))
         tracker.native.validate(module, data, verbose=False)
         assert len(history.window(phase)) == before + 1
