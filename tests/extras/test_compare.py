@@ -149,7 +149,7 @@ def test_text_stays_text_and_close_values_stay_apart(capsys):
         **{name: "\x9b1m", "seed": 1},
     )
     train("b.jsonl", [0.1234562], None, name, **{name: "\x07", "seed": "1"})
-    assert main(["compare", ".", "--by", name]) == 0
+    assert main(["compare", ".", "--by", name, "--mode", "min"]) == 0
     out = capsys.readouterr().out
     assert out.replace("\n", "").isprintable()
     assert {"0.1234561", "0.1234562", "\\x9b1m", '"1"'} <= set(out.split())

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 
 import pytest
 import torch
@@ -105,7 +106,8 @@ def test_monitors_and_a_rollback_that_waits_add_no_read(train, tmp_path):
 
     def watchers():
         monitors = ss.OptimizerSettings(), ss.GradientNorms(), ss.Throughput(), ss.Memory()
-        return [*monitors, ss.Rollback(tmp_path / "s", ss.Spike())]
+        path = tempfile.mkdtemp(dir=tmp_path) + "/{step}"
+        return [*monitors, ss.Snapshot(path, ss.AtEnd()), ss.Rollback(path, ss.Spike())]
 
     assert reads_of(30, *watchers()) - reads_of(10, *watchers()) == reads_of(30) - reads_of(10)
 
