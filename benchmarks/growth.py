@@ -90,6 +90,11 @@ def a_trigger_for_each_name(folder, n):
     train([ss.StopWhen(ss.Below(name, 1)) for name in values], 20, lambda step: values)
 
 
+def masked_config(folder, n):
+    shards = ",".join(f"https://user:secret@store/{at}.tar" for at in range(n))
+    train([ss.JsonLines(folder / "run.jsonl")], 1, config={"shards": shards})
+
+
 #: Each case, and its usual size.
 CASES = {
     write_and_read: 20_000,
@@ -103,6 +108,7 @@ CASES = {
     reporting_callback: 500,
     value_triggers: 500,
     a_trigger_for_each_name: 500,
+    masked_config: 2000,
 }
 
 
