@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from stepsignal.arrays.holders import register_array_type
+from stepsignal.controls import Controls
 from stepsignal.core.callback import Callback, Sink, when
-from stepsignal.core.controls import Controls
 from stepsignal.core.monitor import Monitor
-from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every, Trigger
 from stepsignal.groups.group import Group
 from stepsignal.rows.rules import Weighted
 from stepsignal.rows.window import Window
+from stepsignal.tracker import Tracker
 from stepsignal.triggers.position import At, AtEnd
 from stepsignal.triggers.values import Above, Below, Improved, Stalled
 

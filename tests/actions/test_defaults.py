@@ -47,7 +47,7 @@ def test_it_saves_at_the_start_every_15_minutes_and_at_the_end(
     tmp_path, monkeypatch, step_seconds, saved
 ):
     now = [0.0]
-    for clock in ("groups.team.monotonic", "core.tracker.time"):
+    for clock in ("groups.process_group.monotonic", "core.recorder.time", "core.windows.time"):
         monkeypatch.setattr(f"stepsignal.{clock}", lambda: now[0])
     options = {"controls": DictControls(w=0), "flush_every": 1000, "total_steps": saved[-1]}
     with ss.Tracker(ss.defaults(tmp_path, keep=9), **options) as tracker:

@@ -102,7 +102,7 @@ def test_a_device_loop_counts_all_its_steps():
 def test_an_evaluation_that_the_tracker_is_not_told_of(on_device, monkeypatch):
     """After host values it is left out. After a device's, that window's speed cannot be known."""
     run = Run(input_seconds=0.01)
-    for module in ("core.tracker", "rows.timing"):
+    for module in ("core.recorder", "core.windows", "rows.timing"):
         monkeypatch.setattr(f"stepsignal.{module}.time", lambda: run.device.now)
     with run.tracker as tracker:
         for _ in tracker.steps(run.batches(70)):

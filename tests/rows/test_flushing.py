@@ -5,7 +5,6 @@ import pytest
 
 import stepsignal as ss
 from helpers import Stages
-from stepsignal.core import tracker as tracker_module
 from stepsignal.rows import schedule
 from stepsignal.testing import FakeDevice
 
@@ -13,7 +12,8 @@ from stepsignal.testing import FakeDevice
 @pytest.fixture
 def clock(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(tracker_module, "time", lambda: now[0])
+    for module in ("recorder", "windows"):
+        monkeypatch.setattr(f"stepsignal.core.{module}.time", lambda: now[0])
     return now
 
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 LISTED = Path(__file__).with_name("public_api.txt")
-# What core/protocols.py declares is not promised.
+# What the two files protocols.py declare is not promised.
 INTERNAL = {
     "table",
     "state_label",
@@ -31,7 +31,8 @@ def signature(function):
     for index, one in enumerate(bare):
         if inspect.isfunction(one.default):
             bare[index] = one.replace(default=...)
-    return str(inspect.Signature(bare))
+    # Python puts the class's name before one that only says that its argument is positional.
+    return re.sub(r"\b_[A-Z]\w*?__", "__", str(inspect.Signature(bare)))
 
 
 def members(kind):

@@ -59,7 +59,7 @@ def test_at_start_fires_for_a_new_run_alone(controls_come_late, tmp_path):
 
 def test_a_time_limit_counts_from_this_start_and_its_stop_does_not_last(tmp_path, monkeypatch):
     now = [1000.0]
-    monkeypatch.setattr("stepsignal.groups.team.monotonic", lambda: now[0])
+    monkeypatch.setattr("stepsignal.groups.process_group.monotonic", lambda: now[0])
 
     def run():
         saving = ss.Resume(tmp_path / "s", keep_stop=True), ss.Snapshot(tmp_path / "s", ss.AtEnd())

@@ -2,7 +2,7 @@ import pytest
 
 import stepsignal as ss
 from helpers import firings
-from stepsignal.groups import team
+from stepsignal.groups import process_group
 from stepsignal.testing import FakeDevice
 
 
@@ -50,7 +50,7 @@ def test_triggers_follow_training_alone():
 
 def test_seconds_are_counted_while_training_runs(monkeypatch):
     now = [0]
-    monkeypatch.setattr(team, "monotonic", lambda: now[0])
+    monkeypatch.setattr(process_group, "monotonic", lambda: now[0])
     callback, steps = firings(ss.Every(10, "second"))
     tracker = ss.Tracker([callback])
     now[0] = 1000

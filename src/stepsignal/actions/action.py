@@ -5,11 +5,14 @@ from __future__ import annotations
 import warnings
 from typing import Sequence
 
+from stepsignal.controls import OPERATIONS, Controls
 from stepsignal.core.callback import Callback
-from stepsignal.core.controls import OPERATIONS, Controls
-from stepsignal.core.protocols import LeavesWeights, UsesControls, label_of
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.protocols import label_of
+from stepsignal.layers.outcome import RunOutcome
+from stepsignal.layers.protocols import LeavesWeights, UsesControls
+from stepsignal.layers.resumes import Resumes
 from stepsignal.support import checks
+from stepsignal.tracker import Tracker
 
 
 class Action(Callback, UsesControls):
@@ -43,7 +46,7 @@ class Action(Callback, UsesControls):
         if controls is None:
             return
         self.__awaits_controls = False
-        if tracker.internals.state.is_refused:
+        if RunOutcome.of(tracker).is_refused:
             return  # by an earlier action, and preparing may write to the disk
         try:
             obstacle = self.__obstacle(controls)
@@ -51,10 +54,10 @@ class Action(Callback, UsesControls):
                 raise ValueError(f"{label_of(self)} cannot work: {obstacle}")
             self.prepare(tracker, controls)
         except Exception:
-            tracker.internals.state.note_refusal()
+            RunOutcome.of(tracker).note_refusal()
             raise
         self.__is_prepared = True
-        if tracker.internals.state.is_just_resumed:
+        if Resumes.of(tracker).is_just_resumed:
             self.__owed = 0  # they were for the model that the snapshot has replaced
         while self.__owed:
             self.__owed -= 1

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from stepsignal.actions.action import Action
 from stepsignal.actions.experiment import is_same
 from stepsignal.actions.stored import Ledger
-from stepsignal.core.controls import Controls, read_setting
-from stepsignal.core.protocols import KeepsRunState, LeavesWeights
-from stepsignal.core.tracker import Tracker
+from stepsignal.controls import Controls, read_setting
+from stepsignal.core.progress import Progress
 from stepsignal.core.trigger import TriggerLike, as_trigger
+from stepsignal.layers.protocols import KeepsRunState, LeavesWeights
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
+from stepsignal.tracker import Tracker
 
 _TOLERANCE = 0.25  # as a share of the decay
 
@@ -76,7 +77,7 @@ class Decay(Action, LeavesWeights, KeepsRunState):
     def act(self, tracker: Tracker, controls: Controls) -> None:
         controls.scale(self.name, self._each_time)
         self._product *= self._each_time
-        if not tracker.internals.state.is_training:
+        if not Progress.of(tracker).is_training:
             value = read_setting(controls, self.name)
             self._undecayed = value and value / self._product
         if Ledger in tracker.internals.shared:
@@ -91,7 +92,7 @@ class Decay(Action, LeavesWeights, KeepsRunState):
 
     def _watch(self, tracker: Tracker, factor: float) -> None:
         """Follow the setting for two steps, to see whether the loop overwrites it."""
-        if factor != 1 and tracker.internals.state.is_training and not self._has_warned:
+        if factor != 1 and Progress.of(tracker).is_training and not self._has_warned:
             self._watching = _Watch(factor, {})
             self._look(tracker)
 

@@ -14,10 +14,13 @@ from fnmatch import fnmatchcase
 from itertools import product
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
-from stepsignal.core.controls import Controls, named_rates
-from stepsignal.core.tracker import Tracker
+from stepsignal.controls import Controls, named_rates
+from stepsignal.core.progress import Progress
+from stepsignal.layers.resumes import Resumes
+from stepsignal.layers.stages import Stages
 from stepsignal.support.config import as_config, flat_config, without_addresses
 from stepsignal.support.masking import masked_fields
+from stepsignal.tracker import Tracker
 
 # Text such as <Pool state=RUN id=7> may differ between two starts. That of a function or a class
 # does not, once its address is gone.
@@ -136,18 +139,22 @@ class Experiments:
 
     def of_script(self, tracker: Tracker, controls: Controls) -> Experiment:
         """Return the experiment that begins with these controls. Call it before anything loads."""
-        state = tracker.internals.state
-        if state.is_training and self._read_for != (state.stage, id(controls)):
+        if Progress.of(tracker).is_training and self._read_for != (
+            Stages.of(tracker).number,
+            id(controls),
+        ):
             config = tracker.internals.config.of_script()
             if self._left is not None:
                 self._script = self._later_stage(config, read_settings(controls), self._left)
             elif self._read_for is not None:  # the last training failed, and this one tries again
                 self._script = self._script._replace(config=config)
-            elif tracker.step != state.start_step:  # a trainer has loaded its own checkpoint
+            elif (
+                tracker.step != Resumes.of(tracker).start_step
+            ):  # a trainer has loaded its own checkpoint
                 self._script = Experiment(config, {})
             else:
                 self._script = Experiment(config, read_settings(controls))
-            self._read_for, self._left = (state.stage, id(controls)), None
+            self._read_for, self._left = (Stages.of(tracker).number, id(controls)), None
             self._append(self._script)
         return self._script
 

@@ -6,12 +6,14 @@ import os
 import warnings
 
 from stepsignal.actions.stored import StoreAction
-from stepsignal.core.controls import Controls
+from stepsignal.controls import Controls
 from stepsignal.core.protocols import FiresOncePerWindow
-from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
+from stepsignal.layers.interruptions import Interruptions
+from stepsignal.layers.ranks import Ranks
 from stepsignal.support.errors import logger
 from stepsignal.support.paths import shown
+from stepsignal.tracker import Tracker
 
 
 class RestoreWeights(StoreAction, FiresOncePerWindow):
@@ -27,11 +29,11 @@ class RestoreWeights(StoreAction, FiresOncePerWindow):
         self.trigger: Trigger = as_trigger(trigger)
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
-        if self._state.is_paused:
+        if Interruptions.of(tracker).is_paused:
             return  # this is not the end of training, which goes on from the weights as they are
         watched = [getattr(part, "name", None) for part in parts_of(self.trigger)]
         # In a group only rank 0 has one, and all must choose alike.
-        live = self._state.ranks == 1 and self._ledger.shelves.get(self._store.template.key)
+        live = Ranks.of(tracker).size == 1 and self._ledger.shelves.get(self._store.template.key)
         folder = live.best(tracker.step, watched) if live else None
         folder = folder or self._store.best(self._is_own, tracker.step, watched)
         if folder is None:

@@ -8,11 +8,15 @@ from typing import Any, Iterable, NamedTuple
 from stepsignal.actions import experiment
 from stepsignal.actions.experiment import Change, Experiment, Saved
 from stepsignal.actions.stored import SavingAction
-from stepsignal.core.controls import Controls
-from stepsignal.core.dispatch import identity_of
-from stepsignal.core.protocols import HasNoPast
-from stepsignal.core.state import RunState
-from stepsignal.core.tracker import Tracker
+from stepsignal.controls import Controls
+from stepsignal.core.progress import Progress
+from stepsignal.layers.identity import RunIdentity
+from stepsignal.layers.outcome import RunOutcome, identity_of
+from stepsignal.layers.protocols import HasNoPast
+from stepsignal.layers.ranks import Ranks
+from stepsignal.layers.resumes import Resumed, Resumes
+from stepsignal.layers.saved import state_for_branch
+from stepsignal.layers.stages import Stages
 from stepsignal.process.rank import process_rank
 from stepsignal.rows.window import Window
 from stepsignal.storage.snapshots.folder import Folder
@@ -24,6 +28,7 @@ from stepsignal.support.json_safe import decode, update_in_place
 from stepsignal.support.lines import tell_of_resume
 from stepsignal.support.paths import absolute, shown
 from stepsignal.support.stops import Stop
+from stepsignal.tracker import Tracker
 
 
 class _Comparison(NamedTuple):
@@ -66,8 +71,8 @@ class Resume(SavingAction, HasNoPast):
         self.keep_stop = keep_stop
         self._accepted = experiment.checked_patterns(accept_changes)
         self._parent = None if start_from is None else absolute(start_from)
-        #: The state of the tracker that has trained, and how far. The tracker would be a cycle.
-        self._reached: tuple[RunState, int] | None = None
+        #: Which tracker has trained, and how far. The tracker itself would make a cycle.
+        self._reached: tuple[Progress, int] | None = None
         #: While the script passes through a stage that comes before the snapshot's.
         self._is_passing_through = False
         self._refusal_if_it_trains: str | None = None
@@ -79,20 +84,25 @@ class Resume(SavingAction, HasNoPast):
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         if window.phase == "train":
-            self._reached = tracker.internals.state, window.table.steps[-1]
+            self._reached = Progress.of(tracker), window.table.steps[-1]
             self._is_passing_through = False
 
     def on_first_step(self, tracker: Tracker) -> None:
         super().on_first_step(tracker)
         refusal, self._refusal_if_it_trains = self._refusal_if_it_trains, None
-        if refusal is not None and not self._state.is_closing:
-            self._state.note_refusal()
+        if refusal is not None and not Progress.of(tracker).is_closing:
+            RunOutcome.of(tracker).note_refusal()
             raise ValueError(refusal)
 
     def on_end(self, tracker: Tracker) -> None:
-        state = tracker.internals.state
-        is_idle = tracker.phase == "train" and state.is_ending and state.repeats_its_end
-        if is_idle and not (self._is_passing_through or state.final_stop or tracker.group.rank):
+        is_idle = (
+            tracker.phase == "train"
+            and Progress.of(tracker).is_ending_cleanly
+            and Resumes.of(tracker).repeats_its_end
+        )
+        if is_idle and not (
+            self._is_passing_through or Progress.of(tracker).final_stop or tracker.group.rank
+        ):
             tell_of_resume(
                 f"this run had already finished at step {tracker.step}, so nothing was trained; "
                 "to start a new run, use another folder"
@@ -101,10 +111,10 @@ class Resume(SavingAction, HasNoPast):
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
         script = self._ledger.experiments.of_script(tracker, controls)
-        self._state.note_resume_path(self._store.template.key)
+        Resumes.of(tracker).note_template(self._store.template.key)
         folder, self._refusal_if_it_trains = self._store.newest(), None
         self._check_all_ranks_found(folder, tracker)
-        has_trained = self._reached is not None and self._reached[0] is self._state
+        has_trained = self._reached is not None and self._reached[0] is Progress.of(tracker)
         if folder is None:
             if self._parent is None:
                 self._store.warn_of_near_misses()
@@ -122,13 +132,13 @@ class Resume(SavingAction, HasNoPast):
         self, folder: Folder, script: Experiment, tracker: Tracker, controls: Controls
     ) -> None:
         saved, path = Saved(folder.manifest), shown(folder.path)
-        compared = self._comparable(script, saved, controls)
+        compared = self._comparable(script, saved, tracker, controls)
         found = tracker.internals.team.broadcast(self._compare(saved, compared, path))
         if found.refusal is not None and not found.is_earlier_stage:
             raise ValueError(found.refusal)
         self._refusal_if_it_trains = found.refusal
         self._ledger.experiments.go_on_from(saved, script, found.changes)
-        if folder.position[0] < tracker.step == self._state.loaded_step:
+        if folder.position[0] < tracker.step == Resumes.of(tracker).loaded_step:
             return  # the trainer's own checkpoint is newer, and has the tracker's state
         if found.refusal is not None and controls.why_unable("load_weights") is None:
             controls.load_weights(folder.model_path)  # the snapshot's optimizer is a later stage's
@@ -141,10 +151,15 @@ class Resume(SavingAction, HasNoPast):
         tracker.latest.update(decode(folder.manifest["latest"]))
         self._finish_loading(folder, tracker, controls)
         logger.info("resumed from %s at step %d", path, tracker.step)
-        is_earlier = found.is_earlier_stage or self._state.stage < folder.manifest.get("stage", 0)
+        is_earlier = found.is_earlier_stage or Stages.of(tracker).number < folder.manifest.get(
+            "stage", 0
+        )
         self._is_passing_through = is_earlier
         stop = self._earlier_stop(folder, tracker) or self._kept_stop(folder, tracker)
-        self._state.note_resume(stop, folder.has_ended, is_earlier)
+        resumed = Resumed.FINISHED if folder.has_ended else Resumed.UNFINISHED
+        Resumes.of(tracker).note_resume(Resumed.EARLIER_STAGE if is_earlier else resumed)
+        if stop is not None:
+            Progress.of(tracker).stop(stop)
         if folder.manifest.get("for_score"):
             logger.warning(
                 "%s was saved for a score: the loop's work beside it may be skipped or redone; "
@@ -152,11 +167,17 @@ class Resume(SavingAction, HasNoPast):
                 path,
             )
 
-    def _comparable(self, script: Experiment, saved: Saved, controls: Controls) -> Experiment:
+    def _comparable(
+        self, script: Experiment, saved: Saved, tracker: Tracker, controls: Controls
+    ) -> Experiment:
         """Return as much of the script's experiment as the snapshot can be asked about."""
         if saved.has_only_rates and script.settings:
             script = script._replace(settings=dict(Controls.optimizer_settings(controls)))
-        if process_rank() and self._state.ranks == 1 and "{rank" not in self._store.template.text:
+        if (
+            process_rank()
+            and Ranks.of(tracker).size == 1
+            and "{rank" not in self._store.template.text
+        ):
             script = script._replace(config={})  # it has rank 0's, whose local_rank differs
         return script
 
@@ -191,25 +212,23 @@ class Resume(SavingAction, HasNoPast):
         self, parent: Folder, script: Experiment, tracker: Tracker, controls: Controls
     ) -> None:
         self._check_all_ranks_found(parent, tracker)
-        state = tracker.internals.for_branch(parent.manifest["tracker"], tracker.run_id)
+        state = state_for_branch(tracker, parent.manifest["tracker"])
         controls.load(parent.model_path)
         controls.set_optimizer_settings(script.settings)
         tracker.load_state_dict(state)
         self._finish_loading(parent, tracker, controls)
-        self._state.note_resume()
-        self._state.note_parent(
-            {"path": parent.path, "run_id": parent.run_id, "step": tracker.step}
-        )
+        Resumes.of(tracker).note_resume()
+        RunIdentity.of(tracker).note_parent(parent.path, parent.run_id, tracker.step)
         logger.info("began from %s at step %d", shown(parent.path), tracker.step)
 
     def _finish_loading(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
         self._ledger.resumed_from = folder.model_path
         self._load_own_rank(folder, tracker, controls)
         self._ledger.verified.add(folder.path)
-        self._reached = self._state, tracker.step
+        self._reached = Progress.of(tracker), tracker.step
 
     def _load_own_rank(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
-        rank = tracker.internals.team.rank if self._state.ranks > 1 else 0
+        rank = tracker.internals.team.rank if Ranks.of(tracker).size > 1 else 0
         own, of_controls = read_rank(folder.path, rank)
         if own is not None:
             tracker.internals.replay.load(own["replay"])
@@ -226,11 +245,10 @@ class Resume(SavingAction, HasNoPast):
 
     def _earlier_stop(self, folder: Folder, tracker: Tracker) -> Stop | None:
         """Return the final stop that ended this stage, if the snapshot is of a later one."""
-        stage = self._state.stage
-        saved = self._state.stages.get(f"stop {stage}")
-        if saved is None or stage >= folder.manifest.get("stage", 0):
+        stages = Stages.of(tracker)
+        stop = stages.saved_stop()
+        if stop is None or stages.number >= folder.manifest.get("stage", 0):
             return None
-        stop = Stop(*saved)
         return stop if _is_still_wanted(stop, folder.manifest, tracker) else None
 
     def _kept_stop(self, folder: Folder, tracker: Tracker) -> Stop | None:

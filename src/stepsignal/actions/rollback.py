@@ -8,16 +8,21 @@ from typing import Any, NamedTuple
 from stepsignal.actions.decay import Decay
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stored import StoreAction
-from stepsignal.core.controls import Controls, read_setting
-from stepsignal.core.protocols import KeepsRunState, VoidsTraining
-from stepsignal.core.tracker import Tracker
+from stepsignal.controls import Controls, read_setting
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger
-from stepsignal.core.validations import is_log
+from stepsignal.layers.callback_states import CallbackStates
+from stepsignal.layers.outcome import RunOutcome
+from stepsignal.layers.protocols import KeepsRunState, VoidsTraining
+from stepsignal.layers.recovery import Recovery
+from stepsignal.layers.resumes import Resumes
+from stepsignal.layers.safe_points import SafePoints
+from stepsignal.rows.names import is_log
 from stepsignal.rows.window import Window
 from stepsignal.storage.snapshots.folder import DamagedSnapshotError, Folder
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 from stepsignal.support.paths import shown
+from stepsignal.tracker import Tracker
 
 #: A spike within so many steps of a rollback means that the rollback has failed.
 _SOON = 20
@@ -65,27 +70,27 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
                 f"no Snapshot saves to {self._store.template.text}, where Rollback looks for one; "
                 "give both the same path"
             )
-        if self._state.is_just_resumed:
+        if Resumes.of(tracker).is_just_resumed:
             self._row = None
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
-        last, state = self._last, tracker.internals.state
-        if last is None or state.has_spiked:
+        last = self._last
+        if last is None or Recovery.of(tracker).has_spiked:
             return
         is_score = window.steers and window.phase == "report" and not is_log(window.names)
         if is_score and window.table.steps[-1] > last.step:
             self._last = last._replace(has_passed_report=True)
 
     def on_trigger(self, tracker: Tracker) -> None:
-        state, row = tracker.internals.state, tracker.trigger_row
-        if row is not None and not state.has_spiked:
+        row = tracker.trigger_row
+        if row is not None and not Recovery.of(tracker).has_spiked:
             return  # it came in one window with the row that has been undone
         if self._row is None:
             self._row = row or {"step": tracker.step, "time": None}
-            state.note_spike()
+            Recovery.of(tracker).note_spike()
             tracker.internals.before_action = self._take_turn
             # In the middle of a step, the loop may have yet to apply a gradient of these weights.
-            if state.expects_safe_point:
+            if SafePoints.of(tracker).is_one_coming:
                 tracker.at_safe_point(self._take_turn)
             else:
                 self._take_turn(tracker)
@@ -104,13 +109,18 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
             return
         tracker.flush()  # so that every row which comes later is of the restored weights
         row, self._row = self._row, None
-        if not self._state.has_spiked and self._state.rolled_back_at == tracker.step:
+        if (
+            not Recovery.of(tracker).has_spiked
+            and Recovery.of(tracker).rolled_back_at == tracker.step
+        ):
             return  # another Rollback has done it
         folder, ruined_from = self._choose(row)
         self._check_all_ranks_found(folder, tracker)
         for shelf in self._ledger.shelves.values():
             shelf.note_other_weights()
-        for key in {self._store.template.key, *self._state.resume_paths} & {*self._ledger.shelves}:
+        for key in {self._store.template.key, *Resumes.of(tracker).templates} & {
+            *self._ledger.shelves
+        }:
             self._ledger.shelves[key].set_aside_from(ruined_from, tracker.step)
         fired = f"{self.trigger!r} fired at step {row['step']}"
         if folder is None:
@@ -161,14 +171,14 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
                 controls.scale(name, value / now)
         self._times, self._last = self._times + 1, _Attempt(tracker.step, folder.position[0])
         self._ledger.unproven_until = tracker.step + _AT_ONCE
-        self._state.note_rollback()
+        Recovery.of(tracker).note_rollback()
         self._ledger.rolled_back_for = row["time"]
-        tracker.internals.follow_weights(folder.manifest["tracker"])
+        CallbackStates.of(tracker).roll_back_to(folder.manifest["tracker"])
         tracker.report({"rollback/to_step": folder.position[0]})
 
     def _give_up(self, tracker: Tracker, reason: str) -> None:
         logger.warning("stopping: %s", reason)
-        self._state.note_divergence()
+        RunOutcome.of(tracker).note_divergence()
         tracker.request_stop(reason, final=True)
 
     def state_dict(self) -> dict[str, Any]:

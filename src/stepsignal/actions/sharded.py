@@ -7,15 +7,17 @@ from collections import ChainMap
 from contextlib import suppress
 from typing import Any, Mapping
 
-from stepsignal.core.controls import Controls
-from stepsignal.core.protocols import KnowsWeights
-from stepsignal.groups.team import Alone
+from stepsignal.controls import Controls
+from stepsignal.groups.process_group import SingleProcess
+from stepsignal.layers.protocols import KnowsWeights
 
 
 class JointSave:
     """Stands in for the controls, on every rank, during one snapshot."""
 
-    def __init__(self, controls: Controls, team: Alone, broken: Mapping[str, float] | None) -> None:
+    def __init__(
+        self, controls: Controls, team: SingleProcess, broken: Mapping[str, float] | None
+    ) -> None:
         self._controls, self._team = controls, team
         of_ranks = team.gather(broken)
         #: What is not finite in any rank's part, or None if some rank cannot tell.
@@ -38,7 +40,7 @@ class JointSave:
             self.save(None)
 
 
-def check_sharding(controls: Controls, team: Alone, has_own_path: bool) -> bool:
+def check_sharding(controls: Controls, team: SingleProcess, has_own_path: bool) -> bool:
     """Return whether the ranks must save together. With ``{rank}``, each may also save alone."""
     is_in_group = team.is_together
     is_joint = controls.is_sharded() and (is_in_group or not has_own_path)

@@ -8,12 +8,20 @@ from typing import Any, Mapping
 
 from stepsignal.actions.sharded import JointSave, check_sharding
 from stepsignal.actions.stored import SavingAction
-from stepsignal.core.controls import Controls
-from stepsignal.core.health import is_finite, names_of_losses
-from stepsignal.core.protocols import FiresOncePerWindow, LeavesWeights, SavesRun
-from stepsignal.core.tracker import Tracker
+from stepsignal.controls import Controls
+from stepsignal.core.progress import Progress, Warner
+from stepsignal.core.protocols import FiresOncePerWindow
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
+from stepsignal.layers.interruptions import Interruptions
+from stepsignal.layers.outcome import RunOutcome
+from stepsignal.layers.protocols import LeavesWeights, SavesRun
+from stepsignal.layers.recovery import Recovery
+from stepsignal.layers.resumes import Resumes
+from stepsignal.layers.safe_points import SafePoints
+from stepsignal.layers.stages import Stages
 from stepsignal.process.shutdown import SHUTDOWN
+from stepsignal.rows.finite import is_finite
+from stepsignal.rows.names import names_of_losses
 from stepsignal.storage.snapshots.folder import mark_ended
 from stepsignal.storage.snapshots.ranks import RankState, write_ranks
 from stepsignal.storage.snapshots.scores import Score
@@ -23,6 +31,7 @@ from stepsignal.support.errors import logger
 from stepsignal.support.json_safe import encode, encode_scalars
 from stepsignal.support.paths import shown
 from stepsignal.support.system import RefusedError
+from stepsignal.tracker import Tracker
 from stepsignal.triggers.values import Improved
 
 _LONG_WAIT_STEPS = 1000
@@ -80,10 +89,10 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
         has_own_path = "{rank" in self._store.template.text
         self._is_joint = check_sharding(controls, tracker.internals.team, has_own_path)
         self._waiting_since = self._saved_step = None
-        if self._state.is_just_resumed:
+        if Resumes.of(tracker).is_just_resumed:
             self._scores = {}  # they were of the model that the snapshot has replaced
         tracker.state_dict()  # fails if some state cannot be saved
-        tracker.internals.weight_check.note_masks(controls, self._state.is_just_resumed)
+        tracker.internals.weight_check.note_masks(controls, Resumes.of(tracker).is_just_resumed)
         self._open_shelf(tracker)
 
     def _open_shelf(self, tracker: Tracker) -> None:
@@ -102,7 +111,7 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
     def on_release(self, tracker: Tracker) -> None:
         super().on_release(tracker)
         path, self._saved_at_end = self._saved_at_end, None
-        if path is not None and self._state.has_ended:
+        if path is not None and Stages.of(tracker).has_ended:
             mark_ended(path)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -115,12 +124,12 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
                 shelf.close()
 
     def on_trigger(self, tracker: Tracker) -> None:
-        row, state, key = tracker.trigger_row, tracker.internals.state, self._store.template.key
+        row, key = tracker.trigger_row, self._store.template.key
         if row is not None:
             self._note_scores(tracker, row)
         if self._is_flushing:
             return  # the save that is under way comes after these rows
-        is_resumed_from = state.is_training and key in state.resume_paths
+        is_resumed_from = Progress.of(tracker).is_training and key in Resumes.of(tracker).templates
         # A step's value comes up to a window late, so its weights are gone whether we wait or not.
         if row is None or (is_resumed_from and row["phase"] == "train"):
             self._note_wait(tracker)
@@ -135,7 +144,7 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
         found = {score.key: one.score_in(row) for score, one in self._improved.items()}
         self._scores = {key: value for key, value in found.items() if value is not None}
         if self._scores and row["phase"] == "train" and row["step"] != tracker.step:
-            tracker.internals.state.warn_once(
+            Warner.of(tracker).warn_once(
                 "late score",
                 f"{self.trigger!r} fired for step {row['step']}, whose value came "
                 f"{tracker.step - row['step']} steps late, so the weights of step {tracker.step} "
@@ -146,7 +155,7 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
         if self._waiting_since is None:
             self._waiting_since = tracker.step
         elif tracker.step - self._waiting_since >= _LONG_WAIT_STEPS:
-            tracker.internals.state.warn_once(
+            Warner.of(tracker).warn_once(
                 "long wait",
                 f"the snapshot of step {self._waiting_since} still waits at step {tracker.step}, "
                 "because the loop has reached no safe point; call tracker.safe_point() in it",
@@ -162,11 +171,11 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
         is_score = tracker.trigger_row is not None
-        if self._state.is_mid_step:
+        if Interruptions.of(tracker).is_mid_step:
             return
         if not is_score:
             self._scored_step, self._waiting_since, self._saved_step = None, None, tracker.step
-            self._state.note_save()
+            SafePoints.of(tracker).note_save()
         self._is_flushing = True
         try:
             tracker.flush()
@@ -215,9 +224,11 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
         return team.broadcast(obstacle)  # type: ignore[no-any-return]
 
     def _tell_of_refusal(self, tracker: Tracker, obstacle: str, is_score: bool) -> None:
-        state, path = self._state, self._store.template.fill(tracker.step, tracker.epoch)
+        path = self._store.template.fill(tracker.step, tracker.epoch)
         message = f"{shown(path)} is not saved, because {obstacle}"
-        if state.is_ending and not (is_score or state.diverged or state.interrupted_by):
+        if Progress.of(tracker).is_ending_cleanly and not (
+            is_score or RunOutcome.of(tracker).has_diverged or Interruptions.of(tracker).signal
+        ):
             raise RuntimeError(f"training has ended, but {message}")
         if tracker.internals.team.rank == 0:
             logger.warning("%s", message)
@@ -228,31 +239,40 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
             return _RESTORED_FIRST
         is_undone = row is not None and (
             row["time"] == self._ledger.rolled_back_for
-            or self._state.is_undone(row["phase"], row["step"])
+            or Recovery.of(tracker).is_undone(row["phase"], row["step"])
         )
-        return "its training is rolled back" if self._state.has_spiked or is_undone else None
+        return (
+            "its training is rolled back" if Recovery.of(tracker).has_spiked or is_undone else None
+        )
 
     def _why_broken(self, tracker: Tracker, broken: Mapping[str, float] | None) -> str | None:
         """Where the controls cannot tell what is ``broken``, the loss decides."""
         if broken is not None:
             return next((f"{name} holds {value}" for name, value in broken.items()), None)
-        latest = {} if self._state.rolled_back_at == tracker.step else tracker.latest
+        latest = {} if Recovery.of(tracker).rolled_back_at == tracker.step else tracker.latest
         of_steps = [name for name in latest if not name.startswith(("eval/", "test/", "epoch/"))]
         has_bad_loss = not all(is_finite(latest[name]) for name in names_of_losses(of_steps))
-        return "a value is not finite" if has_bad_loss or self._state.diverged else None
+        return (
+            "a value is not finite" if has_bad_loss or RunOutcome.of(tracker).has_diverged else None
+        )
 
     def _write(
         self, tracker: Tracker, controls: Controls, fill: Any, scores: Any, is_score: bool
     ) -> None:
         assert self._shelf is not None
-        state, saved = self._state, tracker.state_dict()
+        saved = tracker.state_dict()
         path = self._store.template.fill(tracker.step, tracker.epoch)
-        has_other_weights = tracker.step in (self._ledger.restored_at[0], state.rolled_back_at)
-        is_resumed_here = state.loaded_step == tracker.step and not has_other_weights
+        has_other_weights = tracker.step in (
+            self._ledger.restored_at[0],
+            Recovery.of(tracker).rolled_back_at,
+        )
+        is_resumed_here = Resumes.of(tracker).loaded_step == tracker.step and not has_other_weights
         fields = self._shelf.make_room(path, scores, tracker.step, is_resumed_here)
         if fields is None:
             return
-        stop = None if state.diverged else state.final_stop  # a restart may well try again
+        stop = (
+            None if RunOutcome.of(tracker).has_diverged else Progress.of(tracker).final_stop
+        )  # a restart may well try again
         self._shelf.write(
             path,
             fill,
@@ -263,16 +283,16 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
             stop=stop and stop.reason,
             stop_lasts=stop is not None,
             stop_owner=stop and stop.owner,
-            stage=state.stage,
+            stage=Stages.of(tracker).number,
             **self._ledger.experiments.fields(controls),
             **fields,
         )
         if stop is not None:
             self._stopping.append(path)
-        if state.is_ending:
+        if Progress.of(tracker).is_ending_cleanly:
             self._saved_at_end = path
         # Weights that may yet turn out to be ruined must push no older snapshot out.
-        if tracker.step > self._ledger.unproven_until and not state.diverged:
+        if tracker.step > self._ledger.unproven_until and not RunOutcome.of(tracker).has_diverged:
             self._shelf.prune((tracker.step, tracker.epoch))
 
 

@@ -7,21 +7,19 @@ from collections import defaultdict
 import numpy as np
 
 from stepsignal.core.callback import Callback
-from stepsignal.core.health import (
-    MOST_SKIPS_IN_A_ROW,
-    Skips,
-    are_finite,
-    is_finite,
-    names_of_losses,
-)
 from stepsignal.core.protocols import Timed, label_of
-from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
 from stepsignal.core.watched import WatchedName
+from stepsignal.layers.health import MOST_SKIPS_IN_A_ROW, Skips
+from stepsignal.layers.outcome import RunOutcome
+from stepsignal.layers.recovery import Recovery
 from stepsignal.process.rank import waits_for_workers
+from stepsignal.rows.finite import are_finite, is_finite
+from stepsignal.rows.names import names_of_losses
 from stepsignal.rows.window import Window
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
+from stepsignal.tracker import Tracker
 
 
 class StopOnNonFinite(Callback):
@@ -38,14 +36,14 @@ class StopOnNonFinite(Callback):
         self._skips: dict[str, Skips] = defaultdict(Skips)
 
     def on_begin(self, tracker: Tracker) -> None:
-        self._has_fired &= tracker.internals.state.diverged
+        self._has_fired &= RunOutcome.of(tracker).has_diverged
         _refuse_to_stop_alone(self, tracker)
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
-        state, columns, wanted = tracker.internals.state, window.table.columns, self._watched.name
+        columns, wanted = window.table.columns, self._watched.name
         if not window.steers or self._has_fired:
             return
-        if state.is_undone(window.phase, window.table.steps[-1]):
+        if Recovery.of(tracker).is_undone(window.phase, window.table.steps[-1]):
             self._skips.clear()
             return
         if window.phase == "train":
@@ -74,7 +72,7 @@ class StopOnNonFinite(Callback):
                     reason += f", the {MOST_SKIPS_IN_A_ROW}th such value in a row"
                 self._has_fired = True
                 tracker.request_stop(reason, final=True)
-                tracker.internals.state.note_divergence()
+                RunOutcome.of(tracker).note_divergence()
                 logger.warning("stopping: %s", reason)
                 return
 
@@ -105,7 +103,7 @@ class StopWhen(Callback):
 
 def _refuse_to_stop_alone(callback: Callback, tracker: Tracker) -> None:
     if tracker.phase == "train" and tracker.group.size == 1 and waits_for_workers():
-        tracker.internals.state.note_refusal()
+        RunOutcome.of(tracker).note_refusal()
         raise ValueError(
             "TF_CONFIG names several workers, and this tracker has no group, so "
             f"{label_of(callback)} could leave the others waiting; on every worker, pass "

@@ -6,15 +6,20 @@ import os
 
 from stepsignal.actions.action import Action
 from stepsignal.actions.experiment import Experiments
-from stepsignal.core.controls import Controls
-from stepsignal.core.protocols import ChecksCompleteness
-from stepsignal.core.state import RunState
-from stepsignal.core.tracker import Tracker
+from stepsignal.controls import Controls
+from stepsignal.core.progress import Progress
+from stepsignal.layers.identity import RunIdentity
+from stepsignal.layers.interruptions import Interruptions
+from stepsignal.layers.outcome import RunOutcome
+from stepsignal.layers.protocols import ChecksCompleteness
+from stepsignal.layers.ranks import Ranks
+from stepsignal.layers.stages import Stages
 from stepsignal.process.rank import process_rank
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.storage.snapshots.folder import Folder, clear_pending_stop
 from stepsignal.storage.snapshots.shelf import Shelf
 from stepsignal.storage.snapshots.store import Store
+from stepsignal.tracker import Tracker
 
 
 class Ledger:
@@ -42,10 +47,10 @@ class StoreAction(Action):
         self._store = Store(path)
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
-        self._state: RunState = tracker.internals.state
+        self._identity = RunIdentity.of(tracker)
         self._ledger: Ledger = tracker.internals.shared.setdefault(Ledger, Ledger())
         # A group has one snapshot, which is rank 0's.
-        self._store.template.use_rank(0 if self._state.ranks > 1 else process_rank())
+        self._store.template.use_rank(0 if Ranks.of(tracker).size > 1 else process_rank())
 
     def _others_on_template(self, tracker: Tracker, kind: type) -> list[object]:
         """Return the tracker's other callbacks of a kind that have the same path."""
@@ -58,9 +63,7 @@ class StoreAction(Action):
         ]
 
     def _is_own(self, folder: Folder) -> bool:
-        return (
-            self._state.inherits if folder.run_id is None else folder.run_id == self._state.run_id
-        )
+        return self._identity.owns(folder.run_id)
 
     @staticmethod
     def _check_all_ranks_found(folder: Folder | None, tracker: Tracker) -> None:
@@ -77,19 +80,22 @@ class SavingAction(StoreAction):
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
+        self._interruptions = Interruptions.of(tracker)
         tracker.internals.replay.keep_host_state()
         self._ledger.experiments.of_script(tracker, controls)
-        self._check_complete(controls, "begin")
+        self._check_complete(tracker, "begin")
 
     def on_first_step(self, tracker: Tracker) -> None:
         super().on_first_step(tracker)
-        state = tracker.internals.state
-        if tracker.controls is not None and not (state.is_closing or state.is_refused):
-            self._check_complete(tracker.controls, "first step")  # a scheduler may be new
+        if tracker.controls is not None and not (
+            Progress.of(tracker).is_closing or RunOutcome.of(tracker).is_refused
+        ):
+            self._check_complete(tracker, "first step")  # a scheduler may be new
 
-    def _check_complete(self, controls: Controls | None, moment: str) -> None:
+    def _check_complete(self, tracker: Tracker, moment: str) -> None:
         """Once at each moment, however many callbacks save."""
-        now = moment, self._state.stage, id(controls)
+        controls = tracker.controls
+        now = moment, Stages.of(tracker).number, id(controls)
         if isinstance(controls, ChecksCompleteness) and self._ledger.checked_at != now:
             self._ledger.checked_at = now
             controls.check_complete()
@@ -102,6 +108,6 @@ class SavingAction(StoreAction):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Without ``keep_stop``, a stop outlasts a restart only until the run has ended."""
         paths, self._stopping = self._stopping, []
-        if paths and error is None and not (SHUTDOWN.requested or self._state.interrupted_by):
+        if paths and error is None and not (SHUTDOWN.requested or self._interruptions.signal):
             for path in paths:
                 clear_pending_stop(path)

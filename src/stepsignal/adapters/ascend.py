@@ -20,11 +20,11 @@ from stepsignal.adapters.tensorflow.plan import Plan, Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.sessions import RecordingHook
 from stepsignal.adapters.tensorflow.tensors import check_kind, is_several
-from stepsignal.core.tracker import Tracker
 from stepsignal.progress import ascend_signal as signal
 from stepsignal.sinks.output import Output
 from stepsignal.support import checks
 from stepsignal.support.lines import log_line
+from stepsignal.tracker import Tracker
 
 __all__ = ["NPUOutputTensorHook", "TellMeStepOrLossHook"]
 

@@ -9,8 +9,14 @@ from typing import Any, Iterable, Mapping, Sequence, TypeVar
 
 from stepsignal.adapters import validation_data
 from stepsignal.adapters.hooking import wrap
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.phases import Phases
+from stepsignal.core.progress import Progress
+from stepsignal.core.windows import Windows
 from stepsignal.groups.group import Group
+from stepsignal.layers.data import DataPosition
+from stepsignal.layers.drivers import Drivers
+from stepsignal.layers.resumes import Resumes
+from stepsignal.layers.validations import Validations
 from stepsignal.rows.additions import Additions, Terms
 from stepsignal.rows.names import RESERVED, Values, flatten
 from stepsignal.rows.queue import Report
@@ -18,13 +24,14 @@ from stepsignal.rows.rules import why_uncombinable
 from stepsignal.rows.values import hold_row
 from stepsignal.support import checks
 from stepsignal.support.errors import attempt, raise_first
+from stepsignal.tracker import Tracker
 
 _Self = TypeVar("_Self", bound="Adapter")
 
 
 def coming_step(tracker: Tracker) -> Additions:
     """What training has been given so far, also during an evaluation."""
-    return tracker.internals.state.training.added
+    return Progress.of(tracker).training.added
 
 
 def record_steps(tracker: Tracker, count: int, last: Mapping[str, Any]) -> None:
@@ -32,7 +39,7 @@ def record_steps(tracker: Tracker, count: int, last: Mapping[str, Any]) -> None:
 
     A loss that the user has added replaces the framework's.
     """
-    phase = tracker.internals.state.current
+    phase = Progress.of(tracker).current
     if phase is not None and "loss" in phase.added.row:
         last = {name: value for name, value in last.items() if name != "loss"}
     if count == 1:
@@ -46,7 +53,7 @@ def add_micro_batch(tracker: Tracker, held: Values) -> None:
 
     A loss that the user adds replaces these.
     """
-    added, rules, values = coming_step(tracker), tracker.internals.state.rules, dict(held)
+    added, rules, values = coming_step(tracker), Progress.of(tracker).rules, dict(held)
     if "loss" in values:
         added.offer_loss(values.pop("loss"))
     for name, value in values.items():
@@ -55,6 +62,11 @@ def add_micro_batch(tracker: Tracker, held: Values) -> None:
             terms = [*earlier.values, value] if type(earlier) is Terms else [value]
             values[name] = Terms("mean", terms, [])
     added.add(values, 0)
+
+
+def report_late(tracker: Tracker, held: Values) -> None:
+    """Report values that not every rank need have. In a group they wait for the next exchange."""
+    Windows.of(tracker).report_late(tracker, Phases.of(tracker).require("report"), held)
 
 
 def leave_untimed(adapter: Adapter, owner: Any, method: str) -> None:
@@ -122,28 +134,26 @@ class Adapter:
         """
         self._stopping_at = None
         self.begin_phase("train", native, **position)
-        state = self.tracker.internals.state
-        state.declare_safe_points()
-        return state.is_just_resumed
+        Drivers.of(self.tracker).declare_safe_points()
+        return Resumes.of(self.tracker).is_just_resumed
 
     def batches_done(self, size: int | None) -> int:
         """After `begin_training`: how many of an epoch's ``size`` batches are to be passed over.
 
         If the snapshot is of other data or another number of ranks, that is 0, with a warning.
         """
-        state = self.tracker.internals.state
-        if state.is_just_resumed and not self.tracker.stop_requested:
-            state.check_pass(size, in_epoch=True)
-        state.note_pass_size(size)
-        return self.tracker.batch if state.is_just_resumed else 0
+        if Resumes.of(self.tracker).is_just_resumed and not self.tracker.stop_requested:
+            DataPosition.of(self.tracker).check_pass(size, in_epoch=True)
+        DataPosition.of(self.tracker).set_pass_size(size)
+        return self.tracker.batch if Resumes.of(self.tracker).is_just_resumed else 0
 
     def before_pass(self, skipping: bool) -> None:
         """The data is about to draw its order; ``skipping`` if that of a resumed epoch."""
-        self.tracker.internals.replay.tell(self.tracker.controls, "before_pass", skipping)
+        self.tracker.internals.replay.before_pass(self.tracker.controls, skipping)
 
     def after_skipping(self) -> None:
         """Random state goes on from where the snapshot left it."""
-        self.tracker.internals.replay.tell(self.tracker.controls, "after_skipping")
+        self.tracker.internals.replay.after_skipping(self.tracker.controls)
 
     def begin_phase(self, phase: str, native: Any, **position: Any) -> None:
         """Begin it, with ``native`` as ``tracker.native``."""
@@ -164,19 +174,18 @@ class Adapter:
         lists the very objects that the validations were given. It is also a test if its ``weights``
         are not those that a snapshot for its score would hold.
         """
-        state = self.tracker.internals.state
-        is_muted = state.follows_validated_training
+        is_muted = Validations.of(self.tracker).follows_validated_training
         if data and not is_muted:
             validation_data.remember(self.tracker, data)
         phase = validation_data.phase_of_evaluation(self.tracker, data)
         is_other_model = validation_data.is_other_model(self.tracker, weights)
         self.begin_phase("test" if is_other_model else phase, native)
         if is_muted:
-            state.mute_phase(is_test=False)
+            Progress.of(self.tracker).mute_evaluation(is_test=False)
 
     def set_batch(self, batches: int, with_next_record: bool = True) -> None:
         """Make ``tracker.batch`` that many, for a trainer whose batches are not its steps."""
-        self.tracker.internals.state.set_batch(batches, with_next_record)
+        DataPosition.of(self.tracker).set_batch(batches, with_next_record)
 
     def safe_point(self) -> None:
         """The trainer has finished a step or an epoch, and leaves the model alone until the next.
@@ -184,12 +193,11 @@ class Adapter:
         At the step where training must end, saving waits for the end itself: a resumed trainer
         that has nothing left to train would not run the last validation.
         """
-        state = self.tracker.internals.state
-        if self._stopping_at is None and state.must_end:
-            self._stopping_at = state.step
-        if self._stopping_at != state.step:
+        if self._stopping_at is None and Progress.of(self.tracker).must_end:
+            self._stopping_at = Progress.of(self.tracker).step
+        if self._stopping_at != Progress.of(self.tracker).step:
             self.tracker.safe_point()
-        state.rest()
+        Drivers.of(self.tracker).note_idle()
 
     def end_phase(self, error: BaseException | None = None) -> None:
         outer = self._outer_natives.pop()
@@ -214,7 +222,7 @@ class Adapter:
 
     def report_evaluation(self, metrics: Mapping[str, Any]) -> None:
         """Report each as ``eval/<name>``, or in a test as `report_test` does."""
-        phase = self.tracker.internals.state.current
+        phase = Progress.of(self.tracker).current
         if phase is not None and phase.is_test:
             self.report_test(metrics)
         else:
@@ -223,9 +231,10 @@ class Adapter:
     def report_test(self, metrics: Mapping[str, Any]) -> None:
         """Report each as ``test/<name>``, without a leading ``test_``. No trigger reads them."""
         values = self.recordable(flatten({"test": without_prefix("test", flatten(metrics))}))
-        self.tracker.internals.state.mute_phase(is_test=True)  # also for what `Averages` reports
+        Progress.of(self.tracker).mute_evaluation(is_test=True)  # also for what `Averages` reports
         report = Report(values, steers=False, is_of_evaluation=False)
-        self.tracker.internals.deliver_report(self.tracker, report)
+        Phases.of(self.tracker).require("report")
+        Windows.of(self.tracker).flush(self.tracker, is_collective=True, report=report)
 
     def recordable(self, logged: Mapping[str, Any]) -> Values:
         """Hold what a framework has logged. What it took and we cannot is left out."""

@@ -8,9 +8,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from stepsignal.core.tracker import Tracker
 from stepsignal.support.errors import logger
 from stepsignal.support.system import RefusedError, patiently, sync
+from stepsignal.tracker import Tracker
 
 
 def save_state(tracker: Tracker, path: str, **notes: Any) -> None:

@@ -6,7 +6,8 @@ tracker counts on. So the tracker's state keeps how far ahead of each call it wa
 
 from __future__ import annotations
 
-from stepsignal.core.tracker import Tracker
+from stepsignal.layers.stages import Stages
+from stepsignal.tracker import Tracker
 
 
 class Call:
@@ -15,15 +16,15 @@ class Call:
     def __init__(self, tracker: Tracker, epochs: int) -> None:
         shared = tracker.internals.shared
         self._number = shared[Call] = shared.get(Call, 0) + 1
-        self._state, self._epochs = tracker.internals.state, epochs
+        self._stages, self._epochs = Stages.of(tracker), epochs
 
     def _saved(self, offset: int = 0) -> list[int] | None:
-        return self._state.stages.get(f"call {self._number + offset}")
+        return self._stages.notes.get(f"call {self._number + offset}")
 
     def note_lead(self, steps: int, epochs: int) -> None:
         """The call begins afresh, and the tracker is so many steps and epochs ahead of it."""
-        self._state.stages[f"call {self._number}"] = [steps, epochs, self._epochs]
-        self._state.stages.pop(f"call {self._number + 1}", None)
+        self._stages.notes[f"call {self._number}"] = [steps, epochs, self._epochs]
+        self._stages.notes.pop(f"call {self._number + 1}", None)
 
     @property
     def lead(self) -> tuple[int, int]:

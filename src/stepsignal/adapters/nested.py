@@ -8,7 +8,9 @@ from typing import Callable
 from stepsignal.actions.stored import Ledger
 from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.hooking import wrap
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.progress import Progress
+from stepsignal.layers.resumes import Resumes
+from stepsignal.tracker import Tracker
 
 
 class _Patches(ExitStack):
@@ -17,7 +19,7 @@ class _Patches(ExitStack):
 
 def resumed_early(tracker: Tracker) -> str | None:
     """The path that `Resume` has given the tracker's own controls, before the trainer came."""
-    if tracker.phase != "train" or not tracker.internals.state.is_just_resumed:
+    if tracker.phase != "train" or not Resumes.of(tracker).is_just_resumed:
         return None
     ledger = tracker.internals.shared.get(Ledger, Ledger())
     path: str | None = ledger.resumed_from
@@ -37,7 +39,7 @@ def undo_after_training(adapter: Adapter) -> ExitStack:
         try:
             original(error)
         finally:
-            if not tracker.internals.state.is_training:
+            if not Progress.of(tracker).is_training:
                 undo.close()
 
     wrap(undo, tracker, "end", end)

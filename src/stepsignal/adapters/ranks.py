@@ -13,8 +13,9 @@ from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stop import StopOnNonFinite, StopWhen
 from stepsignal.core.monitor import Monitor
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.progress import Warner
 from stepsignal.storage.snapshots.store import Store
+from stepsignal.tracker import Tracker
 
 
 def check_ungrouped(tracker: Tracker, rank: int, transport: str) -> None:
@@ -33,7 +34,7 @@ def check_ungrouped(tracker: Tracker, rank: int, transport: str) -> None:
     for path in paths_of(tracker) if rank else ():  # rank 0 often has the only tracker
         if not has_rank(path.replace(os.getcwd(), "")):
             message = f"{where}, so other ranks may use {path} too; {remedy}"
-            tracker.internals.state.warn_once("no group", message)
+            Warner.of(tracker).warn_once("no group", message)
 
 
 def paths_of(tracker: Tracker) -> list[str]:

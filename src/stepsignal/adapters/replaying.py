@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, Mapping
 
 import numpy as np
 
-from stepsignal.core.controls import Controls
+from stepsignal.controls import Controls
 from stepsignal.replay.randomness import (
     PassRandomness,
     generator_state,

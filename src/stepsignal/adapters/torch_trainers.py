@@ -13,10 +13,11 @@ from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.torch import shards
 from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.states import floats_in, plain
-from stepsignal.core.attached import remade_later
-from stepsignal.core.tracker import Tracker
+from stepsignal.layers.attached import remade_later
+from stepsignal.layers.resumes import Resumes
 from stepsignal.support.checks import length_or_none
 from stepsignal.support.errors import logger
+from stepsignal.tracker import Tracker
 
 _OF_TRAINER, _TRAINED, _SWAPPED = "stepsignal.trainer", "stepsignal.trained", "stepsignal.swapped"
 _PLAIN = (bool, int, float, str, type(None), torch.Tensor, torch.nn.Parameter)
@@ -189,7 +190,7 @@ def before_final_weights(adapter: Adapter, original: Any, *arguments: Any) -> No
         tracker.safe_point()
         if isinstance(tracker.controls, TrainerControls) and uses_snapshots(tracker):
             tracker.controls.keep_trained_weights()
-        elif tracker.internals.state.resume_paths:  # the user's controls cannot save both
+        elif Resumes.of(tracker).templates:  # the user's controls cannot save both
             adapter.end_phases()
     original(*arguments)
 

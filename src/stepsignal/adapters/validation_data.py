@@ -5,8 +5,9 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable, Iterable, Sequence
 
-from stepsignal.core.protocols import KnowsWeights, SavesRun
-from stepsignal.core.tracker import Tracker
+from stepsignal.layers.protocols import KnowsWeights, SavesRun
+from stepsignal.layers.validations import Validations
+from stepsignal.tracker import Tracker
 
 
 class _ValidationData:
@@ -19,7 +20,7 @@ def remember(tracker: Tracker, data: Sequence[Any]) -> None:
 
 def phase_of_evaluation(tracker: Tracker, data: Sequence[Any]) -> str:
     """Return "test" after a training that had validations on other data, and otherwise "eval"."""
-    if not tracker.internals.state.follows_validated_training:
+    if not Validations.of(tracker).follows_validated_training:
         return "eval"
     validated = [reference() for reference in tracker.internals.shared.get(_ValidationData, ())]
     is_same = bool(data) and list(map(id, data)) == list(map(id, validated))
@@ -32,8 +33,7 @@ def has_best_snapshot(tracker: Tracker) -> bool:
 
 def is_other_model(tracker: Tracker, weights: Iterable[Any]) -> bool:
     """Whether a score of these weights, after training, would be given to the trained model."""
-    state = tracker.internals.state
-    is_after_training = state.validations.follows_training(state.training.recorded)
+    is_after_training = Validations.of(tracker).follows_training
     controls = tracker.controls if is_after_training and has_best_snapshot(tracker) else None
     if not isinstance(controls, KnowsWeights):
         return False

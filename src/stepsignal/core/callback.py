@@ -12,7 +12,7 @@ from stepsignal.support import checks
 from stepsignal.support.spelling import warn_of_misspelt_stages
 
 if TYPE_CHECKING:
-    from stepsignal.core.tracker import Tracker
+    from stepsignal.tracker import Tracker
 
 _Self = TypeVar("_Self", bound="Callback")
 

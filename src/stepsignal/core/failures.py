@@ -13,14 +13,20 @@ from stepsignal.support.errors import logger
 _ATTRIBUTED = "stepsignal_attributed"
 
 
+class StuckSink(BaseException):
+    """Raised from outside into a sink's call, to give it up. A client's retries do not catch it."""
+
+
 class ErrorPolicy:
+    """Decides whether an error is raised, logged or held back, and notes whose it was."""
+
     def __init__(self, on_sink_error: str) -> None:
         self._forgive_sinks = (
             checks.one_of("on_sink_error", on_sink_error, ("raise", "warn")) == "warn"
         )
         self._sink_failures: Counter[int] = Counter()
-        #: While this is true, a sink's error is kept in `held` until the run has been saved.
-        self.holds_sink_errors = False
+        self._holds_sink_errors = False
+        #: The first error of a sink since `hold_sink_errors`, until it is taken.
         self.held: BaseException | None = None
 
     def handle(self, owner: object, stage: str, error: BaseException) -> list[BaseException]:
@@ -29,7 +35,7 @@ class ErrorPolicy:
         if _ATTRIBUTED in vars(error) or not isinstance(error, Exception):
             return [error]
         label = label_of(owner) if isinstance(owner, Callback) else type(owner).__name__
-        is_held = self.holds_sink_errors and isinstance(owner, Sink)
+        is_held = self._holds_sink_errors and isinstance(owner, Sink)
         if isinstance(owner, Sink) and (self._forgive_sinks or (is_held and self.held)):
             self._sink_failures[id(owner)] += 1
             count = self._sink_failures[id(owner)]
@@ -43,7 +49,17 @@ class ErrorPolicy:
             logger.error("%r was %s", error, note)
         if is_held:
             self.held = attributed(error)
-        return [] if is_held else [attributed(error)]
+            return []
+        return [attributed(error)]
+
+    def hold_sink_errors(self) -> None:
+        """From now on keep a sink's error in `held`, to be raised at a better moment."""
+        self._holds_sink_errors = True
+
+    def stop_holding(self) -> list[BaseException]:
+        """Undo `hold_sink_errors`, and return what `take_held` does."""
+        self._holds_sink_errors = False
+        return self.take_held()
 
     def take_held(self) -> list[BaseException]:
         """Return the sink's error that has been held back, in a list, and forget it."""

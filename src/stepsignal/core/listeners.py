@@ -1,24 +1,24 @@
-"""Who hears each stage and which triggers are asked, worked out once, so that a step need not."""
+"""Works out once which callbacks hear each stage and which triggers are checked at it."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 from stepsignal.core.callback import Callback
+from stepsignal.core.calls import Call
 from stepsignal.core.protocols import (
     FiresOncePerWindow,
     KnowsNextStep,
     ScansColumn,
     Ticks,
-    UsesControls,
     WantsRows,
     is_built_in,
 )
 from stepsignal.core.trigger import Trigger, as_trigger, parts_of
 from stepsignal.support.checks import overrides
 
-# Each stage of a callback, and the question that triggers are asked at the same moment.
-QUESTIONS = {
+#: Each stage of a callback, and the method of the triggers that is called at the same moment.
+_TRIGGER_METHODS = {
     "on_begin": "start",
     "on_epoch_begin": None,
     "on_step_begin": None,
@@ -27,79 +27,94 @@ QUESTIONS = {
     "on_epoch_end": "after_epoch",
     "on_end": "at_end",
 }
-STAGES = tuple(QUESTIONS)
+STAGES = tuple(_TRIGGER_METHODS)
 
 
-class Call(NamedTuple):
-    place: int  # the callback's, in running order
-    stage: str
-    argument: Any = None  # the window, the row that fired, or the function that has waited
+class OwnedTrigger(NamedTuple):
+    trigger: Trigger
+    #: The indices of the callbacks that it fires.
+    owners: list[int]
 
 
-class Question(NamedTuple):
+class TriggerCheck(NamedTuple):
+    """One method of one trigger, which is called to learn whether it fires."""
+
     trigger: Trigger
     name: str
-    ask: Callable[..., object]
-    places: set[int]  # of the callbacks that it serves
+    method: Callable[..., object]
+    owners: set[int]
 
 
-def find_triggers(callbacks: Sequence[Callback]) -> list[tuple[Trigger, list[int]]]:
-    """Each trigger once, with the places of the callbacks that it serves."""
-    found: dict[int, tuple[Trigger, list[int]]] = {}
-    for place, callback in enumerate(callbacks):
-        # A callback may have a `trigger` of its own that is none of our business.
+def find_triggers(callbacks: Sequence[Callback]) -> list[OwnedTrigger]:
+    """Return each trigger once, however many callbacks share it."""
+    found: dict[int, OwnedTrigger] = {}
+    for index, callback in enumerate(callbacks):
+        # Without `on_trigger`, an attribute named `trigger` is the callback's own business.
         if overrides(callback, Callback, "on_trigger") and callback.trigger is not None:
             for part in parts_of(as_trigger(callback.trigger)):
-                found.setdefault(id(part), (part, []))[1].append(place)
+                found.setdefault(id(part), OwnedTrigger(part, [])).owners.append(index)
     return list(found.values())
 
 
 class Listeners:
-    def __init__(
-        self, entered: dict[int, Callback], triggers: Sequence[tuple[Trigger, list[int]]]
-    ) -> None:
-        self.calls: dict[str, list[Call]] = {}
-        for stage in STAGES:
-            places = (place for place, one in entered.items() if overrides(one, Callback, stage))
-            self.calls[stage] = [Call(place, stage) for place in places]
-        for stage in ("on_controls", "on_first_step", "on_release", "on_late_safe_point"):
-            places = (place for place, one in entered.items() if isinstance(one, UsesControls))
-            self.calls[stage] = [Call(place, stage) for place in places]
-        self.questions = {
+    """Who must be called when, for the callbacks that are ``entered``, given by their indices."""
+
+    def __init__(self, entered: dict[int, Callback], triggers: Sequence[OwnedTrigger]) -> None:
+        #: By stage, a call for each callback that overrides it.
+        self.calls = {
             stage: [
-                Question(
-                    trigger,
-                    question,
-                    getattr(trigger, question),
-                    {place for place in served if place in entered},
-                )
-                for trigger, served in triggers
-                if question and overrides(trigger, Trigger, question)
+                Call(index, stage)
+                for index, callback in entered.items()
+                if overrides(callback, Callback, stage)
             ]
-            for stage, question in QUESTIONS.items()
+            for stage in STAGES
         }
-        self.foreseen = [
-            trigger
-            for trigger, *_ in self.questions["on_step_end"]
-            if isinstance(trigger, KnowsNextStep) and is_built_in(trigger, "after_step")
+        #: By stage, the checks of the triggers that may fire there.
+        self.checks = {
+            stage: [
+                TriggerCheck(trigger, name, getattr(trigger, name), entered.keys() & owners)
+                for trigger, owners in triggers
+                if name and overrides(trigger, Trigger, name)
+            ]
+            for stage, name in _TRIGGER_METHODS.items()
+        }
+        #: The step triggers that can tell their next step, and are left alone until it comes.
+        self.scheduled = [
+            check.trigger
+            for check in self.checks["on_step_end"]
+            if isinstance(check.trigger, KnowsNextStep) and is_built_in(check.trigger, "after_step")
         ]
-        #: For the two stages of a step, the callbacks that must hear each one.
-        self.eager = {
-            stage: [call for call in self.calls[stage] if not _ticks(entered[call.place], stage)]
-            for stage in ("on_step_begin", "on_step_end")
-        }
-        self.ticks = any(isinstance(one, Ticks) for one in (*entered.values(), *self.foreseen))
+        #: Whether a callback must hear the beginning of every step.
+        self.hears_step_begin = self._hears_every_step(entered, "on_step_begin")
+        has_other_step_triggers = len(self.checks["on_step_end"]) > len(self.scheduled)
+        #: Whether a callback or a trigger must hear the end of every step.
+        self.hears_step_end = (
+            self._hears_every_step(entered, "on_step_end") or has_other_step_triggers
+        )
+        #: Whether one of them must hear the end of a step from time to time, to read the clock.
+        self.needs_timer = any(
+            isinstance(listener, Ticks) for listener in (*entered.values(), *self.scheduled)
+        )
+        #: By their ids, the value triggers that can read a whole window in one call.
         self.scanners = {
-            id(trigger): trigger
-            for trigger, *_ in self.questions["on_window"]
-            if isinstance(trigger, ScansColumn) and is_built_in(trigger, "after_row")
+            id(check.trigger): check.trigger
+            for check in self.checks["on_window"]
+            if isinstance(check.trigger, ScansColumn) and is_built_in(check.trigger, "after_row")
         }
+        #: The indices of the callbacks that only the last firing row of a window fires.
         self.once_per_window = {
-            place for place, one in entered.items() if isinstance(one, FiresOncePerWindow)
+            index for index, callback in entered.items() if isinstance(callback, FiresOncePerWindow)
         }
-        counters = (one for one in entered.values() if isinstance(one, WantsRows))
-        self.row_counts = {one.rows_per_call() for one in counters} - {0}
+        #: A window closes at each multiple of these numbers of rows.
+        self.row_counts = {
+            callback.rows_per_call()
+            for callback in entered.values()
+            if isinstance(callback, WantsRows)
+        } - {0}
 
-
-def _ticks(callback: Callback, stage: str) -> bool:
-    return isinstance(callback, Ticks) and is_built_in(callback, stage)
+    def _hears_every_step(self, entered: dict[int, Callback], stage: str) -> bool:
+        callbacks = (entered[call.owner] for call in self.calls[stage])
+        return any(
+            not (isinstance(callback, Ticks) and is_built_in(callback, stage))
+            for callback in callbacks
+        )

@@ -1,81 +1,37 @@
-"""What the core asks of built-in callbacks, triggers and controls, besides the public API.
+"""What the core asks of built-in callbacks and triggers, besides the public API.
 
-None of it is promised to users. The core asks for these mixins by class, so no name in a user's
+None of it is promised to users. The core asks for these mixins by class, so no method of a user's
 callback can be taken for one of them.
 """
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable
+from typing import Any, Callable
 
 from stepsignal.rows.window import Window
 
 
 class Labelled:
-    """A callback or a trigger that goes by something other than its class's name."""
+    """A callback or a trigger that is known by something other than its class's name."""
 
     def state_label(self) -> str:
         raise NotImplementedError
 
 
 def label_of(owner: object) -> str:
+    """Return the name of a callback or a trigger in messages and in saved states."""
     return owner.state_label() if isinstance(owner, Labelled) else type(owner).__name__
 
 
-class HasNoPast:
-    """A callback that may be added between two starts without a word."""
-
-
 class FollowsPosition:
+    """A callback that publishes the current step. A stage for that would double a step's cost."""
+
     def step_cell(self) -> memoryview:
-        """Where `record` stores the step, at index 0. A stage would double its cost."""
+        """Return the memory in which `record` stores the step, at index 0."""
         raise NotImplementedError
 
     def on_position(self, tracker: Any) -> None:
-        """A tracker is made or moved, perhaps outside a run."""
-
-
-class UsesControls:
-    def on_controls(self, tracker: Any) -> None:
-        """An adapter has brought controls to a training phase that was already open."""
-
-    def on_first_step(self, tracker: Any) -> None:
-        """Training takes its first step, or ends without one. No controls will come now."""
-
-    def on_late_safe_point(self, tracker: Any) -> None:
-        """The loop declares a safe point at a step whose ``record`` was taken for one."""
-
-    def on_release(self, tracker: Any) -> None:
-        """A training with these controls ends cleanly. Another may follow in the same run."""
-
-
-class KnowsWeights:
-    """Controls that can tell whether they are of the same model as others."""
-
-    def weight_objects(self) -> Iterable[object]:
-        """Return objects that belong to this model alone, and that allow weak references."""
-        raise NotImplementedError
-
-
-class ChecksCompleteness:
-    """Controls that can notice something which a snapshot needs, and which they were not given."""
-
-    def check_complete(self) -> None:
-        """Raise a ``ValueError`` that names it. This may be slow."""
-        raise NotImplementedError
-
-
-class SavesRun:
-    """A callback that saves snapshots, which must not be lost to a sink's trouble."""
-
-    #: Whether a score decides what it saves.
-    saves_best = False
-
-
-class WorksInBackground:
-    def wait_until_idle(self) -> None:
-        """Wait until what was handed over is done, unless it is stuck."""
-        raise NotImplementedError
+        """The tracker has been made or moved, perhaps outside a run."""
 
 
 class WatchesName:
@@ -83,34 +39,6 @@ class WatchesName:
 
     def warn_if_absent(self, tracker: Any) -> None:
         """Training has ended cleanly. Warn if that value never came."""
-        raise NotImplementedError
-
-
-class WaitsForScore:
-    """A trigger that compares scores. Validations that never bring its score are an error."""
-
-    name: str
-
-    @property
-    def has_had_score(self) -> bool:
-        raise NotImplementedError
-
-
-class KeepsRunState:
-    """A callback whose state is about one run, as that of every trigger and monitor is."""
-
-
-class LeavesWeights:
-    """An action that a waiting rollback need not hurry for."""
-
-
-class VoidsTraining:
-    """Once its trigger has fired for a row, no later row steers until the model is put back."""
-
-
-class FollowsWeights:
-    def follow_weights(self, state: dict[str, Any] | None) -> None:
-        """The model is as it was when this trigger had ``state``, if it had one."""
         raise NotImplementedError
 
 
@@ -129,8 +57,10 @@ class Timed:
 
 
 class WantsRows:
+    """A sink that needs its rows at fixed intervals."""
+
     def rows_per_call(self) -> int:
-        """A window closes at each multiple of so many rows of a phase, unless this is 0."""
+        """Return n to have a window close at each multiple of n rows of a phase, or else 0."""
         raise NotImplementedError
 
 
@@ -138,7 +68,7 @@ class WatchesTrainingThread:
     """A sink that follows what the user's code does, even from inside a `Background`."""
 
     def look_around(self, tracker: Any) -> None:
-        """Called in the training thread after each step, so it must be quick."""
+        """This is called in the training thread after each step, so it must be quick."""
         raise NotImplementedError
 
     def on_step_end(self, tracker: Any) -> None:
@@ -146,12 +76,13 @@ class WatchesTrainingThread:
 
 
 class KnowsNextStep:
-    """A trigger that need not be asked before the step at which it fires."""
+    """A trigger that need not be checked before the step at which it fires."""
 
-    #: Tells the tracker that `next_step` may have another answer now.
+    #: It tells the tracker that `next_step` may have another answer now.
     on_change: Callable[[], object] | None = None
 
     def next_step(self, tracker: Any) -> float:
+        """Return the first step at which this may fire."""
         raise NotImplementedError
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -160,24 +91,21 @@ class KnowsNextStep:
             self.on_change()
 
 
-class Ticks:
-    """A callback or a trigger that only watches the clock, so quick steps may pass it by.
-
-    It gets the first step's begin, and a step's end at least once a tick.
-    """
-
-
 class ScansColumn:
     """A trigger that takes a window in one call, in place of ``after_row`` for each row."""
 
     def scan(self, tracker: Any, window: Window) -> list[int] | None:
-        """Return the rows that fire; or None, having changed nothing, to be asked row by row."""
+        """Return the rows that fire. To be asked row by row, change nothing and return None."""
         raise NotImplementedError
 
 
-def is_built_in(trigger: object, question: str) -> bool:
-    """The two shortcuts above say nothing of a trigger that a user has changed."""
-    return type(trigger).__module__.startswith("stepsignal.") and question not in vars(trigger)
+def is_built_in(owner: object, method: str) -> bool:
+    """Return whether that method is our own. The shortcuts above do not hold for a user's."""
+    return type(owner).__module__.startswith("stepsignal.") and method not in vars(owner)
+
+
+class Ticks:
+    """A callback or a trigger that only watches the clock, so quick steps may pass it by."""
 
 
 class FiresOncePerWindow:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, Tuple, Union
 
+from stepsignal.core.layer import Layers
 from stepsignal.core.protocols import KnowsNextStep, Labelled, Ticks, Timed, WatchesName
 from stepsignal.core.watched import WatchedName
 from stepsignal.support import checks
 
 if TYPE_CHECKING:
-    from stepsignal.core.tracker import Tracker
+    from stepsignal.tracker import Tracker
 
 _NEAR_SECONDS = 60
 
@@ -136,14 +137,14 @@ class Every(Trigger, Ticks, Labelled, KnowsNextStep, Timed, WatchesName):
         )
 
     def start(self, tracker: Tracker) -> None:
-        self._last_look = tracker.internals.team.clock()
+        self._last_look = Layers.of(tracker).peers.clock()
 
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:
         if self.unit == "step":
             return tracker.step // self.n > previous_step // self.n
         if self.unit != "second":
             return False
-        now = tracker.internals.team.clock()
+        now = Layers.of(tracker).peers.clock()
         elapsed = 0.0 if self._last_look is None else now - self._last_look
         periods, self._seconds = divmod(self._seconds + elapsed, self.n)
         self._last_look = now
@@ -171,7 +172,7 @@ class Every(Trigger, Ticks, Labelled, KnowsNextStep, Timed, WatchesName):
         if self.unit != "second":
             return math.inf
         # Ticks go by each rank's wall clock, so they serve only while the time is far off.
-        is_near = self.n - self._seconds < _NEAR_SECONDS or tracker.internals.team.is_together
+        is_near = self.n - self._seconds < _NEAR_SECONDS or Layers.of(tracker).peers.is_together
         return tracker.step + 1 if is_near else math.inf
 
     def after_epoch(self, tracker: Tracker) -> bool:

@@ -6,8 +6,8 @@ import warnings
 from fnmatch import fnmatchcase
 from typing import Any, Collection, Iterable
 
-from stepsignal.core.validations import is_log
-from stepsignal.support.stops import INTERRUPTED
+from stepsignal.core.layer import Layers
+from stepsignal.rows.names import is_log
 
 # So many reports without the name make a typo likely enough to say so before the run ends.
 _REPORTS_BEFORE_WARNING = 3
@@ -38,7 +38,7 @@ class WatchedName:
         return number
 
     def warn_if_absent(self, tracker: Any) -> None:
-        if tracker.internals.state.outcome(None).state == INTERRUPTED:
+        if Layers.of(tracker).ask("was_interrupted"):
             return  # the name may not have been due yet
         if tracker.latest and self.name not in tracker.latest and not self._warned:
             self._warned = True

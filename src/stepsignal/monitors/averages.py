@@ -7,13 +7,13 @@ from typing import Any, Dict, List
 import numpy as np
 
 from stepsignal.core.monitor import Monitor
-from stepsignal.core.tracker import Tracker
 from stepsignal.monitors.columns import checked_names
 from stepsignal.rows.rules import Weighted
 from stepsignal.rows.window import Window
 from stepsignal.support.errors import logger
 from stepsignal.support.sums import narrowed, widened
 from stepsignal.support.system import array_of
+from stepsignal.tracker import Tracker
 
 #: By name: the value so far, as a weighted sum if it is a mean; and the weight so far.
 _Parts = Dict[str, List[Any]]

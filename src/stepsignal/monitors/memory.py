@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from stepsignal.core.monitor import Monitor
-from stepsignal.core.tracker import Tracker
 from stepsignal.rows.window import Window
 from stepsignal.support.extras import require
+from stepsignal.tracker import Tracker
 
 
 class Memory(Monitor):

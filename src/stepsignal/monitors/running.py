@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from stepsignal.core.monitor import Monitor
-from stepsignal.core.tracker import Tracker
 from stepsignal.monitors.columns import checked_names, numbers_of, spread
 from stepsignal.rows.window import Window
 from stepsignal.support import checks
+from stepsignal.tracker import Tracker
 
 
 class MovingMean(Monitor):

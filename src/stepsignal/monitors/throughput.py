@@ -6,10 +6,10 @@ from time import perf_counter
 from typing import Callable
 
 from stepsignal.core.monitor import Monitor
-from stepsignal.core.tracker import Tracker
 from stepsignal.monitors.columns import checked_names, numbers_of
 from stepsignal.rows.window import Window
 from stepsignal.support import checks
+from stepsignal.tracker import Tracker
 
 
 class Throughput(Monitor):

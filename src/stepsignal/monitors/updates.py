@@ -7,14 +7,15 @@ from functools import partial
 from typing import Any, Callable
 
 from stepsignal.actions.action import Action
-from stepsignal.core.controls import Controls
-from stepsignal.core.health import are_finite, has_finite_weights, is_finite
+from stepsignal.controls import Controls
 from stepsignal.core.monitor import Monitor
-from stepsignal.core.tracker import Tracker
+from stepsignal.layers.health import WeightCheck
 from stepsignal.monitors.columns import checked_names
+from stepsignal.rows.finite import are_finite, is_finite
 from stepsignal.rows.table import Column
 from stepsignal.rows.window import Window
 from stepsignal.support import checks
+from stepsignal.tracker import Tracker
 
 
 class _AtUpdates(Monitor, Action):
@@ -145,7 +146,7 @@ class GradientNorms(_AtUpdates):
         """Drop the norms of skipped updates. A fused optimizer decides on those on its device."""
         columns = window.table.columns
         norms, rows = columns.get("grad/norm", ((), ()))
-        if are_finite(norms) or not has_finite_weights(tracker):
+        if are_finite(norms) or not WeightCheck.of(tracker).has_finite_weights(tracker.controls):
             return
         skipped = {row for row, norm in zip(rows, norms) if not is_finite(norm)}
         for name in self._names.intersection(columns):

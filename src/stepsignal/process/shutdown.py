@@ -22,12 +22,14 @@ from time import monotonic, sleep
 from types import FrameType
 from typing import Any, Callable, Iterator, NamedTuple
 
+from stepsignal.core.failures import StuckSink
 from stepsignal.process import interrupts
 from stepsignal.process.handlers import Takeover, checked_signals, die_of, is_main_thread
 from stepsignal.process.listener import Listener
 from stepsignal.process.output import outlast_readers, say_on_stderr
 from stepsignal.process.workers import Workers
 from stepsignal.support import checks
+from stepsignal.support.attention import ATTENTION
 from stepsignal.support.callers import stack
 from stepsignal.support.errors import attempt, logger, raise_first
 from stepsignal.support.system import HAS_POSIX_SIGNALS
@@ -45,10 +47,6 @@ _TICK_SECONDS = 0.05
 
 class Terminated(BaseException):
     """What ``__exit__`` is told when a signal, or the interpreter's exit, closes a run."""
-
-
-class StuckSink(BaseException):
-    """Raised inside a sink that keeps a run from its save. A client's retries do not catch it."""
 
 
 class Guard:
@@ -73,11 +71,6 @@ class Guard:
     def awaited_signals(self) -> tuple[signal.Signals, ...]:
         """The signals that wait for a safe point while this tracker trains."""
         return (*self.adapters_signals, *(self.signals if self.acts_at_end else ()))
-
-    def wait(self) -> None:
-        """Hold the loop up while another thread closes the run."""
-        with self.lock:
-            pass
 
 
 class Run(NamedTuple):
@@ -113,7 +106,6 @@ class _Request:
 
 class Shutdown:
     def __init__(self) -> None:
-        self.requested = False  # read at every step
         #: Those of all trackers, since a trainer may start its loader's workers before the run.
         self.guards: weakref.WeakSet[Guard] = weakref.WeakSet()
         self._runs: dict[Guard, Run] = {}
@@ -123,6 +115,15 @@ class Shutdown:
         self._closing_threads: set[int] = set()
         self._saves, self._next_listen = 0, 0.0
         self._masks: dict[int, Any] = {}
+
+    @property
+    def requested(self) -> bool:
+        """Whether a signal is being held back. The trackers read the same flag at every step."""
+        return ATTENTION.is_requested
+
+    @requested.setter
+    def requested(self, requested: bool) -> None:
+        ATTENTION.is_requested = requested
 
     @property
     def cause(self) -> str | None:
@@ -428,7 +429,7 @@ def _signals_of(guard: Guard) -> tuple[signal.Signals, ...]:
 
 def _raise_if_still_in(run: Run, call: object) -> None:
     if run.sink_call() == call:
-        raise StuckSink
+        raise StuckSink("the sink was stuck while a signal waited")
 
 
 SHUTDOWN = Shutdown()

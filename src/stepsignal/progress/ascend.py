@@ -5,9 +5,9 @@ from __future__ import annotations
 import warnings
 
 from stepsignal.core.callback import Callback
-from stepsignal.core.tracker import Tracker
 from stepsignal.progress import ascend_signal as signal
 from stepsignal.rows.window import Window
+from stepsignal.tracker import Tracker
 
 
 class AscendEnvironment(Callback):

@@ -7,9 +7,9 @@ import warnings
 
 from stepsignal.core.callback import Callback
 from stepsignal.core.protocols import FollowsPosition
-from stepsignal.core.tracker import Tracker
 from stepsignal.progress.shared_page import SharedPage
 from stepsignal.rows.window import Window
+from stepsignal.tracker import Tracker
 
 _STEP, _EPOCH, _TOTAL_PLUS_ONE, _HAS_LOSS, _LOSS = range(5)
 

@@ -8,6 +8,7 @@ from typing import Any, Iterable, Iterator, Mapping
 
 from stepsignal.replay import loaders
 from stepsignal.replay.randomness import PassRandomness, host_state, set_host_state
+from stepsignal.support.part import Part
 
 _NOT_REWOUND = (
     "the epochs draw from one iterator, whose position is not restored; give the controls a "
@@ -23,7 +24,7 @@ _OTHER_ORDER = (
 )
 
 
-class Replay:
+class Replay(Part):
     """The controls keep their framework's random state. Python's and NumPy's are kept here."""
 
     def __init__(self) -> None:
@@ -61,11 +62,22 @@ class Replay:
         self._shares_source = saved.get("shares_source", False)
         self._order = saved.get("order", [])
 
-    def tell(self, controls: Any, moment: str, *arguments: Any) -> None:
-        """Of ``before_epoch``, ``before_pass`` or ``after_skipping``."""
-        for listener in (controls, self._host):
-            if listener is not None:
-                getattr(listener, moment)(*arguments)
+    # The three moments of a pass at which random state matters. `Controls` explains each.
+
+    def before_epoch(self, controls: Any, skipping: bool) -> None:
+        for keeper in self._keepers_of_random_state(controls):
+            keeper.before_epoch(skipping)
+
+    def before_pass(self, controls: Any, skipping: bool) -> None:
+        for keeper in self._keepers_of_random_state(controls):
+            keeper.before_pass(skipping)
+
+    def after_skipping(self, controls: Any) -> None:
+        for keeper in self._keepers_of_random_state(controls):
+            keeper.after_skipping()
+
+    def _keepers_of_random_state(self, controls: Any) -> list[Any]:
+        return [keeper for keeper in (controls, self._host) if keeper is not None]
 
     def open_pass(
         self,
@@ -95,7 +107,7 @@ class Replay:
         is_reused = is_persistent and is_resumed and epoch > 0
         if how == "stale":
             deque(data, maxlen=0)
-        self.tell(controls, "before_pass", done > 0)
+        self.before_pass(controls, skipping=done > 0)
         if is_reused:
             loaders.start_workers(data)
         if how == "placed":
@@ -107,7 +119,7 @@ class Replay:
         else:
             items = loaders.after(data, done)
         if done:
-            self.tell(controls, "after_skipping")
+            self.after_skipping(controls)
         return items
 
     def _check_source(self, data: Any, is_resumed_in_later_epoch: bool) -> None:

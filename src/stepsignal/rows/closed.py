@@ -13,7 +13,7 @@ from stepsignal.arrays.pending import Deferred, Fetched, Stacked
 from stepsignal.arrays.transfer import Transfer
 from stepsignal.rows.table import Column, Table, to_columns
 from stepsignal.rows.values import Layout, as_dict
-from stepsignal.rows.window import Timing
+from stepsignal.rows.window import STEERING_PHASES, Timing
 from stepsignal.support.clock import as_unix_times
 
 #: Each row's step, time and values in turn, flat because a tuple per step costs time.
@@ -31,8 +31,12 @@ class ClosedWindow:
         self.phase = phase
         #: Whether it may be delivered only once the other ranks' values are merged into it.
         self.awaits_ranks = phase == "train"
-        #: For a report: whether triggers may read it, and whether an evaluation has made it.
-        self.steers, self.is_of_evaluation = True, False
+        #: Whether triggers may read it.
+        self.steers = phase in STEERING_PHASES
+        #: Whether it is a report that an evaluation has made.
+        self.is_of_evaluation = False
+        #: Whether it is a report that the triggers have already counted, before a resume.
+        self.is_repeat = False
         self.table = Table(steps, (epoch,) * len(steps), as_unix_times(times), {})
         #: When its last row was recorded, by the loop's clock.
         self.last_time: float = times[-1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping
-from typing import Any, Dict, Iterable
+from typing import Any, Collection, Dict, Iterable
 
 from stepsignal.arrays.holders import HOLDERS, is_array_or_scalar
 from stepsignal.support import limits
@@ -13,6 +13,28 @@ from stepsignal.support.records import fields_by_name
 Values = Dict[str, Any]
 
 RESERVED = frozenset({"step", "epoch", "phase", "time"})
+# Rollback and Averages report under the first two. The log of transformers has the third.
+_PREFIXES_OF_LOGS = ("rollback/", "epoch/", "learning_rate")
+
+
+def is_log(names: Iterable[str]) -> bool:
+    """Return whether a report with these names tells of training itself, and scores nothing."""
+    return any(name.startswith(_PREFIXES_OF_LOGS) for name in names)
+
+
+def names_of_losses(names: Collection[str]) -> list[str]:
+    """Return "loss" if that is among the names, and otherwise those that end in "/loss"."""
+    return ["loss"] if "loss" in names else [name for name in names if name.endswith("/loss")]
+
+
+def as_test_results(values: Mapping[str, Any]) -> Values:
+    """Name each value ``test/<name>``, without a leading ``eval/`` unless two would then clash."""
+    short = {
+        name[5:] if name.startswith(("test/", "eval/")) else name: value
+        for name, value in values.items()
+    }
+    unique = short if len(short) == len(values) else values
+    return {f"test/{name}": value for name, value in unique.items()}
 
 
 def flatten(*mappings: Any) -> Values:

@@ -12,6 +12,7 @@ from stepsignal.rows.rules import Rules
 from stepsignal.rows.timing import Stopwatch
 from stepsignal.rows.values import as_dict
 from stepsignal.support import checks
+from stepsignal.support.part import Part
 
 
 class Report(NamedTuple):
@@ -21,7 +22,7 @@ class Report(NamedTuple):
     is_of_evaluation: bool
 
 
-class RowQueue:
+class RowQueue(Part):
     def __init__(self, overlap: bool, stopwatch: Stopwatch | None, rules: Rules) -> None:
         checks.instance("overlap", overlap, bool)
         self.rows: Rows = []

@@ -15,12 +15,12 @@ BYTE_LIMIT = 64 * 2**20
 # About what Python spends on a row, and on each number in it.
 _ROW_BYTES = 320
 _VALUE_BYTES = 64
-_STEPS_BETWEEN_LOOKS = 256
-_TICK_SECONDS = 0.02
+_MOST_FAST_STEPS = 256
+_TIMER_SECONDS = 0.02
 
 
 class Schedule:
-    """A step of plain numbers need not call `is_due` before ``next_look`` or ``look_time``.
+    """A step of plain numbers need not call `is_due` before ``slow_path_at`` or ``slow_path_time``.
 
     Steps are counted as in ``Phase.recorded``.
     """
@@ -37,17 +37,17 @@ class Schedule:
         self._due_rows = rows_wanted
         self._array_bytes = 0
         self._room: float = BYTE_LIMIT
-        self.look_time = self._due_time = now + self._seconds
-        self.next_look: float = 0
+        self.slow_path_time = self._due_time = now + self._seconds
+        self.slow_path_at: float = 0
 
-    def look_at_next_step(self) -> None:
-        self.next_look = 0
+    def slow_path_at_next_step(self) -> None:
+        self.slow_path_at = 0
 
-    def look_by(self, recorded: float) -> None:
-        self.next_look = min(self.next_look, recorded)
+    def slow_path_by(self, recorded: float) -> None:
+        self.slow_path_at = min(self.slow_path_at, recorded)
 
-    def look_in_a_tick(self, now: float) -> None:
-        self.look_time = min(self._due_time, now + _TICK_SECONDS)
+    def slow_path_after_timer(self, now: float) -> None:
+        self.slow_path_time = min(self._due_time, now + _TIMER_SECONDS)
 
     def add_bytes(self, nbytes: int) -> None:
         self._array_bytes += nbytes
@@ -57,8 +57,8 @@ class Schedule:
 
     def plan(self, recorded: int, rows: int, like: object) -> None:
         """Set the next look, for a window that has ``rows`` and gets more of that kind."""
-        ahead = min(self._due_recorded - recorded, self._due_rows - rows, _STEPS_BETWEEN_LOOKS)
-        self.next_look = recorded + int(ahead)
+        ahead = min(self._due_recorded - recorded, self._due_rows - rows, _MOST_FAST_STEPS)
+        self.slow_path_at = recorded + int(ahead)
         self._room = BYTE_LIMIT - (rows + ahead) * (_ROW_BYTES + _VALUE_BYTES * count_values(like))
 
     def is_due(self, recorded: int, buffer: Rows, nbytes: int, now: float) -> bool:
@@ -66,7 +66,7 @@ class Schedule:
         rows = len(buffer) // ITEMS_PER_ROW
         if recorded >= self._due_recorded or rows >= self._due_rows or now >= self._due_time:
             return True
-        if recorded >= self.next_look and rows:
+        if recorded >= self.slow_path_at and rows:
             self.plan(recorded, rows, buffer[-1])
         self._array_bytes += nbytes
         return self._array_bytes + nbytes > self._room  # one more like it would not fit

@@ -14,6 +14,7 @@ from stepsignal.rows.closed import ClosedWindow
 from stepsignal.rows.window import Timing
 from stepsignal.support.clock import time
 from stepsignal.support.errors import logger
+from stepsignal.support.part import Part
 
 Item = TypeVar("Item")
 
@@ -29,7 +30,7 @@ class _Lap(NamedTuple):
     tail: float
 
 
-class Stopwatch:
+class Stopwatch(Part):
     """Steps are counted as in ``Phase.recorded``."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -39,16 +40,16 @@ class Stopwatch:
         self._is_drawn_by_us = False
         self._tails_in_a_row = 0
         self._pauses: list[tuple[float, float]] = []  # from and to, by the loop's clock
-        self.rest(0)
+        self.note_idle(0)
 
-    def rest(self, recorded: int) -> None:
+    def note_idle(self, recorded: int) -> None:
         """Nothing is queued on the device."""
-        self._resting_at = recorded
-        self.skip_rest(recorded)
+        self._idle_at = recorded
+        self.skip_idle_time(recorded)
 
-    def skip_rest(self, recorded: int) -> None:
-        """The time since `rest` was no training, unless a step has come since."""
-        if recorded == self._resting_at:
+    def skip_idle_time(self, recorded: int) -> None:
+        """The time since `note_idle` was no training, unless a step has come since."""
+        if recorded == self._idle_at:
             self._began = self._caught_up = self._clock()
             self._drawing, self._steps_behind, self._paused = 0.0, 0, 0.0
 

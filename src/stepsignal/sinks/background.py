@@ -12,19 +12,14 @@ from typing import Any, Callable
 
 from stepsignal.core.callback import Callback, Sink
 from stepsignal.core.listeners import STAGES
-from stepsignal.core.protocols import (
-    Labelled,
-    WantsRows,
-    WatchesTrainingThread,
-    WorksInBackground,
-    label_of,
-)
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.protocols import Labelled, WantsRows, WatchesTrainingThread, label_of
+from stepsignal.layers.protocols import WorksInBackground
 from stepsignal.process.interrupts import uninterrupted
 from stepsignal.process.shutdown import SHUTDOWN, STUCK_SINK_SECONDS
 from stepsignal.rows.window import STEERING_PHASES, Window
 from stepsignal.support import checks
 from stepsignal.support.errors import attempt, logger, raise_first
+from stepsignal.tracker import Tracker
 
 #: How long a snapshot gives the sink to catch up, so that it is rarely ahead of the sink.
 CATCH_UP_SECONDS = 2.0

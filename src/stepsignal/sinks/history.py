@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict, deque
 
 from stepsignal.core.callback import Sink
-from stepsignal.core.tracker import Tracker
 from stepsignal.rows.table import Table, concatenate, drop_first
 from stepsignal.rows.window import ROW_PHASES, Window
 from stepsignal.support import checks
+from stepsignal.tracker import Tracker
 
 
 class History(Sink):

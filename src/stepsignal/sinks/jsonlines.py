@@ -10,8 +10,9 @@ from typing import Any, Iterator, NamedTuple
 
 from stepsignal.arrays.pending import MEDIA_IN_USE
 from stepsignal.core.callback import Sink
-from stepsignal.core.state import RunState
-from stepsignal.core.tracker import Tracker
+from stepsignal.layers.identity import RunIdentity
+from stepsignal.layers.outcome import RunOutcome
+from stepsignal.layers.repeats import Repeats
 from stepsignal.process.rank import with_rank
 from stepsignal.rows.window import Window
 from stepsignal.storage.runfile.format import encode_window
@@ -23,6 +24,7 @@ from stepsignal.storage.runfile.writer import RunWriter
 from stepsignal.support.errors import logger, raise_first
 from stepsignal.support.paths import absolute
 from stepsignal.support.system import RefusedError
+from stepsignal.tracker import Tracker
 
 BACKLOG_BYTES = 64 * 2**20
 RETRY_SECONDS = 30.0
@@ -51,14 +53,16 @@ class JsonLines(Sink):
         self._backlog: deque[_Chunk] = deque()
         self._backlog_bytes = 0
         self._settled = SettledRows()
-        self._state: RunState | None = None
+        # These are the tracker's, from its `on_begin` on.
+        self._outcome: RunOutcome | None = None
+        self._repeats: Repeats | None = None
 
     def __enter__(self) -> JsonLines:
         self._is_new = not os.path.lexists(self.path)
         self._writer = RunWriter(self.path)
         self._meta = MetaWriter(self._writer.path)
         self._described: object = None
-        self._state, self._has_trained = None, False
+        self._outcome, self._repeats, self._has_trained = None, None, False
         self._next_try = self._next_meta_try = 0.0  # after a refusal
         return self
 
@@ -67,11 +71,11 @@ class JsonLines(Sink):
             self._catch_up(is_urgent=True)
             self._put_backlog_aside()
         finally:
-            is_refused = self._state is None or self._state.is_refused
-            if self._state is None or is_refused:
+            is_refused = self._outcome is None or self._outcome.is_refused
+            if self._outcome is None or is_refused:
                 self._meta.take_back()
             else:
-                self._meta.write(**self._state.outcome(error)._asdict(), ended=time())
+                self._meta.write(**self._outcome.given(error)._asdict(), ended=time())
             writer, self._writer = self._writer, None
             if self._backlog:
                 rows = sum(chunk.lines.count(b"\n") for chunk in self._backlog)
@@ -84,8 +88,8 @@ class JsonLines(Sink):
                         os.remove(self.path)
 
     def on_begin(self, tracker: Tracker) -> None:
-        self._state = tracker.internals.state
-        if self._meta.start.get("phase") != "train" and not self._state.is_refused:
+        self._outcome, self._repeats = RunOutcome.of(tracker), Repeats.of(tracker)
+        if self._meta.start.get("phase") != "train" and not self._outcome.is_refused:
             self._meta.start.update(phase=tracker.phase, first_step=tracker.step)
             self._describe(tracker)
 
@@ -121,7 +125,7 @@ class JsonLines(Sink):
                 if self._next_try:
                     self._catch_up(is_urgent=True)
                 self._writer.sync()  # after a power cut, no snapshot is ahead of the file
-        spans = self._settled.spans(before=self._state.replays_from if self._state else None)
+        spans = self._settled.spans(before=self._repeats.replays_from if self._repeats else None)
         return {"settled": spans} if spans else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -136,7 +140,7 @@ class JsonLines(Sink):
             self._next_meta_try = monotonic() + RETRY_SECONDS
             self._described = now
             self._meta.describe(tracker.run_id, tracker.config, self._has_trained)
-            parent = tracker.internals.state.parent
+            parent = RunIdentity.of(tracker).parent
             self._meta.write(total_steps=total, **({"parent": parent} if parent else {}))
 
     @contextlib.contextmanager

@@ -8,12 +8,12 @@ from collections import deque
 from typing import Any
 
 from stepsignal.core.callback import Sink
-from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import TriggerLike, as_trigger
 from stepsignal.rows.names import RESERVED
 from stepsignal.rows.window import STEERING_PHASES, Window
 from stepsignal.sinks.text import format_values
 from stepsignal.support.lines import log_line
+from stepsignal.tracker import Tracker
 
 
 class Log(Sink):

@@ -7,10 +7,10 @@ from typing import Any, Callable
 
 from stepsignal.core.callback import Sink
 from stepsignal.core.protocols import WantsRows
-from stepsignal.core.tracker import Tracker
 from stepsignal.rows.window import Window
 from stepsignal.support import checks
 from stepsignal.support.errors import attempt, raise_first
+from stepsignal.tracker import Tracker
 
 
 class Output(Sink, WantsRows):

@@ -11,9 +11,10 @@ from typing import Any
 from stepsignal.arrays.pending import Media
 from stepsignal.core.callback import Sink
 from stepsignal.core.protocols import Ticks
-from stepsignal.core.tracker import Tracker
+from stepsignal.layers.resumes import Resumes
 from stepsignal.rows.window import Window
 from stepsignal.sinks.text import format_values, printable
+from stepsignal.tracker import Tracker
 
 _REDRAW_SECONDS = 0.1
 _LOG_LINE_SECONDS = 30.0
@@ -38,7 +39,7 @@ class ProgressBar(Sink, Ticks):
 
     def on_begin(self, tracker: Tracker) -> None:
         self._phases.append(str(tracker.phase))
-        if self._phases == ["train"] and tracker.internals.state.has_resumed:
+        if self._phases == ["train"] and Resumes.of(tracker).has_resumed:
             print(f"resuming at step {tracker.step}", file=sys.stderr)
 
     def on_step_begin(self, tracker: Tracker) -> None:

@@ -29,7 +29,7 @@ def warn_of_misspelt_stages(callback: object, base: type) -> None:
             # Beside the stage itself, such a method is probably its helper.
             if meant and not overrides(callback, base, meant):
                 message = f"{kind.__name__}.{name} is no stage and is never called; name it {meant}"
-                warnings.warn(message, stacklevel=4)
+                warnings.warn(message, stacklevel=5)
 
 
 def _stage_like(name: str, stages: list[str]) -> str | None:

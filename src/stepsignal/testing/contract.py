@@ -10,7 +10,6 @@ from typing import Any
 import pytest
 
 from stepsignal.core.callback import Callback, when
-from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every
 from stepsignal.rows.rules import Rule, Weighted
 from stepsignal.rows.window import Window
@@ -20,6 +19,7 @@ from stepsignal.testing.job import RECIPES, Job
 from stepsignal.testing.scores_contract import ScoresContract
 from stepsignal.testing.steering_contract import SteeringContract
 from stepsignal.testing.stopping_contract import StoppingContract
+from stepsignal.tracker import Tracker
 from stepsignal.triggers.position import At
 
 _OPTIONAL = ("evaluation batches", "controls", *RECIPES)

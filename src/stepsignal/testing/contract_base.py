@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Mapping
 
 import pytest
 
-from stepsignal.core.tracker import Tracker
 from stepsignal.storage.runfile.reader import iter_rows
 from stepsignal.testing.job import Job
+from stepsignal.tracker import Tracker
 
 _COMPARED = ("phase", "step", "epoch", "loss", "eval/loss")
 

@@ -15,9 +15,8 @@ from stepsignal.actions.decay import Decay
 from stepsignal.actions.restore import RestoreWeights
 from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
+from stepsignal.controls import Controls
 from stepsignal.core.callback import Callback
-from stepsignal.core.controls import Controls
-from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every
 from stepsignal.monitors.updates import OptimizerSettings
 from stepsignal.sinks.history import History
@@ -25,6 +24,7 @@ from stepsignal.storage.snapshots.loading import load_snapshot
 from stepsignal.testing.contract_base import close_to
 from stepsignal.testing.job import Job
 from stepsignal.testing.monitors_contract import POISONED, check_recovery, recovery
+from stepsignal.tracker import Tracker
 from stepsignal.triggers.position import At
 
 

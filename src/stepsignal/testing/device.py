@@ -7,9 +7,9 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from stepsignal.arrays.holders import register_array_type
-from stepsignal.core.tracker import Tracker
 from stepsignal.support import checks
 from stepsignal.testing.ascend_runtime import PrecisionRule
+from stepsignal.tracker import Tracker
 
 
 class DeviceFault(RuntimeError):

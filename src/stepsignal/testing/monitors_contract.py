@@ -13,7 +13,6 @@ from stepsignal.actions.rollback import Rollback
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stop import StopOnNonFinite
 from stepsignal.core.callback import Callback
-from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every
 from stepsignal.monitors.averages import Averages
 from stepsignal.monitors.throughput import Throughput
@@ -21,6 +20,7 @@ from stepsignal.monitors.updates import GradientNorms, OptimizerSettings
 from stepsignal.sinks.history import History
 from stepsignal.testing.contract_base import ContractBase, close_to
 from stepsignal.testing.job import Job
+from stepsignal.tracker import Tracker
 from stepsignal.triggers.position import At
 from stepsignal.triggers.spike import Spike
 

@@ -19,13 +19,14 @@ from stepsignal.actions.restore import RestoreWeights
 from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.core.callback import Callback
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.progress import Progress
 from stepsignal.core.trigger import Every, Trigger
 from stepsignal.sinks.history import History
 from stepsignal.sinks.jsonlines import JsonLines
 from stepsignal.support.errors import logger
 from stepsignal.testing.contract_base import ContractBase, close_to, rows_in
 from stepsignal.testing.job import RECIPES, Job
+from stepsignal.tracker import Tracker
 from stepsignal.triggers.position import At
 from stepsignal.triggers.values import Improved
 
@@ -45,7 +46,7 @@ class _AfterEpoch(Trigger):
 def _said_before_a_step(tracker: Tracker) -> Iterator[list[str]]:
     """What stepsignal warns of or logs before this training has recorded a step."""
     said: list[str] = []
-    training = tracker.internals.state.training
+    training = Progress.of(tracker).training
 
     def note(message: object, *details: object) -> bool:
         if not training.recorded:
@@ -86,7 +87,7 @@ class RecipeContract(ContractBase):
             try:
                 self.train(tracker, job)
             except (ValueError, RuntimeError) as error:
-                if tracker.internals.state.training.recorded or not re.search(pattern, str(error)):
+                if Progress.of(tracker).training.recorded or not re.search(pattern, str(error)):
                     raise
                 return True
         return any(re.search(pattern, text) for text in said)

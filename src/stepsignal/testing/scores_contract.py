@@ -9,7 +9,6 @@ from typing import Any, Sequence
 import pytest
 
 from stepsignal.actions.rollback import Rollback
-from stepsignal.core.tracker import Tracker
 from stepsignal.monitors.running import Total
 from stepsignal.monitors.updates import GradientNorms
 from stepsignal.presets import defaults
@@ -20,6 +19,7 @@ from stepsignal.testing.contract_base import close_to
 from stepsignal.testing.job import Job
 from stepsignal.testing.monitors_contract import MonitorsContract
 from stepsignal.testing.recipe_contract import RecipeContract
+from stepsignal.tracker import Tracker
 from stepsignal.triggers.spike import Spike
 
 

@@ -14,12 +14,12 @@ from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stop import StopWhen
 from stepsignal.core.callback import Callback
-from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every
 from stepsignal.sinks.history import History
 from stepsignal.sinks.jsonlines import JsonLines
 from stepsignal.testing.contract_base import ContractBase, close_to, rows_in
 from stepsignal.testing.job import Job
+from stepsignal.tracker import Tracker
 from stepsignal.triggers.position import At, AtEnd
 from stepsignal.triggers.values import Improved, Stalled
 

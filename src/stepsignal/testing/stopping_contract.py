@@ -16,13 +16,13 @@ import pytest
 
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.core.callback import Callback, when
-from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Every, Trigger
 from stepsignal.presets import defaults
 from stepsignal.storage.runfile.meta import read_status
 from stepsignal.testing.contract_base import ContractBase, rows_in
 from stepsignal.testing.job import Job
 from stepsignal.testing.steering_contract import steering
+from stepsignal.tracker import Tracker
 from stepsignal.triggers.position import At, AtEnd
 
 _NEEDS_SIGNALS = pytest.mark.skipif(os.name != "posix", reason="signals need a POSIX system")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
+from stepsignal.core.progress import Progress
 from stepsignal.core.protocols import KnowsNextStep, Timed
-from stepsignal.core.tracker import Tracker
 from stepsignal.core.trigger import Trigger
 from stepsignal.support import checks
+from stepsignal.tracker import Tracker
 
 
 class At(Trigger, KnowsNextStep, Timed):
@@ -28,7 +29,7 @@ class At(Trigger, KnowsNextStep, Timed):
                 f"At takes a step or a fraction or seconds, got {(step, fraction, seconds)}"
             )
         self.seconds = None if seconds is None else checks.positive_number("seconds", seconds)
-        self._timed: object = None  # the run state of the tracker that the clock is for
+        self._timed: object = None  # the `Progress` of the tracker that the clock is for
         self._last_look = self._elapsed = 0.0
         if fraction is not None and checks.positive_number("fraction", fraction) > 1:
             raise ValueError(f"fraction must be at most 1, got {fraction!r}")
@@ -42,8 +43,8 @@ class At(Trigger, KnowsNextStep, Timed):
 
     def start(self, tracker: Tracker) -> None:
         now = tracker.internals.team.clock()
-        if self._timed is not tracker.internals.state:
-            self._timed, self._last_look, self._elapsed = tracker.internals.state, now, 0.0
+        if self._timed is not Progress.of(tracker):
+            self._timed, self._last_look, self._elapsed = Progress.of(tracker), now, 0.0
         self._last_look = min(self._last_look, now)  # a group's clock starts again
 
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:

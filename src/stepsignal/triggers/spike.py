@@ -7,10 +7,10 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from stepsignal.core.health import Skips, has_loss_scaler
-from stepsignal.core.protocols import FollowsWeights
-from stepsignal.core.tracker import Tracker
+from stepsignal.layers.health import Skips, WeightCheck
+from stepsignal.layers.protocols import FollowsWeights
 from stepsignal.support import checks
+from stepsignal.tracker import Tracker
 from stepsignal.triggers.values import OnValue
 
 _ENOUGH_VALUES = 32
@@ -49,7 +49,7 @@ class Spike(OnValue, FollowsWeights):
 
     def _of_steps(self, tracker: Tracker, values: Sequence[float]) -> Sequence[float]:
         skipped = self._skips.harmless(tracker, values)
-        if not (skipped and has_loss_scaler(tracker)):
+        if not (skipped and WeightCheck.of(tracker).has_loss_scaler(tracker.controls)):
             return values
         return [0.0 if place in skipped else value for place, value in enumerate(values)]
 

@@ -7,13 +7,14 @@ import operator
 from itertools import repeat
 from typing import Any, Sequence
 
-from stepsignal.core.protocols import Labelled, ScansColumn, WaitsForScore, WatchesName
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.protocols import Labelled, ScansColumn, WatchesName
 from stepsignal.core.trigger import Trigger
 from stepsignal.core.watched import WatchedName
+from stepsignal.layers.protocols import WaitsForScore
 from stepsignal.rows.window import Window
 from stepsignal.support import checks
 from stepsignal.support.words import direction_of
+from stepsignal.tracker import Tracker
 
 _REAL = frozenset({float, int, bool})
 

@@ -15,8 +15,8 @@ from stepsignal.adapters.chainer.trainer import hyperparameters, is_chainers, nu
 from stepsignal.adapters.chainer.weights import accelerators, load_link, on_host, state_of
 from stepsignal.adapters.replaying import non_finite_among
 from stepsignal.adapters.settings import chosen_optimizers, plain_settings, unknown_setting
-from stepsignal.core.controls import Controls
-from stepsignal.core.protocols import KnowsWeights
+from stepsignal.controls import Controls
+from stepsignal.layers.protocols import KnowsWeights
 
 
 class ChainerControls(Controls, KnowsWeights):

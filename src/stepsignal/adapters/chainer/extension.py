@@ -28,7 +28,8 @@ from stepsignal.adapters.chainer.weights import swapped_weights
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.nested import resumed_early, undo_after_training
 from stepsignal.adapters.ranks import check_ungrouped
-from stepsignal.core.attached import remade_later
+from stepsignal.core.filters import AdditionFilter
+from stepsignal.layers.attached import remade_later
 from stepsignal.support.errors import attempt, raise_first
 
 
@@ -122,7 +123,7 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         resumed = self.begin_training(
             trainer, total_steps=total_steps(trainer), controls=controls, **position
         )
-        replace(self.undo, tracker.internals, "ignores_additions", self._is_in_evaluator)
+        AdditionFilter.of(tracker).ignore_while(self._is_in_evaluator, self.undo)
         wrap(self.undo, tracker, "discard", self._discard)
         if resumed:
             self._follow_resume(trainer)

@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 from stepsignal.adapters.base import Adapter, coming_step
 from stepsignal.adapters.hooking import wrap
+from stepsignal.core.progress import Warner
 
 _LOSS = "main/loss"
 
@@ -61,7 +62,7 @@ class Overwritten:
             self.is_watching = True
             return [split_observation(one, self._evaluators)[0] for one in earlier]
         if len(places) > 1 and "loss" not in coming_step(self._tracker).row:
-            self._tracker.internals.state.warn_once(
+            Warner.of(self._tracker).warn_once(
                 "loss reported twice",
                 f"{_LOSS} is reported more than once for one batch, and the last counts, as in "
                 "LogReport; run further passes in chainer.report_scope({}), or give the loss "

@@ -15,7 +15,9 @@ from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.keras import internals
 from stepsignal.adapters.keras.controls import KerasControls
 from stepsignal.adapters.keras.library import Library
-from stepsignal.core.tracker import Tracker
+from stepsignal.layers.recovery import Recovery
+from stepsignal.layers.resumes import Resumes
+from stepsignal.tracker import Tracker
 
 _STATE, _MARK = "tracker.json", "backup.json"
 
@@ -74,7 +76,7 @@ class Backups:
         if updates == mark["updates"]:
             tracker.internals.replay.load(mark["replay"])
             controls.load_beside(str(folder / _STATE))
-            tracker.internals.state.note_resume(None)
+            Resumes.of(tracker).note_resume()
 
     def _put_off(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._due = partial(original, *args, **kwargs)
@@ -86,7 +88,7 @@ class Backups:
         self._tracker.flush()  # what its rows set off belongs in the backup
         if self._tracker.internals.before_action is not None:
             self._tracker.internals.before_action(self._tracker)  # a rollback that is due
-        if self._tracker.internals.state.has_spiked:
+        if Recovery.of(self._tracker).has_spiked:
             return
         due()
         workers = self._controls.workers

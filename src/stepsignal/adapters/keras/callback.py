@@ -11,14 +11,15 @@ import keras
 
 from stepsignal.adapters import validation_data
 from stepsignal.adapters.base import Adapter, record_steps
-from stepsignal.adapters.hooking import replace, wrap
+from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.keras import internals
 from stepsignal.adapters.keras.data import batches_per_call
 from stepsignal.adapters.keras.library import Library
 from stepsignal.adapters.keras.taps import Execution, JaxTap, Tap, TorchTap
 from stepsignal.adapters.keras.training import Training
-from stepsignal.core.tracker import Tracker
+from stepsignal.layers.attached import Attached
 from stepsignal.support.callers import find_caller
+from stepsignal.tracker import Tracker
 
 _EVALUATING = ("eval", "test")
 
@@ -56,9 +57,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         self.undo.callback(self._untap, model, kind)
         library, undo = Library(model), ExitStack()
         internals.check_model(library, model)
-        if self.tracker.internals.before_native is None:
-            sync = partial(library.synced, model)
-            replace(self.undo, self.tracker.internals, "before_native", sync)
+        Attached.of(self.tracker).keep_native_current(partial(library.synced, model), self.undo)
         if kind == "predict":
             wrapper = partial(self._predict, library, model, current)
         else:

@@ -21,7 +21,7 @@ from stepsignal.adapters.keras.workers import Workers
 from stepsignal.adapters.moments import fit_moments_to_count
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import constant_setting, settings_in_config, unknown_setting
-from stepsignal.core.protocols import KnowsWeights
+from stepsignal.layers.protocols import KnowsWeights
 from stepsignal.support.json_safe import decode, encode
 
 _SEEDS, _STATE, _ARRAYS = "seeds.json", "keras.json", "keras.npz"

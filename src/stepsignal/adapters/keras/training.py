@@ -13,9 +13,9 @@ from stepsignal.adapters.keras import data, internals
 from stepsignal.adapters.keras.backups import Backups
 from stepsignal.adapters.keras.controls import KerasControls
 from stepsignal.adapters.keras.library import Library
-from stepsignal.core.attached import remade_later
 from stepsignal.core.monitor import Monitor
-from stepsignal.core.protocols import VoidsTraining
+from stepsignal.layers.attached import remade_later
+from stepsignal.layers.protocols import VoidsTraining
 from stepsignal.support.errors import logger
 
 

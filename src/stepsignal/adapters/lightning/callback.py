@@ -16,7 +16,7 @@ from stepsignal.adapters.base import (
     record_steps,
     without_prefix,
 )
-from stepsignal.adapters.hooking import replace, wrap
+from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.lightning import internals, logged
 from stepsignal.adapters.lightning.controls import (
     WATCHERS,
@@ -34,9 +34,13 @@ from stepsignal.adapters.torch_trainers import (
     remade_from_trainer,
     uses_snapshots,
 )
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.filters import AdditionFilter
+from stepsignal.core.progress import Progress
+from stepsignal.layers.drivers import Drivers
+from stepsignal.layers.signals import Signals
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.rows.values import hold_value
+from stepsignal.tracker import Tracker
 
 _ARGUMENTS = (
     "max_epochs",
@@ -88,7 +92,7 @@ class TrackerCallback(Adapter, Callback):
             self._signals.intercept(self._setup, trainer)
 
     def on_sanity_check_start(self, trainer: Any, module: Any) -> None:
-        replace(self._sanity_check, self.tracker.internals, "ignores_additions", lambda: True)
+        AdditionFilter.of(self.tracker).ignore_while(lambda: True, self._sanity_check)
 
     def on_sanity_check_end(self, trainer: Any, module: Any) -> None:
         self._sanity_check.close()
@@ -149,14 +153,15 @@ class TrackerCallback(Adapter, Callback):
             self.join(DistributedGroup())
 
     def _finish_batch(self, original: Any, fetcher: Any) -> None:
-        has_stepped, state = self._has_stepped, self.tracker.internals.state
+        has_stepped = self._has_stepped
         if has_stepped:
             self._reach_safe_point()
-        self._can_repeat_validation = has_stepped and not state.must_end
+        self._can_repeat_validation = has_stepped and not Progress.of(self.tracker).must_end
         original(fetcher)
         self._can_repeat_validation = False
         if not has_stepped:
-            state.rest()  # only micro-batches have come since the last safe point
+            # Only micro-batches have come since the last safe point.
+            Drivers.of(self.tracker).note_idle()
 
     def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._has_stepped:
@@ -280,10 +285,10 @@ class TrackerCallback(Adapter, Callback):
             self.end_phases(sigterm, keep=1)
             assert self._random_before_validation is not None
             self._order.set_random_state(self._random_before_validation)
-            interruptions.obey(self.tracker, cause)
+            interruptions.obey_signal(self.tracker, cause)
             raise sigterm
         if cause is not None and cause == self._signals.requeue_signal:
-            interruptions.pass_on_unsaved(cause)
+            Signals.of(self.tracker).pass_on_unsaved(cause)
 
     def on_validation_batch_start(self, trainer: Any, *details: Any) -> None:
         if SHUTDOWN.requested and self._can_repeat_validation:

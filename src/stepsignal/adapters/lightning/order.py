@@ -10,6 +10,7 @@ from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.lightning import internals
 from stepsignal.adapters.torch.random_state import devices_of, random_state, set_random_state
 from stepsignal.adapters.torch_trainers import warn_of_stream
+from stepsignal.core.progress import Progress
 from stepsignal.replay.randomness import host_state, set_host_state
 
 
@@ -32,7 +33,7 @@ class Order:
         if not resumed:
             return
         internals.move_loops(trainer, tracker.step, tracker.epoch, self._to_skip)
-        if tracker.internals.state.must_end:
+        if Progress.of(tracker).must_end:
             return
         for loader in internals.train_loaders(trainer):
             if isinstance(loader, Iterator) and size < math.inf:  # it goes on from epoch to epoch
@@ -64,7 +65,7 @@ class Order:
             return
         now = self.random_state()
         self.set_random_state(then)
-        tracker.internals.replay.tell(tracker.controls, "before_epoch", skipping)
+        tracker.internals.replay.before_epoch(tracker.controls, skipping)
         if skipping:
             fetcher.teardown()  # or persistent workers would not draw their seed
             iter(fetcher)

@@ -18,8 +18,10 @@ from typing import Any
 from stepsignal.adapters.lightning import internals
 from stepsignal.adapters.torch.group import is_distributed
 from stepsignal.adapters.torch.internals import default_store
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.progress import Progress
+from stepsignal.layers.signals import Signals
 from stepsignal.process.shutdown import SHUTDOWN
+from stepsignal.tracker import Tracker
 
 _TRIES, _WAIT_SECONDS, _POLL_SECONDS = 3, 1.0, 0.02
 
@@ -43,12 +45,12 @@ class TrainersSignals:
         requeues = getattr(environment, "auto_requeue", False) and environment.requeue_signal
         numbers = [signal.SIGTERM, *([signal.Signals(requeues)] if requeues else [])]
         self.requeue_signal = numbers[1].name if requeues else None
-        self._tracker.internals.interruptions.await_signals(*numbers)
+        Signals.of(self._tracker).hold_for_adapter(*numbers)
 
     def begin(self, undo: ExitStack) -> None:
         """Training has begun on every rank, and the tracker hears the signals from now on."""
         team, self._meeting, self._tries = self._tracker.internals.team, None, 0
-        undo.callback(self._tracker.internals.interruptions.await_signals)
+        undo.callback(Signals.of(self._tracker).hold_for_adapter)
         if team.is_together and is_distributed():
             self._meeting = _Meeting(team.broadcast(uuid.uuid4().hex), self._trainer.world_size)
         early, self._early = self._early or [], None
@@ -68,12 +70,12 @@ class TrainersSignals:
     def _on_requeue(self, original: Any, number: int, frame: Any) -> None:
         if self._early is not None:
             self._early.append(number)
-        elif self._tracker.internals.state.is_training:  # or else there is nothing left to requeue
+        elif Progress.of(self._tracker).is_training:  # or else there is nothing left to requeue
             original(number, frame)
 
     def cause_in_validation(self) -> str | None:
         """Before a validation's batch: return the signal, if all ranks have it and are here."""
-        cause = SHUTDOWN.cause if self._tracker.internals.state.is_training else None
+        cause = SHUTDOWN.cause if Progress.of(self._tracker).is_training else None
         if cause is None or self._meeting is None:
             return cause
         # Ranks may differ in their validation's batches, so each must be seen to come.

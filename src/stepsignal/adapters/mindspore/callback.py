@@ -26,9 +26,9 @@ from stepsignal.adapters.mindspore.neighbours import Neighbours
 from stepsignal.adapters.mindspore.outputs import evaluation_values, is_loss_scaled, training_values
 from stepsignal.adapters.nested import resumed_early, undo_after_training
 from stepsignal.adapters.swapped import SwappedWeights
-from stepsignal.core.attached import remade_later
-from stepsignal.core.tracker import Tracker
+from stepsignal.layers.attached import remade_later
 from stepsignal.support import checks
+from stepsignal.tracker import Tracker
 
 _NO_SKIPPING = "a data sink cannot skip batches: {} starts again; save where a sink ends the data"
 

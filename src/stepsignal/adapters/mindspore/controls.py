@@ -23,7 +23,7 @@ from stepsignal.adapters.settings import (
     unknown_setting,
 )
 from stepsignal.adapters.swapped import SwappedWeights
-from stepsignal.core.protocols import KnowsWeights
+from stepsignal.layers.protocols import KnowsWeights
 from stepsignal.support.errors import logger
 
 _OWN_SEEDS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)

@@ -15,8 +15,8 @@ from stepsignal.adapters.mindspore import internals
 from stepsignal.adapters.mindspore.group import DistributedGroup
 from stepsignal.adapters.mindspore.roll_call import roll_call
 from stepsignal.adapters.ranks import paths_of
-from stepsignal.core.tracker import Tracker
 from stepsignal.groups.group import Group
+from stepsignal.tracker import Tracker
 
 #: How long a worker waits to hear that the others have the callback too.
 WAIT_SECONDS = 20.0

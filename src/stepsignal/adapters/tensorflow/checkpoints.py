@@ -14,8 +14,11 @@ from stepsignal.adapters.tensorflow import internals
 from stepsignal.adapters.tensorflow.graph import v1
 from stepsignal.adapters.tensorflow.reports import Reports
 from stepsignal.adapters.tensorflow.restarts import state_to_go_on_from, suffix_of
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.progress import Progress, Warner
+from stepsignal.layers.epochs import EpochPlan
+from stepsignal.layers.resumes import Resumes
 from stepsignal.support.errors import logger
+from stepsignal.tracker import Tracker
 
 
 class Checkpoints:
@@ -41,9 +44,9 @@ class Checkpoints:
         saved = self._has_state() and state_to_go_on_from(tracker, self._file(), step)
         if saved:
             tracker.load_state_dict(saved)
-            tracker.internals.state.note_resume(None)
+            Resumes.of(tracker).note_resume()
             Reports.of(tracker).validated = saved.get("validated")
-            if tracker.internals.state.has_no_epoch_left:
+            if EpochPlan.of(tracker).has_no_epoch_left:
                 logger.warning("no epochs are left; remove %s to count them afresh", self._file())
 
     def _has_state(self) -> bool:
@@ -68,7 +71,7 @@ class Checkpoints:
                 self._warn(str(problem))
 
     def _warn(self, cause: str) -> None:
-        self._tracker.internals.state.warn_once(
+        Warner.of(self._tracker).warn_once(
             "no state beside",
             f"{cause}, so a restart from the session's checkpoints begins patience and best "
             "scores afresh; Resume and Snapshot keep them",
@@ -118,7 +121,7 @@ class Checkpoints:
         """Whether the newest checkpoint is the model in training, though no session is open."""
         tracker = self._tracker
         is_current = tracker.step == self._step and not self._is_outdated
-        is_in_use = tracker.internals.state.is_training or self.is_lent
+        is_in_use = Progress.of(tracker).is_training or self.is_lent
         if not (self._is_local and is_current and is_in_use):
             return False
         return self._newest().endswith(f"{os.path.basename(self._prefix)}-{self._step}")

@@ -16,8 +16,10 @@ from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.reports import Reports
 from stepsignal.adapters.tensorflow.restarts import change_since, is_new, suffix_of
 from stepsignal.adapters.tensorflow.session_controls import SessionControls
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.progress import Progress, Warner
+from stepsignal.layers.validations import Validations
 from stepsignal.support.errors import logger
+from stepsignal.tracker import Tracker
 
 
 class EvaluationRecorder(Recorder):
@@ -34,7 +36,7 @@ class EvaluationRecorder(Recorder):
         tracker = self.tracker
         self._is_in_session = isinstance(self._native_outside, v1.Session)
         self._phase = "test" if self._phase == "test" else self._choose_phase(position.get("step"))
-        follows_validations = tracker.internals.state.follows_validated_training
+        follows_validations = Validations.of(tracker).follows_validated_training
         is_validation = self._phase == "eval" and not follows_validations
         step = position.get("step", tracker.step)
         self._is_earlier_starts = is_validation and self._follow_earlier_start(step)
@@ -47,7 +49,7 @@ class EvaluationRecorder(Recorder):
             self._borrowed.is_lent = True
         super()._begin(position)
         if self._reports.is_muted:
-            tracker.internals.state.mute_phase(is_test=False)
+            Progress.of(tracker).mute_evaluation(is_test=False)
         else:
             self._reports.name_of_validation = self.neighbours.evaluation_name
 
@@ -59,12 +61,12 @@ class EvaluationRecorder(Recorder):
             return "eval"
         if tracker.phase == "test" or name in ("test", "train"):
             return "test"
-        if tracker.internals.state.follows_validated_training:
+        if Validations.of(tracker).follows_validated_training:
             return validation_data.phase_of_evaluation(tracker, data)
         first = self._reports.name_of_validation
         if step != self._reports.validated or first in (None, name):
             return "eval"
-        tracker.internals.state.warn_once(
+        Warner.of(tracker).warn_once(
             "several data sets",
             f"the evaluation {name!r} counts as a test, because {first!r} came first at this step; "
             "to say which are tests, put those inside `with tracker.run('test'):`",
@@ -92,7 +94,7 @@ class EvaluationRecorder(Recorder):
             return bool(saved["validated"] == step)
         # A loop is on its way to that epoch. Its first `train` that runs will load the state.
         if saved["validated"] == step:  # perhaps none will, and then no action misses its controls
-            tracker.internals.state.note_first_step()
+            Progress.of(tracker).waive_first_step()
         logger.warning("step %d is of an earlier start, so its evaluation does not steer", step)
         return True
 

@@ -12,10 +12,10 @@ from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.sessions import RecordingHook
 from stepsignal.adapters.tensorflow.tensors import by_name, check_kind
 from stepsignal.adapters.tensorflow.training import TrainingRecorder
-from stepsignal.core.tracker import Tracker
 from stepsignal.rows.names import refuse_reserved
 from stepsignal.rows.window import PHASES
 from stepsignal.support import checks
+from stepsignal.tracker import Tracker
 
 
 class TrackerHook(RecordingHook):

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from stepsignal.adapters.tensorflow.graph import v1
 from stepsignal.adapters.tensorflow.ring import Ring, rings_in
-from stepsignal.core.tracker import Tracker
 from stepsignal.rows.names import flatten
 from stepsignal.support import checks
+from stepsignal.tracker import Tracker
 
 
 class Outfeed:

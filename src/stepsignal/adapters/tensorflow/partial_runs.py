@@ -8,8 +8,9 @@ import numpy as np
 
 from stepsignal.adapters.base import coming_step
 from stepsignal.adapters.tensorflow.plan import GATE, Plan, Planner
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.progress import Warner
 from stepsignal.rows.rules import combine, why_uncombinable
+from stepsignal.tracker import Tracker
 
 
 class PartialRuns:
@@ -87,7 +88,7 @@ class PartialRuns:
                     combine(str(rule), own_values) if has_rule else _mean_or_last(own_values)
                 )
         if runs and self._planner.sources and plan.is_micro_batch and not is_any_seen:
-            self._tracker.internals.state.warn_once(
+            Warner.of(self._tracker).warn_once(
                 "other optimizer",
                 "an optimizer runs without moving the global step, and its loss is not recorded; "
                 "name each, as in tensors={'loss/G': g_loss, 'loss/D': d_loss}",

@@ -10,8 +10,8 @@ import numpy as np
 from stepsignal.adapters.base import record_steps
 from stepsignal.adapters.tensorflow.neighbours import Neighbours
 from stepsignal.adapters.tensorflow.plan import BUFFERS, STEP, WRITTEN, Plan, Planner
-from stepsignal.core.tracker import Tracker
 from stepsignal.support.errors import attempt, raise_first
+from stepsignal.tracker import Tracker
 
 
 class Recorder:

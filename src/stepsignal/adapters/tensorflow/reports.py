@@ -6,9 +6,13 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.progress import Warner
+from stepsignal.layers.attached import Attached
+from stepsignal.layers.epochs import EpochPlan
+from stepsignal.layers.repeats import Repeats
 from stepsignal.rows.names import Values, flatten
 from stepsignal.rows.queue import Report
+from stepsignal.tracker import Tracker
 
 
 class Reports:
@@ -29,7 +33,7 @@ class Reports:
     @classmethod
     def of(cls, tracker: Tracker) -> Reports:
         reports: Reports = tracker.internals.shared.setdefault(cls, cls())
-        tracker.internals.before_report = reports._screen
+        Attached.of(tracker).screen_reports(reports._screen)
         return reports
 
     def begin_evaluation(self, step: int, is_validation: bool) -> bool:
@@ -55,18 +59,18 @@ class Reports:
     def expect_again(self, tracker: Tracker) -> None:
         """``train_and_evaluate`` scores its last checkpoint again, even if nothing has trained."""
         if self._of_checkpoint and self._step == tracker.step:
-            tracker.internals.state.expect_repeat(self._of_checkpoint)
+            Repeats.of(tracker).expect(self._of_checkpoint)
         self._of_checkpoint = []
 
     def _screen(self, tracker: Tracker, report: Report) -> Report:
-        state, values = tracker.internals.state, report.values
+        values = report.values
         if tracker.step == self._step:
             self._by_hand.update(values)
             values = self._without_ours(tracker, values)
         if self.is_muted and any(name.startswith("eval/") for name in values):
             return report._replace(values=values, steers=False)
-        if values and state.has_no_epoch_left:  # a finished run, started again
-            state.expect_repeat([*values])
+        if values and EpochPlan.of(tracker).has_no_epoch_left:  # a finished run, started again
+            Repeats.of(tracker).expect([*values])
         return report._replace(values=values)
 
     def _without_ours(self, tracker: Tracker, values: Values) -> Values:
@@ -76,10 +80,9 @@ class Reports:
             del differing["eval/loss"], ours["eval/loss"]
         if differing:
             self._left_to_user.update(differing)
-            state = tracker.internals.state
-            state.expect_repeat([*differing])
+            Repeats.of(tracker).expect([*differing])
             tracker.report(differing)
-            state.warn_once(
+            Warner.of(tracker).warn_once(
                 "reported twice",
                 f"the hook has reported {sorted(differing)} from the Estimator's metrics, with "
                 "other values. Triggers have seen the Estimator's this once, and will see yours "

@@ -6,9 +6,11 @@ import os
 from typing import Any
 
 from stepsignal.adapters import beside
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.progress import Progress
+from stepsignal.layers.resumes import Resumes
 from stepsignal.sinks.jsonlines import JsonLines
 from stepsignal.support.errors import logger
+from stepsignal.tracker import Tracker
 
 
 def suffix_of(number: int) -> str:
@@ -17,8 +19,11 @@ def suffix_of(number: int) -> str:
 
 
 def is_new(tracker: Tracker) -> bool:
-    state = tracker.internals.state
-    return not state.training.recorded and state.loaded_step is None and tracker.group.size == 1
+    return (
+        not Progress.of(tracker).training.recorded
+        and Resumes.of(tracker).loaded_step is None
+        and tracker.group.size == 1
+    )
 
 
 def state_to_go_on_from(tracker: Tracker, path: str, step: int) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepsignal.core.tracker import Tracker
+from stepsignal.tracker import Tracker
 
 
 class Ring(NamedTuple):

@@ -22,7 +22,7 @@ from stepsignal.adapters.tensorflow.graph import (
 from stepsignal.adapters.tensorflow.plan import Planner
 from stepsignal.adapters.tensorflow.settings import given_settings, sources_of, variables_behind
 from stepsignal.adapters.tensorflow.variables import running_state_of, trained_state_of, weights_of
-from stepsignal.core.controls import Controls
+from stepsignal.controls import Controls
 from stepsignal.support.errors import logger
 
 _CLOSED = "its training session is closed"

@@ -19,9 +19,17 @@ from stepsignal.adapters.tensorflow.plan import Plan, Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.reports import Reports
 from stepsignal.adapters.tensorflow.session_controls import SessionControls
-from stepsignal.core.protocols import VoidsTraining
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.progress import Progress
+from stepsignal.layers.data import DataPosition
+from stepsignal.layers.drivers import Drivers
+from stepsignal.layers.epochs import EpochPlan
+from stepsignal.layers.interruptions import Interruptions
+from stepsignal.layers.outcome import RunOutcome
+from stepsignal.layers.protocols import VoidsTraining
+from stepsignal.layers.recovery import Recovery
+from stepsignal.layers.resumes import Resumes
 from stepsignal.support.errors import attempt, raise_first
+from stepsignal.tracker import Tracker
 
 _MOST_RUNS_TO_A_STEP = 1000  # a loss scaler may skip for ever
 
@@ -36,7 +44,7 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
     ) -> None:
         super().__init__(tracker, planner, neighbours, "train")
         self._steps_per_epoch = steps_per_epoch
-        self._state = tracker.internals.state
+        self._progress = Progress.of(tracker)
         self._partial = PartialRuns(tracker, planner)
         self._checkpoints: Checkpoints | None = None
         self._undo = ExitStack()
@@ -44,7 +52,7 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         self._records_finished = 0
 
     def _begin(self, position: dict[str, Any]) -> None:
-        tracker, state, neighbours = self.tracker, self._state, self.neighbours
+        tracker, neighbours = self.tracker, self.neighbours
         self._reports = Reports.of(tracker)
         self._reports.is_muted = False
         if neighbours.saver is not None and self.planner.follows_global_step:
@@ -52,16 +60,20 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
             self._checkpoints = Checkpoints(tracker, neighbours.saver, self.session, number)
             self._checkpoints.load_state(position["step"])
         has_same_epochs = position.get("epoch", tracker.epoch) - tracker.epoch in (0, 1)
-        if state.is_just_resumed and tracker.step == position.get("step") and has_same_epochs:
+        if (
+            Resumes.of(self.tracker).is_just_resumed
+            and tracker.step == position.get("step")
+            and has_same_epochs
+        ):
             position = {}  # its epoch may have yet to end
         self._controls = SessionControls(
             self.session, self.planner, self._checkpoints, neighbours.under_estimator
         )
         tracker.begin("train", controls=self._controls, **position)
-        state.declare_safe_points()
+        Drivers.of(self.tracker).declare_safe_points()
         self._repeats_a_session = self._is_epochs_session_done()
         if not self._repeats_a_session:
-            state.note_pass_size(None)
+            DataPosition.of(self.tracker).set_pass_size(None)
         if self._checkpoints is not None:
             self._catch_up()
             internals.listen_first(self._undo, neighbours.saver, self)
@@ -78,9 +90,10 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
             self._deliver()
             awaits_step = 0 < len(self._partial.waiting) < _MOST_RUNS_TO_A_STEP
             is_undone = (
-                self._state.rolled_back_at == self.tracker.step and not self._partial.waiting
+                Recovery.of(self.tracker).rolled_back_at == self.tracker.step
+                and not self._partial.waiting
             )
-            if self._state.diverged or not (is_undone or awaits_step):
+            if RunOutcome.of(self.tracker).has_diverged or not (is_undone or awaits_step):
                 raise
 
     def _deliver(self) -> None:
@@ -92,11 +105,13 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
 
     def _is_epochs_session_done(self) -> bool:
         """In `Tracker.epochs`: whether the run was cut off after this session, or has ended."""
-        state = self._state
-        if not state.is_just_resumed or state.training.planned_epochs is None:
+        if (
+            not Resumes.of(self.tracker).is_just_resumed
+            or EpochPlan.of(self.tracker).planned is None
+        ):
             return False
-        saved = state.position(is_for_score=False)
-        return state.has_no_epoch_left or 0 < saved["batch"] == saved["pass_size"]
+        saved = DataPosition.of(self.tracker).save(is_for_score=False)
+        return EpochPlan.of(self.tracker).has_no_epoch_left or 0 < saved.items == saved.shape.size
 
     def suspend(self) -> None:
         self._epoch_is_open = False
@@ -145,9 +160,9 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
 
     def must_stop(self) -> bool:
         self.finish_step()
-        if self._state.must_end:
+        if self._progress.must_end:
             return True
-        if self._records or not self._state.is_just_resumed:
+        if self._records or not Resumes.of(self.tracker).is_just_resumed:
             return False
         return self._repeats_a_session or self.neighbours.is_last_step(self.tracker.step)
 
@@ -169,8 +184,10 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
 
     def _finish(self) -> None:
         self.finish_step()
-        if self._state.training.planned_epochs is not None:
-            self._state.note_pass_size(self.tracker.batch)  # so that a restart leaves it out
+        if EpochPlan.of(self.tracker).planned is not None:
+            DataPosition.of(self.tracker).set_pass_size(
+                self.tracker.batch
+            )  # so that a restart leaves it out
         self._reports.expect_again(self.tracker)
         if self._runs > 1 and not self._records:
             warnings.warn(
@@ -183,9 +200,9 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         errors: list[BaseException] = []
         attempt(errors, super().close, error)
         if error is None and not errors and self._checkpoints is not None:
-            self._checkpoints.is_finished = self._state.interrupted_by is None
+            self._checkpoints.is_finished = Interruptions.of(self.tracker).signal is None
             attempt(errors, self._catch_up)
-            if self._state.is_training:
+            if self._progress.is_training:
                 self.tracker.at_safe_point(self._catch_up)  # for what the loop does next
         self._controls.session = None
         self._undo.close()

@@ -30,7 +30,7 @@ from stepsignal.adapters.torch.settings import (
     scale_setting,
 )
 from stepsignal.arrays.torch_devices import allocated_bytes, random_source
-from stepsignal.core.protocols import ChecksCompleteness, KnowsWeights
+from stepsignal.layers.protocols import ChecksCompleteness, KnowsWeights
 from stepsignal.replay.loaders import sources_of, wraps_plain_data
 from stepsignal.support.checks import length_or_none
 from stepsignal.support.errors import logger

@@ -12,7 +12,6 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stepsignal.adapters.base import coming_step
-from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.prepared import scaler_of, unprepared
 from stepsignal.adapters.torch.shards import tensors_of
@@ -20,13 +19,15 @@ from stepsignal.adapters.torch.strays import StrayUpdates
 from stepsignal.adapters.torch.updates import UpdateWatcher
 from stepsignal.arrays.torch import CAPTURED
 from stepsignal.arrays.torch_devices import is_capturing
-from stepsignal.core.attached import remade_later
-from stepsignal.core.controls import Controls, as_controls
-from stepsignal.core.state import NO_STEPS
-from stepsignal.core.tracker import Tracker
+from stepsignal.controls import Controls, as_controls
+from stepsignal.core.filters import AdditionFilter
+from stepsignal.core.progress import Progress, Warner
+from stepsignal.layers.attached import remade_later
+from stepsignal.layers.loops import NO_STEPS
 from stepsignal.rows.names import flatten
 from stepsignal.rows.values import hold_row, hold_value
 from stepsignal.support import checks
+from stepsignal.tracker import Tracker
 
 _REPLICAS = threading.Lock()  # DataParallel runs each in a thread
 
@@ -113,7 +114,7 @@ class TrackerHook:
             updates.attach(undo)
             watch_others = torch.compiler.disable(self._after_any_update)
             undo.enter_context(register_optimizer_step_post_hook(watch_others))
-            replace(undo, self.tracker.internals, "ignores_additions", lambda: updates.searching)
+            AdditionFilter.of(self.tracker).ignore_while(lambda: updates.searching, undo)
             if self._criterion is not None:
                 # PyTorch 2.3 can compile the call of a function here, but not that of a method.
                 listener = _NotCopied(lambda *call: self._after_criterion(*call))
@@ -189,14 +190,14 @@ class TrackerHook:
                 f"a stop was requested ({self.tracker.stop_reason}), but the loop goes on; "
                 "loop over tracker.steps(loader), or check tracker.stop_requested"
             )
-        training = self.tracker.internals.state.training
+        training = Progress.of(self.tracker).training
         if self._recorded not in (None, training.recorded):
             self._warn_once(
                 "something besides the hook records steps, so they count twice; "
                 "give the hook further values with hook.add(...), not tracker.record(...)"
             )
         if self._updates.has_seen_scaler:
-            self.tracker.internals.weight_check.has_seen_scaler = True
+            self.tracker.internals.weight_check.note_loss_scaler()
         self.tracker.record()
         self._recorded = training.recorded
         self._stop_seen = self.tracker.stop_requested
@@ -215,10 +216,10 @@ class TrackerHook:
             )
 
     def _warn_of_no_steps(self, message: str) -> None:
-        self.tracker.internals.state.warn_once(NO_STEPS, message)
+        Warner.of(self.tracker).warn_once(NO_STEPS, message)
 
     def _warn_once(self, message: str) -> None:
-        self.tracker.internals.state.warn_once(message, message)
+        Warner.of(self.tracker).warn_once(message, message)
 
 
 def _checked_loss(loss: Any, source: str) -> Any:

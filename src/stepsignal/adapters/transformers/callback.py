@@ -11,8 +11,14 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from stepsignal.adapters import validation_data
-from stepsignal.adapters.base import Adapter, add_micro_batch, record_steps, without_prefix
-from stepsignal.adapters.hooking import replace, wrap
+from stepsignal.adapters.base import (
+    Adapter,
+    add_micro_batch,
+    record_steps,
+    report_late,
+    without_prefix,
+)
+from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.torch.group import DistributedGroup, is_distributed
 from stepsignal.adapters.torch_trainers import (
     TrainerControls,
@@ -26,8 +32,10 @@ from stepsignal.adapters.transformers.controls import TransformersControls
 from stepsignal.adapters.transformers.epochs import Epochs
 from stepsignal.adapters.transformers.evaluations import Evaluations, data_of
 from stepsignal.adapters.transformers.old_epochs import OldEpochs
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.filters import AdditionFilter
+from stepsignal.layers.recovery import Recovery
 from stepsignal.support.callers import find_caller
+from stepsignal.tracker import Tracker
 
 _STATE_KEY = "stepsignal"
 _NO_METRIC = re.compile(r"^epoch$|_(runtime|per_second|model_preparation_time)$")
@@ -72,7 +80,7 @@ class TrackerCallback(Adapter, TrainerCallback):
         stopwatch = self.tracker.internals.stopwatch
         if stopwatch is not None:
             wrap(self.undo, trainer, "get_batch_samples", partial(_timed, stopwatch))
-        replace(self.undo, self.tracker.internals, "ignores_additions", self._is_predicting)
+        AdditionFilter.of(self.tracker).ignore_while(self._is_predicting, self.undo)
         self._evaluations.attach(trainer, self._watched)
         epochs.follow(resumed)
 
@@ -144,7 +152,7 @@ class TrackerCallback(Adapter, TrainerCallback):
         if self._watched is not None:
             self._watched.finish_validation()  # one that a callback has asked for
         self.safe_point()
-        if self.tracker.internals.state.rolled_back_at == self.tracker.step:
+        if Recovery.of(self.tracker).rolled_back_at == self.tracker.step:
             loss_sum.nan_to_num_(0, 0, 0)  # the Trainer resets it by taking it from itself
         self._pass_on_stop()
 
@@ -164,7 +172,7 @@ class TrackerCallback(Adapter, TrainerCallback):
             self._logs_on_all_ranks = False
             self.tracker.report(values)
         elif values:  # the other ranks may log nothing
-            self.tracker.internals.report_late(self.tracker, values)
+            report_late(self.tracker, values)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         running = None if self.is_running else internals.running_evaluation()

@@ -7,7 +7,8 @@ from typing import Any
 
 from stepsignal.core.callback import Sink
 from stepsignal.core.protocols import WatchesTrainingThread
-from stepsignal.core.tracker import Tracker
+from stepsignal.layers.outcome import RunOutcome
+from stepsignal.layers.resumes import Resumes
 from stepsignal.rows.window import Window
 from stepsignal.sinks.dashboards.mlflow_run import RunWriter, StoreNames
 from stepsignal.sinks.dashboards.names import Names, in_ascii, shortened
@@ -15,6 +16,7 @@ from stepsignal.sinks.dashboards.points import Points, is_idle
 from stepsignal.support.errors import logger
 from stepsignal.support.extras import require
 from stepsignal.support.stops import DIVERGED, FAILED, FINISHED, INTERRUPTED
+from stepsignal.tracker import Tracker
 
 _STATUSES = {FINISHED: "FINISHED", INTERRUPTED: "KILLED", FAILED: "FAILED", DIVERGED: "FAILED"}
 _RUN_TAG = "stepsignal.run_id"
@@ -49,7 +51,7 @@ class MLflow(WatchesTrainingThread, Sink):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._writer is None:
             return
-        outcome = self._state.outcome(error)
+        outcome = self._outcome.given(error)
         self._writer.log_outcome(outcome)
         if not self._started:
             return
@@ -99,7 +101,7 @@ class MLflow(WatchesTrainingThread, Sink):
 
     def _open_run(self, tracker: Tracker) -> RunWriter:
         """Its own run starts only now, when a resume has said which one to go on with."""
-        self._state = tracker.internals.state
+        self._outcome = RunOutcome.of(tracker)
         if self._users_id is None and not self._started:
             self._find_own_run(tracker)
             saved_id = self._own_id if self._can_go_on() else None
@@ -118,7 +120,7 @@ class MLflow(WatchesTrainingThread, Sink):
     def _find_own_run(self, tracker: Tracker) -> None:
         if self._own_id_is_for not in (None, tracker.run_id):
             self._own_id = None  # this sink has served another tracker
-        if self._own_id is None and self._state.loaded_step is not None:
+        if self._own_id is None and Resumes.of(tracker).loaded_step is not None:
             # The snapshot may be from before the first rows, when there was no run yet.
             query = f"tags.`{_RUN_TAG}` = '{tracker.run_id}'"
             found = self._mlflow.search_runs(

@@ -7,13 +7,16 @@ import math
 import sys
 from typing import Any, Iterator, NamedTuple
 
-from stepsignal.core.tracker import Tracker
+from stepsignal.core.progress import Progress
+from stepsignal.layers.outcome import RunOutcome
+from stepsignal.layers.resumes import Resumes
 from stepsignal.rows.media import Histogram, Image, Text
 from stepsignal.rows.names import RESERVED
 from stepsignal.rows.window import STEERING_PHASES, Window
 from stepsignal.support import checks
 from stepsignal.support.config import as_config
 from stepsignal.support.errors import logger
+from stepsignal.tracker import Tracker
 
 
 class Point(NamedTuple):
@@ -107,8 +110,9 @@ class Points:
 
 def is_idle(tracker: Tracker) -> bool:
     """Whether this start has been refused, or has resumed and not trained yet."""
-    state = tracker.internals.state
-    return state.is_refused or (state.has_resumed and not state.steps_of_this_training)
+    return RunOutcome.of(tracker).is_refused or (
+        Resumes.of(tracker).has_resumed and not Progress.of(tracker).steps_of_this_training
+    )
 
 
 def _number(value: Any) -> float | None:

@@ -7,13 +7,13 @@ import time
 from typing import Any
 
 from stepsignal.core.callback import Sink
-from stepsignal.core.tracker import Tracker
 from stepsignal.process.rank import with_rank
 from stepsignal.rows.window import Window
 from stepsignal.sinks.dashboards.names import Names
 from stepsignal.sinks.dashboards.points import Points
 from stepsignal.support.extras import require
 from stepsignal.support.paths import absolute, is_url
+from stepsignal.tracker import Tracker
 
 _SUFFIX = ".stepsignal"
 

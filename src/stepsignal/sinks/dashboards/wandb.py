@@ -12,8 +12,7 @@ from typing import Any
 
 from stepsignal.core.callback import Sink
 from stepsignal.core.protocols import WatchesTrainingThread
-from stepsignal.core.state import RunState
-from stepsignal.core.tracker import Tracker
+from stepsignal.layers.outcome import RunOutcome
 from stepsignal.rows.media import Histogram, Image, Text
 from stepsignal.rows.window import Window
 from stepsignal.sinks.dashboards.names import Names, in_ascii, shortened, writable
@@ -23,6 +22,7 @@ from stepsignal.sinks.dashboards.wandb_history import History
 from stepsignal.support.errors import logger
 from stepsignal.support.extras import require
 from stepsignal.support.stops import FINISHED, INTERRUPTED
+from stepsignal.tracker import Tracker
 
 _LONGEST_FILE_NAME = 150
 _ARTIFACT_MARKS = ("wandb-artifact://", "artifactVersion")
@@ -51,7 +51,7 @@ class WandB(WatchesTrainingThread, Sink):
         self._run: Any = wandb.run
         self._history: History | None = None
         self._sent: Sent | None = None
-        self._state: RunState | None = None  # of the tracker, once something has been sent
+        self._outcome: RunOutcome | None = None  # the tracker's, once something has been sent
         self._started = self._has_warned = False
         self._is_global = True
         self._defined: set[str] = set()
@@ -65,9 +65,9 @@ class WandB(WatchesTrainingThread, Sink):
         if history is not None and history.is_behind and self._has_run():
             history.send(self._points.step, may_wait=False)
             history.settle()
-        if self._state is None or self._is_finished():
+        if self._outcome is None or self._is_finished():
             return
-        outcome = self._state.outcome(error)
+        outcome = self._outcome.given(error)
         self._run.summary.update(
             {f"stepsignal/{key}": one for key, one in outcome._asdict().items()}
         )
@@ -137,7 +137,7 @@ class WandB(WatchesTrainingThread, Sink):
             self._run = self._wandb.init(id=own_id, resume="allow")
             self._own_id, self._own_id_is_for, self._started = self._run.id, tracker.run_id, True
             self._is_global = self._wandb.run is self._run  # not with reinit="create_new"
-        self._state = tracker.internals.state
+        self._outcome = RunOutcome.of(tracker)
         return self._has_run()
 
     def _read_note(self, tracker: Tracker) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, NamedTuple
 
-from stepsignal.core.controls import Controls, as_controls
+from stepsignal.controls import Controls, as_controls
 from stepsignal.storage.snapshots.folder import MANIFEST, Folder, current
 from stepsignal.storage.snapshots.store import Store, is_unplaced
 from stepsignal.support.config import differences

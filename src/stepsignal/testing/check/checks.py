@@ -11,9 +11,9 @@ import numpy as np
 
 from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
-from stepsignal.core.tracker import Tracker
 from stepsignal.sinks.history import History
 from stepsignal.testing.check.rig import Rig
+from stepsignal.tracker import Tracker
 from stepsignal.triggers.position import AtEnd
 
 _STEPS, _WINDOW = 20, 6

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from stepsignal.core.tracker import Tracker
 from stepsignal.sinks.jsonlines import JsonLines
 from stepsignal.testing.check.rig import Rig, Work
+from stepsignal.tracker import Tracker
 
 ROUNDS = 9
 CASE_SECONDS = 0.4

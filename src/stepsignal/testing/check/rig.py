@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 import numpy as np
 
-from stepsignal.core.controls import Controls
-from stepsignal.core.tracker import Tracker
+from stepsignal.controls import Controls
+from stepsignal.tracker import Tracker
 
 Work = Callable[[], Any]
 _STEP_SECONDS = 0.002

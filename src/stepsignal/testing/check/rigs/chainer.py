@@ -7,8 +7,8 @@ import chainer
 import numpy as np
 
 from stepsignal.adapters.chainer import TrackerExtension
-from stepsignal.core.tracker import Tracker
 from stepsignal.testing.check.rig import Rig
+from stepsignal.tracker import Tracker
 
 
 class _Draws(chainer.Link):  # type: ignore[misc]

@@ -4,7 +4,7 @@ from typing import Any, Callable
 
 import jax
 
-from stepsignal.core.controls import Controls
+from stepsignal.controls import Controls
 from stepsignal.support.extras import require
 from stepsignal.testing.check.rig import CannotRun, Rig
 

@@ -6,7 +6,7 @@ import mindspore as ms
 import numpy as np
 
 from stepsignal.adapters.mindspore import MindSporeControls
-from stepsignal.core.controls import Controls
+from stepsignal.controls import Controls
 from stepsignal.testing.check.rig import Rig
 
 

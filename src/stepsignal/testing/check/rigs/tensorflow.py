@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from stepsignal.adapters.tensorflow import TensorFlowControls
-from stepsignal.core.controls import Controls
+from stepsignal.controls import Controls
 from stepsignal.testing.check.rig import Rig
 
 

@@ -5,7 +5,7 @@ from typing import Any, Callable
 import torch
 
 from stepsignal.adapters.torch import TorchControls
-from stepsignal.core.controls import Controls
+from stepsignal.controls import Controls
 from stepsignal.testing.check.rig import Rig
 
 

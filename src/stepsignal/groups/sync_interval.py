@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from time import monotonic
 
-CHECK_IN_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 #: A first window of fewer steps ends soon enough to learn the pace at its end.
 _LONG_WINDOW_STEPS = 10
 
 
-class Pace:
+class SyncInterval:
     """One rank's time for a step, measured between exchanges. Steps are those of this training."""
 
     def __init__(self, window_steps: int) -> None:
-        self.first_check_in = 1 if window_steps >= _LONG_WINDOW_STEPS else math.inf
+        self.first_heartbeat = 1 if window_steps >= _LONG_WINDOW_STEPS else math.inf
         self._step_seconds = 0.0
         self.restart(0)
 
@@ -26,5 +26,5 @@ class Pace:
         if steps > self._since[0]:
             self._step_seconds = (monotonic() - self._since[1]) / (steps - self._since[0])
         if not self._step_seconds:  # as at the exchange for a snapshot of step 0
-            return self.first_check_in
-        return max(1, CHECK_IN_SECONDS // self._step_seconds)
+            return self.first_heartbeat
+        return max(1, HEARTBEAT_SECONDS // self._step_seconds)

@@ -3,7 +3,7 @@
 import pytest
 
 import stepsignal as ss
-from stepsignal.groups import pace
+from stepsignal.groups import sync_interval
 
 
 class Mirror(ss.Group):
@@ -21,12 +21,12 @@ def check_ins(monkeypatch, step_seconds, callbacks=(), **options):
     group = Mirror()
     tracker = ss.Tracker(callbacks, group=group, total_steps=200, **options)
     clock = [0.0]
-    monkeypatch.setattr(pace, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(sync_interval, "monotonic", lambda: clock[0])
     with tracker:
         for step in tracker.steps():
             clock[0] += step_seconds(step)
             tracker.record(loss=1.0)
-    return [step for call, step in group.positions if call == "check-in"], tracker.step
+    return [step for call, step in group.positions if call == "heartbeat"], tracker.step
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,167 @@
+"""Saves the run at a safe point, because a signal waits or because a sink has failed.
+
+In both cases the model comes first: the run is saved as it would be at its end, and stays open.
+Only then does the signal take effect, or is the sink's error raised. The ranks of a group learn of
+either at an exchange, so that all of them save at the same safe point.
+"""
+
+from __future__ import annotations
+
+import math
+from time import monotonic
+from typing import Any, Callable
+
+from stepsignal.core.callback import Callback
+from stepsignal.core.calls import Call, CallQueue
+from stepsignal.core.dispatch import Dispatcher
+from stepsignal.core.layer import Layer
+from stepsignal.core.progress import Progress
+from stepsignal.layers.data import DataPosition
+from stepsignal.layers.drivers import Drivers
+from stepsignal.layers.interruptions import Interruptions, Unscheduled
+from stepsignal.layers.protocols import SavesRun
+from stepsignal.layers.ranks import Ranks
+from stepsignal.layers.resumes import Resumes
+from stepsignal.layers.signals import FAILED_SINK, Signals
+from stepsignal.layers.waiting import WaitingWork, do_nothing
+from stepsignal.process.shutdown import SHUTDOWN
+from stepsignal.support.errors import attempt, logger, raise_first
+
+#: A sink that is often stuck for a few seconds must not turn every step into a save.
+_SECONDS_BETWEEN_PRECAUTIONS = 300
+
+
+class EmergencySaves(Layer):
+    def __init__(
+        self,
+        progress: Progress,
+        dispatcher: Dispatcher,
+        resumes: Resumes,
+        interruptions: Interruptions,
+        drivers: Drivers,
+        data: DataPosition,
+        signals: Signals,
+        waiting: WaitingWork,
+        ranks: Ranks,
+    ) -> None:
+        self._progress = progress
+        self._dispatcher = dispatcher
+        self._resumes = resumes
+        self._interruptions = interruptions
+        self._drivers = drivers
+        self._data = data
+        self._signals = signals
+        self._waiting = waiting
+        self._ranks = ranks
+        self._has_snapshots = any(isinstance(one, SavesRun) for one in dispatcher.callbacks)
+        self._after_saves: list[Callable[[Any], object]] = []
+        self._next_precaution = -math.inf
+
+    def at_safe_point(self, tracker: Any) -> None:
+        """Save if there is cause. The work that was waiting for this safe point has been done."""
+        while self._after_saves:
+            self._after_saves.pop(0)(tracker)
+        cause = self._ranks.cause
+        if cause == FAILED_SINK:
+            self._save_snapshots(tracker)
+            self._ranks.forget_cause()
+            raise_first(self._dispatcher.policy.take_held())
+        elif cause is not None:
+            self.obey_signal(tracker, cause)
+
+    def put_off(self) -> None:
+        """Leave all this to the next safe point, and see to it that that one is not passed by."""
+        if self._after_saves:
+            self._waiting.add(do_nothing)
+
+    # For a signal
+
+    def obey_signal(self, tracker: Any, signal: str) -> None:
+        """Save for a signal, and let it take effect, unless another run still holds it back."""
+        is_together = self._ranks.is_together
+        self._interruptions.begin(signal, may_continue=not SHUTDOWN.kills(signal))
+        try:
+            self._save_for_signal(tracker)
+        finally:
+            self._interruptions.end()
+            self._ranks.forget_cause()
+        # A second signal that is waiting needs no second save, but in a group it needs agreement.
+        while SHUTDOWN.release(self._signals.guard, signal) and SHUTDOWN.cause and not is_together:
+            signal = SHUTDOWN.cause
+
+    def after_failed_fetch(self, tracker: Any) -> None:
+        """Obey a waiting signal if drawing the next batch has failed, as when it killed a worker.
+
+        The model is still that of the last safe point. Other ranks may be anywhere in their step.
+        """
+        cause = self._signals.cause
+        if cause is None or cause == FAILED_SINK:
+            return
+        if self._drivers.is_idle and not self._dispatcher.running:
+            self._ranks.leave()
+            self._data.drop_micro_batches()
+            self.obey_signal(tracker, cause)
+
+    def _save_for_signal(self, tracker: Any) -> None:
+        errors: list[BaseException] = []
+        with self._signals.guard.lock:
+            attempt(errors, tracker.flush)
+            if self._progress.is_training and not self._resumes.repeats_its_end:
+                with SHUTDOWN.saving():
+                    attempt(errors, self._fire_end_triggers, tracker, Callback)
+            attempt(errors, tracker.flush)
+        for error in errors:
+            if not isinstance(error, Exception):
+                raise error
+            logger.error("an error came while the run was saved for a signal", exc_info=error)
+
+    # For a sink that has failed or is slow
+
+    def after_saves(self, tracker: Any, function: Callable[[Any], object]) -> None:
+        """Call a function with the tracker at the next safe point, once the saves there are done.
+
+        It is called at once if the run has no snapshots, or does not train.
+        """
+        if not (self._has_snapshots and self._signals.guard.trains):
+            function(tracker)
+        elif function not in self._after_saves:
+            self._after_saves.append(function)
+            tracker.at_safe_point(do_nothing)
+
+    def save_before_long_wait(self, tracker: Any) -> None:
+        """Save as a precaution. Only a function of `after_saves` may call this."""
+        is_at_safe_point = self._has_snapshots and self._signals.guard.trains
+        # In a group the other ranks would not be saving, and a signal brings a save of its own.
+        if not is_at_safe_point or self._ranks.is_together or SHUTDOWN.requested:
+            return
+        if monotonic() > self._next_precaution:
+            self._next_precaution = monotonic() + _SECONDS_BETWEEN_PRECAUTIONS
+            self._save_snapshots(tracker)
+
+    def _save_snapshots(self, tracker: Any) -> None:
+        """Save the snapshots that the end of training would."""
+        with self._signals.guard.lock, self._interruptions.unscheduled(Unscheduled.SAVE):
+            tracker.flush()
+            self._fire_end_triggers(tracker, SavesRun)
+
+    def _fire_end_triggers(self, tracker: Any, kind: type) -> None:
+        """Fire the callbacks of one kind as training's end would, while the run stays open."""
+        dispatcher = self._dispatcher
+        errors: list[BaseException] = []
+        wanted = {one for one in dispatcher.entered if isinstance(dispatcher.callbacks[one], kind)}
+        checks = [check for check in dispatcher.listeners.checks["on_end"] if check.owners & wanted]
+        fired = dispatcher.check_triggers(checks, (tracker,), errors) & wanted
+        calls = [Call(owner, "on_trigger") for owner in sorted(fired)]
+        dispatcher.run(CallQueue("at_end", calls), tracker, errors)
+        attempt(errors, self._waiting.run, tracker)  # a `Snapshot` that is fired waits there
+        raise_first(errors)
+
+    # Hooks
+
+    def first_step(self, tracker: Any) -> None:
+        if self._has_snapshots:
+            self._dispatcher.policy.hold_sink_errors()
+
+    def training_ended(self, succeeded: bool) -> None:
+        self._after_saves = []
+        raise_first(self._dispatcher.policy.stop_holding())

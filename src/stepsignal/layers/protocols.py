@@ -1,0 +1,101 @@
+"""What the layers ask of built-in callbacks, triggers and controls, besides the public API.
+
+None of it is promised to users. core/protocols.py has what the core asks.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Iterable
+
+from stepsignal.core.calls import Call
+from stepsignal.core.dispatch import Dispatcher
+
+
+class UsesControls:
+    """A callback that works on the model. It has four more stages."""
+
+    def on_controls(self, tracker: Any) -> None:
+        """An adapter has brought controls to a training phase that was already open."""
+
+    def on_first_step(self, tracker: Any) -> None:
+        """Training takes its first step, or ends without one. No controls will come now."""
+
+    def on_late_safe_point(self, tracker: Any) -> None:
+        """The loop declares a safe point at a step whose ``record`` was taken for one."""
+
+    def on_release(self, tracker: Any) -> None:
+        """A training with these controls ends cleanly. Another may follow in the same run."""
+
+
+def call_controls_users(tracker: Any, stage: str) -> None:
+    """Call one of the stages of `UsesControls` on the callbacks that have it."""
+    dispatcher = Dispatcher.of(tracker)
+    users = [
+        one for one in dispatcher.entered if isinstance(dispatcher.callbacks[one], UsesControls)
+    ]
+    dispatcher.run_calls(stage, [Call(owner, stage) for owner in users], tracker)
+
+
+class SavesRun:
+    """A callback that saves snapshots, which must not be lost to a sink's trouble."""
+
+    #: Whether a score decides what it saves.
+    saves_best = False
+
+
+class WorksInBackground:
+    """A sink that does its work on another thread."""
+
+    def wait_until_idle(self) -> None:
+        """Wait until what was handed over is done, unless it is stuck."""
+        raise NotImplementedError
+
+
+class WaitsForScore:
+    """A trigger that compares scores. Validations that never bring its score are an error."""
+
+    name: str
+
+    @property
+    def has_had_score(self) -> bool:
+        raise NotImplementedError
+
+
+class FollowsWeights:
+    """A trigger whose state is about the weights, so that a rollback must take it back too."""
+
+    def follow_weights(self, state: dict[str, Any] | None) -> None:
+        """The model is as it was when this trigger had ``state``, if it had one."""
+        raise NotImplementedError
+
+
+class KnowsWeights:
+    """Controls that can tell whether they are of the same model as others."""
+
+    def weight_objects(self) -> Iterable[object]:
+        """Return objects that belong to this model alone, and that allow weak references."""
+        raise NotImplementedError
+
+
+class ChecksCompleteness:
+    """Controls that can notice something which a snapshot needs, and which they were not given."""
+
+    def check_complete(self) -> None:
+        """Raise a ``ValueError`` that names it. This may be slow."""
+        raise NotImplementedError
+
+
+class HasNoPast:
+    """A callback that may be added between two starts without a word."""
+
+
+class KeepsRunState:
+    """A callback whose state is about one run, as that of every trigger and monitor is."""
+
+
+class LeavesWeights:
+    """An action that a waiting rollback need not hurry for."""
+
+
+class VoidsTraining:
+    """Once its trigger has fired for a row, no later row steers until the model is put back."""
