@@ -25,19 +25,21 @@ from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.internals import Internals
 from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.loops import Loops
-from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.reuse import Reuse
 from stepsignal.layers.safe_points import SafePoints
 from stepsignal.layers.saved import SavedState
 from stepsignal.layers.startup import Startup
+from stepsignal.layers.stopping import StopRequests
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.replay.loaders import StepCount
+from stepsignal.replay.replay import Skipping
 from stepsignal.rows.rules import Rule
 from stepsignal.rows.values import ABSENT, hold_row
 from stepsignal.rows.window import PHASES
 from stepsignal.support import checks
 from stepsignal.support.attention import ATTENTION
 from stepsignal.support.errors import attempt, raise_first
+from stepsignal.support.stops import StopKind
 
 Item = TypeVar("Item")
 
@@ -168,7 +170,7 @@ class Tracker(Recorder):
         If a callback asks for it, it lasts while that callback is in the list.
         """
         checks.instance("final", final, bool)
-        RunOutcome.of(self).request_stop(self, str(reason), final)
+        StopRequests.of(self).request(str(reason), StopKind.FINAL if final else StopKind.TEMPORARY)
 
     # Phases
 
@@ -235,8 +237,7 @@ class Tracker(Recorder):
         after `load_state_dict` too, or "fast" to keep a ``DataLoader`` from loading them.
         """
         phase, loops = self._phases.require("steps"), Loops.of(self)
-        if isinstance(skip_done, str) and skip_done != "fast":
-            raise ValueError(f"skip_done must be False, True or 'fast', got {skip_done!r}")
+        skipping = None if skip_done is None else Skipping.from_argument(skip_done)
         if iterable is _NO_DATA:
             if not phase.trains:
                 raise TypeError(f"steps() needs the data in the phase {self.phase!r}")
@@ -244,7 +245,7 @@ class Tracker(Recorder):
                 lambda: self.step, partial(loops.warn_if_nothing_is_recorded, self)
             )
         if phase.trains:
-            return loops.training_steps(self, iterable, skip_done)
+            return loops.training_steps(self, iterable, skipping)
         return loops.evaluation_steps(self, phase, iterable)
 
     def report(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:

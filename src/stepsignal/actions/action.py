@@ -9,8 +9,9 @@ from stepsignal.controls import OPERATIONS, Controls
 from stepsignal.core.callback import Callback
 from stepsignal.core.protocols import label_of
 from stepsignal.layers.outcome import RunOutcome
-from stepsignal.layers.protocols import LeavesWeights, UsesControls
+from stepsignal.layers.protocols import UsesControls, lets_rollback_wait
 from stepsignal.layers.resumes import Resumes
+from stepsignal.layers.weights import WeightHistory
 from stepsignal.support import checks
 from stepsignal.tracker import Tracker
 
@@ -73,8 +74,8 @@ class Action(Callback, UsesControls):
             )
 
     def on_trigger(self, tracker: Tracker) -> None:
-        if tracker.internals.before_action is not None and not isinstance(self, LeavesWeights):
-            tracker.internals.before_action(tracker)
+        if not lets_rollback_wait(self):
+            WeightHistory.of(tracker).hasten_rollback(tracker)
         controls = tracker.controls
         # Before training has begun, a `Resume` may still be about to replace the model.
         if self.__is_prepared and controls is not None and self.__obstacle(controls) is None:

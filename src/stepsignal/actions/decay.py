@@ -12,7 +12,7 @@ from stepsignal.actions.stored import Ledger
 from stepsignal.controls import Controls, read_setting
 from stepsignal.core.progress import Progress
 from stepsignal.core.trigger import TriggerLike, as_trigger
-from stepsignal.layers.protocols import KeepsRunState, LeavesWeights
+from stepsignal.layers.weights import WeightHistory
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 from stepsignal.tracker import Tracker
@@ -34,7 +34,7 @@ class _Watch(NamedTuple):
         return abs(beside_schedule - undoing) < _TOLERANCE * abs(undoing)
 
 
-class Decay(Action, LeavesWeights, KeepsRunState):
+class Decay(Action):
     """Multiplies ``"lr"``, ``"eps"`` or another setting by ``factor``, in every parameter group.
 
     ``"critic.lr"`` means only the optimizer that the controls know as ``critic``. A loop that sets
@@ -42,6 +42,8 @@ class Decay(Action, LeavesWeights, KeepsRunState):
     """
 
     needs = ("scale",)
+    _keeps_run_state = True
+    _lets_rollback_wait = True
 
     def __init__(self, name: str, factor: float, trigger: TriggerLike) -> None:
         checks.instance("name", name, str)
@@ -69,7 +71,7 @@ class Decay(Action, LeavesWeights, KeepsRunState):
             controls.scale(self.name, self._product)
 
     def on_trigger(self, tracker: Tracker) -> None:
-        if tracker.internals.before_action is None:
+        if not WeightHistory.of(tracker).is_rollback_waiting:
             super().on_trigger(tracker)
         else:  # after the rollback that waits there
             tracker.at_safe_point(lambda: Action.on_trigger(self, tracker))

@@ -7,22 +7,23 @@ import warnings
 
 from stepsignal.actions.stored import StoreAction
 from stepsignal.controls import Controls
-from stepsignal.core.protocols import FiresOncePerWindow
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
 from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.ranks import Ranks
+from stepsignal.layers.weights import Replacement, WeightHistory
 from stepsignal.support.errors import logger
 from stepsignal.support.paths import shown
 from stepsignal.tracker import Tracker
 
 
-class RestoreWeights(StoreAction, FiresOncePerWindow):
+class RestoreWeights(StoreAction):
     """Puts back the weights of this run's best snapshot at ``path``, or else of its newest.
 
     Counters and optimizer go on.
     """
 
     needs = ("load_weights",)
+    _fires_once_per_window = True
 
     def __init__(self, path: str | os.PathLike[str], trigger: TriggerLike) -> None:
         super().__init__(path)
@@ -42,7 +43,7 @@ class RestoreWeights(StoreAction, FiresOncePerWindow):
             warnings.warn(message, stacklevel=2)
         else:
             controls.load_weights(folder.model_path)
-            self._ledger.restored_at = tracker.step, (tracker.trigger_row or {}).get("time")
+            WeightHistory.of(tracker).note(tracker, Replacement.RESTORE)
             for shelf in self._ledger.shelves.values():
                 shelf.note_other_weights()
             whose = "" if self._is_own(folder) else ", which is another run's,"

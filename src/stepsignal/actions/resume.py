@@ -11,12 +11,12 @@ from stepsignal.actions.stored import SavingAction
 from stepsignal.controls import Controls
 from stepsignal.core.progress import Progress
 from stepsignal.layers.identity import RunIdentity
-from stepsignal.layers.outcome import RunOutcome, identity_of
-from stepsignal.layers.protocols import HasNoPast
+from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.resumes import Resumed, Resumes
 from stepsignal.layers.saved import state_for_branch
 from stepsignal.layers.stages import Stages
+from stepsignal.layers.stopping import identity_of
 from stepsignal.process.rank import process_rank
 from stepsignal.rows.window import Window
 from stepsignal.storage.snapshots.folder import Folder
@@ -27,7 +27,7 @@ from stepsignal.support.errors import logger
 from stepsignal.support.json_safe import decode, update_in_place
 from stepsignal.support.lines import tell_of_resume
 from stepsignal.support.paths import absolute, shown
-from stepsignal.support.stops import Stop
+from stepsignal.support.stops import Stop, StopKind
 from stepsignal.tracker import Tracker
 
 
@@ -41,7 +41,7 @@ class _Comparison(NamedTuple):
     is_earlier_stage: bool
 
 
-class Resume(SavingAction, HasNoPast):
+class Resume(SavingAction):
     """When training begins, loads everything from the newest snapshot at ``path``, if any.
 
     It raises a ``ValueError`` if the script's config, or a setting of its optimizers or schedulers,
@@ -57,6 +57,7 @@ class Resume(SavingAction, HasNoPast):
 
     priority = 1000  # so that the others begin at the resumed position
     needs = ("load",)
+    _may_be_added_later = True
 
     def __init__(
         self,
@@ -256,7 +257,7 @@ class Resume(SavingAction, HasNoPast):
         manifest = folder.manifest
         if not (manifest.get("stop_lasts") and (self.keep_stop or folder.is_stopping)):
             return None
-        stop = Stop(manifest["stop"], True, manifest.get("stop_owner"))
+        stop = Stop(manifest["stop"], StopKind.FINAL, manifest.get("stop_owner"))
         if not _is_still_wanted(stop, manifest, tracker):
             return None
         if folder.is_stopping:

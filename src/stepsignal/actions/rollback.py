@@ -11,17 +11,17 @@ from stepsignal.actions.stored import StoreAction
 from stepsignal.controls import Controls, read_setting
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger
 from stepsignal.layers.callback_states import CallbackStates
-from stepsignal.layers.outcome import RunOutcome
-from stepsignal.layers.protocols import KeepsRunState, VoidsTraining
-from stepsignal.layers.recovery import Recovery
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.safe_points import SafePoints
+from stepsignal.layers.stopping import StopRequests
+from stepsignal.layers.weights import Replacement, WeightHistory
 from stepsignal.rows.names import is_log
 from stepsignal.rows.window import Window
 from stepsignal.storage.snapshots.folder import DamagedSnapshotError, Folder
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 from stepsignal.support.paths import shown
+from stepsignal.support.stops import StopKind
 from stepsignal.tracker import Tracker
 
 #: A spike within so many steps of a rollback means that the rollback has failed.
@@ -42,7 +42,7 @@ class _Attempt(NamedTuple):
         return 0 if is_first_report else int(row["step"]) - self.step
 
 
-class Rollback(StoreAction, VoidsTraining, KeepsRunState):
+class Rollback(StoreAction):
     """Puts back the weights and the optimizer's state from before the row that fired ``trigger``.
 
     They come from this run's newest such snapshot at ``path``. The step, the data and the learning
@@ -52,6 +52,8 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
 
     priority = 2000
     needs = ("roll_back",)
+    _keeps_run_state = True
+    _rolls_back_training = True
 
     def __init__(
         self, path: str | os.PathLike[str], trigger: TriggerLike, *, max_times: int = 3
@@ -75,7 +77,7 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         last = self._last
-        if last is None or Recovery.of(tracker).has_spiked:
+        if last is None or WeightHistory.of(tracker).has_spiked:
             return
         is_score = window.steers and window.phase == "report" and not is_log(window.names)
         if is_score and window.table.steps[-1] > last.step:
@@ -83,12 +85,11 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
 
     def on_trigger(self, tracker: Tracker) -> None:
         row = tracker.trigger_row
-        if row is not None and not Recovery.of(tracker).has_spiked:
+        if row is not None and not WeightHistory.of(tracker).has_spiked:
             return  # it came in one window with the row that has been undone
         if self._row is None:
-            self._row = row or {"step": tracker.step, "time": None}
-            Recovery.of(tracker).note_spike()
-            tracker.internals.before_action = self._take_turn
+            self._row = row or {"step": tracker.step}
+            WeightHistory.of(tracker).expect_rollback(self._take_turn)
             # In the middle of a step, the loop may have yet to apply a gradient of these weights.
             if SafePoints.of(tracker).is_one_coming:
                 tracker.at_safe_point(self._take_turn)
@@ -97,7 +98,7 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
 
     def _take_turn(self, tracker: Tracker) -> None:
         if self._row is not None:
-            tracker.internals.before_action = None
+            WeightHistory.of(tracker).begin_rollback()
             super().on_trigger(tracker)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -110,8 +111,8 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
         tracker.flush()  # so that every row which comes later is of the restored weights
         row, self._row = self._row, None
         if (
-            not Recovery.of(tracker).has_spiked
-            and Recovery.of(tracker).rolled_back_at == tracker.step
+            not WeightHistory.of(tracker).has_spiked
+            and WeightHistory.of(tracker).rolled_back_at == tracker.step
         ):
             return  # another Rollback has done it
         folder, ruined_from = self._choose(row)
@@ -132,7 +133,7 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
             logger.warning(
                 "%s, so step %d rolls back to %s", fired, tracker.step, shown(folder.path)
             )
-            self._restore(tracker, controls, folder, row)
+            self._restore(tracker, controls, folder)
 
     def _choose(self, row: dict[str, Any]) -> tuple[Folder | None, int]:
         """Return the snapshot to go back to, and the first step whose snapshots are given up."""
@@ -158,9 +159,7 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
             logger.warning("%s", error)
             return None
 
-    def _restore(
-        self, tracker: Tracker, controls: Controls, folder: Folder, row: dict[str, Any]
-    ) -> None:
+    def _restore(self, tracker: Tracker, controls: Controls, folder: Folder) -> None:
         # What the controls take back may include a setting that has decayed since.
         decayed = {one.name for one in tracker.internals.callbacks if isinstance(one, Decay)}
         before = {name: read_setting(controls, name) for name in sorted(decayed)}
@@ -171,15 +170,13 @@ class Rollback(StoreAction, VoidsTraining, KeepsRunState):
                 controls.scale(name, value / now)
         self._times, self._last = self._times + 1, _Attempt(tracker.step, folder.position[0])
         self._ledger.unproven_until = tracker.step + _AT_ONCE
-        Recovery.of(tracker).note_rollback()
-        self._ledger.rolled_back_for = row["time"]
+        WeightHistory.of(tracker).note(tracker, Replacement.ROLLBACK)
         CallbackStates.of(tracker).roll_back_to(folder.manifest["tracker"])
         tracker.report({"rollback/to_step": folder.position[0]})
 
     def _give_up(self, tracker: Tracker, reason: str) -> None:
         logger.warning("stopping: %s", reason)
-        RunOutcome.of(tracker).note_divergence()
-        tracker.request_stop(reason, final=True)
+        StopRequests.of(tracker).request(reason, StopKind.DIVERGED)
 
     def state_dict(self) -> dict[str, Any]:
         return {"times": self._times, **({"last": list(self._last)} if self._last else {})}

@@ -10,15 +10,14 @@ from stepsignal.actions.sharded import JointSave, check_sharding
 from stepsignal.actions.stored import SavingAction
 from stepsignal.controls import Controls
 from stepsignal.core.progress import Progress, Warner
-from stepsignal.core.protocols import FiresOncePerWindow
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
 from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.outcome import RunOutcome
-from stepsignal.layers.protocols import LeavesWeights, SavesRun
-from stepsignal.layers.recovery import Recovery
+from stepsignal.layers.protocols import SavesRun
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.safe_points import SafePoints
 from stepsignal.layers.stages import Stages
+from stepsignal.layers.weights import Replacement, WeightHistory
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.rows.finite import is_finite
 from stepsignal.rows.names import names_of_losses
@@ -41,7 +40,7 @@ _RESTORED_FIRST = (
 )
 
 
-class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
+class Snapshot(SavingAction, SavesRun):
     """Saves model, optimizer and tracker state in the folder ``path`` when ``trigger`` fires.
 
     A value trigger saves at once, and any other at the next safe point. ``path`` may hold
@@ -52,6 +51,9 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
 
     priority = -100
     needs = ("save",)
+    _fires_once_per_window = True
+    # `act` hastens a waiting rollback itself, once it has flushed, and refuses a score meanwhile.
+    _lets_rollback_wait = True
 
     def __init__(
         self, path: str | os.PathLike[str], trigger: TriggerLike, keep: int | None = None
@@ -179,8 +181,8 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
         self._is_flushing = True
         try:
             tracker.flush()
-            if tracker.internals.before_action is not None and not is_score:
-                tracker.internals.before_action(tracker)
+            if not is_score:
+                WeightHistory.of(tracker).hasten_rollback(tracker)
         finally:
             self._is_flushing = False
         scores, self._scores = self._scores, {}
@@ -234,22 +236,21 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
             logger.warning("%s", message)
 
     def _why_undone(self, tracker: Tracker, scores: dict[str, float]) -> str | None:
-        row = tracker.trigger_row if scores else None
-        if row is not None and self._ledger.restored_at == (tracker.step, row["time"]):
-            return _RESTORED_FIRST
-        is_undone = row is not None and (
-            row["time"] == self._ledger.rolled_back_for
-            or Recovery.of(tracker).is_undone(row["phase"], row["step"])
-        )
-        return (
-            "its training is rolled back" if Recovery.of(tracker).has_spiked or is_undone else None
-        )
+        """Return why the weights are not those that this save is for, if they are not."""
+        weights, row = WeightHistory.of(tracker), tracker.trigger_row
+        is_rolled_back = weights.has_spiked
+        if scores and row is not None:
+            if weights.were_replaced_since_firing(tracker, Replacement.RESTORE):
+                return _RESTORED_FIRST
+            is_older = weights.were_replaced_since_firing(tracker, Replacement.ROLLBACK)
+            is_rolled_back = is_older or weights.is_undone(row["phase"], row["step"])
+        return "its training is rolled back" if is_rolled_back else None
 
     def _why_broken(self, tracker: Tracker, broken: Mapping[str, float] | None) -> str | None:
         """Where the controls cannot tell what is ``broken``, the loss decides."""
         if broken is not None:
             return next((f"{name} holds {value}" for name, value in broken.items()), None)
-        latest = {} if Recovery.of(tracker).rolled_back_at == tracker.step else tracker.latest
+        latest = {} if WeightHistory.of(tracker).rolled_back_at == tracker.step else tracker.latest
         of_steps = [name for name in latest if not name.startswith(("eval/", "test/", "epoch/"))]
         has_bad_loss = not all(is_finite(latest[name]) for name in names_of_losses(of_steps))
         return (
@@ -262,10 +263,7 @@ class Snapshot(SavingAction, FiresOncePerWindow, LeavesWeights, SavesRun):
         assert self._shelf is not None
         saved = tracker.state_dict()
         path = self._store.template.fill(tracker.step, tracker.epoch)
-        has_other_weights = tracker.step in (
-            self._ledger.restored_at[0],
-            Recovery.of(tracker).rolled_back_at,
-        )
+        has_other_weights = WeightHistory.of(tracker).were_replaced_at(tracker.step)
         is_resumed_here = Resumes.of(tracker).loaded_step == tracker.step and not has_other_weights
         fields = self._shelf.make_room(path, scores, tracker.step, is_resumed_here)
         if fields is None:

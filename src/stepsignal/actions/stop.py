@@ -7,18 +7,20 @@ from collections import defaultdict
 import numpy as np
 
 from stepsignal.core.callback import Callback
-from stepsignal.core.protocols import Timed, label_of
+from stepsignal.core.protocols import FiresByClock, label_of
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
 from stepsignal.core.watched import WatchedName
 from stepsignal.layers.health import MOST_SKIPS_IN_A_ROW, Skips
 from stepsignal.layers.outcome import RunOutcome
-from stepsignal.layers.recovery import Recovery
+from stepsignal.layers.stopping import StopRequests
+from stepsignal.layers.weights import WeightHistory
 from stepsignal.process.rank import waits_for_workers
 from stepsignal.rows.finite import are_finite, is_finite
 from stepsignal.rows.names import names_of_losses
 from stepsignal.rows.window import Window
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
+from stepsignal.support.stops import StopKind
 from stepsignal.tracker import Tracker
 
 
@@ -43,7 +45,7 @@ class StopOnNonFinite(Callback):
         columns, wanted = window.table.columns, self._watched.name
         if not window.steers or self._has_fired:
             return
-        if Recovery.of(tracker).is_undone(window.phase, window.table.steps[-1]):
+        if WeightHistory.of(tracker).is_undone(window.phase, window.table.steps[-1]):
             self._skips.clear()
             return
         if window.phase == "train":
@@ -71,8 +73,7 @@ class StopOnNonFinite(Callback):
                 if may_be_skipped and self._skips[name].had_finite_weights:
                     reason += f", the {MOST_SKIPS_IN_A_ROW}th such value in a row"
                 self._has_fired = True
-                tracker.request_stop(reason, final=True)
-                RunOutcome.of(tracker).note_divergence()
+                StopRequests.of(tracker).request(reason, StopKind.DIVERGED)
                 logger.warning("stopping: %s", reason)
                 return
 
@@ -93,7 +94,9 @@ class StopWhen(Callback):
             _refuse_to_stop_alone(self, tracker)
 
     def on_trigger(self, tracker: Tracker) -> None:
-        clocks = (part for part in parts_of(as_trigger(self.trigger)) if isinstance(part, Timed))
+        clocks = (
+            part for part in parts_of(as_trigger(self.trigger)) if isinstance(part, FiresByClock)
+        )
         is_time_limit = tracker.trigger_row is None and any(
             clock.has_fired_by_clock(tracker.step) for clock in clocks
         )

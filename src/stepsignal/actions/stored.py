@@ -32,10 +32,6 @@ class Ledger:
         self.verified: set[str] = set()
         #: Up to this step, the weights of the last rollback may yet turn out to be ruined.
         self.unproven_until = -1
-        #: The step at which weights were last put back, and the time of the row that fired that.
-        self.restored_at: tuple[int, float | None] = (-1, None)
-        #: The time of the row that last fired a rollback.
-        self.rolled_back_for: float | None = None
         self.experiments = Experiments()
         self.checked_at: object = None
         #: The path that `Resume` last gave to `Controls.load`, for an adapter that comes later.

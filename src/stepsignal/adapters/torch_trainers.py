@@ -15,6 +15,7 @@ from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.states import floats_in, plain
 from stepsignal.layers.attached import remade_later
 from stepsignal.layers.resumes import Resumes
+from stepsignal.layers.weights import WeightHistory
 from stepsignal.support.checks import length_or_none
 from stepsignal.support.errors import logger
 from stepsignal.tracker import Tracker
@@ -198,8 +199,7 @@ def before_final_weights(adapter: Adapter, original: Any, *arguments: Any) -> No
 def catch_up(tracker: Tracker) -> None:
     """Deliver all rows, and undo a spike among them before the trainer scores or saves it."""
     tracker.flush()
-    if tracker.internals.before_action is not None:
-        tracker.internals.before_action(tracker)
+    WeightHistory.of(tracker).hasten_rollback(tracker)
 
 
 def uses_snapshots(tracker: Tracker) -> bool:

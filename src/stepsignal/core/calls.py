@@ -19,6 +19,8 @@ class Call(NamedTuple):
     #: The window for ``on_window``, or the row that has fired for ``on_trigger``. If it is a
     #: function, that is called in place of any method.
     argument: Any = None
+    #: For a row's firing, the serial number of the newest window when the triggers read the row.
+    serial: int = 0
 
 
 class Delivery(NamedTuple):

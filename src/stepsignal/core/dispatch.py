@@ -137,7 +137,7 @@ class Dispatcher(Part):
         try:
             running.append(queue)
             while calls or queue.handed_back:
-                owner, stage, argument = call = (queue.handed_back or calls).popleft()
+                owner, stage, argument, _ = call = (queue.handed_back or calls).popleft()
                 if depth and queue.stage == "on_window" and self._hand_back(call, depth):
                     continue
                 queue.current = call
@@ -188,6 +188,11 @@ class Dispatcher(Part):
         """In ``on_trigger``, the row that fired a value trigger; otherwise None."""
         current = self.running[-1].current if self.running else None
         return current.argument if current and current.stage == "on_trigger" else None
+
+    @property
+    def firing_serial(self) -> int:
+        """In ``on_trigger``, the serial number that goes with `trigger_row`."""
+        return self.running[-1].current.serial
 
     def is_in_step_end(self, phase: str) -> bool:
         """Return whether the ``on_step_end`` of that phase is the innermost stage that runs."""

@@ -20,7 +20,9 @@ class ValueTriggers:
         self._dispatcher = dispatcher
         self._layers = layers
 
-    def firings(self, tracker: Any, window: Window, errors: list[BaseException]) -> list[Call]:
+    def firings(
+        self, tracker: Any, window: Window, serial: int, errors: list[BaseException]
+    ) -> list[Call]:
         """Return a call of ``on_trigger`` for each callback and each row that fires it."""
         if self._layers.ask("mutes_triggers"):
             return []
@@ -38,7 +40,7 @@ class ValueTriggers:
         if not rows and len(wanted) > _FEW_ROWS:
             rows = window.rows()
         found = {index: rows[index] if rows else row_at(window, index) for index in wanted}
-        return [Call(owner, "on_trigger", found[index]) for owner, index in pairs]
+        return [Call(owner, "on_trigger", found[index], serial) for owner, index in pairs]
 
     def _scan(
         self, tracker: Any, window: Window, fired: dict[int, set[int]], errors: list[BaseException]

@@ -7,12 +7,12 @@ from typing import Callable, NamedTuple, Sequence
 from stepsignal.core.callback import Callback
 from stepsignal.core.calls import Call
 from stepsignal.core.protocols import (
-    FiresOncePerWindow,
     KnowsNextStep,
     ScansColumn,
-    Ticks,
     WantsRows,
+    fires_once_per_window,
     is_built_in,
+    only_watches_clock,
 )
 from stepsignal.core.trigger import Trigger, as_trigger, parts_of
 from stepsignal.support.checks import overrides
@@ -93,7 +93,7 @@ class Listeners:
         )
         #: Whether one of them must hear the end of a step from time to time, to read the clock.
         self.needs_timer = any(
-            isinstance(listener, Ticks) for listener in (*entered.values(), *self.scheduled)
+            only_watches_clock(listener) for listener in (*entered.values(), *self.scheduled)
         )
         #: By their ids, the value triggers that can read a whole window in one call.
         self.scanners = {
@@ -103,7 +103,7 @@ class Listeners:
         }
         #: The indices of the callbacks that only the last firing row of a window fires.
         self.once_per_window = {
-            index for index, callback in entered.items() if isinstance(callback, FiresOncePerWindow)
+            index for index, callback in entered.items() if fires_once_per_window(callback)
         }
         #: A window closes at each multiple of these numbers of rows.
         self.row_counts = {
@@ -115,6 +115,6 @@ class Listeners:
     def _hears_every_step(self, entered: dict[int, Callback], stage: str) -> bool:
         callbacks = (entered[call.owner] for call in self.calls[stage])
         return any(
-            not (isinstance(callback, Ticks) and is_built_in(callback, stage))
+            not (only_watches_clock(callback) and is_built_in(callback, stage))
             for callback in callbacks
         )

@@ -42,7 +42,7 @@ class WatchesName:
         raise NotImplementedError
 
 
-class Timed:
+class FiresByClock:
     """A trigger that may fire by the clock. A stop for that reason is not final."""
 
     _clock_fired_at: int | None = None
@@ -104,9 +104,18 @@ def is_built_in(owner: object, method: str) -> bool:
     return type(owner).__module__.startswith("stepsignal.") and method not in vars(owner)
 
 
-class Ticks:
-    """A callback or a trigger that only watches the clock, so quick steps may pass it by."""
+# A built-in class says yes to each of the following by a class attribute of the same name, with a
+# leading underscore.
 
 
-class FiresOncePerWindow:
-    """``on_trigger`` is called just for the last of a window's rows that fire."""
+def only_watches_clock(listener: object) -> bool:
+    """Return whether quick steps may pass a callback or a trigger by.
+
+    It then hears the first step begin, and a step end at least once in each period of a timer.
+    """
+    return getattr(listener, "_only_watches_clock", False)
+
+
+def fires_once_per_window(callback: object) -> bool:
+    """Return whether ``on_trigger`` is called just for the last of a window's rows that fire."""
+    return getattr(callback, "_fires_once_per_window", False)

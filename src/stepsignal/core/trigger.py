@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any, Tuple, Union
 
 from stepsignal.core.layer import Layers
-from stepsignal.core.protocols import KnowsNextStep, Labelled, Ticks, Timed, WatchesName
+from stepsignal.core.protocols import FiresByClock, KnowsNextStep, Labelled, WatchesName
 from stepsignal.core.watched import WatchedName
 from stepsignal.support import checks
 
@@ -101,7 +101,7 @@ class Either(Trigger):
         return any(answers)
 
 
-class Every(Trigger, Ticks, Labelled, KnowsNextStep, Timed, WatchesName):
+class Every(Trigger, Labelled, KnowsNextStep, FiresByClock, WatchesName):
     """Fires when training reaches or crosses a multiple of ``n`` steps, epochs or seconds.
 
     It lives here because a pair such as ``(1, "epoch")`` stands for it wherever a trigger is taken.
@@ -110,6 +110,8 @@ class Every(Trigger, Ticks, Labelled, KnowsNextStep, Timed, WatchesName):
         at_start: Also fire before the first step of a new run.
         of: Count this recorded value, such as "tokens/total", in place of a unit.
     """
+
+    _only_watches_clock = True
 
     def __init__(
         self, n: float, unit: str = "step", *, at_start: bool = False, of: str | None = None

@@ -49,6 +49,8 @@ class Windows(Part):
         #: It times the training windows, if some monitor wants that.
         self.stopwatch = None if clock is None else Stopwatch(clock)
         self.queue = RowQueue(overlap, self.stopwatch, progress.rules)
+        #: The serial number of the newest window that has reached the host. The first has 1.
+        self.serial = 0
 
     def flush(
         self,
@@ -94,13 +96,14 @@ class Windows(Part):
         self, tracker: Any, closed: list[ClosedWindow], errors: list[BaseException]
     ) -> None:
         self._layers.call("screen_windows", tracker, closed)
+        self.serial += len(closed)
         windows = [self._measure(tracker, one, errors) for one in closed]
         has_value_triggers = self._dispatcher.listeners.checks["on_window"]
         deliveries = []
         for window in windows:
             firings = []
             if has_value_triggers and window.steers and not window.is_repeat:
-                firings = self._value_triggers.firings(tracker, window, errors)
+                firings = self._value_triggers.firings(tracker, window, self.serial, errors)
             deliveries.append(Delivery(window, firings))
         self._layers.call("arrange_deliveries", deliveries)
         self._dispatcher.deliver(tracker, deliveries, errors)

@@ -28,7 +28,6 @@ from stepsignal.layers.loops import Loops
 from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.passes import PassOpener
 from stepsignal.layers.ranks import Ranks
-from stepsignal.layers.recovery import Recovery
 from stepsignal.layers.repeats import Repeats
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.reuse import Reuse
@@ -38,9 +37,11 @@ from stepsignal.layers.scores import Scores
 from stepsignal.layers.signals import Signals
 from stepsignal.layers.stages import Stages
 from stepsignal.layers.startup import Startup
+from stepsignal.layers.stopping import StopRequests
 from stepsignal.layers.unfinished import UnfinishedCalls
 from stepsignal.layers.validations import Validations
 from stepsignal.layers.waiting import WaitingWork
+from stepsignal.layers.weights import WeightHistory
 from stepsignal.process.shutdown import Guard
 from stepsignal.replay.replay import Replay
 from stepsignal.support.checks import overrides
@@ -76,7 +77,7 @@ def add_layers(
     data = add(DataPosition(progress, drivers))
     epochs = add(EpochPlan(progress, resumes, interruptions, drivers, data.training))
     repeats = add(Repeats(progress, resumes, drivers, epochs))
-    add(Recovery(progress))
+    add(WeightHistory())
     add(WeightCheck(interruptions))
     outcome = add(RunOutcome(progress, interruptions, data.training, epochs))
     add(Scores(progress, dispatcher.triggers, validations, outcome))
@@ -87,6 +88,7 @@ def add_layers(
     unfinished = add(UnfinishedCalls(dispatcher, interruptions))
     waiting = add(WaitingWork(dispatcher, signals))
     ranks = add(Ranks(progress, schedule, identity, signals, waiting))
+    add(StopRequests(dispatcher, outcome, ranks))
     emergency = add(
         EmergencySaves(
             progress, dispatcher, resumes, interruptions, drivers, data, signals, waiting, ranks

@@ -15,7 +15,7 @@ from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.monitor import Monitor
 from stepsignal.core.protocols import label_of
 from stepsignal.core.trigger import Every
-from stepsignal.layers.protocols import FollowsWeights, HasNoPast
+from stepsignal.layers.protocols import FollowsWeights, may_be_added_later
 from stepsignal.support.errors import raise_first
 from stepsignal.support.json_safe import decode, encode, encode_scalars
 from stepsignal.support.part import Part
@@ -44,7 +44,7 @@ class CallbackStates(Part):
             for key, owner in owners.items():
                 if key in saved[group]:
                     self._load_one(owner, saved[group][key])
-                elif not isinstance(owner, HasNoPast):
+                elif not may_be_added_later(owner):
                     new.append(key)
         if gone or new:
             warnings.warn(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.windows import Windows
@@ -23,8 +23,6 @@ class Internals:
         self.replay = Replay.of(tracker)
         self.weight_check = WeightCheck.of(tracker)
         self.interruptions = EmergencySaves.of(tracker)
-        #: A rollback that waits for its safe point, and must not come after another action.
-        self.before_action: Callable[[Any], None] | None = None
         #: For built-in callbacks that work together, each kind under its own class.
         self.shared: dict[type, Any] = {}
 

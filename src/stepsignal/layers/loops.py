@@ -19,6 +19,7 @@ from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.safe_points import SafePoints
 from stepsignal.layers.signals import Signals
 from stepsignal.process.shutdown import SHUTDOWN
+from stepsignal.replay.replay import Skipping
 from stepsignal.rows.timing import Stopwatch
 from stepsignal.support import checks
 from stepsignal.support.attention import ATTENTION
@@ -59,8 +60,10 @@ class Loops(Layer):
         self._safe_points = safe_points
         self._passes = passes
 
-    def training_steps(self, tracker: Any, data: Iterable[Item], how: object) -> Iterator[Item]:
-        items = self._passes.open(tracker, data, how)
+    def training_steps(
+        self, tracker: Any, data: Iterable[Item], skipping: Skipping | None
+    ) -> Iterator[Item]:
+        items = self._passes.open(tracker, data, skipping)
         if items is None:
             return
         progress, cursor, drivers = self._progress, self._data.training, self._drivers

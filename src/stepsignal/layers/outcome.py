@@ -1,21 +1,23 @@
-"""Takes requests to stop, and tells how a run has ended."""
+"""Tells how a run has ended."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from stepsignal.core.callback import Callback
-from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.layer import Layer, Opener
 from stepsignal.core.progress import Progress
-from stepsignal.core.protocols import label_of
-from stepsignal.core.trigger import Trigger
 from stepsignal.layers.cursor import Cursor
 from stepsignal.layers.epochs import EpochPlan
 from stepsignal.layers.interruptions import Interruptions
-from stepsignal.layers.ranks import Ranks
-from stepsignal.support.config import without_addresses
-from stepsignal.support.stops import DIVERGED, FAILED, FINISHED, INTERRUPTED, Outcome, Stop
+from stepsignal.support.stops import (
+    DIVERGED,
+    FAILED,
+    FINISHED,
+    INTERRUPTED,
+    Outcome,
+    Stop,
+    StopKind,
+)
 
 
 class RunOutcome(Layer):
@@ -28,16 +30,15 @@ class RunOutcome(Layer):
         self._epochs = epochs
         #: Whether a callback has refused to begin, so that the run must leave nothing on disk.
         self.is_refused = False
-        self.has_diverged = False
+        #: The kinds of stop that this process has asked for. A group may not have agreed yet.
+        self._requested: set[StopKind] = set()
 
-    def request_stop(self, tracker: Any, reason: str, is_final: bool) -> None:
-        """Ask for a stop in the name of the callback that is running, if one is."""
-        callback = Dispatcher.of(tracker).running_callback() if is_final else None
-        owner = None if callback is None else identity_of(callback)
-        Ranks.of(tracker).request_stop(Stop(reason, is_final, owner))
+    def note_request(self, stop: Stop) -> None:
+        self._requested.add(stop.kind)
 
-    def note_divergence(self) -> None:
-        self.has_diverged = True
+    @property
+    def has_diverged(self) -> bool:
+        return StopKind.DIVERGED in self._requested
 
     def note_refusal(self) -> None:
         """Note that a callback is about to raise an error because it cannot work in this run."""
@@ -78,13 +79,7 @@ class RunOutcome(Layer):
     # Hooks
 
     def run_opening(self, tracker: Any, phase_name: str, opener: Opener) -> None:
-        self.is_refused = self.has_diverged = False
+        self.is_refused, self._requested = False, set()
 
     def was_interrupted(self) -> bool:
         return self.given(None).state == INTERRUPTED
-
-
-def identity_of(callback: Callback) -> str:
-    """Return a name that is the same after a restart, unless the callback's trigger has changed."""
-    trigger = callback.trigger if isinstance(callback.trigger, (Trigger, tuple)) else ""
-    return f"{label_of(callback)}({without_addresses(str(trigger))})"

@@ -10,7 +10,7 @@ from stepsignal.layers.epochs import EpochPlan
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.resumes import Resumes
 from stepsignal.replay.loaders import starts_at
-from stepsignal.replay.replay import Replay
+from stepsignal.replay.replay import Replay, Skipping
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 from stepsignal.support.lines import tell_of_resume
@@ -39,35 +39,45 @@ class PassOpener:
         """Get the random state ready, since the loop's own code may now draw the data's order."""
         self._replay.before_epoch(tracker.controls, skipping=self._data.resume_point.items > 0)
 
-    def open(self, tracker: Any, data: Iterable[Item], how: object) -> Iterator[Item] | None:
+    def open(
+        self, tracker: Any, data: Iterable[Item], skipping: Skipping | None
+    ) -> Iterator[Item] | None:
         """Return the items that are left to train on, or None if this pass is left out."""
         progress, point = self._progress, self._data.resume_point
         size, in_epoch = checks.length_or_none(data), progress.training.in_epoch
-        how = self._resumes.has_resumed if how is None else how
+        if skipping is None:
+            skipping = Skipping.DRAW if self._resumes.has_resumed else Skipping.NONE
         # The script may pass only the items that are left, as in `range(tracker.step, n)`.
         saved_size = point.shape.size if point.shape else None
         is_remainder = point.items > 0 and starts_at(data, progress.step, saved_size)
         if is_remainder and size:
             size += point.items
         if is_remainder or (tracker.controls is not None and tracker.controls.keeps_position(data)):
-            how = "placed"
-        if in_epoch and self._leaves_pass_out(bool(how)):
+            skipping = Skipping.IN_PLACE
+        skips_done = skipping is not Skipping.NONE
+        if in_epoch and self._leaves_pass_out(skips_done):
             return None
         # Outside epochs a range only counts steps, so a longer one just means more training.
         only_counts = type(data) is range and not in_epoch
-        if how and not (progress.must_end or is_remainder or only_counts):
+        if skips_done and not (progress.must_end or is_remainder or only_counts):
             is_same_data = self._data.check_pass(size, in_epoch)
-            if not is_same_data and how == "placed":
-                how = "stale"
+            if not is_same_data and skipping is Skipping.IN_PLACE:
+                skipping = Skipping.REWIND
         is_resumed = self._resumes.has_resumed and not self._data.passes_begun
-        done = self._data.begin_pass(size, bool(how))
+        done = self._data.begin_pass(size, skips_done)
         if progress.must_end:
             self._warn_if_no_step_is_left(tracker)
             return None
         if is_resumed and self._ranks.rank == 0:
-            self._tell_where_pass_begins(0 if how in ("placed", "stale") else done)
+            places_itself = skipping in (Skipping.IN_PLACE, Skipping.REWIND)
+            self._tell_where_pass_begins(0 if places_itself else done)
         return self._replay.open_pass(
-            data, tracker.controls, done=done, how=how, epoch=progress.epoch, is_resumed=is_resumed
+            data,
+            tracker.controls,
+            done=done,
+            skipping=skipping,
+            epoch=progress.epoch,
+            is_resumed=is_resumed,
         )
 
     def _leaves_pass_out(self, skips_done: bool) -> bool:

@@ -85,17 +85,25 @@ class ChecksCompleteness:
         raise NotImplementedError
 
 
-class HasNoPast:
-    """A callback that may be added between two starts without a word."""
+# A built-in class says yes to each of the following by a class attribute of the same name, with a
+# leading underscore.
 
 
-class KeepsRunState:
-    """A callback whose state is about one run, as that of every trigger and monitor is."""
+def may_be_added_later(callback: object) -> bool:
+    """Return whether a loaded state may lack this callback without a warning."""
+    return getattr(callback, "_may_be_added_later", False)
 
 
-class LeavesWeights:
-    """An action that a waiting rollback need not hurry for."""
+def keeps_run_state(callback: object) -> bool:
+    """Return whether its state is about one run, as that of every trigger and monitor is."""
+    return getattr(callback, "_keeps_run_state", False)
 
 
-class VoidsTraining:
-    """Once its trigger has fired for a row, no later row steers until the model is put back."""
+def lets_rollback_wait(action: object) -> bool:
+    """Return whether it may act while a rollback waits. Other actions make that happen first."""
+    return getattr(action, "_lets_rollback_wait", False)
+
+
+def rolls_back_training(callback: object) -> bool:
+    """Return whether, once a row has fired it, no row steers until the weights are replaced."""
+    return getattr(callback, "_rolls_back_training", False)

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, Sequence
 from stepsignal.core.layer import Layer, Opener
 from stepsignal.core.monitor import Monitor
 from stepsignal.core.progress import Progress
-from stepsignal.core.protocols import Timed, label_of
-from stepsignal.layers.protocols import KeepsRunState, KnowsWeights, SavesRun
+from stepsignal.core.protocols import FiresByClock, label_of
+from stepsignal.layers.protocols import KnowsWeights, SavesRun, keeps_run_state
 
 #: The attribute in which a learner keeps its `_Loan`.
 _LOAN = "_stepsignal_loan"
@@ -44,7 +44,7 @@ class Reuse(Layer):
         self, progress: Progress, callbacks: Sequence[Any], triggers: Sequence[Any]
     ) -> None:
         self._progress = progress
-        learning = (one for one in callbacks if isinstance(one, (Monitor, KeepsRunState)))
+        learning = (one for one in callbacks if isinstance(one, Monitor) or keeps_run_state(one))
         self._learners: list[Any] = [*triggers, *learning]
         self._has_snapshots = any(isinstance(one, SavesRun) for one in callbacks)
         self._borrower = _Borrower()
@@ -124,6 +124,6 @@ def _state_of(learner: Any) -> Any:
 def _has_learned(learner: Any) -> bool:
     """Return whether its state has changed since it was made. Time that has passed is no change."""
     loan = vars(learner).get(_LOAN)
-    if loan is None or isinstance(learner, Timed):
+    if loan is None or isinstance(learner, FiresByClock):
         return False
     return repr(_state_of(learner)) != repr(loan.first_state)

@@ -11,7 +11,7 @@ from typing import Any, Mapping
 from stepsignal.core.layer import Layer, Opener
 from stepsignal.core.progress import Phase, Progress
 from stepsignal.layers.interruptions import Interruptions
-from stepsignal.support.stops import Stop
+from stepsignal.support.stops import Stop, StopKind
 
 
 class Stages(Layer):
@@ -28,7 +28,10 @@ class Stages(Layer):
     def saved_stop(self) -> Stop | None:
         """Return the final stop that ended this stage before the restart, if one did."""
         saved = self.notes.get(f"stop {self.number}")
-        return None if saved is None else Stop(*saved)
+        if saved is None:
+            return None
+        reason, _, owner = saved
+        return Stop(reason, StopKind.FINAL, owner)
 
     def load(self, notes: Mapping[str, Any] | None) -> None:
         self.notes = dict(notes or {})
@@ -45,4 +48,4 @@ class Stages(Layer):
             return
         self.has_ended, stop = self._interruptions.signal is None, self._progress.final_stop
         if self.has_ended and stop is not None:
-            self.notes[f"stop {self.number}"] = list(stop)
+            self.notes[f"stop {self.number}"] = [stop.reason, stop.is_final, stop.owner]

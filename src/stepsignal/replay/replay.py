@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
+from enum import Enum
 from typing import Any, Iterable, Iterator, Mapping
 
 from stepsignal.replay import loaders
@@ -22,6 +23,25 @@ _OTHER_ORDER = (
     "the resumed pass has another order than before, so some items are trained twice and others "
     "never; draw the order from a generator that nothing else uses, and give that to the controls"
 )
+
+
+class Skipping(Enum):
+    """How a pass gets past the items that were trained on before a resume."""
+
+    NONE = "it starts at the data's first item"
+    DRAW = "the finished items are drawn and thrown away"
+    FAST = "a loader passes over their indices without loading them, if it can"
+    IN_PLACE = "the data is already at the right item"
+    REWIND = "the data has kept its position, but must start again because it has changed"
+
+    @classmethod
+    def from_argument(cls, skip_done: object) -> Skipping:
+        """Return what the argument of `Tracker.steps` asks for."""
+        if not isinstance(skip_done, str):
+            return cls.DRAW if skip_done else cls.NONE
+        if skip_done != "fast":
+            raise ValueError(f"skip_done must be False, True or 'fast', got {skip_done!r}")
+        return cls.FAST
 
 
 class Replay(Part):
@@ -85,19 +105,15 @@ class Replay(Part):
         controls: Any,
         *,
         done: int,
-        how: object,
+        skipping: Skipping,
         epoch: int,
         is_resumed: bool,
     ) -> Iterator[Any]:
-        """Return the items after the first ``done``.
-
-        ``how`` is ``skip_done``; "placed" for data that is there by itself; or "stale" for such
-        data if it must start again.
-        """
+        """Return the items after the first ``done``."""
         self._restore_epochs(data, epoch, done > 0)
         if is_resumed and (done or epoch) and loaders.is_shuffled_out_of_reach(data):
             warnings.warn(_SHUFFLED, stacklevel=2)
-        if self._host is not None and how != "placed":
+        if self._host is not None and skipping is not Skipping.IN_PLACE:
             self._check_source(data, is_resumed and epoch > 0)
             earlier, self._order = self._order, loaders.first_indices(data)
             if done and earlier and self._order and earlier != self._order:
@@ -105,14 +121,14 @@ class Replay(Part):
         is_plain = loaders.is_plain_data_loader(data)
         is_persistent = is_plain and getattr(data, "persistent_workers", False)
         is_reused = is_persistent and is_resumed and epoch > 0
-        if how == "stale":
+        if skipping is Skipping.REWIND:
             deque(data, maxlen=0)
         self.before_pass(controls, skipping=done > 0)
         if is_reused:
             loaders.start_workers(data)
-        if how == "placed":
+        if skipping is Skipping.IN_PLACE:
             items = loaders.whole_pass(data) if is_resumed and not done else iter(data)
-        elif how == "fast" and is_plain and done:
+        elif skipping is Skipping.FAST and is_plain and done:
             items = loaders.after_without_loading(data, done, is_reused)
             if is_persistent and not is_reused:
                 loaders.start_workers(data)

@@ -10,7 +10,6 @@ from typing import Any
 
 from stepsignal.arrays.pending import Media
 from stepsignal.core.callback import Sink
-from stepsignal.core.protocols import Ticks
 from stepsignal.layers.resumes import Resumes
 from stepsignal.rows.window import Window
 from stepsignal.sinks.text import format_values, printable
@@ -23,11 +22,13 @@ _MOST_NAMES = 16
 _LONGEST_NAME = 80
 
 
-class ProgressBar(Sink, Ticks):
+class ProgressBar(Sink):
     """Shows step, total, ETA, rate and the latest values on stderr. It never waits for them.
 
     Where stderr is a file or a pipe, it writes a plain line every 30 seconds instead.
     """
+
+    _only_watches_clock = True
 
     def __init__(self) -> None:
         self._view: _Bar | _Lines | None = None

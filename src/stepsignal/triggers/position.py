@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 
 from stepsignal.core.progress import Progress
-from stepsignal.core.protocols import KnowsNextStep, Timed
+from stepsignal.core.protocols import FiresByClock, KnowsNextStep
 from stepsignal.core.trigger import Trigger
 from stepsignal.support import checks
 from stepsignal.tracker import Tracker
 
 
-class At(Trigger, KnowsNextStep, Timed):
+class At(Trigger, KnowsNextStep, FiresByClock):
     """Fires when training reaches or crosses a step, or a fraction of ``total_steps``.
 
     With ``seconds``, it fires once when this process has trained for so long.

@@ -15,8 +15,8 @@ from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.keras import internals
 from stepsignal.adapters.keras.controls import KerasControls
 from stepsignal.adapters.keras.library import Library
-from stepsignal.layers.recovery import Recovery
 from stepsignal.layers.resumes import Resumes
+from stepsignal.layers.weights import WeightHistory
 from stepsignal.tracker import Tracker
 
 _STATE, _MARK = "tracker.json", "backup.json"
@@ -86,9 +86,8 @@ class Backups:
         if due is None:
             return
         self._tracker.flush()  # what its rows set off belongs in the backup
-        if self._tracker.internals.before_action is not None:
-            self._tracker.internals.before_action(self._tracker)  # a rollback that is due
-        if Recovery.of(self._tracker).has_spiked:
+        WeightHistory.of(self._tracker).hasten_rollback(self._tracker)  # a rollback that is due
+        if WeightHistory.of(self._tracker).has_spiked:
             return
         due()
         workers = self._controls.workers

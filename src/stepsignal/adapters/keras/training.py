@@ -15,7 +15,7 @@ from stepsignal.adapters.keras.controls import KerasControls
 from stepsignal.adapters.keras.library import Library
 from stepsignal.core.monitor import Monitor
 from stepsignal.layers.attached import remade_later
-from stepsignal.layers.protocols import VoidsTraining
+from stepsignal.layers.protocols import rolls_back_training
 from stepsignal.support.errors import logger
 
 
@@ -37,7 +37,7 @@ class Training:
         controls = KerasControls(self._library, model, self._callbacks)
         self.controls = remade_later(controls, _controls_of, model=model)
         self._rolls_back = any(
-            isinstance(one, VoidsTraining) for one in self._tracker.internals.callbacks
+            rolls_back_training(one) for one in self._tracker.internals.callbacks
         )
         self._backups: Backups | None = None
         self._has_begun = self._has_moved = self._has_skipped = self._builds_metrics = False

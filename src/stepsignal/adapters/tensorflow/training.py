@@ -25,9 +25,9 @@ from stepsignal.layers.drivers import Drivers
 from stepsignal.layers.epochs import EpochPlan
 from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.outcome import RunOutcome
-from stepsignal.layers.protocols import VoidsTraining
-from stepsignal.layers.recovery import Recovery
+from stepsignal.layers.protocols import rolls_back_training
 from stepsignal.layers.resumes import Resumes
+from stepsignal.layers.weights import WeightHistory
 from stepsignal.support.errors import attempt, raise_first
 from stepsignal.tracker import Tracker
 
@@ -77,7 +77,7 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         if self._checkpoints is not None:
             self._catch_up()
             internals.listen_first(self._undo, neighbours.saver, self)
-        rolls_back = any(isinstance(one, VoidsTraining) for one in tracker.internals.callbacks)
+        rolls_back = any(rolls_back_training(one) for one in tracker.internals.callbacks)
         if rolls_back and tracker.group.size == 1:  # other ranks could not follow a flush
             for hook in neighbours.of_kind(v1.train.NanTensorHook):
                 wrap(self._undo, hook, "after_run", self._check_for_nan)
@@ -90,7 +90,7 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
             self._deliver()
             awaits_step = 0 < len(self._partial.waiting) < _MOST_RUNS_TO_A_STEP
             is_undone = (
-                Recovery.of(self.tracker).rolled_back_at == self.tracker.step
+                WeightHistory.of(self.tracker).rolled_back_at == self.tracker.step
                 and not self._partial.waiting
             )
             if RunOutcome.of(self.tracker).has_diverged or not (is_undone or awaits_step):
@@ -100,8 +100,7 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         """The last run's row, and then the rollback that it or an earlier one calls for."""
         self.after_run()
         self.tracker.flush()
-        if self.tracker.internals.before_action is not None:
-            self.tracker.internals.before_action(self.tracker)
+        WeightHistory.of(self.tracker).hasten_rollback(self.tracker)
 
     def _is_epochs_session_done(self) -> bool:
         """In `Tracker.epochs`: whether the run was cut off after this session, or has ended."""

@@ -33,7 +33,7 @@ from stepsignal.adapters.transformers.epochs import Epochs
 from stepsignal.adapters.transformers.evaluations import Evaluations, data_of
 from stepsignal.adapters.transformers.old_epochs import OldEpochs
 from stepsignal.core.filters import AdditionFilter
-from stepsignal.layers.recovery import Recovery
+from stepsignal.layers.weights import WeightHistory
 from stepsignal.support.callers import find_caller
 from stepsignal.tracker import Tracker
 
@@ -152,7 +152,7 @@ class TrackerCallback(Adapter, TrainerCallback):
         if self._watched is not None:
             self._watched.finish_validation()  # one that a callback has asked for
         self.safe_point()
-        if Recovery.of(self.tracker).rolled_back_at == self.tracker.step:
+        if WeightHistory.of(self.tracker).rolled_back_at == self.tracker.step:
             loss_sum.nan_to_num_(0, 0, 0)  # the Trainer resets it by taking it from itself
         self._pass_on_stop()
 
