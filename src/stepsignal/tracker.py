@@ -22,7 +22,6 @@ from stepsignal.layers.drivers import Drivers, SafePointCalls
 from stepsignal.layers.emergency import EmergencySaves
 from stepsignal.layers.epochs import EpochPlan
 from stepsignal.layers.identity import RunIdentity
-from stepsignal.layers.internals import Internals
 from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.loops import Loops
 from stepsignal.layers.reuse import Reuse
@@ -108,7 +107,6 @@ class Tracker(Recorder):
         self._attached = Attached.of(self)
         self._interruptions = Interruptions.of(self)
         self._safe_points = SafePoints.of(self)
-        self.internals: Any = Internals(self)
         self._phases.move(self, None, None)  # this shows the position to callbacks that publish it
 
     # What can be read

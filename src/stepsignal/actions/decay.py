@@ -82,8 +82,9 @@ class Decay(Action):
         if not Progress.of(tracker).is_training:
             value = read_setting(controls, self.name)
             self._undecayed = value and value / self._product
-        if Ledger in tracker.internals.shared:
-            tracker.internals.shared[Ledger].experiments.note_change(controls)
+        ledger = Ledger.find(tracker)
+        if ledger is not None:
+            ledger.experiments.note_change(controls)
         logger.info("multiplied %s by %g at step %d", self.name, self._each_time, tracker.step)
         self._watch(tracker, self._each_time)
 

@@ -16,6 +16,7 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
 from stepsignal.controls import Controls, named_rates
 from stepsignal.core.progress import Progress
+from stepsignal.layers.config import Config
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.stages import Stages
 from stepsignal.support.config import as_config, flat_config, without_addresses
@@ -143,7 +144,7 @@ class Experiments:
             Stages.of(tracker).number,
             id(controls),
         ):
-            config = tracker.internals.config.of_script()
+            config = Config.of(tracker).of_script()
             if self._left is not None:
                 self._script = self._later_stage(config, read_settings(controls), self._left)
             elif self._read_for is not None:  # the last training failed, and this one tries again

@@ -9,6 +9,7 @@ from stepsignal.actions import experiment
 from stepsignal.actions.experiment import Change, Experiment, Saved
 from stepsignal.actions.stored import SavingAction
 from stepsignal.controls import Controls
+from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.progress import Progress
 from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.outcome import RunOutcome
@@ -18,6 +19,7 @@ from stepsignal.layers.saved import state_for_branch
 from stepsignal.layers.stages import Stages
 from stepsignal.layers.stopping import identity_of
 from stepsignal.process.rank import process_rank
+from stepsignal.replay.replay import Replay
 from stepsignal.rows.window import Window
 from stepsignal.storage.snapshots.folder import Folder
 from stepsignal.storage.snapshots.loading import find_snapshot
@@ -134,7 +136,7 @@ class Resume(SavingAction):
     ) -> None:
         saved, path = Saved(folder.manifest), shown(folder.path)
         compared = self._comparable(script, saved, tracker, controls)
-        found = tracker.internals.team.broadcast(self._compare(saved, compared, path))
+        found = Ranks.of(tracker).processes.broadcast(self._compare(saved, compared, path))
         if found.refusal is not None and not found.is_earlier_stage:
             raise ValueError(found.refusal)
         self._refusal_if_it_trains = found.refusal
@@ -229,10 +231,10 @@ class Resume(SavingAction):
         self._reached = Progress.of(tracker), tracker.step
 
     def _load_own_rank(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
-        rank = tracker.internals.team.rank if Ranks.of(tracker).size > 1 else 0
+        rank = Ranks.of(tracker).rank if Ranks.of(tracker).size > 1 else 0
         own, of_controls = read_rank(folder.path, rank)
         if own is not None:
-            tracker.internals.replay.load(own["replay"])
+            Replay.of(tracker).load(own["replay"])
             update_in_place(tracker.state, decode(own["state"]))
         elif rank:
             logger.warning(
@@ -273,7 +275,7 @@ class Resume(SavingAction):
 
 
 def _is_still_wanted(stop: Stop, manifest: dict[str, Any], tracker: Tracker) -> bool:
-    callbacks: Any = tracker.internals.callbacks
+    callbacks = Dispatcher.of(tracker).callbacks
     if "stop_owner" in manifest:
         return stop.owner is None or stop.owner in map(identity_of, callbacks)
     # Release 0.2 did not name the callback, so its stop lasts while none has been removed.

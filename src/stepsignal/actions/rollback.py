@@ -9,6 +9,7 @@ from stepsignal.actions.decay import Decay
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stored import StoreAction
 from stepsignal.controls import Controls, read_setting
+from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger
 from stepsignal.layers.callback_states import CallbackStates
 from stepsignal.layers.resumes import Resumes
@@ -161,7 +162,7 @@ class Rollback(StoreAction):
 
     def _restore(self, tracker: Tracker, controls: Controls, folder: Folder) -> None:
         # What the controls take back may include a setting that has decayed since.
-        decayed = {one.name for one in tracker.internals.callbacks if isinstance(one, Decay)}
+        decayed = {one.name for one in Dispatcher.of(tracker).callbacks if isinstance(one, Decay)}
         before = {name: read_setting(controls, name) for name in sorted(decayed)}
         controls.roll_back(folder.model_path)
         for name, value in before.items():

@@ -11,14 +11,17 @@ from stepsignal.actions.stored import SavingAction
 from stepsignal.controls import Controls
 from stepsignal.core.progress import Progress, Warner
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
+from stepsignal.layers.health import WeightCheck
 from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.protocols import SavesRun
+from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.safe_points import SafePoints
 from stepsignal.layers.stages import Stages
 from stepsignal.layers.weights import Replacement, WeightHistory
 from stepsignal.process.shutdown import SHUTDOWN
+from stepsignal.replay.replay import Replay
 from stepsignal.rows.finite import is_finite
 from stepsignal.rows.names import names_of_losses
 from stepsignal.storage.snapshots.folder import mark_ended
@@ -89,16 +92,16 @@ class Snapshot(SavingAction, SavesRun):
                 "replace each other's; join their triggers with | in one, or give each its own path"
             )
         has_own_path = "{rank" in self._store.template.text
-        self._is_joint = check_sharding(controls, tracker.internals.team, has_own_path)
+        self._is_joint = check_sharding(controls, Ranks.of(tracker).processes, has_own_path)
         self._waiting_since = self._saved_step = None
         if Resumes.of(tracker).is_just_resumed:
             self._scores = {}  # they were of the model that the snapshot has replaced
         tracker.state_dict()  # fails if some state cannot be saved
-        tracker.internals.weight_check.note_masks(controls, Resumes.of(tracker).is_just_resumed)
+        WeightCheck.of(tracker).note_masks(controls, Resumes.of(tracker).is_just_resumed)
         self._open_shelf(tracker)
 
     def _open_shelf(self, tracker: Tracker) -> None:
-        if tracker.internals.team.rank == 0 and self._shelf is None:
+        if Ranks.of(tracker).rank == 0 and self._shelf is None:
             self._shelf = Shelf(self._store, self._is_own, self._retention, self._ledger.verified)
             self._ledger.shelves[self._store.template.key] = self._shelf
 
@@ -201,11 +204,11 @@ class Snapshot(SavingAction, SavesRun):
         self, tracker: Tracker, controls: Controls, scores: dict[str, float], is_score: bool
     ) -> str | None:
         """Return why nothing was saved, if so. All ranks get the same answer."""
-        team, check = tracker.internals.team, tracker.internals.weight_check
+        team, check = Ranks.of(tracker).processes, WeightCheck.of(tracker)
         if self._is_joint and not team.is_together:
             return "the model is sharded, and the ranks save together only during training"
         self._open_shelf(tracker)  # an evaluation between two trainings is a run of its own
-        own = {"replay": tracker.internals.replay.save()}
+        own = {"replay": Replay.of(tracker).save()}
         own["state"] = encode(tracker.state, "tracker.state")
         ranks = team.gather((own, controls.rank_state() if team.rank else None))
         joint: Any = self._is_joint and JointSave(controls, team, check.find_broken(controls))
@@ -232,7 +235,7 @@ class Snapshot(SavingAction, SavesRun):
             is_score or RunOutcome.of(tracker).has_diverged or Interruptions.of(tracker).signal
         ):
             raise RuntimeError(f"training has ended, but {message}")
-        if tracker.internals.team.rank == 0:
+        if Ranks.of(tracker).rank == 0:
             logger.warning("%s", message)
 
     def _why_undone(self, tracker: Tracker, scores: dict[str, float]) -> str | None:

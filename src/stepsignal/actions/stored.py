@@ -7,6 +7,7 @@ import os
 from stepsignal.actions.action import Action
 from stepsignal.actions.experiment import Experiments
 from stepsignal.controls import Controls
+from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.progress import Progress
 from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.interruptions import Interruptions
@@ -16,13 +17,15 @@ from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.stages import Stages
 from stepsignal.process.rank import process_rank
 from stepsignal.process.shutdown import SHUTDOWN
+from stepsignal.replay.replay import Replay
 from stepsignal.storage.snapshots.folder import Folder, clear_pending_stop
 from stepsignal.storage.snapshots.shelf import Shelf
 from stepsignal.storage.snapshots.store import Store
+from stepsignal.support.part import LazyPart
 from stepsignal.tracker import Tracker
 
 
-class Ledger:
+class Ledger(LazyPart):
     """What the snapshots of one tracker share."""
 
     def __init__(self) -> None:
@@ -44,13 +47,15 @@ class StoreAction(Action):
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         self._identity = RunIdentity.of(tracker)
-        self._ledger: Ledger = tracker.internals.shared.setdefault(Ledger, Ledger())
+        self._ledger = Ledger.of(tracker)
         # A group has one snapshot, which is rank 0's.
         self._store.template.use_rank(0 if Ranks.of(tracker).size > 1 else process_rank())
 
     def _others_on_template(self, tracker: Tracker, kind: type) -> list[object]:
         """Return the tracker's other callbacks of a kind that have the same path."""
-        callbacks = (one for one in tracker.internals.callbacks if isinstance(one, StoreAction))
+        callbacks = (
+            one for one in Dispatcher.of(tracker).callbacks if isinstance(one, StoreAction)
+        )
         template = self._store.template
         return [
             one
@@ -64,7 +69,7 @@ class StoreAction(Action):
     @staticmethod
     def _check_all_ranks_found(folder: Folder | None, tracker: Tracker) -> None:
         what = "the snapshot that they see (step, epoch), so its folder must be a shared one"
-        tracker.internals.team.check_same(folder and folder.position, what)
+        Ranks.of(tracker).processes.check_same(folder and folder.position, what)
 
 
 class SavingAction(StoreAction):
@@ -77,7 +82,7 @@ class SavingAction(StoreAction):
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
         self._interruptions = Interruptions.of(tracker)
-        tracker.internals.replay.keep_host_state()
+        Replay.of(tracker).keep_host_state()
         self._ledger.experiments.of_script(tracker, controls)
         self._check_complete(tracker, "begin")
 
@@ -97,7 +102,7 @@ class SavingAction(StoreAction):
             controls.check_complete()
 
     def on_release(self, tracker: Tracker) -> None:
-        ledger = tracker.internals.shared.get(Ledger)
+        ledger = Ledger.find(tracker)
         if ledger is not None and tracker.controls is not None:
             ledger.experiments.note_end_of_training(tracker.controls)
 

@@ -13,14 +13,18 @@ from stepsignal.core.phases import Phases
 from stepsignal.core.progress import Progress
 from stepsignal.core.windows import Windows
 from stepsignal.groups.group import Group
+from stepsignal.layers.config import Config
 from stepsignal.layers.data import DataPosition
 from stepsignal.layers.drivers import Drivers
+from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.validations import Validations
+from stepsignal.replay.replay import Replay
 from stepsignal.rows.additions import Additions, Terms
 from stepsignal.rows.names import RESERVED, Values, flatten
 from stepsignal.rows.queue import Report
 from stepsignal.rows.rules import why_uncombinable
+from stepsignal.rows.timing import Stopwatch
 from stepsignal.rows.values import hold_row
 from stepsignal.support import checks
 from stepsignal.support.errors import attempt, raise_first
@@ -71,13 +75,14 @@ def report_late(tracker: Tracker, held: Values) -> None:
 
 def leave_untimed(adapter: Adapter, owner: Any, method: str) -> None:
     """Keep a trainer's checkpoints or evaluations out of the speed, if that is measured."""
-    if adapter.tracker.internals.stopwatch is not None:
-        wrap(adapter.undo, owner, method, adapter.tracker.internals.stopwatch.leaving_out)
+    stopwatch = Stopwatch.find(adapter.tracker)
+    if stopwatch is not None:
+        wrap(adapter.undo, owner, method, stopwatch.leaving_out)
 
 
 def saves_best(tracker: Tracker) -> bool:
     """Whether this process has a `Snapshot` that an `Improved` fires."""
-    return tracker.internals.team.rank == 0 and validation_data.has_best_snapshot(tracker)
+    return Ranks.of(tracker).rank == 0 and validation_data.has_best_snapshot(tracker)
 
 
 def without_prefix(pattern: str, metrics: Mapping[str, Any]) -> Values:
@@ -125,7 +130,7 @@ class Adapter:
 
         Those that training may have changed, such as a rate, give way to an earlier config.
         """
-        self.tracker.internals.config.offer(settings, may_have_drifted)
+        Config.of(self.tracker).offer(settings, may_have_drifted)
 
     def begin_training(self, native: Any, **position: Any) -> bool:
         """Return whether `Resume` has put the run at a position that the trainer must follow.
@@ -149,11 +154,11 @@ class Adapter:
 
     def before_pass(self, skipping: bool) -> None:
         """The data is about to draw its order; ``skipping`` if that of a resumed epoch."""
-        self.tracker.internals.replay.before_pass(self.tracker.controls, skipping)
+        Replay.of(self.tracker).before_pass(self.tracker.controls, skipping)
 
     def after_skipping(self) -> None:
         """Random state goes on from where the snapshot left it."""
-        self.tracker.internals.replay.after_skipping(self.tracker.controls)
+        Replay.of(self.tracker).after_skipping(self.tracker.controls)
 
     def begin_phase(self, phase: str, native: Any, **position: Any) -> None:
         """Begin it, with ``native`` as ``tracker.native``."""

@@ -7,15 +7,26 @@ tracker counts on. So the tracker's state keeps how far ahead of each call it wa
 from __future__ import annotations
 
 from stepsignal.layers.stages import Stages
+from stepsignal.support.part import LazyPart
 from stepsignal.tracker import Tracker
+
+
+class _CallCounter(LazyPart):
+    """Numbers a tracker's calls of ``fit``, which may come through different adapters."""
+
+    def __init__(self) -> None:
+        self._calls = 0
+
+    def count(self) -> int:
+        self._calls += 1
+        return self._calls
 
 
 class Call:
     """One call of ``fit``, which ends at the epoch ``epochs`` of its own count."""
 
     def __init__(self, tracker: Tracker, epochs: int) -> None:
-        shared = tracker.internals.shared
-        self._number = shared[Call] = shared.get(Call, 0) + 1
+        self._number = _CallCounter.of(tracker).count()
         self._stages, self._epochs = Stages.of(tracker), epochs
 
     def _saved(self, offset: int = 0) -> list[int] | None:

@@ -10,10 +10,11 @@ from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.hooking import wrap
 from stepsignal.core.progress import Progress
 from stepsignal.layers.resumes import Resumes
+from stepsignal.support.part import LazyPart
 from stepsignal.tracker import Tracker
 
 
-class _Patches(ExitStack):
+class _Patches(ExitStack, LazyPart):
     """Those of the block's latest trainer."""
 
 
@@ -21,9 +22,10 @@ def resumed_early(tracker: Tracker) -> str | None:
     """The path that `Resume` has given the tracker's own controls, before the trainer came."""
     if tracker.phase != "train" or not Resumes.of(tracker).is_just_resumed:
         return None
-    ledger = tracker.internals.shared.get(Ledger, Ledger())
-    path: str | None = ledger.resumed_from
-    ledger.resumed_from = None
+    ledger = Ledger.find(tracker)
+    if ledger is None:
+        return None
+    path, ledger.resumed_from = ledger.resumed_from, None
     return path
 
 
@@ -32,7 +34,7 @@ def undo_after_training(adapter: Adapter) -> ExitStack:
     tracker = adapter.tracker
     if tracker.phase != "train":
         return adapter.undo
-    undo: ExitStack = tracker.internals.shared.setdefault(_Patches, _Patches())
+    undo = _Patches.of(tracker)
     undo.close()
 
     def end(original: Callable[..., None], error: BaseException | None = None) -> None:

@@ -12,6 +12,7 @@ from stepsignal.actions.action import Action
 from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stop import StopOnNonFinite, StopWhen
+from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.monitor import Monitor
 from stepsignal.core.progress import Warner
 from stepsignal.storage.snapshots.store import Store
@@ -26,7 +27,7 @@ def check_ungrouped(tracker: Tracker, rank: int, transport: str) -> None:
     remedy = (
         f"give every rank a Tracker(group=DistributedGroup()), from stepsignal.adapters.{transport}"
     )
-    for one in tracker.internals.callbacks:
+    for one in Dispatcher.of(tracker).callbacks:
         steers = isinstance(one, (StopWhen, StopOnNonFinite, Action))
         if steers and not isinstance(one, (Snapshot, Resume, Monitor)):
             raise ValueError(f"{where}, so {type(one).__name__} could act on it alone; {remedy}")
@@ -39,7 +40,7 @@ def check_ungrouped(tracker: Tracker, rank: int, transport: str) -> None:
 
 def paths_of(tracker: Tracker) -> list[str]:
     paths = []
-    for one in tracker.internals.callbacks:
+    for one in Dispatcher.of(tracker).callbacks:
         stores = [part for part in vars(one).values() if isinstance(part, Store)]
         paths += [os.path.abspath(store.template.text) for store in stores]
         sink = getattr(one, "sink", one)

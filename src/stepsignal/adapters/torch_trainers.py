@@ -204,7 +204,7 @@ def catch_up(tracker: Tracker) -> None:
 
 def uses_snapshots(tracker: Tracker) -> bool:
     """Known once training has begun."""
-    return Ledger in tracker.internals.shared
+    return Ledger.find(tracker) is not None
 
 
 def warn_of_stream(tracker: Tracker, loader: Any) -> None:

@@ -5,30 +5,37 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable, Iterable, Sequence
 
+from stepsignal.core.dispatch import Dispatcher
 from stepsignal.layers.protocols import KnowsWeights, SavesRun
 from stepsignal.layers.validations import Validations
+from stepsignal.support.part import LazyPart
 from stepsignal.tracker import Tracker
 
 
-class _ValidationData:
-    """The key under which a tracker has them. A test may come through another adapter."""
+class _ValidationData(LazyPart):
+    """The tracker keeps these, and not an adapter, since a test may come through another."""
+
+    def __init__(self) -> None:
+        self.references: list[Callable[[], Any]] = []
 
 
 def remember(tracker: Tracker, data: Sequence[Any]) -> None:
-    tracker.internals.shared[_ValidationData] = [_reference_to(one) for one in data]
+    _ValidationData.of(tracker).references = [_reference_to(one) for one in data]
 
 
 def phase_of_evaluation(tracker: Tracker, data: Sequence[Any]) -> str:
     """Return "test" after a training that had validations on other data, and otherwise "eval"."""
     if not Validations.of(tracker).follows_validated_training:
         return "eval"
-    validated = [reference() for reference in tracker.internals.shared.get(_ValidationData, ())]
+    validated = [reference() for reference in _ValidationData.of(tracker).references]
     is_same = bool(data) and list(map(id, data)) == list(map(id, validated))
     return "eval" if is_same else "test"
 
 
 def has_best_snapshot(tracker: Tracker) -> bool:
-    return any(isinstance(one, SavesRun) and one.saves_best for one in tracker.internals.callbacks)
+    return any(
+        isinstance(one, SavesRun) and one.saves_best for one in Dispatcher.of(tracker).callbacks
+    )
 
 
 def is_other_model(tracker: Tracker, weights: Iterable[Any]) -> bool:

@@ -63,10 +63,13 @@ class Recorder:
         self._windows = Windows(progress, dispatcher, layers, flush_every, overlap).add_to(self)
         self._phases = Phases(progress, dispatcher, layers, self._windows).add_to(self)
         self._filter = AdditionFilter().add_to(self)
+        if self._windows.stopwatch is not None:
+            self._windows.stopwatch.add_to(self)
+        self._windows.queue.add_to(self)
         #: For each open ``with tracker:``, how many phases were open before it.
         self._block_depths: list[int] = []
         # Every step uses these, so they are kept within one look-up.
-        self._rows = self._windows.queue.add_to(self).rows
+        self._rows = self._windows.queue.rows
         self._schedule = self._windows.schedule
         self._step_cells = self._phases.step_cells
 

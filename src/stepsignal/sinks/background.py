@@ -13,6 +13,7 @@ from typing import Any, Callable
 from stepsignal.core.callback import Callback, Sink
 from stepsignal.core.listeners import STAGES
 from stepsignal.core.protocols import Labelled, WantsRows, WatchesTrainingThread, label_of
+from stepsignal.layers.emergency import EmergencySaves
 from stepsignal.layers.protocols import WorksInBackground
 from stepsignal.process.interrupts import uninterrupted
 from stepsignal.process.shutdown import SHUTDOWN, STUCK_SINK_SECONDS
@@ -191,14 +192,14 @@ class Background(Sink, Labelled, WantsRows, WorksInBackground):
         view = _TrackerAsItWas(tracker, self._latest)
         worker.give(_call, getattr(self.sink, stage), view, changed, *arguments)
         if worker.unfinished > self._capacity + 1:  # one is in the sink
-            tracker.internals.interruptions.after_saves(tracker, self._wait_for_room)
+            EmergencySaves.of(tracker).after_saves(tracker, self._wait_for_room)
         _raise_errors(worker)
 
     def _wait_for_room(self, tracker: Tracker) -> None:
         worker, most = self._worker, self._capacity + 1
         if worker is None:
             return
-        interruptions = tracker.internals.interruptions
+        interruptions = EmergencySaves.of(tracker)
         if not worker.wait(most, lambda: SHUTDOWN.requested or worker.is_stuck(STUCK_SINK_SECONDS)):
             interruptions.save_before_long_wait(tracker)
             worker.wait(most, lambda: SHUTDOWN.requested)

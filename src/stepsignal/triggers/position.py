@@ -7,6 +7,7 @@ import math
 from stepsignal.core.progress import Progress
 from stepsignal.core.protocols import FiresByClock, KnowsNextStep
 from stepsignal.core.trigger import Trigger
+from stepsignal.layers.ranks import Ranks
 from stepsignal.support import checks
 from stepsignal.tracker import Tracker
 
@@ -42,14 +43,14 @@ class At(Trigger, KnowsNextStep, FiresByClock):
         return f"At({self.step})" if self.step else f"At(fraction={self.fraction})"
 
     def start(self, tracker: Tracker) -> None:
-        now = tracker.internals.team.clock()
+        now = Ranks.of(tracker).clock()
         if self._timed is not Progress.of(tracker):
             self._timed, self._last_look, self._elapsed = Progress.of(tracker), now, 0.0
         self._last_look = min(self._last_look, now)  # a group's clock starts again
 
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:
         if self.seconds:
-            before, now = self._elapsed, tracker.internals.team.clock()
+            before, now = self._elapsed, Ranks.of(tracker).clock()
             self._elapsed, self._last_look = before + now - self._last_look, now
             return self.note_firing(tracker.step, before < self.seconds <= self._elapsed)
         return previous_step < (self.step or self._step_of_fraction(tracker)) <= tracker.step

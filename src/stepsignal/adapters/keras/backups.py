@@ -17,6 +17,7 @@ from stepsignal.adapters.keras.controls import KerasControls
 from stepsignal.adapters.keras.library import Library
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.weights import WeightHistory
+from stepsignal.replay.replay import Replay
 from stepsignal.tracker import Tracker
 
 _STATE, _MARK = "tracker.json", "backup.json"
@@ -52,7 +53,7 @@ class Backups:
                 stacklevel=2,
             )
             return
-        tracker.internals.replay.keep_host_state()
+        Replay.of(tracker).keep_host_state()
         internals.intercept_saves(self._library, undo, backup, self._put_off)
         folder = next((one for one in (self._next, self._folder) if (one / _STATE).exists()), None)
         if folder is not None:
@@ -74,7 +75,7 @@ class Backups:
         if updates >= mark["updates"]:  # an older state still knows which snapshots are its own
             beside.load_state(tracker, str(folder / _STATE), mark["step"])
         if updates == mark["updates"]:
-            tracker.internals.replay.load(mark["replay"])
+            Replay.of(tracker).load(mark["replay"])
             controls.load_beside(str(folder / _STATE))
             Resumes.of(tracker).note_resume()
 
@@ -107,7 +108,7 @@ class Backups:
         mark = {
             "step": tracker.step,
             "updates": self._controls.optimizers.updates(held_only=True),
-            "replay": tracker.internals.replay.save(),
+            "replay": Replay.of(tracker).save(),
         }
         (folder / _MARK).write_text(json.dumps(mark))
         beside.save_state(tracker, str(folder / _STATE))

@@ -18,6 +18,7 @@ from stepsignal.adapters.keras.library import Library
 from stepsignal.adapters.keras.taps import Execution, JaxTap, Tap, TorchTap
 from stepsignal.adapters.keras.training import Training
 from stepsignal.layers.attached import Attached
+from stepsignal.layers.ranks import Ranks
 from stepsignal.support.callers import find_caller
 from stepsignal.tracker import Tracker
 
@@ -74,7 +75,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
 
         if not library.is_mirrored(model):
             return TensorFlowTap
-        is_on_all = kind == "train" and self.tracker.internals.team.is_together
+        is_on_all = kind == "train" and Ranks.of(self.tracker).is_together
         return WorkersTap if is_on_all else ReplicasTap
 
     def _untap(self, model: Any, kind: str) -> None:

@@ -13,14 +13,23 @@ from stepsignal.adapters.keras import data, internals
 from stepsignal.adapters.keras.backups import Backups
 from stepsignal.adapters.keras.controls import KerasControls
 from stepsignal.adapters.keras.library import Library
+from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.monitor import Monitor
 from stepsignal.layers.attached import remade_later
 from stepsignal.layers.protocols import rolls_back_training
 from stepsignal.support.errors import logger
+from stepsignal.support.part import LazyPart
 
 
 def _controls_of(model: Any) -> KerasControls:
     return KerasControls(Library(model), model, ())
+
+
+class _EarlierFit(LazyPart):
+    """What a tracker's last call of ``fit`` has left behind."""
+
+    #: The total that the adapter worked out for it, if the length of its data was known.
+    total_steps: int | None = None
 
 
 class Training:
@@ -37,7 +46,7 @@ class Training:
         controls = KerasControls(self._library, model, self._callbacks)
         self.controls = remade_later(controls, _controls_of, model=model)
         self._rolls_back = any(
-            rolls_back_training(one) for one in self._tracker.internals.callbacks
+            rolls_back_training(one) for one in Dispatcher.of(self._tracker).callbacks
         )
         self._backups: Backups | None = None
         self._has_begun = self._has_moved = self._has_skipped = self._builds_metrics = False
@@ -87,7 +96,7 @@ class Training:
             wrap(adapter.undo, self._listed, "on_train_batch_end", self._after_batch)
             wrap(adapter.undo, self._listed, "on_epoch_end", self._after_all_callbacks)
         is_timed = any(
-            isinstance(one, Monitor) and one.clock for one in tracker.internals.callbacks
+            isinstance(one, Monitor) and one.clock for one in Dispatcher.of(tracker).callbacks
         )
         for saver in self.controls.neighbours.named("ModelCheckpoint") if is_timed else ():
             internals.intercept_saves(self._library, adapter.undo, saver, self._stop_the_clock)
@@ -96,11 +105,14 @@ class Training:
 
     def _drop_earlier_total(self) -> None:
         """That of the ``fit`` before, which data of unknown length would not replace."""
-        tracker, shared = self._tracker, self._tracker.internals.shared
-        if tracker.total_steps == shared.pop(Training, None):
+        tracker, earlier = self._tracker, _EarlierFit.of(self._tracker)
+        if tracker.total_steps == earlier.total_steps:
             tracker.total_steps = None
+        earlier.total_steps = None
         if self._size is not None:
-            self._adapter.undo.callback(lambda: shared.update({Training: tracker.total_steps}))
+            self._adapter.undo.callback(
+                lambda: setattr(earlier, "total_steps", tracker.total_steps)
+            )
 
     def _stop_the_clock(self, save: Any, *args: Any, **kwargs: Any) -> Any:
         self._tracker.flush()  # so that the time it takes counts for no step

@@ -37,8 +37,10 @@ from stepsignal.adapters.torch_trainers import (
 from stepsignal.core.filters import AdditionFilter
 from stepsignal.core.progress import Progress
 from stepsignal.layers.drivers import Drivers
+from stepsignal.layers.emergency import EmergencySaves
 from stepsignal.layers.signals import Signals
 from stepsignal.process.shutdown import SHUTDOWN
+from stepsignal.rows.timing import Stopwatch
 from stepsignal.rows.values import hold_value
 from stepsignal.tracker import Tracker
 
@@ -131,7 +133,7 @@ class TrackerCallback(Adapter, Callback):
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         if scaler is not None:
             wrap(self.undo, scaler, "step", self._controls.note_settings)
-        stopwatch = self.tracker.internals.stopwatch
+        stopwatch = Stopwatch.find(self.tracker)
         if stopwatch is not None:
             internals.around_fetch(
                 self.undo, trainer, stopwatch.begin_drawing, stopwatch.end_drawing
@@ -278,7 +280,7 @@ class TrackerCallback(Adapter, Callback):
         """A validation may take longer than a signal's notice, so SIGTERM gives it up."""
         cause, interruptions = (
             self._signals.cause_in_validation(),
-            self.tracker.internals.interruptions,
+            EmergencySaves.of(self.tracker),
         )
         if cause == "SIGTERM" and self._controls.swap_back():
             sigterm = package_of(trainer).utilities.exceptions.SIGTERMException()

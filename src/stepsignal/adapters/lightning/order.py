@@ -12,6 +12,7 @@ from stepsignal.adapters.torch.random_state import devices_of, random_state, set
 from stepsignal.adapters.torch_trainers import warn_of_stream
 from stepsignal.core.progress import Progress
 from stepsignal.replay.randomness import host_state, set_host_state
+from stepsignal.replay.replay import Replay
 
 
 class Order:
@@ -65,7 +66,7 @@ class Order:
             return
         now = self.random_state()
         self.set_random_state(then)
-        tracker.internals.replay.before_epoch(tracker.controls, skipping)
+        Replay.of(tracker).before_epoch(tracker.controls, skipping)
         if skipping:
             fetcher.teardown()  # or persistent workers would not draw their seed
             iter(fetcher)

@@ -19,6 +19,7 @@ from stepsignal.adapters.lightning import internals
 from stepsignal.adapters.torch.group import is_distributed
 from stepsignal.adapters.torch.internals import default_store
 from stepsignal.core.progress import Progress
+from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.signals import Signals
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.tracker import Tracker
@@ -49,7 +50,7 @@ class TrainersSignals:
 
     def begin(self, undo: ExitStack) -> None:
         """Training has begun on every rank, and the tracker hears the signals from now on."""
-        team, self._meeting, self._tries = self._tracker.internals.team, None, 0
+        team, self._meeting, self._tries = Ranks.of(self._tracker).processes, None, 0
         undo.callback(Signals.of(self._tracker).hold_for_adapter)
         if team.is_together and is_distributed():
             self._meeting = _Meeting(team.broadcast(uuid.uuid4().hex), self._trainer.world_size)

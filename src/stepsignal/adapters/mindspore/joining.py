@@ -15,6 +15,7 @@ from stepsignal.adapters.mindspore import internals
 from stepsignal.adapters.mindspore.group import DistributedGroup
 from stepsignal.adapters.mindspore.roll_call import roll_call
 from stepsignal.adapters.ranks import paths_of
+from stepsignal.core.dispatch import Dispatcher
 from stepsignal.groups.group import Group
 from stepsignal.tracker import Tracker
 
@@ -60,7 +61,7 @@ def _obstacle(adapter: Adapter, params: Any) -> str | None:
 
 
 def _description(tracker: Tracker, params: Any, paths: list[str]) -> str:
-    kinds = [type(one).__name__ for one in tracker.internals.callbacks]
+    kinds = [type(one).__name__ for one in Dispatcher.of(tracker).callbacks]
     length = tracker.step, params.epoch_num, params.train_dataset.get_dataset_size()
     validates = internals.validation_frequency()
     return hashlib.sha256(ascii((kinds, paths, length, validates)).encode()).hexdigest()

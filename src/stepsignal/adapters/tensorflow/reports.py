@@ -12,10 +12,11 @@ from stepsignal.layers.epochs import EpochPlan
 from stepsignal.layers.repeats import Repeats
 from stepsignal.rows.names import Values, flatten
 from stepsignal.rows.queue import Report
+from stepsignal.support.part import LazyPart
 from stepsignal.tracker import Tracker
 
 
-class Reports:
+class Reports(LazyPart):
     """One for each tracker. It sees every report, from the first session on."""
 
     def __init__(self) -> None:
@@ -30,11 +31,9 @@ class Reports:
         self._of_checkpoint: list[str] = []  # its names, if a checkpoint's save began it
         self._left_to_user: set[str] = set()
 
-    @classmethod
-    def of(cls, tracker: Tracker) -> Reports:
-        reports: Reports = tracker.internals.shared.setdefault(cls, cls())
-        Attached.of(tracker).screen_reports(reports._screen)
-        return reports
+    def add_to(self, tracker: Tracker) -> Reports:
+        Attached.of(tracker).screen_reports(self._screen)
+        return super().add_to(tracker)
 
     def begin_evaluation(self, step: int, is_validation: bool) -> bool:
         """Return whether it is the first validation of that step."""

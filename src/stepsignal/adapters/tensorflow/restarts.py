@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from stepsignal.adapters import beside
+from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.progress import Progress
 from stepsignal.layers.resumes import Resumes
 from stepsignal.sinks.jsonlines import JsonLines
@@ -48,7 +49,7 @@ def change_since(tracker: Tracker, saved: dict[str, Any]) -> str | None:
         set(own.get(group, ())) != set(saved.get(group, ())) for group in ("callbacks", "triggers")
     ):
         return "the callbacks have changed"
-    paths = [one.path for one in tracker.internals.callbacks if isinstance(one, JsonLines)]
+    paths = [one.path for one in Dispatcher.of(tracker).callbacks if isinstance(one, JsonLines)]
     if paths and not any(os.path.isfile(path) and os.path.getsize(path) for path in paths):
         return "the run file is new"
     return None

@@ -19,6 +19,7 @@ from stepsignal.adapters.tensorflow.plan import Plan, Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.reports import Reports
 from stepsignal.adapters.tensorflow.session_controls import SessionControls
+from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.progress import Progress
 from stepsignal.layers.data import DataPosition
 from stepsignal.layers.drivers import Drivers
@@ -77,7 +78,7 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         if self._checkpoints is not None:
             self._catch_up()
             internals.listen_first(self._undo, neighbours.saver, self)
-        rolls_back = any(rolls_back_training(one) for one in tracker.internals.callbacks)
+        rolls_back = any(rolls_back_training(one) for one in Dispatcher.of(tracker).callbacks)
         if rolls_back and tracker.group.size == 1:  # other ranks could not follow a flush
             for hook in neighbours.of_kind(v1.train.NanTensorHook):
                 wrap(self._undo, hook, "after_run", self._check_for_nan)

@@ -23,6 +23,7 @@ from stepsignal.controls import Controls, as_controls
 from stepsignal.core.filters import AdditionFilter
 from stepsignal.core.progress import Progress, Warner
 from stepsignal.layers.attached import remade_later
+from stepsignal.layers.health import WeightCheck
 from stepsignal.layers.loops import NO_STEPS
 from stepsignal.rows.names import flatten
 from stepsignal.rows.values import hold_row, hold_value
@@ -197,7 +198,7 @@ class TrackerHook:
                 "give the hook further values with hook.add(...), not tracker.record(...)"
             )
         if self._updates.has_seen_scaler:
-            self.tracker.internals.weight_check.note_loss_scaler()
+            WeightCheck.of(self.tracker).note_loss_scaler()
         self.tracker.record()
         self._recorded = training.recorded
         self._stop_seen = self.tracker.stop_requested

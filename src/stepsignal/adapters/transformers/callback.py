@@ -34,6 +34,7 @@ from stepsignal.adapters.transformers.evaluations import Evaluations, data_of
 from stepsignal.adapters.transformers.old_epochs import OldEpochs
 from stepsignal.core.filters import AdditionFilter
 from stepsignal.layers.weights import WeightHistory
+from stepsignal.rows.timing import Stopwatch
 from stepsignal.support.callers import find_caller
 from stepsignal.tracker import Tracker
 
@@ -77,7 +78,7 @@ class TrackerCallback(Adapter, TrainerCallback):
         wrap(self.undo, trainer, internals.SAVE_CHECKPOINT, self._save_checkpoint)
         wrap(self.undo, trainer, internals.AFTER_CALLBACKS, self._after_callbacks)
         wrap(self.undo, trainer, internals.LOAD_BEST, partial(before_final_weights, self))
-        stopwatch = self.tracker.internals.stopwatch
+        stopwatch = Stopwatch.find(self.tracker)
         if stopwatch is not None:
             wrap(self.undo, trainer, "get_batch_samples", partial(_timed, stopwatch))
         AdditionFilter.of(self.tracker).ignore_while(self._is_predicting, self.undo)
