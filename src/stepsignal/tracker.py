@@ -30,7 +30,7 @@ from stepsignal.layers.saved import SavedState
 from stepsignal.layers.startup import Startup
 from stepsignal.layers.stopping import StopRequests
 from stepsignal.process.shutdown import SHUTDOWN
-from stepsignal.replay.loaders import StepCount
+from stepsignal.replay.counting import StepCount
 from stepsignal.replay.replay import Skipping
 from stepsignal.rows.rules import Rule
 from stepsignal.rows.values import ABSENT, hold_row

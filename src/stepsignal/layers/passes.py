@@ -9,7 +9,7 @@ from stepsignal.layers.data import DataPosition
 from stepsignal.layers.epochs import EpochPlan
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.resumes import Resumes
-from stepsignal.replay.loaders import starts_at
+from stepsignal.replay.counting import starts_at
 from stepsignal.replay.replay import Replay, Skipping
 from stepsignal.support import checks
 from stepsignal.support.errors import logger

@@ -7,7 +7,7 @@ from collections.abc import Sized
 from itertools import count, islice
 from typing import Any, Callable, Iterable, Iterator
 
-from stepsignal.replay.loaders import KnowsItsSteps
+from stepsignal.replay.counting import KnowsItsSteps
 from stepsignal.support import checks
 
 #: For examples that have no length, and so perhaps no end.

@@ -2,27 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import deque
 from enum import Enum
 from typing import Any, Iterable, Iterator, Mapping
 
-from stepsignal.replay import loaders
+from stepsignal.replay.loaders import Loaders, loaders_in_use
+from stepsignal.replay.order import OrderCheck, warn_if_shuffled
 from stepsignal.replay.randomness import PassRandomness, host_state, set_host_state
 from stepsignal.support.part import Part
-
-_NOT_REWOUND = (
-    "the epochs draw from one iterator, whose position is not restored; give the controls a "
-    "loader that has state_dict, or start the iterator at tracker.step"
-)
-_SHUFFLED = (
-    "the order of this shuffled dataset is not restored; give the controls one iterator for the "
-    "whole run, and loop over that"
-)
-_OTHER_ORDER = (
-    "the resumed pass has another order than before, so some items are trained twice and others "
-    "never; draw the order from a generator that nothing else uses, and give that to the controls"
-)
 
 
 class Skipping(Enum):
@@ -49,38 +36,38 @@ class Replay(Part):
 
     def __init__(self) -> None:
         self._host: PassRandomness | None = None
-        self._parts: dict[str, Any] = {}  # of the data, that have `set_epoch`
+        #: The parts of the last pass's data that have ``set_epoch``, by their paths.
+        self._parts: dict[str, Any] = {}
+        #: The epoch that each of those had when that pass began.
         self._epochs_at_pass: dict[str, int | None] = {}
+        # These wait here from `load` until the next pass shows its data.
         self._loaded_epochs: dict[str, Any] = {}
         self._loaded_seeds: dict[str, int] = {}
-        self._source: Any = None  # of the last pass, if it was a slice of an iterator
-        self._order: list[int] = []  # how the last pass began, if it was one of indices
-        self._shares_source = self._is_past_an_epoch = False
+        self._order = OrderCheck()
 
     def keep_host_state(self) -> PassRandomness:
-        """Only a run that has snapshots pays for it."""
+        """Keep Python's and NumPy's random state from now on. Only a run that saves needs it."""
         self._host = self._host or PassRandomness(host_state, set_host_state)
         return self._host
 
     def save(self) -> dict[str, Any]:
-        epochs = {
-            path: [self._epochs_at_pass[path], loaders.epoch_of(part)]
-            for path, part in self._parts.items()
-        }
+        loaders, epochs, seeds = loaders_in_use(), {}, {}
+        for path, part in self._parts.items():
+            epochs[path] = [self._epochs_at_pass[path], loaders.epoch_of(part)]
+            if loaders.seed_of(part) is not None:
+                seeds[path] = loaders.seed_of(part)
         return {
             "random": self.keep_host_state().save(),
             "epochs": self._loaded_epochs or epochs,
-            "seeds": self._loaded_seeds or loaders.seeds_of(self._parts),
-            "shares_source": self._shares_source,
-            "order": self._order,
+            "seeds": self._loaded_seeds or seeds,
+            **self._order.save(),
         }
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self.keep_host_state().load(saved["random"])
         self._loaded_epochs = saved["epochs"]
         self._loaded_seeds = saved.get("seeds", {})
-        self._shares_source = saved.get("shares_source", False)
-        self._order = saved.get("order", [])
+        self._order.load(saved)
 
     # The three moments of a pass at which random state matters. `Controls` explains each.
 
@@ -109,52 +96,46 @@ class Replay(Part):
         epoch: int,
         is_resumed: bool,
     ) -> Iterator[Any]:
-        """Return the items after the first ``done``."""
-        self._restore_epochs(data, epoch, done > 0)
-        if is_resumed and (done or epoch) and loaders.is_shuffled_out_of_reach(data):
-            warnings.warn(_SHUFFLED, stacklevel=2)
+        """Return the items after the first ``done``. ``is_resumed`` is for a resume's first."""
+        loaders, is_in_later_epoch = loaders_in_use(), is_resumed and epoch > 0
+        self._restore_epochs(loaders, data, epoch, is_in_mid_pass=done > 0)
+        if is_resumed and (done or epoch):
+            warn_if_shuffled(data)
         if self._host is not None and skipping is not Skipping.IN_PLACE:
-            self._check_source(data, is_resumed and epoch > 0)
-            earlier, self._order = self._order, loaders.first_indices(data)
-            if done and earlier and self._order and earlier != self._order:
-                warnings.warn(_OTHER_ORDER, stacklevel=2)
-        is_plain = loaders.is_plain_data_loader(data)
-        is_persistent = is_plain and getattr(data, "persistent_workers", False)
-        is_reused = is_persistent and is_resumed and epoch > 0
+            self._order.check(data, done, is_in_later_epoch)
         if skipping is Skipping.REWIND:
-            deque(data, maxlen=0)
+            deque(data, maxlen=0)  # this draws the rest of the old pass
         self.before_pass(controls, skipping=done > 0)
-        if is_reused:
-            loaders.start_workers(data)
-        if skipping is Skipping.IN_PLACE:
-            items = loaders.whole_pass(data) if is_resumed and not done else iter(data)
-        elif skipping is Skipping.FAST and is_plain and done:
-            items = loaders.after_without_loading(data, done, is_reused)
-            if is_persistent and not is_reused:
-                loaders.start_workers(data)
+        if is_in_later_epoch:
+            loaders.resume_in_later_epoch(data)
+        if skipping is not Skipping.IN_PLACE:
+            items = loaders.items_after(data, done, skipping is Skipping.FAST, is_in_later_epoch)
+        elif is_resumed and not done:
+            items = loaders.whole_pass(data)
         else:
-            items = loaders.after(data, done)
+            items = iter(data)
         if done:
             self.after_skipping(controls)
         return items
 
-    def _check_source(self, data: Any, is_resumed_in_later_epoch: bool) -> None:
-        earlier, self._source = self._source, loaders.sliced_iterator(data)
-        self._shares_source |= earlier is not None and earlier is self._source
-        self._is_past_an_epoch |= is_resumed_in_later_epoch
-        if self._shares_source and self._is_past_an_epoch and self._source is not None:
-            self._is_past_an_epoch = False
-            warnings.warn(_NOT_REWOUND, stacklevel=2)
-
-    def _restore_epochs(self, data: Any, epoch: int, skipping: bool) -> None:
+    def _restore_epochs(
+        self, loaders: Loaders, data: Any, epoch: int, is_in_mid_pass: bool
+    ) -> None:
+        """Give the data's parts the seeds and the epochs that they would have had by now."""
         loaded, self._loaded_epochs = self._loaded_epochs, {}
         seeds, self._loaded_seeds = self._loaded_seeds, {}
         self._parts = loaders.parts_with_epochs(data) if self._host is not None else {}
         for path, part in self._parts.items():
             if path in seeds:
-                part.initial_seed = seeds[path]
-            if path in loaded and not loaders.epoch_of(part):  # or the loop has set it
-                at_pass, now = loaded[path]
-                wanted = at_pass if skipping else max(now, epoch) if at_pass else now
-                part.set_epoch(epoch if wanted is None else wanted)
-        self._epochs_at_pass = {path: loaders.epoch_of(one) for path, one in self._parts.items()}
+                loaders.set_seed(part, seeds[path])
+            if path not in loaded or loaders.epoch_of(part):
+                continue  # nothing is known of it, or the loop has set its epoch
+            at_pass, at_save = loaded[path]
+            if is_in_mid_pass:
+                wanted = at_pass
+            elif at_pass:  # something moves it on for each pass, and may not have done so yet
+                wanted = max(at_save, epoch)
+            else:
+                wanted = at_save
+            part.set_epoch(epoch if wanted is None else wanted)
+        self._epochs_at_pass = {path: loaders.epoch_of(part) for path, part in self._parts.items()}

@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 
 from stepsignal.adapters.hooking import replace, require_names, unsupported, wrap
 from stepsignal.adapters.keras.library import Library
-from stepsignal.replay.loaders import is_shuffled_out_of_reach
+from stepsignal.replay.order import is_shuffled_out_of_reach
 from stepsignal.support.callers import find_local
 
 _JAX_STATE = ("trainable_variables", "non_trainable_variables", "optimizer_variables")

@@ -29,9 +29,9 @@ from stepsignal.adapters.torch.settings import (
     keeping_settings,
     scale_setting,
 )
+from stepsignal.adapters.torch_loaders import sources_of, wraps_plain_data
 from stepsignal.arrays.torch_devices import allocated_bytes, random_source
 from stepsignal.layers.protocols import ChecksCompleteness, KnowsWeights
-from stepsignal.replay.loaders import sources_of, wraps_plain_data
 from stepsignal.support.checks import length_or_none
 from stepsignal.support.errors import logger
 
