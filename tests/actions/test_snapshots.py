@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import sys
 import warnings
 from pathlib import Path
 
@@ -59,22 +58,28 @@ def test_pruning_leaves_what_the_template_did_not_write():
     assert os.listdir("s.2") == ["notes"]
 
 
-def test_the_work_of_a_save_or_a_restore_does_not_grow_with_the_snapshots(monkeypatch):
+def test_the_disk_work_of_a_save_or_a_restore_does_not_grow_with_the_snapshots(monkeypatch):
+    calls = []
+
+    def counted(function):
+        return lambda *arguments, **options: calls.append(1) or function(*arguments, **options)
+
     def calls_with(keep):
-        path, calls = f"{keep}/{{step}}", itertools.count()
-        best = ss.Improved("loss")
+        path, best = f"{keep}/{{step}}", ss.Improved("loss")
         callbacks = [ss.Snapshot(path, best, keep=keep), ss.RestoreWeights(path, ss.Every(1))]
         with ss.Tracker(callbacks, controls=DictControls(weight=0), flush_every=1) as tracker:
             for step in range(keep + 2):
-                sys.setprofile((lambda *_: next(calls)) if step > keep else None)
+                calls.clear()
                 tracker.report(loss=-step)
                 tracker.record()
-            sys.setprofile(None)
+            in_last_step = len(calls)
         assert sorted(map(int, os.listdir(str(keep)))) == list(range(2, keep + 2))
-        return next(calls)
+        return in_last_step
 
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    assert calls_with(100) < 1.1 * calls_with(20)
+    for name in ("open", "stat"):
+        monkeypatch.setattr(Path, name, counted(getattr(Path, name)))
+    assert 0 < calls_with(100) == calls_with(20)
 
 
 def test_a_rerun_does_not_prune_its_own_snapshot_for_an_older_runs(caplog):

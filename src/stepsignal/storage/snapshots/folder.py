@@ -7,6 +7,7 @@ import json
 import os
 import zlib
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Iterable
 
@@ -119,7 +120,9 @@ class Folder:
 
 
 def newest_first(folders: Iterable[Folder]) -> list[Folder]:
-    return sorted(folders, key=lambda folder: folder.position, reverse=True)
+    """Sort snapshots by falling step and epoch, and those of one position by their paths."""
+    by_path = sorted(folders, key=attrgetter("path"))
+    return sorted(by_path, key=attrgetter("position"), reverse=True)
 
 
 def seal(path: str, **fields: Any) -> None:

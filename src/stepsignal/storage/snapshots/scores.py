@@ -30,10 +30,14 @@ class Score(NamedTuple):
         return sorted(folders, key=lambda folder: self.badness(self.of(folder)))
 
 
-def first_score(folders: Iterable[Folder], names: Container[Any]) -> Score | None:
-    """The first that any of them has; one of ``names`` if there is such."""
+def best_first(folders: list[Folder], names: Container[Any]) -> list[Folder]:
+    """Sort snapshots by the first score that any of them has, preferring one of ``names``.
+
+    Without any score, their order stays.
+    """
     keys = dict.fromkeys([key for folder in folders for key in folder.scores])
-    return min(map(score_of, keys), key=lambda score: score.name not in names, default=None)
+    score = min(map(score_of, keys), key=lambda score: score.name not in names, default=None)
+    return folders if score is None else score.best_first(folders)
 
 
 def score_of(key: str) -> Score:

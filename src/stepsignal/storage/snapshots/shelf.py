@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any, Callable, Container, Mapping, NamedTuple
 
 from stepsignal.storage.snapshots.claim import Claim, taken
-from stepsignal.storage.snapshots.folder import WAITING, Folder, current
-from stepsignal.storage.snapshots.ranking import Ranking
-from stepsignal.storage.snapshots.scores import Score, first_score, score_of
+from stepsignal.storage.snapshots.folder import WAITING, Folder, current, newest_first
+from stepsignal.storage.snapshots.scores import Score, best_first, score_of
 from stepsignal.storage.snapshots.store import Store, read_or_none, set_aside
 from stepsignal.support.errors import logger
 from stepsignal.support.paths import shown
@@ -33,15 +32,18 @@ class Retention(NamedTuple):
             return False
         return not self.has_only_scores or bool(folder.scores) or folder.run_id is None
 
-    def kept_of(self, own: Ranking, position: tuple[int, int]) -> list[list[str]]:
-        """The paths that stay by age, and by each score."""
+    def kept_of(self, own: list[Folder], position: tuple[int, int]) -> list[list[Folder]]:
+        """Return the snapshots that stay by age, and by each score. ``own`` is newest first."""
         assert self.keep is not None
         if self.has_only_scores:
-            return [own.first(score, self.keep) for score in self.tops]
+            return [score.best_first(own)[: self.keep] for score in self.tops]
         # Those ahead are from before a resume. Counting them would remove what was just saved.
-        newest = own.first(None, own.count_ahead(position) + self.keep)
-        tops = self.tops.items()
-        return [newest, *(own.first(one, min(top, own.count_scored(one))) for one, top in tops)]
+        ahead = sum(folder.position > position for folder in own)
+        kept = [own[: ahead + self.keep]]
+        for score, top in self.tops.items():
+            best = score.best_first(own)[:top]
+            kept.append([folder for folder in best if score.of(folder) is not None])
+        return kept
 
 
 class Shelf:
@@ -68,25 +70,18 @@ class Shelf:
             self._claim.release()
             raise
         identity = store.template.identity
-        self._all = Ranking(one for one in found if one.manifest["template"] == identity)
+        self._folders = {one.path: one for one in found if one.manifest["template"] == identity}
         self._known_runs = {one.run_id for one in found}
         self._written: set[str] = set()
         self._warned: set[str] = set()
         self._refused: dict[str, Callable[[], None]] = {}  # by path: what is to be tried again
-        self._last_run: object = None
-        self._sort()
 
-    def _sort(self) -> None:
-        """Find this run's snapshots anew, as when its id has changed. A save adds only its own."""
-        self._own = Ranking(filter(self._is_own, self._all.folders.values()))
-        own = self._own.folders.items()
-        self._lasting = {path for path, folder in own if not self.retention.may_prune(folder)}
+    def _own_newest_first(self) -> list[Folder]:
+        return newest_first(filter(self._is_own, self._folders.values()))
 
     def _forget(self, path: str) -> None:
-        self._lasting.discard(path)
+        self._folders.pop(path, None)
         self._verified.discard(path)
-        for ranking in (self._all, self._own):
-            ranking.discard(path)
 
     def close(self) -> None:
         try:
@@ -115,18 +110,17 @@ class Shelf:
 
     def set_aside_from(self, first: int, last: int) -> None:
         """This run's snapshots of those steps are of a model that has been given up."""
-        for path, folder in list(self._all.folders.items()):
+        for path, folder in list(self._folders.items()):
             if self._is_own(folder) and first <= folder.position[0] <= last:
                 self._forget(path)
                 self._try(path, partial(_give_up, path))
 
     def best(self, step: int, names: Container[Any]) -> Folder | None:
         """What `Store.best` would find by reading every manifest; None if only it can tell."""
-        own = self._own
-        if not own.folders or own.count_ahead((step + 1, -1)):
+        own = self._own_newest_first()
+        if not own or own[0].position[0] > step:
             return None
-        score = first_score(map(own.folders.__getitem__, own.first(None)), names)
-        folder = read_or_none(own.first(score, 1)[0])
+        folder = read_or_none(best_first(own, names)[0].path)
         return folder if folder is not None and self._is_own(folder) and folder.is_whole() else None
 
     def make_room(
@@ -172,16 +166,8 @@ class Shelf:
             self._forget(replaced)
         for saved in (folder.path, path + WAITING):
             self._refused.pop(saved, None)
-        self._all.add(folder)
-        run = folder.run_id, folder.inherits
-        if run == self._last_run:
-            self._own.add(folder)
-            if not self.retention.may_prune(folder):
-                self._lasting.add(folder.path)
-        else:
-            self._last_run = run
-            self._known_runs.add(folder.run_id)  # a loaded state may give this tracker another id
-            self._sort()
+        self._folders[folder.path] = folder
+        self._known_runs.add(folder.run_id)  # a loaded state may give this tracker another id
         self._written.add(path)
         self._verified.add(folder.path)
 
@@ -195,29 +181,36 @@ class Shelf:
     def prune(self, position: tuple[int, int]) -> None:
         if self.retention.keep is None:
             return
-        if "ahead" not in self._warned and self._all.count_ahead(position):
-            self._warned.add("ahead")
-            message = "%s is ahead of this run, and Resume would prefer it; move it away"
-            logger.warning(message, shown(self._all.first(None, 1)[0]))
+        self._warn_if_behind(position)
         while True:
-            kept = self.retention.kept_of(self._own, position)
-            spare = set(self._own.folders).difference(self._lasting, *kept)
-            foremost = {path for paths in kept if spare for path in paths[:_LOOKED_FOR]}
-            lost = [path for path in foremost if not self._is_whole(path)]
+            own = self._own_newest_first()
+            rankings = self.retention.kept_of(own, position)
+            kept = set().union(*rankings)
+            spare = [one for one in own if one not in kept and self.retention.may_prune(one)]
+            if not spare:
+                return
+            foremost = {folder for ranking in rankings for folder in ranking[:_LOOKED_FOR]}
+            lost = [folder for folder in foremost if not self._is_whole(folder)]
             if not lost:
                 break
-            for path in lost:  # it is damaged or taken away, so another stays in its place
-                self._forget(path)
-        for path in spare:
-            self._forget(path)
-            self._try(path, partial(self._store.remove, path, if_=self._is_own))
+            for folder in lost:  # it is damaged or taken away, so another stays in its place
+                self._forget(folder.path)
+        for folder in spare:
+            self._forget(folder.path)
+            self._try(folder.path, partial(self._store.remove, folder.path, if_=self._is_own))
 
-    def _is_whole(self, path: str) -> bool:
+    def _warn_if_behind(self, position: tuple[int, int]) -> None:
+        ahead = [folder for folder in self._folders.values() if folder.position > position]
+        if ahead and "ahead" not in self._warned:
+            self._warned.add("ahead")
+            message = "%s is ahead of this run, and Resume would prefer it; move it away"
+            logger.warning(message, shown(newest_first(ahead)[0].path))
+
+    def _is_whole(self, folder: Folder) -> bool:
         """Compare its checksums once, and after that only the sizes of its files."""
-        folder = self._own.folders[path]
-        if not (folder.has_its_files() and (path in self._verified or folder.is_whole())):
+        if not (folder.has_its_files() and (folder.path in self._verified or folder.is_whole())):
             return False
-        self._verified.add(path)
+        self._verified.add(folder.path)
         return True
 
 

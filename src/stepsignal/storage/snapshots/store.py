@@ -20,7 +20,7 @@ from stepsignal.storage.snapshots.folder import (
     newest_first,
     seal,
 )
-from stepsignal.storage.snapshots.scores import first_score
+from stepsignal.storage.snapshots.scores import best_first
 from stepsignal.storage.snapshots.template import Template
 from stepsignal.support.errors import logger, naming_path
 from stepsignal.support.paths import kept_name, shown
@@ -129,11 +129,11 @@ class Store:
         own = [one for one in folders if is_own(one)]
         others = [one for one in folders if not is_own(one)]
         own.sort(key=lambda one: one.position[0] > step)
-        return self._first_whole([*_best_first(own, names), *_best_first(others, names)], problems)
+        return self._first_whole([*best_first(own, names), *best_first(others, names)], problems)
 
     def best_of_any_run(self) -> Folder | None:
         folders, problems = self._read_all()
-        chosen = self._first_whole(_best_first(folders, ()), problems)
+        chosen = self._first_whole(best_first(folders, ()), problems)
         self._warn_of_several_runs(folders, chosen, "is taken")
         return chosen
 
@@ -189,11 +189,6 @@ class Store:
         if others:
             message = "no snapshot matches %s, so training starts afresh; %s holds %s"
             logger.warning(message, template.text, shown(folder), others)
-
-
-def _best_first(folders: list[Folder], names: Container[Any]) -> list[Folder]:
-    score = first_score(folders, names)
-    return folders if score is None else score.best_first(folders)
 
 
 def read_or_none(path: str) -> Folder | None:
