@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import pickle
@@ -46,15 +47,36 @@ def count_descriptors():
     return len(os.listdir("/dev/fd"))
 
 
-def test_many_that_are_kept_use_few_descriptors_and_stay_apart():
+def test_several_stay_apart_and_release_their_descriptors():
+    ss.LiveProgress()  # the first one may import modules
+    gc.collect()
     before = count_descriptors()
-    kept = [ss.LiveProgress() for _ in range(1100)]
+    kept = [ss.LiveProgress() for _ in range(20)]
     copies = pickle.loads(pickle.dumps(kept))
-    for step, progress in enumerate(kept):
-        with ss.Tracker([progress], start_step=step) as tracker:
+    for step in range(20):
+        with ss.Tracker([kept[step]], start_step=step, handle_signals=False) as tracker:
             tracker.record()
-    assert [copy.step for copy in copies] == list(range(1, 1101))
-    assert count_descriptors() <= before + 6
+    assert [copy.step for copy in copies] == list(range(1, 21))
+    del kept, copies, tracker
+    gc.collect()
+    assert count_descriptors() <= before + 2
+
+
+def test_a_copy_can_be_sent_on_after_its_original_is_collected(tmp_path):
+    original = ss.LiveProgress()
+    copy = pickle.loads(pickle.dumps(original))
+    del original
+    code = f"import pickle; print(pickle.loads({pickle.dumps(copy)!r}).step)"
+    ss.Tracker([copy], start_step=4)
+    assert run_python(code, tmp_path).stdout.strip() == "4"
+
+
+def test_a_late_copy_does_not_follow_another_that_has_the_same_address():
+    sent = pickle.dumps(ss.LiveProgress())
+    other = ss.LiveProgress()  # it gets the descriptor that the first one has released
+    ss.Tracker([other], start_step=7)
+    with pytest.warns(UserWarning, match="original is gone"):
+        assert pickle.loads(sent).step == 0
 
 
 @needs_fork

@@ -10,65 +10,52 @@ from typing import Any
 
 from stepsignal.support.system import new_shared_memory, shared_memory_at
 
-_SIZE, _TOKEN_SIZE = 64, 16  # a random token ends the page: paths under /proc get used again
-_PAGES_TO_A_FILE = 1024
-_FILE_SIZE = _SIZE * _PAGES_TO_A_FILE
+_SIZE = 64
+#: A page ends in a random token, because its path under /proc may later name another file.
+_TOKEN = slice(48, _SIZE)
 
 
-class _Book:
-    """A file of many pages, because a file for each would use up the process's descriptors."""
+class _Mapping:
+    """A page's memory in this process. Its descriptors are closed when it is collected."""
 
     def __init__(self, address: str | None = None) -> None:
-        self.unused = iter(range(0, _FILE_SIZE, _SIZE))
         if address is None:
-            self.address, self.memory = new_shared_memory(_FILE_SIZE, self)
+            self.address, self.memory = new_shared_memory(_SIZE, self)
         else:
-            self.address, self.memory = address, shared_memory_at(address, _FILE_SIZE)
-
-    def holds(self, offset: int, content: bytes) -> bool:
-        return self.memory[offset : offset + _SIZE][-_TOKEN_SIZE:] == content[-_TOKEN_SIZE:]
+            self.address, self.memory = address, shared_memory_at(address, _SIZE)
 
 
-#: Those that are mapped here, by address; and by its id, the one that this process is filling.
-_books: weakref.WeakValueDictionary[str | int, _Book] = weakref.WeakValueDictionary()
+#: By token. Copies within a process share a mapping, which keeps its address valid for them all.
+_mappings: weakref.WeakValueDictionary[bytes, _Mapping] = weakref.WeakValueDictionary()
 
 
 class SharedPage:
-    """Each number is an aligned word, which a processor reads and writes whole."""
+    """Numbers that a pickled copy shares with its original.
 
-    def __init__(
-        self, address: str | None = None, content: bytes | None = None, offset: int = 0
-    ) -> None:
-        content = content or bytes(_SIZE - _TOKEN_SIZE) + os.urandom(_TOKEN_SIZE)
-        book = None if address is None else _attach(address, offset, content)
-        self._book, self._offset = _new_page(content) if book is None else (book, offset)
-        page = memoryview(self._book.memory)[self._offset : self._offset + _SIZE]
+    Each is an aligned word, which a processor reads and writes whole. The arguments are for
+    unpickling; the pickles of release 0.2 have a third, which is ignored.
+    """
+
+    def __init__(self, address: str | None = None, content: bytes = bytes(_SIZE), *_: int) -> None:
+        mapping = None if address is None else _attach(address, content[_TOKEN])
+        if mapping is None:
+            mapping = _Mapping()
+            mapping.memory[:] = content
+            mapping.memory[_TOKEN] = os.urandom(_SIZE - _TOKEN.start)
+        self._mapping = _mappings[mapping.memory[_TOKEN]] = mapping
+        page = memoryview(mapping.memory)
         self.integers, self.floats = page.cast("q"), page.cast("d")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SharedPage, (self._book.address, self.integers.tobytes(), self._offset)
+        return SharedPage, (self._mapping.address, self.integers.tobytes())
 
 
-def _new_page(content: bytes) -> tuple[_Book, int]:
-    """None is used twice, since a copy in another process may outlive its original."""
-    book = _books.get(os.getpid())
-    offset = None if book is None else next(book.unused, None)
-    if book is None or offset is None:
-        book = _Book()
-        offset = next(book.unused)
-        _books[os.getpid()] = _books[book.address] = book
-    book.memory[offset : offset + _SIZE] = content
-    return book, offset
-
-
-def _attach(address: str, offset: int, content: bytes) -> _Book | None:
-    book = _books.get(address)
-    if book is not None and book.holds(offset, content):
-        return book
+def _attach(address: str, token: bytes) -> _Mapping | None:
+    """Return the memory of a pickled page, or warn and return None if it cannot be reached."""
     with suppress(OSError):
-        book = _books[address] = _Book(address)
-        if book.holds(offset, content):
-            return book
+        mapping = _mappings.get(token) or _Mapping(address)
+        if mapping.memory[_TOKEN] == token:
+            return mapping
     warnings.warn(
         "this LiveProgress keeps the values that it was sent with: "
         "its original is gone, or is on another machine",
