@@ -5,7 +5,6 @@ import errno
 import io
 import json
 import os
-import struct
 import subprocess
 import sys
 import time
@@ -19,6 +18,7 @@ import stepsignal as ss
 from helpers import DictControls, recorded
 from stepsignal.cli.follow import Follower
 from stepsignal.sinks import jsonlines
+from stepsignal.storage.runfile import source
 from stepsignal.storage.runfile.meta import read_status
 from stepsignal.storage.runfile.reader import iter_rows
 from stepsignal.storage.runfile.writer import RunWriter
@@ -26,7 +26,6 @@ from stepsignal.support import system
 from systems import IS_WINDOWS, lacking_on_windows
 
 RUN = "run.jsonl"
-needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="of Linux's locks")
 
 
 @pytest.fixture(autouse=True)
@@ -314,20 +313,14 @@ def test_a_writer_of_an_earlier_release_and_ours_exclude_each_other():
             write(0, 1, 1)
 
 
-@needs_linux
-def test_on_an_smb_mount_no_byte_of_the_file_is_locked(monkeypatch):
-    import fcntl
+def test_a_reader_that_a_mandatory_lock_keeps_out_raises(monkeypatch):
+    class Locked(io.FileIO):
+        read = readinto = refuse
 
-    device = os.stat(".").st_dev
-    mount = f"40 25 {os.major(device)}:{os.minor(device)} / /mnt rw shared:1 - cifs //nas/runs rw\n"
-    Path("mounts").write_text(mount)
-    monkeypatch.setattr(system, "_MOUNTS", "mounts")
-    with ss.Tracker([ss.JsonLines(RUN)]), open(RUN) as reader:
-        fcntl.flock(reader, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        fcntl.fcntl(reader, fcntl.F_SETLK, struct.pack("hhqqi4x", fcntl.F_RDLCK, 0, 0, 2**50, 0))
-        with pytest.raises(RuntimeError, match="being written by another run"):
-            write(0, 1, 1)
-    write(0, 1, 1)
+    write(0, 3, 1)
+    monkeypatch.setattr(source, "io", SimpleNamespace(FileIO=Locked))
+    with pytest.raises(PermissionError):
+        ss.read_run(RUN)
 
 
 @pytest.mark.skipif(sys.version_info < (3, 8), reason="needs audit hooks")

@@ -9,8 +9,6 @@ import contextlib
 import errno
 import io
 import os
-import re
-import struct
 import sys
 import weakref
 from time import sleep
@@ -133,37 +131,18 @@ else:
     import fcntl
 
     _TO_SYNC = os.O_RDONLY
-    _MOUNTS = "/proc/self/mountinfo"
-    _F_OFD_SETLK = 37  # Python names it from 3.9 on
-
-    def _is_on_smb(file: io.FileIO) -> bool:
-        """There, Linux makes ``flock`` a lock on all bytes that no other descriptor can read."""
-        device = os.fstat(file.fileno()).st_dev
-        mount = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (cifs|smb3) "
-        try:
-            with open(_MOUNTS, "rb") as mounts:
-                return bool(re.search(mount.encode(), mounts.read(), re.M))
-        except OSError:
-            return False
-
-    def _set_lock(file: io.FileIO, is_on: bool) -> None:
-        if _is_on_smb(file):
-            kind = fcntl.F_WRLCK if is_on else fcntl.F_UNLCK
-            fcntl.fcntl(file, _F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, _FAR_BYTE, 1, 0))
-        else:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if is_on else fcntl.LOCK_UN)
 
     def lock(file: io.FileIO) -> bool:
         """False if another has it. Where there are no locks, everybody gets one."""
         try:
-            _set_lock(file, True)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             return error.errno not in (errno.EAGAIN, errno.EACCES)
         return True
 
     def unlock(file: io.FileIO) -> None:
         with contextlib.suppress(OSError):
-            _set_lock(file, False)
+            fcntl.flock(file, fcntl.LOCK_UN)
 
     def is_alive(pid: int) -> bool:
         try:
