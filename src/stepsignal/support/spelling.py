@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 
 from stepsignal.support.checks import overrides
 
-# Other frameworks' words for ours, applied in this order.
-_REWORDINGS = (
-    (r"([a-z])([A-Z])", r"\1_\2"),
-    (r"(?i)^(on_)?(before|pre)_(.+)", r"\3_begin"),
-    (r"(?i)^(on_)?(after|post)_(.+)", r"\3_end"),
-    (r"(?i)^(on_)?((train|training|fit|eval|validation|test|predict)_)?", "on_"),
-    (r"(?i)_(batch|iter|iteration|run)_", "_step_"),
-    (r"(?i)_start(ed)?$", "_begin"),
-    (r"(?i)_(ended|completed|finish(ed)?)$", "_end"),
-    (r"(?i)^on_(step|epoch)$", r"on_\1_end"),
-)
+#: At this similarity "stpe_end" is taken for "step_end", but "send" is not taken for "end".
+_CUTOFF = 0.86
 
 
 def warn_of_misspelt_stages(callback: object, base: type) -> None:
@@ -33,15 +23,15 @@ def warn_of_misspelt_stages(callback: object, base: type) -> None:
 
 
 def _stage_like(name: str, stages: list[str]) -> str | None:
-    if name.startswith("_") or name in ("trigger", "step", "epoch", "window"):
-        return None
-    reworded = name
-    for pattern, replacement in _REWORDINGS:
-        reworded = re.sub(pattern, replacement, reworded)
-    if reworded.lower() in stages:
-        return reworded.lower()
-    if not name.startswith("on_"):
-        return None
+    """Return the stage that a method's name was probably meant to be, or None."""
+    if not name.startswith("on"):
+        # Such a name is usually a helper's, so it counts only if the prefix is all that it lacks.
+        is_stage = f"on_{name}" in stages and name not in ("trigger", "window")
+        return f"on_{name}" if is_stage else None
     import difflib
 
-    return next(iter(difflib.get_close_matches(reworded.lower(), stages, 1, cutoff=0.82)), None)
+    # The prefix is left out, because it would make all short names look alike.
+    by_event = {stage[len("on_") :]: stage for stage in stages}
+    event = name[len("on") :].lstrip("_").lower()
+    matches = difflib.get_close_matches(event, by_event, n=1, cutoff=_CUTOFF)
+    return by_event[matches[0]] if matches else None
