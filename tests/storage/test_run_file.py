@@ -154,24 +154,22 @@ def test_a_second_writer_is_refused(path):
     assert len(ss.read_run(path)) == 2
 
 
-TRAINER_STATE = {"best_metric": None, "log_history": [{"step": 1, "epoch": 0.5}]}
 OTHER_FILES = [
-    (b"notes, for later", "plain text"),
-    (b'{"step":1,"loss":0.5}\n', "another tool's JSON"),
-    (b"\x89PNG\r\n", "binary data"),
-    (bytes(10_000), "zero bytes"),
-    (b"epoch,step,train_loss\r\n0,49,0.5\r\n", "Lightning's metrics.csv"),
-    (json.dumps(TRAINER_STATE, indent=2).encode(), "trainer_state.json"),
-    (json.dumps(TRAINER_STATE).encode(), "trainer_state.json"),
-    (json.dumps([{"main/loss": 0.5, "iteration": 1}], indent=4).encode(), "Chainer's log"),
+    (b"notes, for later", "not valid JSON"),
+    (b'{"step":1,"loss":0.5}\n', "'epoch' must be"),
+    (b"\x89PNG\r\n", "not UTF-8 text"),
+    (bytes(10_000), "not valid JSON"),
+    (b"epoch,step,train_loss\r\n0,49,0.5\r\n", "not valid JSON"),
+    (json.dumps({"log_history": [{"step": 1}]}, indent=2).encode(), "not valid JSON"),
+    (json.dumps([{"main/loss": 0.5, "iteration": 1}]).encode(), "not a JSON object"),
 ]
 
 
-@pytest.mark.parametrize(("content", "looks"), OTHER_FILES, ids=range(len(OTHER_FILES)))
-def test_some_other_file_is_named_and_left_alone(content, looks, tmp_path):
+@pytest.mark.parametrize(("content", "cause"), OTHER_FILES, ids=range(len(OTHER_FILES)))
+def test_some_other_file_is_refused_and_left_alone(content, cause, tmp_path):
     (tmp_path / "other").write_bytes(content)
     for use in (ss.read_run, lambda path: write(path, [{}])):
-        with pytest.raises(ValueError, match=f"other, line 1: not a run file.*{looks}"):
+        with pytest.raises(ValueError, match=f"other, line 1: not a run file.*{cause}"):
             use(tmp_path / "other")
     assert (tmp_path / "other").read_bytes() == content
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import json
 import os
-import re
 from typing import Any, Iterator, TextIO, Union
 
 from stepsignal.rows.table import Table, concatenate
@@ -104,33 +103,12 @@ def parse_line(line: str, path: PathLike, number: int) -> dict[str, Any] | None:
         problem = "not UTF-8 text"
     except ValueError as error:
         problem = str(error)
-    other = _other_format(line) if number == 1 else None
-    if other is not None:
-        problem = f"not a run file, as JsonLines writes them: it looks like {other}"
-    elif is_torn(line.encode(errors="replace")):
+    is_only_zeros = number == 1 and not line.strip("\0")  # nothing shows that such a file is ours
+    if is_torn(line.encode(errors="replace")) and not is_only_zeros:
         return None
+    if number == 1 and '"phase"' not in line:
+        problem = f"not a run file, as JsonLines writes them: {problem}"
     raise RunFileError(f"{os.fspath(path)}, line {number}: {problem}")
-
-
-def _other_format(first_line: str) -> str | None:
-    """What a file is, by a first line that is no row; None if it may be a damaged run file."""
-    head = first_line[:4096]
-    if not head.strip("\0"):
-        return "a file of zero bytes"
-    if head.startswith("["):
-        return "a JSON list, such as Chainer's log"
-    if is_torn(first_line.encode(errors="replace")):
-        return None
-    if head.strip() == "{" or '"log_history"' in head:
-        return "one JSON document, such as transformers' trainer_state.json"
-    if re.search(r'"phase"\s*:', head):
-        return None
-    if head.startswith("{"):
-        return "another tool's JSON, since it has no 'phase'"
-    if re.search("[\0\udc80-\udcff]", head):
-        return "binary data"
-    is_table = re.search("[,;\t]", head) and not re.search(r"[,;] |[{}]", head)
-    return "a CSV table, such as Lightning's metrics.csv" if is_table else "plain text"
 
 
 def is_torn(line: bytes) -> bool:
