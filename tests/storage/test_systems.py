@@ -18,11 +18,11 @@ import stepsignal as ss
 from helpers import DictControls, recorded
 from stepsignal.cli.follow import Follower
 from stepsignal.sinks import jsonlines
+from stepsignal.storage import local
 from stepsignal.storage.runfile import source
 from stepsignal.storage.runfile.meta import read_status
 from stepsignal.storage.runfile.reader import iter_rows
 from stepsignal.storage.runfile.writer import RunWriter
-from stepsignal.support import system
 from systems import IS_WINDOWS, lacking_on_windows
 
 RUN = "run.jsonl"
@@ -31,7 +31,7 @@ RUN = "run.jsonl"
 @pytest.fixture(autouse=True)
 def in_a_fresh_folder_without_pauses(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(system, "sleep", lambda seconds: None)
+    monkeypatch.setattr(local, "sleep", lambda seconds: None)
 
 
 def refuse(*arguments):
@@ -129,7 +129,7 @@ def test_rows_wait_while_the_file_can_be_neither_replaced_nor_cut(
 ):
     write(0, 3, 1)
     monkeypatch.setattr(jsonlines, "RETRY_SECONDS", 0)
-    monkeypatch.setattr(RunWriter, "_cut_in_place", lambda *_: system.patiently(refuse))
+    monkeypatch.setattr(RunWriter, "_cut_in_place", lambda *_: local.patiently(refuse))
     reader = hold(RUN)
     with ss.Tracker([ss.JsonLines(RUN)], start_step=1, flush_every=1) as tracker:
         for _ in range(3):
@@ -247,7 +247,7 @@ def test_a_snapshot_from_after_a_spike_is_set_aside_once_it_can_be(monkeypatch, 
 
 
 def test_every_file_is_synced_before_the_old_snapshot_goes(monkeypatch):
-    synced, sync_file, remove, checked = set(), system.sync_file, os.remove, []
+    synced, sync_file, remove, checked = set(), local.sync_file, os.remove, []
 
     def note(descriptor):
         sync_file(descriptor)
@@ -258,7 +258,7 @@ def test_every_file_is_synced_before_the_old_snapshot_goes(monkeypatch):
             checked.append({file.stat().st_ino for file in Path("s/2").iterdir()} <= synced)
         remove(path)
 
-    monkeypatch.setattr(system, "sync_file", note)
+    monkeypatch.setattr(local, "sync_file", note)
     monkeypatch.setattr(os, "remove", check)
     train([ss.Snapshot("s/{step}", ss.Every(1), keep=1)], 2, {})
     assert checked == [True]
@@ -272,10 +272,10 @@ def test_macos_is_asked_for_a_full_sync(error, calls, monkeypatch):
             raise OSError(error, "a network drive")
 
     seen = []
-    monkeypatch.setattr(system, "sys", SimpleNamespace(platform="darwin"))
-    monkeypatch.setattr(system, "fcntl", SimpleNamespace(fcntl=full, F_FULLFSYNC="full"), False)
+    monkeypatch.setattr(local, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(local, "fcntl", SimpleNamespace(fcntl=full, F_FULLFSYNC="full"), False)
     monkeypatch.setattr(os, "fsync", lambda descriptor: seen.append("fsync"))
-    system.sync_file(0)
+    local.sync_file(0)
     assert seen == calls
 
 

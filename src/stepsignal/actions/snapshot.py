@@ -24,6 +24,7 @@ from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.replay.replay import Replay
 from stepsignal.rows.finite import is_finite
 from stepsignal.rows.names import names_of_losses
+from stepsignal.storage.local import RefusedError
 from stepsignal.storage.snapshots.folder import mark_ended
 from stepsignal.storage.snapshots.ranks import RankState, write_ranks
 from stepsignal.storage.snapshots.scores import Score
@@ -32,7 +33,6 @@ from stepsignal.support import checks
 from stepsignal.support.errors import logger
 from stepsignal.support.json_safe import encode, encode_scalars
 from stepsignal.support.paths import shown
-from stepsignal.support.system import RefusedError
 from stepsignal.tracker import Tracker
 from stepsignal.triggers.values import Improved
 

@@ -8,8 +8,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from stepsignal.storage.local import RefusedError, patiently, sync
 from stepsignal.support.errors import logger
-from stepsignal.support.system import RefusedError, patiently, sync
 from stepsignal.tracker import Tracker
 
 

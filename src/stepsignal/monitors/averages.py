@@ -11,8 +11,7 @@ from stepsignal.monitors.columns import checked_names
 from stepsignal.rows.rules import Weighted
 from stepsignal.rows.window import Window
 from stepsignal.support.errors import logger
-from stepsignal.support.sums import narrowed, widened
-from stepsignal.support.system import array_of
+from stepsignal.support.sums import array_of, narrowed, widened
 from stepsignal.tracker import Tracker
 
 #: By name: the value so far, as a weighted sum if it is a mean; and the weight so far.

@@ -8,7 +8,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from stepsignal.support.system import new_shared_memory, shared_memory_at
+from stepsignal.progress.shared_memory import new_shared_memory, shared_memory_at
 
 _SIZE = 64
 #: A page ends in a random token, because its path under /proc may later name another file.

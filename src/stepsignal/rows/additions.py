@@ -20,7 +20,7 @@ from stepsignal.rows.rules import (
     why_uncombinable,
 )
 from stepsignal.rows.values import hold_all, hold_value
-from stepsignal.support.system import array_of
+from stepsignal.support.sums import array_of
 
 
 class Terms(Deferred):

@@ -8,7 +8,7 @@ import numpy as np
 
 from stepsignal.rows.table import Column, Table, as_objects
 from stepsignal.support.extras import require
-from stepsignal.support.system import array_of
+from stepsignal.support.sums import array_of
 
 _EXACT_AS_FLOAT = 2**53
 

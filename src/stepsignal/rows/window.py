@@ -10,7 +10,7 @@ import numpy as np
 from stepsignal.rows.frame import table_to_frame
 from stepsignal.rows.table import Column, Table, as_objects
 from stepsignal.support import limits
-from stepsignal.support.system import array_of
+from stepsignal.support.sums import array_of
 
 PHASES = ("train", "eval", "test", "predict")
 ROW_PHASES = (*PHASES, "report")

@@ -15,6 +15,7 @@ from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.repeats import Repeats
 from stepsignal.process.rank import with_rank
 from stepsignal.rows.window import Window
+from stepsignal.storage.local import RefusedError
 from stepsignal.storage.runfile.format import encode_window
 from stepsignal.storage.runfile.media import without_media, write_images
 from stepsignal.storage.runfile.meta_writer import MetaWriter
@@ -23,7 +24,6 @@ from stepsignal.storage.runfile.settled import SettledRows
 from stepsignal.storage.runfile.writer import RunWriter
 from stepsignal.support.errors import logger, raise_first
 from stepsignal.support.paths import absolute
-from stepsignal.support.system import RefusedError
 from stepsignal.tracker import Tracker
 
 BACKLOG_BYTES = 64 * 2**20

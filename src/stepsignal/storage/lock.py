@@ -1,20 +1,64 @@
-"""Opens a file for one writer alone. The system drops the lock when that process dies."""
+"""Opens a file for one writer alone. The system drops the lock when that process dies.
+
+The lock lies on the file itself, so that it needs no second file and is never left behind.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import io
 import os
+import sys
 import weakref
+from typing import Any
 
-from stepsignal.support import system
+from stepsignal.storage.local import patiently
 
 _held: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+    from ctypes.wintypes import HANDLE
+
+    #: A lock also keeps readers out here, so it is put on this byte, which no file reaches.
+    _FAR_BYTE = 2**62
+    _ERROR_LOCK_VIOLATION = 33
+    _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
+
+    def _far_byte_of(file: io.FileIO) -> tuple[Any, ...]:
+        return HANDLE(msvcrt.get_osfhandle(file.fileno())), 0, _FAR_BYTE >> 32, 1, 0
+
+    def _try_lock(file: io.FileIO) -> bool:
+        """False if another has it. Where there are no locks, everybody gets one."""
+        is_locked = bool(_kernel.LockFile(*_far_byte_of(file)))
+        return is_locked or ctypes.get_last_error() != _ERROR_LOCK_VIOLATION
+
+    def _unlock(file: io.FileIO) -> None:
+        _kernel.UnlockFile(*_far_byte_of(file))
+
+else:
+    import fcntl
+
+    def _try_lock(file: io.FileIO) -> bool:
+        """False if another has it. Where there are no locks, everybody gets one."""
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in (errno.EAGAIN, errno.EACCES)
+        return True
+
+    def _unlock(file: io.FileIO) -> None:
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+
 def open_exclusively(path: str) -> io.FileIO:
     while True:
-        file = system.patiently(io.FileIO, path, "a+")
-        if not system.lock(file):
+        file = patiently(io.FileIO, path, "a+")
+        if not _try_lock(file):
             file.close()
             raise RuntimeError(
                 f"{path} is being written by another run; give each run its own path, and the "
@@ -35,7 +79,7 @@ def is_at(file: io.FileIO, path: str) -> bool:
 
 def release(file: io.FileIO) -> None:
     if not file.closed:
-        system.unlock(file)  # a child forked a moment ago may still share it
+        _unlock(file)  # a child forked a moment ago may still share it
     file.close()
 
 

@@ -9,6 +9,12 @@ import numpy as np
 _LARGEST_SAFE_TERM = 2**31
 
 
+def array_of(values: Any) -> Any:
+    """Of Python's numbers. NumPy 1 on Windows would give integers 32 bits, and sums would wrap."""
+    array = np.array(values)
+    return array.astype(np.int64) if array.dtype == np.int32 else array
+
+
 def widened(array: Any) -> Any:
     """Return the array in a type in which sums neither wrap nor round a short float."""
     if array.dtype.kind in "fc":

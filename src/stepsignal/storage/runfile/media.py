@@ -10,8 +10,8 @@ from stepsignal.arrays.pending import Media
 from stepsignal.rows.media import Histogram, Image
 from stepsignal.rows.table import to_columns
 from stepsignal.rows.window import Window
+from stepsignal.storage.local import patiently, sync
 from stepsignal.storage.runfile.meta import beside
-from stepsignal.support.system import patiently, sync
 
 
 def without_media(window: Window, run_path: str) -> tuple[Window, dict[str, bytes]]:

@@ -9,8 +9,9 @@ import platform
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stepsignal.storage.local import patiently
 from stepsignal.support.stops import DIVERGED, FAILED, FINISHED, INTERRUPTED
-from stepsignal.support.system import is_alive, patiently
+from stepsignal.support.system import is_alive
 
 VERSION = 1
 RUNNING = "running"

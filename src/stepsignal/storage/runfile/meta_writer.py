@@ -11,11 +11,11 @@ from time import time
 from typing import Any
 
 from stepsignal.process.origin import git_commit, package_versions
+from stepsignal.storage.local import RefusedError, patiently
 from stepsignal.storage.runfile import meta
 from stepsignal.support.config import as_config
 from stepsignal.support.errors import logger
 from stepsignal.support.paths import kept_name
-from stepsignal.support.system import RefusedError, patiently
 
 _MOST_STARTS = 1000
 

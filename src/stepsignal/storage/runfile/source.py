@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from typing import Any
 
-from stepsignal.support.system import patiently
+from stepsignal.storage.local import patiently
 
 _COMPARED_BYTES = 2**13
 

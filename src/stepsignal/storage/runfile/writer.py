@@ -12,6 +12,7 @@ import stat
 from typing import Any, BinaryIO, Iterator
 
 from stepsignal.storage import lock
+from stepsignal.storage.local import RefusedError, patiently, sync_file
 from stepsignal.storage.runfile.format import decode_line, superseded_path
 from stepsignal.storage.runfile.reader import (
     RunFileError,
@@ -23,7 +24,6 @@ from stepsignal.storage.runfile.reader import (
 from stepsignal.storage.runfile.settled import SettledRows
 from stepsignal.support import limits
 from stepsignal.support.errors import logger, naming_path
-from stepsignal.support.system import RefusedError, patiently, sync_file
 
 _BLOCK = 2**16
 

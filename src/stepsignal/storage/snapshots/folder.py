@@ -11,8 +11,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, Iterable
 
+from stepsignal.storage.local import check_removable, sync
 from stepsignal.support.paths import shown
-from stepsignal.support.system import check_removable, sync
 
 VERSION = 1
 MANIFEST = "snapshot.json"

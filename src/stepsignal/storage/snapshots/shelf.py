@@ -7,13 +7,13 @@ import warnings
 from functools import partial
 from typing import Any, Callable, Container, Mapping, NamedTuple
 
+from stepsignal.storage.local import RefusedError
 from stepsignal.storage.snapshots.claim import Claim, taken
 from stepsignal.storage.snapshots.folder import WAITING, Folder, current, newest_first
 from stepsignal.storage.snapshots.scores import Score, best_first, score_of
 from stepsignal.storage.snapshots.store import Store, read_or_none, set_aside
 from stepsignal.support.errors import logger
 from stepsignal.support.paths import shown
-from stepsignal.support.system import RefusedError
 
 #: Of each ranking, so many of those that stay are checked on the disk before any other goes.
 _LOOKED_FOR = 16

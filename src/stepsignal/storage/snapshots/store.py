@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Callable, Container, Iterator
 
+from stepsignal.storage.local import RefusedError, patiently, sync
 from stepsignal.storage.snapshots.folder import (
     MANIFEST,
     UNPLACED,
@@ -24,7 +25,6 @@ from stepsignal.storage.snapshots.scores import best_first
 from stepsignal.storage.snapshots.template import Template
 from stepsignal.support.errors import logger, naming_path
 from stepsignal.support.paths import kept_name, shown
-from stepsignal.support.system import RefusedError, patiently, sync
 
 _PARTIAL, _REPLACED = ".stepsignal-partial", ".stepsignal-replaced"
 

@@ -1,0 +1,71 @@
+"""Calls to the local file system: retries while a file is in use, and syncs to the disk."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+from time import sleep
+from typing import Any, Callable, TypeVar
+
+if sys.platform == "win32":
+    _TO_SYNC = os.O_RDWR | 0x2000  # _O_OBTAIN_DIR
+else:
+    import fcntl
+
+    _TO_SYNC = os.O_RDONLY
+
+_Result = TypeVar("_Result")
+
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.EBUSY, errno.ETXTBSY)
+_PAUSES = (0.002, 0.01, 0.04, 0.15, 0.3)  # a reader or a virus scanner is mostly gone by then
+_FAILED_WRITES = (errno.EIO, errno.ENOSPC)
+
+
+class RefusedError(PermissionError):
+    """The system will not let us touch a file for now: mostly, another program has it open."""
+
+
+def patiently(action: Callable[..., _Result], *arguments: Any, once: bool = False) -> _Result:
+    """Try for half a second, or ``once``, and then raise `RefusedError`."""
+    pauses = [] if once else list(_PAUSES)
+    while True:
+        try:
+            return action(*arguments)
+        except OSError as error:
+            if error.errno not in _REFUSALS:
+                raise
+            if not pauses:
+                raise RefusedError(error.errno, error.strerror, error.filename) from error
+        sleep(pauses.pop(0))
+
+
+def check_removable(path: str) -> None:
+    """Windows refuses this for a file that is open. It changes nothing on any system."""
+    os.rename(path, path)
+
+
+def sync_file(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # fsync stops at the drive's cache there
+            return
+        except OSError as error:  # network drives do not have it
+            if error.errno in _FAILED_WRITES:
+                raise
+    os.fsync(descriptor)
+
+
+def sync(path: str | os.PathLike[str]) -> None:
+    """Of a file or a folder."""
+    try:
+        descriptor = os.open(path, _TO_SYNC)
+    except PermissionError:  # on Windows, a read-only file
+        return
+    try:
+        sync_file(descriptor)
+    except OSError as error:  # some network file systems cannot sync a folder
+        if error.errno in _FAILED_WRITES or not os.path.isdir(path):
+            raise
+    finally:
+        os.close(descriptor)
