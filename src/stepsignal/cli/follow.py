@@ -36,7 +36,7 @@ class Follower:
             self.close()
             self._start()
             self._read_on()
-        self._source.let_go()
+        self._source.close_until_next_read()
 
     def _read_on(self) -> None:
         for line in iter(self._file.readline, ""):

@@ -16,11 +16,11 @@ from stepsignal.layers.repeats import Repeats
 from stepsignal.process.rank import with_rank
 from stepsignal.rows.window import Window
 from stepsignal.storage.local import RefusedError
+from stepsignal.storage.runfile.final_rows import FinalRows
 from stepsignal.storage.runfile.format import encode_window
 from stepsignal.storage.runfile.media import without_media, write_images
 from stepsignal.storage.runfile.meta_writer import MetaWriter
 from stepsignal.storage.runfile.reader import PathLike
-from stepsignal.storage.runfile.settled import SettledRows
 from stepsignal.storage.runfile.writer import RunWriter
 from stepsignal.support.errors import logger, raise_first
 from stepsignal.support.paths import absolute
@@ -52,7 +52,7 @@ class JsonLines(Sink):
         self._writer: RunWriter | None = None
         self._backlog: deque[_Chunk] = deque()
         self._backlog_bytes = 0
-        self._settled = SettledRows()
+        self._final_rows = FinalRows()
         # These are the tracker's, from its `on_begin` on.
         self._outcome: RunOutcome | None = None
         self._repeats: Repeats | None = None
@@ -73,7 +73,7 @@ class JsonLines(Sink):
         finally:
             is_refused = self._outcome is None or self._outcome.is_refused
             if self._outcome is None or is_refused:
-                self._meta.take_back()
+                self._meta.undo_writes()
             else:
                 self._meta.write(**self._outcome.given(error)._asdict(), ended=time())
             writer, self._writer = self._writer, None
@@ -101,7 +101,7 @@ class JsonLines(Sink):
         chunk = _Chunk(lines, train_steps, images)
         self._has_trained |= train_steps is not None
         if train_steps is None:
-            self._settled.add(window.table.times)
+            self._final_rows.add(window.table.times)
         self._backlog.append(chunk)
         self._backlog_bytes += chunk.nbytes
         try:
@@ -117,7 +117,7 @@ class JsonLines(Sink):
             self._meta.describe(tracker.run_id, tracker.config, self._has_trained)
         if tracker.phase == "train" and self._writer is not None and self._writer.is_in_place():
             with self._surviving_refusal():
-                self._writer.supersede_repeats(self._settled)
+                self._writer.supersede_repeats(self._final_rows)
 
     def state_dict(self) -> dict[str, Any]:
         if self._writer is not None:
@@ -125,11 +125,11 @@ class JsonLines(Sink):
                 if self._next_try:
                     self._catch_up(is_urgent=True)
                 self._writer.sync()  # after a power cut, no snapshot is ahead of the file
-        spans = self._settled.spans(before=self._repeats.replays_from if self._repeats else None)
+        spans = self._final_rows.spans(before=self._repeats.replays_from if self._repeats else None)
         return {"settled": spans} if spans else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._settled = SettledRows(state.get("settled", ()))
+        self._final_rows = FinalRows(state.get("settled", ()))
 
     def _describe(self, tracker: Tracker) -> None:
         """A trainer's adapter may bring the total, the config or a resume after the begin."""
@@ -179,8 +179,8 @@ class JsonLines(Sink):
             if train_steps is None:
                 self._writer.append(lines)
             else:
-                self._writer.append_steps(lines, *train_steps, self._settled)
-                self._settled = SettledRows()
+                self._writer.append_steps(lines, *train_steps, self._final_rows)
+                self._final_rows = FinalRows()
             self._backlog_bytes -= self._backlog.popleft().nbytes
 
     def _bound_backlog(self) -> None:

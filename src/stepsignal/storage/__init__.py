@@ -1,1 +1,1 @@
-"""What is kept on disk."""
+"""Run files and snapshots on the disk."""

@@ -18,16 +18,19 @@ else:
 _Result = TypeVar("_Result")
 
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EBUSY, errno.ETXTBSY)
-_PAUSES = (0.002, 0.01, 0.04, 0.15, 0.3)  # a reader or a virus scanner is mostly gone by then
+_PAUSES = (0.002, 0.01, 0.04, 0.15, 0.3)  # long enough for most readers and virus scanners
 _FAILED_WRITES = (errno.EIO, errno.ENOSPC)
 
 
 class RefusedError(PermissionError):
-    """The system will not let us touch a file for now: mostly, another program has it open."""
+    """The system refuses access to a file for now, usually because another program has it open."""
 
 
 def patiently(action: Callable[..., _Result], *arguments: Any, once: bool = False) -> _Result:
-    """Try for half a second, or ``once``, and then raise `RefusedError`."""
+    """Call ``action``, and retry for half a second while the system refuses access.
+
+    Then raise `RefusedError`. With ``once``, there is no retry.
+    """
     pauses = [] if once else list(_PAUSES)
     while True:
         try:
@@ -41,26 +44,27 @@ def patiently(action: Callable[..., _Result], *arguments: Any, once: bool = Fals
 
 
 def check_removable(path: str) -> None:
-    """Windows refuses this for a file that is open. It changes nothing on any system."""
+    """Raise if Windows would refuse to remove a file because it is open. Nothing is changed."""
     os.rename(path, path)
 
 
 def sync_file(descriptor: int) -> None:
+    """Wait until an open file's data is on the disk."""
     if sys.platform == "darwin":
         try:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # fsync stops at the drive's cache there
             return
-        except OSError as error:  # network drives do not have it
+        except OSError as error:  # network drives lack F_FULLFSYNC
             if error.errno in _FAILED_WRITES:
                 raise
     os.fsync(descriptor)
 
 
 def sync(path: str | os.PathLike[str]) -> None:
-    """Of a file or a folder."""
+    """Wait until a file or a folder is on the disk."""
     try:
         descriptor = os.open(path, _TO_SYNC)
-    except PermissionError:  # on Windows, a read-only file
+    except PermissionError:  # Windows cannot open a read-only file for syncing
         return
     try:
         sync_file(descriptor)

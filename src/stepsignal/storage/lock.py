@@ -1,4 +1,4 @@
-"""Opens a file for one writer alone. The system drops the lock when that process dies.
+"""Locks a file for a single writer. The system drops the lock when that process dies.
 
 The lock lies on the file itself, so that it needs no second file and is never left behind.
 """
@@ -23,7 +23,7 @@ if sys.platform == "win32":
     import msvcrt
     from ctypes.wintypes import HANDLE
 
-    #: A lock also keeps readers out here, so it is put on this byte, which no file reaches.
+    #: On Windows a lock also keeps readers out, so it is put on this byte, which no file reaches.
     _FAR_BYTE = 2**62
     _ERROR_LOCK_VIOLATION = 33
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -32,7 +32,7 @@ if sys.platform == "win32":
         return HANDLE(msvcrt.get_osfhandle(file.fileno())), 0, _FAR_BYTE >> 32, 1, 0
 
     def _try_lock(file: io.FileIO) -> bool:
-        """False if another has it. Where there are no locks, everybody gets one."""
+        """Return False if another writer has the lock. Without support for locks, return True."""
         is_locked = bool(_kernel.LockFile(*_far_byte_of(file)))
         return is_locked or ctypes.get_last_error() != _ERROR_LOCK_VIOLATION
 
@@ -43,7 +43,7 @@ else:
     import fcntl
 
     def _try_lock(file: io.FileIO) -> bool:
-        """False if another has it. Where there are no locks, everybody gets one."""
+        """Return False if another writer has the lock. Without support for locks, return True."""
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -56,6 +56,7 @@ else:
 
 
 def open_exclusively(path: str) -> io.FileIO:
+    """Open and lock a file for appending. Raise RuntimeError if another writer has the lock."""
     while True:
         file = patiently(io.FileIO, path, "a+")
         if not _try_lock(file):
@@ -71,6 +72,7 @@ def open_exclusively(path: str) -> io.FileIO:
 
 
 def is_at(file: io.FileIO, path: str) -> bool:
+    """Return whether ``path`` still names the open file."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
     except (FileNotFoundError, NotADirectoryError):
@@ -78,13 +80,17 @@ def is_at(file: io.FileIO, path: str) -> bool:
 
 
 def release(file: io.FileIO) -> None:
+    """Unlock and close a file. It may be closed already."""
     if not file.closed:
-        _unlock(file)  # a child forked a moment ago may still share it
+        _unlock(file)  # a child forked a moment ago may still share the lock
     file.close()
 
 
 def _close_inherited() -> None:
-    """A worker that outlives a killed parent must not keep the resumed run locked out."""
+    """Close the locked files in a forked child.
+
+    Otherwise a worker that outlives its killed parent would keep the resumed run locked out.
+    """
     for file in list(_held):
         file.close()
 

@@ -1,4 +1,4 @@
-"""Decodes many lines at once, by column. It takes only what `decode_line` would read alike."""
+"""Decodes many lines at once, by column, where that gives the same result as `decode_line`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _WIDEST_INTEGER = 2**63
 
 
 def decode_chunk(lines: list[str]) -> dict[str, Table] | None:
-    """Each phase's rows; or None if anything is unusual, which is then told line by line."""
+    """Return each phase's rows, or None if anything is unusual and must be read line by line."""
     text = "".join(lines)
     # Older releases of orjson crash on deep nesting, so it is given none.
     is_flat = "[" not in text and text.count("{") == len(lines)
@@ -25,7 +25,7 @@ def decode_chunk(lines: list[str]) -> dict[str, Table] | None:
         text.encode()  # refuses the bytes that were not UTF-8
         rows = list(map(orjson.loads if is_flat else json.loads, lines))
         tables = {phase: to_table(own) for phase, own in by_phase(rows).items()}
-        if all(phase in ROW_PHASES and _has_position(one) for phase, one in tables.items()):
+        if all(phase in ROW_PHASES and _has_position(table) for phase, table in tables.items()):
             return {phase: _decoded(table, is_flat) for phase, table in tables.items()}
     except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
         pass
@@ -49,6 +49,7 @@ def to_table(rows: list[dict[str, Any]]) -> Table:
 
 
 def _has_position(table: Table) -> bool:
+    """Return whether every row has a valid step, epoch and time."""
     steps, epochs, times, _ = table
     return (
         {*map(type, steps), *map(type, epochs)} == {int}

@@ -17,14 +17,14 @@ _SUPERSEDED = ".superseded.jsonl"
 
 
 def find_runs(paths: Iterable[str], tell: Callable[[str], object] = warnings.warn) -> list[str]:
-    """Each file as it is given, and the run files below each folder; none of them twice.
+    """Return each given file, and the run files below each given folder, without duplicates.
 
-    A folder without any is told of, or is an error if nothing at all is found.
+    A folder without runs is reported through ``tell``, or is an error if nothing at all is found.
     """
     empty = []
     found: dict[str, str] = {}
     for path in paths:
-        runs = sorted(_search(path), key=_numbers_by_value) if os.path.isdir(path) else [path]
+        runs = sorted(_search(path), key=_natural_sort_key) if os.path.isdir(path) else [path]
         for run in runs:
             found.setdefault(os.path.realpath(run), run)
         if not runs:
@@ -37,7 +37,7 @@ def find_runs(paths: Iterable[str], tell: Callable[[str], object] = warnings.war
 
 
 def without_superseded(paths: list[str]) -> list[str]:
-    """``runs/*.jsonl`` also matches the rows that a run has replaced, which are not another run."""
+    """Drop the files of superseded rows whose run is listed too, as by ``runs/*.jsonl``."""
     replaced = set(map(superseded_path, paths))
     return [path for path in paths if path not in replaced]
 
@@ -48,7 +48,7 @@ def _search(top: str) -> Iterator[str]:
         if "snapshot.json" in files and folder != top:
             folders.clear()
             continue
-        # Hidden ones hold copies, such as Jupyter's .ipynb_checkpoints.
+        # Hidden folders hold copies, such as Jupyter's .ipynb_checkpoints.
         folders[:] = [name for name in folders if not name.startswith(".")]
         for name in files:
             path = os.path.join(folder, name)
@@ -59,7 +59,7 @@ def _search(top: str) -> Iterator[str]:
 
 
 def _may_be_a_run(path: str) -> bool:
-    """A damaged run counts, so that it is named and not silently left out."""
+    """Return whether a file may be a run. A damaged one counts, so that it gets reported."""
     if not os.path.isfile(path):
         return not os.path.exists(path)  # a broken link counts; a pipe would block
     try:
@@ -71,6 +71,6 @@ def _may_be_a_run(path: str) -> bool:
     return has_a_row or is_torn(head.encode(errors="replace")) or bool(read_meta(path).status)
 
 
-def _numbers_by_value(path: str) -> list[object]:
+def _natural_sort_key(path: str) -> list[object]:
     parts = re.split(r"([0-9]+(?:\.[0-9]+)?)", path)
     return [(float(part), part) if at % 2 else part for at, part in enumerate(parts)]

@@ -1,4 +1,4 @@
-"""Run file format 1: a row to a line of strict JSON, and back. See docs/formats.md."""
+"""Run file format 1: encodes and decodes a row as a line of strict JSON. See docs/formats.md."""
 
 from __future__ import annotations
 
@@ -96,7 +96,11 @@ def _key(name: str) -> bytes:
 
 
 def _encode_column(values: Sequence[Any]) -> list[bytes]:
-    """orjson is given the numbers. It would write NaN as null, and refuses a long integer."""
+    """Return the text of each value.
+
+    orjson encodes a column of plain numbers. It would write NaN as null and refuses a long integer,
+    so other columns are encoded value by value.
+    """
     with suppress(orjson.JSONEncodeError):
         text = b'"' if isinstance(values[0], str) else orjson.dumps(values)
         if b"n" not in text and b'"' not in text:
@@ -126,7 +130,7 @@ def _encode(value: Any, room: int) -> bytes:
 
 
 def _pieces_of(value: Any) -> Iterator[bytes]:
-    """Yield a value's text. That of a large array comes in pieces, which take little memory."""
+    """Yield a value's text. A large array is yielded in pieces, which take little memory."""
     if not isinstance(value, np.ndarray) or value.size <= _ITEMS_AT_ONCE:
         yield _dumps(encode_value(value)).encode()
         return
@@ -141,7 +145,7 @@ def _pieces_of(value: Any) -> Iterator[bytes]:
 
 
 def _dump_items(array: Any) -> bytes:
-    """orjson writes numbers many times faster than the standard library does."""
+    """Return an array's text. orjson writes numbers many times faster than `json` does."""
     if array.dtype.kind not in "biuf":
         return _dumps(encode_value(array)).encode()
     if not np.isfinite(array).all():
@@ -154,7 +158,7 @@ def _dump_items(array: Any) -> bytes:
 def _check_shape(what: str, shape: Sequence[int], depth: int = 0) -> None:
     if depth + len(shape) > limits.DEPTH:
         raise ValueError(f"{what} is {limits.TOO_DEEP}")
-    # An array without items still has all its rows, for whoever turns it into lists.
+    # An array without items still makes a list for each row when it is converted to lists.
     if reduce(mul, takewhile(bool, shape), 1) > limits.ARRAY_ITEMS:
         raise ValueError(f"{what} has the shape {_short(tuple(shape))}, {limits.TOO_MANY_ITEMS}")
 
@@ -168,7 +172,9 @@ def encode_value(value: Any) -> Any:
     if isinstance(value, list):
         return [encode_value(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        if math.isnan(value):
+            return "NaN"
+        return "Infinity" if value > 0 else "-Infinity"
     if isinstance(value, str) and value in _NON_FINITE:
         return {"text": value}
     if isinstance(value, complex):
@@ -184,7 +190,7 @@ def decode_line(line: str | bytes) -> dict[str, Any]:
         raise ValueError(f"not valid JSON ({getattr(error, 'msg', error)})") from None
     except RecursionError:
         raise ValueError(f"a value is {limits.TOO_DEEP}") from None
-    except ValueError:  # Python's own limit, which is ours
+    except ValueError:  # Python's limit on an integer's digits, which is also ours
         raise ValueError(f"a value is {limits.TOO_MANY_DIGITS}") from None
     if type(row) is not dict:
         raise ValueError("not a JSON object")
@@ -205,7 +211,7 @@ def decode_line(line: str | bytes) -> dict[str, Any]:
 
 
 def _whole(number: Any) -> Any:
-    """Some tools write 1 again as 1.0."""
+    """Return a whole float as an integer, because some tools rewrite 1 as 1.0."""
     return int(number) if type(number) is float and number.is_integer() else number
 
 

@@ -1,4 +1,4 @@
-"""Many runs as one pandas DataFrame."""
+"""Reads many runs into one pandas DataFrame."""
 
 from __future__ import annotations
 
@@ -47,21 +47,23 @@ def read_runs(*paths: PathLike) -> Any:
     if not frames:
         raise ValueError(f"no run in {', '.join(given)} can be read")
 
-    owners = np.repeat(range(len(frames)), [len(frame) for frame in frames])
-    about = columns_to_frame(to_columns(labels), len(labels)).take(owners).reset_index(drop=True)
+    run_of_row = np.repeat(range(len(frames)), [len(frame) for frame in frames])
+    run_columns = (
+        columns_to_frame(to_columns(labels), len(labels)).take(run_of_row).reset_index(drop=True)
+    )
     rows = pd.concat(frames, ignore_index=True)
-    for name in about.columns.intersection(rows.columns):
+    for name in run_columns.columns.intersection(rows.columns):
         free = name
-        while free in about or free in rows:
+        while free in run_columns or free in rows:
             free += "_"
         rows = rows.rename(columns={name: free})
-    return pd.concat([about[["run"]], rows, about.drop(columns="run")], axis=1)
+    return pd.concat([run_columns[["run"]], rows, run_columns.drop(columns="run")], axis=1)
 
 
 def _read(run: str) -> Any:
     import pandas as pd
 
-    pieces = [piece for piece in iter_tables(run) if piece[0] in STEERING_PHASES]
+    pieces = [(phase, table) for phase, table in iter_tables(run) if phase in STEERING_PHASES]
     frames = [
         table_to_frame(phase, concatenate(table for own, table in pieces if own == phase))
         for phase in STEERING_PHASES

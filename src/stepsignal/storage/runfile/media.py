@@ -1,4 +1,4 @@
-"""Images and histograms as the plain values that a run file holds."""
+"""Turns images and histograms into the plain values that a run file holds."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from stepsignal.rows.media import Histogram, Image
 from stepsignal.rows.table import to_columns
 from stepsignal.rows.window import Window
 from stepsignal.storage.local import patiently, sync
-from stepsignal.storage.runfile.meta import beside
+from stepsignal.storage.runfile.meta import sibling_path
 
 
 def without_media(window: Window, run_path: str) -> tuple[Window, dict[str, bytes]]:
-    """Return the window with plain values, and by path the PNGs that those name."""
+    """Return the window with plain values in place of media, and the PNGs to write, by path."""
     table, images = window.table, {}
-    if not any(isinstance(one, Media) for values, _ in table.columns.values() for one in values):
+    if not any(
+        isinstance(value, Media) for values, _ in table.columns.values() for value in values
+    ):
         return window, {}
-    folder = beside(run_path, ".media")
+    folder = sibling_path(run_path, ".media")
     rows: list[dict[str, Any]] = [{} for _ in table.steps]
     for name, column in table.columns.items():
         for value, row in zip(*column):
@@ -35,7 +37,7 @@ def without_media(window: Window, run_path: str) -> tuple[Window, dict[str, byte
 
 
 def write_images(images: dict[str, bytes]) -> None:
-    """They are on the disk before any row names them."""
+    """Write and sync the images, so that they are on the disk before any row names them."""
     for path, png in images.items():
         if os.path.isfile(path) and patiently(Path(path).read_bytes) == png:
             continue  # a resumed run has made it again, and a viewer may have it open

@@ -1,4 +1,4 @@
-"""``<stem>.meta.json``, for what no row says. See docs/formats.md."""
+"""Reads ``<stem>.meta.json``, which has a run's config and status. See docs/formats.md."""
 
 from __future__ import annotations
 
@@ -29,55 +29,64 @@ class Meta(NamedTuple):
     run_id: str
     config: dict[str, Any]
     starts: list[dict[str, Any]]
-    #: Of the run's training, if that is known.
+    #: The status of the run's training, if it is known.
     status: Status | None
-    #: Why the file could not be read, if it is there.
+    #: Why the file could not be read. It is empty if the file was read, or does not exist.
     problem: str
 
 
-def beside(run_path: str | os.PathLike[str], suffix: str) -> str:
+def sibling_path(run_path: str | os.PathLike[str], suffix: str) -> str:
+    """Return the run file's path with ``suffix`` in place of its extension."""
     path = os.path.realpath(run_path)
     stem, extension = os.path.splitext(path)
     return (stem if extension[1:].isalpha() else path) + suffix  # lr0.1 and lr0.2 share no stem
 
 
 def meta_path(run_path: str | os.PathLike[str]) -> str:
-    return beside(run_path, ".meta.json")
+    return sibling_path(run_path, ".meta.json")
 
 
 def hidden_status_path(run_path: str | os.PathLike[str]) -> Path:
-    """Where version 0.1 kept a `Status`."""
+    """Return the path at which release 0.1 kept a `Status`."""
     path = Path(os.path.realpath(run_path))
     return path.with_name(f".{path.name}.status")
 
 
 def read_meta(run_path: str | os.PathLike[str]) -> Meta:
-    """It never raises: what is missing or damaged is left empty."""
+    """Read a run's meta file. It never raises: what is missing or damaged is left empty."""
     stored, problem = _load(Path(meta_path(run_path)))
     if stored is not None and stored.get("version") != VERSION:
         stored, problem = None, f"{meta_path(run_path)} is not of version {VERSION}"
-    starts = [one for one in _field(stored, "starts", list) if isinstance(one, dict)]
+    starts = [start for start in _field(stored, "starts", list) if isinstance(start, dict)]
     run_id, config = _field(stored, "run_id", str), _field(stored, "config", dict)
-    last = last_training(starts, run_id) if starts else _load(hidden_status_path(run_path))[0]
+    if starts:
+        last: dict[str, Any] | None = last_training(starts, run_id)
+    else:
+        last, _ = _load(hidden_status_path(run_path))
     return Meta(run_id, config, starts, _status_of(last), problem)
 
 
 def last_training(starts: list[dict[str, Any]], run_id: str) -> dict[str, Any]:
-    """Not that of a script which opened the file as another run, only to evaluate."""
-    trainings = [one for one in starts if one.get("phase") == "train"]
-    return (
-        [one for one in trainings if one.get("run_id", run_id) == run_id] or trainings or starts
-    )[-1]
+    """Return the last start that trained this run; failing that, any run; or else the last start.
+
+    A script that opened the file as another run, only to evaluate, must not hide the training.
+    """
+    trainings = [start for start in starts if start.get("phase") == "train"]
+    own_trainings = [start for start in trainings if start.get("run_id", run_id) == run_id]
+    return (own_trainings or trainings or starts)[-1]
 
 
 def read_status(run_path: str) -> Status:
-    """Of whatever wrote to the file last, while that runs; afterwards of the training."""
+    """Return the status of the file's last writer while it runs, and afterwards the training's."""
     meta = read_meta(run_path)
     latest = _status_of(meta.starts[-1]) if meta.starts else None
-    return latest if latest and latest.state == RUNNING else meta.status or Status(FINISHED)
+    if latest and latest.state == RUNNING:
+        return latest
+    return meta.status or Status(FINISHED)
 
 
 def _load(path: Path) -> tuple[dict[str, Any] | None, str]:
+    """Return a file's JSON object or None, and why it could not be read."""
     try:
         content = patiently(path.read_bytes)
         stored = json.loads(content, parse_constant=str, parse_float=_finite_or_text)
@@ -93,6 +102,7 @@ def _finite_or_text(text: str) -> float | str:
 
 
 def _field(stored: dict[str, Any] | None, name: str, kind: type) -> Any:
+    """Return a field, or an empty value of ``kind`` if it is missing or has another type."""
     value = (stored or {}).get(name)
     return value if isinstance(value, kind) else kind()
 

@@ -21,19 +21,19 @@ _MOST_STARTS = 1000
 
 
 class MetaWriter:
-    """For one start. It is made by the holder of the run file's lock."""
+    """Writes the meta file during one start of a run. Its maker must hold the run file's lock."""
 
     def __init__(self, run_path: str) -> None:
         self._run_path, self._path = run_path, meta.meta_path(run_path)
         self._earlier = earlier = meta.read_meta(run_path)
         self._run_id, self._config = earlier.run_id, earlier.config
         # An evaluation is listed only until the next start, since there may be one each epoch.
-        self._starts = [one for one in earlier.starts if one.get("phase") == "train"]
+        self._starts = [start for start in earlier.starts if start.get("phase") == "train"]
         for start in self._starts:
             if start.get("run_id") == earlier.run_id:
                 start.setdefault("config", earlier.config)  # release 0.2 kept only the latest
             if isinstance(start.get("config"), dict):
-                start["config"] = as_config(start["config"])  # and it masked less
+                start["config"] = as_config(start["config"])  # release 0.2 masked fewer secrets
         if earlier.status and not earlier.starts:
             self._starts.append({"phase": "train", **earlier.status._asdict()})
         self.start: dict[str, Any] = {
@@ -45,17 +45,25 @@ class MetaWriter:
             "host": platform.node(),
             "pid": os.getpid(),
         }
-        self._must_move_aside, self._has_warned = bool(earlier.problem), False
+        self._must_move_unreadable = bool(earlier.problem)
+        self._has_warned = False
+        #: True while the last write has failed.
         self.is_behind = False
-        #: What the file held before this start first wrote to it, as a list of one item or none.
-        self._found: list[bytes] | None = None
+        #: What the file held before this start first wrote to it, or [] if it did not exist.
+        self._original: list[bytes] | None = None
 
     def describe(self, run_id: str, config: dict[str, Any], has_trained: bool) -> None:
-        """The run is that of the training rows. Resumed without a config, it keeps its own."""
+        """Set this start's run id and config.
+
+        They become the file's own once this start has written training rows, or if the file
+        described no run. A run that is resumed without a config keeps the one that it had.
+        """
         self.start.update(run_id=run_id, config=as_config(config))
         if has_trained or not (self._earlier.run_id or self._earlier.status):
             is_same = run_id == self._earlier.run_id
-            self._run_id, self._config = run_id, config or (self._earlier.config if is_same else {})
+            earlier_config = self._earlier.config if is_same else {}
+            self._run_id = run_id
+            self._config = config or earlier_config
 
     def write(self, **changes: Any) -> None:
         self.start.update(changes)
@@ -70,9 +78,11 @@ class MetaWriter:
             "starts": starts,
         }
         try:
-            if self._found is None:
-                self._found = [Path(self._path).read_bytes()] if os.path.exists(self._path) else []
-            self._move_aside()
+            if self._original is None:
+                self._original = (
+                    [Path(self._path).read_bytes()] if os.path.exists(self._path) else []
+                )
+            self._move_unreadable()
             self._store(json.dumps(stored).encode() + b"\n")
             self.is_behind = False
         except OSError as error:
@@ -84,12 +94,12 @@ class MetaWriter:
             with suppress(OSError):
                 meta.hidden_status_path(self._run_path).unlink()
 
-    def take_back(self) -> None:
+    def undo_writes(self) -> None:
         """Leave the file as this start found it."""
         with suppress(OSError):
-            if self._found:
-                self._store(self._found[0])
-            elif self._found is not None:
+            if self._original:
+                self._store(self._original[0])
+            elif self._original is not None:
                 os.remove(self._path)
 
     def _store(self, content: bytes) -> None:
@@ -100,13 +110,13 @@ class MetaWriter:
         except RefusedError:
             with suppress(OSError):
                 partial.unlink()
-            # In one write that covers all of the old text, for whoever has it open.
+            # Another program has the file open, so overwrite all of the old text in one write.
             with open(self._path, "r+b", buffering=0) as file:
                 file.write(content.ljust(os.path.getsize(self._path)))
 
-    def _move_aside(self) -> None:
-        if self._must_move_aside:
+    def _move_unreadable(self) -> None:
+        if self._must_move_unreadable:
             kept = kept_name(self._path)
             os.rename(self._path, kept)
-            self._must_move_aside = False
+            self._must_move_unreadable = False
             logger.warning("%s, so it moves to %s", self._earlier.problem, kept)

@@ -39,7 +39,7 @@ def read_run(path: PathLike, phase: str = "train") -> Window:
 
 
 class _LimitedLines(io.BufferedReader):
-    """Refuses a line as soon as it passes the limit, before it can fill the memory."""
+    """A reader that refuses a line as soon as it passes the limit, before it fills the memory."""
 
     _lines = _length = 0
 
@@ -64,6 +64,7 @@ def open_run(path: PathLike) -> TextIO:
 
 
 def as_text(source: io.RawIOBase) -> TextIO:
+    """Wrap a stream of bytes as text, in the Unicode encoding that its first bytes show."""
     raw = _LimitedLines(source)
     encoding = json.detect_encoding(raw.peek().rstrip(b"\0"))  # zeros at the end are a torn write
     errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
@@ -71,7 +72,7 @@ def as_text(source: io.RawIOBase) -> TextIO:
 
 
 def iter_tables(path: PathLike) -> Iterator[tuple[str, Table]]:
-    """The rows in pieces, each of one phase. Only those of the same phase are in order."""
+    """Yield the rows as (phase, table) pieces. Only the pieces of one phase are in order."""
     with open_run(path) as file:
         done = 0
         for lines in iter(lambda: file.readlines(_CHUNK_CHARACTERS), []):
@@ -112,6 +113,6 @@ def parse_line(line: str, path: PathLike, number: int) -> dict[str, Any] | None:
 
 
 def is_torn(line: bytes) -> bool:
-    """Whether a line that does not parse is the start of a row whose write was cut off."""
+    """Return whether a line that does not parse is the start of a row whose write was cut off."""
     written = line.rstrip(b"\0")  # some file systems show unwritten blocks as zeros
     return not line.endswith(b"\n") and LINE_START.startswith(written[: len(LINE_START)])

@@ -1,4 +1,4 @@
-"""The bytes of a run file that its writer may cut or replace while they are being read."""
+"""Reads the bytes of a run file that its writer may cut or replace at any time."""
 
 from __future__ import annotations
 
@@ -11,21 +11,23 @@ _COMPARED_BYTES = 2**13
 
 
 class Source(io.RawIOBase):
-    """It ends where the file no longer goes on from what was read, so old and new never mix."""
+    """A stream that ends if the bytes last read have changed, so old and new rows never mix."""
 
     def __init__(self, path: str) -> None:
-        self.name, self.was_rewritten = path, False
+        self.name = path
+        self.was_rewritten = False
         self._file: io.FileIO | None = None
         self._is_pipe = not self._open().seekable()
-        self._offset, self._last = 0, b""
+        self._offset = 0
+        self._last = b""  # the bytes before the offset, which each read compares again
 
     def _open(self) -> io.FileIO:
         if self._file is None:
             self._file = patiently(io.FileIO, self.name)
         return self._file
 
-    def let_go(self) -> None:
-        """Until the next read: Windows cannot replace a file that is open."""
+    def close_until_next_read(self) -> None:
+        """Close the file between reads, because Windows cannot replace a file that is open."""
         if not self._is_pipe:
             self._close_file()
 
@@ -42,7 +44,8 @@ class Source(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        file, known = self._open(), len(self._last)
+        file = self._open()
+        known = len(self._last)
         if self._is_pipe:
             return file.readinto(buffer)
         file.seek(self._offset - known)
@@ -52,5 +55,6 @@ class Source(io.RawIOBase):
             return 0
         size = len(data) - known
         buffer[:size] = data[known:]
-        self._offset, self._last = self._offset + size, data[-_COMPARED_BYTES:]
+        self._offset += size
+        self._last = data[-_COMPARED_BYTES:]
         return size

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, Iterator
 
 from stepsignal.storage import lock
 from stepsignal.storage.local import RefusedError, patiently, sync_file
+from stepsignal.storage.runfile.final_rows import FinalRows
 from stepsignal.storage.runfile.format import decode_line, superseded_path
 from stepsignal.storage.runfile.reader import (
     RunFileError,
@@ -21,7 +22,6 @@ from stepsignal.storage.runfile.reader import (
     line_too_long,
     parse_line,
 )
-from stepsignal.storage.runfile.settled import SettledRows
 from stepsignal.support import limits
 from stepsignal.support.errors import logger, naming_path
 
@@ -40,18 +40,19 @@ class RunWriter:
         try:
             self._size = self._file.seek(0, os.SEEK_END)
             self._check_first_line()
-            self._mend_last_line()
+            self._repair_last_line()
         except BaseException:
             lock.release(self._file)
             raise
         self._inherited = self._size  # the bytes that earlier runs wrote
 
     def is_in_place(self) -> bool:
-        """False once somebody has replaced, removed or cut the file."""
+        """Return False once another program has replaced, removed or cut the file."""
         size = None if self._file.closed else os.fstat(self._file.fileno()).st_size
         return size == self._size and lock.is_at(self._file, self.path)
 
     def abandon(self) -> None:
+        """Close the file without syncing it."""
         lock.release(self._file)
 
     def sync(self) -> None:
@@ -70,29 +71,37 @@ class RunWriter:
         _append_whole(self._file, lines, self._size)
         self._size += len(lines)
 
-    def append_steps(self, lines: bytes, first: int, last: int, settled: SettledRows) -> None:
+    def append_steps(self, lines: bytes, first: int, last: int, final_rows: FinalRows) -> None:
         """Write training rows, in place of any that the file has from step ``first`` on."""
         if first <= self._last_train_step():
-            self._supersede(first, settled)
+            self._supersede(first, final_rows)
         else:
-            self.supersede_repeats(settled)
+            self.supersede_repeats(final_rows)
         self.append(lines)
-        self._last_step, self._has_trained = last, True
+        self._last_step = last
+        self._has_trained = True
 
-    def supersede_repeats(self, settled: SettledRows) -> None:
-        """A run that resumes at the file's last step may have validated it a second time."""
-        if settled and not self._has_trained:
-            self._supersede(math.inf, settled)
+    def supersede_repeats(self, final_rows: FinalRows) -> None:
+        """Move away the older copies of rows that this run has written again.
 
-    def _from(self, offset: int) -> io.FileIO:
-        """Where locks are mandatory, only the descriptor that holds ours can read."""
+        A run that resumes at the file's last step may have validated that step a second time.
+        """
+        if final_rows and not self._has_trained:
+            self._supersede(math.inf, final_rows)
+
+    def _view_from(self, offset: int) -> io.FileIO:
+        """Return a reader at ``offset`` that shares the locked descriptor.
+
+        Where locks are mandatory, as on SMB mounts, no other descriptor can read the file.
+        """
         file = io.FileIO(self._file.fileno(), closefd=False)
         file.name = self.path
         file.seek(offset)
         return file
 
     def _check_first_line(self) -> None:
-        with as_text(self._from(0)) as file:
+        """Raise unless the file is empty, or is a run file in UTF-8."""
+        with as_text(self._view_from(0)) as file:
             try:
                 any(parse_line(line, self.path, number) for number, line in enumerate(file, 1))
             except RunFileError as error:
@@ -105,7 +114,8 @@ class RunWriter:
                 "save it as UTF-8, or choose another path"
             )
 
-    def _mend_last_line(self) -> None:
+    def _repair_last_line(self) -> None:
+        """Cut off a torn last line, or add the line feed that a whole one lacks."""
         offset, line = next(self._lines_backwards(), (0, b"\n"))
         if line.endswith(b"\n"):
             return
@@ -122,30 +132,31 @@ class RunWriter:
             self._last_step = next(steps, 0)
         return self._last_step
 
-    def _supersede(self, step: float, settled: SettledRows) -> None:
-        """Move the rows from ``step`` on to the sibling file. They are safe there first."""
-        cut, kept, earliest = self._find_cut(step, settled)
+    def _supersede(self, step: float, final_rows: FinalRows) -> None:
+        """Move the rows from ``step`` on to the sibling file, which is synced before they go."""
+        cut, kept, earliest = self._find_cut(step, final_rows)
         if earliest is not None:
             with naming_path(self.path):
                 self._rewrite(cut, kept, earliest)
         self._last_step = None
 
     def _rewrite(self, cut: int, kept: set[int], step: int) -> None:
+        """Move the lines after ``cut`` to the sibling file, except those at offsets ``kept``."""
         sibling, temporary = superseded_path(self.path), f"{self.path}.partial"
         with patiently(io.FileIO, sibling, "a+") as archive:
             archived = archive.seek(0, os.SEEK_END)
             try:
-                with io.BufferedReader(self._from(0)) as old, open(temporary, "wb") as new:
+                with io.BufferedReader(self._view_from(0)) as old, open(temporary, "wb") as new:
                     while old.tell() < cut:
                         new.write(old.read(min(_BLOCK, cut - old.tell())))
-                    moved = _sort_tail(old, kept, new, archive)
+                    moved = _split_tail(old, kept, new, archive)
                     new.flush()
                     sync_file(new.fileno())
                 shutil.copymode(self.path, temporary)
                 self._replace_with(temporary, cut)
             except RefusedError:
                 if self.is_in_place():
-                    archive.truncate(archived)  # the next try moves them again
+                    archive.truncate(archived)  # the next try moves the rows again
                 raise
             finally:
                 with contextlib.suppress(OSError):
@@ -154,8 +165,12 @@ class RunWriter:
             "%s already had step %d: moved %d rows to %s", self.path, step, moved, sibling
         )
 
-    def _find_cut(self, step: float, settled: SettledRows) -> tuple[int, set[int], int | None]:
-        """Return where the last good step ends, later lines that stay, and the first that goes."""
+    def _find_cut(self, step: float, final_rows: FinalRows) -> tuple[int, set[int], int | None]:
+        """Find the rows to supersede when training is written again from ``step``.
+
+        Return the offset after the last training row that stays, the offsets of later lines that
+        stay, and the step of the first row that goes, or None if none does.
+        """
         kept: set[int] = set()
         written_again = set()
         earliest = None
@@ -166,7 +181,7 @@ class RunWriter:
             if row["phase"] == "train" and row["step"] < step:
                 return offset + len(line), kept, earliest
             kind = (row["step"], row["phase"], frozenset(row))
-            stays = offset >= self._inherited or row["time"] in settled
+            stays = offset >= self._inherited or row["time"] in final_rows
             if row["step"] >= step or (not stays and kind in written_again):
                 earliest = row["step"]
                 continue
@@ -176,7 +191,7 @@ class RunWriter:
         return 0, kept, earliest
 
     def _replace_with(self, temporary: str, cut: int) -> None:
-        """The two files are the same up to ``cut``."""
+        """Give the run file the content of ``temporary``, which is the same up to byte ``cut``."""
         try:
             patiently(self._swap, temporary)
         except RefusedError as error:
@@ -197,12 +212,13 @@ class RunWriter:
         with open(temporary, "rb") as new:
             new.seek(cut)
             staying = new.read()
-        if self._read(cut, cut + len(staying)) == staying:  # as a rule, so a kill loses nothing
+        if self._read(cut, cut + len(staying)) == staying:  # the usual case: a kill loses nothing
             cut, staying = cut + len(staying), b""
         patiently(self._file.truncate, cut)
         _append_whole(self._file, staying, cut)
 
     def _lines_backwards(self) -> Iterator[tuple[int, bytes]]:
+        """Yield each line with its offset, from the last to the first."""
         end = self._size
         while end:
             start = self._start_of_line(max(0, end - _BLOCK))
@@ -212,7 +228,10 @@ class RunWriter:
             end = start
 
     def _start_of_line(self, offset: int) -> int:
-        """Of the one that holds ``offset``. It is measured before any of it is kept."""
+        """Return the start of the line that holds ``offset``.
+
+        It searches block by block, so a line past the limit is refused before it fills the memory.
+        """
         for end in range(offset, 0, -_BLOCK):
             if offset - end > limits.LINE_BYTES:
                 before = (self._read(at, min(at + _BLOCK, end)) for at in range(0, end, _BLOCK))
@@ -228,9 +247,11 @@ class RunWriter:
         return self._file.read(end - start)
 
 
-def _sort_tail(old: BinaryIO, kept: set[int], new: io.BufferedWriter, archive: io.FileIO) -> int:
+def _split_tail(old: BinaryIO, kept: set[int], new: io.BufferedWriter, archive: io.FileIO) -> int:
     """Copy the rest of ``old`` to ``new`` or to the archive, and count the lines moved."""
-    moved, offset, size = 0, old.tell(), archive.tell()
+    moved = 0
+    offset = old.tell()
+    size = archive.tell()
     archive.seek(max(0, size - 1))
     pending = bytearray(b"" if archive.read(1) in (b"", b"\n") else b"\n")
     for line in old:
@@ -249,6 +270,7 @@ def _sort_tail(old: BinaryIO, kept: set[int], new: io.BufferedWriter, archive: i
 
 
 def _append_whole(file: io.FileIO, data: bytes, size_on_failure: int) -> None:
+    """Append all of ``data``, or cut the file back to ``size_on_failure`` and raise."""
     try:
         written = file.write(data)
         while written < len(data):

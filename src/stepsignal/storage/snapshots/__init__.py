@@ -1,1 +1,1 @@
-"""Snapshots: their names, their folders, and their writing."""
+"""Snapshots (checkpoints): how they are named, written, found and pruned."""

@@ -16,9 +16,10 @@ from stepsignal.support.paths import shown
 
 VERSION = 1
 MANIFEST = "snapshot.json"
-_STOPPING = "snapshot.stopping"  # an empty file, because removing one cannot be left half done
-_ENDED = "snapshot.ended"  # also empty
-#: An empty file in a snapshot that is whole, and that could not be given its name.
+# These flags are empty files, because making or removing one cannot be left half done.
+_STOPPING = "snapshot.stopping"
+_ENDED = "snapshot.ended"
+#: Flags a snapshot that is whole, but could not be renamed to its path.
 UNPLACED = "snapshot.unplaced"
 #: Ends the name of a snapshot that could not take the place of the one before it.
 WAITING = ".stepsignal-waiting"
@@ -60,7 +61,7 @@ class Folder:
         self.model_path = os.path.abspath(os.path.join(self.path, manifest["model"]))
         #: None if release 0.1 saved it.
         self.run_id: str | None = manifest["tracker"].get("run_id")
-        #: Whether its run has resumed from such a one.
+        #: True if release 0.1 saved it, or its run has resumed from a snapshot of that release.
         self.inherits = self.run_id is None or bool(manifest["tracker"].get("inherits"))
         #: Under release 0.2, one of several callbacks on its template may have had no ``keep``.
         self.is_kept_for_good = not all(dict(manifest.get("holders", {})).values())
@@ -68,15 +69,16 @@ class Folder:
 
     @property
     def is_stopping(self) -> bool:
-        """Whether it has a stop that the run had yet to carry out."""
+        """True if the snapshot holds a stop request that the run had yet to carry out."""
         return Path(self.path, _STOPPING).exists()
 
     @property
     def has_ended(self) -> bool:
-        """Whether training's clean end saved it, and everything else at that end has run too."""
+        """True if a clean end of training saved the snapshot, and that end ran to completion."""
         return Path(self.path, _ENDED).exists()
 
     def verify(self) -> None:
+        """Raise `DamagedSnapshotError` unless every listed file has its size and checksum."""
         for name, expected in self.manifest["files"].items():
             file = Path(self.path, name)
             if not file.is_file() or _fingerprint(file) != expected:
@@ -84,11 +86,13 @@ class Folder:
                     f"{shown(str(file))} is missing, or is not as it was written"
                 )
 
-    def has_its_files(self) -> bool:
-        """Whether each is there and has its size. It reads none of them."""
+    def sizes_match(self) -> bool:
+        """Return whether every listed file exists and has its size, without reading any."""
         listed = self.manifest["files"].items()
         with contextlib.suppress(OSError):
-            return all(Path(self.path, name).stat().st_size == one["bytes"] for name, one in listed)
+            return all(
+                Path(self.path, name).stat().st_size == entry["bytes"] for name, entry in listed
+            )
         return False
 
     def is_whole(self) -> bool:
@@ -108,7 +112,9 @@ class Folder:
         names = (*self.manifest["files"], _STOPPING, _ENDED, UNPLACED, MANIFEST)
         files = (os.path.normpath(os.path.join(root, name)) for name in names)
         own = [
-            one for one in files if os.path.realpath(os.path.dirname(one)) == os.path.dirname(one)
+            file
+            for file in files
+            if os.path.realpath(os.path.dirname(file)) == os.path.dirname(file)
         ]
         for action in (check_removable, os.remove):  # if one is in use, the snapshot stays whole
             for file in own:
@@ -126,7 +132,7 @@ def newest_first(folders: Iterable[Folder]) -> list[Folder]:
 
 
 def seal(path: str, **fields: Any) -> None:
-    """Add the manifest to a folder, and see to it that all of it is on the disk."""
+    """Add the manifest to a folder, and sync all its files to the disk."""
     files = sorted(file for file in Path(path).rglob("*") if file.is_file())
     listed = {file.relative_to(path).as_posix(): _fingerprint(file) for file in files}
     manifest = Path(path, MANIFEST)
@@ -139,18 +145,18 @@ def seal(path: str, **fields: Any) -> None:
 
 
 def current(path: str) -> str:
-    """Where the snapshot is that was last saved for ``path``."""
+    """Return where the last snapshot saved for ``path`` is: there, or under its waiting name."""
     path = path[: -len(WAITING)] if path.endswith(WAITING) else path
     return path + WAITING if os.path.isdir(path + WAITING) else path
 
 
 def clear_pending_stop(path: str) -> None:
-    with contextlib.suppress(OSError):  # pruned, or in a folder that is only there to be read
+    with contextlib.suppress(OSError):  # it may be pruned, or in a read-only folder
         os.remove(os.path.join(current(path), _STOPPING))
 
 
 def mark_ended(path: str) -> None:
-    with contextlib.suppress(OSError):  # without the mark, a restart only does the end again
+    with contextlib.suppress(OSError):  # without the flag, a restart only repeats the end
         Path(current(path), _ENDED).touch()
 
 

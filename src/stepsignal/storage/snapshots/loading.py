@@ -24,9 +24,11 @@ class LoadedSnapshot(NamedTuple):
 def load_snapshot(
     path: str | os.PathLike[str], controls: Controls, weights_only: bool = True
 ) -> LoadedSnapshot:
-    """Load a snapshot's folder; or of a template the best, or without scores the newest.
+    """Load a snapshot into ``controls``.
 
-    The result has the snapshot's ``step``, ``epoch``, ``latest`` values and ``path``.
+    ``path`` is a snapshot's folder or a template. From a template the best snapshot is loaded, or
+    the newest if none has a score. The result has its ``step``, ``epoch``, ``latest`` values and
+    ``path``.
     """
     operation = "load_weights" if weights_only else "load"
     checked = as_controls(controls) or Controls()
@@ -48,7 +50,7 @@ def load_snapshot(
 
 
 def find_snapshot(given: str | os.PathLike[str]) -> Folder:
-    """Take a snapshot's folder; or of a template the best, or without scores the newest."""
+    """Return the snapshot in a folder, or a template's best one, or without scores its newest."""
     full = current(absolute(given).rstrip("/" + os.sep))
     if os.path.isfile(os.path.join(full, MANIFEST)) and not is_unplaced(full):
         exact = Folder(full)

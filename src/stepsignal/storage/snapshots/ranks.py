@@ -1,4 +1,4 @@
-"""The files in a snapshot that hold what each rank has for itself."""
+"""The files in a snapshot that hold each rank's own state."""
 
 from __future__ import annotations
 
@@ -6,20 +6,21 @@ import json
 from pathlib import Path
 from typing import Any, Optional, Sequence, Tuple
 
-#: The library's own, JSON-safe; and what `Controls.rank_state` gave.
+#: The library's JSON-safe state of a rank, and the bytes from `Controls.rank_state`.
 RankState = Tuple[Any, Optional[bytes]]
 
 
 def write_ranks(folder: str, states: Sequence[RankState]) -> None:
-    for rank, (own, of_controls) in enumerate(states):
-        Path(folder, f"rank-{rank}.json").write_text(json.dumps(own))
-        if of_controls is not None:
-            Path(folder, f"rank-{rank}.bin").write_bytes(of_controls)
+    for rank, (library_state, controls_state) in enumerate(states):
+        Path(folder, f"rank-{rank}.json").write_text(json.dumps(library_state))
+        if controls_state is not None:
+            Path(folder, f"rank-{rank}.bin").write_bytes(controls_state)
 
 
 def read_rank(folder: str, rank: int) -> RankState:
-    own, of_controls = Path(folder, f"rank-{rank}.json"), Path(folder, f"rank-{rank}.bin")
+    library_file = Path(folder, f"rank-{rank}.json")
+    controls_file = Path(folder, f"rank-{rank}.bin")
     return (
-        json.loads(own.read_bytes()) if own.exists() else None,
-        of_controls.read_bytes() if of_controls.exists() else None,
+        json.loads(library_file.read_bytes()) if library_file.exists() else None,
+        controls_file.read_bytes() if controls_file.exists() else None,
     )

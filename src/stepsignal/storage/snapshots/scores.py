@@ -1,4 +1,4 @@
-"""What snapshots are ranked by."""
+"""Ranks snapshots by their scores."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from stepsignal.storage.snapshots.folder import Folder
 
 
 class Score(NamedTuple):
+    """The name of a value, and whether its "min" or its "max" is best."""
+
     mode: str
     name: str
 
@@ -17,16 +19,20 @@ class Score(NamedTuple):
         return f"{self.mode} {self.name}"
 
     def of(self, folder: Folder) -> float | None:
+        """Return a snapshot's value of this score, or None if it has none."""
         if folder.run_id is None:  # release 0.1 stored no score, but had it among the latest values
             value = folder.manifest["latest"].get(self.name)
             return value if isinstance(value, (int, float)) else None
         return folder.scores.get(self.key)
 
     def badness(self, value: float | None) -> float:
-        return math.inf if value is None else value if self.mode == "min" else -value
+        """Return a sort key that is lower for a better value, and infinite for a missing one."""
+        if value is None:
+            return math.inf
+        return value if self.mode == "min" else -value
 
     def best_first(self, folders: Iterable[Folder]) -> list[Folder]:
-        """Of equal ones, the order that they have stays."""
+        """Sort snapshots by this score. Equal ones keep their order."""
         return sorted(folders, key=lambda folder: self.badness(self.of(folder)))
 
 
@@ -41,4 +47,5 @@ def best_first(folders: list[Folder], names: Container[Any]) -> list[Folder]:
 
 
 def score_of(key: str) -> Score:
+    """Return the score that has this `Score.key`."""
     return Score(*key.split(" ", 1))

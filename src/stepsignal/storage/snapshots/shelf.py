@@ -1,4 +1,4 @@
-"""One live run's snapshots under one template: which may be replaced, and which must stay."""
+"""Decides which of a live run's snapshots may be replaced or pruned, and which must stay."""
 
 from __future__ import annotations
 
@@ -8,49 +8,54 @@ from functools import partial
 from typing import Any, Callable, Container, Mapping, NamedTuple
 
 from stepsignal.storage.local import RefusedError
-from stepsignal.storage.snapshots.claim import Claim, taken
 from stepsignal.storage.snapshots.folder import WAITING, Folder, current, newest_first
 from stepsignal.storage.snapshots.scores import Score, best_first, score_of
 from stepsignal.storage.snapshots.store import Store, read_or_none, set_aside
+from stepsignal.storage.snapshots.template_lock import TemplateLock, in_use_error
 from stepsignal.support.errors import logger
 from stepsignal.support.paths import shown
 
-#: Of each ranking, so many of those that stay are checked on the disk before any other goes.
-_LOOKED_FOR = 16
+#: Before pruning, the files of this many of the newest, and of the best by each score, are checked.
+_MOST_CHECKED = 16
 
 
 class Retention(NamedTuple):
-    """What a `Snapshot` callback wants kept."""
+    """The rules for which snapshots a `Snapshot` callback keeps."""
 
     keep: int | None
-    tops: Mapping[Score, int]  # of each of its `Improved` triggers
-    has_only_scores: bool
+    top_counts: Mapping[Score, int]  # the ``top`` of each of its `Improved` triggers
+    has_only_scores: bool  # all its triggers are `Improved`
 
     def may_prune(self, folder: Folder) -> bool:
-        """False for a snapshot that an earlier start, with other triggers, meant to keep."""
-        if folder.is_kept_for_good or folder.scores.keys() - {score.key for score in self.tops}:
+        """Return False for a snapshot that an earlier start, with other triggers, meant to keep."""
+        watched = {score.key for score in self.top_counts}
+        if folder.is_kept_for_good or folder.scores.keys() - watched:
             return False
         return not self.has_only_scores or bool(folder.scores) or folder.run_id is None
 
-    def kept_of(self, own: list[Folder], position: tuple[int, int]) -> list[list[Folder]]:
+    def select_kept(self, own: list[Folder], position: tuple[int, int]) -> list[list[Folder]]:
         """Return the snapshots that stay by age, and by each score. ``own`` is newest first."""
         assert self.keep is not None
         if self.has_only_scores:
-            return [score.best_first(own)[: self.keep] for score in self.tops]
-        # Those ahead are from before a resume. Counting them would remove what was just saved.
+            return [score.best_first(own)[: self.keep] for score in self.top_counts]
+        # Snapshots ahead of the position are from before a resume. Counting them against
+        # ``keep`` would remove what was just saved.
         ahead = sum(folder.position > position for folder in own)
         kept = [own[: ahead + self.keep]]
-        for score, top in self.tops.items():
+        for score, top in self.top_counts.items():
             best = score.best_first(own)[:top]
             kept.append([folder for folder in best if score.of(folder) is not None])
         return kept
 
 
 class Shelf:
-    """The folder is read once. After that this run is the only writer, and remembers.
+    """Writes and prunes the snapshots of one template for a live run.
+
+    It reads the folder once. Since it holds the lock, it then only has to remember its own changes.
 
     Args:
-        verified: The paths of the snapshots that are known to be whole. It adds to them.
+        is_own: Returns whether a snapshot belongs to this run.
+        verified: The paths of the snapshots that are known to be whole. The shelf keeps it current.
     """
 
     def __init__(
@@ -62,19 +67,21 @@ class Shelf:
     ) -> None:
         self._store, self._is_own, self._verified = store, is_own, verified
         self.retention = retention
-        self._claim = Claim(store.template)
+        self._lock = TemplateLock(store.template)
         try:
             store.prepare_to_write()
             found = store.readable()
         except BaseException:
-            self._claim.release()
+            self._lock.release()
             raise
         identity = store.template.identity
-        self._folders = {one.path: one for one in found if one.manifest["template"] == identity}
-        self._known_runs = {one.run_id for one in found}
-        self._written: set[str] = set()
+        self._folders = {
+            folder.path: folder for folder in found if folder.manifest["template"] == identity
+        }
+        self._known_runs = {folder.run_id for folder in found}
+        self._written: set[str] = set()  # the paths saved since the weights were last replaced
         self._warned: set[str] = set()
-        self._refused: dict[str, Callable[[], None]] = {}  # by path: what is to be tried again
+        self._refused: dict[str, Callable[[], None]] = {}  # the removals to retry, by path
 
     def _own_newest_first(self) -> list[Folder]:
         return newest_first(filter(self._is_own, self._folders.values()))
@@ -85,12 +92,13 @@ class Shelf:
 
     def close(self) -> None:
         try:
-            self._try_again()
+            self._retry_refused()
             self._store.place_waiting()
         finally:
-            self._claim.release()
+            self._lock.release()
 
-    def _try(self, path: str, action: Callable[[], None]) -> None:
+    def _attempt(self, path: str, action: Callable[[], None]) -> None:
+        """Remove or move a snapshot by ``action``. If it is in use, retry at the next save."""
         try:
             action()
         except RefusedError as error:
@@ -100,23 +108,26 @@ class Shelf:
         else:
             self._refused.pop(path, None)
 
-    def _try_again(self) -> None:
+    def _retry_refused(self) -> None:
         for path, action in list(self._refused.items()):
-            self._try(path, action)
+            self._attempt(path, action)
 
     def note_other_weights(self) -> None:
-        """What is saved at this step from now on is not what has been saved at it."""
+        """Note that the weights were replaced, so a save at this step repeats no earlier one."""
         self._written.clear()
 
     def set_aside_from(self, first: int, last: int) -> None:
-        """This run's snapshots of those steps are of a model that has been given up."""
+        """Rename this run's snapshots of steps ``first`` to ``last``, which a rollback discards."""
         for path, folder in list(self._folders.items()):
             if self._is_own(folder) and first <= folder.position[0] <= last:
                 self._forget(path)
-                self._try(path, partial(_give_up, path))
+                self._attempt(path, partial(_set_aside_after_spike, path))
 
     def best(self, step: int, names: Container[Any]) -> Folder | None:
-        """What `Store.best` would find by reading every manifest; None if only it can tell."""
+        """Return what `Store.best` would find, without reading every manifest.
+
+        Return None if the answer needs that full search.
+        """
         own = self._own_newest_first()
         if not own or own[0].position[0] > step:
             return None
@@ -126,19 +137,23 @@ class Shelf:
     def make_room(
         self, path: str, scores: dict[str, float], step: int, is_resumed_here: bool
     ) -> dict[str, Any] | None:
-        """Return the fields for `write`, or None if the snapshot that is at ``path`` must stay."""
+        """Decide whether a new snapshot may take ``path``.
+
+        Return the fields for `write`, or None if the snapshot that is there must stay.
+        """
         old = read_or_none(current(path))
         if old is None:
             return {"scores": scores}
         if not self._is_own(old):
-            if old.run_id not in self._known_runs:  # on another machine, beyond the lock's reach
-                raise taken(self._store.template)
+            if old.run_id not in self._known_runs:  # its run is on another machine, beyond the lock
+                raise in_use_error(self._store.template)
             return {"scores": scores, "displaces": "another run's snapshot"}
-        is_same_step, is_better = old.position[0] == step, self._beats(old, scores)
-        if is_same_step and (path in self._written or is_resumed_here) and not is_better:
+        is_same_step = old.position[0] == step
+        old_is_better = self._has_better_scores(old, scores)
+        if is_same_step and (path in self._written or is_resumed_here) and not old_is_better:
             return {"scores": {**old.scores, **scores}}  # the same weights, saved once more
         loses_score = bool(old.scores) and not scores
-        if (is_better or (loses_score and is_same_step)) and old.is_whole():
+        if (old_is_better or (loses_score and is_same_step)) and old.is_whole():
             logger.warning("%s stays, because it has a better score", shown(path))
             return None
         if old.scores.keys() - scores.keys():
@@ -146,21 +161,22 @@ class Shelf:
         return {"scores": scores}
 
     @staticmethod
-    def _beats(old: Folder, scores: Mapping[str, float]) -> bool:
+    def _has_better_scores(old: Folder, scores: Mapping[str, float]) -> bool:
         pairs = [(score_of(key), value) for key, value in scores.items()]
         return bool(pairs) and all(
             score.badness(score.of(old)) < score.badness(value) for score, value in pairs
         )
 
     def write(self, path: str, fill: Callable[[str], object], **fields: Any) -> None:
+        """Save a snapshot at ``path``. ``fields`` are the manifest's and those of `make_room`."""
         displaces = fields.pop("displaces", None)
 
         def before_renaming() -> None:
             if displaces is not None:
                 target = set_aside(current(path), path)
-                self._say(f"{shown(path)} held {displaces}; it is now {shown(target)}")
+                self._report_displaced(f"{shown(path)} held {displaces}; it is now {shown(target)}")
 
-        self._try_again()
+        self._retry_refused()
         folder = self._store.write(path, fill, before_renaming, **fields)
         for replaced in (path, path + WAITING):
             self._forget(replaced)
@@ -171,7 +187,8 @@ class Shelf:
         self._written.add(path)
         self._verified.add(folder.path)
 
-    def _say(self, message: str) -> None:
+    def _report_displaced(self, message: str) -> None:
+        """Warn of the first snapshot that is moved out of the way, and only log later ones."""
         if "displaced" in self._warned:
             logger.info("%s", message)
         else:
@@ -179,25 +196,29 @@ class Shelf:
             warnings.warn(f"{message}. Any others in the way move likewise", stacklevel=2)
 
     def prune(self, position: tuple[int, int]) -> None:
+        """Remove the snapshots that the retention rules do not keep at this step and epoch."""
         if self.retention.keep is None:
             return
         self._warn_if_behind(position)
         while True:
             own = self._own_newest_first()
-            rankings = self.retention.kept_of(own, position)
+            rankings = self.retention.select_kept(own, position)
             kept = set().union(*rankings)
-            spare = [one for one in own if one not in kept and self.retention.may_prune(one)]
-            if not spare:
+            surplus = [
+                folder for folder in own if folder not in kept and self.retention.may_prune(folder)
+            ]
+            if not surplus:
                 return
-            foremost = {folder for ranking in rankings for folder in ranking[:_LOOKED_FOR]}
-            lost = [folder for folder in foremost if not self._is_whole(folder)]
+            checked = {folder for ranking in rankings for folder in ranking[:_MOST_CHECKED]}
+            lost = [folder for folder in checked if not self._is_whole(folder)]
             if not lost:
                 break
-            for folder in lost:  # it is damaged or taken away, so another stays in its place
+            for folder in lost:  # it is damaged or missing, so another stays in its place
                 self._forget(folder.path)
-        for folder in spare:
+        for folder in surplus:
             self._forget(folder.path)
-            self._try(folder.path, partial(self._store.remove, folder.path, if_=self._is_own))
+            remove = partial(self._store.remove, folder.path, only_if=self._is_own)
+            self._attempt(folder.path, remove)
 
     def _warn_if_behind(self, position: tuple[int, int]) -> None:
         ahead = [folder for folder in self._folders.values() if folder.position > position]
@@ -207,14 +228,14 @@ class Shelf:
             logger.warning(message, shown(newest_first(ahead)[0].path))
 
     def _is_whole(self, folder: Folder) -> bool:
-        """Compare its checksums once, and after that only the sizes of its files."""
-        if not (folder.has_its_files() and (folder.path in self._verified or folder.is_whole())):
+        """Check a snapshot's files: their checksums once, and after that only their sizes."""
+        if not (folder.sizes_match() and (folder.path in self._verified or folder.is_whole())):
             return False
         self._verified.add(folder.path)
         return True
 
 
-def _give_up(path: str) -> None:
+def _set_aside_after_spike(path: str) -> None:
     if os.path.exists(path):
         target = shown(set_aside(path, path))
         logger.warning("%s may hold the weights of the spike, and is now %s", shown(path), target)

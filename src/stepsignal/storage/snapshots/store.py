@@ -1,4 +1,4 @@
-"""The snapshots of one template on the disk: written whole or not at all, and found again."""
+"""Writes the snapshots of one template whole or not at all, and finds them again."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ from stepsignal.storage.snapshots.template import Template
 from stepsignal.support.errors import logger, naming_path
 from stepsignal.support.paths import kept_name, shown
 
-_PARTIAL, _REPLACED = ".stepsignal-partial", ".stepsignal-replaced"
+_PARTIAL = ".stepsignal-partial"  # ends the name of a snapshot while it is being written
+_REPLACED = ".stepsignal-replaced"  # ends the name of an old one while a new one takes its path
 
 
 class Store:
@@ -35,7 +36,8 @@ class Store:
 
     def prepare_to_write(self) -> None:
         """Check that a save can work, and clear up after one that was killed."""
-        folder, path = self.template.folder, self.template.fill(0, 0)
+        folder = self.template.folder
+        path = self.template.fill(0, 0)
         try:
             os.makedirs(folder, exist_ok=True)
             probe = tempfile.mkdtemp(dir=folder)
@@ -55,12 +57,13 @@ class Store:
                     _finish_replacing(path + end)
 
     def place_waiting(self) -> None:
+        """Move snapshots that wait under a temporary name to their paths, where possible."""
         for path in filter(is_unplaced, self.template.existing(_PARTIAL)):
             with _unless_refused(path + _PARTIAL):
                 _clear_partial(path)
         for path in self.template.existing(WAITING):
             with _unless_refused(path + WAITING):
-                _put(path + WAITING, path)
+                _replace(path + WAITING, path)
 
     def write(
         self,
@@ -69,7 +72,11 @@ class Store:
         before_renaming: Callable[[], object],
         **fields: Any,
     ) -> Folder:
-        """Write a snapshot. If it is whole and cannot be given its name, it stays where it is."""
+        """Write a snapshot under a temporary name, and rename it to ``path``.
+
+        ``fill`` writes its files into the folder that it is given. If the snapshot is whole and
+        cannot be renamed, it stays under the temporary name, where readers find it.
+        """
         partial = path + _PARTIAL
         if os.path.isdir(partial):
             _clear_partial(path)
@@ -95,19 +102,24 @@ class Store:
             raise type(error)(error.errno, message, error.filename) from error
         return Folder(current(path))
 
-    def remove(self, path: str, if_: Callable[[Folder], bool]) -> None:
-        """Nothing behind a link is touched, save that the template's own folder may be one."""
-        folder, root = read_or_none(path), self.template.folder
+    def remove(self, path: str, only_if: Callable[[Folder], bool]) -> None:
+        """Remove the snapshot at ``path`` if ``only_if`` accepts it.
+
+        Nothing behind a link is touched, except that the template's own folder may be a link.
+        """
+        folder = read_or_none(path)
+        root = self.template.folder
         unlinked = os.path.join(os.path.realpath(root), os.path.relpath(path, root))
         is_direct = os.path.realpath(os.path.dirname(path)) == os.path.dirname(unlinked)
-        if folder is not None and is_direct and if_(folder):
+        if folder is not None and is_direct and only_if(folder):
             patiently(folder.remove, once=True)
 
     def readable(self) -> list[Folder]:
+        """Return the snapshots whose manifest can be read, newest first."""
         return self._read_all()[0]
 
     def newest(self) -> Folder | None:
-        """The whole snapshot with the highest step. Damaged ones are reported."""
+        """Return the whole snapshot with the highest step, and warn of damaged ones."""
         folders, problems = self._read_all()
         chosen = self._first_whole(folders, problems)
         self._warn_of_several_runs(folders, chosen, "has the highest step")
@@ -115,20 +127,21 @@ class Store:
 
     def newest_before(self, is_own: Callable[[Folder], bool], step: int) -> Folder | None:
         folders, problems = self._read_all()
-        earlier = [one for one in folders if is_own(one) and one.position[0] < step]
+        earlier = [folder for folder in folders if is_own(folder) and folder.position[0] < step]
         return self._first_whole(earlier, problems)
 
     def best(
         self, is_own: Callable[[Folder], bool], step: float, names: Container[Any]
     ) -> Folder | None:
-        """This run's before others'. Then the best score, or else the newest up to ``step``.
+        """Return the whole snapshot with the best score, preferring this run's to others'.
 
-        Of several scores, one of ``names`` counts.
+        Of several scores, one in ``names`` counts. Without scores, return the newest snapshot up
+        to ``step``.
         """
         folders, problems = self._read_all()
-        own = [one for one in folders if is_own(one)]
-        others = [one for one in folders if not is_own(one)]
-        own.sort(key=lambda one: one.position[0] > step)
+        own = [folder for folder in folders if is_own(folder)]
+        others = [folder for folder in folders if not is_own(folder)]
+        own.sort(key=lambda folder: folder.position[0] > step)
         return self._first_whole([*best_first(own, names), *best_first(others, names)], problems)
 
     def best_of_any_run(self) -> Folder | None:
@@ -138,8 +151,12 @@ class Store:
         return chosen
 
     def _warn_of_several_runs(self, folders: list[Folder], chosen: Folder | None, why: str) -> None:
-        runs = {one.run_id for one in folders}
-        if chosen is not None and len(runs - {None}) + (None in runs and not chosen.inherits) > 1:
+        if chosen is None:
+            return
+        runs = {folder.run_id for folder in folders}
+        if chosen.inherits:
+            runs.discard(None)  # snapshots of release 0.1 have no id, and belong to the chosen run
+        if len(runs) > 1:
             warnings.warn(
                 f"{self.template.text} has snapshots of several runs, and {shown(chosen.path)} "
                 f"{why}; move the others away, or give each run its own path",
@@ -147,9 +164,9 @@ class Store:
             )
 
     def _read_all(self) -> tuple[list[Folder], list[str]]:
-        """Newest first; and what is wrong with those whose manifest cannot be read."""
+        """Return the snapshots, newest first, and a message for each unreadable manifest."""
         found: dict[str, str] = {}
-        # A kill between two renames leaves the only copy under its name for that moment.
+        # A kill between two renames leaves the only copy under a temporary name.
         for end in (_REPLACED, "", WAITING + _REPLACED, WAITING):
             found.update({path: path + end for path in self.template.existing(end)})
         unplaced = filter(is_unplaced, self.template.existing(_PARTIAL))
@@ -163,6 +180,7 @@ class Store:
         return newest_first(folders), problems
 
     def _first_whole(self, folders: list[Folder], problems: list[str]) -> Folder | None:
+        """Return the first snapshot whose checksums match. Raise if there are only damaged ones."""
         for folder in folders:
             try:
                 folder.verify()
@@ -181,7 +199,7 @@ class Store:
         return None
 
     def warn_of_near_misses(self) -> None:
-        """A wrong path would start from nothing without a word."""
+        """Warn of snapshots that lie near the template's paths, since the path may be mistyped."""
         template = self.template
         is_folder = template.is_fixed and os.path.isdir(template.fill(0, 0))
         folder = template.fill(0, 0) if is_folder else template.folder
@@ -210,6 +228,7 @@ def _was_a_snapshot(path: str) -> bool:
 
 @contextlib.contextmanager
 def _unless_refused(leftover: str) -> Iterator[None]:
+    """Log a refusal in place of raising it, for a clean-up that can be done later."""
     try:
         yield
     except RefusedError as error:
@@ -217,12 +236,15 @@ def _unless_refused(leftover: str) -> Iterator[None]:
 
 
 def _check_renaming(probe: str) -> None:
-    """A mounted bucket may take files and yet rename no folder. ``probe`` is an empty one."""
+    """Raise unless the empty folder ``probe`` can be renamed, and remove it.
+
+    A mounted bucket may accept files and yet rename no folder.
+    """
     try:
         Path(probe, "file").touch()
         patiently(os.rename, probe, probe + _REPLACED)
     except OSError as error:
-        is_brief = isinstance(error, RefusedError) and os.name == "nt"  # a virus scanner, mostly
+        is_brief = isinstance(error, RefusedError) and os.name == "nt"  # usually a virus scanner
         if not is_brief:
             message = (
                 f"cannot save snapshots in {shown(os.path.dirname(probe))}, because a folder "
@@ -236,12 +258,12 @@ def _check_renaming(probe: str) -> None:
 
 
 def is_unplaced(path: str) -> bool:
-    """Whether a newer snapshot for ``path`` is whole, and could not be given that name."""
+    """Return whether a newer snapshot for ``path`` is whole, but could not be renamed to it."""
     return Path(path + _PARTIAL, UNPLACED).exists()
 
 
 def _clear_partial(path: str) -> None:
-    """Delete what a killed save has left. A snapshot that only lacks its name gets that."""
+    """Delete what a killed save has left, or rename it to ``path`` if it is marked as whole."""
     if not is_unplaced(path):
         patiently(shutil.rmtree, path + _PARTIAL)
         return
@@ -253,26 +275,26 @@ def _clear_partial(path: str) -> None:
 
 
 def _place(path: str) -> None:
-    """Give the snapshot that has just been written its name, or have it wait for that."""
+    """Rename the snapshot that was just written to ``path``, or to its waiting name if refused."""
     partial, waiting = path + _PARTIAL, path + WAITING
-    if current(path) == waiting:  # which must never be older than the one at the path
-        _put(partial, waiting)
+    if current(path) == waiting:  # a waiting snapshot must never be older than the one at the path
+        _replace(partial, waiting)
         with contextlib.suppress(RefusedError):
-            _put(waiting, path)
+            _replace(waiting, path)
         return
     try:
-        _put(partial, path)
+        _replace(partial, path)
     except RefusedError as error:
-        _put(partial, waiting)
+        _replace(partial, waiting)
         message = "%s cannot be replaced yet, so the new snapshot waits in %s: %s"
         logger.warning(message, shown(path), shown(waiting), error)
 
 
-def _put(source: str, path: str) -> None:
-    """What was at ``path`` goes only once the new snapshot is on the disk in its place."""
+def _replace(source: str, path: str) -> None:
+    """Rename ``source`` to ``path``. The old snapshot goes only once the new one is synced."""
     _finish_replacing(path)
     try:
-        _make_way(path)
+        _vacate(path)
         patiently(os.rename, source, path)
         sync(os.path.dirname(path))
     finally:
@@ -280,7 +302,8 @@ def _put(source: str, path: str) -> None:
             _finish_replacing(path)
 
 
-def _make_way(path: str) -> None:
+def _vacate(path: str) -> None:
+    """Free ``path`` for a new snapshot, without deleting any file."""
     if read_or_none(path) is not None:
         patiently(os.rename, path, path + _REPLACED)
     elif _is_occupied(path):
@@ -290,6 +313,7 @@ def _make_way(path: str) -> None:
 
 
 def _finish_replacing(path: str) -> None:
+    """Remove the snapshot that was replaced at ``path``, or put it back if no new one arrived."""
     old = path + _REPLACED
     if not os.path.isdir(old):
         return
@@ -305,6 +329,7 @@ def _finish_replacing(path: str) -> None:
 
 
 def set_aside(source: str, path: str) -> str:
+    """Rename ``source`` to an unused name beside ``path``, and return that name."""
     target = kept_name(path)
     patiently(os.rename, source, target)
     return target

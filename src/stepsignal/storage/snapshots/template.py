@@ -1,4 +1,4 @@
-"""A path that may hold ``{step}``, ``{epoch}`` and ``{rank}``."""
+"""The template of snapshot paths, which may hold ``{step}``, ``{epoch}`` and ``{rank}``."""
 
 from __future__ import annotations
 
@@ -11,18 +11,19 @@ from string import Formatter
 from stepsignal.process.rank import process_rank
 from stepsignal.support.paths import absolute
 
-_SAMPLES = (0, 0xABCDEF)  # they show the padding, the separators and the letters of a format
+#: Formatting these numbers shows which padding, separators and letters a format can produce.
+_SAMPLES = (0, 0xABCDEF)
 
 
 class Template:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         absolute(path)  # refuses a URL
-        #: As the user wrote it, for messages.
+        #: The path as the user wrote it, for messages.
         self.text = os.path.normpath(os.fspath(path))
         if os.path.basename(self.text) in ("", ".", ".."):
             raise ValueError(f"a snapshot's path must end in a name, got {os.fspath(path)!r}")
         given_folder = os.path.dirname(self.text.partition("{")[0])
-        #: The same for a template whose folder has been moved, or is spelled another way.
+        #: The part after the fixed folder. It stays the same if that is moved or spelled otherwise.
         self.identity = self.text[len(given_folder) :].lstrip("/\\")
         self._root = os.path.normpath(absolute(given_folder))
         try:
@@ -31,8 +32,10 @@ class Template:
             raise ValueError(f"bad snapshot path {self.text!r}: {error}") from None
 
     def use_rank(self, rank: int) -> None:
+        """Fix the value of ``{rank}``, and build the patterns that match the template's paths."""
         self._rank = rank
-        literals, self._pattern = [os.path.join(self._root, "")], ""
+        literals = [os.path.join(self._root, "")]  # the fixed texts around the step and the epoch
+        self._pattern = ""
         for literal, field, spec, _ in Formatter().parse(self.identity):
             literals[-1] += literal
             if field == "rank":
@@ -47,11 +50,11 @@ class Template:
         self._glob = "*".join(map(glob.escape, literals))
         self.is_fixed = len(literals) == 1
         self.folder = os.path.dirname(literals[0])
-        #: The same for every spelling of this template on this machine.
+        #: A text that is the same for every spelling of this template on this machine.
         self.key = os.path.realpath(self.folder) + self.fill(1, 2)[len(self.folder) :]
 
     def is_same(self, other: Template) -> bool:
-        """Whether both give the same paths, however they are spelled."""
+        """Return whether both templates give the same paths, however they are spelled."""
         twin = copy.copy(other)
         twin.use_rank(self._rank)
         return twin.key == self.key
@@ -61,6 +64,6 @@ class Template:
         return os.path.join(self._root, name)
 
     def existing(self, suffix: str = "") -> list[str]:
-        """The paths that the template could have given, and that exist with ``suffix`` added."""
+        """Return the paths that the template can give and that exist with ``suffix`` added."""
         paths = (path[: len(path) - len(suffix)] for path in glob.glob(self._glob + suffix))
         return sorted(filter(re.compile(self._pattern).fullmatch, paths))

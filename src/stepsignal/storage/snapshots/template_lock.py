@@ -11,8 +11,11 @@ from stepsignal.storage import lock
 from stepsignal.storage.snapshots.template import Template
 
 
-class Claim:
-    """Its lock file lies in the temporary folder, so that a kill leaves none among snapshots."""
+class TemplateLock:
+    """The lock on a template's snapshots, held from construction until `release`.
+
+    Its file lies in the temporary folder, so that a kill leaves none among the snapshots.
+    """
 
     def __init__(self, template: Template) -> None:
         user = os.getuid() if hasattr(os, "getuid") else ""
@@ -21,13 +24,13 @@ class Claim:
         try:
             self._file = lock.open_exclusively(self._path)
         except RuntimeError:
-            raise taken(template) from None
+            raise in_use_error(template) from None
 
     def release(self) -> None:
         if self._file.closed:  # as it is in a forked child
             return
         try:
-            os.remove(self._path)  # first, or it might be the next run's by then
+            os.remove(self._path)  # before unlocking, after which it might be the next run's
         except OSError:
             lock.release(self._file)
             with contextlib.suppress(OSError):
@@ -35,7 +38,7 @@ class Claim:
         lock.release(self._file)
 
 
-def taken(template: Template) -> RuntimeError:
+def in_use_error(template: Template) -> RuntimeError:
     return RuntimeError(
         f"another run is saving snapshots at {template.text}; give each run its own path, and "
         "the ranks of one run a group, or {rank} in the path"
