@@ -11,7 +11,7 @@ from stepsignal.tracker import Tracker
 
 
 class AscendEnvironment(Callback):
-    """Keeps ``STEP_NOW`` current and ``LOSS_NOW`` at the last delivered loss.
+    """A callback that keeps ``STEP_NOW`` current and ``LOSS_NOW`` at the last delivered loss.
 
     ``TOTAL_STEP`` and ``TARGET_LOSS`` come from the tracker. All stay set when training ends.
     """
@@ -30,7 +30,9 @@ class AscendEnvironment(Callback):
 
     def on_step_begin(self, tracker: Tracker) -> None:
         if tracker.phase == "train":
-            self._publish_position(tracker)  # a restore may have moved it since the last step
+            self._publish_position(
+                tracker
+            )  # a restore may have moved the position since the last step
 
     def on_step_end(self, tracker: Tracker) -> None:
         if tracker.phase != "train":

@@ -18,6 +18,7 @@ LONGEST_LOSS = 31  # characters
 
 
 def step_text(what: str, value: Any) -> str:
+    """Return a step as text that the runtime can parse. ``what`` names it in an error."""
     step = _one_number(what, value)
     if not (0 <= step <= LARGEST_STEP and step == int(step)):
         raise ValueError(
@@ -28,6 +29,7 @@ def step_text(what: str, value: Any) -> str:
 
 
 def loss_text(what: str, value: Any) -> str:
+    """Return a finite loss as text, without an exponent unless it would be too long."""
     loss = _one_number(what, value)
     if not math.isfinite(loss):
         raise ValueError(f"{what} must be finite, got {value!r}")
@@ -36,7 +38,7 @@ def loss_text(what: str, value: Any) -> str:
 
 
 def publish_loss(value: Any) -> None:
-    """Set the current loss. The last finite one stays, since the runtime must parse it."""
+    """Set the current loss. One that is not finite is skipped, since the runtime must parse it."""
     if math.isfinite(_one_number("the loss", value)):
         publish(LOSS_NOW, loss_text("the loss", value))
 

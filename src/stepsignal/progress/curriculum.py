@@ -10,18 +10,19 @@ from typing import Any, Callable, Iterable, Iterator
 from stepsignal.replay.counting import KnowsItsSteps
 from stepsignal.support import checks
 
-#: For examples that have no length, and so perhaps no end.
+#: The most examples in a row that may be rejected if they have no length, and so perhaps no end.
 MOST_REJECTIONS = 1_000_000
 
 
 class Curriculum(KnowsItsSteps):
-    """For each ``s`` in ``steps``, a list of ``batch_size`` examples with ``keep(example, s)``.
+    """An iterable of batches whose examples are chosen by the step.
 
+    For each ``s`` in ``steps``, it yields ``batch_size`` examples that pass ``keep(example, s)``.
     ``s`` is the number of steps completed when that batch is trained on. A range that starts
     later gives the same batches, by calling ``keep`` for the steps before it too.
 
     Args:
-        examples: Cycled through, in order.
+        examples: The examples, which are cycled through in order.
         collate: Turns each list into what is yielded, such as a tuple of columns.
     """
 
@@ -61,9 +62,10 @@ class Curriculum(KnowsItsSteps):
         return iter(wanted) if self._collate is None else map(self._collate, wanted)
 
     def __getitem__(self, index: int) -> Any:
-        """For Chainer's iterators. Cheap only in rising order."""
+        """Return a batch by its index, for Chainer's iterators. Only rising order is cheap."""
         index = range(len(self))[index]
-        (position, batches), self._reader = self._reader or (0, iter(self)), None
+        position, batches = self._reader or (0, iter(self))
+        self._reader = None  # in case reading raises, and leaves the iterator unusable
         if index < position:
             if index:
                 warnings.warn("a Curriculum is read out of order; pass shuffle=False", stacklevel=2)
@@ -92,11 +94,12 @@ class Curriculum(KnowsItsSteps):
     def _open(self) -> Iterator[Any]:
         examples: Any = self._examples
         if hasattr(examples, "__len__") and not hasattr(examples, "__iter__"):
-            # By its length, because such a dataset need not raise IndexError at its end.
+            # Read it by its length, because such a dataset need not raise IndexError at its end.
             return (examples[index] for index in range(len(examples)))
         return iter(self._examples)
 
     def _take_one(self, cursor: Iterator[Any], step: int, batch: list[Any]) -> bool:
+        """Append the next example that ``keep`` accepts. Return False if the examples run out."""
         keep = self._keep
         for rejections, example in enumerate(cursor, 1):
             if keep(example, step):
@@ -107,6 +110,7 @@ class Curriculum(KnowsItsSteps):
         return False
 
     def _start_again(self, step: int, batch: list[Any]) -> Iterator[Any]:
+        """Begin a new pass over the examples, append one to the batch, and return the iterator."""
         cursor = self._open()
         if cursor is self._examples:
             raise ValueError(

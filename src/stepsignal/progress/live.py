@@ -11,11 +11,15 @@ from stepsignal.progress.shared_page import SharedPage
 from stepsignal.rows.window import Window
 from stepsignal.tracker import Tracker
 
+# The indices of the numbers in the shared page. A stored total of 0 means that it is unknown.
 _STEP, _EPOCH, _TOTAL_PLUS_ONE, _HAS_LOSS, _LOSS = range(5)
 
 
 class LiveProgress(Callback, FollowsPosition):
-    """Pickle it into a thread or a process, and its attributes stay current there."""
+    """A callback whose attributes show training's position.
+
+    Hand it to a thread or pickle it into a process, and its attributes stay current there.
+    """
 
     priority = 500  # after Resume, and before callbacks that read it
 
@@ -44,7 +48,7 @@ class LiveProgress(Callback, FollowsPosition):
 
     @property
     def loss(self) -> float | None:
-        """The last one delivered."""
+        """The last training loss that was delivered, or None."""
         return self._page.floats[_LOSS] if self._page.integers[_HAS_LOSS] else None
 
     def step_cell(self) -> memoryview:

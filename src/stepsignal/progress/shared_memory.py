@@ -11,7 +11,7 @@ import weakref
 if sys.platform == "win32":
 
     def new_shared_memory(size: int, owner: object) -> tuple[str, mmap.mmap]:
-        """It has a name and no file, since a file that is mapped could not be removed."""
+        """Return an address and new memory. It has no file, which Windows could not remove."""
         address = f"stepsignal-{os.urandom(16).hex()}"
         return address, shared_memory_at(address, size)
 
@@ -21,7 +21,7 @@ if sys.platform == "win32":
 else:
 
     def new_shared_memory(size: int, owner: object) -> tuple[str, mmap.mmap]:
-        """Return the address by which other processes find it while ``owner`` lives, too."""
+        """Return an address and new memory. The address is valid while ``owner`` lives."""
         import tempfile
 
         descriptor, path = tempfile.mkstemp(prefix="stepsignal-")

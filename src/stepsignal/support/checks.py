@@ -1,4 +1,4 @@
-"""Looks at what users pass, and says what was wrong and with which value."""
+"""Checks users' arguments, with errors that name the argument and its value."""
 
 from __future__ import annotations
 
@@ -63,6 +63,7 @@ def non_negative_number(name: str, value: Any) -> float:
 
 
 def overrides(instance: object, base: type, name: str) -> bool:
+    """Return whether an object's method ``name`` differs from that of ``base``."""
     return getattr(getattr(instance, name), "__func__", None) is not getattr(base, name)
 
 
@@ -74,11 +75,14 @@ def length_or_none(iterable: Any) -> int | None:
 
 
 def with_optional_argument(name: str, given: Any, argument: object) -> Callable[[], object]:
-    """``given`` as a function of no arguments. Equal functions give equal results."""
+    """Return ``given`` as a function of no arguments, passing it ``argument`` if it needs one.
+
+    The results for equal functions compare equal.
+    """
     function(name, given)
     try:
         parameters = inspect.signature(given)
-    except ValueError:  # written in C
+    except ValueError:  # a function written in C may have no signature
         return cast(Callable[[], object], given)
     for arguments in ((), (argument,)):
         with contextlib.suppress(TypeError):

@@ -15,7 +15,7 @@ _offset = 0.0
 def as_unix_times(readings: Iterable[float]) -> list[float]:
     """Turn recent readings of `time` into the system's time.
 
-    The difference between the clocks is taken anew only when it has changed notably, so that the
+    The offset between the clocks is updated only when it has changed notably, so that the
     noise of reading it cannot put two rows out of order.
     """
     global _offset

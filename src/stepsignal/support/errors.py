@@ -1,4 +1,4 @@
-"""Several things that must all happen, even if one of them fails."""
+"""Collects the errors of clean-ups that must all run, and adds paths to errors of writes."""
 
 from __future__ import annotations
 
@@ -19,19 +19,22 @@ def attempt(errors: list[BaseException], action: Callable[..., Any], *arguments:
 
 @contextmanager
 def naming_path(path: str) -> Iterator[None]:
-    """A write that fails, as on a full disk, does not know its file."""
+    """Add ``path`` to an error, because a failed write, as on a full disk, names no file."""
     try:
         yield
     except Exception as error:
         if isinstance(error, OSError) and error.errno is not None:
             error.filename = error.filename or path
-        elif len(error.args) == 1 and isinstance(error.args[0], str):  # as NumPy's and PyTorch's
+        elif len(error.args) == 1 and isinstance(error.args[0], str):  # from NumPy or PyTorch
             error.args = (f"{error.args[0]} (while writing {path})",)
         raise
 
 
 def raise_first(errors: Sequence[BaseException], unless: BaseException | None = None) -> None:
-    """Raise the first error and log the rest; log them all if they would mask ``unless``."""
+    """Raise the first error and log the others.
+
+    If ``unless`` is an error that is already on its way, log them all so that none hides it.
+    """
     if not errors:
         return
     # An interrupt goes first: a loop that catches a callback's error must still see Ctrl-C.

@@ -6,6 +6,7 @@ import importlib
 
 
 def require(package: str, extra: str) -> None:
+    """Import a package, or raise an error that names the extra that installs it."""
     try:
         importlib.import_module(package)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Values as data that strict JSON gives back unchanged."""
+"""Turns values into data that strict JSON gives back unchanged."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ _DEEPEST = 100  # a state has levels of its own around the values in it
 
 
 def encode(value: Any, owner: str, where: str = "", depth: int = 0) -> Any:
+    """Return a value as JSON-safe data. ``owner`` and ``where`` name it in an error."""
     if depth > _DEEPEST:
         raise ValueError(
             f"{owner}{where[:60]} holds itself, or is nested over {_DEEPEST} levels deep"
@@ -50,7 +51,7 @@ def decode(value: Any) -> Any:
 
 
 def update_in_place(target: dict[str, Any], values: Mapping[str, Any]) -> None:
-    """Inner dicts and lists are refilled, since the loop may have other names for them."""
+    """Update a dict, refilling its inner dicts and lists, since the loop may refer to them."""
     for key, new in values.items():
         old = target.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
@@ -64,6 +65,6 @@ def update_in_place(target: dict[str, Any], values: Mapping[str, Any]) -> None:
 
 
 def encode_scalars(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Arrays and complex numbers are left out."""
+    """Encode the real numbers and strings among the values, and leave out all others."""
     scalars = (name for name, value in values.items() if isinstance(value, (int, float, str)))
     return {name: encode(values[name], name) for name in scalars}

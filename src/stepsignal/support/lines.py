@@ -1,4 +1,4 @@
-"""Lines that the user should see, though nothing is wrong."""
+"""Logs lines that the user should see, though nothing is wrong."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 
 
 def log_line(message: str, logger_name: str = "stepsignal.log") -> None:
-    """Log at INFO, and see to it that a program which never set up logging shows it too."""
+    """Log a message at INFO, or print it if the program has not set up logging."""
     from tqdm import tqdm
 
     logger = logging.getLogger(logger_name)

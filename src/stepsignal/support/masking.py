@@ -1,4 +1,4 @@
-"""Takes secrets out of text. The time that it needs grows in step with the text's length."""
+"""Masks secrets in text, in a time that is linear in the text's length."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from stepsignal.support.words import is_secret
 
 MASK = "***"
-# These are compiled at first use, to keep the import quick.
+# These patterns are compiled at first use, to keep the import quick.
 _SCHEME = r"://|(?<=\w\w):/"  # a pathlib.Path has lost one of the slashes
 _AFTER_SCHEME = rf"({_SCHEME})((?:(?!://)\S)*)"
 _QUERY = r"\?(?:(?![,;|]\w{1,16}://)\S)*"  # it ends where the next URL of a list begins
@@ -36,14 +36,14 @@ def masked_fields(text: str) -> str:
 
 
 def is_secret_option(item: object) -> bool:
-    """Whether an item of a command line, such as "--token", is followed by a secret."""
+    """Return whether an item of a command line, such as "--token", is followed by a secret."""
     return isinstance(item, str) and bool(re.fullmatch(r"--[\w.-]+", item)) and is_secret(item)
 
 
 def _without_user(url: re.Match[str]) -> str:
     scheme, rest = url.groups()
     authority = rest.partition("/")[0]
-    may_have_password = ":" in authority  # which may hold any character
+    may_have_password = ":" in authority  # a password may hold any character, also a slash
     end = (rest if may_have_password else authority).rfind("@")
     if end < 0:
         return url[0]
@@ -61,7 +61,8 @@ def _without_queries(text: str) -> str:
 
 def _without_values(text: str) -> str:
     parts: list[str] = []
-    done, value_pattern = 0, re.compile(_VALUE)
+    done = 0
+    value_pattern = re.compile(_VALUE)
     for name in re.finditer(_NAMED_VALUE, text):
         is_wanted = name.start() >= done and is_secret(name[1] or name[2])
         value = value_pattern.match(text, name.end()) if is_wanted else None

@@ -1,4 +1,4 @@
-"""Paths that users give, fixed at the moment when they give them."""
+"""Resolves the paths that users give, and shortens paths for messages."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import re
 from itertools import count
 
-# A Path has dropped the second slash, or turned it.
+# A pathlib.Path drops a URL's second slash, and on Windows turns the first into a backslash.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
 
 
@@ -15,7 +15,7 @@ def is_url(path: str) -> bool:
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """With ``~`` expanded, and out of reach of a later ``os.chdir``."""
+    """Return the path with ``~`` expanded, and unaffected by a later ``os.chdir``."""
     text = os.fspath(path)
     if is_url(text):
         raise ValueError(
@@ -25,13 +25,13 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def kept_name(path: str) -> str:
-    """An unused name for what must make way at ``path``."""
+    """Return an unused name for a file or folder that must be moved away from ``path``."""
     names = (f"{path}.kept-{number}" for number in count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
 def shown(path: str) -> str:
-    """As short as it can be told from the working directory."""
+    """Return a path for a message: relative if it lies below the working directory."""
     try:
         here = os.path.join(os.getcwd(), "")
     except OSError:

@@ -6,7 +6,10 @@ from typing import Any
 
 
 def fields_by_name(value: Any, *unset: Any) -> dict[str, Any] | None:
-    """None for any other type. As in ``getattr``, ``unset`` stands for a field without a value."""
+    """Return the fields of a named tuple or a dataclass, or None for any other type.
+
+    ``unset`` is the default for a field without a value, as in ``getattr``.
+    """
     kind = type(value)
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return dict(zip(value._fields, value))  # type: ignore[attr-defined]

@@ -11,11 +11,14 @@ _CUTOFF = 0.86
 
 
 def warn_of_misspelt_stages(callback: object, base: type) -> None:
+    """Warn of each method of a user's callback whose name is nearly a stage of ``base``."""
     stages = [name for name in vars(base) if name.startswith("on_")]
     kinds = (kind for kind in type(callback).__mro__ if issubclass(kind, base) and kind is not base)
     for kind in (kind for kind in kinds if not kind.__module__.startswith("stepsignal.")):
         for name, value in vars(kind).items():
-            meant = callable(value) and name not in stages and _stage_like(name, stages)
+            if name in stages or not callable(value):
+                continue
+            meant = _stage_like(name, stages)
             # Beside the stage itself, such a method is probably its helper.
             if meant and not overrides(callback, base, meant):
                 message = f"{kind.__name__}.{name} is no stage and is never called; name it {meant}"

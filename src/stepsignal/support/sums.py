@@ -10,7 +10,10 @@ _LARGEST_SAFE_TERM = 2**31
 
 
 def array_of(values: Any) -> Any:
-    """Of Python's numbers. NumPy 1 on Windows would give integers 32 bits, and sums would wrap."""
+    """Return Python's numbers as an array whose integers have 64 bits.
+
+    NumPy 1 on Windows would give them 32 bits, and sums would wrap.
+    """
     array = np.array(values)
     return array.astype(np.int64) if array.dtype == np.int32 else array
 
@@ -24,7 +27,7 @@ def widened(array: Any) -> Any:
 
 
 def narrowed(result: Any) -> Any:
-    """Return what `widened` arrays have given, in one of NumPy's own types."""
+    """Return a result of `widened` arrays in one of NumPy's own types."""
     if not (isinstance(result, np.ndarray) and result.dtype == object):
         return np.array(result)
     items = result.ravel().tolist()

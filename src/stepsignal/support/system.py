@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-#: Without them a process is ended unasked, and only Ctrl-C can be heard.
+#: Without POSIX signals, a process is ended without notice, and only Ctrl-C can be handled.
 HAS_POSIX_SIGNALS = os.name == "posix"
 
 if sys.platform == "win32":
@@ -17,7 +17,7 @@ if sys.platform == "win32":
     _kernel.OpenProcess.restype = HANDLE
 
     def is_alive(pid: int) -> bool:
-        """``os.kill(pid, 0)`` would send a Ctrl-C here."""
+        """Return whether a process runs. On Windows, ``os.kill(pid, 0)`` would send a Ctrl-C."""
         process = HANDLE(_kernel.OpenProcess(_SYNCHRONIZE, False, DWORD(pid)))
         if not process:
             return ctypes.get_last_error() == _ERROR_ACCESS_DENIED

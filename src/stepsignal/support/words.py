@@ -1,4 +1,4 @@
-"""The two things that a name is taken to say: which way a score improves, and what is secret."""
+"""Infers from a name's words which way a score improves, and whether a value is secret."""
 
 from __future__ import annotations
 
