@@ -16,6 +16,10 @@ from stepsignal.testing import FakeDevice
     ("name", "meant"),
     [
         ("step_end", "on_step_end"),
+        ("on_train_batch_end", "on_step_end"),
+        ("after_run", "on_step_end"),
+        ("on_train_epoch_start", "on_epoch_begin"),
+        ("on_train_begin", "on_begin"),
         ("on_stpe_end", "on_step_end"),
         ("onStepBegin", "on_step_begin"),
         ("on_epoch_ends", "on_epoch_end"),
@@ -28,9 +32,7 @@ def test_a_misspelt_stage_is_warned_of_with_the_right_name(name, meant):
     assert caught[0].filename == __file__
 
 
-@pytest.mark.parametrize(
-    "name", ["on_send", "on_test_begin", "on_train_begin", "online", "log_epoch_end", "step"]
-)
+@pytest.mark.parametrize("name", ["on_send", "on_test_begin", "online", "log_epoch_end", "step"])
 def test_a_name_that_is_only_somewhat_like_a_stage_gets_no_suggestion(name):
     with warnings.catch_warnings():
         warnings.simplefilter("error")

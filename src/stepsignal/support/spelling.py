@@ -8,6 +8,9 @@ from stepsignal.support.checks import overrides
 
 #: At this similarity "stpe_end" is taken for "step_end", but "send" is not taken for "end".
 _CUTOFF = 0.86
+#: The words of other frameworks' callbacks that are too unlike ours for difflib.
+_OUR_WORDS = {"train": "", "batch": "step", "iteration": "step", "start": "begin"}
+_STAGES_OF_SESSION_HOOKS = {"before_run": "on_step_begin", "after_run": "on_step_end"}
 
 
 def warn_of_misspelt_stages(callback: object, base: type) -> None:
@@ -30,11 +33,12 @@ def _stage_like(name: str, stages: list[str]) -> str | None:
     if not name.startswith("on"):
         # Such a name is usually a helper's, so it counts only if the prefix is all that it lacks.
         is_stage = f"on_{name}" in stages and name not in ("trigger", "window")
-        return f"on_{name}" if is_stage else None
+        return f"on_{name}" if is_stage else _STAGES_OF_SESSION_HOOKS.get(name)
     import difflib
 
     # The prefix is left out, because it would make all short names look alike.
     by_event = {stage[len("on_") :]: stage for stage in stages}
-    event = name[len("on") :].lstrip("_").lower()
+    words = (_OUR_WORDS.get(word, word) for word in name[len("on") :].lower().split("_"))
+    event = "_".join(filter(None, words))
     matches = difflib.get_close_matches(event, by_event, n=1, cutoff=_CUTOFF)
     return by_event[matches[0]] if matches else None
