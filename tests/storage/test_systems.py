@@ -129,7 +129,7 @@ def test_rows_wait_while_the_file_can_be_neither_replaced_nor_cut(
 ):
     write(0, 3, 1)
     monkeypatch.setattr(jsonlines, "RETRY_SECONDS", 0)
-    monkeypatch.setattr(RunWriter, "_cut_in_place", lambda *_: local.patiently(refuse))
+    monkeypatch.setattr(RunWriter, "_cut_in_place", lambda *_: local.retry_while_in_use(refuse))
     reader = hold(RUN)
     with ss.Tracker([ss.JsonLines(RUN)], start_step=1, flush_every=1) as tracker:
         for _ in range(3):
@@ -239,7 +239,7 @@ def test_a_snapshot_from_after_a_spike_is_set_aside_once_it_can_be(monkeypatch, 
     store = ss.Snapshot("s/{step}", ss.Every(1))
 
     def give_up():
-        store._shelf.set_aside_from(2, 2)
+        store._retained.discard_steps(2, 2)
 
     train([store], 4, {2: give_up, 3: refusing.clear})
     assert sorted(os.listdir("s")) == ["1", "2.kept-1", "3", "4"]

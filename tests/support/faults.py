@@ -17,7 +17,7 @@ from pathlib import Path
 
 import programs
 import stepsignal as ss
-from stepsignal.groups.mail import MailGroup
+from stepsignal.groups.point_to_point import PointToPointGroup
 from stepsignal.process import shutdown
 
 SCRIPT = programs.__file__
@@ -101,7 +101,7 @@ class OnOneRank(ss.Callback):
         self.strike.__exit__()
 
 
-class PipeGroup(MailGroup):
+class PipeGroup(PointToPointGroup):
     size = 2
 
     def __init__(self, rank, connection):

@@ -13,7 +13,7 @@ INTERNAL = {
     "state_label",
     "step_cell",
     "rows_per_call",
-    "look_around",
+    "watch_training_thread",
     "scan",
     "next_step",
     "first_step",

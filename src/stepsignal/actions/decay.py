@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stepsignal.actions.action import Action
 from stepsignal.actions.experiment import is_same
-from stepsignal.actions.stored import Ledger
+from stepsignal.actions.stored import SnapshotManager
 from stepsignal.controls import Controls, read_setting
 from stepsignal.core.progress import Progress
 from stepsignal.core.trigger import TriggerLike, as_trigger
@@ -82,9 +82,9 @@ class Decay(Action):
         if not Progress.of(tracker).is_training:
             value = read_setting(controls, self.name)
             self._undecayed = value and value / self._product
-        ledger = Ledger.find(tracker)
-        if ledger is not None:
-            ledger.experiments.note_change(controls)
+        manager = SnapshotManager.find(tracker)
+        if manager is not None:
+            manager.experiments.note_change(controls)
         logger.info("multiplied %s by %g at step %d", self.name, self._each_time, tracker.step)
         self._watch(tracker, self._each_time)
 

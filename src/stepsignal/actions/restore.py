@@ -34,7 +34,7 @@ class RestoreWeights(StoreAction):
             return  # this is not the end of training, which goes on from the weights as they are
         watched = [getattr(part, "name", None) for part in parts_of(self.trigger)]
         # In a group only rank 0 has one, and all must choose alike.
-        live = Ranks.of(tracker).size == 1 and self._ledger.shelves.get(self._store.template.key)
+        live = Ranks.of(tracker).size == 1 and self._manager.retained.get(self._store.template.key)
         folder = live.best(tracker.step, watched) if live else None
         folder = folder or self._store.best(self._is_own, tracker.step, watched)
         if folder is None:
@@ -44,8 +44,8 @@ class RestoreWeights(StoreAction):
         else:
             controls.load_weights(folder.model_path)
             WeightHistory.of(tracker).note(tracker, Replacement.RESTORE)
-            for shelf in self._ledger.shelves.values():
-                shelf.note_other_weights()
+            for retained in self._manager.retained.values():
+                retained.note_weights_replaced()
             whose = "" if self._is_own(folder) else ", which is another run's,"
             log = logger.warning if whose else logger.info
             log("restored the weights of %s%s at step %d", shown(folder.path), whose, tracker.step)

@@ -27,7 +27,7 @@ from stepsignal.storage.snapshots.ranks import read_rank
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 from stepsignal.support.json_safe import decode, update_in_place
-from stepsignal.support.lines import tell_of_resume
+from stepsignal.support.lines import log_resume
 from stepsignal.support.paths import absolute, shown
 from stepsignal.support.stops import Stop, StopKind
 from stepsignal.tracker import Tracker
@@ -106,14 +106,14 @@ class Resume(SavingAction):
         if is_idle and not (
             self._is_passing_through or Progress.of(tracker).final_stop or tracker.group.rank
         ):
-            tell_of_resume(
+            log_resume(
                 f"this run had already finished at step {tracker.step}, so nothing was trained; "
                 "to start a new run, use another folder"
             )
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
-        script = self._ledger.experiments.of_script(tracker, controls)
+        script = self._manager.experiments.of_script(tracker, controls)
         Resumes.of(tracker).note_template(self._store.template.key)
         folder, self._refusal_if_it_trains = self._store.newest(), None
         self._check_all_ranks_found(folder, tracker)
@@ -140,7 +140,7 @@ class Resume(SavingAction):
         if found.refusal is not None and not found.is_earlier_stage:
             raise ValueError(found.refusal)
         self._refusal_if_it_trains = found.refusal
-        self._ledger.experiments.go_on_from(saved, script, found.changes)
+        self._manager.experiments.go_on_from(saved, script, found.changes)
         if folder.position[0] < tracker.step == Resumes.of(tracker).loaded_step:
             return  # the trainer's own checkpoint is newer, and has the tracker's state
         if found.refusal is not None and controls.why_unable("load_weights") is None:
@@ -225,9 +225,9 @@ class Resume(SavingAction):
         logger.info("began from %s at step %d", shown(parent.path), tracker.step)
 
     def _finish_loading(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
-        self._ledger.resumed_from = folder.model_path
+        self._manager.resumed_from = folder.model_path
         self._load_own_rank(folder, tracker, controls)
-        self._ledger.verified.add(folder.path)
+        self._manager.verified.add(folder.path)
         self._reached = Progress.of(tracker), tracker.step
 
     def _load_own_rank(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:

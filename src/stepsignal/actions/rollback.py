@@ -118,12 +118,12 @@ class Rollback(StoreAction):
             return  # another Rollback has done it
         folder, ruined_from = self._choose(row)
         self._check_all_ranks_found(folder, tracker)
-        for shelf in self._ledger.shelves.values():
-            shelf.note_other_weights()
+        for retained in self._manager.retained.values():
+            retained.note_weights_replaced()
         for key in {self._store.template.key, *Resumes.of(tracker).templates} & {
-            *self._ledger.shelves
+            *self._manager.retained
         }:
-            self._ledger.shelves[key].set_aside_from(ruined_from, tracker.step)
+            self._manager.retained[key].discard_steps(ruined_from, tracker.step)
         fired = f"{self.trigger!r} fired at step {row['step']}"
         if folder is None:
             where = self._store.template.text
@@ -170,7 +170,7 @@ class Rollback(StoreAction):
             if value is not None and now and now != value:
                 controls.scale(name, value / now)
         self._times, self._last = self._times + 1, _Attempt(tracker.step, folder.position[0])
-        self._ledger.unproven_until = tracker.step + _AT_ONCE
+        self._manager.unproven_until = tracker.step + _AT_ONCE
         WeightHistory.of(tracker).note(tracker, Replacement.ROLLBACK)
         CallbackStates.of(tracker).roll_back_to(folder.manifest["tracker"])
         tracker.report({"rollback/to_step": folder.position[0]})

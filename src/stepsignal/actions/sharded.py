@@ -16,10 +16,10 @@ class JointSave:
     """Stands in for the controls, on every rank, during one snapshot."""
 
     def __init__(
-        self, controls: Controls, team: SingleProcess, broken: Mapping[str, float] | None
+        self, controls: Controls, processes: SingleProcess, broken: Mapping[str, float] | None
     ) -> None:
-        self._controls, self._team = controls, team
-        of_ranks = team.gather(broken)
+        self._controls, self._processes = controls, processes
+        of_ranks = processes.gather(broken)
         #: What is not finite in any rank's part, or None if some rank cannot tell.
         self.broken = None if None in of_ranks else dict(ChainMap(*of_ranks))
         self._is_decided = False
@@ -29,10 +29,12 @@ class JointSave:
 
     def save(self, path: str | None) -> None:
         self._is_decided = True
-        path = self._team.broadcast(path)
+        path = self._processes.broadcast(path)
         if path is not None:
             self._controls.save_part(path)
-            self._team.check_same(path, "the snapshot that they write")  # so every part is whole
+            self._processes.check_same(
+                path, "the snapshot that they write"
+            )  # so every part is whole
 
     def finish(self) -> None:
         """The other ranks now write their parts, or learn that rank 0 saves nothing."""
@@ -40,9 +42,9 @@ class JointSave:
             self.save(None)
 
 
-def check_sharding(controls: Controls, team: SingleProcess, has_own_path: bool) -> bool:
+def check_sharding(controls: Controls, processes: SingleProcess, has_own_path: bool) -> bool:
     """Return whether the ranks must save together. With ``{rank}``, each may also save alone."""
-    is_in_group = team.is_together
+    is_in_group = processes.is_together
     is_joint = controls.is_sharded() and (is_in_group or not has_own_path)
     obstacle = controls.why_unable("save_part") if is_joint else None
     if obstacle is None and is_joint and not is_in_group:
@@ -51,8 +53,10 @@ def check_sharding(controls: Controls, team: SingleProcess, has_own_path: bool) 
             "pass Tracker(group=DistributedGroup())"
         )
     if is_in_group and isinstance(controls, KnowsWeights):
-        shapes = team.gather(zlib.crc32(str([*map(_shape_of, controls.weight_objects())]).encode()))
-        if team.broadcast(any(own != shapes[0] for own in shapes)):
+        shapes = processes.gather(
+            zlib.crc32(str([*map(_shape_of, controls.weight_objects())]).encode())
+        )
+        if processes.broadcast(any(own != shapes[0] for own in shapes)):
             obstacle = obstacle or (
                 "the ranks have weights of other shapes, as in a pipeline, and all would load rank "
                 "0's; give each rank a tracker without a group and a path with {rank}"

@@ -27,8 +27,8 @@ from stepsignal.rows.names import names_of_losses
 from stepsignal.storage.local import RefusedError
 from stepsignal.storage.snapshots.folder import mark_ended
 from stepsignal.storage.snapshots.ranks import RankState, write_ranks
+from stepsignal.storage.snapshots.retention import RetainedSnapshots, Retention
 from stepsignal.storage.snapshots.scores import Score
-from stepsignal.storage.snapshots.shelf import Retention, Shelf
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 from stepsignal.support.json_safe import encode, encode_scalars
@@ -76,7 +76,7 @@ class Snapshot(SavingAction, SavesRun):
         tops = {score: trigger.top for score, trigger in self._improved.items()}
         self._retention = Retention(self.keep, tops, all(isinstance(p, Improved) for p in parts))
         self.saves_best = bool(tops)
-        self._shelf: Shelf | None = None  # on rank 0, during a run
+        self._retained: RetainedSnapshots | None = None  # on rank 0, during a run
         self._scored_step: int | None = None
         self._waiting_since: int | None = None
         self._saved_step: int | None = None  # of the last save at a safe point
@@ -98,12 +98,14 @@ class Snapshot(SavingAction, SavesRun):
             self._scores = {}  # they were of the model that the snapshot has replaced
         tracker.state_dict()  # fails if some state cannot be saved
         WeightCheck.of(tracker).note_masks(controls, Resumes.of(tracker).is_just_resumed)
-        self._open_shelf(tracker)
+        self._open_retained(tracker)
 
-    def _open_shelf(self, tracker: Tracker) -> None:
-        if Ranks.of(tracker).rank == 0 and self._shelf is None:
-            self._shelf = Shelf(self._store, self._is_own, self._retention, self._ledger.verified)
-            self._ledger.shelves[self._store.template.key] = self._shelf
+    def _open_retained(self, tracker: Tracker) -> None:
+        if Ranks.of(tracker).rank == 0 and self._retained is None:
+            self._retained = RetainedSnapshots(
+                self._store, self._is_own, self._retention, self._manager.verified
+            )
+            self._manager.retained[self._store.template.key] = self._retained
 
     def on_first_step(self, tracker: Tracker) -> None:
         super().on_first_step(tracker)
@@ -120,13 +122,13 @@ class Snapshot(SavingAction, SavesRun):
             mark_ended(path)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        shelf, self._shelf, self._saved_at_end = self._shelf, None, None
+        retained, self._retained, self._saved_at_end = self._retained, None, None
         try:
             super().__exit__(kind, error, traceback)
         finally:
-            if shelf is not None:
-                self._ledger.shelves.pop(self._store.template.key, None)
-                shelf.close()
+            if retained is not None:
+                self._manager.retained.pop(self._store.template.key, None)
+                retained.close()
 
     def on_trigger(self, tracker: Tracker) -> None:
         row, key = tracker.trigger_row, self._store.template.key
@@ -204,19 +206,19 @@ class Snapshot(SavingAction, SavesRun):
         self, tracker: Tracker, controls: Controls, scores: dict[str, float], is_score: bool
     ) -> str | None:
         """Return why nothing was saved, if so. All ranks get the same answer."""
-        team, check = Ranks.of(tracker).processes, WeightCheck.of(tracker)
-        if self._is_joint and not team.is_together:
+        processes, check = Ranks.of(tracker).processes, WeightCheck.of(tracker)
+        if self._is_joint and not processes.is_together:
             return "the model is sharded, and the ranks save together only during training"
-        self._open_shelf(tracker)  # an evaluation between two trainings is a run of its own
+        self._open_retained(tracker)  # an evaluation between two trainings is a run of its own
         own = {"replay": Replay.of(tracker).save()}
         own["state"] = encode(tracker.state, "tracker.state")
-        ranks = team.gather((own, controls.rank_state() if team.rank else None))
-        joint: Any = self._is_joint and JointSave(controls, team, check.find_broken(controls))
+        ranks = processes.gather((own, controls.rank_state() if processes.rank else None))
+        joint: Any = self._is_joint and JointSave(controls, processes, check.find_broken(controls))
         obstacle = None
-        if self._shelf is not None:
+        if self._retained is not None:
             broken = joint.broken if joint else check.find_broken(controls)
             obstacle = self._why_undone(tracker, scores) or self._why_broken(tracker, broken)
-        if self._shelf is not None and obstacle is None:
+        if self._retained is not None and obstacle is None:
             fill = partial(_fill, joint or controls, ranks)
             try:
                 self._write(tracker, joint or controls, fill, scores, is_score)
@@ -225,8 +227,8 @@ class Snapshot(SavingAction, SavesRun):
         if joint:
             joint.finish()
         # No rank looks for the snapshot before it is there.
-        team.check_same(tracker.step, "the step that they save")
-        return team.broadcast(obstacle)  # type: ignore[no-any-return]
+        processes.check_same(tracker.step, "the step that they save")
+        return processes.broadcast(obstacle)  # type: ignore[no-any-return]
 
     def _tell_of_refusal(self, tracker: Tracker, obstacle: str, is_score: bool) -> None:
         path = self._store.template.fill(tracker.step, tracker.epoch)
@@ -263,18 +265,18 @@ class Snapshot(SavingAction, SavesRun):
     def _write(
         self, tracker: Tracker, controls: Controls, fill: Any, scores: Any, is_score: bool
     ) -> None:
-        assert self._shelf is not None
+        assert self._retained is not None
         saved = tracker.state_dict()
         path = self._store.template.fill(tracker.step, tracker.epoch)
         has_other_weights = WeightHistory.of(tracker).were_replaced_at(tracker.step)
         is_resumed_here = Resumes.of(tracker).loaded_step == tracker.step and not has_other_weights
-        fields = self._shelf.make_room(path, scores, tracker.step, is_resumed_here)
+        fields = self._retained.plan_save(path, scores, tracker.step, is_resumed_here)
         if fields is None:
             return
         stop = (
             None if RunOutcome.of(tracker).has_diverged else Progress.of(tracker).final_stop
         )  # a restart may well try again
-        self._shelf.write(
+        self._retained.write(
             path,
             fill,
             model=controls.snapshot_file_name(),
@@ -285,7 +287,7 @@ class Snapshot(SavingAction, SavesRun):
             stop_lasts=stop is not None,
             stop_owner=stop and stop.owner,
             stage=Stages.of(tracker).number,
-            **self._ledger.experiments.fields(controls),
+            **self._manager.experiments.fields(controls),
             **fields,
         )
         if stop is not None:
@@ -293,8 +295,8 @@ class Snapshot(SavingAction, SavesRun):
         if Progress.of(tracker).is_ending_cleanly:
             self._saved_at_end = path
         # Weights that may yet turn out to be ruined must push no older snapshot out.
-        if tracker.step > self._ledger.unproven_until and not RunOutcome.of(tracker).has_diverged:
-            self._shelf.prune((tracker.step, tracker.epoch))
+        if tracker.step > self._manager.unproven_until and not RunOutcome.of(tracker).has_diverged:
+            self._retained.prune((tracker.step, tracker.epoch))
 
 
 def _fill(controls: Controls, ranks: list[RankState], folder: str) -> None:

@@ -19,18 +19,18 @@ from stepsignal.process.rank import process_rank
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.replay.replay import Replay
 from stepsignal.storage.snapshots.folder import Folder, clear_pending_stop
-from stepsignal.storage.snapshots.shelf import Shelf
+from stepsignal.storage.snapshots.retention import RetainedSnapshots
 from stepsignal.storage.snapshots.store import Store
 from stepsignal.support.part import LazyPart
 from stepsignal.tracker import Tracker
 
 
-class Ledger(LazyPart):
+class SnapshotManager(LazyPart):
     """What the snapshots of one tracker share."""
 
     def __init__(self) -> None:
         #: By template, on rank 0 and during a run.
-        self.shelves: dict[str, Shelf] = {}
+        self.retained: dict[str, RetainedSnapshots] = {}
         #: The snapshots that this process has written, or whose checksums it has compared.
         self.verified: set[str] = set()
         #: Up to this step, the weights of the last rollback may yet turn out to be ruined.
@@ -47,7 +47,7 @@ class StoreAction(Action):
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         self._identity = RunIdentity.of(tracker)
-        self._ledger = Ledger.of(tracker)
+        self._manager = SnapshotManager.of(tracker)
         # A group has one snapshot, which is rank 0's.
         self._store.template.use_rank(0 if Ranks.of(tracker).size > 1 else process_rank())
 
@@ -83,7 +83,7 @@ class SavingAction(StoreAction):
         super().prepare(tracker, controls)
         self._interruptions = Interruptions.of(tracker)
         Replay.of(tracker).keep_host_state()
-        self._ledger.experiments.of_script(tracker, controls)
+        self._manager.experiments.of_script(tracker, controls)
         self._check_complete(tracker, "begin")
 
     def on_first_step(self, tracker: Tracker) -> None:
@@ -97,14 +97,14 @@ class SavingAction(StoreAction):
         """Once at each moment, however many callbacks save."""
         controls = tracker.controls
         now = moment, Stages.of(tracker).number, id(controls)
-        if isinstance(controls, ChecksCompleteness) and self._ledger.checked_at != now:
-            self._ledger.checked_at = now
+        if isinstance(controls, ChecksCompleteness) and self._manager.checked_at != now:
+            self._manager.checked_at = now
             controls.check_complete()
 
     def on_release(self, tracker: Tracker) -> None:
-        ledger = Ledger.find(tracker)
-        if ledger is not None and tracker.controls is not None:
-            ledger.experiments.note_end_of_training(tracker.controls)
+        manager = SnapshotManager.find(tracker)
+        if manager is not None and tracker.controls is not None:
+            manager.experiments.note_end_of_training(tracker.controls)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Without ``keep_stop``, a stop outlasts a restart only until the run has ended."""

@@ -20,7 +20,7 @@ from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.validations import Validations
 from stepsignal.replay.replay import Replay
-from stepsignal.rows.additions import Additions, Terms
+from stepsignal.rows.additions import Accumulator, Additions
 from stepsignal.rows.names import RESERVED, Values, flatten
 from stepsignal.rows.queue import Report
 from stepsignal.rows.rules import why_uncombinable
@@ -59,12 +59,12 @@ def add_micro_batch(tracker: Tracker, held: Values) -> None:
     """
     added, rules, values = coming_step(tracker), Progress.of(tracker).rules, dict(held)
     if "loss" in values:
-        added.offer_loss(values.pop("loss"))
+        added.add_fallback_loss(values.pop("loss"))
     for name, value in values.items():
         if not (rules.get(name) or name in rules.weights or why_uncombinable(value, 1)):
             earlier = added.row.get(name)
-            terms = [*earlier.values, value] if type(earlier) is Terms else [value]
-            values[name] = Terms("mean", terms, [])
+            terms = [*earlier.values, value] if type(earlier) is Accumulator else [value]
+            values[name] = Accumulator("mean", terms, [])
     added.add(values, 0)
 
 

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from stepsignal.storage.local import RefusedError, patiently, sync
+from stepsignal.storage.local import RefusedError, retry_while_in_use, sync
 from stepsignal.support.errors import logger
 from stepsignal.tracker import Tracker
 
@@ -19,7 +19,7 @@ def save_state(tracker: Tracker, path: str, **notes: Any) -> None:
     partial.write_text(json.dumps({**tracker.state_dict(), **notes}))
     sync(partial)
     try:
-        patiently(os.replace, partial, path)
+        retry_while_in_use(os.replace, partial, path)
     except RefusedError as error:
         logger.warning("%s stays as it was until the next checkpoint: %s", path, error)
 

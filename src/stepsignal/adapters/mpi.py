@@ -10,14 +10,14 @@ from typing import Any
 
 from mpi4py import MPI
 
-from stepsignal.groups.mail import MailGroup
+from stepsignal.groups.point_to_point import PointToPointGroup
 
 __all__ = ["DistributedGroup"]
 
 _TAGS = 32767  # as many as every MPI has
 
 
-class DistributedGroup(MailGroup):
+class DistributedGroup(PointToPointGroup):
     """The processes of ``comm``, by default all. It talks over a copy, apart from your messages."""
 
     def __init__(self, comm: Any = None) -> None:

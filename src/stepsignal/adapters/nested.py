@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Callable
 
-from stepsignal.actions.stored import Ledger
+from stepsignal.actions.stored import SnapshotManager
 from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.hooking import wrap
 from stepsignal.core.progress import Progress
@@ -22,10 +22,10 @@ def resumed_early(tracker: Tracker) -> str | None:
     """The path that `Resume` has given the tracker's own controls, before the trainer came."""
     if tracker.phase != "train" or not Resumes.of(tracker).is_just_resumed:
         return None
-    ledger = Ledger.find(tracker)
-    if ledger is None:
+    manager = SnapshotManager.find(tracker)
+    if manager is None:
         return None
-    path, ledger.resumed_from = ledger.resumed_from, None
+    path, manager.resumed_from = manager.resumed_from, None
     return path
 
 

@@ -8,7 +8,7 @@ from typing import Any, Callable, TypeVar
 
 import torch
 
-from stepsignal.actions.stored import Ledger
+from stepsignal.actions.stored import SnapshotManager
 from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.torch import shards
 from stepsignal.adapters.torch.controls import TorchControls
@@ -204,7 +204,7 @@ def catch_up(tracker: Tracker) -> None:
 
 def uses_snapshots(tracker: Tracker) -> bool:
     """Known once training has begun."""
-    return Ledger.find(tracker) is not None
+    return SnapshotManager.find(tracker) is not None
 
 
 def warn_of_stream(tracker: Tracker, loader: Any) -> None:

@@ -67,12 +67,12 @@ class WantsRows:
 class WatchesTrainingThread:
     """A sink that follows what the user's code does, even from inside a `Background`."""
 
-    def look_around(self, tracker: Any) -> None:
+    def watch_training_thread(self, tracker: Any) -> None:
         """This is called in the training thread after each step, so it must be quick."""
         raise NotImplementedError
 
     def on_step_end(self, tracker: Any) -> None:
-        self.look_around(tracker)
+        self.watch_training_thread(tracker)
 
 
 class KnowsNextStep:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-from stepsignal.support.config import as_config, differences, without_data
+from stepsignal.support.config import as_config, differences, short_settings
 from stepsignal.support.errors import logger
 from stepsignal.support.part import Part
 
@@ -36,7 +36,7 @@ class Config(Part):
         if may_have_drifted and (self.values or self._loaded):
             self.values = self.values or self._loaded
             return
-        self.values = without_data(settings)
+        self.values = short_settings(settings)
         self._compare()
 
     def save(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from stepsignal.replay.replay import Skipping
 from stepsignal.rows.timing import Stopwatch
 from stepsignal.support import checks
 from stepsignal.support.attention import ATTENTION
-from stepsignal.support.lines import tell_of_resume
+from stepsignal.support.lines import log_resume
 
 Item = TypeVar("Item")
 
@@ -173,7 +173,7 @@ class Loops(Layer):
             )
         is_plain_loop = self._epochs.planned is None and self._drivers.records_are_safe
         if is_plain_loop and loaded_step and self._ranks.rank == 0:
-            tell_of_resume(
+            log_resume(
                 f"this run has already taken {loaded_step} steps, and its loop repeats them "
                 "unless it goes on from tracker.step, or loops over tracker.steps(data)"
             )

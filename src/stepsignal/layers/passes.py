@@ -13,7 +13,7 @@ from stepsignal.replay.counting import starts_at
 from stepsignal.replay.replay import Replay, Skipping
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
-from stepsignal.support.lines import tell_of_resume
+from stepsignal.support.lines import log_resume
 
 Item = TypeVar("Item")
 
@@ -89,7 +89,7 @@ class PassOpener:
     def _tell_where_pass_begins(self, skipped: int) -> None:
         progress, bare_passes = self._progress, self._data.bare_passes
         if skipped and not self._resumes.repeats_its_end:
-            tell_of_resume(f"passing over the {skipped} items that this run has already trained on")
+            log_resume(f"passing over the {skipped} items that this run has already trained on")
         if bare_passes and not progress.training.in_epoch and progress.total_steps is None:
             logger.warning(
                 "this run had finished %d passes over its data, and a loop such as `for epoch in "

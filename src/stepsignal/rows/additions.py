@@ -23,7 +23,7 @@ from stepsignal.rows.values import hold_all, hold_value
 from stepsignal.support.sums import array_of
 
 
-class Terms(Deferred):
+class Accumulator(Deferred):
     """One name's values within a step, and for a weighted mean their weights."""
 
     __slots__ = ("rule", "shape", "values", "weights")
@@ -68,12 +68,12 @@ class Additions:
     def merge_into(self, row: Values, values: Values) -> None:
         _merge(row, values, self._rules, self._warn)
 
-    def offer_loss(self, loss: Any, is_second_best: bool = False) -> None:
+    def add_fallback_loss(self, loss: Any, is_second_best: bool = False) -> None:
         """Take a private copy of a loss that counts unless a better one, or the user's, comes."""
         self._offered = loss, is_second_best, self._offered
         self.is_used = True
 
-    def hold_offered(self) -> None:
+    def hold_fallback_losses(self) -> None:
         """Hold the newest losses that are equally good, if compiled code has offered them bare."""
         newest = rest = self._offered
         bare = []
@@ -105,7 +105,7 @@ class Additions:
         if fault is not None:
             raise fault
         for name, held in self.row.items():
-            parts = _values_in(held), held.weights if type(held) is Terms else []
+            parts = _values_in(held), held.weights if type(held) is Accumulator else []
             values, weights = (list(map(fetched.value_of, part)) for part in parts)
             if not any(isinstance(one, Media) or np.iscomplexobj(one) for one in values):
                 saved[name] = [values, weights]
@@ -117,7 +117,7 @@ class Additions:
             rule = self._rules.within_step(name)
             held = hold_all([array_of(one) if isinstance(one, list) else one for one in values])
             weights = (weights or [1] * len(held)) if isinstance(rule, Weighted) else []
-            self.row[name], self.is_used = Terms(rule, held, weights), True
+            self.row[name], self.is_used = Accumulator(rule, held, weights), True
 
     def _offered_loss(self) -> Any:
         found: tuple[list[Any], list[Any]] = ([], [])
@@ -130,7 +130,7 @@ class Additions:
             return losses[-1]
         for loss in losses[1:]:
             _check("loss", loss, {"loss": losses[0]}, rule, is_weight=False)
-        return Terms(rule, losses, self._weights_of(losses, rule))
+        return Accumulator(rule, losses, self._weights_of(losses, rule))
 
     def _weights_of(self, losses: list[Any], rule: Rule) -> list[Any]:
         """The user adds a weight for each micro-batch, so the two are paired by their order."""
@@ -159,8 +159,8 @@ def _merge(row: Values, values: Values, rules: Rules, warn: Warn, is_record: boo
             row[name] = value
             continue
         terms = row.get(name)
-        if type(terms) is not Terms:
-            row[name] = Terms(
+        if type(terms) is not Accumulator:
+            row[name] = Accumulator(
                 kept[name], [value] if terms is None else [terms, value], weights[name]
             )
         else:
@@ -183,15 +183,18 @@ def _weights(name: str, rule: Rule, row: Values, values: Values, warn: Warn) -> 
     """The new value's weight, after that of a value which `record` has left plain in the row."""
     if not isinstance(rule, Weighted):
         return []
-    calls = [row, values] if name in row and type(row[name]) is not Terms else [values]
+    calls = [row, values] if name in row and type(row[name]) is not Accumulator else [values]
     if any(rule.name not in call for call in calls):
         warn(f"weight of {name}", missing_weight(name, rule))
     weights = [call.get(rule.name, 1) for call in calls]
     if any(why_uncombinable(weight, 1) for weight in weights):
         raise ValueError(f"cannot use {rule.name!r} as a weight: it must be one number")
     # A copy, because later calls go on adding to the row's own.
-    return [Terms(w.rule, w.values[:], w.weights[:]) if type(w) is Terms else w for w in weights]
+    return [
+        Accumulator(w.rule, w.values[:], w.weights[:]) if type(w) is Accumulator else w
+        for w in weights
+    ]
 
 
 def _values_in(held: Any) -> list[Any]:
-    return held.values if type(held) is Terms else [held]
+    return held.values if type(held) is Accumulator else [held]

@@ -185,7 +185,7 @@ class Background(Sink, Labelled, WantsRows, WorksInBackground):
         worker = self._worker
         assert worker is not None
         if isinstance(self.sink, WatchesTrainingThread):
-            self.sink.look_around(tracker)
+            self.sink.watch_training_thread(tracker)
         changed, self._changed = self._changed, {}
         if self._latest is None or len(self._latest) <= _MOST_NAMES_TO_COPY:
             self._latest, changed = dict(tracker.latest), {}

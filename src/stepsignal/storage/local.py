@@ -26,7 +26,9 @@ class RefusedError(PermissionError):
     """The system refuses access to a file for now, usually because another program has it open."""
 
 
-def patiently(action: Callable[..., _Result], *arguments: Any, once: bool = False) -> _Result:
+def retry_while_in_use(
+    action: Callable[..., _Result], *arguments: Any, once: bool = False
+) -> _Result:
     """Call ``action``, and retry for half a second while the system refuses access.
 
     Then raise `RefusedError`. With ``once``, there is no retry.

@@ -13,7 +13,7 @@ import sys
 import weakref
 from typing import Any
 
-from stepsignal.storage.local import patiently
+from stepsignal.storage.local import retry_while_in_use
 
 _held: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
@@ -58,7 +58,7 @@ else:
 def open_exclusively(path: str) -> io.FileIO:
     """Open and lock a file for appending. Raise RuntimeError if another writer has the lock."""
     while True:
-        file = patiently(io.FileIO, path, "a+")
+        file = retry_while_in_use(io.FileIO, path, "a+")
         if not _try_lock(file):
             file.close()
             raise RuntimeError(

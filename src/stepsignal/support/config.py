@@ -34,7 +34,7 @@ def as_config(given: Any) -> dict[str, Any]:
     return dict(_copy(given, "config", False, (), count()))
 
 
-def without_data(settings: Mapping[str, Any]) -> dict[str, Any]:
+def short_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the entries that are short enough to be settings, copied as by `as_config`.
 
     The user has not asked for them to be stored, so an entry that cannot be copied is left out.

@@ -20,5 +20,5 @@ def log_line(message: str, logger_name: str = "stepsignal.log") -> None:
             print(message, file=sys.stderr)
 
 
-def tell_of_resume(message: str) -> None:
+def log_resume(message: str) -> None:
     log_line(message, "stepsignal.resume")

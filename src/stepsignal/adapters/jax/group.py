@@ -7,12 +7,12 @@ from contextlib import suppress
 import jax
 
 from stepsignal.adapters.jax import internals
-from stepsignal.groups.mail import KeyedMailGroup
+from stepsignal.groups.point_to_point import KeyedPointToPointGroup
 
 _LONGEST_WAIT_MS = 7 * 24 * 3600 * 1000  # the service itself ends the job when a process dies
 
 
-class DistributedGroup(KeyedMailGroup):
+class DistributedGroup(KeyedPointToPointGroup):
     """The processes of ``jax.distributed``, or without it this one alone.
 
     It talks through JAX's coordination service, so it never waits for a device.

@@ -218,7 +218,7 @@ class TrackerCallback(Adapter, Callback):
             loss = loss.detach().float() * factor  # Lightning has divided it
         loss = logged_loss if loss is None else loss
         if loss is not None:
-            coming_step(self.tracker).offer_loss(hold_value(loss))
+            coming_step(self.tracker).add_fallback_loss(hold_value(loss))
         if fresh:
             add_micro_batch(self.tracker, self.recordable(fresh))
         steps = trainer.global_step - self.tracker.step

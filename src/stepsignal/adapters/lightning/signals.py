@@ -50,10 +50,12 @@ class TrainersSignals:
 
     def begin(self, undo: ExitStack) -> None:
         """Training has begun on every rank, and the tracker hears the signals from now on."""
-        team, self._meeting, self._tries = Ranks.of(self._tracker).processes, None, 0
+        processes, self._meeting, self._tries = Ranks.of(self._tracker).processes, None, 0
         undo.callback(Signals.of(self._tracker).hold_for_adapter)
-        if team.is_together and is_distributed():
-            self._meeting = _Meeting(team.broadcast(uuid.uuid4().hex), self._trainer.world_size)
+        if processes.is_together and is_distributed():
+            self._meeting = _Meeting(
+                processes.broadcast(uuid.uuid4().hex), self._trainer.world_size
+            )
         early, self._early = self._early or [], None
         for number in early:
             os.kill(os.getpid(), number)

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from stepsignal.adapters.tensorflow import internals
-from stepsignal.groups.mail import KeyedMailGroup
+from stepsignal.groups.point_to_point import KeyedPointToPointGroup
 from stepsignal.process.rank import process_rank
 
 _POLL_SECONDS = 2.0  # between two looks at whether the sender is alive
@@ -20,7 +20,7 @@ _roll_calls = count()  # the same on every worker
 _connected: list[DistributedGroup] = []
 
 
-class DistributedGroup(KeyedMailGroup):
+class DistributedGroup(KeyedPointToPointGroup):
     """The workers of a ``MultiWorkerMirroredStrategy``; under another strategy, this one alone.
 
     It talks through TensorFlow's coordination service, so it never waits for a device.

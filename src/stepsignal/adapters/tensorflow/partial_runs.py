@@ -56,7 +56,7 @@ class PartialRuns:
         if losses and "loss" in values:
             losses.append(values.pop("loss"))
         for loss in losses:
-            coming_step(self._tracker).offer_loss(loss)
+            coming_step(self._tracker).add_fallback_loss(loss)
 
     def _was_skipped(self, values: dict[Any, Any], when_stepping: dict[Any, Any]) -> bool:
         """Of a run of the train op: either its update was due by count, or a check refused it."""

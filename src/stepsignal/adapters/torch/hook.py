@@ -154,10 +154,12 @@ class TrackerHook:
             eval_mode = self._model is not None and not self._model.training
             loss = _checked_loss(output, "the criterion's output")
             if torch.compiler.is_compiling() and isinstance(loss, torch.Tensor):
-                self._step.offer_loss(loss.detach().clone(), eval_mode)  # which can be traced
+                self._step.add_fallback_loss(
+                    loss.detach().clone(), eval_mode
+                )  # which can be traced
             else:
                 with _REPLICAS:
-                    self._step.offer_loss(hold_value(loss), eval_mode)
+                    self._step.add_fallback_loss(hold_value(loss), eval_mode)
 
     def _hold_losses_in_backward(self, undo: ExitStack) -> None:
         """A compiled loss may lie in a CUDA graph's memory, which is reused after the backward."""
@@ -166,7 +168,7 @@ class TrackerHook:
             for one in tensors_of(self._inner)
             if one.requires_grad and one.is_leaf and not (is_lazy(one) or one.is_cpu)
         ]
-        hold = torch.compiler.disable(lambda weight: self._step.hold_offered())
+        hold = torch.compiler.disable(lambda weight: self._step.hold_fallback_losses())
         for weight in {*weights[:1], *weights[-1:]}:
             undo.enter_context(weight.register_post_accumulate_grad_hook(hold))
 

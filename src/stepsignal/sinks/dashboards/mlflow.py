@@ -62,21 +62,21 @@ class MLflow(WatchesTrainingThread, Sink):
         else:
             self._client.set_terminated(self._own_id, status)
 
-    def look_around(self, tracker: Tracker) -> None:
+    def watch_training_thread(self, tracker: Tracker) -> None:
         if self._users_id is None:
             self._notice_users_run()
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         points = list(self._points.of(window))
         if points:
-            self.look_around(tracker)
+            self.watch_training_thread(tracker)
             writer = self._open_run(tracker)
             writer.log_config(self._points.new_config(tracker))
             writer.log_points(points)
 
     def on_end(self, tracker: Tracker) -> None:
         if tracker.phase == "train" and tracker.config and not is_idle(tracker):
-            self.look_around(tracker)
+            self.watch_training_thread(tracker)
             self._open_run(tracker).log_config(self._points.new_config(tracker))
 
     def state_dict(self) -> dict[str, Any]:

@@ -55,7 +55,9 @@ class WandB(WatchesTrainingThread, Sink):
         self._started = self._has_warned = False
         self._is_global = True
         self._defined: set[str] = set()
-        self._lock = threading.Lock()  # for `look_around`, when the rest is in the background
+        self._lock = (
+            threading.Lock()
+        )  # for `watch_training_thread`, when the rest is in the background
         self._training_thread = threading.get_ident()
         self._points.send_config_again()
         return self
@@ -74,7 +76,7 @@ class WandB(WatchesTrainingThread, Sink):
         if self._started:
             self._run.finish(exit_code=_EXIT_CODES.get(outcome.state, 1))
 
-    def look_around(self, tracker: Tracker) -> None:
+    def watch_training_thread(self, tracker: Tracker) -> None:
         if self._run is None:
             self._run = self._wandb.run
         history = self._history

@@ -10,7 +10,7 @@ from stepsignal.arrays.pending import Media
 from stepsignal.rows.media import Histogram, Image
 from stepsignal.rows.table import to_columns
 from stepsignal.rows.window import Window
-from stepsignal.storage.local import patiently, sync
+from stepsignal.storage.local import retry_while_in_use, sync
 from stepsignal.storage.runfile.meta import sibling_path
 
 
@@ -39,8 +39,8 @@ def without_media(window: Window, run_path: str) -> tuple[Window, dict[str, byte
 def write_images(images: dict[str, bytes]) -> None:
     """Write and sync the images, so that they are on the disk before any row names them."""
     for path, png in images.items():
-        if os.path.isfile(path) and patiently(Path(path).read_bytes) == png:
+        if os.path.isfile(path) and retry_while_in_use(Path(path).read_bytes) == png:
             continue  # a resumed run has made it again, and a viewer may have it open
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        patiently(Path(path).write_bytes, png)
+        retry_while_in_use(Path(path).write_bytes, png)
         sync(path)

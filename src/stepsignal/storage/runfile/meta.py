@@ -9,7 +9,7 @@ import platform
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepsignal.storage.local import patiently
+from stepsignal.storage.local import retry_while_in_use
 from stepsignal.support.stops import DIVERGED, FAILED, FINISHED, INTERRUPTED
 from stepsignal.support.system import is_alive
 
@@ -88,7 +88,7 @@ def read_status(run_path: str) -> Status:
 def _load(path: Path) -> tuple[dict[str, Any] | None, str]:
     """Return a file's JSON object or None, and why it could not be read."""
     try:
-        content = patiently(path.read_bytes)
+        content = retry_while_in_use(path.read_bytes)
         stored = json.loads(content, parse_constant=str, parse_float=_finite_or_text)
     except (FileNotFoundError, NotADirectoryError):
         return None, ""

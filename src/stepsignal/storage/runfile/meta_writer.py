@@ -11,7 +11,7 @@ from time import time
 from typing import Any
 
 from stepsignal.process.origin import git_commit, package_versions
-from stepsignal.storage.local import RefusedError, patiently
+from stepsignal.storage.local import RefusedError, retry_while_in_use
 from stepsignal.storage.runfile import meta
 from stepsignal.support.config import as_config
 from stepsignal.support.errors import logger
@@ -106,7 +106,7 @@ class MetaWriter:
         partial = Path(f"{self._path}.partial")
         partial.write_bytes(content)
         try:
-            patiently(os.replace, partial, self._path)
+            retry_while_in_use(os.replace, partial, self._path)
         except RefusedError:
             with suppress(OSError):
                 partial.unlink()

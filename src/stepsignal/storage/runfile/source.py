@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from typing import Any
 
-from stepsignal.storage.local import patiently
+from stepsignal.storage.local import retry_while_in_use
 
 _COMPARED_BYTES = 2**13
 
@@ -23,7 +23,7 @@ class Source(io.RawIOBase):
 
     def _open(self) -> io.FileIO:
         if self._file is None:
-            self._file = patiently(io.FileIO, self.name)
+            self._file = retry_while_in_use(io.FileIO, self.name)
         return self._file
 
     def close_until_next_read(self) -> None:

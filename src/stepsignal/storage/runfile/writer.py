@@ -12,7 +12,7 @@ import stat
 from typing import Any, BinaryIO, Iterator
 
 from stepsignal.storage import lock
-from stepsignal.storage.local import RefusedError, patiently, sync_file
+from stepsignal.storage.local import RefusedError, retry_while_in_use, sync_file
 from stepsignal.storage.runfile.final_rows import FinalRows
 from stepsignal.storage.runfile.format import decode_line, superseded_path
 from stepsignal.storage.runfile.reader import (
@@ -143,7 +143,7 @@ class RunWriter:
     def _rewrite(self, cut: int, kept: set[int], step: int) -> None:
         """Move the lines after ``cut`` to the sibling file, except those at offsets ``kept``."""
         sibling, temporary = superseded_path(self.path), f"{self.path}.partial"
-        with patiently(io.FileIO, sibling, "a+") as archive:
+        with retry_while_in_use(io.FileIO, sibling, "a+") as archive:
             archived = archive.seek(0, os.SEEK_END)
             try:
                 with io.BufferedReader(self._view_from(0)) as old, open(temporary, "wb") as new:
@@ -193,7 +193,7 @@ class RunWriter:
     def _replace_with(self, temporary: str, cut: int) -> None:
         """Give the run file the content of ``temporary``, which is the same up to byte ``cut``."""
         try:
-            patiently(self._swap, temporary)
+            retry_while_in_use(self._swap, temporary)
         except RefusedError as error:
             if self._file.closed:
                 raise
@@ -214,7 +214,7 @@ class RunWriter:
             staying = new.read()
         if self._read(cut, cut + len(staying)) == staying:  # the usual case: a kill loses nothing
             cut, staying = cut + len(staying), b""
-        patiently(self._file.truncate, cut)
+        retry_while_in_use(self._file.truncate, cut)
         _append_whole(self._file, staying, cut)
 
     def _lines_backwards(self) -> Iterator[tuple[int, bytes]]:

@@ -10,7 +10,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Callable, Container, Iterator
 
-from stepsignal.storage.local import RefusedError, patiently, sync
+from stepsignal.storage.local import RefusedError, retry_while_in_use, sync
 from stepsignal.storage.snapshots.folder import (
     MANIFEST,
     UNPLACED,
@@ -112,7 +112,7 @@ class Store:
         unlinked = os.path.join(os.path.realpath(root), os.path.relpath(path, root))
         is_direct = os.path.realpath(os.path.dirname(path)) == os.path.dirname(unlinked)
         if folder is not None and is_direct and only_if(folder):
-            patiently(folder.remove, once=True)
+            retry_while_in_use(folder.remove, once=True)
 
     def readable(self) -> list[Folder]:
         """Return the snapshots whose manifest can be read, newest first."""
@@ -242,7 +242,7 @@ def _check_renaming(probe: str) -> None:
     """
     try:
         Path(probe, "file").touch()
-        patiently(os.rename, probe, probe + _REPLACED)
+        retry_while_in_use(os.rename, probe, probe + _REPLACED)
     except OSError as error:
         is_brief = isinstance(error, RefusedError) and os.name == "nt"  # usually a virus scanner
         if not is_brief:
@@ -265,7 +265,7 @@ def is_unplaced(path: str) -> bool:
 def _clear_partial(path: str) -> None:
     """Delete what a killed save has left, or rename it to ``path`` if it is marked as whole."""
     if not is_unplaced(path):
-        patiently(shutil.rmtree, path + _PARTIAL)
+        retry_while_in_use(shutil.rmtree, path + _PARTIAL)
         return
     new, old = read_or_none(path + _PARTIAL), read_or_none(current(path))
     if new and old and (new.run_id != old.run_id or old.scores.keys() - new.scores.keys()):
@@ -295,7 +295,7 @@ def _replace(source: str, path: str) -> None:
     _finish_replacing(path)
     try:
         _vacate(path)
-        patiently(os.rename, source, path)
+        retry_while_in_use(os.rename, source, path)
         sync(os.path.dirname(path))
     finally:
         with _unless_refused(path + _REPLACED):
@@ -305,11 +305,11 @@ def _replace(source: str, path: str) -> None:
 def _vacate(path: str) -> None:
     """Free ``path`` for a new snapshot, without deleting any file."""
     if read_or_none(path) is not None:
-        patiently(os.rename, path, path + _REPLACED)
+        retry_while_in_use(os.rename, path, path + _REPLACED)
     elif _is_occupied(path):
         _warn_of_strays(path, set_aside(path, path))
     elif os.path.isdir(path):
-        patiently(os.rmdir, path)  # Windows renames onto no folder, however empty
+        retry_while_in_use(os.rmdir, path)  # Windows renames onto no folder, however empty
 
 
 def _finish_replacing(path: str) -> None:
@@ -318,10 +318,10 @@ def _finish_replacing(path: str) -> None:
     if not os.path.isdir(old):
         return
     if not os.path.lexists(path):
-        patiently(os.rename, old, path)
+        retry_while_in_use(os.rename, old, path)
         return
     with contextlib.suppress(DamagedSnapshotError):
-        patiently(Folder(old).remove)
+        retry_while_in_use(Folder(old).remove)
     with contextlib.suppress(OSError):
         os.rmdir(old)
     if os.path.isdir(old):
@@ -331,7 +331,7 @@ def _finish_replacing(path: str) -> None:
 def set_aside(source: str, path: str) -> str:
     """Rename ``source`` to an unused name beside ``path``, and return that name."""
     target = kept_name(path)
-    patiently(os.rename, source, target)
+    retry_while_in_use(os.rename, source, target)
     return target
 
 

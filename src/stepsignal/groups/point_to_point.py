@@ -13,7 +13,7 @@ _LEFT = b"left"  # no pickle begins so
 _connections = count()  # the same on every rank, since all begin the same trainings
 
 
-class MailGroup(Group):
+class PointToPointGroup(Group):
     """A rank that leaves says so in place of its next message, so that nobody waits for it."""
 
     def _send(self, to: int, data: bytes) -> None:
@@ -47,7 +47,7 @@ class MailGroup(Group):
         return pickle.loads(data)
 
 
-class KeyedMailGroup(MailGroup):
+class KeyedPointToPointGroup(PointToPointGroup):
     """On a key-value store, where each message has a key that both sides can count to."""
 
     def connect(self) -> None:

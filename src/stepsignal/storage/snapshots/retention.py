@@ -48,14 +48,14 @@ class Retention(NamedTuple):
         return kept
 
 
-class Shelf:
+class RetainedSnapshots:
     """Writes and prunes the snapshots of one template for a live run.
 
     It reads the folder once. Since it holds the lock, it then only has to remember its own changes.
 
     Args:
         is_own: Returns whether a snapshot belongs to this run.
-        verified: The paths of the snapshots that are known to be whole. The shelf keeps it current.
+        verified: The paths of the snapshots that are known to be whole. This keeps it current.
     """
 
     def __init__(
@@ -112,11 +112,11 @@ class Shelf:
         for path, action in list(self._refused.items()):
             self._attempt(path, action)
 
-    def note_other_weights(self) -> None:
+    def note_weights_replaced(self) -> None:
         """Note that the weights were replaced, so a save at this step repeats no earlier one."""
         self._written.clear()
 
-    def set_aside_from(self, first: int, last: int) -> None:
+    def discard_steps(self, first: int, last: int) -> None:
         """Rename this run's snapshots of steps ``first`` to ``last``, which a rollback discards."""
         for path, folder in list(self._folders.items()):
             if self._is_own(folder) and first <= folder.position[0] <= last:
@@ -134,7 +134,7 @@ class Shelf:
         folder = read_or_none(best_first(own, names)[0].path)
         return folder if folder is not None and self._is_own(folder) and folder.is_whole() else None
 
-    def make_room(
+    def plan_save(
         self, path: str, scores: dict[str, float], step: int, is_resumed_here: bool
     ) -> dict[str, Any] | None:
         """Decide whether a new snapshot may take ``path``.
@@ -168,7 +168,7 @@ class Shelf:
         )
 
     def write(self, path: str, fill: Callable[[str], object], **fields: Any) -> None:
-        """Save a snapshot at ``path``. ``fields`` are the manifest's and those of `make_room`."""
+        """Save a snapshot at ``path``. ``fields`` are the manifest's and those of `plan_save`."""
         displaces = fields.pop("displaces", None)
 
         def before_renaming() -> None:
