@@ -202,6 +202,7 @@ def bench_torch(session):
     session.run("python", "benchmarks/compare.py")
     session.run("python", "benchmarks/snapshots.py")
     session.run("python", "benchmarks/growth.py")
+    session.run("python", "benchmarks/bytecodes.py")
     session.run("python", "benchmarks/monitors.py")
     session.run("python", "benchmarks/defaults.py")
     session.run("python", "benchmarks/ranks.py")
