@@ -44,7 +44,9 @@ def _signatures(module, name, promised):
     """Only the members that are promised to users."""
     found = (re.match(rf"{module}:{name}\.(\w+)", line) for line in promised)
     members = sorted({one[1] for one in found if one and not one[1].startswith("_")})
-    return f"::: {module}.{name}\n    options:\n      members: {members}\n"
+    text = f"::: {module}.{name}\n    options:\n      members: {members}\n"
+    # Its base class has no page of its own.
+    return f"{text}      inherited_members: {members}\n" if name == "Tracker" else text
 
 
 def on_page_markdown(markdown, page, **_):
