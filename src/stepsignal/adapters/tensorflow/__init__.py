@@ -1,4 +1,4 @@
-"""TensorFlow: a hook for sessions and Estimator, and the means for hand-written loops."""
+"""TensorFlow: a hook for sessions and Estimator, and tools for hand-written loops."""
 
 from stepsignal.support.extras import require
 

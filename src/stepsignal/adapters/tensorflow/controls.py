@@ -32,7 +32,10 @@ _BUILD_FIRST = "call the model once before training begins"
 
 
 class TensorFlowControls(ReplayingControls):
-    """Controls over whatever ``tf.train.Checkpoint`` takes, and random generators, each by name."""
+    """Controls for an eager or ``tf.function`` loop.
+
+    Pass each object by name: anything that ``tf.train.Checkpoint`` takes, and random generators.
+    """
 
     def __init__(self, **objects: Any) -> None:
         if not tf.executing_eagerly():
@@ -42,32 +45,36 @@ class TensorFlowControls(ReplayingControls):
         super().__init__(objects)
         self._checkpoint = tf.train.Checkpoint(**self._objects)  # refuses what it cannot save
         named = self._objects.items()
-        self._optimizers = {name: one for name, one in named if hasattr(one, "apply_gradients")}
-        self._weights = {name: one for name, one in named if _is_model(one)}
-        own = (tf.data.Iterator, tf.random.Generator)
-        self._of_this_rank = {name: one for name, one in named if isinstance(one, own)}
+        self._optimizers = {name: item for name, item in named if hasattr(item, "apply_gradients")}
+        self._weights = {name: item for name, item in named if _is_model(item)}
+        per_rank = (tf.data.Iterator, tf.random.Generator)
+        self._per_rank_objects = {name: item for name, item in named if isinstance(item, per_rank)}
         self._saves_without_workers = False
-        self._draws: dict[str, bool] = {}  # by traced function
+        #: By the name of each traced function, whether it has a stateful random op.
+        self._draws: dict[str, bool] = {}
         self._readers: dict[str, Callable[[], Any]] = {}
 
     def _owners_of(self, name: str) -> tuple[list[Any], str]:
-        """The optimizers that have a setting, and what they call it."""
+        """Return the optimizers that have a setting, and their own name for it."""
         chosen, setting = chosen_optimizers(name, self._optimizers)
         key = LONG_NAMES.get(setting, setting)
-        owners = [one for one in chosen if setting_of(one, key) is not None]
+        owners = [optimizer for optimizer in chosen if setting_of(optimizer, key) is not None]
         if not owners:
-            variables = (own for own, one in self._objects.items() if is_variable(one))
-            raise unknown_setting(setting, {*["lr"] * (setting != "lr"), *variables})
+            known = {given for given, item in self._objects.items() if is_variable(item)}
+            if setting != "lr":
+                known.add("lr")
+            raise unknown_setting(setting, known)
         return owners, key
 
     def scale(self, name: str, factor: float) -> None:
         settings: list[Any] = [self._objects.get(name)]
         if not is_variable(settings[0]):
             owners, key = self._owners_of(name)
-            settings = [setting_of(one, key) for one in owners]
+            settings = [setting_of(optimizer, key) for optimizer in owners]
         if not all(map(is_variable, settings)):
             raise constant_setting(name, "only a variable can, such as a rate given as a number")
-        for setting in {id(one): one for one in settings}.values():
+        distinct = {id(setting): setting for setting in settings}  # optimizers may share one
+        for setting in distinct.values():
             setting.assign(setting * factor)
 
     def get(self, name: str) -> Any:
@@ -84,11 +91,12 @@ class TensorFlowControls(ReplayingControls):
         return sum(sizes) if sizes else None
 
     def learning_rates(self) -> Sequence[float]:
-        rates = (setting_of(one, "learning_rate") for one in self._optimizers.values())
+        rates = (setting_of(optimizer, "learning_rate") for optimizer in self._optimizers.values())
         return [float(rate.numpy()) for rate in rates if is_variable(rate)]
 
     def optimizer_settings(self) -> Mapping[str, Any]:
-        found = {name: float(one.numpy()) for name, one in self._setting_variables().items()}
+        variables = self._setting_variables()
+        found = {name: float(variable.numpy()) for name, variable in variables.items()}
         for name, optimizer in self._optimizers.items():
             found = {
                 **settings_in_config(name, getattr(optimizer, "inner_optimizer", optimizer)),
@@ -97,7 +105,10 @@ class TensorFlowControls(ReplayingControls):
         return found
 
     def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
-        """Only variables are in a snapshot. All other settings are the script's as it is."""
+        """Assign the settings that are variables.
+
+        No other setting is in a snapshot, so the others already have the script's values.
+        """
         for name, variable in self._setting_variables().items():
             if name in settings:
                 variable.assign(settings[name])
@@ -115,38 +126,41 @@ class TensorFlowControls(ReplayingControls):
     def find_non_finite(self) -> Mapping[str, float]:
         return non_finite_among(
             (f"{name}.{index}", variable.numpy())
-            for name, one in {**self._weights, **self._optimizers}.items()
-            for index, variable in enumerate(variables_of(one))
+            for name, owner in {**self._weights, **self._optimizers}.items()
+            for index, variable in enumerate(variables_of(owner))
             if name in self._optimizers or variable.trainable
         )
 
     def has_loss_scaler(self) -> bool:
-        return any(hasattr(one, "inner_optimizer") for one in self._optimizers.values())
+        return any(hasattr(optimizer, "inner_optimizer") for optimizer in self._optimizers.values())
 
     def is_sharded(self) -> bool:
-        unbuilt = (one for one in self._objects.values() if hasattr(one, "update_state"))
-        may_grow = not all(map(variables_of, (*self._weights.values(), *unbuilt)))
+        metrics = (item for item in self._objects.values() if hasattr(item, "update_state"))
+        # A model or metric that is not built yet may still make a variable that is synced on read.
+        may_grow = not all(map(variables_of, (*self._weights.values(), *metrics)))
         is_sharded = self._is_read_together() or (group.is_connected() and may_grow)
         self._saves_without_workers = group.is_connected() and not is_sharded
         return is_sharded
 
     def _is_read_together(self) -> bool:
+        """Return whether a save would read a variable that all workers must read together."""
         if not internals.has_coordinator():
             return False
         saved = tf.train.TrackableView(self._checkpoint).descendants()
-        held = (one for own in self._objects.values() for one in variables_of(own))
-        inner = (getattr(one, "value", None) for one in held)  # Keras 3 wraps TensorFlow's
+        held = (variable for item in self._objects.values() for variable in variables_of(item))
+        # A Keras 3 variable wraps TensorFlow's.
+        inner = (getattr(variable, "value", None) for variable in held)
         return any(map(workers.is_read_together, (*saved, *inner)))
 
     def save_part(self, path: str) -> None:
-        with path_on_worker(path, group.own_rank() == 0) as own:
-            self._write(own)
+        with path_on_worker(path, group.own_rank() == 0) as own_path:
+            self._write(own_path)
 
     def rank_state(self) -> bytes:
-        return workers.pack(super().rank_state(), self._of_this_rank)
+        return workers.pack(super().rank_state(), self._per_rank_objects)
 
     def load_rank_state(self, state: bytes) -> None:
-        super().load_rank_state(workers.unpack(state, self._of_this_rank))
+        super().load_rank_state(workers.unpack(state, self._per_rank_objects))
 
     def save(self, path: str) -> None:
         if self._saves_without_workers and self._is_read_together():
@@ -161,30 +175,35 @@ class TensorFlowControls(ReplayingControls):
         for name, model in self._weights.items():
             if not variables_of(model):
                 logger.warning("%s has no weights to save yet; %s", name, _BUILD_FIRST)
-        scalers = ((n, one) for n, one in self._objects.items() if hasattr(one, "dynamic_scale"))
-        scales = {name: float(one.dynamic_scale.numpy()) for name, one in scalers}
+        scales = {
+            name: float(item.dynamic_scale.numpy())
+            for name, item in self._objects.items()
+            if hasattr(item, "dynamic_scale")
+        }
         _scales_file(path).write_text(json.dumps(scales))
         self._save_random(path)
         drawing = self._functions_that_draw()
-        if drawing:  # a resumed script has not traced them yet
+        if drawing:  # `load` warns of these, and a resumed script has not traced them by then
             _functions_file(path).write_text(json.dumps(drawing))
 
     def _functions_that_draw(self) -> list[str]:
+        """Return the names of the traced functions whose random state no checkpoint holds."""
         functions = internals.traced_functions()
         for name in functions.keys() - self._draws.keys():
-            with suppress(tf.errors.NotFoundError):  # it has been collected meanwhile
+            with suppress(tf.errors.NotFoundError):  # the function was garbage-collected
                 self._draws[name] = any(
-                    draws_at_random(one.op) for one in functions[name]().node_def
+                    draws_at_random(node.op) for node in functions[name]().node_def
                 )
         drawing = filter(self._draws.get, functions)
         return sorted({re.sub(r"^__inference_|_\d+$", "", name) for name in drawing})
 
     def load(self, path: str) -> None:
-        # What is made only by the first step, as an optimizer's slots are, is restored then.
+        # Variables that only the first step makes, such as an optimizer's slots, are restored then.
         self._checkpoint.read(path).expect_partial().assert_existing_objects_matched()
         for name, scale in json.loads(_scales_file(path).read_bytes()).items():
             if name in self._objects and not self._objects[name].built:
-                self._objects[name].initial_scale = scale  # the first loss is scaled before that
+                # The first loss is scaled before the optimizer is built and its scale restored.
+                self._objects[name].initial_scale = scale
         self._load_random(path)
         if _functions_file(path).exists():
             logger.warning(
@@ -194,12 +213,15 @@ class TensorFlowControls(ReplayingControls):
             )
 
     def load_weights(self, path: str) -> None:
-        # A model's checkpoint takes in the optimizers that it holds, which may have grown since.
+        # A model's checkpoint includes the optimizers that the model holds. Their variables must
+        # keep their values, and those that were made after the save are missing from the file.
         checkpoint = tf.train.Checkpoint(**self._weights)
         parts = tf.train.TrackableView(checkpoint).descendants()
-        held = [one for one in parts if hasattr(one, "apply_gradients")]
-        kept = [one for own in held for one in (*variables_of(own), *optimizers.going_on(own))]
-        with _keeping([*kept, *self._seeds()]):
+        kept: list[Any] = []
+        for part in parts:
+            if hasattr(part, "apply_gradients"):
+                kept += [*variables_of(part), *optimizers.kept_by_rollback(part)]
+        with _preserving([*kept, *self._seeds()]):
             try:
                 checkpoint.read(path).expect_partial().assert_existing_objects_matched()
             except AssertionError:
@@ -210,14 +232,20 @@ class TensorFlowControls(ReplayingControls):
 
     def roll_back(self, path: str) -> None:
         objects = {
-            name: getattr(self._checkpoint, name)  # where a list, too, has `variables`
-            for name in self._objects.keys() - self._of_this_rank.keys()
+            name: getattr(
+                self._checkpoint, name
+            )  # the checkpoint wraps a list, so it has `variables`
+            for name in self._objects.keys() - self._per_rank_objects.keys()
         }
-        kept = [one for own in self._optimizers.values() for one in optimizers.going_on(own)]
+        kept: list[Any] = []
+        for optimizer in self._optimizers.values():
+            kept += optimizers.kept_by_rollback(optimizer)
         for name in objects.keys() - self._optimizers.keys():
-            kept += filter(partial(_goes_on, name in self._weights), variables_of(objects[name]))
-        weights = [one for model in self._weights.values() for one in variables_of(model)]
-        with _keeping(kept):
+            kept += filter(
+                partial(_survives_rollback, name in self._weights), variables_of(objects[name])
+            )
+        weights = [weight for model in self._weights.values() for weight in variables_of(model)]
+        with _preserving(kept):
             try:
                 self.load_weights(path)
             except AssertionError as error:
@@ -235,18 +263,23 @@ class TensorFlowControls(ReplayingControls):
         return "no model was given; pass model=..."
 
     def keeps_position(self, data: Any) -> bool:
-        return any(one is data for one in self._objects.values())
+        return any(item is data for item in self._objects.values())
 
     def _seeds(self) -> list[Any]:
-        """Those of Keras's layers, such as dropout."""
-        variables = (one for model in self._weights.values() for one in variables_of(model))
-        return [one for one in variables if one.name == "seed_generator_state"]
+        """Return the seed variables of Keras's random layers, such as dropout."""
+        variables = (
+            variable for model in self._weights.values() for variable in variables_of(model)
+        )
+        return [variable for variable in variables if variable.name == "seed_generator_state"]
 
     def _random_state(self) -> dict[str, Any]:
         generator = tf.random.get_global_generator()
-        states = [one.numpy().tolist() for one in (generator.state, *self._seeds())]
+        states = [variable.numpy().tolist() for variable in (generator.state, *self._seeds())]
         eager = internals.eager_seeds()
-        seeded = eager and [eager[0], generator_state(eager[1])]
+        seeded = None
+        if eager is not None:
+            seed, op_seeds = eager
+            seeded = [seed, generator_state(op_seeds)]
         return {**super()._random_state(), "states": states, "seeded": seeded}
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
@@ -258,12 +291,14 @@ class TensorFlowControls(ReplayingControls):
             seed, position = state["seeded"]
             tf.random.set_seed(seed)  # also drops the kernels, which count their own calls
             eager = internals.eager_seeds()
-            set_generator_state(eager and eager[1], position)
+            _, op_seeds = eager or (None, None)
+            set_generator_state(op_seeds, position)
 
 
 @contextmanager
-def _keeping(variables: Sequence[Any]) -> Iterator[None]:
-    values = [one.numpy() for one in variables]
+def _preserving(variables: Sequence[Any]) -> Iterator[None]:
+    """Give the variables their present values back when the block ends."""
+    values = [variable.numpy() for variable in variables]
     try:
         yield
     finally:
@@ -271,11 +306,16 @@ def _keeping(variables: Sequence[Any]) -> Iterator[None]:
             variable.assign(value)
 
 
-def _goes_on(is_in_model: bool, variable: Any) -> bool:
-    """Counters and random state do, and settings: the sound scalars that are in no model."""
+def _survives_rollback(is_in_model: bool, variable: Any) -> bool:
+    """Return whether a rollback leaves a variable as it is.
+
+    It leaves counters and random state, which are not floats, and settings, which are the finite
+    scalars outside any model.
+    """
     if not tf.as_dtype(variable.dtype).is_floating:
         return True
-    return not (is_in_model or len(variable.shape)) and bool(np.isfinite(variable.numpy()))
+    is_setting = not is_in_model and len(variable.shape) == 0
+    return is_setting and bool(np.isfinite(variable.numpy()))
 
 
 def _scales_file(path: str) -> Path:
@@ -286,7 +326,7 @@ def _functions_file(path: str) -> Path:
     return Path(path).with_name("functions.json")
 
 
-def _is_model(one: Any) -> bool:
-    if is_variable(one):
-        return bool(one.trainable)
-    return hasattr(one, "trainable_variables") and not hasattr(one, "apply_gradients")
+def _is_model(item: Any) -> bool:
+    if is_variable(item):
+        return bool(item.trainable)
+    return hasattr(item, "trainable_variables") and not hasattr(item, "apply_gradients")

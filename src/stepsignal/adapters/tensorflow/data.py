@@ -1,4 +1,4 @@
-"""The training step inside ``tf.data``: live, or exact."""
+"""Gives a ``tf.data`` pipeline the training step: the live one, or each batch's exact one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from stepsignal.support.errors import logger
 
 
 def step_tensor(progress: LiveProgress) -> Any:
-    """The step as an int64 scalar. Call this inside the function given to ``filter`` or ``map``."""
+    """Return the step as an int64 scalar.
+
+    Call this inside the function given to ``filter`` or ``map``.
+    """
     checks.instance("progress", progress, LiveProgress)
     step = tf.numpy_function(lambda: np.int64(progress.step), [], tf.int64)
     return tf.reshape(step, [])
@@ -32,9 +35,11 @@ def curriculum(
     """Cycle through ``dataset``, and yield the examples for which ``keep(example, step)`` holds.
 
     Batch the result by ``batch_size``: ``step`` is then the number of steps completed when that
-    batch is trained on. ``max_rejections`` in a row are an error. With ``replay``, a later
-    ``start_step`` gives the batches of a run from step 0, by calling ``keep`` for the steps before
-    it too; without, it begins at the first example. By default a tensor replays, and a number not.
+    batch is trained on. It is an error if ``keep`` rejects ``max_rejections`` examples in a row.
+
+    With ``replay``, a later ``start_step`` gives the same batches as a run from step 0 would,
+    because ``keep`` is also called for the steps before it. Without ``replay``, that step begins
+    at the first example. By default, it replays if ``start_step`` is a tensor and not a number.
     """
     checks.instance("dataset", dataset, tf.compat.v2.data.Dataset)
     checks.function("keep", keep)
@@ -70,7 +75,9 @@ def curriculum(
     if not tf.executing_eagerly():
         v1.add_to_collection(_Start, start)
     zero = tf.constant(0, tf.int64)
-    state, examples = (zero if replay else start, zero, start), _cycle(dataset)
+    first_position = zero if replay else start
+    state = (first_position, zero, start)
+    examples = _cycle(dataset)
     if hasattr(examples, "scan"):
         judged = examples.scan(state, judge)
     else:
@@ -79,21 +86,29 @@ def curriculum(
 
 
 class _Start:
-    """The key of a graph's collection. Unlike a string, it stays out of saved graphs."""
+    """The key of the graph collection that holds each curriculum's start position.
+
+    Unlike a string key, it stays out of saved graphs.
+    """
 
 
 def curricula_in(graph: Any) -> list[Any]:
-    """The ops that begin a curriculum at its ``start_step``, and need no feed."""
-    starts, found = {start.op for start in graph.get_collection(_Start)}, []
-    for op in graph.get_operations() if starts else ():
-        needed = ancestors([op]) if op.type == "MakeIterator" else set()
-        if starts & needed and not any(one.type == "Placeholder" for one in needed):
+    """Return the iterator initializers that start a curriculum, except any that need a feed."""
+    starts = {start.op for start in graph.get_collection(_Start)}
+    if not starts:
+        return []
+    found = []
+    for op in graph.get_operations():
+        if op.type != "MakeIterator":
+            continue
+        needed = ancestors([op])
+        if starts & needed and not any(ancestor.type == "Placeholder" for ancestor in needed):
             found.append(op)
     return found
 
 
 def _cycle(dataset: Any) -> Any:
-    """``repeat`` ends silently when a pass is empty."""
+    """Repeat the dataset for ever. Raise if a pass is empty, where ``repeat`` ends silently."""
 
     def fail(index: Any) -> Any:
         with _unless(index >= 0, "the curriculum's dataset is empty, or cannot start again"):
@@ -104,5 +119,6 @@ def _cycle(dataset: Any) -> Any:
 
 
 def _unless(failed: Any, *message: Any) -> Any:
+    """Return a context whose ops run after a check, which raises ``message`` if ``failed``."""
     check = tf.raw_ops.Assert(condition=tf.logical_not(failed), data=list(message))
     return tf.control_dependencies([check])

@@ -1,4 +1,4 @@
-"""The recorder of an evaluation, which also decides whether its results may steer."""
+"""Records an evaluation, and decides whether triggers may act on its results."""
 
 from __future__ import annotations
 
@@ -23,30 +23,37 @@ from stepsignal.tracker import Tracker
 
 
 class EvaluationRecorder(Recorder):
+    """Records a row for each batch, and reports the metrics when the session ends cleanly."""
+
     def __init__(
         self, tracker: Tracker, planner: Planner, neighbours: Neighbours, phase: str
     ) -> None:
         super().__init__(tracker, planner, neighbours, phase)
         self._losses: list[Any] = []
         self._has_had_a_batch = False
-        self._borrowed: Checkpoints | None = None  # of the training before this run
+        self._training_checkpoints: Checkpoints | None = (
+            None  # the checkpoints of the training before this
+        )
         self._reports = Reports.of(tracker)
 
     def _begin(self, position: dict[str, int]) -> None:
         tracker = self.tracker
-        self._is_in_session = isinstance(self._native_outside, v1.Session)
-        self._phase = "test" if self._phase == "test" else self._choose_phase(position.get("step"))
+        self._is_inside_session = isinstance(self._native_outside, v1.Session)
+        if self._phase != "test":
+            self._phase = self._choose_phase(position.get("step"))
         follows_validations = Validations.of(tracker).follows_validated_training
         is_validation = self._phase == "eval" and not follows_validations
         step = position.get("step", tracker.step)
-        self._is_earlier_starts = is_validation and self._follow_earlier_start(step)
+        self._is_of_earlier_start = is_validation and self._follow_earlier_start(step)
         is_of_older_weights = step < (self._step_outside or 0)
-        self._reports.is_muted = self._is_earlier_starts or is_of_older_weights or not is_validation
+        self._reports.is_muted = (
+            self._is_of_earlier_start or is_of_older_weights or not is_validation
+        )
         is_first = self._reports.begin_evaluation(step, is_validation)
         if is_first and tracker.phase is None and isinstance(tracker.controls, SessionControls):
-            self._borrowed = tracker.controls.stand_in
-        if self._borrowed is not None:
-            self._borrowed.is_lent = True
+            self._training_checkpoints = tracker.controls.stand_in
+        if self._training_checkpoints is not None:
+            self._training_checkpoints.is_open_to_validation = True
         super()._begin(position)
         if self._reports.is_muted:
             Progress.of(tracker).mute_evaluation(is_test=False)
@@ -54,9 +61,15 @@ class EvaluationRecorder(Recorder):
             self._reports.name_of_validation = self.neighbours.evaluation_name
 
     def _choose_phase(self, step: int | None) -> str:
-        """An Estimator tells data sets apart by ``name``. Of a step's several, the first steers."""
-        tracker, name, data = self.tracker, self.neighbours.evaluation_name, self.neighbours.data
-        if self._is_in_session:
+        """Return "eval" if this evaluation is a validation, and otherwise "test".
+
+        An Estimator tells data sets apart by ``name``. If several are evaluated at one step, the
+        first is the validation.
+        """
+        tracker = self.tracker
+        name = self.neighbours.evaluation_name
+        data = self.neighbours.data
+        if self._is_inside_session:
             validation_data.remember(tracker, data)
             return "eval"
         if tracker.phase == "test" or name in ("test", "train"):
@@ -74,26 +87,30 @@ class EvaluationRecorder(Recorder):
         return "test"
 
     def _follow_earlier_start(self, step: int) -> bool:
-        """``train`` opens no session once ``max_steps`` is reached, so no state has been loaded.
+        """Load the state that an earlier start of the script saved, if training has not loaded it.
 
-        Return whether triggers must leave this checkpoint to the run that has written it.
+        ``train`` opens no session once ``max_steps`` is reached, so it loads no state. Return
+        whether triggers must ignore this evaluation, and leave its checkpoint to the run that wrote
+        it.
         """
-        tracker, checkpoint = self.tracker, self.neighbours.checkpoint
-        if step == self._reports.inherited:
+        tracker = self.tracker
+        checkpoint = self.neighbours.checkpoint
+        if step == self._reports.loaded_step:
             return True
-        if not (checkpoint and is_new(tracker)) or self._is_in_session:
+        if not (checkpoint and is_new(tracker)) or self._is_inside_session:
             return False
         path = checkpoint + suffix_of(self.neighbours.number_of(tracker))
         is_newest = v1.train.latest_checkpoint(os.path.dirname(checkpoint)) == checkpoint
         saved = beside.read_state(path, step) if is_newest else None
         if saved is None or saved.get("validated") is None or change_since(tracker, saved):
-            return False  # an evaluator with scores of its own
+            return False  # this is a separate evaluator, which keeps its own scores
         if tracker.phase is None:
             tracker.load_state_dict(saved)
-            self._reports.inherited = step
+            self._reports.loaded_step = step
             return bool(saved["validated"] == step)
         # A loop is on its way to that epoch. Its first `train` that runs will load the state.
-        if saved["validated"] == step:  # perhaps none will, and then no action misses its controls
+        if saved["validated"] == step:
+            # Perhaps no `train` will run, and then actions must not raise for want of controls.
             Progress.of(tracker).waive_first_step()
         logger.warning("step %d is of an earlier start, so its evaluation does not steer", step)
         return True
@@ -113,21 +130,22 @@ class EvaluationRecorder(Recorder):
 
     def _finish(self) -> None:
         if not self._has_had_a_batch:
-            return  # the Estimator's means are 0
+            return  # the Estimator's means would be a meaningless 0
         metrics = self.neighbours.metrics()
         if self._losses and ("loss" not in metrics or self.planner.names_its_loss):
             metrics["loss"] = np.mean(self._losses)
-        by_checkpoint = self._is_in_session and self.neighbours.under_estimator
+        by_checkpoint = self._is_inside_session and self.neighbours.under_estimator
         is_of_training_set = self._phase == "test" and self.neighbours.evaluation_name == "train"
         prefix = "test/train" if is_of_training_set else self._phase
         self._reports.report(self.tracker, prefix, metrics, by_checkpoint)
-        if self._borrowed is not None and self._borrowed.can_stand_in():
-            self._borrowed.save_state()
+        if self._training_checkpoints is not None and self._training_checkpoints.can_stand_in():
+            self._training_checkpoints.save_state()
 
     def close(self, error: BaseException | None) -> None:
         try:
             super().close(error)
         finally:
-            self._reports.is_muted = self._is_earlier_starts  # also the loop's own reports of it
-            if self._borrowed is not None:
-                self._borrowed.is_lent = False
+            # If the checkpoint is of an earlier start, the loop's own reports of it are muted too.
+            self._reports.is_muted = self._is_of_earlier_start
+            if self._training_checkpoints is not None:
+                self._training_checkpoints.is_open_to_validation = False

@@ -1,4 +1,4 @@
-"""Questions about a graph's structure: what a fetch runs, and which ops train."""
+"""Analyses a graph's structure: which ops a fetch runs, and which ops train."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ def op_of(element: Any) -> Any:
 
 
 def _reach(start: Iterable[Any], next_to: Callable[[Any], Iterable[Any]]) -> set[Any]:
-    found, waiting = set(), list(start)
+    """Return the ops in ``start``, and all that can be reached from them through ``next_to``."""
+    found = set()
+    waiting = list(start)
     while waiting:
         op = waiting.pop()
         if op not in found:
@@ -42,23 +44,25 @@ def _reach(start: Iterable[Any], next_to: Callable[[Any], Iterable[Any]]) -> set
 
 
 def _needs(op: Any, fed: Collection[str]) -> list[Any]:
-    return [*op.control_inputs, *(one.op for one in op.inputs if one.name not in fed)]
+    """Return the ops that ``op`` directly waits for, when the tensors named in ``fed`` are fed."""
+    return [*op.control_inputs, *(tensor.op for tensor in op.inputs if tensor.name not in fed)]
 
 
 def ancestors(elements: Iterable[Any], fed: Collection[str] = ()) -> set[Any]:
-    """The ops that run when ``elements`` are fetched and the tensors named in ``fed`` are fed."""
+    """Return the ops that run to fetch ``elements``, when the tensors named in ``fed`` are fed."""
     return _reach(
-        (op_of(one) for one in elements if one.name not in fed), lambda op: _needs(op, fed)
+        (op_of(element) for element in elements if element.name not in fed),
+        lambda op: _needs(op, fed),
     )
 
 
 def data_ancestors(ops: Iterable[Any]) -> set[Any]:
-    """Without the ops that merely run first."""
+    """Return ``ops`` and the ops whose values flow into them, ignoring control dependencies."""
     return _reach(ops, lambda op: [tensor.op for tensor in op.inputs])
 
 
 def descendants(roots: Iterable[Any], among: set[Any], fed: Collection[str]) -> set[Any]:
-    """Those ops of ``among`` that cannot run without one of ``roots``, and the roots."""
+    """Return ``roots``, and the ops in ``among`` that cannot run without one of them."""
     users: dict[Any, list[Any]] = {}
     for op in among:
         for needed in _needs(op, fed):
@@ -67,12 +71,12 @@ def descendants(roots: Iterable[Any], among: set[Any], fed: Collection[str]) -> 
 
 
 def needs_a_step(tensor: Any) -> bool:
-    """Whether fetching it by itself would train, or take a batch."""
+    """Return whether fetching the tensor by itself would train, or take a batch."""
     return any(is_input(op) or updates_a_variable(op) for op in ancestors([tensor]))
 
 
 def draws_at_random(op_type: str) -> bool:
-    """From a counter of its own, which no checkpoint holds."""
+    """Return whether such an op draws from a random counter that no checkpoint holds."""
     return bool(_RANDOM.match(op_type))
 
 
@@ -80,7 +84,7 @@ def is_input(op: Any) -> bool:
     return bool(_INPUTS.match(op.type))
 
 
-def is_optimizers(op: Any) -> bool:
+def is_optimizer_op(op: Any) -> bool:
     return bool(_APPLY.match(op.type))
 
 
@@ -89,29 +93,35 @@ def updates_a_variable(op: Any) -> bool:
 
 
 def _writes(op: Any, index: int) -> bool:
+    """Return whether ``op`` writes to the variable that is its input number ``index``."""
     if op.type not in _CALLS:
         return index == 0 and bool(_UPDATES.match(op.type))
     return op.inputs[index].dtype == tf.resource and index not in internals.read_only_inputs(op)
 
 
 def end_of(op: Any) -> list[Any]:
-    """What to wait for, to see an op's writes. A branch's own op counts as done too early."""
+    """Return what a read must wait for in order to see an op's writes.
+
+    A branch's own op counts as done too early, so its outputs are waited for too.
+    """
     return [op, *map(tf.identity, op.outputs)] if op.type in ("If", "Case") else [op]
 
 
 def handle_of(variable: Any) -> Any:
-    """The tensor through which ops reach a variable; of a mirrored one, its first copy."""
+    """Return the tensor through which ops reach a variable, or a mirrored one's first copy."""
     variable = getattr(variable, "values", [variable])[0]
     return variable.op.outputs[0]
 
 
 def variables_in(graph: Any, collection: str) -> dict[Any, Any]:
-    """By the op of each one's handle."""
-    return {handle_of(one).op: one for one in graph.get_collection(collection)}
+    """Return the variables of a collection, keyed by the op of each one's handle."""
+    return {handle_of(variable).op: variable for variable in graph.get_collection(collection)}
 
 
 def writers_of(variable: Any) -> set[Any]:
-    found, waiting = set(), [handle_of(variable)]
+    """Return the ops that write to a variable, including those in loops and branches."""
+    found = set()
+    waiting = [handle_of(variable)]
     while waiting:
         tensor = waiting.pop()
         for op in tensor.consumers():
@@ -125,7 +135,7 @@ def writers_of(variable: Any) -> set[Any]:
 
 
 def increments_of(variable: Any) -> set[Any]:
-    """The writers whose result depends on the old value, unlike an initializer or a restore."""
+    """Return the writers whose result depends on the old value, unlike a restore's."""
     source = handle_of(variable).op
     return {
         op
@@ -135,7 +145,7 @@ def increments_of(variable: Any) -> set[Any]:
 
 
 def is_fetchable(element: Any, graph: Any) -> bool:
-    """False inside a loop, a branch or a function."""
+    """Return whether an element is in this graph, and outside any loop, branch or function."""
     op = op_of(element)
     context = internals.control_flow_context(op)
     if context is not None and op.type in ("Exit", "RefExit"):
@@ -144,7 +154,7 @@ def is_fetchable(element: Any, graph: Any) -> bool:
 
 
 def training_ops(graph: Any, global_step: Any) -> set[Any]:
-    """The ops that make a run a step, for a graph that never increments its global step."""
+    """Return the ops that make a run a step, in a graph that never increments a global step."""
     declared = {op_of(op) for op in graph.get_collection(v1.GraphKeys.TRAIN_OP)}
     if declared or global_step is not None:
         return declared
@@ -153,13 +163,15 @@ def training_ops(graph: Any, global_step: Any) -> set[Any]:
 
 
 class Gate(NamedTuple):
-    """A condition on which the global step moves."""
+    """A condition that decides whether a run of the train op moves the global step."""
 
     tensor: Any
-    checks_values: bool  # as a loss scaler does; otherwise it counts, as accumulation does
+    #: True if it checks values, as a loss scaler does. False if it counts, as accumulation does.
+    checks_values: bool
 
 
 def gates_of(increments: Iterable[Any], graph: Any) -> list[Gate]:
+    """Return the fetchable conditions on which these increments of the global step depend."""
     weights = variables_in(graph, "trainable_variables")
     gates = []
     for tensor in _conditions(op for op in increments if op.type not in _CALLS - _BRANCHES):
@@ -171,11 +183,14 @@ def gates_of(increments: Iterable[Any], graph: Any) -> list[Gate]:
 
 
 def _conditions(ops: Iterable[Any]) -> list[Any]:
-    """The nearest flags that the values of these ops come from."""
-    found, seen, waiting = [], set(), list(ops)
+    """Return the nearest boolean scalars that the values of these ops depend on."""
+    found = []
+    seen = set()
+    waiting = list(ops)
     while waiting:
         op = waiting.pop()
-        for tensor in [op.inputs[0]] if op.type in _BRANCHES else op.inputs:
+        inputs = [op.inputs[0]] if op.type in _BRANCHES else op.inputs  # a branch's condition
+        for tensor in inputs:
             if tensor.name in seen:
                 continue
             seen.add(tensor.name)

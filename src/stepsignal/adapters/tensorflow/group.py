@@ -1,4 +1,4 @@
-"""A group on a ``tf.distribute`` strategy."""
+"""A process group for the workers of a ``tf.distribute`` strategy."""
 
 from __future__ import annotations
 
@@ -14,22 +14,23 @@ from stepsignal.adapters.tensorflow import internals
 from stepsignal.groups.point_to_point import KeyedPointToPointGroup
 from stepsignal.process.rank import process_rank
 
-_POLL_SECONDS = 2.0  # between two looks at whether the sender is alive
-_PARTING_SECONDS = 5.0
+_POLL_SECONDS = 2.0  # between two checks that the sender is alive
+_DISCONNECT_SECONDS = 5.0  # how long rank 0 waits for the others when it disconnects
 _roll_calls = count()  # the same on every worker
 _connected: list[DistributedGroup] = []
 
 
 class DistributedGroup(KeyedPointToPointGroup):
-    """The workers of a ``MultiWorkerMirroredStrategy``; under another strategy, this one alone.
+    """The process group of the workers of a ``MultiWorkerMirroredStrategy``.
 
-    It talks through TensorFlow's coordination service, so it never waits for a device.
+    Under any other strategy it holds only this process. It talks through TensorFlow's
+    coordination service, so it never waits for a device.
     """
 
     def __init__(self, strategy: Any) -> None:
         if not hasattr(strategy, "num_replicas_in_sync"):
             raise TypeError(f"strategy must be a tf.distribute strategy, got {strategy!r}")
-        self._rank, self._size = internals.place_among_workers(strategy)
+        self._rank, self._size = internals.rank_and_size(strategy)
         if self._size > 1:
             self._jobs = internals.coordinated_jobs()
 
@@ -43,17 +44,19 @@ class DistributedGroup(KeyedPointToPointGroup):
 
     def connect(self) -> None:
         super().connect()
-        self._awaited: set[int] = set()  # those that may not have read our last message
+        self._awaited: set[int] = set()  # the ranks that may not have read our last message
         _connected.append(self)
 
     def disconnect(self) -> None:
         _connected.remove(self)
-        awaited, deadline = sorted(self._awaited), monotonic() + _PARTING_SECONDS
+        awaited = sorted(self._awaited)
+        deadline = monotonic() + _DISCONNECT_SECONDS
         with suppress(RuntimeError, tf.errors.OpError):  # the service has gone with rank 0
             super().disconnect()
-            # It will go with this process, so the others get a moment to fetch what is theirs.
-            for peer in awaited if self.rank == 0 else ():
-                _read(self._next_key(peer, 0), deadline - monotonic())
+            if self.rank == 0:
+                # The service ends with this process, so give the others time to read from it.
+                for peer in awaited:
+                    _read(self._next_key(peer, 0), deadline - monotonic())
 
     def _send(self, to: int, data: bytes) -> None:
         text = b64encode(data).decode()  # the service takes only text
@@ -88,19 +91,24 @@ def own_rank() -> int:
 
 
 def roll_call(group: DistributedGroup, is_willing: bool, seconds: float) -> bool:
-    """Whether every worker calls this in time, and is willing. All that call it get one answer."""
-    service, prefix = internals.coordinator(), f"stepsignal/roll/{next(_roll_calls)}"
+    """Return whether every worker calls this in time and is willing to join the group.
+
+    All the workers that call it get the same answer.
+    """
+    service = internals.coordinator()
+    prefix = f"stepsignal/roll/{next(_roll_calls)}"
     service.set_config_key_value(f"{prefix}/{group.rank}", str(is_willing))
     deadline = monotonic() + seconds
     answers = (_read(f"{prefix}/{rank}", deadline - monotonic()) for rank in range(group.size))
-    verdict = is_willing and all(answer == "True" for answer in answers)
-    with suppress(tf.errors.AlreadyExistsError):  # the first verdict holds
-        service.set_config_key_value(f"{prefix}/verdict", str(verdict))
+    all_agree = is_willing and all(answer == "True" for answer in answers)
+    with suppress(tf.errors.AlreadyExistsError):  # the first worker to decide does so for all
+        service.set_config_key_value(f"{prefix}/verdict", str(all_agree))
     return bool(service.get_config_key_value(f"{prefix}/verdict") == "True")
 
 
 def _read(key: str, seconds: float) -> str | None:
-    try:  # a timeout of 0 would mean none
+    """Return the value of a key, or None if it is not set within ``seconds``."""
+    try:  # a timeout of 0 would wait for ever
         return str(internals.coordinator().get_config_key_value(key, max(1, int(seconds * 1000))))
     except tf.errors.DeadlineExceededError:
         return None

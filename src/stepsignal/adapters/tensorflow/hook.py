@@ -1,4 +1,4 @@
-"""The hook that users add."""
+"""The hook that users add to a monitored session or an Estimator."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ class TrackerHook(RecordingHook):
 
     Args:
         tensors: Tensors, variables or their names, as a dict or a list; or an `Outfeed`.
-            By default the graph's loss, where it names one.
+            The default is the graph's loss, if one can be found.
         dependencies: An op, or a list of them, that must run before the tensors are read.
         phase: By default "eval" in an evaluation graph, "predict" in a graph that cannot
             train, and otherwise "train". Give "test" for a test set.
-        steps_per_epoch: Gives training epochs, of which a session knows nothing.
+        steps_per_epoch: The length of a training epoch. A session has no epochs of its own.
     """
 
     def __init__(

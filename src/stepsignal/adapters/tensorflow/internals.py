@@ -1,4 +1,4 @@
-"""The private names of TensorFlow that the adapter relies on."""
+"""Wraps the private names of TensorFlow that the adapter relies on."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def check(graph: Any) -> None:
 
 @contextmanager
 def reopened(graph: Any) -> Iterator[None]:
-    """Let ops be added to a graph that a session has made final."""
+    """Let ops be added to a graph that a session has finalized."""
     was_final = graph.finalized
     graph._unsafe_unfinalize()
     try:
@@ -34,7 +34,7 @@ def reopened(graph: Any) -> Iterator[None]:
 
 
 def eager_seeds() -> tuple[int, Any] | None:
-    """The global seed, if one is set, and the generator that gives each eager op its own."""
+    """Return the global seed and the generator that seeds each eager op, or None if unseeded."""
     eager = context.context()
     require_names(tf, _TESTED, eager, "_seed")
     if eager._seed is None:
@@ -43,8 +43,8 @@ def eager_seeds() -> tuple[int, Any] | None:
     return int(eager._seed), eager._rng
 
 
-def place_among_workers(strategy: Any) -> tuple[int, int]:
-    """This process's rank among those that train in step, and their number."""
+def rank_and_size(strategy: Any) -> tuple[int, int]:
+    """Return this process's rank among the workers that train in lockstep, and their number."""
     extended: Any = getattr(strategy, "extended", None)
     if "CollectiveAllReduceExtended" not in [kind.__name__ for kind in type(extended).__mro__]:
         return 0, 1
@@ -56,7 +56,7 @@ def place_among_workers(strategy: Any) -> tuple[int, int]:
 
 
 def coordinator() -> Any:
-    """The client of the service that ``MultiWorkerMirroredStrategy`` starts."""
+    """Return the client of the service that ``MultiWorkerMirroredStrategy`` starts."""
     return context.context()
 
 
@@ -65,7 +65,7 @@ def has_coordinator() -> bool:
 
 
 def coordinated_jobs() -> list[tuple[str, int]]:
-    """The name and size of each, in the order of the ranks."""
+    """Return the name and size of each of the cluster's jobs, in the order of the ranks."""
     client = coordinator()
     names = (f"{verb}_config_key_value" for verb in ("set", "get", "delete"))
     require_names(tf, _TESTED, client, "coordination_service", "get_task_states", *names)
@@ -79,9 +79,10 @@ def coordinated_jobs() -> list[tuple[str, int]]:
 
 
 def starting_session() -> tuple[Any, dict[str, Any]]:
-    """From ``begin``: return the session, and the variables of any Estimator that runs it.
+    """Return the monitored session that is starting, and the locals of any Estimator running it.
 
-    TensorFlow shows a hook neither, so they are looked up among the callers.
+    Call this from a hook's ``begin``. TensorFlow shows a hook neither of the two, so they are
+    looked up in the callers' frames.
     """
     kinds = tf.compat.v1.train.MonitoredSession, tf.compat.v1.train.SingularMonitoredSession
     frame = inspect.currentframe()
@@ -89,13 +90,13 @@ def starting_session() -> tuple[Any, dict[str, Any]]:
         frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), kinds)
     ):
         frame = frame.f_back
-    monitored = frame and frame.f_locals["self"]
+    monitored = None if frame is None else frame.f_locals["self"]
     variables: dict[str, Any] = {}
     while frame and frame.f_globals.get("__name__", "").startswith("tensorflow"):
         if frame.f_globals["__name__"].startswith("tensorflow_estimator"):
             variables = {**frame.f_locals, **variables}
             if frame.f_code.co_name in ("train", "evaluate", "predict"):
-                break  # any further ones are of the training that has begun this evaluation
+                break  # any outer frames are of the training that began this evaluation
         frame = frame.f_back
     return monitored, variables
 
@@ -110,7 +111,11 @@ def hooks_of(monitored: Any) -> list[Any]:
 
 
 def set_hooks(monitored: Any, hooks: list[Any]) -> None:
-    """The caller's own list stays as it is, and ``begin`` goes on through that."""
+    """Give a starting session a new list of hooks.
+
+    The caller's own list is not changed, and the session's loop over ``begin`` continues through
+    that list.
+    """
     monitored._hooks = hooks
 
 
@@ -119,19 +124,22 @@ def last_step_of(stop_hook: Any) -> Any:
 
 
 def saver_of(saver_hook: Any) -> tuple[Any, str]:
-    """Its ``Saver``, and the path to which that adds the step."""
+    """Return the hook's ``Saver``, and the path prefix to which the saver adds the step."""
     return saver_hook._get_saver(), saver_hook._save_path
 
 
 def listen_first(undo: ExitStack, saver_hook: Any, listener: Any) -> None:
-    """Ahead of the one that evaluates."""
+    """Add a listener to a saver hook, ahead of the listener that evaluates."""
     listeners = saver_hook._listeners
     listeners.insert(0, listener)
     undo.callback(listeners.remove, listener)
 
 
 def traced_functions() -> dict[str, Callable[[], Any]]:
-    """By name, what fetches the definition of each live ``tf.function``. 1.15 cannot list them."""
+    """Return, by name, a function that fetches the definition of each live ``tf.function``.
+
+    TensorFlow 1.15 cannot list them, so there the result is empty.
+    """
     eager = context.context()
     names = eager.list_function_names() if hasattr(eager, "list_function_names") else ()
     return {name: partial(eager.get_function_def, name) for name in names}
@@ -142,32 +150,39 @@ def control_flow_context(op: Any) -> Any:
 
 
 def inner_graphs(op: Any) -> list[Any]:
-    """Those of a branch or a loop in the new control flow."""
+    """Return the graphs inside a branch or a loop of TensorFlow 2's control flow."""
     graphs = (getattr(op, name, None) for name in ("_true_graph", "_false_graph", "_body_graph"))
     return [graph for graph in graphs if graph is not None]
 
 
 def given_rate(optimizer: Any) -> Any:
-    """Of a schedule, ``learning_rate`` may be just one value."""
+    """Return the learning rate as it was given.
+
+    Under a schedule, the public ``learning_rate`` may be just the current value.
+    """
     rate = getattr(optimizer, "_learning_rate", None)
     return getattr(optimizer, "learning_rate", None) if rate is None else rate
 
 
 def update_count(optimizer: Any) -> Any:
-    """The variable that schedules go by. Under accumulation, ``iterations`` is a quotient."""
+    """Return the counter variable that schedules read.
+
+    Under gradient accumulation, the public ``iterations`` is only a quotient of it.
+    """
     count = getattr(optimizer, "_iterations", None)
     return getattr(optimizer, "iterations", None) if count is None else count
 
 
 def averages_of(optimizer: Any, weights: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """Each weight that the optimizer averages, with its average."""
+    """Return each weight that the optimizer averages, paired with its average."""
     if not getattr(optimizer, "use_ema", False):
         return []
-    places = "_index_dict" if hasattr(optimizer, "_index_dict") else "_trainable_variables_indices"
-    require_names(tf, _TESTED, optimizer, "_var_key", places, "_model_variables_moving_average")
-    found = [(one, getattr(optimizer, places).get(optimizer._var_key(one))) for one in weights]
+    table = "_index_dict" if hasattr(optimizer, "_index_dict") else "_trainable_variables_indices"
+    require_names(tf, _TESTED, optimizer, "_var_key", table, "_model_variables_moving_average")
+    indices = getattr(optimizer, table)
+    found = [(weight, indices.get(optimizer._var_key(weight))) for weight in weights]
     averages = optimizer._model_variables_moving_average
-    return [(one, averages[place]) for one, place in found if place is not None]
+    return [(weight, averages[index]) for weight, index in found if index is not None]
 
 
 def read_only_inputs(op: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a hook needs to know of the other hooks of its session, and of an Estimator behind them."""
+"""Finds the other hooks of a session, and any Estimator that runs it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _SAVER, _RESULTS = v1.train.CheckpointSaverHook, v1.train.FinalOpsHook
 
 
 class Relay(tf.compat.v1.train.SessionRunHook):
-    """Stands for a hook at another place in the list, for the methods that it is given."""
+    """A stand-in hook, through which some methods of ours are called elsewhere in the list."""
 
     def __init__(self, **methods: Callable[..., Any]) -> None:
         for name, method in methods.items():
@@ -22,65 +22,73 @@ class Relay(tf.compat.v1.train.SessionRunHook):
 
 
 class Neighbours:
-    """Made in a hook's ``begin``. Outside a monitored session there are none."""
+    """The other hooks of a session, and the arguments of any Estimator that runs it.
+
+    Make it in a hook's ``begin``. Outside a monitored session it finds no hooks.
+    """
 
     def __init__(self, hook: Any) -> None:
         self._hook = hook
-        self.monitored, of_estimator = internals.starting_session()
-        self.under_estimator = bool(of_estimator)
-        folder = str(of_estimator.get("output_dir") or "")
-        self.checkpoint = str(of_estimator.get("checkpoint_path") or "")
-        #: The Estimator's input function, in a list.
-        self.data = [of_estimator["input_fn"]] if "input_fn" in of_estimator else []
+        self.monitored, estimator_locals = internals.starting_session()
+        self.under_estimator = bool(estimator_locals)
+        folder = str(estimator_locals.get("output_dir") or "")
+        self.checkpoint = str(estimator_locals.get("checkpoint_path") or "")
+        #: A list that holds the Estimator's input function, if there is one.
+        self.data = [estimator_locals["input_fn"]] if "input_fn" in estimator_locals else []
         #: The ``name`` that ``Estimator.evaluate`` was given.
         self.evaluation_name = os.path.basename(folder).partition("_")[2]
         self.hooks = [] if self.monitored is None else internals.hooks_of(self.monitored)
         self.saver = next(iter(self.of_kind(_SAVER)), None)
-        self.has_gone_first = self.has_gone_last = False
+        self.has_early_relay = False
+        self.has_late_relay = False
 
     def is_of_same_session(self, other: Neighbours) -> bool:
         return self.monitored is not None and self.monitored is other.monitored
 
     def of_kind(self, kind: type) -> list[Any]:
-        return [one for one in self.hooks if isinstance(one, kind)]
+        return [hook for hook in self.hooks if isinstance(hook, kind)]
 
-    def _places(self, *kinds: type) -> list[int]:
-        return [place for place, one in enumerate(self.hooks) if isinstance(one, kinds)]
+    def _indices_of(self, *kinds: type) -> list[int]:
+        return [index for index, hook in enumerate(self.hooks) if isinstance(hook, kinds)]
 
-    def _own_place(self) -> int:
-        """-1 if another hook calls ours."""
-        return next((place for place, one in enumerate(self.hooks) if one is self._hook), -1)
+    def _own_index(self) -> int:
+        """Return our hook's index in the list, or -1 if another hook calls ours."""
+        return next((index for index, hook in enumerate(self.hooks) if hook is self._hook), -1)
 
-    def go_first(self, relay: Relay) -> None:
-        """Add it, if an earlier hook may evaluate or raise before ours has heard of a run."""
-        places = self._places(_SAVER, v1.train.NanTensorHook)
-        if places and places[0] < self._own_place():
-            self.has_gone_first = True
+    def relay_early(self, relay: Relay) -> None:
+        """Put the relay first, if an earlier hook may evaluate or raise before ours sees a run."""
+        indices = self._indices_of(_SAVER, v1.train.NanTensorHook)
+        if indices and indices[0] < self._own_index():
+            self.has_early_relay = True
             self._insert(0, relay)
 
-    def go_last(self, relay: Relay) -> None:
-        """Add it, if the last checkpoint or an evaluation's results come after our ``end``."""
-        places, own = self._places(_SAVER, _RESULTS), self._own_place()
-        if places and places[-1] > own:
-            self.has_gone_last = True
-            self._insert(len(self.hooks) if own < 0 else places[-1] + 1, relay)
+    def relay_late(self, relay: Relay) -> None:
+        """Add the relay after any hook that saves, or fetches final results, after our ``end``."""
+        indices = self._indices_of(_SAVER, _RESULTS)
+        own_index = self._own_index()
+        if indices and indices[-1] > own_index:
+            self.has_late_relay = True
+            self._insert(len(self.hooks) if own_index < 0 else indices[-1] + 1, relay)
 
-    def _insert(self, place: int, relay: Relay) -> None:
-        self.hooks = [*self.hooks[:place], relay, *self.hooks[place:]]
+    def _insert(self, index: int, relay: Relay) -> None:
+        self.hooks = [*self.hooks[:index], relay, *self.hooks[index:]]
         internals.set_hooks(self.monitored, self.hooks)
 
     def number_of(self, tracker: object) -> int:
-        """Its place among the trackers of this session's hooks, from 1."""
-        trackers = dict.fromkeys(id(one.tracker) for one in self.of_kind(type(self._hook)))
+        """Return the tracker's number among those of this session's hooks, counting from 1."""
+        trackers = dict.fromkeys(id(hook.tracker) for hook in self.of_kind(type(self._hook)))
         return [*trackers, id(tracker)].index(id(tracker)) + 1
 
     def is_last_step(self, step: int) -> bool:
-        """By a ``StopAtStepHook``, which itself looks only after a run."""
+        """Return whether ``step`` has reached the limit of a ``StopAtStepHook``.
+
+        That hook itself checks only after a run.
+        """
         limits = map(internals.last_step_of, self.of_kind(v1.train.StopAtStepHook))
         return any(limit is not None and step >= limit for limit in limits)
 
     def metrics(self) -> dict[str, Any]:
-        """Those that an Estimator's evaluation is about to return."""
+        """Return the metrics that an Estimator's evaluation is about to return."""
         hooks = self.of_kind(_RESULTS) if self.under_estimator else []
         results = dict(hooks[-1].final_ops_values or {}) if hooks else {}
         results.pop(v1.GraphKeys.GLOBAL_STEP, None)

@@ -1,4 +1,4 @@
-"""A Keras optimizer in a hand-written loop: its settings, and its running state."""
+"""Reads the settings of a Keras optimizer in a hand-written loop, and resets its state."""
 
 from __future__ import annotations
 
@@ -11,32 +11,34 @@ from stepsignal.adapters.moments import fit_moments_to_count
 from stepsignal.adapters.tensorflow import internals
 
 _SETTINGS = ("learning_rate", "momentum", "beta_1", "beta_2", "rho", "weight_decay", "decay")
-_FOLLOWS_COUNT = re.compile(r"^(variable(_\d+)?|Variable:0)$|momentum_cache|_power")  # as Nadam's
+# The names of variables that depend only on the update count, such as Nadam's momentum product.
+_FOLLOWS_COUNT = re.compile(r"^(variable(_\d+)?|Variable:0)$|momentum_cache|_power")
 
 
-def is_variable(one: Any) -> bool:
-    return hasattr(one, "assign_add") and hasattr(one, "numpy")
+def is_variable(item: Any) -> bool:
+    return hasattr(item, "assign_add") and hasattr(item, "numpy")
 
 
-def variables_of(one: Any) -> Sequence[Any]:
-    variables = [one] if is_variable(one) else getattr(one, "variables", ())
+def variables_of(item: Any) -> Sequence[Any]:
+    variables = [item] if is_variable(item) else getattr(item, "variables", ())
     return variables() if callable(variables) else variables  # a method in older optimizers
 
 
 def _inner(optimizer: Any) -> Any:
+    """Return the optimizer that a loss scaler wraps, or else the optimizer itself."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def setting_of(optimizer: Any, key: str) -> Any:
-    """As it was given: a variable, a number, a schedule or a function. None if there is none."""
+    """Return a setting as it was given (a variable, number, schedule or function), or None."""
     inner = _inner(optimizer)
     return internals.given_rate(inner) if key == "learning_rate" else getattr(inner, key, None)
 
 
 def reader_of(optimizer: Any, key: str) -> Callable[[], Any]:
-    """What gives the value that the last update used, and leaves it on its device."""
+    """Return a function that reads the value which the last update used, without a host copy."""
     count = internals.update_count(_inner(optimizer))
-    # Keras's legacy optimizers divide the rate by it, but Nadam has another use for that name.
+    # Keras's legacy optimizers reduce the rate by `decay`, but Nadam uses that name differently.
     has_decay = key == "learning_rate" and type(_inner(optimizer)).__name__ != "Nadam"
     has_decay &= setting_of(optimizer, "decay") is not None
 
@@ -56,13 +58,17 @@ def reader_of(optimizer: Any, key: str) -> Callable[[], Any]:
 
 def setting_variables(optimizer: Any) -> dict[str, Any]:
     settings = {key: setting_of(optimizer, key) for key in _SETTINGS}
-    return {key: one for key, one in settings.items() if is_variable(one)}
+    return {key: value for key, value in settings.items() if is_variable(value)}
 
 
-def going_on(optimizer: Any) -> list[Any]:
-    """The variables that a rollback leaves alone. Schedules go by the count, as Adam does."""
+def kept_by_rollback(optimizer: Any) -> list[Any]:
+    """Return the variables that a rollback leaves as they are: the settings and the update count.
+
+    The count is kept because schedules read it. Adam reads it too, which `fit_moments` corrects.
+    """
     count = internals.update_count(_inner(optimizer))
-    return [*[count] * is_variable(count), *setting_variables(optimizer).values()]
+    settings = list(setting_variables(optimizer).values())
+    return [count, *settings] if is_variable(count) else settings
 
 
 def count_of(optimizer: Any) -> int:
@@ -71,21 +77,25 @@ def count_of(optimizer: Any) -> int:
 
 
 def fit_moments(optimizer: Any, saved_count: int) -> None:
+    """Correct Adam's moments, restored from ``saved_count``, for the current update count."""
     inner = _inner(optimizer)
     fit_moments_to_count(inner, internals.update_count(inner), saved_count)
 
 
 def start_afresh(optimizer: Any, weights: Sequence[Any]) -> None:
-    """Make its state what it is before the first update, when no checkpoint holds it yet."""
+    """Reset the optimizer to its state before the first update.
+
+    A rollback needs this when its checkpoint was saved before the optimizer had any state.
+    """
     inner = _inner(optimizer)
     if is_variable(internals.update_count(inner)):
         internals.update_count(inner).assign(0)
-    kept = set(map(id, going_on(optimizer)))
+    kept = set(map(id, kept_by_rollback(optimizer)))
     for variable in variables_of(inner):
         if id(variable) not in kept and not _FOLLOWS_COUNT.search(variable.name):
             is_sum = "accumulator" in variable.name and "gradient_" not in variable.name
-            first = getattr(inner, "initial_accumulator_value", 0) if is_sum else 0
-            variable.assign(tf.fill(variable.shape, tf.cast(first, variable.dtype)))
+            initial = getattr(inner, "initial_accumulator_value", 0) if is_sum else 0
+            variable.assign(tf.fill(variable.shape, tf.cast(initial, variable.dtype)))
     for weight, average in internals.averages_of(inner, weights):
         average.assign(weight)
     if hasattr(optimizer, "dynamic_scale"):

@@ -1,4 +1,4 @@
-"""Hands out every step of a loop that runs on the device, through ring-buffer variables."""
+"""Gets the values of every step out of an on-device loop, through ring-buffer variables."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Outfeed:
     def __init__(self, capacity: int) -> None:
         self.capacity = checks.whole_number("capacity", capacity, 1)
         self._eager_ring: list[Ring] = []
-        self._eagerly_read = 0
+        self._eagerly_read = 0  # the number of writes that `record` has seen
 
     def write(self, values: Mapping[str, Any]) -> Any:
         """Return an op that keeps one step's values. In a graph, make the loop depend on it."""
@@ -35,8 +35,8 @@ class Outfeed:
                 )
         with tf.init_scope():
             ring = self._ring() or self._make_ring(tensors)
-        kept = {name: (one.dtype, one.shape[1:]) for name, one in ring.buffers.items()}
-        given = {name: (one.dtype.base_dtype, one.shape) for name, one in tensors.items()}
+        kept = {name: (buffer.dtype, buffer.shape[1:]) for name, buffer in ring.buffers.items()}
+        given = {name: (tensor.dtype.base_dtype, tensor.shape) for name, tensor in tensors.items()}
         if kept != given:
             raise ValueError(f"this outfeed holds {kept}, and every write must; got {given}")
 
@@ -52,7 +52,7 @@ class Outfeed:
             return ring.written.assign_add(1, read_value=False)
 
     def record(self, tracker: Tracker) -> int:
-        """After an eager call, record the steps written since the last time, and count them.
+        """After an eager call, record the newly written steps, and return their number.
 
         This waits for the device, which alone knows how many there were.
         """
@@ -70,6 +70,7 @@ class Outfeed:
         return count
 
     def _rings(self) -> list[Ring]:
+        """Return the list that holds the ring, if any, of eager execution or the current graph."""
         return (
             self._eager_ring if tf.executing_eagerly() else rings_in(v1.get_default_graph(), self)
         )
@@ -87,7 +88,7 @@ class Outfeed:
 
 
 def _local_variable(shape: list[int], dtype: Any) -> Any:
-    """A session initializes local variables, and no checkpoint holds them."""
+    """Return a local variable of zeros. A session initializes it, and no checkpoint holds it."""
     return v1.Variable(
         tf.zeros(shape, dtype),
         trainable=False,

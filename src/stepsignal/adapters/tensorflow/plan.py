@@ -1,4 +1,4 @@
-"""Works out, once for each set of a caller's fetches, what that run is and what to add to it."""
+"""Works out what kind of run a caller's fetches make, and what the hook must add to it."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from stepsignal.adapters.tensorflow.outfeed import Outfeed
 from stepsignal.adapters.tensorflow.ring import rings_in
 from stepsignal.adapters.tensorflow.tensors import find, graph_loss, resolve_all
 
-# Keys beside the user's names. Those are strings, so these cannot collide with them.
+# The keys of the hook's own fetches. The user's names are strings, so the two cannot collide.
 STEP, WRITTEN, BUFFERS, GATE, SETTING = range(5)
-_MOST_PLANS = 1000
+_MAX_PLANS = 1000
 
 
 class Plan(NamedTuple):
+    """What kind of run one set of fetches and feeds makes, and what the hook adds to it."""
+
     request: Any  # what the hook adds to the run
     fetched: Sequence[Any]  # the key of each of its results
     read_after: bool  # whether variables need a second run to be current
@@ -26,12 +28,15 @@ class Plan(NamedTuple):
     sets_step: bool = False
     trains_others: bool = False  # whether it updates weights without being a step
     updates: Collection[Any] = ()  # its ops that write a variable
-    missing: Mapping[str, Any] = {}  # the tensors that it must do without, and a placeholder each
+    missing: Mapping[str, Any] = {}  # the names it cannot fetch, each with any unfed placeholder
     constants: Mapping[str, Any] = {}  # the settings that need no fetch
 
 
 class Planner:
-    """Adds its ops in the constructor, because the graph is final once a session exists."""
+    """Makes and caches a `Plan` for each set of fetches and feeds in one graph.
+
+    It adds its ops in the constructor, because the graph is finalized once a session exists.
+    """
 
     def __init__(
         self, graph: Any, tensors: Any, dependencies: Sequence[Any], under_estimator: bool
@@ -52,9 +57,9 @@ class Planner:
         self._callers_inputs: set[Any] = set()
         self._distances: dict[tuple[Any, str], int] = {}
         self._first_passes: dict[tuple[Any, Any], bool] = {}
-        #: By name, the `sources_of` each optimizer setting that steps are to fetch.
+        #: The optimizer settings that each step fetches: by name, the result of `sources_of`.
         self.settings: dict[str, dict[Any, Any]] = {}
-        #: Their values in the step that is being recorded.
+        #: The values of those settings in the step that is being recorded.
         self.used: dict[str, Any] | None = None
 
     def require_ring(self) -> None:
@@ -62,10 +67,12 @@ class Planner:
             raise ValueError("the outfeed is not written in this graph; run outfeed.write(...)")
 
     def watch(self, name: str, sources: dict[Any, Any]) -> None:
+        """Fetch an optimizer setting in every later step."""
         self.settings[name] = sources
         self._plans.clear()
 
     def take_settings(self, plan: Plan, values: dict[Any, Any]) -> None:
+        """Move the watched settings out of a run's ``values`` and into `used`."""
         self.used = {
             name: values.pop((SETTING, name), plan.constants.get(name)) for name in self.settings
         }
@@ -76,7 +83,10 @@ class Planner:
         self._setters = set() if step is None else structure.writers_of(step) - increments
         self._ring_writes = structure.increments_of(self.ring.written) if self.ring else set()
         self.follows_global_step = bool(increments)
-        self._step_ops = increments or structure.training_ops(self.graph, step) | self._ring_writes
+        if increments:
+            self._step_ops = increments
+        else:
+            self._step_ops = structure.training_ops(self.graph, step) | self._ring_writes
         self.gates = [] if self.ring else structure.gates_of(increments, self.graph)
         declared = self.graph.get_collection(v1.GraphKeys.TRAIN_OP)
         self._train_ops = self._step_ops | set(map(op_of, declared))
@@ -102,20 +112,22 @@ class Planner:
             variables[STEP] = self.global_step
         if self.ring is not None:
             variables[WRITTEN] = self.ring.written
-            variables.update({(BUFFERS, name): one for name, one in self.ring.buffers.items()})
+            variables.update(
+                {(BUFFERS, name): buffer for name, buffer in self.ring.buffers.items()}
+            )
 
         def read_all(after: Sequence[Any]) -> dict[Any, Any]:
             with tf.name_scope("stepsignal"), tf.control_dependencies(after):
                 return {key: _read(variable) for key, variable in variables.items()}
 
-        # A variable that is fetched beside the train op is often stale; read after it, never.
+        # A variable that is fetched beside the train op is often stale, so build reads that wait.
         self.reads = read_all([])
         fetchable = [op for op in self._train_ops if structure.is_fetchable(op, self.graph)]
         self._reads_after = [
             (op, ancestors([op]), read_all([*structure.end_of(op), *dependencies]))
             for op in fetchable
         ]
-        self._reads_after.sort(key=lambda entry: -len(entry[1]))
+        self._reads_after.sort(key=lambda entry: -len(entry[1]))  # most ancestors first
         self._reads_only = read_all(dependencies)
 
     def plan(self, fetches: Any, feed_dict: Any, training: bool) -> Plan:
@@ -124,11 +136,12 @@ class Planner:
         key = (training, len(wanted), *map(_identity, wanted), *map(_identity, feeds))
         known = self._plans.get(key)
         if known is None:
-            if len(self._plans) >= _MOST_PLANS:
+            if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             fed = {element.name for element in self._elements(list(feeds))}
             plan = self._make_plan(ancestors(self._elements(wanted), fed), fed, training)
-            known = self._plans[key] = plan, [*wanted, *feeds]  # alive, so their ids stay theirs
+            # The entry keeps the fetches and feeds alive, so that their ids are not reused.
+            known = self._plans[key] = plan, [*wanted, *feeds]
         return known[0]
 
     def _elements(self, items: Sequence[Any]) -> list[Any]:
@@ -136,7 +149,11 @@ class Planner:
         for item in items:
             try:
                 found.append(self.graph.as_graph_element(item))
-            except (TypeError, ValueError, KeyError):  # sparse, or a mistake that the session names
+            except (
+                TypeError,
+                ValueError,
+                KeyError,
+            ):  # sparse, or an error for the session to raise
                 parts = tf.nest.flatten(item, expand_composites=True)
                 found += [part for part in parts if isinstance(part, tf.Tensor)]
         return found
@@ -147,11 +164,11 @@ class Planner:
         updates = frozenset(filter(structure.updates_a_variable, reached))
         is_step = not self._step_ops.isdisjoint(reached)
         extra = ancestors(self._tensors.values(), fed) - reached
-        barred = structure.descendants(filter(self._is_barred, extra), extra, fed)
+        forbidden = structure.descendants(filter(self._is_forbidden, extra), extra, fed)
         fetch: dict[Any, Any] = {
-            name: one
-            for name, one in self._tensors.items()
-            if one.name in fed or one.op not in barred
+            name: tensor
+            for name, tensor in self._tensors.items()
+            if tensor.name in fed or tensor.op not in forbidden
         }
         needed = ancestors([self._dependencies], fed) - reached if self._dependencies else set()
 
@@ -161,9 +178,11 @@ class Planner:
         else:
             needs_input = any(map(structure.is_input, extra))
             is_micro_batch = False
-            is_batch = bool(updates or inputs or fed or not needs_input) and self._may_run(needed)
-            is_batch &= len(fetch) == len(self._tensors) or bool(fetch and updates)
-        is_work = is_step or is_batch or (bool(inputs or fed) and not (updates or self._step_ops))
+            may_be_batch = bool(updates or inputs or fed or not needs_input)
+            can_fetch_enough = len(fetch) == len(self._tensors) or bool(fetch and updates)
+            is_batch = may_be_batch and self._may_run(needed) and can_fetch_enough
+        is_inference = bool(inputs or fed) and not (updates or self._step_ops)
+        is_work = is_step or is_batch or is_inference
         missing = self._missing(fetch, extra, fed) if is_work else {}
         if not (is_batch or (training and (is_step or is_micro_batch))):
             sets_step = training and not self._setters.isdisjoint(reached)
@@ -173,9 +192,10 @@ class Planner:
         fetch.update(reads or {})
         if training and is_step:
             gates = enumerate(gate.tensor for gate in self.gates)
-            fetch.update({(GATE, place): one for place, one in gates if one.op in reached})
+            fetch.update({(GATE, index): gate for index, gate in gates if gate.op in reached})
         constants = {}
-        for name, sources in self.settings.items() if is_step else ():
+        settings = self.settings if is_step else {}
+        for name, sources in settings.items():
             source = next((sources[op] for op in sources if op is None or op in reached), None)
             if tf.is_tensor(source):
                 fetch[SETTING, name] = source
@@ -194,8 +214,11 @@ class Planner:
         )
 
     def _missing(self, fetch: Collection[Any], extra: set[Any], fed: set[str]) -> dict[str, Any]:
+        """Return the names that a run cannot fetch, each with a placeholder it lacks, or None."""
         missing = {name: None for name in self._tensors if name not in fetch}
-        for unfed in [op for op in extra if op.type == "Placeholder"] if missing else ():
+        if not missing:
+            return missing
+        for unfed in [op for op in extra if op.type == "Placeholder"]:
             users = structure.descendants([unfed], extra, fed)
             missing.update(
                 {name: unfed.name for name in missing if self._tensors[name].op in users}
@@ -207,34 +230,37 @@ class Planner:
         return {op for op in weights if not structure.writers_of(weights[op]).isdisjoint(updates)}
 
     def is_first_pass(self, plan: Plan, step: Plan) -> bool:
-        """Whether a run only moves the step's own weights to where the step takes its gradient."""
+        """Return whether a run only moves the step's weights to where it takes its gradient.
+
+        The first pass of sharpness-aware minimization (SAM) is such a run.
+        """
         key = plan.updates, step.updates
         if key not in self._first_passes:
-            has_optimizer = any(map(structure.is_optimizers, plan.updates))
+            has_optimizer = any(map(structure.is_optimizer_op, plan.updates))
             is_same = self._weights_written(plan.updates) <= self._weights_written(step.updates)
             self._first_passes[key] = is_same and not has_optimizer
         return self._first_passes[key]
 
     def is_computed(self, name: str) -> bool:
-        """False for a variable."""
+        """Return True if the name is that of a computed tensor, and False for a variable."""
         return name in self._tensors
 
     def distance(self, plan: Plan, name: str) -> int:
-        """How many ops a tensor needs besides those of the run's updates."""
+        """Return how many ops a tensor needs besides those that the run's updates need."""
         key = plan.updates, name
         if key not in self._distances:
             self._distances[key] = len(ancestors([self.sources[name]]) - ancestors(plan.updates))
         return self._distances[key]
 
     def _may_run(self, extra_ops: set[Any]) -> bool:
-        return not any(map(self._is_barred, extra_ops))
+        return not any(map(self._is_forbidden, extra_ops))
 
-    def _is_barred(self, op: Any) -> bool:
-        """No op that we add to a run may train, or need or take the caller's input."""
+    def _is_forbidden(self, op: Any) -> bool:
+        """Return whether the hook must not add an op, since it trains or needs or takes input."""
         return op in self._train_ops or op in self._callers_inputs or op.type == "Placeholder"
 
     def _current_reads(self, reached: set[Any]) -> dict[Any, Any] | None:
-        """Reads that come after this run's writes, if the graph has such; else None."""
+        """Return the variable reads that come after this run's writes, or None if none do."""
         writes = (self._step_ops | self._ring_writes) & reached
         if not writes:
             return self._reads_only

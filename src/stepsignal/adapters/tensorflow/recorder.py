@@ -15,7 +15,7 @@ from stepsignal.tracker import Tracker
 
 
 class Recorder:
-    """As it is, it records a prediction. Subclasses record training and evaluation."""
+    """Records one session. This class records predictions, and subclasses the other phases."""
 
     def __init__(
         self, tracker: Tracker, planner: Planner, neighbours: Neighbours, phase: str
@@ -27,17 +27,17 @@ class Recorder:
         self.session: Any = None
         self.outfeed_prefix = ""
         self._text_names = [
-            name for name, one in planner.sources.items() if one.dtype.name == "string"
+            name for name, source in planner.sources.items() if source.dtype.name == "string"
         ]
         self._phase = phase
-        self._running: Plan | None = None
-        self._results: Any = None  # of that run, once it has returned
+        self._running: Plan | None = None  # the plan of the run that is under way
+        self._results: Any = None  # that run's results, once it has returned
         self._runs = self._records = 0
         self._unseen_names_warned = False
 
     def open(self, session: Any) -> None:
         tracker = self.tracker
-        # An evaluation may be of another step than the one at which training stands.
+        # An evaluation may be of another step than training's, so `close` puts these back.
         self._step_outside = tracker.step if tracker.phase and not self.training else None
         self._native_outside = tracker.native if tracker.phase else None
         self._begin(self._position_of(session))
@@ -46,15 +46,16 @@ class Recorder:
         self.tracker.begin(self._phase, **position)
 
     def suspend(self) -> None:
-        """The session is lost, and with it the run that was under way."""
+        """Drop the run that was under way when the session was lost, and deliver the rows."""
         self._running = self._results = None
         self.tracker.flush()
 
     def reopen(self, session: Any) -> None:
-        """Go on in the new session of a recovery, whose step may be an earlier one."""
+        """Continue in the new session after a recovery, which may be at an earlier step."""
         self._move_to(**self._position_of(session))
 
     def _position_of(self, session: Any) -> dict[str, int]:
+        """Adopt the session, and return the position of its global step, if that is followed."""
         self.session = self.tracker.native = session
         reads = self.planner.reads
         now = session.run({key: reads[key] for key in (STEP, WRITTEN) if key in reads})
@@ -67,6 +68,7 @@ class Recorder:
         return {"step": step}
 
     def _move_to(self, **position: Any) -> None:
+        """Set the tracker's position. Entering the current phase again begins nothing new."""
         self.tracker.begin(str(self.tracker.phase), **position)
         self.tracker.end()
 
@@ -100,7 +102,7 @@ class Recorder:
             )
 
     def hold(self, results: Any) -> None:
-        """The run has returned. `after_run` may come only after other hooks."""
+        """Keep the results of a run until `after_run`, which may come only after other hooks."""
         self._results = results or ()
 
     def after_run(self) -> None:
@@ -137,10 +139,14 @@ class Recorder:
         return dict(zip(reads, self.session.run(list(reads.values()))))
 
     def _steps_done(self, values: dict[Any, Any], otherwise: int) -> int:
+        """Take the global step out of ``values``, and return how many steps the run completed.
+
+        Return ``otherwise`` if the global step is not followed.
+        """
         step = values.pop(STEP, None)
         if not (self.training and self.planner.follows_global_step):
             return otherwise
-        if step < self.tracker.step:  # restored behind our back
+        if step < self.tracker.step:  # a checkpoint was restored without the hook seeing it
             self._move_to(**self._position_at(max(0, int(step) - otherwise)))
         return int(step) - self.tracker.step
 
@@ -154,7 +160,7 @@ class Recorder:
         first, self._written = self._written, int(values[WRITTEN])
         written = self._written - first
         steps = self._steps_done(values, otherwise=written)
-        # In a loop that was cut short, the last step may have done only one of the two.
+        # If the loop was cut short, its last step may have done only the write or the increment.
         if abs(steps - written) > cut_short:
             if steps:
                 self._record(steps, {})
@@ -173,7 +179,7 @@ class Recorder:
 
     def _settle_failed_run(self) -> None:
         """Record the steps that a loop completed before its run raised."""
-        if self._results is not None:  # it returned, and an earlier hook raised
+        if self._results is not None:  # the run returned, but an earlier hook raised
             self.after_run()
         plan, self._running = self._running, None
         if plan is None or plan.request is None:
@@ -202,4 +208,4 @@ class Recorder:
         raise_first(errors, unless=error)
 
     def _finish(self) -> None:
-        """The session has come to a clean end."""
+        """Do any last work when the session has come to a clean end."""

@@ -17,18 +17,22 @@ from stepsignal.tracker import Tracker
 
 
 class Reports(LazyPart):
-    """One for each tracker. It sees every report, from the first session on."""
+    """Reports the hook's metrics, and screens all of a tracker's reports from its first session."""
 
     def __init__(self) -> None:
-        self._step: int | None = None  # of the last evaluation
+        self._step: int | None = None  # the step of the last evaluation
         self.validated: int | None = None  # the step of the last validation
         self.name_of_validation: str | None = None  # as ``Estimator.evaluate`` was given it
-        self.inherited: int | None = None  # that of a state which an evaluation has loaded
+        self.loaded_step: int | None = None  # the step of a state that an evaluation has loaded
         #: Whether triggers must pass over what is reported under ``eval/``.
         self.is_muted = False
+        #: What the hook has reported for the last evaluation.
         self._ours: Values = {}
-        self._by_hand: set[str] = set()  # during that evaluation
-        self._of_checkpoint: list[str] = []  # its names, if a checkpoint's save began it
+        #: The names that have been reported at that step since that evaluation began.
+        self._by_hand: set[str] = set()
+        #: The names that the hook reported, if a checkpoint's save began that evaluation.
+        self._of_checkpoint: list[str] = []
+        #: The names that the hook leaves out, because the user reports other values for them.
         self._left_to_user: set[str] = set()
 
     def add_to(self, tracker: Tracker) -> Reports:
@@ -36,10 +40,13 @@ class Reports(LazyPart):
         return super().add_to(tracker)
 
     def begin_evaluation(self, step: int, is_validation: bool) -> bool:
-        """Return whether it is the first validation of that step."""
-        self._step, self._ours, self._by_hand = step, {}, set()
+        """Note that an evaluation begins, and return whether it is the step's first validation."""
+        self._step = step
+        self._ours = {}
+        self._by_hand = set()
         is_first = is_validation and self.validated != step
-        self.validated = step if is_validation else self.validated
+        if is_validation:
+            self.validated = step
         return is_first
 
     def report(
@@ -56,7 +63,10 @@ class Reports(LazyPart):
             self._of_checkpoint = [*values] if by_checkpoint else []
 
     def expect_again(self, tracker: Tracker) -> None:
-        """``train_and_evaluate`` scores its last checkpoint again, even if nothing has trained."""
+        """Keep a repeat of this step's evaluation from the triggers.
+
+        ``train_and_evaluate`` scores its last checkpoint again, even if nothing has trained.
+        """
         if self._of_checkpoint and self._step == tracker.step:
             Repeats.of(tracker).expect(self._of_checkpoint)
         self._of_checkpoint = []
@@ -73,9 +83,13 @@ class Reports(LazyPart):
         return report._replace(values=values)
 
     def _without_ours(self, tracker: Tracker, values: Values) -> Values:
+        """Return ``values`` without the names that the hook has already reported.
+
+        Values that differ from the hook's are reported separately, and triggers pass over them.
+        """
         ours = {name: self._ours.pop(name) for name in values if name in self._ours}
         differing = {name: values[name] for name in ours if not _agree(ours[name], values[name])}
-        if "eval/loss" in differing:  # it has always been ours, so this is another evaluation
+        if "eval/loss" in differing:  # the hook always reports it, so this is another evaluation
             del differing["eval/loss"], ours["eval/loss"]
         if differing:
             self._left_to_user.update(differing)
@@ -92,7 +106,7 @@ class Reports(LazyPart):
 
 
 def _is_numeric(value: Any) -> bool:
-    """A metric may also be a serialized summary."""
+    """Return whether a metric is a number or a numeric array, and not a serialized summary."""
     return isinstance(value, (int, float)) or (
         isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf"
     )

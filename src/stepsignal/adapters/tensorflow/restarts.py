@@ -1,4 +1,4 @@
-"""Decides whether a new tracker goes on from the state beside a checkpoint."""
+"""Decides whether a new tracker resumes from the state file beside a checkpoint."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from stepsignal.tracker import Tracker
 
 
 def suffix_of(number: int) -> str:
-    """``number`` tells the files of a session's trackers apart."""
+    """Return the suffix of a state file. ``number`` tells a session's trackers apart."""
     return ".stepsignal.json" if number == 1 else f".stepsignal-{number}.json"
 
 
 def is_new(tracker: Tracker) -> bool:
+    """Return whether a tracker has not trained, has loaded no state, and is a single process."""
     return (
         not Progress.of(tracker).training.recorded
         and Resumes.of(tracker).loaded_step is None
@@ -27,8 +28,12 @@ def is_new(tracker: Tracker) -> bool:
     )
 
 
-def state_to_go_on_from(tracker: Tracker, path: str, step: int) -> dict[str, Any] | None:
-    """A run that was cut off always goes on. After a finished one, another may begin."""
+def state_to_resume_from(tracker: Tracker, path: str, step: int) -> dict[str, Any] | None:
+    """Return the saved state that the tracker should resume from, or None.
+
+    A run that was cut off is always resumed. A finished run is not, if the tracker seems to belong
+    to another program.
+    """
     saved = beside.read_state(path, step) if is_new(tracker) else None
     if saved is None:
         return None
@@ -40,7 +45,7 @@ def state_to_go_on_from(tracker: Tracker, path: str, step: int) -> dict[str, Any
 
 
 def change_since(tracker: Tracker, saved: dict[str, Any]) -> str | None:
-    """What shows that this tracker is another program's."""
+    """Return the reason to think that this tracker is another program's, or None."""
     try:
         own = tracker.state_dict()
     except Exception:  # a callback may have no state before its `on_begin`
@@ -49,7 +54,8 @@ def change_since(tracker: Tracker, saved: dict[str, Any]) -> str | None:
         set(own.get(group, ())) != set(saved.get(group, ())) for group in ("callbacks", "triggers")
     ):
         return "the callbacks have changed"
-    paths = [one.path for one in Dispatcher.of(tracker).callbacks if isinstance(one, JsonLines)]
+    callbacks = Dispatcher.of(tracker).callbacks
+    paths = [callback.path for callback in callbacks if isinstance(callback, JsonLines)]
     if paths and not any(os.path.isfile(path) and os.path.getsize(path) for path in paths):
         return "the run file is new"
     return None

@@ -1,4 +1,4 @@
-"""The variables behind an `Outfeed`, and the reading of them."""
+"""Holds and reads the variables behind an `Outfeed`."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from stepsignal.tracker import Tracker
 
 
 class Ring(NamedTuple):
+    """A ring-buffer variable for each name, and a variable that counts the writes."""
+
     capacity: int
-    written: Any  # only grows, so that several readers can each keep their place
+    written: Any  # counts all writes, so that several readers can each keep their own cursor
     buffers: dict[str, Any]
 
     def record(self, tracker: Tracker, fetched: dict[str, Any], first: int, count: int) -> None:
-        """Record ``count`` steps from write number ``first`` on; any overwritten lack values."""
+        """Record ``count`` steps from write number ``first`` on. Overwritten ones get no values."""
         lost = max(0, count - self.capacity)
         if lost:
             tracker.record_loop(lost)
@@ -31,6 +33,9 @@ class Ring(NamedTuple):
 
 
 def rings_in(graph: Any, outfeed: object) -> list[Ring]:
-    """None or one. The graph keeps it, so that each has its own, which goes when it does."""
+    """Return the list that holds the outfeed's ring in this graph, or is empty if it has none.
+
+    The graph owns the list, so each graph has its own ring, which is freed with the graph.
+    """
     rings: list[Ring] = graph.get_collection_ref(outfeed)
     return rings

@@ -14,7 +14,7 @@ from stepsignal.adapters.tensorflow.data import curricula_in
 from stepsignal.adapters.tensorflow.graph import (
     ancestors,
     draws_at_random,
-    is_optimizers,
+    is_optimizer_op,
     needs_a_step,
     v1,
     variables_in,
@@ -29,7 +29,10 @@ _CLOSED = "its training session is closed"
 
 
 class SessionControls(Controls):
-    """With ``outlives_session``, the newest checkpoint stands in for a session that has closed."""
+    """Controls over a session's variables.
+
+    With ``outlives_session``, the newest checkpoint stands in for the session once it has closed.
+    """
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class SessionControls(Controls):
 
     @contextmanager
     def _opened(self, to_change: bool = False) -> Iterator[Any]:
+        """Yield the training session, or one that holds the newest checkpoint if it has closed."""
         with ExitStack() as stack:
             session = self.session
             if session is None:
@@ -67,7 +71,7 @@ class SessionControls(Controls):
                 session.run(variable.initializer, {variable.initializer.inputs[1]: value})
 
     def get(self, name: str) -> Any:
-        """From the first call on, each step's own run fetches it."""
+        """Return a setting's value. After the first call, each step's own run fetches it."""
         planner = self._planner
         if planner.used and name in planner.used:
             return planner.used[name]
@@ -83,8 +87,8 @@ class SessionControls(Controls):
 
     def learning_rates(self) -> Sequence[float]:
         try:
-            variables = sorted(variables_behind(self._graph, "lr"), key=lambda one: one.name)
-        except ValueError:  # a constant is in no snapshot, so the script's own stands
+            variables = sorted(variables_behind(self._graph, "lr"), key=lambda rate: rate.name)
+        except ValueError:  # a constant rate is in no snapshot, so the script's value holds
             return []
         with self._opened() as session:
             return [float(rate) for rate in session.run(variables)]
@@ -94,13 +98,17 @@ class SessionControls(Controls):
         with self._opened() as session:
             return {
                 **constants,
-                **{name: float(one) for name, one in session.run(variables).items()},
+                **{name: float(value) for name, value in session.run(variables).items()},
             }
 
     def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
-        """Only variables are in a snapshot. The constants are the script's as it is."""
+        """Assign the settings that are variables.
+
+        Constants are in no snapshot, so they already have the script's values.
+        """
         with self._opened(to_change=True) as session:
-            for name, variable in self._given_settings()[1].items():
+            _, variables = self._given_settings()
+            for name, variable in variables.items():
                 if name in settings:
                     session.run(
                         variable.initializer, {variable.initializer.inputs[1]: settings[name]}
@@ -111,7 +119,7 @@ class SessionControls(Controls):
         return self._settings
 
     def find_non_finite(self) -> Mapping[str, float]:
-        variables = {op.name: one for op, one in trained_state_of(self._graph).items()}
+        variables = {op.name: variable for op, variable in trained_state_of(self._graph).items()}
         with self._opened() as session:
             return non_finite_among(session.run(variables).items())
 
@@ -124,7 +132,9 @@ class SessionControls(Controls):
         curricula = [] if is_saveable else curricula_in(self._graph)
         with self._opened(to_change=True) as session:
             self._saver(None).restore(session, path)
-            session.run(curricula)  # they may have read the step that was there before
+            session.run(
+                curricula
+            )  # restart them, as they may have read the step before the restore
         operations = self._graph.get_operations()
         iterators = sum(op.type.startswith("IteratorGetNext") for op in operations)
         if iterators > len(curricula) and not is_saveable:
@@ -132,8 +142,8 @@ class SessionControls(Controls):
                 "the input's position is not restored, since no iterator is saveable; "
                 "make it so, or choose batches by the step"
             )
-        steps = ancestors(filter(is_optimizers, operations))
-        if any(draws_at_random(op.type) for op in steps):
+        training_ops = ancestors(filter(is_optimizer_op, operations))
+        if any(draws_at_random(op.type) for op in training_ops):
             logger.warning(
                 "the state of the graph's random ops, as in dropout, is not restored; "
                 "use stateless ops, seeded by the step"
@@ -147,13 +157,17 @@ class SessionControls(Controls):
         local = variables_in(self._graph, v1.GraphKeys.LOCAL_VARIABLES)
         with self._opened(to_change=True) as session:
             self._saver(running_state_of).restore(session, path)
-            if session is self.session:  # no checkpoint holds these, but they may sum gradients
+            if session is self.session:
+                # No checkpoint holds local variables, but they may hold sums of bad gradients.
                 values = session.run(list(local.values()))
                 broken = non_finite_among(zip(local, values))
                 session.run([local[op].initializer for op in broken])
 
     def _saver(self, choose: Callable[[Any], dict[Any, Any]] | None) -> Any:
-        """Built at first use, so that a run with no snapshots has no such ops."""
+        """Return a saver of the variables that ``choose`` picks, or of all if it is None.
+
+        It is built at first use, so that a run without snapshots adds no such ops to the graph.
+        """
         if choose not in self._savers:
             variables = None if choose is None else list(choose(self._graph).values())
             with internals.reopened(self._graph):

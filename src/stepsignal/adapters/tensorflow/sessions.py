@@ -20,10 +20,11 @@ _RECOVERABLE = (tf.errors.AbortedError, tf.errors.UnavailableError)
 
 
 class _CloseNotice(threading.Thread):
-    """Never started. A session that closes asks its threads whether they are alive.
+    """A thread that is never started, and serves only to learn that a session is closing.
 
-    That is all a hook hears of a crash, and it comes in the caller's own thread, while the
-    session still works and the exception is being handled.
+    A session that closes asks its threads whether they are alive. That call is all that a hook
+    hears of a crash. It comes in the caller's own thread, while the session still works and the
+    exception is being handled.
     """
 
     def __init__(self, coordinator: Any, notify: Callable[[BaseException | None], None]) -> None:
@@ -38,6 +39,8 @@ class _CloseNotice(threading.Thread):
 
 
 class RecordingHook(tf.compat.v1.train.SessionRunHook):
+    """A hook that makes a recorder for each session, and passes that session's calls to it."""
+
     def __init__(self, tensors: Any, dependencies: Any) -> None:
         self._wanted = tensors
         self._dependencies = [] if dependencies is None else listed(dependencies)
@@ -62,12 +65,14 @@ class RecordingHook(tf.compat.v1.train.SessionRunHook):
         graph = v1.get_default_graph()
         internals.check(graph)
         neighbours = Neighbours(self)
-        if self._starting and self._starting[1].is_of_same_session(neighbours):
-            return  # the hook is in the list twice
+        if self._starting is not None:
+            _, earlier = self._starting
+            if earlier.is_of_same_session(neighbours):
+                return  # the hook is in the list twice
         planner = Planner(graph, self._wanted, self._dependencies, neighbours.under_estimator)
         self._starting = planner, neighbours
-        neighbours.go_first(Relay(before_run=self._before_run, after_run=self._hold))
-        neighbours.go_last(Relay(end=self._end))
+        neighbours.relay_early(Relay(before_run=self._before_run, after_run=self._hold))
+        neighbours.relay_late(Relay(end=self._end))
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         if self._recorder_of(session) is not None:
@@ -87,7 +92,7 @@ class RecordingHook(tf.compat.v1.train.SessionRunHook):
 
     def before_run(self, run_context: Any) -> Any:
         recorder = self._recorder_of(run_context.session)
-        if recorder is None or recorder.neighbours.has_gone_first:
+        if recorder is None or recorder.neighbours.has_early_relay:
             return None
         return recorder.before_run(run_context.original_args)
 
@@ -98,7 +103,7 @@ class RecordingHook(tf.compat.v1.train.SessionRunHook):
     def after_run(self, run_context: Any, run_values: Any) -> None:
         recorder = self._recorder_of(run_context.session)
         if recorder is not None:
-            if not recorder.neighbours.has_gone_first:
+            if not recorder.neighbours.has_early_relay:
                 recorder.hold(run_values.results)
             recorder.after_run()
 
@@ -109,7 +114,7 @@ class RecordingHook(tf.compat.v1.train.SessionRunHook):
 
     def end(self, session: Any) -> None:
         recorder = self._recorder_of(session)
-        if recorder is not None and not recorder.neighbours.has_gone_last:
+        if recorder is not None and not recorder.neighbours.has_late_relay:
             self._close(recorder, None)
 
     def _end(self, session: Any) -> None:
@@ -132,7 +137,11 @@ class RecordingHook(tf.compat.v1.train.SessionRunHook):
             self._close(recorder, error)
 
     def _close(self, recorder: Recorder, error: BaseException | None) -> None:
-        """Phases end innermost first, but an abandoned ``predict`` closes when it is collected."""
+        """Close a recorder, as soon as all the recorders that are nested in it have closed.
+
+        Phases must end innermost first, but an abandoned ``predict`` closes its session only when
+        it is garbage-collected.
+        """
         self._closed.setdefault(recorder, error)
         if self._recovering is recorder:
             self._recovering = None
@@ -143,7 +152,8 @@ class RecordingHook(tf.compat.v1.train.SessionRunHook):
 
 def _obey_stops(coordinator: Any, recorder: Recorder) -> None:
     """Make ``should_stop()`` see a stop at once, also one that is requested between two runs."""
-    stopped, training_thread = coordinator.should_stop, threading.get_ident()
+    stopped = coordinator.should_stop
+    training_thread = threading.get_ident()
 
     def should_stop() -> bool:
         if stopped():

@@ -14,7 +14,7 @@ from stepsignal.adapters.tensorflow.graph import (
     ancestors,
     increments_of,
     is_fetchable,
-    is_optimizers,
+    is_optimizer_op,
     variables_in,
 )
 
@@ -24,9 +24,9 @@ _PASSES_ON = re.compile(r"(Ref)?(Enter|Switch)$|(Identity|Cast|ReadVariableOp)$"
 
 
 def setting_inputs(ops: Iterable[Any]) -> dict[str, list[Any]]:
-    """The tensors from which these of an optimizer's ops take each setting."""
+    """Return, by setting, the tensors from which the optimizer ops among ``ops`` take it."""
     inputs = defaultdict(list)
-    for op in filter(is_optimizers, ops):
+    for op in filter(is_optimizer_op, ops):
         for argument, tensor in zip(op.op_def.input_arg, op.inputs):
             setting = _ALIASES.get(argument.name, argument.name)
             if setting in _SETTINGS:
@@ -35,19 +35,24 @@ def setting_inputs(ops: Iterable[Any]) -> dict[str, list[Any]]:
 
 
 def _adjustable(graph: Any) -> dict[Any, Any]:
+    """Return the possible settings: float scalar variables, neither trained nor incremented."""
     trainable = variables_in(graph, "trainable_variables")
     return {
-        op: one
-        for op, one in variables_in(graph, "variables").items()
+        op: variable
+        for op, variable in variables_in(graph, "variables").items()
         if op not in trainable
-        and (one.dtype.is_floating and one.shape.ndims == 0 and not increments_of(one))
+        and (
+            variable.dtype.is_floating and variable.shape.ndims == 0 and not increments_of(variable)
+        )
     }
 
 
 def variables_behind(graph: Any, name: str) -> list[Any]:
+    """Return the variables to scale in order to scale a setting. Raise if that is not clear."""
     adjustable = _adjustable(graph)
     named = {_ALIASES.get(op.name, op.name): op for op in adjustable}
-    inputs, wanted = setting_inputs(graph.get_operations()), _ALIASES.get(name, name)
+    inputs = setting_inputs(graph.get_operations())
+    wanted = _ALIASES.get(name, name)
     if wanted not in inputs and wanted not in named:
         raise unknown_setting(name, {*inputs, *named})
     uses = [ancestors([tensor]).intersection(adjustable) for tensor in set(inputs[wanted])]
@@ -64,21 +69,26 @@ def variables_behind(graph: Any, name: str) -> list[Any]:
 
 def given_settings(graph: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the settings that are constants, and those that come from a variable, by name."""
-    constants, variables, adjustable = {}, {}, _adjustable(graph)
+    constants, variables = {}, {}
+    adjustable = _adjustable(graph)
     for setting, tensors in setting_inputs(graph.get_operations()).items():
         behind = sorted(ancestors(tensors).intersection(adjustable), key=lambda op: op.name)
         for op in behind:
-            variables[f"{op.name}.{setting}" if behind[1:] else setting] = adjustable[op]
+            variables[f"{op.name}.{setting}" if len(behind) > 1 else setting] = adjustable[op]
         values = [tf.get_static_value(tensor) for tensor in dict.fromkeys(tensors)]
         known = sorted({float(value) for value in values if value is not None and not value.shape})
         if known and not behind:
-            constants[setting] = known if known[1:] else known[0]
+            constants[setting] = known if len(known) > 1 else known[0]
     return constants, variables
 
 
 def sources_of(graph: Any, name: str) -> dict[Any, Any]:
-    """By the op that uses a setting, what to fetch beside that op; or the constant itself."""
-    wanted, variables = _ALIASES.get(name, name), variables_in(graph, "variables")
+    """Return, for each op that uses a setting, the tensor to fetch beside it, or the constant.
+
+    If ``name`` is a variable's and not an optimizer's setting, the only key is None.
+    """
+    wanted = _ALIASES.get(name, name)
+    variables = variables_in(graph, "variables")
     if wanted not in _SETTINGS:
         return {None: graph.as_graph_element(variables_behind(graph, name)[0])}
     sources = {}
@@ -95,6 +105,7 @@ def sources_of(graph: Any, name: str) -> dict[Any, Any]:
 
 
 def _with_inner(op: Any) -> Iterator[Any]:
+    """Yield an op, and all the ops inside its branches or its loop body."""
     yield op
     for graph in internals.inner_graphs(op):
         for inner in graph.get_operations():
@@ -102,6 +113,7 @@ def _with_inner(op: Any) -> Iterator[Any]:
 
 
 def _outside(tensor: Any, graph: Any, variables: dict[Any, Any]) -> Any:
+    """Follow a tensor out of loops and branches to a fetchable one or a constant, or give None."""
     while not (is_fetchable(tensor, graph) and graph.is_fetchable(tensor)):
         if tensor.op.type == "Const":
             return tf.get_static_value(tensor)
@@ -109,5 +121,5 @@ def _outside(tensor: Any, graph: Any, variables: dict[Any, Any]) -> Any:
         outer = [outer for outer, inner in captures if inner is tensor]
         if not (outer or _PASSES_ON.match(tensor.op.type)):
             return None
-        tensor = (outer or tensor.op.inputs)[0]
+        tensor = outer[0] if outer else tensor.op.inputs[0]
     return graph.as_graph_element(variables.get(tensor.op, tensor))

@@ -14,14 +14,17 @@ from stepsignal.rows.names import flatten
 
 
 def by_name(tensors: Any) -> dict[str, Any]:
-    """Name each item of a list after itself, so ``"loss:0"`` is recorded as ``loss``."""
+    """Return the tensors as a flat dict.
+
+    Each item of a list is named after itself, so ``"loss:0"`` is recorded as ``loss``.
+    """
     if isinstance(tensors, Mapping):
         return flatten(tensors)
     return flatten(*({_short_name(item): item} for item in listed(tensors)))
 
 
 def is_several(item: Any) -> bool:
-    """Names and tensors can be iterated too, but are not meant to be."""
+    """Return whether an item is a collection. A name or a tensor is iterable, but is one item."""
     return isinstance(item, Iterable) and not isinstance(item, (str, bytes, tf.Tensor, tf.Variable))
 
 
@@ -43,12 +46,14 @@ def check_kind(item: Any) -> None:
 def resolve_all(items: Mapping[str, Any], graph: Any, under_estimator: bool) -> dict[str, Any]:
     """Return fetchable tensors, or the variable itself where that is what is meant."""
     keys = v1.GraphKeys.LOCAL_VARIABLES, v1.GraphKeys.GLOBAL_VARIABLES
-    variables = {handle_of(one).name: one for key in keys for one in graph.get_collection(key)}
+    variables = {
+        handle_of(variable).name: variable for key in keys for variable in graph.get_collection(key)
+    }
     resolved = {}
     for name, item in items.items():
         is_loss = isinstance(item, str) and item in ("loss", "loss:0")
         if is_loss and under_estimator and _named_loss(graph) is None:
-            loss = graph_loss(graph, under_estimator)  # at most its summary has that name
+            loss = graph_loss(graph, under_estimator)  # only its summary may have that name
             item = item if loss is None else loss
         resolved[name] = _resolve(item, graph, variables)
     return resolved
@@ -72,6 +77,7 @@ def _resolve(item: Any, graph: Any, variables: dict[str, Any]) -> Any:
 
 
 def find(item: Any, graph: Any) -> Any:
+    """Return the graph's element for an item or its name. Raise if a session cannot fetch it."""
     if isinstance(item, str):
         try:
             item = graph.as_graph_element(item)
@@ -109,17 +115,19 @@ def _inside_a_loop(name: str) -> ValueError:
 
 
 def graph_loss(graph: Any, under_estimator: bool) -> Any:
-    """The loss that a graph names, or None."""
+    """Return the graph's loss, or None if it has none that can be identified."""
     if graph.get_collection(v1.GraphKeys.EVAL_STEP):
         loss = _estimators_evaluation_loss(graph)
         if loss is not None:
             return loss
-    losses = [one for one in graph.get_collection(v1.GraphKeys.LOSSES) if is_fetchable(one, graph)]
-    # Estimator puts the whole loss last, and like many scripts writes a summary of it.
-    summaries = [one.op for one in graph.get_collection(v1.GraphKeys.SUMMARIES)]
+    losses = [
+        term for term in graph.get_collection(v1.GraphKeys.LOSSES) if is_fetchable(term, graph)
+    ]
+    # Estimator puts the total loss last and, like many scripts, writes a summary of it.
+    summaries = [summary.op for summary in graph.get_collection(v1.GraphKeys.SUMMARIES)]
     summarized = [op.inputs[-1] for op in summaries if op.name == "loss"]
-    is_estimators = under_estimator and not graph.get_collection(v1.GraphKeys.EVAL_STEP)
-    if losses and (is_estimators or any(one is losses[-1] for one in summarized)):
+    is_estimator_training = under_estimator and not graph.get_collection(v1.GraphKeys.EVAL_STEP)
+    if losses and (is_estimator_training or any(tensor is losses[-1] for tensor in summarized)):
         return losses[-1]
     named = _named_loss(graph)
     if named is not None:
@@ -134,12 +142,13 @@ def graph_loss(graph: Any, under_estimator: bool) -> Any:
 
 def _named_loss(graph: Any) -> Any:
     named = [op.outputs[0] for op in graph.get_operations() if op.name == "loss" and op.outputs]
-    is_loss = named and named[0].dtype.is_floating and is_fetchable(named[0], graph)
-    return named[0] if is_loss else None
+    if named and named[0].dtype.is_floating and is_fetchable(named[0], graph):
+        return named[0]
+    return None
 
 
 def _estimators_evaluation_loss(graph: Any) -> Any:
-    """Estimator wraps the loss in a ``mean`` metric, the last that it makes."""
+    """Return the input of the last metric, which is Estimator's ``mean`` of the loss."""
     for total in graph.get_collection(v1.GraphKeys.METRIC_VARIABLES)[-2:-1]:
         for op in writers_of(total):
             is_mean = total.op.name.startswith("mean") and op.type.startswith("AssignAdd")

@@ -1,4 +1,4 @@
-"""The recorder of a training session."""
+"""Records a training session."""
 
 from __future__ import annotations
 
@@ -32,10 +32,12 @@ from stepsignal.layers.weights import WeightHistory
 from stepsignal.support.errors import attempt, raise_first
 from stepsignal.tracker import Tracker
 
-_MOST_RUNS_TO_A_STEP = 1000  # a loss scaler may skip for ever
+_MAX_RUNS_PER_STEP = 1000  # a loss scaler may skip for ever
 
 
 class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
+    """Records steps and epochs, and listens to the session's saver to keep state beside it."""
+
     def __init__(
         self,
         tracker: Tracker,
@@ -49,7 +51,8 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         self._partial = PartialRuns(tracker, planner)
         self._checkpoints: Checkpoints | None = None
         self._undo = ExitStack()
-        self._epoch_is_open = self._repeats_a_session = False
+        self._epoch_is_open = False
+        self._repeats_a_session = False
         self._records_finished = 0
 
     def _begin(self, position: dict[str, Any]) -> None:
@@ -61,57 +64,53 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
             self._checkpoints = Checkpoints(tracker, neighbours.saver, self.session, number)
             self._checkpoints.load_state(position["step"])
         has_same_epochs = position.get("epoch", tracker.epoch) - tracker.epoch in (0, 1)
-        if (
-            Resumes.of(self.tracker).is_just_resumed
-            and tracker.step == position.get("step")
-            and has_same_epochs
-        ):
-            position = {}  # its epoch may have yet to end
+        is_just_resumed = Resumes.of(tracker).is_just_resumed
+        if is_just_resumed and tracker.step == position.get("step") and has_same_epochs:
+            position = {}  # keep the resumed position, whose epoch may have yet to end
         self._controls = SessionControls(
             self.session, self.planner, self._checkpoints, neighbours.under_estimator
         )
         tracker.begin("train", controls=self._controls, **position)
-        Drivers.of(self.tracker).declare_safe_points()
+        Drivers.of(tracker).declare_safe_points()
         self._repeats_a_session = self._is_epochs_session_done()
         if not self._repeats_a_session:
-            DataPosition.of(self.tracker).set_pass_size(None)
+            DataPosition.of(tracker).set_pass_size(None)
         if self._checkpoints is not None:
             self._catch_up()
             internals.listen_first(self._undo, neighbours.saver, self)
-        rolls_back = any(rolls_back_training(one) for one in Dispatcher.of(tracker).callbacks)
+        rolls_back = any(map(rolls_back_training, Dispatcher.of(tracker).callbacks))
         if rolls_back and tracker.group.size == 1:  # other ranks could not follow a flush
             for hook in neighbours.of_kind(v1.train.NanTensorHook):
                 wrap(self._undo, hook, "after_run", self._check_for_nan)
 
     def _check_for_nan(self, check: Any, run_context: Any, run_values: Any) -> None:
-        """An Estimator raises on a NaN loss. A `Rollback` gets its chance first."""
+        """Run a ``NanTensorHook``'s check, but give a `Rollback` its chance before it raises."""
         try:
             check(run_context, run_values)
         except v1.train.NanLossDuringTrainingError:
             self._deliver()
-            awaits_step = 0 < len(self._partial.waiting) < _MOST_RUNS_TO_A_STEP
-            is_undone = (
-                WeightHistory.of(self.tracker).rolled_back_at == self.tracker.step
-                and not self._partial.waiting
-            )
+            awaits_step = 0 < len(self._partial.waiting) < _MAX_RUNS_PER_STEP
+            rolled_back_at = WeightHistory.of(self.tracker).rolled_back_at
+            is_undone = rolled_back_at == self.tracker.step and not self._partial.waiting
             if RunOutcome.of(self.tracker).has_diverged or not (is_undone or awaits_step):
                 raise
 
     def _deliver(self) -> None:
-        """The last run's row, and then the rollback that it or an earlier one calls for."""
+        """Deliver the last run's row, then carry out any rollback that the rows call for."""
         self.after_run()
         self.tracker.flush()
         WeightHistory.of(self.tracker).hasten_rollback(self.tracker)
 
     def _is_epochs_session_done(self) -> bool:
-        """In `Tracker.epochs`: whether the run was cut off after this session, or has ended."""
-        if (
-            not Resumes.of(self.tracker).is_just_resumed
-            or EpochPlan.of(self.tracker).planned is None
-        ):
+        """Return whether a resumed `Tracker.epochs` loop has already done this session's work.
+
+        It has if the run was cut off after this epoch's session, or if no epoch is left.
+        """
+        epochs = EpochPlan.of(self.tracker)
+        if not Resumes.of(self.tracker).is_just_resumed or epochs.planned is None:
             return False
         saved = DataPosition.of(self.tracker).save(is_for_score=False)
-        return EpochPlan.of(self.tracker).has_no_epoch_left or 0 < saved.items == saved.shape.size
+        return epochs.has_no_epoch_left or 0 < saved.items == saved.shape.size
 
     def suspend(self) -> None:
         self._epoch_is_open = False
@@ -147,10 +146,14 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         self._record(count, values)
 
     def finish_step(self) -> None:
-        """Called as late as possible, so that other hooks and the loop's validation come first."""
+        """End the epochs that are complete, and declare a safe point after a new step.
+
+        This is called as late as possible, so that other hooks and the loop's validation come
+        first.
+        """
         tracker, per_epoch = self.tracker, self._steps_per_epoch
         while per_epoch and tracker.phase == "train" and tracker.step // per_epoch > tracker.epoch:
-            if not self._epoch_is_open:  # one loop has run through several
+            if not self._epoch_is_open:  # one on-device loop has run through several epochs
                 tracker.begin_epoch()
             self._epoch_is_open = False
             tracker.end_epoch()
@@ -167,7 +170,7 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         return self._repeats_a_session or self.neighbours.is_last_step(self.tracker.step)
 
     def before_save(self, session: Any, global_step_value: Any) -> None:
-        """The step's row comes before an evaluation, and the state before its checkpoint."""
+        """Deliver the step's row before any evaluation. Save the state before the checkpoint."""
         assert self._checkpoints is not None
         self._deliver()
         self._checkpoints.note_save(int(global_step_value))
@@ -185,9 +188,8 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
     def _finish(self) -> None:
         self.finish_step()
         if EpochPlan.of(self.tracker).planned is not None:
-            DataPosition.of(self.tracker).set_pass_size(
-                self.tracker.batch
-            )  # so that a restart leaves it out
+            # Note that this pass is complete, so that a restart does not train on it again.
+            DataPosition.of(self.tracker).set_pass_size(self.tracker.batch)
         self._reports.expect_again(self.tracker)
         if self._runs > 1 and not self._records:
             warnings.warn(

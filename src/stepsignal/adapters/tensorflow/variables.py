@@ -1,4 +1,4 @@
-"""Which of a graph's variables are the model, and which move with it as it trains."""
+"""Finds which of a graph's variables are the model, and which change with it as it trains."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ _COUNTS_UPDATES = re.compile(r"beta\d_power|loss_scale|good_steps|ExponentialMov
 
 
 def weights_of(graph: Any) -> dict[Any, Any]:
+    """Return the model's variables, including moving statistics and averages."""
     own = {*variables_in(graph, "trainable_variables"), *variables_in(graph, "model_variables")}
     everything = variables_in(graph, "variables").items()
-    return {op: one for op, one in everything if op in own or _STATISTICS.search(op.name)}
+    return {op: variable for op, variable in everything if op in own or _STATISTICS.search(op.name)}
 
 
 def trained_state_of(graph: Any) -> dict[Any, Any]:
@@ -23,28 +24,35 @@ def trained_state_of(graph: Any) -> dict[Any, Any]:
     trainable = variables_in(graph, "trainable_variables")
     names = {op.name for op in trainable}
     everything = variables_in(graph, "variables").items()
-    return {op: one for op, one in everything if op in trainable or _is_slot(op.name, names)}
+    return {
+        op: variable for op, variable in everything if op in trainable or _is_slot(op.name, names)
+    }
 
 
 def _is_slot(name: str, weights: set[str]) -> bool:
-    """A slot's name is its weight's and its own, perhaps within further scopes."""
+    """Return whether a name is a slot's: any scopes, then a weight's name, then its own."""
     parts = name.split("/")[:-1]
     return any("/".join(parts[start:]) in weights for start in range(len(parts)))
 
 
 def running_state_of(graph: Any) -> dict[Any, Any]:
-    """With the weights. Counters, random state, settings and their schedules are left out."""
-    weights, trainable = weights_of(graph), variables_in(graph, "trainable_variables")
+    """Return the variables that a rollback restores: the weights, and what changes with them.
+
+    Counters, random state, settings and their schedules are left out.
+    """
+    weights = weights_of(graph)
+    trainable = variables_in(graph, "trainable_variables")
     inputs = setting_inputs(graph.get_operations()).values()
     settings = data_ancestors(tensor.op for tensors in inputs for tensor in tensors)
 
     def is_running(op: Any, variable: Any) -> bool:
-        if op in weights or _COUNTS_UPDATES.search(op.name):  # a step may be "trainable"
+        if op in weights or _COUNTS_UPDATES.search(op.name):  # a step counter may be trainable
             return bool(variable.dtype.is_floating or op not in trainable)
         if not variable.dtype.is_floating or op in settings:
             return False
         if variable.shape.ndims or any(f"{weight.name}/" in op.name for weight in weights):
-            return True  # the latter is the slot of a scalar weight
+            return True  # an array, or the slot of a scalar weight
         return not data_ancestors(writers_of(variable)).isdisjoint(weights)
 
-    return {op: one for op, one in variables_in(graph, "variables").items() if is_running(op, one)}
+    everything = variables_in(graph, "variables").items()
+    return {op: variable for op, variable in everything if is_running(op, variable)}

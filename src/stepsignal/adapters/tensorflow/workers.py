@@ -1,4 +1,4 @@
-"""What controls need when several workers train one model."""
+"""Helps the controls to save and load when several workers train one model."""
 
 from __future__ import annotations
 
@@ -15,18 +15,23 @@ from stepsignal.adapters.tensorflow import internals
 
 
 def is_read_together(variable: Any) -> bool:
-    """Whether reading it waits for the other workers to read theirs, as a metric's total does."""
+    """Return whether a read waits for the other workers to read too, as a metric's total does."""
     strategy = getattr(variable, "distribute_strategy", None)
     return (
         isinstance(variable, tf.Variable)
         and variable.synchronization == tf.VariableSynchronization.ON_READ
         and variable.aggregation != tf.VariableAggregation.ONLY_FIRST_REPLICA
-        and internals.place_among_workers(strategy)[1] > 1
+        and _worker_count(strategy) > 1
     )
 
 
+def _worker_count(strategy: Any) -> int:
+    _, count = internals.rank_and_size(strategy)
+    return count
+
+
 def pack(random_state: bytes, objects: Mapping[str, Any]) -> bytes:
-    """With a checkpoint of the objects that each worker has for itself."""
+    """Return a zip archive of the random state and a checkpoint of this worker's own objects."""
     data = io.BytesIO()
     with TemporaryDirectory() as folder, zipfile.ZipFile(data, "w") as archive:
         tf.train.Checkpoint(**objects).write(os.path.join(folder, "own"))
@@ -37,7 +42,10 @@ def pack(random_state: bytes, objects: Mapping[str, Any]) -> bytes:
 
 
 def unpack(data: bytes, objects: Mapping[str, Any]) -> bytes:
-    """Restore the objects, and return the random state. That may also have come by itself."""
+    """Restore the objects from what `pack` made, and return the random state.
+
+    Data that is not a zip archive is taken to be the random state by itself.
+    """
     if not data.startswith(b"PK"):
         return data
     with TemporaryDirectory() as folder, zipfile.ZipFile(io.BytesIO(data)) as archive:
