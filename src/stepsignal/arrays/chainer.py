@@ -1,4 +1,4 @@
-"""Chainer variables, on any of its backends."""
+"""Holds Chainer's variables, on any of its backends."""
 
 from __future__ import annotations
 

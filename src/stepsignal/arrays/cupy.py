@@ -1,4 +1,4 @@
-"""CuPy arrays."""
+"""Holds CuPy arrays."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def holder_for(kind: type) -> Any:
 
 
 def hold(array: Any) -> Pending:
-    with array.device:  # or the copy would be made on the current one
+    with array.device:  # otherwise the copy would be made on the current device
         held = array.copy(), cupy.cuda.get_current_stream()
     return Pending(held, array.shape, array.nbytes, _fetch)
 
@@ -23,7 +23,7 @@ def hold(array: Any) -> Pending:
 def _read(held: Any) -> Any:
     copy, stream = held
     with copy.device:
-        stream.synchronize()  # a read waits only for the stream that is current by now
+        stream.synchronize()  # `get` waits only for the current stream, which may be another one
         return copy.get()
 
 

@@ -15,11 +15,12 @@ from stepsignal.arrays.pending import Deferred, Fetch, Pending, Start, Unsupport
 from stepsignal.support import checks
 
 Holder = Callable[[Any], Any]
-#: Holds a list of values in fewer calls, and gives their size. None means: hold them one by one.
-#: It is told whether the same names have come to plain numbers in the rows just before.
+#: Holds a list of values in few calls. It returns the held values and their size in bytes, or None
+#: if they must be held one by one. Its second argument says whether the same names gave plain
+#: numbers in the preceding rows.
 BatchHolder = Callable[[List[Any], bool], Optional[Tuple[Any, int]]]
 
-# The top-level package that defines a type -> the module here that knows it.
+# Maps the top-level package that defines a type to the module here that holds its values.
 _LIBRARIES = {
     "torch": "torch",
     "jax": "jax",
@@ -57,11 +58,11 @@ def register_array_type(
         checks.function(name, function)
 
     def fetch_all(copies: Sequence[Any]) -> list[Any]:
-        return _own_arrays(fetch(copies), copies)
+        return _copy_fetched(fetch(copies), copies)
 
     def start_all(copies: Sequence[Any]) -> Callable[[], list[Any]]:
         finish = start(copies) if start else lambda: fetch(copies)
-        return lambda: _own_arrays(finish(), copies)
+        return lambda: _copy_fetched(finish(), copies)
 
     def hold(array: Any) -> Pending:
         shape = tuple(array.shape)
@@ -74,14 +75,15 @@ def register_array_type(
         BATCH_HOLDERS.pop(known, None)
 
 
-def _own_arrays(fetched: Sequence[Any], copies: Sequence[Any]) -> list[Any]:
+def _copy_fetched(fetched: Sequence[Any], copies: Sequence[Any]) -> list[Any]:
+    """Return copies of what a user's ``fetch`` returned, after checking that none is missing."""
     if len(fetched) != len(copies):
         raise ValueError(f"fetch was given {len(copies)} arrays, and returned {len(fetched)}")
     return [np.array(array) for array in fetched]
 
 
 def hold(value: Any) -> Any:
-    """Return a Python scalar, a read-only array or a `Deferred`."""
+    """Return the value as a Python scalar, a read-only array or a `Deferred`."""
     if type(value) in HOLDERS or is_array_or_scalar(type(value)):
         return HOLDERS[type(value)](value)
     remedy = (
@@ -90,12 +92,13 @@ def hold(value: Any) -> Any:
     )
     if value is None:
         remedy = "leave the name out when it has no value"
-    shown = "a mapping" if isinstance(value, Mapping) else reprlib.repr(value)  # which would wait
+    # The repr of a mapping would wait for the arrays in it.
+    shown = "a mapping" if isinstance(value, Mapping) else reprlib.repr(value)
     raise UnsupportedValueError(f"{shown} of type {type(value).__name__}; {remedy}")
 
 
 def is_array_or_scalar(kind: type) -> bool:
-    """If it is, it has an entry in `HOLDERS` from now on."""
+    """Return whether values of this type can be held. If so, add its holder to `HOLDERS`."""
     if kind not in HOLDERS and kind not in (list, tuple, type(None)):
         holder = _find_holder(kind)
         if holder is not None:
@@ -104,6 +107,7 @@ def is_array_or_scalar(kind: type) -> bool:
 
 
 def _find_holder(kind: type) -> Holder | None:
+    """Return the holder for a type, or None. Add its batch holder, if any, to `BATCH_HOLDERS`."""
     for base in kind.__mro__:
         if base in _registered:
             return _registered[base]
@@ -136,7 +140,7 @@ def _hold_keras_variable(variable: Any) -> Any:
     return hold(array)
 
 
-#: The holder of each type of array or scalar that has been met.
+#: The holder of each type of array or scalar that has been seen so far.
 HOLDERS: dict[type, Holder] = {
     **{kind: kind for kind in (bool, int, float, complex)},
     np.float32: float,

@@ -1,4 +1,4 @@
-"""JAX arrays. Dispatch is asynchronous even on the CPU, so all of them are held."""
+"""Holds JAX arrays. Dispatch is asynchronous even on the CPU, so none is read at once."""
 
 from __future__ import annotations
 
@@ -12,14 +12,17 @@ import numpy as np
 from stepsignal.arrays.pending import Pending, Stacked, UnsupportedValueError, items_of, size_of
 
 # Arrays are immutable, but the caller may donate this one's buffer to the next step.
-_copy = jax.jit(lambda array: jax.numpy.copy(_reduced(array)))
+_copy = jax.jit(lambda array: jax.numpy.copy(_require_reduced(array)))
 # A call that JAX refuses takes milliseconds, so the shardings that it has refused are remembered.
 _outside_mesh: set[Any] = set()
-_apart: set[tuple[Any, ...]] = set()
+_unstackable: set[tuple[Any, ...]] = set()
 
 
-def _reduced(array: Any) -> Any:
-    """For compiled functions, where asking costs nothing at a step."""
+def _require_reduced(array: Any) -> Any:
+    """Return the array, or refuse it if it is unreduced.
+
+    Only compiled functions call this, so that the check costs nothing at each step.
+    """
     sharding = getattr(array.aval, "sharding", None)
     if getattr(getattr(sharding, "spec", None), "unreduced", None):
         raise UnsupportedValueError("an unreduced array; sum its parts with jax.reshard first")
@@ -27,7 +30,10 @@ def _reduced(array: Any) -> Any:
 
 
 def on_its_devices(function: Callable[[Any], Any], array: Any) -> Any:
-    """``jax.set_mesh`` forbids work on an array that is committed to other devices."""
+    """Return ``function(array)``, leaving the current mesh if the array lies outside it.
+
+    ``jax.set_mesh`` forbids work on an array that is committed to other devices.
+    """
     if not (_outside_mesh and array.sharding in _outside_mesh and _is_under_mesh()):
         try:
             return function(array)
@@ -55,11 +61,15 @@ def holder_for(kind: type) -> Any:
 
 
 def hold(array: Any) -> Pending:
-    """It asks little of the array: after a step the caches are cold, and each call counts."""
+    """Copy an array on its device.
+
+    This reads few of the array's attributes: after a step the caches are cold, and each call
+    counts.
+    """
     if array.aval.shape and not (array.is_fully_addressable or array.is_fully_replicated):
         raise UnsupportedValueError("an array spread over several processes; reduce it first")
     try:
-        return _keep(on_its_devices(_copy, array), array)
+        return _to_pending(on_its_devices(_copy, array), array)
     except (RuntimeError, ValueError):
         if not array.is_deleted():
             raise
@@ -75,25 +85,28 @@ def _hold_ref(ref: Any) -> Any:
 
 
 def hold_batch(arrays: list[Any], expects_numbers: bool) -> tuple[Any, int] | None:
-    """One call copies all the scalars. Their dtypes are looked at only when it is compiled."""
-    if len(arrays) == 1 or (_apart and _shardings(arrays) in _apart):
+    """Copy all the scalars in one compiled call, and any other arrays one by one.
+
+    The scalars' dtypes are examined only when that call is compiled.
+    """
+    if len(arrays) == 1 or (_unstackable and _shardings(arrays) in _unstackable):
         return None
-    held, nbytes, done = list(arrays), 0, 0
+    held, nbytes, stacked_count = list(arrays), 0, 0
     try:
         for indices, stack in _stack_scalars(*arrays).items():
-            whole = _keep(stack, arrays[0])
+            whole = _to_pending(stack, arrays[0])
             if len(indices) == len(arrays):
                 return Stacked(whole), whole.nbytes
-            nbytes, done = nbytes + whole.nbytes, done + len(indices)
+            nbytes, stacked_count = nbytes + whole.nbytes, stacked_count + len(indices)
             for index, item in zip(indices, items_of(whole)):
                 held[index] = item
-        for index, array in enumerate(arrays if done < len(arrays) else ()):
+        for index, array in enumerate(arrays if stacked_count < len(arrays) else ()):
             if held[index] is array:
                 held[index] = hold(array)
                 nbytes += size_of(held[index])
     except (RuntimeError, ValueError, TypeError) as error:
         if isinstance(error, ValueError) and not any(array.is_deleted() for array in arrays):
-            _apart.add(_shardings(arrays))
+            _unstackable.add(_shardings(arrays))
         return None  # they are on different devices, or `hold` can name the one that is wrong
     return held, nbytes
 
@@ -103,12 +116,13 @@ def _shardings(arrays: list[Any]) -> tuple[Any, ...]:
 
 
 def _stacks_by_dtype(*arrays: Any) -> dict[tuple[int, ...], Any]:
+    """Stack the scalars of each dtype, and return the stacks keyed by their arguments' indices."""
     by_dtype = defaultdict(list)
     for index, array in enumerate(arrays):
         if not array.ndim:
             by_dtype[array.dtype].append(index)
     return {
-        tuple(indices): jax.numpy.stack([_reduced(arrays[index]) for index in indices])
+        tuple(indices): jax.numpy.stack([_require_reduced(arrays[index]) for index in indices])
         for indices in by_dtype.values()
     }
 
@@ -116,12 +130,12 @@ def _stacks_by_dtype(*arrays: Any) -> dict[tuple[int, ...], Any]:
 _stack_scalars = jax.jit(_stacks_by_dtype)
 
 
-def _keep(copy: Any, original: Any) -> Pending:
+def _to_pending(copy: Any, original: Any) -> Pending:
     if type(copy) is not type(original) and isinstance(copy, jax.core.Tracer):
         _refuse_traced(copy)  # a real array, but recorded from inside a traced function
-    kind = copy.aval
-    nbytes = kind.dtype.itemsize * (kind.size if kind.shape else 1)
-    return Pending(copy, kind.shape, nbytes, _fetch, _start)
+    aval = copy.aval
+    nbytes = aval.dtype.itemsize * (aval.size if aval.shape else 1)
+    return Pending(copy, aval.shape, nbytes, _fetch, _start)
 
 
 def _refuse_traced(array: Any) -> None:

@@ -1,4 +1,4 @@
-"""MindSpore tensors and parameters."""
+"""Holds MindSpore's tensors and parameters."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ def hold(tensor: Any) -> Any:
     if tensor.dtype == ms.bfloat16:  # NumPy cannot be relied on to have it
         tensor = tensor.astype(ms.float32)
     if on_host:
-        return numpy_arrays.hold(tensor.asnumpy())  # which copies: asnumpy() shares its memory
+        return numpy_arrays.hold(tensor.asnumpy())  # a copy, as asnumpy() shares memory
     return hold_on_device(tensor)
 
 
 def hold_on_device(tensor: Any) -> Pending:
-    # In 2.7, Tensor.copy takes an integer through float32.
+    # In MindSpore 2.7, Tensor.copy rounds integers by passing them through float32.
     copy = ms.Tensor.copy if tensor.is_floating_point() else ms.ops.deepcopy
     return Pending(copy(tensor), tensor.shape, tensor.nbytes, _fetch)

@@ -1,4 +1,4 @@
-"""NumPy values, and the host form that every other library's values end up in."""
+"""Holds NumPy values, and gives every other library's values their final form on the host."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _WIDEST_ITEM = {"f": 8, "c": 16}
 
 def hold(value: Any) -> Any:
     if type(value) is np.ndarray and not value.ndim and value.dtype.char in "fd":
-        return value.item()  # as Chainer's losses are
+        return value.item()  # a shortcut for 0-d float arrays, such as Chainer's losses
     if type(value).__name__.startswith("Masked"):
         raise UnsupportedValueError("a masked array; record its .filled() or .compressed()")
     array = np.array(value)
@@ -33,14 +33,17 @@ def to_host_value(array: Any) -> Any:
 
 
 def fetch_in_turn(read: Callable[[Any], Any]) -> Fetch:
+    """Return a fetch function that calls ``read`` on one array at a time."""
+
     def fetch(arrays: Sequence[Any]) -> list[Any]:
-        # The newest first: that read waits for the device, and then the others are ready.
+        # Read the newest first. That waits for the device, and then the others are ready.
         return [np.array(read(array)) for array in reversed(arrays)][::-1]
 
     return fetch
 
 
 def _in_plain_dtype(array: Any) -> Any:
+    """Return the array as booleans, numbers or text in one of NumPy's own dtypes, or refuse it."""
     dtype = array.dtype
     if dtype.type.__module__ != "numpy":  # bfloat16, float8 and int4 are add-ons
         return array.astype(np.float32 if "float" in dtype.name else np.int8)
@@ -49,7 +52,7 @@ def _in_plain_dtype(array: Any) -> Any:
     if dtype.kind in "SOT":
         items = array.ravel().tolist()
         if all(isinstance(item, (str, bytes)) for item in items):
-            # Objects, because NumPy's fixed-width text drops trailing NULs.
+            # The dtype is object, because NumPy's fixed-width text drops trailing NULs.
             return np.array([_text(item) for item in items], dtype=object).reshape(array.shape)
     raise UnsupportedValueError(
         f"an array of dtype {dtype}; cast it to bool, text, or a number of at most 64 bits"

@@ -1,4 +1,4 @@
-"""What a value looks like between being recorded and being delivered."""
+"""The forms that a value takes between being recorded and being delivered."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ Start = Callable[[Sequence[Any]], Callable[[], List[Any]]]
 
 
 class UnsupportedValueError(TypeError):
-    """Says what a value is and what to do; the caller adds the value's name."""
+    """A value cannot be recorded. The text says what it is and what to do, but not its name."""
 
     def named(self, name: str) -> Exception:
+        """Return the error for the user, which includes the value's name."""
         return TypeError(f"cannot record {name!r}: it is {self}")
 
 
 class PastLimitError(UnsupportedValueError):
-    """Its type is fine, and its size is not."""
+    """A value is of a supported type, but is too large or too deeply nested."""
 
     def named(self, name: str) -> Exception:
         return ValueError(*super().named(name).args)
@@ -32,10 +33,11 @@ class Deferred:
     nbytes: int
 
     def sources(self) -> Iterable[Pending]:
+        """Return the arrays that must be fetched before `resolve` is called."""
         raise NotImplementedError
 
     def resolve(self, fetched: Fetched) -> Any:
-        """Raises KeyError if one of its sources could not be read."""
+        """Return the value on the host. Raise KeyError if one of its sources could not be read."""
         raise NotImplementedError
 
 
@@ -70,7 +72,7 @@ class Pending(Deferred):
 
 
 class Item(Deferred):
-    """One along a leading axis: a step of a loop, or one of the scalars that were stacked."""
+    """One item along an array's leading axis: a step of a loop, or one of the stacked scalars."""
 
     __slots__ = ("index", "whole")
 
@@ -97,7 +99,7 @@ class Item(Deferred):
 
 
 class Stacked:
-    """A whole row's scalars in one array. They become items only if the row is taken apart."""
+    """All the scalars of a row in one array. Each gets an `Item` only if the row is taken apart."""
 
     __slots__ = ("whole",)
 
@@ -112,7 +114,7 @@ class Stacked:
 
 
 class Derived(Deferred):
-    """``function`` of a list of held values, worked out on the host."""
+    """A value that ``function`` computes on the host from a list of held values."""
 
     __slots__ = ("function", "nbytes", "parts", "shape")
 
@@ -125,18 +127,21 @@ class Derived(Deferred):
         self.nbytes = sum(getattr(part, "nbytes", 0) for part in parts)
 
     def sources(self) -> Iterable[Pending]:
-        return [one for part in self.parts if isinstance(part, Deferred) for one in part.sources()]
+        return [
+            source for part in self.parts if isinstance(part, Deferred) for source in part.sources()
+        ]
 
     def resolve(self, fetched: Fetched) -> Any:
         return self.function([fetched.value_of(part) for part in self.parts])
 
 
-#: While it is empty, no window is searched for them.
+#: The classes of `Media` that have been instantiated. While it is empty, no window is searched
+#: for media.
 MEDIA_IN_USE: set[type] = set()
 
 
 class Media:
-    """An image or a histogram. It is never combined, and stays on its rank."""
+    """An image or a histogram. It is never combined with others, and stays on its rank."""
 
     def __init__(self, source: Any) -> None:
         self.source, self.nbytes = source, 0
@@ -144,19 +149,24 @@ class Media:
 
 
 class PendingMedia(Derived):
+    """An image or a histogram whose array is still on its device."""
+
     __slots__ = ()
 
 
 class Replicas(Derived):
-    """A number from each replica. Without a rule, floats give their mean, and others the first."""
+    """One number from each replica.
+
+    If their name has no rule, floats are averaged, and of other numbers the first is taken.
+    """
 
     __slots__ = ("count",)
-    #: Until there is one, no window is searched for them.
+    #: False until the first instance is made. Until then, no window is searched for replicas.
     are_in_use = False
 
     def __init__(self, parts: list[Any]) -> None:
         super().__init__(_mean_or_first, parts, ())
-        self.count = len(parts)  # weights may follow them
+        self.count = len(parts)  # `give_rules` may append weights to the parts
         Replicas.are_in_use = True
 
 
@@ -168,6 +178,7 @@ class Fetched(Dict[Pending, Any]):
     """The host's copy of each pending array."""
 
     def __init__(self) -> None:
+        #: The items of each array that has been split along its leading axis.
         self.split: dict[Deferred, list[Any]] = {}
 
     def value_of(self, held: Any) -> Any:
@@ -186,7 +197,7 @@ def shape_of(held: Any) -> tuple[int, ...]:
 
 
 def size_of(held: Any) -> int:
-    """0 for a plain number, and for nothing else."""
+    """Return a held value's size in bytes. It is 0 for a plain number, and for nothing else."""
     if isinstance(held, (int, float, complex)):
         return 0
     return max(1, len(held) if isinstance(held, str) else held.nbytes)

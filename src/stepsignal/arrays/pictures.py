@@ -16,9 +16,12 @@ _GAP = 2  # pixels between the images of a grid
 
 
 def channel_axis(shape: Sequence[int]) -> int | None:
-    """Counted from the end, or None. A shape that is no image, or too large, is refused."""
+    """Return the channel axis as a negative index, or None if the image has no such axis.
+
+    Refuse a shape that is not that of an image or a batch of images, or that is too large.
+    """
     axes = {3: (2, 0), 4: (3, 1)}.get(len(shape), ())
-    # Four planes first are far more often a batch of grey images than RGBA.
+    # A shape of (4, height, width) is far more often a batch of grey images than one RGBA image.
     possible = [axis for axis in axes if shape[axis] in _CHANNELS and (axis or shape[0] != 4)]
     axis = min(possible, key=shape.__getitem__, default=None)
     if 0 in shape or (axis is None and len(shape) not in (2, 3)):
@@ -41,7 +44,7 @@ def check_size(shape: Sequence[int], axis: int | None) -> None:
 
 
 def to_picture(array: Any, axis: int | None) -> Any:
-    """Height x width x channels, in read-only bytes."""
+    """Return a read-only uint8 array of height x width x channels. A batch becomes a grid."""
     array = array[..., None] if axis is None else np.moveaxis(array, axis, -1)
     images = _to_bytes(array)
     picture = np.ascontiguousarray(images if images.ndim == 3 else _grid(images))
@@ -50,6 +53,7 @@ def to_picture(array: Any, axis: int | None) -> Any:
 
 
 def _to_bytes(array: Any) -> Any:
+    """Scale the values to uint8, and stretch them if they lie outside their dtype's usual range."""
     finite = array[np.isfinite(array)] if array.dtype.kind == "f" else array
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
     white = 255 if array.dtype.kind in "iu" else 1
@@ -60,8 +64,8 @@ def _to_bytes(array: Any) -> Any:
     if (low, high, white) == (0, 255, 255):
         return array.astype(np.uint8)
     with np.errstate(all="ignore"):
-        shares = np.nan_to_num((array.astype(np.float64) - low) / (high - low))
-    return np.rint(shares.clip(0, 1) * 255).astype(np.uint8)
+        brightness = np.nan_to_num((array.astype(np.float64) - low) / (high - low))
+    return np.rint(brightness.clip(0, 1) * 255).astype(np.uint8)
 
 
 def _grid(images: Any) -> Any:
@@ -75,12 +79,12 @@ def _grid(images: Any) -> Any:
 
 
 def is_drawing(value: Any) -> bool:
-    """A Matplotlib figure, or a Pillow image."""
+    """Return whether the value is a Matplotlib figure or a Pillow image."""
     return hasattr(value, "savefig") or hasattr(value, "getbands")
 
 
 def pixels_of(drawing: Any) -> Any:
-    """With the channels last."""
+    """Return the pixels of a Matplotlib figure or a Pillow image, with the channels last."""
     from PIL.Image import open as open_image
 
     if hasattr(drawing, "savefig"):
@@ -89,7 +93,7 @@ def pixels_of(drawing: Any) -> Any:
         drawing.savefig(file, format="png", dpi=drawing.dpi)
         drawing = open_image(file)
     check_size(drawing.size, None)
-    if drawing.mode[0] in "FI":  # wider than bytes, which a conversion would clip
+    if drawing.mode[0] in "FI":  # these modes exceed a byte, and `convert` would clip them
         return np.array(drawing)[..., None]
     return np.array(drawing.convert("RGBA" if "A" in drawing.mode else "RGB"))
 

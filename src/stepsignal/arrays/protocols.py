@@ -1,4 +1,4 @@
-"""Arrays of unknown libraries, read at once through the protocols that NumPy knows."""
+"""Holds arrays of unknown libraries, by reading them at once through NumPy's protocols."""
 
 from __future__ import annotations
 

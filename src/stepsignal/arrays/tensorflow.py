@@ -1,4 +1,4 @@
-"""TensorFlow 2 eager tensors, which never change, and variables, which do."""
+"""Holds TensorFlow 2's eager tensors, which never change, and its variables, which do."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ def _hold_mirrored(value: Any) -> Any:
 
 
 def _hold_replicas(value: Any) -> Any:
-    parts = [hold(one if tf.is_tensor(one) else tf.constant(one)) for one in value.values]
-    if any(shape_of(one) or isinstance(one, str) for one in parts):
+    parts = [hold(part if tf.is_tensor(part) else tf.constant(part)) for part in value.values]
+    if any(shape_of(part) or isinstance(part, str) for part in parts):
         raise UnsupportedValueError(
             "a PerReplica of arrays or text; pass it through strategy.gather or strategy.reduce"
         )
@@ -39,7 +39,7 @@ def hold(value: Any) -> Any:
         )
     if value.dtype in (tf.resource, tf.variant):
         raise UnsupportedValueError(f"a tensor of dtype {value.dtype.name}; record its contents")
-    tensor = tf.convert_to_tensor(value)  # a variable's next update leaves this copy alone
+    tensor = tf.convert_to_tensor(value)  # a variable's next update does not change this
     if ":CPU:" in tensor.device:
         return numpy_arrays.hold(tensor.numpy())
     return Pending(

@@ -1,4 +1,4 @@
-"""PyTorch tensors: read at once on the CPU, otherwise packed into one transfer per device."""
+"""Holds PyTorch tensors. Those on the CPU are read at once, and others in one copy per device."""
 
 from __future__ import annotations
 
@@ -28,14 +28,15 @@ CAPTURED = (
 _TRACED_TYPES = ("FakeTensor", "FunctionalTensor")
 _is_jit_tracing = torch._C._is_tracing  # noqa: SLF001
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor  # noqa: SLF001
-_is_on_cpu, _place_and_dtype = attrgetter("is_cpu"), attrgetter("device", "dtype")
+_is_on_cpu, _device_and_dtype = attrgetter("is_cpu"), attrgetter("device", "dtype")
 _dim, _tolist = torch.Tensor.dim, torch.Tensor.tolist
 
 
 def holder_for(kind: type) -> Any:
     if not issubclass(kind, torch.Tensor):
         return None
-    if kind.__name__ == "DTensor":  # a collective unless it is replicated, but no wait for one
+    if kind.__name__ == "DTensor":
+        # Unless the tensor is replicated, this starts a collective. The host does not wait for it.
         return lambda tensor: _hold_copy(tensor.detach().full_tensor())
     return _refuse_traced if kind.__name__ in _TRACED_TYPES else hold
 
@@ -49,30 +50,31 @@ def hold(tensor: Any) -> Any:
         _refuse_traced(tensor)
     if tensor.is_cpu and not tensor.ndim:
         try:
-            return _tolist(tensor)  # the same as item(), but an array stays one
+            return _tolist(tensor)  # for a scalar, this is the same as item()
         except RuntimeError:
             pass  # an unusual tensor, which the general path reads or refuses
     return _hold_copy(tensor)
 
 
 def hold_batch(tensors: list[Any], expects_numbers: bool) -> tuple[Any, int] | None:
-    """A device's scalars of one dtype are copied by one operation."""
+    """Hold several tensors. The scalars of one device and dtype are copied by one operation."""
     if _is_jit_tracing():
         return None
     try:
         if expects_numbers or (all(map(_is_on_cpu, tensors)) and not any(map(_dim, tensors))):
             numbers = [*map(_tolist, tensors)]
-            sum(numbers)  # the quickest way to find out that none has become a list
+            sum(numbers)  # the quickest way to check that every tensor was a scalar
             return numbers, 0
         return _hold_by_group(tensors)
     except (RuntimeError, TypeError):
-        return None  # if one is wrong, `hold` meets that again, and its name is known
+        return None  # `hold` meets a bad tensor again, at a point where its name is known
 
 
 def _hold_by_group(tensors: list[Any]) -> tuple[Any, int]:
+    """Stack the scalars that share an accelerator and a dtype, and hold the others one by one."""
     held, nbytes, groups = list(tensors), 0, defaultdict(list)
     for index, tensor in enumerate(tensors):
-        groups[index if _dim(tensor) or tensor.is_cpu else _place_and_dtype(tensor)].append(index)
+        groups[index if _dim(tensor) or tensor.is_cpu else _device_and_dtype(tensor)].append(index)
     for indices in groups.values():
         if len(indices) == 1:
             whole = held[indices[0]] = hold(tensors[indices[0]])
@@ -88,6 +90,7 @@ def _hold_by_group(tensors: list[Any]) -> tuple[Any, int]:
 
 
 def _hold_copy(tensor: Any, is_private: bool = False) -> Any:
+    """Hold a dense tensor. If ``is_private``, nobody else has it, so it need not be copied."""
     if _is_transformed(tensor):
         _refuse_traced(tensor)
     if tensor.is_meta:
@@ -113,13 +116,15 @@ def _fetch(held: Sequence[Any]) -> list[Any]:
 
 
 def _start(held: Sequence[Any], overlap: bool = True) -> Callable[[], list[Any]]:
+    """Pack the tensors for their transfer, and return the function that completes it."""
     for device, stream in {(tensor.device, stream) for tensor, stream in held}:
         torch_devices.follow(device, stream)
-    together = defaultdict(list)
+    groups = defaultdict(list)
     for tensor, _ in held:
         device = tensor.device
-        together[device, torch_devices.can_view_bytes(device) or tensor.dtype].append(tensor)
-    transfers = [_Transfer(tensors, overlap) for tensors in together.values()]
+        # A device that cannot view tensors as bytes needs one transfer for each dtype.
+        groups[device, torch_devices.can_view_bytes(device) or tensor.dtype].append(tensor)
+    transfers = [_Transfer(tensors, overlap) for tensors in groups.values()]
 
     def finish() -> list[Any]:
         arrays = {key: array for transfer in transfers for key, array in transfer.finish()}
@@ -129,20 +134,23 @@ def _start(held: Sequence[Any], overlap: bool = True) -> Callable[[], list[Any]]
 
 
 class _Transfer:
-    """Moves one device's tensors as raw bytes: a common dtype would round some of them."""
+    """A copy of one device's tensors to the host, as raw bytes: a common dtype would round some."""
 
     def __init__(self, tensors: Sequence[Any], overlap: bool) -> None:
         by_dtype = defaultdict(list)
         for tensor in tensors:
             by_dtype[tensor.dtype].append(tensor)
-        self._tensors = [tensor for same in by_dtype.values() for tensor in same]
-        packed = [torch.cat([tensor.reshape(-1) for tensor in same]) for same in by_dtype.values()]
+        self._tensors = [tensor for group in by_dtype.values() for tensor in group]
+        packed = [
+            torch.cat([tensor.reshape(-1) for tensor in group]) for group in by_dtype.values()
+        ]
         whole, *others = [part for part in packed if part.numel()] or packed[:1]
         if others:
             whole = torch.cat([part.view(torch.uint8) for part in (whole, *others)])
         self._on_host = torch_devices.start_copy(whole) if overlap else whole.cpu
 
     def finish(self) -> Iterator[tuple[int, Any]]:
+        """Wait for the copy, and yield each tensor's ``id`` with its NumPy array."""
         data, offset = self._on_host().numpy().view(np.uint8), 0
         for tensor in self._tensors:
             size = tensor.numel() * tensor.element_size()

@@ -1,7 +1,7 @@
-"""Streams, random state and memory of PyTorch's accelerators.
+"""Reaches the streams, random state and memory of PyTorch's accelerators.
 
-CUDA, XPU and NPU give the same calls in a module of their name, also where PyTorch has no
-``torch.accelerator`` yet. MPS has some of them, and XLA none.
+CUDA, XPU and NPU offer the same functions, each in a module of its name, even in versions of
+PyTorch that have no ``torch.accelerator``. MPS has some of those functions, and XLA has none.
 """
 
 from __future__ import annotations
@@ -14,30 +14,33 @@ import torch
 
 
 def _call(device: Any, name: str, *arguments: Any) -> Any:
-    """None if the device has no such call."""
+    """Call a function of the device's module. Return None if it has no such function."""
     function = getattr(getattr(torch, device.type, None), name, None)
     return None if function is None else function(*arguments)
 
 
 def is_capturing(device: Any) -> bool:
-    """Whether work on it goes into a CUDA graph, or another accelerator's."""
+    """Return whether the device's work is being captured in a CUDA graph or the like."""
     return bool(_call(device, "is_current_stream_capturing"))
 
 
 def current_stream(device: Any) -> Any:
-    """None on a device that does all its work in order."""
+    """Return the device's current stream, or None if the device does all its work in order."""
     return _call(device, "current_stream", device)
 
 
 def follow(device: Any, stream: Any) -> None:
-    """Have the device's coming work wait for that stream's. The host does not wait."""
+    """Make the device's current stream wait for ``stream``. The host does not wait."""
     current = current_stream(device)
     if current != stream:
         current.wait_stream(stream)
 
 
 def start_copy(tensor: Any) -> Callable[[], Any]:
-    """Return the function that waits for its copy on the host. Without streams, that copies."""
+    """Start copying a tensor to the host, and return the function that waits for the copy.
+
+    On a device without streams nothing is started, and the returned function makes the copy.
+    """
     stream = current_stream(tensor.device)
     if stream is None:
         return tensor.cpu  # type: ignore[no-any-return]
@@ -66,21 +69,23 @@ def is_initialized(device: Any) -> bool:
 
 
 class RandomSource(NamedTuple):
-    """A state is a tensor of bytes, or under XLA an integer."""
+    """The getter and setter of a generator's state: a tensor of bytes, or under XLA an integer."""
 
     get: Callable[[], Any]
     put: Callable[[Any], object]
 
 
 def random_source(device: Any) -> RandomSource | None:
-    """Its default generator, unless that is out of reach."""
-    module, which = getattr(torch, device.type, None), {"device": device}
+    """Return access to the device's default generator, or None if the device offers none."""
+    module = getattr(torch, device.type, None)
+    keywords = {"device": device}
     if device.type == "xla":
-        module, which = importlib.import_module("torch_xla.core.xla_model"), {"device": str(device)}
+        module = importlib.import_module("torch_xla.core.xla_model")
+        keywords = {"device": str(device)}
     elif device.type == "mps":
-        which = {}  # there is only one, and PyTorch 2.3 takes no argument
+        keywords = {}  # there is only one such device, and PyTorch 2.3 takes no argument
     if module is None or not hasattr(module, "get_rng_state"):
         return None
     return RandomSource(
-        partial(module.get_rng_state, **which), partial(module.set_rng_state, **which)
+        partial(module.get_rng_state, **keywords), partial(module.set_rng_state, **keywords)
     )

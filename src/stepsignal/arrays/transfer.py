@@ -13,6 +13,8 @@ from stepsignal.arrays.pending import Deferred, Fetch, Fetched, Pending
 
 
 class Transfer:
+    """The copy to the host of every array that some columns of held values depend on."""
+
     def __init__(self, columns: Iterable[Iterable[Any]]) -> None:
         # A step's stack stands for all its items, of which there may be hundreds.
         wholes: dict[Deferred, None] = {}
@@ -30,11 +32,12 @@ class Transfer:
         self._started: dict[int, Callable[[], list[Any]]] = {}
 
     def start(self) -> None:
+        """Begin the copies without waiting for them, for the libraries that can."""
         for index, batch in enumerate(self._batches):
             start = batch[0].start
             if start is not None:
                 with suppress(Exception):  # `finish` meets the fault again, and reports it
-                    self._started[index] = start([one.array for one in batch])
+                    self._started[index] = start([pending.array for pending in batch])
 
     def finish(self) -> tuple[Fetched, Exception | None]:
         """Return all that can be read, and the device's error if it has failed."""
@@ -43,15 +46,16 @@ class Transfer:
             error = _read_into(fetched, batch, self._started.get(index))
             if error is not None:
                 fault = fault or error
-                for alone in batch:  # the steps before the fault may still be readable
-                    _read_into(fetched, [alone], None)
+                for pending in batch:  # the steps before the fault may still be readable
+                    _read_into(fetched, [pending], None)
         return fetched, fault
 
 
 def _read_into(
     fetched: Fetched, batch: Sequence[Pending], finish: Callable[[], list[Any]] | None
 ) -> Exception | None:
-    finish = finish or partial(batch[0].fetch, [one.array for one in batch])
+    """Add the batch's arrays to ``fetched``. Return the error if they cannot be read."""
+    finish = finish or partial(batch[0].fetch, [pending.array for pending in batch])
     try:
         fetched.update(zip(batch, map(to_host_value, finish())))
     except Exception as error:

@@ -1,1 +1,1 @@
-"""Values on their way from `record` to a window."""
+"""Carries values from `record` to the window in which callbacks receive them."""

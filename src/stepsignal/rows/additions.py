@@ -1,4 +1,4 @@
-"""The values that several calls give to one step. Combining them costs the device nothing."""
+"""Combines the values that several calls give to one step, at no cost to the device."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Accumulator(Deferred):
 
     def sources(self) -> Iterable[Pending]:
         parts = self.values + self.weights
-        return [one for part in parts if isinstance(part, Deferred) for one in part.sources()]
+        return [source for part in parts if isinstance(part, Deferred) for source in part.sources()]
 
     def resolve(self, fetched: Fetched) -> Any:
         values = list(map(fetched.value_of, self.values))
@@ -56,9 +56,9 @@ class Additions:
         self.is_used = False
         self.row: Values = {}
         self._nbytes = 0
-        #: An adapter's micro-batch losses, newest first, as nested (loss, is_second_best, rest).
-        #: Compiled code would be built anew for each length of a list.
-        self._offered: tuple[Any, bool, Any] | None = None
+        #: An adapter's micro-batch losses, newest first, as a linked list of
+        #: (loss, is_second_best, older). With a Python list, code would recompile for each length.
+        self._fallback_losses: tuple[Any, bool, Any] | None = None
 
     def add(self, values: Values, nbytes: int) -> None:
         self.merge_into(self.row, values)
@@ -69,45 +69,55 @@ class Additions:
         _merge(row, values, self._rules, self._warn)
 
     def add_fallback_loss(self, loss: Any, is_second_best: bool = False) -> None:
-        """Take a private copy of a loss that counts unless a better one, or the user's, comes."""
-        self._offered = loss, is_second_best, self._offered
+        """Add a micro-batch's loss, which counts only if the user gives the step no loss.
+
+        ``loss`` must be a private copy. A second-best loss, such as one from a model in eval mode,
+        counts only if all of the step's fallback losses are second best.
+        """
+        self._fallback_losses = loss, is_second_best, self._fallback_losses
         self.is_used = True
 
     def hold_fallback_losses(self) -> None:
-        """Hold the newest losses that are equally good, if compiled code has offered them bare."""
-        newest = rest = self._offered
-        bare = []
+        """Hold the fallback losses that compiled code has added as bare tensors.
+
+        This goes back from the newest, and stops at a loss that is already held or that differs
+        from the newest in ``is_second_best``.
+        """
+        newest = link = self._fallback_losses
+        unheld = []
         while (
-            newest and rest and rest[1] == newest[1] and not isinstance(rest[0], (Deferred, float))
+            newest and link and link[1] == newest[1] and not isinstance(link[0], (Deferred, float))
         ):
-            bare.append(rest[:2])
-            rest = rest[2]
-        for loss, is_second_best in reversed(bare):
-            rest = hold_value(loss), is_second_best, rest
-        self._offered = rest
+            unheld.append(link[:2])
+            link = link[2]
+        for loss, is_second_best in reversed(unheld):
+            link = hold_value(loss), is_second_best, link
+        self._fallback_losses = link
 
     @property
     def has_loss(self) -> bool:
-        return "loss" in self.row or self._offered is not None
+        return "loss" in self.row or self._fallback_losses is not None
 
     def finish(self, recorded: Values, nbytes: int) -> tuple[Values, int]:
         """Return the step's row and its size. The values of `record` count as the last call's."""
         row, nbytes = self.row, nbytes + self._nbytes
         _merge(row, recorded, self._rules, self._warn, is_record=True)
-        if "loss" not in row and self._offered is not None:
-            row["loss"] = self._offered_loss()
+        if "loss" not in row and self._fallback_losses is not None:
+            row["loss"] = self._combine_fallback_losses()
         self.clear()
         return {"loss": row["loss"], **row} if "loss" in row else row, nbytes
 
     def save(self) -> dict[str, Any]:
-        """Each name's values and weights. What JSON cannot hold is left out."""
-        saved, (fetched, fault) = {}, Transfer([self.row.values()]).finish()
+        """Return each name's values and weights, leaving out what JSON cannot store."""
+        saved = {}
+        fetched, fault = Transfer([self.row.values()]).finish()
         if fault is not None:
             raise fault
         for name, held in self.row.items():
-            parts = _values_in(held), held.weights if type(held) is Accumulator else []
-            values, weights = (list(map(fetched.value_of, part)) for part in parts)
-            if not any(isinstance(one, Media) or np.iscomplexobj(one) for one in values):
+            held_weights = held.weights if type(held) is Accumulator else []
+            values = list(map(fetched.value_of, _values_in(held)))
+            weights = list(map(fetched.value_of, held_weights))
+            if not any(isinstance(value, Media) or np.iscomplexobj(value) for value in values):
                 saved[name] = [values, weights]
         return saved
 
@@ -115,25 +125,32 @@ class Additions:
         self.clear()
         for name, (values, weights) in saved.items():
             rule = self._rules.within_step(name)
-            held = hold_all([array_of(one) if isinstance(one, list) else one for one in values])
+            held = hold_all(
+                [array_of(value) if isinstance(value, list) else value for value in values]
+            )
             weights = (weights or [1] * len(held)) if isinstance(rule, Weighted) else []
-            self.row[name], self.is_used = Accumulator(rule, held, weights), True
+            self.row[name] = Accumulator(rule, held, weights)
+            self.is_used = True
 
-    def _offered_loss(self) -> Any:
-        found: tuple[list[Any], list[Any]] = ([], [])
-        rest = self._offered
-        while rest is not None:
-            loss, is_second_best, rest = rest
-            found[is_second_best].append(loss)
-        losses, rule = hold_all((found[0] or found[1])[::-1]), self._rules.within_step("loss")
+    def _combine_fallback_losses(self) -> Any:
+        """Return the step's loss: its best fallback losses, combined by the rule for the loss."""
+        ranked: tuple[list[Any], list[Any]] = ([], [])  # the best, and the second best
+        link = self._fallback_losses
+        while link is not None:
+            loss, is_second_best, link = link
+            ranked[is_second_best].append(loss)
+        losses, rule = (hold_all((ranked[0] or ranked[1])[::-1]), self._rules.within_step("loss"))
         if len(losses) == 1 or rule == "last":
             return losses[-1]
         for loss in losses[1:]:
-            _check("loss", loss, {"loss": losses[0]}, rule, is_weight=False)
+            _check_combinable("loss", loss, {"loss": losses[0]}, rule, is_weight=False)
         return Accumulator(rule, losses, self._weights_of(losses, rule))
 
     def _weights_of(self, losses: list[Any], rule: Rule) -> list[Any]:
-        """The user adds a weight for each micro-batch, so the two are paired by their order."""
+        """Return the weights of the fallback losses, or an empty list if the rule needs none.
+
+        The user adds a weight for each micro-batch, so weights and losses are paired by order.
+        """
         if not isinstance(rule, Weighted):
             return []
         weights = _values_in(self.row[rule.name]) if rule.name in self.row else []
@@ -147,28 +164,29 @@ def _merge(row: Values, values: Values, rules: Rules, warn: Warn, is_record: boo
     """Combine one call's held values with a row: all of them, or none if one is refused."""
     if Replicas.are_in_use:
         give_rules(values, rules)
-    kept = {}
+    rule_of = {}  # only for the names whose values accumulate; other values replace the row's
     for name, value in values.items():
         rule = rules.within_step(name)
         if (rule != "last" or name in rules.weights) and (name in row or not is_record):
-            _check(name, value, row, rule, name in rules.weights)
-            kept[name] = rule
-    weights = {name: _weights(name, rule, row, values, warn) for name, rule in kept.items()}
+            _check_combinable(name, value, row, rule, name in rules.weights)
+            rule_of[name] = rule
+    weights = {name: _new_weights(name, rule, row, values, warn) for name, rule in rule_of.items()}
     for name, value in values.items():
-        if name not in kept:
+        if name not in rule_of:
             row[name] = value
             continue
-        terms = row.get(name)
-        if type(terms) is not Accumulator:
+        earlier = row.get(name)
+        if type(earlier) is not Accumulator:
             row[name] = Accumulator(
-                kept[name], [value] if terms is None else [terms, value], weights[name]
+                rule_of[name], [value] if earlier is None else [earlier, value], weights[name]
             )
         else:
-            terms.values.append(value)
-            terms.weights += weights[name]
+            earlier.values.append(value)
+            earlier.weights += weights[name]
 
 
-def _check(name: str, value: Any, row: Values, rule: Rule, is_weight: bool) -> None:
+def _check_combinable(name: str, value: Any, row: Values, rule: Rule, is_weight: bool) -> None:
+    """Raise ValueError if the value cannot be combined with the row's, or cannot be a weight."""
     earlier = _values_in(row[name])[0] if name in row else value
     problem = why_uncombinable(value, 1 if is_weight else earlier)
     if problem and is_weight:
@@ -179,8 +197,11 @@ def _check(name: str, value: Any, row: Values, rule: Rule, is_weight: bool) -> N
         )
 
 
-def _weights(name: str, rule: Rule, row: Values, values: Values, warn: Warn) -> list[Any]:
-    """The new value's weight, after that of a value which `record` has left plain in the row."""
+def _new_weights(name: str, rule: Rule, row: Values, values: Values, warn: Warn) -> list[Any]:
+    """Return the weights to add for a new value, or an empty list if the rule needs none.
+
+    If `record` has left a plain value of this name in the row, that value's weight comes first.
+    """
     if not isinstance(rule, Weighted):
         return []
     calls = [row, values] if name in row and type(row[name]) is not Accumulator else [values]
@@ -189,10 +210,12 @@ def _weights(name: str, rule: Rule, row: Values, values: Values, warn: Warn) -> 
     weights = [call.get(rule.name, 1) for call in calls]
     if any(why_uncombinable(weight, 1) for weight in weights):
         raise ValueError(f"cannot use {rule.name!r} as a weight: it must be one number")
-    # A copy, because later calls go on adding to the row's own.
+    # An accumulator is copied, because later calls keep adding to the one in the row.
     return [
-        Accumulator(w.rule, w.values[:], w.weights[:]) if type(w) is Accumulator else w
-        for w in weights
+        Accumulator(weight.rule, weight.values[:], weight.weights[:])
+        if type(weight) is Accumulator
+        else weight
+        for weight in weights
     ]
 
 

@@ -1,4 +1,4 @@
-"""A window's rows, between its closing and their arrival on the host."""
+"""Keeps a window's rows from its closing until their values arrive on the host."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from stepsignal.rows.values import Layout, as_dict
 from stepsignal.rows.window import STEERING_PHASES, Timing
 from stepsignal.support.clock import as_unix_times
 
-#: Each row's step, time and values in turn, flat because a tuple per step costs time.
-#: The values are `Packed`, a dict, or the scalar of a loss that came alone.
+#: Each row's step, time and values in turn. The list is flat, as a tuple per step costs time.
+#: The values are `Packed`, a dict, or a bare scalar if the step recorded only a loss.
 Rows = List[Any]
 ITEMS_PER_ROW = 3
 
@@ -25,9 +25,11 @@ _ON_HOST = frozenset({float, int, bool, complex, str, np.ndarray})
 
 
 class ClosedWindow:
+    """A window that takes no more rows. Its `table` is complete after `fetch`."""
+
     def __init__(self, phase: str, epoch: int, rows: Rows) -> None:
-        whole = tuple(rows)  # in one piece: on SIGTERM, another thread may still be recording
-        steps, times, values = whole[0::3], whole[1::3], whole[2::3]
+        items = tuple(rows)  # one atomic copy: on SIGTERM, another thread may still be recording
+        steps, times, values = items[0::3], items[1::3], items[2::3]
         self.phase = phase
         #: Whether it may be delivered only once the other ranks' values are merged into it.
         self.awaits_ranks = phase == "train"
@@ -42,24 +44,28 @@ class ClosedWindow:
         self.last_time: float = times[-1]
         self.timing: Timing | None = None
         self._fault: Exception | None = None
-        self._deferred: list[str] = []
+        self._deferred_names: list[str] = []
         self._stacked_rows: Sequence[Any] = ()
         self._transfer: Transfer | None = None
         kinds = {*map(type, values)}
         if kinds == {float}:
             self.table.columns["loss"] = Column(values, range(len(values)))
             return
-        is_common = kinds == {tuple} and len({*map(itemgetter(0), values)}) == 1
-        layout = values[0][0] if is_common else None
+        has_one_layout = kinds == {tuple} and len({*map(itemgetter(0), values)}) == 1
+        layout = values[0][0] if has_one_layout else None
         if layout and all(type(row[1]) is Stacked for row in values):
             self._stacked_rows = values
             held: list[Any] = [map(itemgetter(1), values)]
         else:
             self._take_apart(values, layout)
-            held = [self.table.columns[name].values for name in self._deferred]
+            held = [self.table.columns[name].values for name in self._deferred_names]
         self._transfer = Transfer(held) if held else None
 
     def _take_apart(self, rows: Sequence[Any], layout: Layout | None) -> None:
+        """Fill the table's columns, and note which of them have values to resolve.
+
+        ``layout`` is the one that all the rows share, or None.
+        """
         columns = self.table.columns
         if layout is not None:
             columns.update(_transposed(layout, [*map(itemgetter(1), rows)]))
@@ -67,7 +73,7 @@ class ClosedWindow:
             columns.update(to_columns(list(map(as_dict, rows))))
         if layout is None or not layout.has_only_numbers:
             kinds = ((name, map(type, column.values)) for name, column in columns.items())
-            self._deferred = [name for name, own in kinds if not _ON_HOST.issuperset(own)]
+            self._deferred_names = [name for name, types in kinds if not _ON_HOST.issuperset(types)]
 
     def start_copy(self) -> None:
         if self._transfer is not None:
@@ -94,14 +100,15 @@ class ClosedWindow:
             )
         elif rows:
             self._take_apart(rows, None)
-        for name in self._deferred:
-            columns[name] = self._fill(columns[name], fetched)
+        for name in self._deferred_names:
+            columns[name] = self._resolve_column(columns[name], fetched)
             if not columns[name].values:
                 del columns[name]
         return self._fault
 
-    def _fill(self, column: Column, fetched: Fetched) -> Column:
-        with suppress(Exception):  # quick, if all are deferred and none has failed
+    def _resolve_column(self, column: Column, fetched: Fetched) -> Column:
+        """Return the column with its values on the host, leaving out those that fail."""
+        with suppress(Exception):  # the fast path: all are deferred, and none has failed
             return Column([held.resolve(fetched) for held in column.values], column.rows)
         values, rows = [], []
         for row, value in zip(column.rows, column.values):
@@ -114,4 +121,5 @@ class ClosedWindow:
 
 
 def _transposed(layout: Layout, rows: list[Any]) -> Iterable[tuple[str, Column]]:
+    """Return each name with its column, given rows of values in the layout's order."""
     return zip(layout.names, map(Column, zip(*rows), repeat(range(len(rows)))))

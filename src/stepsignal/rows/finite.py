@@ -17,7 +17,7 @@ def is_finite(value: Any) -> bool:
 
 
 def are_finite(values: Sequence[Any]) -> bool:
-    with suppress(TypeError, OverflowError):  # a finite sum clears the usual column in one call
+    with suppress(TypeError, OverflowError):  # if the sum is finite, so is every value
         if np.ndarray not in map(type, values) and cmath.isfinite(sum(values)):
             return True
     return all(map(is_finite, values))

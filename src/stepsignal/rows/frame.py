@@ -1,4 +1,4 @@
-"""Rows as a pandas DataFrame."""
+"""Turns rows into a pandas DataFrame."""
 
 from __future__ import annotations
 
@@ -33,9 +33,11 @@ def columns_to_frame(columns: Mapping[str, Column], length: int) -> Any:
     series = {}
     for name, (values, rows) in columns.items():
         kinds = set(map(type, values))
-        # pandas turns integers into floats wherever a row has none.
+        # pandas turns a column of integers into floats if some row has no value. So integers that a
+        # float would round are kept as objects.
         is_numeric = kinds <= {int, float, complex} and (
-            int not in kinds or all(type(v) is not int or abs(v) <= _EXACT_AS_FLOAT for v in values)
+            int not in kinds
+            or all(type(value) is not int or abs(value) <= _EXACT_AS_FLOAT for value in values)
         )
         array = array_of(values) if is_numeric or kinds == {bool} else as_objects(values)
         series[name] = pd.Series(array, index=rows, dtype=array.dtype)

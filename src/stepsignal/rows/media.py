@@ -1,4 +1,7 @@
-"""Values that are shown rather than plotted. Like any other, they wait for their window."""
+"""Images, histograms and text: values that are shown rather than plotted.
+
+Like any other value, they stay on their device until their window is fetched.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ _LARGEST_BINNED = 1e300  # so that the range has a finite width
 
 
 class Text(str):
-    """A string that dashboards show, as they do not a plain one."""
+    """A string that dashboards show. They do not show plain strings."""
 
     __slots__ = ()
 
@@ -42,18 +45,18 @@ class Image(Media):
     def __init__(self, array_or_figure: Any) -> None:
         require("PIL", extra="images")
         super().__init__(array_or_figure)
-        #: In a window: height x width x 1, 3 or 4 bytes.
+        #: Once the image is in a window, a uint8 array of height x width x 1, 3 or 4 channels.
         self.pixels: Any = None
 
     def __repr__(self) -> str:
         return "<Image>" if self.pixels is None else "<Image {1}x{0}>".format(*self.pixels.shape)
 
     def png(self) -> bytes:
-        """Of an image in a window."""
+        """Return the bytes of a PNG file. The image must come from a window."""
         return to_png(self.pixels)
 
     def file_name(self, name: str, step: int) -> str:
-        """Safe on any system, and the same only for the same name, step and pixels."""
+        """Return a file name that is valid on any system, and differs by name, step and pixels."""
         checksum = zlib.crc32(self.pixels, zlib.crc32(ascii((name, self.pixels.shape)).encode()))
         return f"{re.sub('[^A-Za-z0-9]', '_', name)[:60]}-{step:08}-{checksum:08x}.png"
 
@@ -63,7 +66,7 @@ class Histogram(Media):
 
     def __init__(self, array: Any) -> None:
         super().__init__(array)
-        #: In a window: each bin's count, and the 65 edges.
+        #: Once the histogram is in a window, each bin's count and the 65 edges.
         self.counts: Any = None
         self.edges: Any = None
 
@@ -79,15 +82,17 @@ def _hold_image(image: Image) -> Any:
     if parts and all(map(is_drawing, parts)):
         return _image_of(_hold_numbers([*map(pixels_of, parts)], "an image"), axis=-1)
     shape = shape_of(parts[0]) if parts else ()
-    if shape:  # looked at before it is copied; a list of arrays is a batch, even of three
+    # The shape is checked before the array is copied. A list of arrays is always a batch, even if
+    # it has three items, which could be channels.
+    if shape:
         axis = channel_axis(shape)
         check_size((len(parts), *shape), axis)
         if parts is source and len(shape) - (axis is not None) > 2:
             raise UnsupportedValueError("an image of a list of batches; join them into one")
     held = _hold_numbers(source, "an image")
-    return _now_or_later(
-        partial(_image_of, axis=axis if shape else channel_axis(shape_of(held))), held
-    )
+    if not shape:
+        axis = channel_axis(shape_of(held))
+    return _now_or_later(partial(_image_of, axis=axis), held)
 
 
 def _image_of(array: Any, axis: int | None) -> Image:
@@ -118,6 +123,7 @@ def _histogram_of(array: Any) -> Histogram:
 
 
 def _hold_numbers(source: Any, what: str) -> Any:
+    """Hold the array of an image or a histogram. ``what`` names the kind of media in errors."""
     try:
         held = hold_value(source)
     except UnsupportedValueError as problem:
@@ -128,6 +134,7 @@ def _hold_numbers(source: Any, what: str) -> Any:
 
 
 def _now_or_later(finish: Callable[[Any], Media], held: Any) -> Any:
+    """Return ``finish(held)``, or defer that call if the array is still on its device."""
     if not isinstance(held, Deferred):
         return finish(held)
     return PendingMedia(lambda parts: finish(parts[0]), [held], ())

@@ -18,7 +18,7 @@ _PREFIXES_OF_LOGS = ("rollback/", "epoch/", "learning_rate")
 
 
 def is_log(names: Iterable[str]) -> bool:
-    """Return whether a report with these names tells of training itself, and scores nothing."""
+    """Return whether a report with these names describes training itself, and is not a score."""
     return any(name.startswith(_PREFIXES_OF_LOGS) for name in names)
 
 
@@ -38,7 +38,10 @@ def as_test_results(values: Mapping[str, Any]) -> Values:
 
 
 def flatten(*mappings: Any) -> Values:
-    """Merge mappings into one new dict. Nested names are joined by a slash, and None is absent."""
+    """Merge mappings into one new dict, joining nested names by a slash.
+
+    A value of None is left out, unless its name is ``loss``.
+    """
     flat: Values = {}
     for given in mappings:
         mapping = as_mapping(given)
@@ -79,7 +82,10 @@ def _as_name(key: Any) -> str:
 
 
 def as_mapping(value: Any, depth: int = 0) -> Mapping[Any, Any] | None:
-    """The parts of a mapping, a named tuple, a dataclass or a list of those, by name."""
+    """Return the parts of a mapping, a named tuple, a dataclass or a list of those, by name.
+
+    Return None for any other value.
+    """
     kind = type(value)
     if kind is dict or isinstance(value, Mapping):
         return value  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""The open window's rows, and the closed windows that wait for their copy or for other ranks."""
+"""Queues the open window's rows, and the closed windows that await a copy or other ranks."""
 
 from __future__ import annotations
 
@@ -28,9 +28,10 @@ class RowQueue(Part):
         self.rows: Rows = []
         self._overlap, self._stopwatch, self._rules = overlap, stopwatch, rules
         self._closed: list[ClosedWindow] = []
-        self._copying = 0  # how many of those the last `take` left behind
+        self._copying = 0  # how many closed windows the last `take` left behind
 
     def close(self, phase: str, epoch: int, recorded: int) -> None:
+        """Close the open window, if it has any rows."""
         if self.rows:
             window = self._window(phase, epoch, self.rows)
             self._closed.append(window)
@@ -44,13 +45,13 @@ class RowQueue(Part):
         return ClosedWindow(phase, epoch, rows)
 
     def fetch(self, windows: list[ClosedWindow], on_schedule: bool) -> list[BaseException]:
-        """Bring their values to the host, and return the device's errors."""
+        """Bring the windows' values to the host, and return the device's errors."""
         if self._stopwatch is None:
             return [*filter(None, map(ClosedWindow.fetch, windows))]
-        return [*filter(None, (self._stopwatch.fetch(one, on_schedule) for one in windows))]
+        return [*filter(None, (self._stopwatch.fetch(window, on_schedule) for window in windows))]
 
     def last_values(self) -> Values | None:
-        """Those of the newest row, to be changed in place, unless its window has closed."""
+        """Return the newest row's values, to be changed in place, or None if its window closed."""
         if not self.rows:
             return None
         values = self.rows[-1] = as_dict(self.rows[-1])
@@ -59,17 +60,25 @@ class RowQueue(Part):
     def add_report(
         self, step: int, epoch: int, time: float, report: Report, awaits_ranks: bool = False
     ) -> None:
+        """Queue a report as a closed window of one row."""
         window = self._window("report", epoch, [step, time, report.values])
         window.steers, window.is_of_evaluation = report.steers, report.is_of_evaluation
         window.awaits_ranks = awaits_ranks
         self._closed.append(window)
 
     def take(self, all_ranks: bool, on_schedule: bool) -> list[ClosedWindow]:
-        """Remove and return the windows whose turn it is."""
+        """Remove and return the closed windows that are ready to be delivered.
+
+        ``all_ranks`` says that every process makes this call at the same point. With ``overlap``, a
+        scheduled flush only starts the newest window's copy, and returns the windows that the
+        previous call left behind.
+        """
         count = len(self._closed)
         if not all_ranks and any(window.awaits_ranks for window in self._closed):
-            self.fetch(self._closed, on_schedule)  # or a long evaluation would fill the device
-            return []  # they wait for the next exchange, and all later rows behind them
+            # These windows wait for the next exchange between ranks, and later rows queue behind
+            # them. They are fetched already, or a long evaluation would fill the device.
+            self.fetch(self._closed, on_schedule)
+            return []
         if self._overlap and on_schedule and all_ranks and count:
             self._closed[-1].start_copy()
             count = self._copying

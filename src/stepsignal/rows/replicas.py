@@ -1,4 +1,4 @@
-"""Gives a value of several replicas its name's rule, so that they combine as ranks do."""
+"""Makes the values of several replicas combine by their name's rule, as those of ranks do."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from stepsignal.rows.rules import Rule, Rules, Weighted, combine
 
 
 def give_rules(row: Values, rules: Rules) -> None:
+    """Give each `Replicas` in the row its name's rule, if any, and the weights that it needs."""
     for name, held in row.items():
         rule = rules.get(name) if type(held) is Replicas else None
         if rule is not None:

@@ -17,7 +17,7 @@ _NAMED_RULES = ("mean", "sum", "max", "min", "last")
 
 
 class Weighted:
-    """The rule for a mean in which each value counts by the value ``name`` that came with it."""
+    """The rule for a mean in which each value is weighted by the value ``name`` given with it."""
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str) or not name:
@@ -29,12 +29,12 @@ class Weighted:
 
 
 Rule = Union[str, Weighted]
-#: Is given the kind of a warning and its text, and says it once.
+#: Takes the kind of a warning and its text, and warns once for each kind.
 Warn = Callable[[str, str], None]
 
 
 class Rules:
-    """A name has its own rule, or else that of the first pattern that matches it.
+    """The rules given in ``reduce``. A name has its own, or that of the first pattern it matches.
 
     Args:
         counts: Names that are summed if they have no rule. The loss is never one of them.
@@ -62,7 +62,7 @@ class Rules:
                 self._given[name] = "sum"
 
     def __repr__(self) -> str:
-        """The same for the same meaning: only the order of patterns matters."""
+        """Return the same text for rules that mean the same. Only the patterns' order matters."""
         names = sorted(self._given.keys() - self._patterns)
         return repr({key: self._given[key] for key in (*names, *self._patterns)})
 
@@ -72,11 +72,15 @@ class Rules:
         return next((self._given[key] for key in self._patterns if fnmatchcase(name, key)), None)
 
     def within_step(self, name: str) -> Rule:
+        """Return the name's rule. By default a loss is averaged, and others keep the last value."""
         return self.get(name) or ("mean" if name == "loss" else "last")
 
 
 def combine(rule: Rule, values: Sequence[Any], weights: Sequence[Any] = ()) -> Any:
-    """Of numbers, or of arrays of one shape. Sums of integers are exact, and a NaN stays."""
+    """Combine numbers, or arrays of one shape, by a rule.
+
+    Sums of integers are exact, and a NaN carries into the result.
+    """
     if rule == "last" or len(values) == 1:
         return values[-1]
     if not isinstance(values[0], np.ndarray):
@@ -96,10 +100,10 @@ def _combine(rule: Rule, values: Sequence[Any], weights: Sequence[Any]) -> Any:
     total = sum(weights)
     if not total:
         weights, total = [1] * len(values), len(values)
-    # What has no weight is left out: the mean loss of a batch without tokens is NaN.
+    # Values of weight 0 are left out, since the mean loss of a batch without tokens is NaN.
     counted = [(value, weight) for value, weight in zip(values, weights) if weight]
     if all(type(value) is float and value == counted[0][0] for value, _ in counted):
-        return counted[0][0]  # exactly
+        return counted[0][0]  # the mean of equal values, without a rounding error
     return sum(value * weight for value, weight in counted) / total
 
 
@@ -108,16 +112,17 @@ def _real(number: Any) -> Any:
 
 
 def why_uncombinable(value: Any, other: Any) -> str | None:
-    """Of two held values, for any rule but "last"."""
-    for one in (value, other):
-        is_array = isinstance(one, np.ndarray)
-        if isinstance(one, str) or (is_array and one.size and isinstance(one.flat[0], str)):
+    """Return why two held values cannot be combined by a rule other than "last", or None."""
+    for held in (value, other):
+        is_array = isinstance(held, np.ndarray)
+        if isinstance(held, str) or (is_array and held.size and isinstance(held.flat[0], str)):
             return "it is text"
-        if isinstance(one, (Media, PendingMedia)):
+        if isinstance(held, (Media, PendingMedia)):
             return "it is an image or a histogram"
     shapes = shape_of(value), shape_of(other)
     return None if shapes[0] == shapes[1] else "its shape is {}, and was {}".format(*shapes)
 
 
 def missing_weight(name: str, rule: Weighted) -> str:
+    """Return the warning for a value that came without its weight."""
     return f"{name!r} came without its weight {rule.name!r}, so it counts with weight 1"

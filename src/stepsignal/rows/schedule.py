@@ -1,4 +1,4 @@
-"""When the open window closes, as thresholds that a step can check in a few comparisons."""
+"""Decides when the open window closes, by thresholds that a step checks in a few comparisons."""
 
 from __future__ import annotations
 
@@ -20,9 +20,10 @@ _TIMER_SECONDS = 0.02
 
 
 class Schedule:
-    """A step of plain numbers need not call `is_due` before ``slow_path_at`` or ``slow_path_time``.
+    """The steps, rows, time and bytes at which the open window closes.
 
-    Steps are counted as in ``Phase.recorded``.
+    A step of plain numbers need not call `is_due` before step ``slow_path_at`` or the time
+    ``slow_path_time``. Steps are counted as in ``Phase.recorded``.
     """
 
     def __init__(self, flush_every: int | None) -> None:
@@ -32,11 +33,14 @@ class Schedule:
         self.restart(0, 0, math.inf, 0.0)
 
     def restart(self, recorded: int, position: int, rows_wanted: float, now: float) -> None:
-        """Aim at the next multiple after ``position``, which moves in step with ``recorded``."""
+        """Schedule a new window, to close by the next multiple of `every` after ``position``.
+
+        ``position`` is the step, or outside training the batch. It advances with ``recorded``.
+        """
         self._due_recorded = recorded + self.every - position % self.every
         self._due_rows = rows_wanted
         self._array_bytes = 0
-        self._room: float = BYTE_LIMIT
+        self._array_byte_limit: float = BYTE_LIMIT
         self.slow_path_time = self._due_time = now + self._seconds
         self.slow_path_at: float = 0
 
@@ -55,18 +59,24 @@ class Schedule:
     def is_at_multiple(self, recorded: int) -> bool:
         return recorded >= self._due_recorded
 
-    def plan(self, recorded: int, rows: int, like: object) -> None:
-        """Set the next look, for a window that has ``rows`` and gets more of that kind."""
+    def plan(self, recorded: int, rows: int, typical_row: object) -> None:
+        """Set the next step that takes the slow path, and the bytes that are left for arrays.
+
+        The window has ``rows`` rows so far. Those to come are assumed to be like ``typical_row``.
+        """
         ahead = min(self._due_recorded - recorded, self._due_rows - rows, _MOST_FAST_STEPS)
         self.slow_path_at = recorded + int(ahead)
-        self._room = BYTE_LIMIT - (rows + ahead) * (_ROW_BYTES + _VALUE_BYTES * count_values(like))
+        self._array_byte_limit = BYTE_LIMIT - (rows + ahead) * (
+            _ROW_BYTES + _VALUE_BYTES * count_values(typical_row)
+        )
 
     def is_due(self, recorded: int, buffer: Rows, nbytes: int, now: float) -> bool:
-        """Whether the window closes now that a step has added ``nbytes`` of arrays."""
+        """Count a step's ``nbytes`` of arrays, and return whether the window must close."""
         rows = len(buffer) // ITEMS_PER_ROW
         if recorded >= self._due_recorded or rows >= self._due_rows or now >= self._due_time:
             return True
         if recorded >= self.slow_path_at and rows:
             self.plan(recorded, rows, buffer[-1])
         self._array_bytes += nbytes
-        return self._array_bytes + nbytes > self._room  # one more like it would not fit
+        # The window closes if one more step like this one would not fit.
+        return self._array_bytes + nbytes > self._array_byte_limit

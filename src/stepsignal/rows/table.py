@@ -23,7 +23,10 @@ class Table(NamedTuple):
 
 
 def as_objects(values: Sequence[Any]) -> Any:
-    """A flat array. Given the values at once, NumPy would look inside those that are arrays."""
+    """Return a 1-d array of objects.
+
+    It is filled item by item. Given the values at once, NumPy would look inside any arrays.
+    """
     array = np.empty(len(values), dtype=object)
     for index, value in enumerate(values):
         array[index] = value
@@ -56,7 +59,9 @@ def concatenate(tables: Iterable[Table]) -> Table:
         for name, column in table.columns.items():
             values, rows = found.setdefault(name, ([], []))
             values += column.values
-            rows.append(map(len(steps).__add__, column.rows))  # lazily: most columns need none
+            rows.append(
+                map(len(steps).__add__, column.rows)
+            )  # lazy, as most columns have every row
         steps += table.steps
         epochs += table.epochs
         times += table.times
@@ -69,6 +74,7 @@ def concatenate(tables: Iterable[Table]) -> Table:
 
 
 def drop_first(table: Table, count: int) -> Table:
+    """Return the table without its first ``count`` rows."""
     columns = {}
     for name, (values, rows) in table.columns.items():
         start = bisect_left(rows, count)

@@ -41,50 +41,57 @@ ABSENT = _Absent()
 
 
 class Layout:
-    """The names and types of a row. Steps repeat them, so they are checked and sorted once."""
+    """The names and types of a row. Steps repeat them, so they are checked and grouped once."""
 
     def __init__(self, names: tuple[Any, ...], kinds: tuple[type, ...]) -> None:
-        #: False if the row needs `flatten`, or a closer look at a name.
+        #: False if the row needs `flatten`, or has a name that needs checking.
         self.is_plain = all(map(is_plain_name, names)) and all(map(is_array_or_scalar, kinds))
         self.names = [str.__str__(name) if isinstance(name, str) else name for name in names]
-        places: dict[type, list[int]] = {}
-        for place, kind in enumerate(kinds):
+        indices_by_kind: dict[type, list[int]] = {}
+        for index, kind in enumerate(kinds):
             if kind not in NUMBERS:
-                places.setdefault(kind, []).append(place)
-        self._groups = list(places.items())
-        self._integers = [place for place, kind in enumerate(kinds) if kind is int]
+                indices_by_kind.setdefault(kind, []).append(index)
+        self._groups = list(indices_by_kind.items())
+        self._integers = [index for index, kind in enumerate(kinds) if kind is int]
         self._only_kind = kinds[0] if len(set(kinds)) == 1 else object
-        #: True while every row has come to plain numbers.
+        #: True while the values of every row have been held as plain numbers.
         self.has_only_numbers = True
-        self._unchecked = 0
+        #: How many more rows may be assumed to be plain numbers before one is checked again.
+        self._rows_to_trust = 0
         self._keys = names
 
     def read_numbers(self, row: Values) -> Any:
-        """The values of one more row like the last, without a look at their types; or None."""
-        together = BATCH_HOLDERS.get(self._only_kind)
-        if together and self._unchecked and self.has_only_numbers and (*row,) == self._keys:
-            self._unchecked -= 1
-            return together([*row.values()], True)
+        """Read a row as plain numbers without checking its types, if it is like the previous one.
+
+        Return the numbers and their size, or None if the row needs the full checks.
+        """
+        hold_batch = BATCH_HOLDERS.get(self._only_kind)
+        if hold_batch and self._rows_to_trust and self.has_only_numbers and (*row,) == self._keys:
+            self._rows_to_trust -= 1
+            return hold_batch([*row.values()], True)
         return None
 
     def hold(self, values: list[Any]) -> tuple[Any, int]:
-        """Those of one type are held in one call, if their library can."""
+        """Return a row's held values and their size in bytes.
+
+        Values of one type are held in one call, if their library can do that.
+        """
         if not self._groups:
             try:
                 if self._integers:
-                    sum(values, 0.0)  # the quickest way to find that no integer is huge
+                    sum(values, 0.0)  # the quickest way to check that no integer is huge
                 return values, 0
             except OverflowError:
                 pass
-        for place in self._integers:
-            if not _LOWEST <= values[place] <= _HIGHEST:
-                raise PastLimitError(_TOO_MANY_DIGITS).named(self.names[place])
-        # Asking a tensor for its device and shape costs half as much as reading it. A wrong guess
-        # costs some waits, once, and never a value.
-        expects_numbers = self.has_only_numbers and self._unchecked > 0
-        self._unchecked = self._unchecked - 1 if expects_numbers else _UNCHECKED_ROWS
-        together = BATCH_HOLDERS.get(self._only_kind)
-        held = together and together(values, expects_numbers)
+        for index in self._integers:
+            if not _LOWEST <= values[index] <= _HIGHEST:
+                raise PastLimitError(_TOO_MANY_DIGITS).named(self.names[index])
+        # Asking a tensor for its device and shape costs half as much as reading it, so most rows
+        # are assumed to be like the last. A wrong guess costs some waits, once, but loses no value.
+        expects_numbers = self.has_only_numbers and self._rows_to_trust > 0
+        self._rows_to_trust = self._rows_to_trust - 1 if expects_numbers else _UNCHECKED_ROWS
+        hold_batch = BATCH_HOLDERS.get(self._only_kind)
+        held = hold_batch and hold_batch(values, expects_numbers)
         held = held or self._hold_by_type(values, expects_numbers)
         if held[1]:
             self.has_only_numbers = False
@@ -92,33 +99,35 @@ class Layout:
 
     def _hold_by_type(self, values: list[Any], expects_numbers: bool) -> tuple[list[Any], int]:
         nbytes = 0
-        for kind, places in self._groups:
-            together = BATCH_HOLDERS.get(kind) if kind is not self._only_kind else None
-            batch = together and together([values[place] for place in places], expects_numbers)
-            nbytes += batch[1] if batch else self._hold_each(values, kind, places)
-            for place, held in zip(places, batch[0]) if batch else ():
-                values[place] = held
+        for kind, indices in self._groups:
+            hold_batch = BATCH_HOLDERS.get(kind) if kind is not self._only_kind else None
+            batch = hold_batch and hold_batch([values[index] for index in indices], expects_numbers)
+            nbytes += batch[1] if batch else self._hold_each(values, kind, indices)
+            for index, held in zip(indices, batch[0]) if batch else ():
+                values[index] = held
         return values, nbytes
 
-    def _hold_each(self, values: list[Any], kind: type, places: list[int]) -> int:
+    def _hold_each(self, values: list[Any], kind: type, indices: list[int]) -> int:
+        """Replace the values at ``indices`` by held ones, and return their size in bytes."""
         nbytes, holder = 0, HOLDERS.get(kind, hold_value)
-        holder = hold_value if holder is int else holder  # which checks an integer's size
-        for place in places:
+        holder = hold_value if holder is int else holder  # it checks an integer's size
+        for index in indices:
             try:
-                held = values[place] = holder(values[place])
+                held = values[index] = holder(values[index])
             except UnsupportedValueError as problem:
-                raise problem.named(self.names[place]) from None
+                raise problem.named(self.names[index]) from None
             nbytes += size_of(held)
         return nbytes
 
 
 _layout_of = lru_cache(maxsize=64)(Layout)
-_latest = [Layout((), ())]  # tried first, because a lookup costs as much as reading three tensors
+# The previous row's layout is tried first, because a lookup costs as much as reading three tensors.
+_latest_layout = [Layout((), ())]
 
 
 def forget_layouts() -> None:
     _layout_of.cache_clear()
-    _latest[0] = Layout((), ())
+    _latest_layout[0] = Layout((), ())
 
 
 #: A layout, and the value for each of its names: as a list, or `Stacked`.
@@ -128,7 +137,7 @@ Packed = Tuple[Layout, Any]
 def hold_packed(mapping: Any, loss: Any, values: Values) -> tuple[Packed, int]:
     """Return the arguments of a call as named values that no later change can reach.
 
-    The size is that of arrays and strings; `Schedule` allows for plain numbers.
+    Also return the size of their arrays and strings. `Schedule` allows for plain numbers itself.
     """
     row = values if loss is ABSENT else {"loss": loss, **values}
     if type(mapping) is dict and not row:
@@ -137,7 +146,7 @@ def hold_packed(mapping: Any, loss: Any, values: Values) -> tuple[Packed, int]:
         row = {**mapping, **row}
     elif mapping is not None:
         row = flatten(mapping, row)
-    layout = _latest[0]
+    layout = _latest_layout[0]
     numbers = layout.read_numbers(row)
     if numbers:
         return (layout, numbers[0]), 0
@@ -149,17 +158,18 @@ def hold_packed(mapping: Any, loss: Any, values: Values) -> tuple[Packed, int]:
         given = [*row.values()]
         layout = _layout_of((*row,), (*map(type, given),))
     held, nbytes = layout.hold(given)
-    _latest[0] = layout
+    _latest_layout[0] = layout
     return (layout, held), nbytes
 
 
 def hold_row(mapping: Any, loss: Any = ABSENT, values: Values | None = None) -> tuple[Values, int]:
+    """Do what `hold_packed` does, but return the values as a dict."""
     packed, nbytes = hold_packed(mapping, loss, values or {})
     return as_dict(packed), nbytes
 
 
 def as_dict(row: Any) -> Values:
-    """Of a row in any of the forms in which it waits for its window."""
+    """Return a row's values by name, given `Packed` values, a dict or a bare loss."""
     if isinstance(row, tuple):
         return dict(zip(row[0].names, row[1]))
     return row if isinstance(row, dict) else {"loss": row}
@@ -170,7 +180,7 @@ def count_values(row: Any) -> int:
 
 
 def hold_value(value: Any, depth: int = 0) -> Any:
-    """``depth`` counts the lists that it is in."""
+    """Hold a scalar, an array or a list of them. ``depth`` counts the lists that it is in."""
     if isinstance(value, (list, tuple)) and not is_array_or_scalar(type(value)):
         return _hold_list(value, depth + 1)
     held = hold(value)
@@ -180,7 +190,7 @@ def hold_value(value: Any, depth: int = 0) -> Any:
 
 
 def host_value(name: str, value: Any) -> Any:
-    """As a window holds it. If it is on a device, that takes a wait."""
+    """Return a value in the form that a window gives it. This waits if it is on a device."""
     try:
         held = hold_value(value)
     except UnsupportedValueError as problem:
@@ -194,18 +204,20 @@ def host_value(name: str, value: Any) -> Any:
 
 
 def hold_all(values: Sequence[Any], depth: int = 0) -> list[Any]:
+    """Hold each of the values, in one call if they are of one type and their library can."""
     kinds = {*map(type, values)}
     if kinds <= NUMBERS:
-        if int in kinds and max(abs(one) for one in values if type(one) is int) > _HIGHEST:
+        if int in kinds and max(abs(value) for value in values if type(value) is int) > _HIGHEST:
             raise PastLimitError(_TOO_MANY_DIGITS)
         return list(values)
     kind = kinds.pop()
-    together = not kinds and is_array_or_scalar(kind) and kind in BATCH_HOLDERS
-    batch = BATCH_HOLDERS[kind](list(values), False) if together else None
-    return [hold_value(one, depth) for one in values] if batch is None else list(batch[0])
+    can_batch = not kinds and is_array_or_scalar(kind) and kind in BATCH_HOLDERS
+    batch = BATCH_HOLDERS[kind](list(values), False) if can_batch else None
+    return [hold_value(value, depth) for value in values] if batch is None else list(batch[0])
 
 
 def _hold_list(values: Sequence[Any], depth: int) -> Any:
+    """Hold a list as one array, whose leading axis runs over the items."""
     if depth > limits.DEPTH:
         raise PastLimitError(_TOO_DEEP)
     if type(None) in map(type, values):
@@ -229,7 +241,9 @@ def _stack(items: list[Any]) -> Any:
         return exact_array(items)
     if len({item.dtype.kind for item in items}) == 1:
         return exact_array(items)
-    flat = [one for item in items for one in item.ravel().tolist()]  # such as [[1, 2], [0.5, 1]]
+    flat = [
+        number for item in items for number in item.ravel().tolist()
+    ]  # such as [[1, 2], [0.5, 1]]
     return exact_array(flat).reshape(len(items), *items[0].shape)
 
 

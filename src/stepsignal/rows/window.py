@@ -14,16 +14,16 @@ from stepsignal.support.sums import array_of
 
 PHASES = ("train", "eval", "test", "predict")
 ROW_PHASES = (*PHASES, "report")
-#: The rows that ``latest``, value triggers and actions look at.
+#: The phases whose rows ``latest``, value triggers and actions read.
 STEERING_PHASES = ("train", "report")
 
 
 class Timing(NamedTuple):
-    """What a training window took, without evaluations and snapshots."""
+    """The time that a training window took, without evaluations and snapshots."""
 
     steps: int
     seconds: float
-    #: The part of it that `Tracker.steps` waited for items, if the loop uses that.
+    #: The part of ``seconds`` spent waiting for data, or None if that was not measured.
     data_seconds: float | None
 
 
@@ -55,7 +55,7 @@ class Window:
         self._steers = steers and phase in STEERING_PHASES
         self._arrays: dict[str, Any] = {}
         self._steps: Any = None
-        self._elsewhere = elsewhere  # the phase of each name that the source has in another
+        self._elsewhere = elsewhere  # for errors: the phase of names found only in other phases
 
     def __len__(self) -> int:
         return len(self.table.steps)
@@ -67,7 +67,7 @@ class Window:
         raise TypeError("a window is not iterable; loop over window.rows() or window.names")
 
     def __getitem__(self, name: str) -> Any:
-        """The values recorded under ``name``; rows that have none are left out."""
+        """Return the values recorded under ``name``. Rows that have none are left out."""
         if name not in self._arrays:
             self._arrays[name] = exact_array(self._column(name).values)
         return self._arrays[name]
@@ -81,17 +81,20 @@ class Window:
 
     @property
     def timing(self) -> Timing | None:
-        """If some monitor has a ``clock``, and the time of these training steps can be told."""
+        """The time that these training steps took.
+
+        It is None unless some monitor has a ``clock`` and the time can be determined.
+        """
         return self._timing
 
     @property
     def is_repeat(self) -> bool:
-        """Whether a resumed run makes this report again, after its saved state has counted it."""
+        """True if a resumed run makes this report again, after its saved state has counted it."""
         return self._is_repeat
 
     @property
     def steers(self) -> bool:
-        """Whether triggers may read it. They read train rows and reports, but none of a test."""
+        """True if triggers may read it. They read train rows and reports, but not a test's."""
         return self._steers
 
     @property
@@ -115,11 +118,11 @@ class Window:
         return _read_only(np.array(self.table.times, dtype=np.float64))
 
     def steps_of(self, name: str) -> Any:
-        """The step of each item of ``window[name]``."""
+        """Return the step of each item of ``window[name]``."""
         return _read_only(self.steps[np.array(self._column(name).rows, dtype=np.intp)])
 
     def rows(self) -> list[dict[str, Any]]:
-        """A fresh list of dicts, with Python scalars and read-only arrays as values."""
+        """Return a fresh list of dicts, with Python scalars and read-only arrays as values."""
         steps, epochs, times, columns = self.table
         rows = [
             {"step": step, "epoch": epoch, "phase": self._phase, "time": time}
@@ -131,7 +134,7 @@ class Window:
         return rows
 
     def to_pandas(self) -> Any:
-        """A fresh DataFrame of the rows, with NaN where a row lacks a name."""
+        """Return a fresh DataFrame of the rows, with NaN where a row lacks a name."""
         return table_to_frame(self._phase, self.table)
 
     def _column(self, name: str) -> Column:
@@ -144,7 +147,7 @@ class Window:
 
 
 def row_at(window: Window, index: int) -> dict[str, Any]:
-    """One of ``window.rows()``."""
+    """Return ``window.rows()[index]`` without building the other rows."""
     steps, epochs, times, columns = window.table
     row = {
         "step": steps[index],
@@ -153,14 +156,14 @@ def row_at(window: Window, index: int) -> dict[str, Any]:
         "time": times[index],
     }
     for name, (values, rows) in columns.items():
-        place = index if len(rows) == len(steps) else bisect_left(rows, index)
-        if place < len(rows) and rows[place] == index:
-            row[name] = values[place]
+        position = index if len(rows) == len(steps) else bisect_left(rows, index)
+        if position < len(rows) and rows[position] == index:
+            row[name] = values[position]
     return row
 
 
 def exact_array(values: Sequence[Any]) -> Any:
-    """Stack values into a read-only array; of objects, where any dtype would alter one."""
+    """Stack values into a read-only array. Its dtype is object if any other would alter a value."""
     kinds = set(map(type, values))
     if kinds <= {float} or kinds == {bool}:
         return _read_only(np.array(values))
@@ -177,21 +180,25 @@ def exact_array(values: Sequence[Any]) -> Any:
 
 
 def _stack_exactly(arrays: Sequence[Any]) -> Any:
+    """Stack arrays into one, or return None if their shapes or kinds of dtype do not allow it."""
     if len({array.shape for array in arrays}) > 1 or arrays[0].ndim > limits.DEPTH:
         return None
     kinds = {array.dtype.kind for array in arrays}
-    if kinds == {"U", "O"} or (kinds == {"U"} and not _pads_little([one.nbytes for one in arrays])):
+    if kinds == {"U", "O"} or (
+        kinds == {"U"} and not _pads_little([array.nbytes for array in arrays])
+    ):
         return np.stack([array.astype(object) for array in arrays])
     return np.stack(arrays) if len(kinds) == 1 else None
 
 
 def _suits_one_dtype(scalars: Sequence[Any], kinds: set[type]) -> bool:
+    """Return whether the scalars are all numbers, or all strings that need little padding."""
     are_text = {issubclass(kind, str) for kind in kinds}
     return are_text == {False} or (are_text == {True} and _pads_little([*map(len, scalars)]))
 
 
 def _pads_little(sizes: list[int]) -> bool:
-    """NumPy's text gives every item the width of the longest."""
+    """Return whether NumPy would waste little by padding each string to the longest one's width."""
     return max(sizes) * len(sizes) <= 4 * sum(sizes) + 64 * len(sizes)
 
 
