@@ -1,4 +1,4 @@
-"""One module per framework. Importing one imports its framework."""
+"""The adapters, one module per framework. Importing an adapter imports its framework."""
 
 from stepsignal.adapters.base import Adapter
 

@@ -28,14 +28,15 @@ from stepsignal.tracker import Tracker
 
 __all__ = ["NPUOutputTensorHook", "TellMeStepOrLossHook"]
 
-# Both hooks work by run, whatever a run does, and that is how this phase records.
+# Both hooks act on every `session.run`, whether it trains or not. This phase records every run.
 _EVERY_RUN = "predict"
 
 
 class TellMeStepOrLossHook(RecordingHook):
     """Keeps ``STEP_NOW`` and ``LOSS_NOW`` current, for ``accelerate_train_mode``.
 
-    ``step`` and ``loss`` are tensors or their names; ``total_step`` and ``final_loss`` numbers.
+    ``step`` and ``loss`` are tensors or their names. ``total_step`` and ``final_loss`` are
+    numbers.
     """
 
     def __init__(
@@ -63,6 +64,8 @@ class TellMeStepOrLossHook(RecordingHook):
 
 
 class _SignalRecorder(Recorder):
+    """Publishes the step and the loss after each ``session.run``."""
+
     def __init__(self, planner: Planner, neighbours: Neighbours) -> None:
         tracker = Tracker([Output(self._publish, every=1)], handle_signals=False)
         super().__init__(tracker, planner, neighbours, _EVERY_RUN)
@@ -79,7 +82,7 @@ class _SignalRecorder(Recorder):
 
     def _settle_failed_run(self) -> None:
         if self._running is not None:
-            self._read_step()  # a loop may have done some steps first
+            self._read_step()  # an on-device loop may have done some steps before it failed
         super()._settle_failed_run()
 
     def _read_step(self) -> None:
@@ -88,7 +91,8 @@ class _SignalRecorder(Recorder):
 
     def _publish(self, rows: list[dict[str, Any]]) -> None:
         if self._step is not None and not self._is_variable:
-            self._read_step()  # computed from a variable, so it may be stale beside the train op
+            # The step is computed from a variable, so a fetch beside the train op may be stale.
+            self._read_step()
         elif signal.STEP_NOW in rows[0]:
             _publish_step(rows[0][signal.STEP_NOW])
         if signal.LOSS_NOW in rows[0]:
@@ -103,8 +107,8 @@ class NPUOutputTensorHook(RecordingHook, v1.train.LoggingTensorHook):
     """Calls ``output_fn`` with a list of ``output_every_n_steps`` dicts, one per run.
 
     ``tensors`` is a dict from tag to tensor or name, an iterable of them, an `Outfeed`, which
-    gives a dict per step of an on-device loop, or None for no calls. With 0 there is one
-    call, at the end.
+    gives a dict per step of an on-device loop, or None for no calls. If
+    ``output_every_n_steps`` is 0, there is one call, at the end.
     """
 
     def __init__(
@@ -120,13 +124,14 @@ class NPUOutputTensorHook(RecordingHook, v1.train.LoggingTensorHook):
             tensors = () if tensors is None else tensors
             if not is_several(tensors):
                 raise TypeError(f"tensors must be a dict, a list or an Outfeed, got {tensors!r}")
-            pairs = (
-                tensors.items() if isinstance(tensors, Mapping) else ((one, one) for one in tensors)
-            )
+            is_dict = isinstance(tensors, Mapping)
+            pairs = tensors.items() if is_dict else ((item, item) for item in tensors)
             tensors = {}
-            for number, (tag, item) in enumerate(pairs):  # a tag may be anything, "step" too
+            # The columns are numbered, because a tag may be any object, or a reserved name.
+            for number, (tag, item) in enumerate(pairs):
                 check_kind(item)
-                self._tags[str(number)], tensors[str(number)] = tag, item
+                self._tags[str(number)] = tag
+                tensors[str(number)] = item
         RecordingHook.__init__(self, tensors, dependencies)
         self._output_fn = _log_rows if output_fn is None else output_fn
         checks.function("output_fn", self._output_fn)
@@ -143,18 +148,25 @@ class NPUOutputTensorHook(RecordingHook, v1.train.LoggingTensorHook):
     def _make_recorder(self, planner: Planner, neighbours: Neighbours) -> Recorder:
         planner.require_ring()
         buffers = planner.ring.buffers if planner.ring else {}
-        columns = {name: (self._tags[name], one.dtype) for name, one in planner.sources.items()}
-        columns.update({f"_{tag}": (tag, one.dtype) for tag, one in buffers.items()})
+        columns = {
+            name: (self._tags[name], source.dtype) for name, source in planner.sources.items()
+        }
+        columns.update({f"_{tag}": (tag, buffer.dtype) for tag, buffer in buffers.items()})
 
         def tagged(row: dict[str, Any]) -> dict[Any, Any]:
-            found = (name for name in columns if name in row)
-            return {columns[name][0]: _as_fetched(row[name], columns[name][1]) for name in found}
+            return {
+                tag: _as_fetched(row[name], dtype)
+                for name, (tag, dtype) in columns.items()
+                if name in row
+            }
 
         output = Output(lambda rows: self._output_fn(list(map(tagged, rows))), self._every)
         return _OutputRecorder(output, planner, neighbours, self._tags)
 
 
 class _OutputRecorder(Recorder):
+    """Records the tensors of `NPUOutputTensorHook`, and refuses one with an unfed placeholder."""
+
     def __init__(
         self, output: Output, planner: Planner, neighbours: Neighbours, tags: dict[str, Any]
     ) -> None:
@@ -176,10 +188,10 @@ class _OutputRecorder(Recorder):
 
 
 def _as_fetched(value: Any, dtype: Any) -> Any:
-    """Undo the tracker's widening, to give what ``session.run`` would have."""
+    """Return the value as ``session.run`` would give it, in the dtype of its tensor."""
     if dtype.base_dtype == tf.string:
         encode = np.frompyfunc(lambda text: text.encode("utf-8", "surrogateescape"), 1, 1)
-        return encode(np.array(value, object))  # NumPy's own text drops trailing NULs
+        return encode(np.array(value, object))  # NumPy's string dtypes drop trailing NULs
     return np.array(value, dtype.as_numpy_dtype)[()]
 
 

@@ -34,7 +34,7 @@ _Self = TypeVar("_Self", bound="Adapter")
 
 
 def coming_step(tracker: Tracker) -> Additions:
-    """What training has been given so far, also during an evaluation."""
+    """Return the values added so far to the next training step, even during an evaluation."""
     return Progress.of(tracker).training.added
 
 
@@ -47,46 +47,52 @@ def record_steps(tracker: Tracker, count: int, last: Mapping[str, Any]) -> None:
     if phase is not None and "loss" in phase.added.row:
         last = {name: value for name, value in last.items() if name != "loss"}
     if count == 1:
-        tracker.record(last)  # the same, and cheaper
+        tracker.record(last)  # this does the same as `record_loop`, and is cheaper
     else:
         tracker.record_loop(count, last=last)
 
 
 def add_micro_batch(tracker: Tracker, held: Values) -> None:
-    """Give the coming step a trainer's values. A number without a rule in ``reduce`` is averaged.
+    """Add a trainer's values for one micro-batch to the next training step.
 
-    A loss that the user adds replaces these.
+    A number that has no rule in ``reduce`` is averaged over the micro-batches. A loss that the user
+    adds replaces the trainer's losses.
     """
-    added, rules, values = coming_step(tracker), Progress.of(tracker).rules, dict(held)
+    added = coming_step(tracker)
+    rules = Progress.of(tracker).rules
+    values = dict(held)
     if "loss" in values:
         added.add_fallback_loss(values.pop("loss"))
     for name, value in values.items():
         if not (rules.get(name) or name in rules.weights or why_uncombinable(value, 1)):
             earlier = added.row.get(name)
-            terms = [*earlier.values, value] if type(earlier) is Accumulator else [value]
-            values[name] = Accumulator("mean", terms, [])
+            so_far = [*earlier.values, value] if type(earlier) is Accumulator else [value]
+            values[name] = Accumulator("mean", so_far, [])
     added.add(values, 0)
 
 
 def report_late(tracker: Tracker, held: Values) -> None:
-    """Report values that not every rank need have. In a group they wait for the next exchange."""
+    """Report values that some ranks may lack. In a group, they wait for the next exchange."""
     Windows.of(tracker).report_late(tracker, Phases.of(tracker).require("report"), held)
 
 
 def leave_untimed(adapter: Adapter, owner: Any, method: str) -> None:
-    """Keep a trainer's checkpoints or evaluations out of the speed, if that is measured."""
+    """Keep the time spent in ``owner.method`` out of the training speed, if that is measured.
+
+    It is meant for the methods with which a trainer saves checkpoints or evaluates.
+    """
     stopwatch = Stopwatch.find(adapter.tracker)
     if stopwatch is not None:
         wrap(adapter.undo, owner, method, stopwatch.leaving_out)
 
 
 def saves_best(tracker: Tracker) -> bool:
-    """Whether this process has a `Snapshot` that an `Improved` fires."""
+    """Return whether this is rank 0, and has a `Snapshot` that an `Improved` fires."""
     return Ranks.of(tracker).rank == 0 and validation_data.has_best_snapshot(tracker)
 
 
 def without_prefix(pattern: str, metrics: Mapping[str, Any]) -> Values:
-    """Take a first word off the names, unless two would then be the same."""
+    """Strip a first word that matches ``pattern`` from the names, unless two would then collide."""
     short = {re.sub(f"^({pattern})[_/](?=.)", "", name): metrics[name] for name in metrics}
     return short if len(short) == len(metrics) else dict(metrics)
 
@@ -97,11 +103,15 @@ class Adapter:
     def __init__(self, tracker: Tracker) -> None:
         checks.instance("tracker", tracker, Tracker)
         self.tracker = tracker
-        #: For undoing changes to the trainer. It is closed with the outermost phase.
+        #: Undoes the adapter's changes to the trainer. It closes when the outermost phase ends.
         self.undo = ExitStack()
-        self._outer_natives: list[Any] = []  # one for each open phase
+        #: For each open phase, what ``tracker.native`` was before it began.
+        self._outer_natives: list[Any] = []
+        #: For each open ``with`` block, how many phases were open when it was entered.
         self._open_on_entry: list[int] = []
+        #: The logged names whose values could not be held, and that have had their warning.
         self._left_out: set[str] = set()
+        #: The step at which training was first known to have to end.
         self._stopping_at: int | None = None
 
     def __enter__(self: _Self) -> _Self:
@@ -126,14 +136,15 @@ class Adapter:
             self.tracker.group = group
 
     def offer_config(self, settings: Mapping[str, Any], may_have_drifted: bool = False) -> None:
-        """Before `begin_training`: make the trainer's arguments the config, if the user gave none.
+        """Make the trainer's arguments the run's config, if the user gave none.
 
-        Those that training may have changed, such as a rate, give way to an earlier config.
+        Call it before `begin_training`. Pass ``may_have_drifted`` if training may have changed the
+        settings, as it does a learning rate. An earlier config is then kept in their place.
         """
         Config.of(self.tracker).offer(settings, may_have_drifted)
 
     def begin_training(self, native: Any, **position: Any) -> bool:
-        """Return whether `Resume` has put the run at a position that the trainer must follow.
+        """Begin training, and return whether `Resume` has set a position for the trainer to follow.
 
         It takes the keywords of `Tracker.begin`. From here on, saving waits for `safe_point`.
         """
@@ -143,27 +154,34 @@ class Adapter:
         return Resumes.of(self.tracker).is_just_resumed
 
     def batches_done(self, size: int | None) -> int:
-        """After `begin_training`: how many of an epoch's ``size`` batches are to be passed over.
+        """Return how many of an epoch's ``size`` batches a resumed trainer must skip.
 
-        If the snapshot is of other data or another number of ranks, that is 0, with a warning.
+        Call it after `begin_training`. If the snapshot was made with other data or another number
+        of ranks, it warns and returns 0.
         """
-        if Resumes.of(self.tracker).is_just_resumed and not self.tracker.stop_requested:
-            DataPosition.of(self.tracker).check_pass(size, in_epoch=True)
-        DataPosition.of(self.tracker).set_pass_size(size)
-        return self.tracker.batch if Resumes.of(self.tracker).is_just_resumed else 0
+        resumes = Resumes.of(self.tracker)
+        position = DataPosition.of(self.tracker)
+        if resumes.is_just_resumed and not self.tracker.stop_requested:
+            position.check_pass(size, in_epoch=True)
+        position.set_pass_size(size)
+        return self.tracker.batch if resumes.is_just_resumed else 0
 
     def before_pass(self, skipping: bool) -> None:
-        """The data is about to draw its order; ``skipping`` if that of a resumed epoch."""
+        """Note that the data is about to draw its order.
+
+        Pass ``skipping`` if this is a resumed epoch whose finished batches will be skipped.
+        """
         Replay.of(self.tracker).before_pass(self.tracker.controls, skipping)
 
     def after_skipping(self) -> None:
-        """Random state goes on from where the snapshot left it."""
+        """Restore the snapshot's random state, once the finished batches have been skipped."""
         Replay.of(self.tracker).after_skipping(self.tracker.controls)
 
     def begin_phase(self, phase: str, native: Any, **position: Any) -> None:
-        """Begin it, with ``native`` as ``tracker.native``."""
+        """Begin the phase, with ``native`` as ``tracker.native``."""
         outer, self.tracker.native = self.tracker.native, native
-        self._outer_natives.append(outer)  # first, since a callback may evaluate at the start
+        # This comes before `begin`, because a callback may run an evaluation as the phase begins.
+        self._outer_natives.append(outer)
         try:
             self.tracker.begin(phase, **position)
         except BaseException:
@@ -175,9 +193,9 @@ class Adapter:
     ) -> None:
         """Begin the phase "eval" or "test", for an evaluation that may come outside training.
 
-        After a training that had validations, it does not steer. It is then a test, unless ``data``
-        lists the very objects that the validations were given. It is also a test if its ``weights``
-        are not those that a snapshot for its score would hold.
+        After a training that had validations, no trigger reads the evaluation's results. It is then
+        a test, unless ``data`` lists the very objects that the validations were given. It is also a
+        test if its ``weights`` are not the ones that a snapshot for its score would hold.
         """
         is_muted = Validations.of(self.tracker).follows_validated_training
         if data and not is_muted:
@@ -189,18 +207,24 @@ class Adapter:
             Progress.of(self.tracker).mute_evaluation(is_test=False)
 
     def set_batch(self, batches: int, with_next_record: bool = True) -> None:
-        """Make ``tracker.batch`` that many, for a trainer whose batches are not its steps."""
+        """Set ``tracker.batch``, for a trainer whose batches are not its steps.
+
+        With ``with_next_record``, the count reaches ``batches`` only when the next step is
+        recorded.
+        """
         DataPosition.of(self.tracker).set_batch(batches, with_next_record)
 
     def safe_point(self) -> None:
-        """The trainer has finished a step or an epoch, and leaves the model alone until the next.
+        """Note that the trainer has finished a step or an epoch, so the run may be saved.
 
-        At the step where training must end, saving waits for the end itself: a resumed trainer
-        that has nothing left to train would not run the last validation.
+        The trainer must leave the model alone until its next step. At the step where training must
+        end, saving waits for the end itself: a resumed trainer that has nothing left to train would
+        not run the last validation.
         """
-        if self._stopping_at is None and Progress.of(self.tracker).must_end:
-            self._stopping_at = Progress.of(self.tracker).step
-        if self._stopping_at != Progress.of(self.tracker).step:
+        progress = Progress.of(self.tracker)
+        if self._stopping_at is None and progress.must_end:
+            self._stopping_at = progress.step
+        if self._stopping_at != progress.step:
             self.tracker.safe_point()
         Drivers.of(self.tracker).note_idle()
 
@@ -215,18 +239,18 @@ class Adapter:
                 self.undo.close()
 
     def end_phases(self, error: BaseException | None = None, keep: int = 0) -> None:
-        """End all that this adapter has begun, but for the ``keep`` outermost."""
+        """End the phases that this adapter has begun, except for the ``keep`` outermost."""
         errors: list[BaseException] = []
         while len(self._outer_natives) > keep:
             attempt(errors, self.end_phase, error)
         raise_first(errors)
 
     def end_stale_phases(self) -> None:
-        """Those of an earlier training that failed without telling its callbacks."""
+        """End the phases of an earlier training that failed without telling its callbacks."""
         self.end_phases(RuntimeError("the training before this one did not end"))
 
     def report_evaluation(self, metrics: Mapping[str, Any]) -> None:
-        """Report each as ``eval/<name>``, or in a test as `report_test` does."""
+        """Report each metric as ``eval/<name>``, or during a test as `report_test` does."""
         phase = Progress.of(self.tracker).current
         if phase is not None and phase.is_test:
             self.report_test(metrics)
@@ -234,15 +258,23 @@ class Adapter:
             self.tracker.report(self.recordable(flatten({"eval": metrics})))
 
     def report_test(self, metrics: Mapping[str, Any]) -> None:
-        """Report each as ``test/<name>``, without a leading ``test_``. No trigger reads them."""
+        """Report each metric as ``test/<name>``, without a leading ``test_``.
+
+        No trigger reads these values.
+        """
         values = self.recordable(flatten({"test": without_prefix("test", flatten(metrics))}))
-        Progress.of(self.tracker).mute_evaluation(is_test=True)  # also for what `Averages` reports
+        # This also keeps what `Averages` reports from the triggers.
+        Progress.of(self.tracker).mute_evaluation(is_test=True)
         report = Report(values, steers=False, is_of_evaluation=False)
         Phases.of(self.tracker).require("report")
         Windows.of(self.tracker).flush(self.tracker, is_collective=True, report=report)
 
     def recordable(self, logged: Mapping[str, Any]) -> Values:
-        """Hold what a framework has logged. What it took and we cannot is left out."""
+        """Return a framework's logged values, held and ready to be recorded.
+
+        A reserved name gets the prefix ``logged/``. A value of a type that the tracker cannot hold
+        is left out, with one warning for each name.
+        """
         values = logged
         if not RESERVED.isdisjoint(logged):
             values = {f"logged/{key}" if key in RESERVED else key: logged[key] for key in logged}

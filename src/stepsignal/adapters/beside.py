@@ -1,4 +1,4 @@
-"""The tracker's state in a file, for a trainer whose own checkpoints cannot hold it."""
+"""Keeps the tracker's state in a file, for a trainer whose own checkpoints cannot hold it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from stepsignal.tracker import Tracker
 
 
 def save_state(tracker: Tracker, path: str, **notes: Any) -> None:
-    """``notes`` are further keys, for the adapter. A kill leaves the file whole, or as it was."""
+    """Write the tracker's state to ``path``, with the adapter's ``notes`` as further keys.
+
+    If the process is killed meanwhile, the file is either complete or unchanged.
+    """
     partial = Path(f"{path}.partial")
     partial.write_text(json.dumps({**tracker.state_dict(), **notes}))
     sync(partial)
@@ -25,7 +28,7 @@ def save_state(tracker: Tracker, path: str, **notes: Any) -> None:
 
 
 def read_state(path: str, step: int) -> dict[str, Any] | None:
-    """That of the checkpoint at ``step``, if there is one."""
+    """Return the state saved with the checkpoint at ``step``, or None if there is none."""
     try:
         state = json.loads(Path(path).read_bytes())
         if not isinstance(state, dict):
@@ -45,7 +48,7 @@ def read_state(path: str, step: int) -> dict[str, Any] | None:
 
 
 def load_state(tracker: Tracker, path: str, step: int) -> bool:
-    """Go on from the state of the checkpoint at ``step``. Return False if there is none."""
+    """Load the state saved with the checkpoint at ``step``. Return False if there is none."""
     state = read_state(path, step)
     if state is not None:
         tracker.load_state_dict(state)

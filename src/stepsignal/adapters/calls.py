@@ -1,7 +1,8 @@
 """Tells a restarted script where each of its calls of ``fit`` stands.
 
 Under Keras and MindSpore, each call counts its epochs from 0 or from ``initial_epoch``, while the
-tracker counts on. So the tracker's state keeps how far ahead of each call it was.
+tracker keeps counting across calls. So the tracker's state keeps its *lead* over each call: the
+steps and epochs by which its own count is ahead of the call's.
 """
 
 from __future__ import annotations
@@ -27,13 +28,18 @@ class Call:
 
     def __init__(self, tracker: Tracker, epochs: int) -> None:
         self._number = _CallCounter.of(tracker).count()
-        self._stages, self._epochs = Stages.of(tracker), epochs
+        self._stages = Stages.of(tracker)
+        self._epochs = epochs
 
     def _saved(self, offset: int = 0) -> list[int] | None:
+        """Return what was noted for this call, or for the one ``offset`` calls later.
+
+        That is the lead in steps, the lead in epochs, and the epoch at which the call ends.
+        """
         return self._stages.notes.get(f"call {self._number + offset}")
 
     def note_lead(self, steps: int, epochs: int) -> None:
-        """The call begins afresh, and the tracker is so many steps and epochs ahead of it."""
+        """Note that the call begins afresh, with the tracker this many steps and epochs ahead."""
         self._stages.notes[f"call {self._number}"] = [steps, epochs, self._epochs]
         self._stages.notes.pop(f"call {self._number + 1}", None)
 
@@ -44,11 +50,14 @@ class Call:
 
     @property
     def is_new(self) -> bool:
-        """Whether the resumed run had not got as far as this call."""
+        """Return whether the resumed run had not reached this call."""
         return self._saved() is None and self._saved(-1) is not None
 
     @property
     def is_over(self) -> bool:
-        """Whether the resumed run had gone on to the next call, perhaps after an early stop."""
+        """Return whether the resumed run had begun the next call, perhaps after an early stop."""
         saved = self._saved()
-        return saved is not None and saved[2] == self._epochs and self._saved(1) is not None
+        if saved is None:
+            return False
+        _, _, last_epoch = saved
+        return last_epoch == self._epochs and self._saved(1) is not None

@@ -1,4 +1,4 @@
-"""For what a trainer does not show its callbacks."""
+"""Patches a trainer's objects, to see the events that it does not show its callbacks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 
 def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    """Set an attribute on this instance alone, until ``undo`` closes."""
+    """Set an attribute on this instance only, until ``undo`` closes."""
     own = vars(owner)
     if name in own:
         undo.callback(own.__setitem__, name, own[name])
@@ -19,19 +19,19 @@ def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
 
 
 def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have calls go to ``wrapper``, with the original as its first argument."""
+    """Send the calls of a method to ``wrapper``, with the original as its first argument."""
     replace(undo, owner, name, partial(wrapper, getattr(owner, name)))
 
 
 def wrap_controls(undo: ExitStack, controls: Any, **wrappers: Callable[..., Any]) -> None:
-    """`wrap` those of the operations that the controls have."""
+    """Wrap each named operation as `wrap` does, if the controls are able to perform it."""
     for name, wrapper in wrappers.items():
         if controls.why_unable(name) is None:
             wrap(undo, controls, name, wrapper)
 
 
-def add_to_snapshots(undo: ExitStack, controls: Any, **steps: Callable[[str], object]) -> None:
-    """Follow ``save``, ``load`` and ``roll_back`` with the step of that name, on the same path."""
+def add_to_snapshots(undo: ExitStack, controls: Any, **followers: Callable[[str], object]) -> None:
+    """After ``save``, ``load`` or ``roll_back``, call the function of that name with the path."""
     running: list[str] = []
 
     def follow(name: str, original: Callable[[str], None], path: str) -> None:
@@ -40,15 +40,19 @@ def add_to_snapshots(undo: ExitStack, controls: Any, **steps: Callable[[str], ob
             original(path)
         finally:
             running.pop()
-        if name in steps and not running:  # by default a rollback calls `load`, and is no resume
-            steps[name](path)
+        # By default `roll_back` calls `load`, and that inner call must not count as a resume.
+        if name in followers and not running:
+            followers[name](path)
 
     names = ("save", "load", "roll_back")
     wrap_controls(undo, controls, **{name: partial(follow, name) for name in names})
 
 
 def require_names(framework: ModuleType, tested: str, owner: Any, *names: str) -> None:
-    """A private name that has moved must give an error now, and never a wrong resume later."""
+    """Raise an error if ``owner`` lacks one of these private names of the framework.
+
+    A name that has moved must cause an error at once, and never a wrong resume later.
+    """
     for name in names:
         if not hasattr(owner, name):
             where = getattr(owner, "__name__", type(owner).__name__)

@@ -1,4 +1,4 @@
-"""A group on mpi4py, which also serves Horovod and ChainerMN."""
+"""A process group on mpi4py, which also serves Horovod and ChainerMN."""
 
 from __future__ import annotations
 
@@ -14,17 +14,20 @@ from stepsignal.groups.point_to_point import PointToPointGroup
 
 __all__ = ["DistributedGroup"]
 
-_TAGS = 32767  # as many as every MPI has
+_TAGS = 32767  # every implementation of MPI has at least this many tags
 
 
 class DistributedGroup(PointToPointGroup):
-    """The processes of ``comm``, by default all. It talks over a copy, apart from your messages."""
+    """The processes of the communicator ``comm``, by default all of them.
+
+    It talks over a copy of the communicator, so its messages never mix with yours.
+    """
 
     def __init__(self, comm: Any = None) -> None:
         self._given = MPI.COMM_WORLD if comm is None else getattr(comm, "mpi_comm", comm)
         if not isinstance(self._given, MPI.Intracomm):
             raise TypeError(f"comm must be a communicator of mpi4py or ChainerMN, got {comm!r}")
-        # Kept, because a run may close after MPI has.
+        # These are read once, because a run may close after MPI has been finalized.
         self._rank, self._size = self._given.Get_rank(), self._given.Get_size()
         self._own: Any = None
         self._tag = 0
@@ -42,7 +45,8 @@ class DistributedGroup(PointToPointGroup):
     def connect(self) -> None:
         self._own = self._given.Dup() if self._own is None else self._own
         self._tag = (self._tag + 1) % _TAGS
-        self._abandoned += self._sending  # nobody may ever receive those, but MPI holds their bytes
+        # These messages may never be received, but their buffers must live while MPI holds them.
+        self._abandoned += self._sending
         self._sending = []
 
     def disconnect(self) -> None:
@@ -51,7 +55,8 @@ class DistributedGroup(PointToPointGroup):
 
     def exchange(self, message: Any, merge: Any) -> Any:
         merged = super().exchange(message, merge)
-        MPI.Request.Waitall(self._sending)  # or a long one would move only in our next MPI call
+        # Without this wait, a long message would be sent only during this rank's next MPI call.
+        MPI.Request.Waitall(self._sending)
         self._sending = []
         return merged
 

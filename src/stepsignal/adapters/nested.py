@@ -1,4 +1,4 @@
-"""For a trainer that runs inside ``with tracker:``, whose training begins sooner and ends later."""
+"""Supports a trainer inside ``with tracker:``, whose training begins sooner and ends later."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ from stepsignal.tracker import Tracker
 
 
 class _Patches(ExitStack, LazyPart):
-    """Those of the block's latest trainer."""
+    """The patches of the latest trainer in the ``with tracker:`` block."""
 
 
 def resumed_early(tracker: Tracker) -> str | None:
-    """The path that `Resume` has given the tracker's own controls, before the trainer came."""
+    """Return the path that `Resume` loaded before the trainer began, or None.
+
+    That snapshot went only to the tracker's own controls. The path is returned once.
+    """
     if tracker.phase != "train" or not Resumes.of(tracker).is_just_resumed:
         return None
     manager = SnapshotManager.find(tracker)
@@ -30,7 +33,11 @@ def resumed_early(tracker: Tracker) -> str | None:
 
 
 def undo_after_training(adapter: Adapter) -> ExitStack:
-    """Before `Adapter.begin_training`: for patches that the snapshot of `AtEnd` still needs."""
+    """Return a stack for the patches that the snapshot of `AtEnd` still needs.
+
+    The stack closes when the tracker's training ends, which may be after the trainer's. Call this
+    before `Adapter.begin_training`.
+    """
     tracker = adapter.tracker
     if tracker.phase != "train":
         return adapter.undo

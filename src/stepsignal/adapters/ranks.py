@@ -20,38 +20,51 @@ from stepsignal.tracker import Tracker
 
 
 def check_ungrouped(tracker: Tracker, rank: int, transport: str) -> None:
-    """For one of several ranks that cannot know whether the others have a tracker to join."""
+    """Refuse or warn of callbacks that are unsafe on one of several ranks without a group.
+
+    It is for an adapter that cannot form a group itself, because it cannot know whether the other
+    ranks have a tracker.
+    """
     if tracker.group.size > 1:
         return
     where = f"this is rank {rank} of several, and its tracker has no group"
     remedy = (
         f"give every rank a Tracker(group=DistributedGroup()), from stepsignal.adapters.{transport}"
     )
-    for one in Dispatcher.of(tracker).callbacks:
-        steers = isinstance(one, (StopWhen, StopOnNonFinite, Action))
-        if steers and not isinstance(one, (Snapshot, Resume, Monitor)):
-            raise ValueError(f"{where}, so {type(one).__name__} could act on it alone; {remedy}")
-    has_rank = re.compile(rf"{{rank|(?<!\d)0*{rank}(?!\d)").search  # a sink's is filled in by now
-    for path in paths_of(tracker) if rank else ():  # rank 0 often has the only tracker
+    for callback in Dispatcher.of(tracker).callbacks:
+        steers = isinstance(callback, (StopWhen, StopOnNonFinite, Action))
+        if steers and not isinstance(callback, (Snapshot, Resume, Monitor)):
+            raise ValueError(
+                f"{where}, so {type(callback).__name__} could act on it alone; {remedy}"
+            )
+    if not rank:
+        return  # rank 0 often has the only tracker
+    # In a sink's path, the number has already replaced "{rank}".
+    has_rank = re.compile(rf"{{rank|(?<!\d)0*{rank}(?!\d)").search
+    for path in paths_of(tracker):
         if not has_rank(path.replace(os.getcwd(), "")):
             message = f"{where}, so other ranks may use {path} too; {remedy}"
             Warner.of(tracker).warn_once("no group", message)
 
 
 def paths_of(tracker: Tracker) -> list[str]:
+    """Return the paths of the files and folders that the tracker's callbacks use."""
     paths = []
-    for one in Dispatcher.of(tracker).callbacks:
-        stores = [part for part in vars(one).values() if isinstance(part, Store)]
+    for callback in Dispatcher.of(tracker).callbacks:
+        stores = [part for part in vars(callback).values() if isinstance(part, Store)]
         paths += [os.path.abspath(store.template.text) for store in stores]
-        sink = getattr(one, "sink", one)
-        places = (getattr(sink, name, None) for name in ("path", "directory"))
-        paths += [os.fspath(place) for place in places if isinstance(place, (str, os.PathLike))]
+        sink = getattr(callback, "sink", callback)
+        candidates = (getattr(sink, name, None) for name in ("path", "directory"))
+        paths += [os.fspath(path) for path in candidates if isinstance(path, (str, os.PathLike))]
     return paths
 
 
 @contextmanager
 def path_on_worker(path: str, is_first: bool) -> Iterator[str]:
-    """Every worker must go through a save, but only what the first one writes is kept."""
+    """Yield ``path`` on the first worker, and a temporary path on the others.
+
+    Every worker must go through a save, but only what the first one writes is kept.
+    """
     if is_first:
         yield path
         return

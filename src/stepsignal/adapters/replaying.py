@@ -20,19 +20,26 @@ from stepsignal.replay.randomness import (
 
 
 class ReplayingControls(Controls):
-    """A subclass gives its framework's random state, and saves ``self._random`` with the model."""
+    """The base of controls that keep random state, so that a resumed run draws the same numbers.
+
+    A subclass adds its framework's random state, and saves ``self._random`` with the model.
+    """
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
-        self._generators = {name: one for name, one in objects.items() if is_generator(one)}
+        self._generators = {name: given for name, given in objects.items() if is_generator(given)}
         self._objects = {
-            name: one
-            for name, one in objects.items()
-            if one is not None and name not in self._generators
+            name: given
+            for name, given in objects.items()
+            if given is not None and name not in self._generators
         }
         self._random = PassRandomness(_weakly(self._random_state), _weakly(self._set_random_state))
 
     def _random_state(self) -> dict[str, Any]:
-        return {"own": {name: generator_state(one) for name, one in self._generators.items()}}
+        return {
+            "own": {
+                name: generator_state(generator) for name, generator in self._generators.items()
+            }
+        }
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
         for name in self._generators.keys() & state.get("own", {}).keys():
@@ -62,12 +69,15 @@ class ReplayingControls(Controls):
 
 
 def objects_of(controls: Controls | None) -> Mapping[str, Any]:
-    """What built-in controls were given, by name."""
+    """Return the objects that built-in controls were given, by name. Other controls give none."""
     return controls._objects if isinstance(controls, ReplayingControls) else {}  # noqa: SLF001
 
 
 def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A cycle through the controls would keep their model until the garbage collector runs."""
+    """Return a function that calls the method without keeping its object alive.
+
+    A cycle through the controls would keep their model until the garbage collector runs.
+    """
     reference: Any = weakref.WeakMethod(method)
     return lambda *arguments: reference()(*arguments)
 
@@ -82,13 +92,15 @@ def worst_of(has_nan: bool, has_positive_infinity: bool) -> float:
 
 
 def non_finite_among(named: Iterable[tuple[str, Any]]) -> dict[str, float]:
-    """Of arrays that NumPy can read. Only the first read waits for the device."""
+    """Return NaN or an infinity, by name, for each array that holds one.
+
+    NumPy must be able to read the arrays. Only the first read waits for the device.
+    """
     found = {}
     for name, value in named:
         array = np.asarray(value)
         is_float = array.dtype.kind in "fc" or "float" in array.dtype.name
         if is_float and not np.isfinite(array).all():
-            found[name] = worst_of(
-                np.isnan(array).any(), (array == -math.inf).sum() < np.isinf(array).sum()
-            )
+            has_positive_infinity = (array == -math.inf).sum() < np.isinf(array).sum()
+            found[name] = worst_of(np.isnan(array).any(), has_positive_infinity)
     return found

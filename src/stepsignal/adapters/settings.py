@@ -9,9 +9,10 @@ from typing import Any, Mapping
 #: The names that `Decay` takes for what some frameworks spell out, and the reverse.
 SHORT_NAMES = {"learning_rate": "lr", "epsilon": "eps"}
 LONG_NAMES = {short: long for long, short in SHORT_NAMES.items()}
-#: What a loop may change by hand, so that a rollback leaves it alone.
+#: The settings that a loop may schedule by hand. A rollback leaves them as they are.
 SCHEDULED = ("lr", "eps", "weight_decay", "betas")
-_LABELS = ("name", "jit_compile", "is_legacy_optimizer")  # in a Keras config, and no settings
+#: The keys of a Keras config that are not settings.
+_LABELS = ("name", "jit_compile", "is_legacy_optimizer")
 
 
 def unknown_setting(name: str, known: Any) -> ValueError:
@@ -23,7 +24,7 @@ def constant_setting(name: str, remedy: str) -> ValueError:
 
 
 def chosen_optimizers(name: str, optimizers: Mapping[str, Any]) -> tuple[list[Any], str]:
-    """Those that a name such as "lr" or "critic.lr" means, and the setting's own name."""
+    """Return the optimizers that "lr" or "critic.lr" refers to, and the setting's name."""
     owner, _, setting = name.rpartition(".")
     if owner and owner not in optimizers:
         raise ValueError(
@@ -33,9 +34,9 @@ def chosen_optimizers(name: str, optimizers: Mapping[str, Any]) -> tuple[list[An
 
 
 def plain_settings(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those that are numbers, text or short lists of them, named ``<prefix>.<name>``.
+    """Return the values that are numbers, text or lists of them, named ``<prefix>.<name>``.
 
-    A mapping among them, such as a schedule's config, is opened in the same way.
+    A mapping among them, such as a schedule's config, is flattened in the same way.
     """
     found = {}
     for key, value in values.items():
@@ -49,14 +50,16 @@ def plain_settings(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settings_in_config(name: str, optimizer: Any) -> dict[str, Any]:
-    """Return those of a Keras optimizer, with its schedule's."""
+    """Return the settings of a Keras optimizer, including those of its schedule."""
     found = {f"{name}.class": type(optimizer).__name__}
     with suppress(Exception):  # a schedule of the user's need not have a config
-        config = {key: one for key, one in optimizer.get_config().items() if key not in _LABELS}
+        config = {key: value for key, value in optimizer.get_config().items() if key not in _LABELS}
         schedule = config.get("learning_rate")
         if isinstance(schedule, Mapping):
-            own = {key: one for key, one in schedule["config"].items() if key not in _LABELS}
-            config["learning_rate"] = {"class": schedule["class_name"], **own}
+            arguments = {
+                key: value for key, value in schedule["config"].items() if key not in _LABELS
+            }
+            config["learning_rate"] = {"class": schedule["class_name"], **arguments}
         found.update(plain_settings(name, config))
     return found
 
@@ -65,7 +68,7 @@ def _plain(value: Any) -> Any:
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
     if isinstance(value, (list, tuple, Counter)):  # a Counter holds a scheduler's milestones
-        return [_plain(one) for one in value]
+        return [_plain(item) for item in value]
     if getattr(value, "shape", None) in ((), (1,)):
         return value.item() if hasattr(value, "item") else float(value)
     raise TypeError("no plain value")

@@ -1,6 +1,6 @@
-"""For a trainer in which other code puts other weights in for an evaluation, as averaging does.
+"""Handles weights that other code swaps in for an evaluation, as weight averaging does.
 
-That code may take them out again before or after the adapter has its turn.
+That code may swap the trained weights back before or after the adapter has its turn.
 """
 
 from __future__ import annotations
@@ -15,12 +15,12 @@ from stepsignal.adapters.hooking import wrap_controls
 
 
 class SwappedWeights:
-    """A best snapshot gets the weights that were scored, and a restore outlasts the swap back.
+    """Gives a best snapshot the scored weights, and makes a restore outlast the swap back.
 
     Args:
-        parameters: Returns the model's, by name.
+        parameters: Returns the model's parameters, by name.
         read: Returns a parameter as a NumPy array, which may share its memory.
-        write: Takes a parameter and such an array.
+        write: Takes a parameter and such an array, and assigns the array to the parameter.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class SwappedWeights:
         self._parameters, self._read, self._write = parameters, read, write
         self.scored: dict[str, Any] = {}
         self.trained: dict[str, Any] = {}
-        #: What ``load_weights`` has put in. The adapter empties it when the model trains on.
+        #: The weights that an action has restored. The adapter empties it when training continues.
         self.restored: dict[str, Any] = {}
         self._is_reporting = False
 
@@ -41,27 +41,36 @@ class SwappedWeights:
         wrap_controls(undo, controls, load_weights=self._load_weights, roll_back=self._roll_back)
 
     def note_trained(self) -> None:
-        """Call it before an evaluation, if the swap back may come too late for a snapshot."""
+        """Copy the trained weights before an evaluation.
+
+        Call it if the swap back may come too late for a snapshot.
+        """
         self.trained = self._copy()
 
     def note_scored(self) -> None:
-        """Call it during the evaluation."""
+        """Copy the weights that are being scored. Call it during the evaluation."""
         self.scored = self._copy()
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
+        """Give the scored weights to any snapshot that is saved inside this block."""
         self._is_reporting = True
         try:
             yield
         finally:
-            self._is_reporting, self.scored = False, {}
+            self._is_reporting = False
+            self.scored = {}
 
     def restore_again(self) -> None:
-        """Call it once the trainer's other callbacks have run."""
+        """Put restored weights in again, in case a swap back has overwritten them.
+
+        Call it once the trainer's other callbacks have run.
+        """
         restored, self.restored = self.restored, {}
         self._exchange(restored)
 
     def _save(self, original: Callable[[str], None], path: str) -> None:
+        """Save the scored weights, and in a second file the trained ones that differ from them."""
         scored = self.scored if self._is_reporting else {}
         replaced = self._exchange(scored)
         try:
@@ -69,8 +78,8 @@ class SwappedWeights:
         finally:
             self._exchange(replaced)
         before = {**self.trained, **replaced}.items() if scored else ()
-        trained = {name: one for name, one in before if not np.array_equal(one, scored[name])}
-        if trained:  # a resume goes on from these
+        trained = {name: array for name, array in before if not np.array_equal(array, scored[name])}
+        if trained:  # a resumed run trains from these
             np.savez(_trained_file(path), **trained)
         elif os.path.exists(_trained_file(path)):
             os.remove(_trained_file(path))
@@ -80,7 +89,7 @@ class SwappedWeights:
         self.load_trained(path)
 
     def load_trained(self, path: str) -> None:
-        """After a load: training goes on from the trained weights, not from those scored."""
+        """Replace the scored weights of a loaded snapshot by the trained ones, to resume from."""
         self.restored = {}
         if os.path.exists(_trained_file(path)):
             with np.load(_trained_file(path), allow_pickle=False) as trained:
@@ -95,16 +104,20 @@ class SwappedWeights:
         self.restored, self.trained = self._copy(), {}
 
     def _copy(self) -> dict[str, Any]:
-        return {name: self._read(one).copy() for name, one in self._parameters().items()}
+        return {
+            name: self._read(parameter).copy() for name, parameter in self._parameters().items()
+        }
 
     def _exchange(self, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """Put these in place. Return those that they have replaced, as far as they differ."""
+        """Put these weights into the model, and return the old values of the ones that changed."""
+        if not weights:
+            return {}
         replaced = {}
-        for name, one in self._parameters().items() if weights else ():
-            now = self._read(one)
-            if name in weights and not np.array_equal(weights[name], now):
-                replaced[name] = now.copy()
-                self._write(one, weights[name])
+        for name, parameter in self._parameters().items():
+            current = self._read(parameter)
+            if name in weights and not np.array_equal(weights[name], current):
+                replaced[name] = current.copy()
+                self._write(parameter, weights[name])
         return replaced
 
 

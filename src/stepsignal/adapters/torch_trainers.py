@@ -20,30 +20,39 @@ from stepsignal.support.checks import length_or_none
 from stepsignal.support.errors import logger
 from stepsignal.tracker import Tracker
 
-_OF_TRAINER, _TRAINED, _SWAPPED = "stepsignal.trainer", "stepsignal.trained", "stepsignal.swapped"
+# These are keys in a snapshot.
+_OF_TRAINER = "stepsignal.trainer"  # the result of `trainers_state`
+_TRAINED = "stepsignal.trained"  # the trained weights, if the model's entry holds others
+_SWAPPED = "stepsignal.swapped"  # present if the trained weights were not there to be saved
+
 _PLAIN = (bool, int, float, str, type(None), torch.Tensor, torch.nn.Parameter)
 _SAMPLE_SIZE = 1024
 _Controls = TypeVar("_Controls", bound="TrainerControls")
 
 
 class TrainerControls(TorchControls):
-    """Also keeps the state of a trainer's callbacks, and minds weights that one of them swaps.
+    """Controls that also save a trainer's callbacks, and handle weights that one of them swaps.
 
-    A validation's report may come before or after the trained weights are back. So a snapshot for
-    it gets a copy of the scored ones, and weights restored for it are loaded again afterwards.
+    A validation's report may come before or after the trained weights are swapped back. So a
+    snapshot for that report gets a copy of the scored weights, and weights that an action restores
+    are loaded again after the swap back.
     """
 
     def __init__(self, **objects: Any) -> None:
         super().__init__(**objects)
         self._model = self._objects["model"]
-        #: What shards the model, if in a way that leaves only the settings within reach.
+        #: The name of what shards the model, if the controls can then reach only the settings.
         self._closed_sharding: str | None = None
-        self._trained: list[tuple[Any, Any]] = []  # some parameters, each with its first numbers
+        #: Up to two parameters, each with a copy of its first trained values.
+        self._samples: list[tuple[Any, Any]] = []
+        #: A copy of the weights that the validation has scored, if they were swapped in.
         self._scored: dict[str, Any] | None = None
-        #: Set by the adapter where a callback may swap them, until `finish_validation`.
+        #: The adapter sets it if a callback may swap the weights. `finish_validation` clears it.
         self.may_be_swapped = False
-        self._redo: list[Callable[[], None]] = []  # once the trained weights are back
-        self._last_trained: dict[str, Any] | None = None  # if the trainer has put others in
+        #: The loads to repeat once the trained weights are swapped back.
+        self._redo: list[Callable[[], None]] = []
+        #: A copy of the trained weights, if the trainer has replaced them at the end of training.
+        self._last_trained: dict[str, Any] | None = None
 
     def why_unable(self, operation: str) -> str | None:
         if self._closed_sharding is None or operation in ("scale", "get"):
@@ -51,36 +60,39 @@ class TrainerControls(TorchControls):
         return shards.refusal(self._closed_sharding)
 
     def check_complete(self) -> None:
-        """The trainer has listed its schedulers."""
+        """Check nothing, because the trainer has listed all its schedulers."""
 
     def trainers_state(self) -> dict[str, Any]:
-        """By name, what the trainer's own checkpoints have besides the controls' objects."""
+        """Return, by name, what the trainer's checkpoints hold besides the controls' objects."""
         raise NotImplementedError
 
     def load_trainers_state(self, saved: dict[str, Any]) -> None:
         raise NotImplementedError
 
     def _callbacks_with_averages(self) -> dict[str, Any]:
-        """Of `trainers_state`, those that hold tensors in the shape of a trained weight."""
-        shapes = {one.shape for one in _trained_weights(self._optimizers)}
+        """Return the entries of `trainers_state` with a tensor shaped like a trained weight."""
+        shapes = {tensor.shape for tensor in _trained_weights(self._optimizers)}
         return {
             name: state
             for name, state in self.trainers_state().items()
-            if any(one.shape in shapes for one in floats_in(state))
+            if any(tensor.shape in shapes for tensor in floats_in(state))
         }
 
     def _states(self, names: list[str]) -> dict[str, Any]:
         saved = super()._states(names)
         if "model" in names:
             if self._scored is not None:
-                saved.update(
-                    {_SWAPPED: True} if self.has_swapped_weights() else {_TRAINED: saved["model"]}
-                )
+                if self.has_swapped_weights():
+                    saved[_SWAPPED] = True
+                else:
+                    saved[_TRAINED] = saved["model"]
                 saved["model"] = self._scored
             if self._last_trained is not None:
                 saved[_TRAINED] = self._last_trained
-            own = plain(self.trainers_state())
-            saved[_OF_TRAINER] = {name: own[name] if _is_plain(own[name]) else None for name in own}
+            states = plain(self.trainers_state())
+            saved[_OF_TRAINER] = {
+                name: states[name] if _is_plain(states[name]) else None for name in states
+            }
         return saved
 
     def _owners_of(self, saved: dict[str, Any], names: list[str]) -> dict[str, Any]:
@@ -92,17 +104,19 @@ class TrainerControls(TorchControls):
         super()._take(saved, names)
         if "model" in names:
             self._take_trained(saved)
-        own = saved.get(_OF_TRAINER, {})
-        for name in (name for name in own if own[name] is None):
+        states = saved.get(_OF_TRAINER, {})
+        for name in (name for name in states if states[name] is None):
             logger.warning(
                 "%s starts afresh: its state is more than tensors and plain data; "
                 "keep only those in its state_dict",
                 name,
             )
-        self.load_trainers_state({name: own[name] for name in own if own[name] is not None})
+        self.load_trainers_state(
+            {name: states[name] for name in states if states[name] is not None}
+        )
 
     def _take_trained(self, saved: dict[str, Any]) -> None:
-        """Training goes on from other weights than the model's entry may have."""
+        """Load the trained weights, if the snapshot's model entry holds other ones."""
         if _TRAINED in saved:
             self._model.load_state_dict(saved[_TRAINED])
         elif _SWAPPED in saved:
@@ -112,70 +126,85 @@ class TrainerControls(TorchControls):
             )
 
     def roll_back(self, path: str) -> None:
-        self._restore(partial(super().roll_back, path), self.may_be_swapped)  # NaN hides a swap
+        # Weights that are NaN hide a swap, so a swap that is possible counts as one.
+        self._restore(partial(super().roll_back, path), self.may_be_swapped)
 
     def _roll_back_to(self, saved: dict[str, Any], names: list[str]) -> None:
         for name, optimizer in self._named_optimizers.items():
-            groups = saved[name]["param_groups"]  # fine-tuning adds some as it goes
+            groups = saved[name]["param_groups"]  # fine-tuning may have added groups since then
             groups += optimizer.state_dict()["param_groups"][len(groups) :]
             optimizer.zero_grad()
         super()._roll_back_to(saved, names)
         self._take_trained(saved)
-        for name, now in self._callbacks_with_averages().items():
-            self._roll_back_average(name, now, saved.get(_OF_TRAINER, {}).get(name))
+        for name, current in self._callbacks_with_averages().items():
+            self._roll_back_average(name, current, saved.get(_OF_TRAINER, {}).get(name))
 
-    def _roll_back_average(self, name: str, now: Any, saved: Any) -> None:
-        """One that had yet to begin then starts from the restored weights."""
-        if not (floats_in(saved) or _fill_from(self._model, floats_in(now))):
+    def _roll_back_average(self, name: str, current: Any, saved: Any) -> None:
+        """Roll back a callback that keeps an average of the weights.
+
+        If the average had not begun when the snapshot was saved, it starts from the restored
+        weights.
+        """
+        if not (floats_in(saved) or _fill_from(self._model, floats_in(current))):
             logger.warning(
                 "%s is not rolled back: the snapshot has none of its tensors; "
                 "let it make them before training begins",
                 name,
             )
         else:
-            self.load_trainers_state({name: saved if floats_in(saved) else now})
+            self.load_trainers_state({name: saved if floats_in(saved) else current})
 
     def load_weights(self, path: str) -> None:
         self._restore(partial(super().load_weights, path), self._scored is not None)
 
     def _restore(self, load: Callable[[], None], is_swapped: bool) -> None:
+        """Call ``load``, and queue it to run again if a swap back may overwrite what it loaded."""
         load()
         if is_swapped or self._redo:
             self._redo.append(load)
-        elif self._trained:
+        elif self._samples:
             self.note_trained_weights()
 
     def note_trained_weights(self) -> None:
-        """Before any callback can swap them. It does not wait for the device."""
-        sampled = [weight for weight, _ in self._trained]
+        """Sample the trained weights, so that a swap can be detected later.
+
+        Call it before any callback can swap them. It does not wait for the device.
+        """
+        sampled = [weight for weight, _ in self._samples]
         if not sampled and self._closed_sharding is None:
             weights = _trained_weights(self._optimizers)
             sampled = weights[:1] + weights[-1:]
-        self._trained = [(weight, _sample_of(weight).clone()) for weight in sampled]
+        self._samples = [(weight, _sample_of(weight).clone()) for weight in sampled]
         self._scored, self._redo = None, []
 
     def has_swapped_weights(self) -> bool:
-        pairs = ((_sample_of(weight), then) for weight, then in self._trained)
+        pairs = ((_sample_of(weight), sample) for weight, sample in self._samples)
         return not all(torch.allclose(*pair, rtol=0, atol=0, equal_nan=True) for pair in pairs)
 
     def note_scored_weights(self) -> None:
-        """After a validation's last batch."""
+        """Copy the weights if they are swapped. Call it after a validation's last batch."""
         self._scored = _on_host(self._model) if self.has_swapped_weights() else None
 
     def finish_validation(self) -> None:
-        """The trained weights are back, perhaps over those that an action has restored."""
+        """Repeat any restore that the swap back to the trained weights may have overwritten."""
         redo, self._scored, self._redo = self._redo, None, []
         self.may_be_swapped = False
         for load in redo:
             self._restore(load, is_swapped=False)
 
     def keep_trained_weights(self) -> None:
-        """The trainer is about to end with others, which a last snapshot has as its model."""
+        """Copy the trained weights, before the trainer replaces them at the end of training.
+
+        A last snapshot has the replacements as its model, and this copy to resume from.
+        """
         self._last_trained = self._last_trained or _on_host(self._model)
 
 
 def remade_from_trainer(make: Callable[[Any], _Controls], trainer: Any, model: Any) -> _Controls:
-    """Return ``make(trainer)``. After the run, the model is within reach also without that."""
+    """Return ``make(trainer)``, as controls that a closed tracker can drop and make again.
+
+    If the trainer is gone by then, the new controls have only the model.
+    """
 
     def make_again(model: Any, trainer: Any = None) -> TorchControls:
         return TorchControls(model=model) if trainer is None else make(trainer)
@@ -184,14 +213,17 @@ def remade_from_trainer(make: Callable[[Any], _Controls], trainer: Any, model: A
 
 
 def before_final_weights(adapter: Adapter, original: Any, *arguments: Any) -> None:
-    """Wraps what puts in the best or the averaged weights. `AtEnd` sees them; a resume must not."""
+    """Wrap the method with which a trainer puts in its best or averaged weights at the end.
+
+    `AtEnd` sees those weights, but a resumed run must not train from them.
+    """
     tracker = adapter.tracker
     if adapter.is_running:
         catch_up(tracker)
         tracker.safe_point()
         if isinstance(tracker.controls, TrainerControls) and uses_snapshots(tracker):
             tracker.controls.keep_trained_weights()
-        elif Resumes.of(tracker).templates:  # the user's controls cannot save both
+        elif Resumes.of(tracker).templates:  # the user's controls cannot save both sets of weights
             adapter.end_phases()
     original(*arguments)
 
@@ -203,12 +235,15 @@ def catch_up(tracker: Tracker) -> None:
 
 
 def uses_snapshots(tracker: Tracker) -> bool:
-    """Known once training has begun."""
+    """Return whether the run saves or loads snapshots. That is known once training has begun."""
     return SnapshotManager.find(tracker) is not None
 
 
 def warn_of_stream(tracker: Tracker, loader: Any) -> None:
-    """After a resume. Only data that is read by index is sure to start again with each epoch."""
+    """Warn, after a resume, if the data may be a stream that has lost its position.
+
+    Only data that is read by index is sure to start again with each epoch.
+    """
     data = getattr(loader, "dataset", loader)
     is_stream = isinstance(data, torch.utils.data.IterableDataset) or length_or_none(loader) is None
     if tracker.epoch and (is_stream or not hasattr(data, "__getitem__")):
@@ -221,17 +256,32 @@ def warn_of_stream(tracker: Tracker, loader: Any) -> None:
 
 
 def _trained_weights(optimizers: list[Any]) -> list[Any]:
-    """A subclass of ``Parameter`` may be lazy or packed."""
-    weights = (one for each in optimizers for one in shards.tensors_of(each) if one.requires_grad)
-    return [one for one in weights if type(one) is torch.nn.Parameter or shards.is_dtensor(one)]
+    """Return the optimizers' weights that need gradients.
+
+    Subclasses of ``Parameter`` are left out, because they may be lazy or packed.
+    """
+    weights = (
+        weight
+        for optimizer in optimizers
+        for weight in shards.tensors_of(optimizer)
+        if weight.requires_grad
+    )
+    return [
+        weight
+        for weight in weights
+        if type(weight) is torch.nn.Parameter or shards.is_dtensor(weight)
+    ]
 
 
 def _fill_from(model: Any, averages: list[Any]) -> bool:
-    """Return False unless their shapes show them to be the model's tensors, in its order."""
+    """Copy the model's tensors into ``averages``, and return whether that was possible.
+
+    It is possible only if their shapes match those of the model's tensors, in the same order.
+    """
     weights = list(model.parameters())
-    trained = [one for one in weights if one.requires_grad]
+    trained = [tensor for tensor in weights if tensor.requires_grad]
     for sources in (floats_in(model.state_dict()), weights, trained):
-        if [one.shape for one in sources] == [one.shape for one in averages]:
+        if [tensor.shape for tensor in sources] == [tensor.shape for tensor in averages]:
             for average, source in zip(averages, sources):
                 average.data.copy_(source.detach())
             return True
@@ -247,12 +297,12 @@ def _on_host(model: Any) -> Any:
 
 
 def _sample_of(weight: Any) -> Any:
-    own = weight.detach().to_local() if shards.is_dtensor(weight) else weight.detach()
-    return own.reshape(-1)[:_SAMPLE_SIZE]
+    local = weight.detach().to_local() if shards.is_dtensor(weight) else weight.detach()
+    return local.reshape(-1)[:_SAMPLE_SIZE]
 
 
 def _is_plain(state: Any) -> bool:
-    """A snapshot must load without running code."""
+    """Return whether the state can be loaded without running code, as a snapshot must."""
     if type(state) in (dict, OrderedDict):
         return all(map(_is_plain, state.items()))
     return all(map(_is_plain, state)) if type(state) in (list, tuple) else type(state) in _PLAIN

@@ -13,14 +13,17 @@ from stepsignal.tracker import Tracker
 
 
 class _ValidationData(LazyPart):
-    """The tracker keeps these, and not an adapter, since a test may come through another."""
+    """References to the validation data.
+
+    The tracker keeps them, and not an adapter, because a test may come through another adapter.
+    """
 
     def __init__(self) -> None:
         self.references: list[Callable[[], Any]] = []
 
 
 def remember(tracker: Tracker, data: Sequence[Any]) -> None:
-    _ValidationData.of(tracker).references = [_reference_to(one) for one in data]
+    _ValidationData.of(tracker).references = [_reference_to(source) for source in data]
 
 
 def phase_of_evaluation(tracker: Tracker, data: Sequence[Any]) -> str:
@@ -34,12 +37,17 @@ def phase_of_evaluation(tracker: Tracker, data: Sequence[Any]) -> str:
 
 def has_best_snapshot(tracker: Tracker) -> bool:
     return any(
-        isinstance(one, SavesRun) and one.saves_best for one in Dispatcher.of(tracker).callbacks
+        isinstance(callback, SavesRun) and callback.saves_best
+        for callback in Dispatcher.of(tracker).callbacks
     )
 
 
 def is_other_model(tracker: Tracker, weights: Iterable[Any]) -> bool:
-    """Whether a score of these weights, after training, would be given to the trained model."""
+    """Return whether these weights, scored after training, belong to another model.
+
+    A best snapshot would then credit the trained model with their score. Without such a snapshot it
+    does not matter, and the result is False.
+    """
     is_after_training = Validations.of(tracker).follows_training
     controls = tracker.controls if is_after_training and has_best_snapshot(tracker) else None
     if not isinstance(controls, KnowsWeights):
@@ -48,9 +56,13 @@ def is_other_model(tracker: Tracker, weights: Iterable[Any]) -> bool:
     return bool(scored and trained) and set(map(id, scored)).isdisjoint(map(id, trained))
 
 
-def _reference_to(one: Any) -> Callable[[], Any]:
-    """The data may be the model itself, as a Lightning module with its own loaders is."""
+def _reference_to(source: Any) -> Callable[[], Any]:
+    """Return a weak reference to the data if it allows one, and otherwise a strong one.
+
+    The data may be the model itself, as a Lightning module with its own loaders is, and the tracker
+    must not keep the model alive.
+    """
     try:
-        return weakref.ref(one)
+        return weakref.ref(source)
     except TypeError:
-        return lambda: one
+        return lambda: source

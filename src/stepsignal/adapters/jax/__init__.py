@@ -1,4 +1,4 @@
-"""JAX: controls for a hand-written loop. Its arrays are recorded without an adapter."""
+"""Controls for a hand-written JAX loop. JAX's arrays are recorded without an adapter."""
 
 from stepsignal.support.extras import require
 

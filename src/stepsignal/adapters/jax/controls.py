@@ -24,7 +24,7 @@ class JaxControls(ReplayingControls):
     """Controls over ``state``: a dict of pytrees, which the loop reads and writes at each step.
 
     Args:
-        weights: The names under which the model lies, at any depth, as `RestoreWeights` needs.
+        weights: The keys under which the model lies, at any depth. `RestoreWeights` needs them.
     """
 
     def __init__(self, state: dict[str, Any], weights: Sequence[str] = _WEIGHTS) -> None:
@@ -39,7 +39,7 @@ class JaxControls(ReplayingControls):
             if not isinstance(leaf, (jax.Array, np.ndarray, np.generic, int, float)):
                 name = jax.tree_util.keystr(path)
                 raise TypeError(f"state{name} cannot be saved: use arrays or numbers, got {leaf!r}")
-        #: An array that is not finite from the start is a mask or a placeholder, and no weight.
+        #: An array that is not finite from the start is a mask or a placeholder, not a weight.
         self._placeholders = set(self._all_non_finite())
 
     def _trees(self) -> dict[str, Any]:
@@ -49,7 +49,11 @@ class JaxControls(ReplayingControls):
         return list(jax.tree_util.tree_leaves_with_path(self._trees()))
 
     def _settings(self) -> dict[Any, str]:
-        """The state's own scalars, and those that ``optax.inject_hyperparams`` has made."""
+        """Return the name of each setting, by its path in the state.
+
+        The settings are the float scalars at the top of the state, and the ones that
+        ``optax.inject_hyperparams`` has made.
+        """
         return {
             path: SHORT_NAMES.get(_name(path[-1]), _name(path[-1]))
             for path, leaf in self._leaves()
@@ -57,11 +61,13 @@ class JaxControls(ReplayingControls):
         }
 
     def _paths_of(self, name: str) -> list[Any]:
-        """In "critic.lr", the first part is a key of the state."""
-        if name not in self._paths:  # found once, since `get` is called at each step
+        """Return the paths of a setting. In "critic.lr", the first part is a key of the state."""
+        if name not in self._paths:  # they are cached, since `get` is called at each step
             owners, setting = chosen_optimizers(name, {str(key): key for key in self._trees()})
             settings = {
-                path: own for path, own in self._settings().items() if path[0].key in owners
+                path: leaf_name
+                for path, leaf_name in self._settings().items()
+                if path[0].key in owners
             }
             paths = [
                 path for path in settings if settings[path] == SHORT_NAMES.get(setting, setting)
@@ -79,7 +85,9 @@ class JaxControls(ReplayingControls):
         return reduce(_child, self._paths_of(name)[0], self.state)
 
     def device_bytes(self) -> int | None:
-        sizes: Any = [(one.memory_stats() or {}).get("bytes_in_use") for one in jax.local_devices()]
+        sizes: Any = [
+            (device.memory_stats() or {}).get("bytes_in_use") for device in jax.local_devices()
+        ]
         return None if None in sizes else sum(sizes)
 
     def _update(self, function: Any, *others: Any) -> None:
@@ -102,7 +110,10 @@ class JaxControls(ReplayingControls):
         self._update(changed)
 
     def _optimizer_setting_names(self) -> dict[Any, str]:
-        """Other floats at the top of the state, such as a running sum, are no settings."""
+        """Return the full name of each optimizer setting, by its path.
+
+        Other floats at the top of the state, such as a running sum, are left out.
+        """
         return {
             path: ".".join([*(_name(key) for key in path[:-2]), name])
             for path, name in self._settings().items()
@@ -119,12 +130,14 @@ class JaxControls(ReplayingControls):
             for path, leaf in self._leaves()
             if hasattr(leaf, "dtype") and not _is_key(leaf)
             for part in (
-                [one.data for one in leaf.addressable_shards] if _is_spread(leaf) else [leaf]
+                [shard.data for shard in leaf.addressable_shards] if _is_spread(leaf) else [leaf]
             )
         )
 
     def is_sharded(self) -> bool:
-        return bool(jax.process_count() > 1)  # Orbax needs them all, whatever the arrays are
+        return bool(
+            jax.process_count() > 1
+        )  # Orbax needs every process, even if nothing is sharded
 
     def save(self, path: str) -> None:
         if self.is_sharded():
@@ -132,7 +145,7 @@ class JaxControls(ReplayingControls):
         self.save_part(path)
 
     def save_part(self, path: str) -> None:
-        with _checkpointer() as checkpointer:  # which waits for the writing when it closes
+        with _checkpointer() as checkpointer:  # closing it waits for the write to finish
             checkpointer.save(path, jax.tree_util.tree_map(_savable, self._trees()))
         if jax.process_index():
             return
@@ -141,7 +154,11 @@ class JaxControls(ReplayingControls):
         self._save_random(path)
 
     def _restore(self, path: str, is_wanted: Callable[[Any], bool]) -> None:
-        """Each leaf comes back as it was saved: a sum that starts as 0 is a float by then."""
+        """Load the leaves whose paths ``is_wanted`` accepts.
+
+        Each leaf gets the type that it was saved with. A sum that starts as the int 0, for example,
+        is a float by the time it is saved.
+        """
         kinds = json.loads(_kinds_file(path).read_bytes())
 
         def kind_at(where: Any) -> _Kind:
@@ -167,7 +184,8 @@ class JaxControls(ReplayingControls):
         self._restore(path, self._is_weight)
 
     def roll_back(self, path: str) -> None:
-        leaves, steered = dict(self._leaves()), [one for own in self._paths.values() for one in own]
+        leaves = dict(self._leaves())
+        steered = [where for paths in self._paths.values() for where in paths]
         settings = self._settings()
         adams = {where[:-1] for where in _prefixes(leaves) if _name(where[-1]) in ("mu", "nu")}
 
@@ -178,18 +196,24 @@ class JaxControls(ReplayingControls):
             name = SHORT_NAMES.get(_name(where[-1]), _name(where[-1]))
             if where in steered or (where in settings and len(where) > 1) or _is_key(leaf):
                 return False
-            if np.ndim(leaf) == 0:  # schedules go by a count, but Adam's belongs to its moments
-                return name not in SCHEDULED if _is_float_scalar(leaf) else where[:-1] in adams
-            # Integers may be an order of the data, or an older kind of key.
+            if np.ndim(leaf) == 0:
+                if _is_float_scalar(leaf):
+                    return name not in SCHEDULED
+                # A schedule's count is not rolled back, but Adam's count belongs with its moments.
+                return where[:-1] in adams
+            # Integers may be an order of the data, or an older kind of random key.
             return bool(jax.dtypes.issubdtype(leaf.dtype, np.inexact))
 
         self._restore(path, is_running_state)
 
     def _is_weight(self, path: Any) -> bool:
-        """Not where an optimizer's state mirrors the model's names."""
+        """Return whether the leaf at this path belongs to the model.
+
+        A leaf of an optimizer's state does not, even where that state mirrors the model's names.
+        """
         names = list(map(_name, path))
-        place = next((index for index, name in enumerate(names) if name in self._weights), None)
-        return place is not None and not any("opt" in name for name in names[:place])
+        start = next((index for index, name in enumerate(names) if name in self._weights), None)
+        return start is not None and not any("opt" in name for name in names[:start])
 
     def why_unable(self, operation: str) -> str | None:
         if operation == "gradient_norms":
@@ -238,6 +262,8 @@ def _is_float_scalar(leaf: Any) -> bool:
 
 
 class _Kind(NamedTuple):
+    """The type of a saved leaf. ``library`` is "jax", "array", "scalar" or "python"."""
+
     library: str
     dtype: str
     shape: Sequence[int]
@@ -248,14 +274,18 @@ def _kinds_file(path: str) -> Path:
 
 
 def _is_spread(leaf: Any) -> bool:
+    """Return whether parts of the array are on the devices of other processes."""
     return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
 
 
 def _savable(leaf: Any) -> Any:
-    """Among several processes, Orbax takes what each has for itself only from NumPy."""
+    """Return the leaf in a form that Orbax can save.
+
+    With several processes, Orbax accepts an array that is local to one only as a NumPy array.
+    """
     leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
-    stays = isinstance(leaf, jax.Array) and (jax.process_count() == 1 or _is_spread(leaf))
-    return leaf if stays else np.asarray(leaf)
+    stays_jax = isinstance(leaf, jax.Array) and (jax.process_count() == 1 or _is_spread(leaf))
+    return leaf if stays_jax else np.asarray(leaf)
 
 
 def _kind_of(leaf: Any) -> _Kind:
@@ -266,6 +296,7 @@ def _kind_of(leaf: Any) -> _Kind:
 
 
 def _target(leaf: Any, kind: _Kind) -> Any:
+    """Return the description from which Orbax learns how to restore this leaf."""
     array, dtype = _savable(leaf), jax.numpy.dtype(kind.dtype)
     if isinstance(array, jax.Array) and kind.library == "jax":
         return jax.ShapeDtypeStruct(array.shape, dtype, sharding=array.sharding)
@@ -273,6 +304,7 @@ def _target(leaf: Any, kind: _Kind) -> Any:
 
 
 def _like(leaf: Any, saved: Any, kind: _Kind) -> Any:
+    """Return the saved value as the kind of leaf that it was, on the devices of ``leaf``."""
     if _is_key(leaf):
         return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(leaf))
     if kind.library == "jax":

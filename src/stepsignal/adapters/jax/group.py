@@ -1,4 +1,4 @@
-"""A group on ``jax.distributed``."""
+"""A process group on ``jax.distributed``."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _LONGEST_WAIT_MS = 7 * 24 * 3600 * 1000  # the service itself ends the job when 
 
 
 class DistributedGroup(KeyedPointToPointGroup):
-    """The processes of ``jax.distributed``, or without it this one alone.
+    """The processes of ``jax.distributed``, or only this process if that is not initialized.
 
     It talks through JAX's coordination service, so it never waits for a device.
     """
@@ -31,7 +31,7 @@ class DistributedGroup(KeyedPointToPointGroup):
         self._client = internals.coordinator()
 
     def disconnect(self) -> None:
-        with suppress(RuntimeError):  # the service has gone with rank 0
+        with suppress(RuntimeError):  # the service ends when rank 0 exits
             super().disconnect()
 
     def _send(self, to: int, data: bytes) -> None:

@@ -13,7 +13,7 @@ _TESTED = "0.4.31 and 0.10"
 
 
 def coordinator() -> Any:
-    """The client of the service that ``jax.distributed.initialize`` starts."""
+    """Return the client of the service that ``jax.distributed.initialize`` starts."""
     require_names(jax, _TESTED, distributed, "global_state")
     client = distributed.global_state.client
     names = "key_value_set_bytes", "blocking_key_value_get_bytes", "key_value_delete"

@@ -1,4 +1,4 @@
-"""PyTorch: a hook that records a step at each optimizer update."""
+"""The PyTorch adapter: a hook that records a step at each optimizer update."""
 
 from stepsignal.support.extras import require
 

@@ -35,7 +35,8 @@ from stepsignal.layers.protocols import ChecksCompleteness, KnowsWeights
 from stepsignal.support.checks import length_or_none
 from stepsignal.support.errors import logger
 
-_RANDOM = "stepsignal.random"  # no keyword, so it cannot collide with an object's name
+# These keys of a snapshot are not identifiers, so they cannot collide with an object's name.
+_RANDOM = "stepsignal.random"
 _SCHEDULERS = "stepsignal.schedulers"
 
 
@@ -47,39 +48,47 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
     """
 
     def __init__(self, **objects: Any) -> None:
-        super().__init__({name: unprepared(one) for name, one in objects.items()})
+        super().__init__({name: unprepared(given) for name, given in objects.items()})
         self._torch_generators = {
-            name: one for name, one in objects.items() if isinstance(one, torch.Generator)
+            name: given for name, given in objects.items() if isinstance(given, torch.Generator)
         }
         self._of_replicas = _devices_of_replicas(self._objects.values())
         self._objects = {
-            name: _with_state(name, one)
-            for name, one in self._objects.items()
+            name: _with_state(name, given)
+            for name, given in self._objects.items()
             if name not in self._torch_generators
         }
         named = self._objects.items()
-        self._modules = [name for name, one in named if isinstance(one, torch.nn.Module)]
-        self._named_optimizers = {name: one for name, one in named if hasattr(one, "param_groups")}
+        self._modules = [name for name, given in named if isinstance(given, torch.nn.Module)]
+        self._named_optimizers = {
+            name: given for name, given in named if hasattr(given, "param_groups")
+        }
         self._optimizers = list(self._named_optimizers.values())
+        #: The settings that `scale` has changed. A rollback leaves them as they are.
         self._scaled: set[str] = set()
         self._norms = Norms({name: self._objects[name] for name in self._modules})
-        self._named_schedulers = {name: one for name, one in named if _is_scheduler(one)}
+        self._named_schedulers = {name: given for name, given in named if _is_scheduler(given)}
         self._schedulers = list(self._named_schedulers.values())
-        self._setups: list[schedules.ScriptsSetup] = []  # as they were before the last load
+        #: Each optimizer and its schedulers, as they were before the last load.
+        self._setups: list[schedules.ScriptsSetup] = []
         #: For each scheduler whose state could not be loaded, the step count that it is to have.
         self._positions: dict[str, int] = {}
-        self._in_place = [name for name, one in named if isinstance(one, states.InPlace)]
+        self._in_place = [name for name, given in named if isinstance(given, states.InPlace)]
         self._loaders = [
-            n for n, one in named if hasattr(one, "__iter__") and n not in self._modules
+            name
+            for name, given in named
+            if hasattr(given, "__iter__") and name not in self._modules
         ]
-        self._has_checked_loading = self._loaders_are_unread = False
+        self._has_checked_loading = False
+        #: True from a load until `_wake_loaders` has made the loaders apply their state.
+        self._loaders_are_unread = False
 
     def scale(self, name: str, factor: float) -> None:
         optimizers, setting = chosen_optimizers(name, self._named_optimizers)
         self._scaled.add(setting)
-        groups = {id(one.param_groups) for one in optimizers}
-        own = [one for one in self._schedulers if id(one.optimizer.param_groups) in groups]
-        scale_setting(optimizers, own if "." in name else self._schedulers, setting, factor)
+        groups = {id(optimizer.param_groups) for optimizer in optimizers}
+        theirs = [one for one in self._schedulers if id(one.optimizer.param_groups) in groups]
+        scale_setting(optimizers, theirs if "." in name else self._schedulers, setting, factor)
 
     def get(self, name: str) -> Any:
         return get_setting(*chosen_optimizers(name, self._named_optimizers))
@@ -117,7 +126,11 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
 
     def _schedulers_of(self, optimizer: Any) -> dict[str, Any]:
         named = self._named_schedulers.items()
-        return {n: one for n, one in named if one.optimizer.param_groups is optimizer.param_groups}
+        return {
+            name: scheduler
+            for name, scheduler in named
+            if scheduler.optimizer.param_groups is optimizer.param_groups
+        }
 
     def check_complete(self) -> None:
         strays = schedules.stray_schedulers(self._optimizers, self._schedulers)
@@ -129,7 +142,9 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
             )
 
     def weight_objects(self) -> Iterable[object]:
-        return [one for name in self._weights() for one in shards.tensors_of(self._objects[name])]
+        return [
+            tensor for name in self._weights() for tensor in shards.tensors_of(self._objects[name])
+        ]
 
     def snapshot_file_name(self) -> str:
         return "model.pt"
@@ -143,14 +158,22 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         return states.find_non_finite(trained)
 
     def _trained_in(self, owner: Any) -> dict[str, Any]:
-        """A GAN may have frozen a network for the moment, but its optimizer has a state for it."""
-        optimized = {id(one) for each in self._optimizers for one in getattr(each, "state", ())}
+        """Return the trained tensors of a module or an `InPlace`, by name.
+
+        A frozen tensor counts if an optimizer has state for it, since a GAN may have frozen one of
+        its networks for the moment.
+        """
+        optimized = {
+            id(tensor)
+            for optimizer in self._optimizers
+            for tensor in getattr(optimizer, "state", ())
+        }
         is_module = isinstance(owner, torch.nn.Module)
         named = owner.named_parameters() if is_module else states.leaves(owner.held, "")
         return {
-            name.lstrip("."): one
-            for name, one in named
-            if getattr(one, "requires_grad", False) or id(one) in optimized
+            name.lstrip("."): tensor
+            for name, tensor in named
+            if getattr(tensor, "requires_grad", False) or id(tensor) in optimized
         }
 
     def has_loss_scaler(self) -> bool:
@@ -158,7 +181,9 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         return any(not hasattr(one, "is_enabled") or one.is_enabled() for one in scalers)
 
     def is_sharded(self) -> bool:
-        tensors = (one for each in self._objects.values() for one in shards.tensors_of(each))
+        tensors = (
+            tensor for owner in self._objects.values() for tensor in shards.tensors_of(owner)
+        )
         is_spread = any(map(shards.is_spread, tensors))
         return is_spread or self.why_unable("save_part") is not None
 
@@ -166,11 +191,12 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         self._write(shards.unspread(self._states(list(self._objects))), path)
 
     def save_part(self, path: str) -> None:
-        rest = shards.save(self._states(list(self._objects)), path)
+        unsharded = shards.save(self._states(list(self._objects)), path)
         if _rank() == 0:
-            self._write(rest, path)
+            self._write(unsharded, path)
 
     def _write(self, saved: dict[str, Any], path: str) -> None:
+        """Write the file. The first time, read it back to make sure that it can be loaded."""
         torch.save(saved, path)
         if not self._has_checked_loading:
             self._read(path, [])
@@ -179,23 +205,28 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
     def _states(self, names: list[str]) -> dict[str, Any]:
         saved = {name: states.plain(self._objects[name].state_dict()) for name in names}
         for name in self._named_schedulers.keys() & names:
-            one = self._named_schedulers[name]
+            scheduler = self._named_schedulers[name]
             saved[name] = internals.without_annealing_functions(saved[name])
-            kept = {"kind": schedules.kind_of(one), "position": schedules.position(one)}
-            saved.setdefault(_SCHEDULERS, {})[name] = kept
+            summary = {
+                "kind": schedules.kind_of(scheduler),
+                "position": schedules.position(scheduler),
+            }
+            saved.setdefault(_SCHEDULERS, {})[name] = summary
         return {**saved, _RANDOM: {**self._random.save(), "rank": _rank()}}
 
     def load(self, path: str) -> None:
         self._setups = [
-            schedules.ScriptsSetup(name, one, self._schedulers_of(one))
-            for name, one in self._named_optimizers.items()
+            schedules.ScriptsSetup(name, optimizer, self._schedulers_of(optimizer))
+            for name, optimizer in self._named_optimizers.items()
         ]
         saved = self._read(path, list(self._objects))
         self._check_groups(saved, path)
         self._positions = self._unloadable_schedulers(saved)
         with keeping_mode(self._optimizers, only_training=True):
             self._take(saved, [name for name in self._objects if name not in self._positions])
-        for device in (one for one in self._devices() if random_source(one) is None):
+        for device in self._devices():
+            if random_source(device) is not None:
+                continue
             logger.warning(
                 "the random state of %s is not restored: its module has no get_rng_state; "
                 "draw from a torch.Generator that the controls have",
@@ -204,31 +235,37 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
 
     def _check_groups(self, saved: dict[str, Any], path: str) -> None:
         for name, optimizer in self._named_optimizers.items():
-            then, now = len(saved[name].get("param_groups", ())), len(optimizer.param_groups)
-            if then > now:
+            saved_count = len(saved[name].get("param_groups", ()))
+            count = len(optimizer.param_groups)
+            if saved_count > count:
                 raise ValueError(
-                    f"{name!r} has {then} parameter groups in {path}, and {now} in the script; "
-                    "add the others before training begins, and freeze those that are not to "
-                    "train yet"
+                    f"{name!r} has {saved_count} parameter groups in {path}, and {count} in the "
+                    "script; add the others before training begins, and freeze those that are not "
+                    "to train yet"
                 )
 
     def _unloadable_schedulers(self, saved: dict[str, Any]) -> dict[str, int]:
-        """Return those that the snapshot lacks or has of another kind, with the saved position."""
+        """Return the schedulers whose state cannot be loaded, each with the step count it needs.
+
+        The snapshot either lacks such a scheduler, or holds one of another kind under its name.
+        """
         found = {}
-        for name, one in self._named_schedulers.items():
-            kept = saved.get(_SCHEDULERS, {}).get(name)
+        for name, scheduler in self._named_schedulers.items():
+            summary = saved.get(_SCHEDULERS, {}).get(name)
             if name not in saved:
                 logger.warning("%r starts at its beginning, since the snapshot lacks it", name)
-                found[name] = schedules.position(one)
-            elif kept is not None and kept["kind"] != schedules.kind_of(one):
-                found[name] = kept["position"]
+                found[name] = schedules.position(scheduler)
+            elif summary is not None and summary["kind"] != schedules.kind_of(scheduler):
+                found[name] = summary["position"]
         return found
 
     def _take(self, saved: dict[str, Any], names: list[str]) -> None:
+        """Load the named objects from a snapshot's contents, and the random state with them."""
         for name in names:
             self._objects[name].load_state_dict(saved[name])
         self._loaders_are_unread = bool(self._loaders)
-        if _RANDOM in saved and saved[_RANDOM].get("rank", 0) == _rank():  # never another's noise
+        # A rank must never take the random state of another.
+        if _RANDOM in saved and saved[_RANDOM].get("rank", 0) == _rank():
             self._random.load(saved[_RANDOM])
 
     def roll_back(self, path: str) -> None:
@@ -241,20 +278,26 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
             self._objects[name].load_state_dict(saved[name])
 
     def _is_rolled_back(self, name: str) -> bool:
-        """An average is told from data by having the shapes of the model's tensors."""
-        one = self._objects[name]
-        if name in self._loaders or _is_scheduler(one):
+        """Return whether a rollback restores this object.
+
+        It restores weights, optimizers, scalers, averages of the weights, and any other state that
+        is not finite, but never loaders or schedulers. An average is told from data by having the
+        shapes of the model's tensors.
+        """
+        owner = self._objects[name]
+        if name in self._loaders or _is_scheduler(owner):
             return False
-        if name in (*self._weights(), *self._named_optimizers) or hasattr(one, "get_scale"):
+        if name in (*self._weights(), *self._named_optimizers) or hasattr(owner, "get_scale"):
             return True
-        own = {name: one.state_dict()}
-        of_model = states.floats_in([self._objects[each].state_dict() for each in self._weights()])
-        shapes = {each.shape for each in states.floats_in(own) if each.ndim}
-        fits = shapes and shapes <= {each.shape for each in of_model}
-        return bool(fits or states.find_non_finite(own))
+        state = {name: owner.state_dict()}
+        weights = states.floats_in([self._objects[key].state_dict() for key in self._weights()])
+        shapes = {tensor.shape for tensor in states.floats_in(state) if tensor.ndim}
+        is_average = shapes and shapes <= {weight.shape for weight in weights}
+        return bool(is_average or states.find_non_finite(state))
 
     def rank_state(self) -> bytes:
-        buffer, weights = io.BytesIO(), self._weights()
+        buffer = io.BytesIO()
+        weights = self._weights()
         own = [name for name in (*self._loaders, *self._in_place) if name not in weights]
         own = [name for name in own if not shards.has_dtensors(self._objects[name])]
         torch.save(self._states(own), buffer)
@@ -270,6 +313,7 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
             self._objects[name].load_state_dict(saved[name])
 
     def _weights(self) -> list[str]:
+        """Return the names of the objects that hold the model's weights."""
         return self._modules + [name for name in self._in_place if self._objects[name].is_trained]
 
     def _read(self, path: str, names: list[str]) -> Any:
@@ -283,7 +327,7 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         return shards.load(saved, path, self._owners_of(saved, names))
 
     def _owners_of(self, saved: dict[str, Any], names: list[str]) -> dict[str, Any]:
-        """For each entry that is to be loaded, the object by which it is sharded."""
+        """Return, for each entry that is to be loaded, the object whose sharding it follows."""
         return {name: self._objects[name] for name in names}
 
     def why_unable(self, operation: str) -> str | None:
@@ -295,7 +339,8 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         if operation == "gradient_norms":
             internals.check_norms()
             if self.why_unable("save_part") is not None:
-                return self.why_unable("save_part")  # a part's norm would pass for the whole's
+                # The norm of one shard would be mistaken for that of the whole gradient.
+                return self.why_unable("save_part")
         if operation in ("scale", "get", "gradient_norms"):
             return None if self._optimizers else "TorchControls was given no optimizer"
         has_model = self._weights() or (self._in_place and operation != "load_weights")
@@ -306,11 +351,11 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         if not set(map(id, loaders)).isdisjoint(map(id, sources_of(data))):
             return True
         # What has no length, such as enumerate(loader), is taken to be a wrapper of the loader.
-        has_loader = any(not isinstance(one, torch.utils.data.Sampler) for one in loaders)
+        has_loader = any(not isinstance(loader, torch.utils.data.Sampler) for loader in loaders)
         return has_loader and length_or_none(data) is None and not wraps_plain_data(data)
 
     def before_epoch(self, skipping: bool) -> None:
-        if not skipping:  # or else the loop has yet to set the sampler's epoch
+        if not skipping:  # in a resumed epoch, the loop has yet to set the sampler's epoch
             self._wake_loaders()
         super().before_epoch(skipping)
 
@@ -319,26 +364,44 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         super().before_pass(skipping)
 
     def _wake_loaders(self) -> None:
-        """torchdata takes up a loaded state by starting an iterator, which draws a seed."""
+        """Make the loaders apply their loaded state, and leave the random state unchanged.
+
+        torchdata applies a loaded state by starting an iterator, which draws a seed.
+        """
         if self._loaders_are_unread:
-            self._loaders_are_unread, before = False, self._random_state()
+            before = self._random_state()
+            self._loaders_are_unread = False
             for name in self._loaders:
                 self._objects[name].state_dict()
             self._set_random_state(before)
 
     def _devices(self) -> list[Any]:
-        """The weights' come first: older snapshots have the random state of no others."""
+        """Return the accelerators whose random state is saved.
+
+        The devices of the weights come first, because older snapshots have the state of no others.
+        """
         modules = [self._objects[name] for name in self._modules]
-        weights = [one for each in self._optimizers for one in shards.tensors_of(each)]
-        weights += [one for module in modules for one in module.parameters()]
-        others = [one for module in modules for one in module.buffers()]
-        others += [one for name in self._in_place for one in shards.tensors_of(self._objects[name])]
+        weights = [
+            tensor for optimizer in self._optimizers for tensor in shards.tensors_of(optimizer)
+        ]
+        weights += [tensor for module in modules for tensor in module.parameters()]
+        others = [tensor for module in modules for tensor in module.buffers()]
+        others += [
+            tensor for name in self._in_place for tensor in shards.tensors_of(self._objects[name])
+        ]
         found = *devices_of(weights), *devices_of(filter(torch.is_tensor, others))
         return list(dict.fromkeys((*found, *self._of_replicas)))
 
     def _random_state(self) -> dict[str, Any]:
-        own = {name: as_text(one.get_state()) for name, one in self._torch_generators.items()}
-        return {**super()._random_state(), **random_state(self._devices()), "generators": own}
+        generators = {
+            name: as_text(generator.get_state())
+            for name, generator in self._torch_generators.items()
+        }
+        return {
+            **super()._random_state(),
+            **random_state(self._devices()),
+            "generators": generators,
+        }
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
         super()._set_random_state(state)
@@ -352,8 +415,13 @@ def _rank() -> int:
 
 
 def _devices_of_replicas(objects: Iterable[Any]) -> list[Any]:
-    """``DataParallel`` draws on each of its devices, and keeps tensors only on the first."""
-    parts = (part for one in objects if isinstance(one, torch.nn.Module) for part in one.modules())
+    """Return the devices of every ``DataParallel`` among these objects.
+
+    It draws random numbers on each of its devices, but keeps tensors only on the first.
+    """
+    parts = (
+        part for given in objects if isinstance(given, torch.nn.Module) for part in given.modules()
+    )
     return [
         torch.device(part.src_device_obj.type, index)
         for part in parts
@@ -362,28 +430,32 @@ def _devices_of_replicas(objects: Iterable[Any]) -> list[Any]:
     ]
 
 
-def _is_scheduler(one: Any) -> bool:
-    if {"DeepSpeedEngine", "DeepSpeedOptimizer"} & {kind.__name__ for kind in type(one).__mro__}:
-        return getattr(one, "lr_scheduler", None) is not None  # they only look like one
-    return hasattr(getattr(one, "optimizer", None), "param_groups") and hasattr(one, "step")
+def _is_scheduler(given: Any) -> bool:
+    if {"DeepSpeedEngine", "DeepSpeedOptimizer"} & {kind.__name__ for kind in type(given).__mro__}:
+        return getattr(given, "lr_scheduler", None) is not None  # they only look like schedulers
+    return hasattr(getattr(given, "optimizer", None), "param_groups") and hasattr(given, "step")
 
 
-def _with_state(name: str, one: Any) -> Any:
-    one = _unwrap(one)
-    if hasattr(one, "state_dict") and hasattr(one, "load_state_dict"):
-        return one
-    if isinstance(one, (torch.Tensor, dict)):
-        return states.InPlace(name, one)
+def _with_state(name: str, given: Any) -> Any:
+    """Return an object with ``state_dict`` and ``load_state_dict`` for what the user gave."""
+    given = _unwrap(given)
+    if hasattr(given, "state_dict") and hasattr(given, "load_state_dict"):
+        return given
+    if isinstance(given, (torch.Tensor, dict)):
+        return states.InPlace(name, given)
     raise TypeError(
         f"{name} must have state_dict and load_state_dict, or be a random generator, a tensor or "
-        f"a dict, got {one!r}"
+        f"a dict, got {given!r}"
     )
 
 
-def _unwrap(one: Any) -> Any:
-    """Without a wrapper's prefix on their names, the weights fit the plain model."""
-    if isinstance(one, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
-        return _unwrap(one.module)
-    internals.check(one)
-    inner = internals.uncompiled(one)
-    return one if inner is None else _unwrap(inner)
+def _unwrap(given: Any) -> Any:
+    """Return the module inside any parallel or compiled wrappers.
+
+    Without a wrapper's prefix on their names, the saved weights fit the plain model.
+    """
+    if isinstance(given, (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)):
+        return _unwrap(given.module)
+    internals.check(given)
+    inner = internals.uncompiled(given)
+    return given if inner is None else _unwrap(inner)

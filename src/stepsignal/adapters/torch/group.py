@@ -1,4 +1,4 @@
-"""A group on ``torch.distributed``."""
+"""A process group on ``torch.distributed``."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from stepsignal.groups.group import Group
 
 
 class DistributedGroup(Group):
-    """The processes of the default process group. Without a launcher, this process alone.
+    """The processes of the default process group, or only this process without a launcher.
 
     It talks over a gloo group of its own, so it never touches the device or its collectives.
     """
@@ -32,7 +32,7 @@ class DistributedGroup(Group):
     def connect(self) -> None:
         try:
             self._own = distributed.new_group(backend="gloo", timeout=internals.default_timeout())
-            # Wait for all: a rank that left now would cut off those that are still connecting.
+            # Wait for all ranks: one that left here would cut off those that are still connecting.
             distributed.all_reduce(torch.tensor([0], device="cpu"), group=self._own)
         except RuntimeError as error:
             raise RuntimeError(
@@ -52,7 +52,8 @@ class DistributedGroup(Group):
             merged = [None if messages is None else merge(messages)]
             distributed.broadcast_object_list(merged, src=0, group=self._own)
         except RuntimeError as error:
-            # Not chained: its frames would keep the sockets open, and the other ranks waiting.
+            # The error is not chained, because its frames would keep the sockets open, and so
+            # keep the other ranks waiting.
             problem = str(error)
         else:
             return merged[0]
@@ -64,6 +65,7 @@ def is_distributed() -> bool:
 
 
 def _is_up() -> bool:
+    """Return whether the process group is initialized. Raise if a launched job has yet to do so."""
     if not is_distributed() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise RuntimeError("call torch.distributed.init_process_group() before the run begins")
     return is_distributed()

@@ -30,7 +30,7 @@ from stepsignal.rows.values import hold_row, hold_value
 from stepsignal.support import checks
 from stepsignal.tracker import Tracker
 
-_REPLICAS = threading.Lock()  # DataParallel runs each in a thread
+_REPLICAS = threading.Lock()  # DataParallel runs each replica in its own thread
 
 
 class _NotCopied:
@@ -51,11 +51,13 @@ class TrackerHook:
     """Inside its ``with`` block, records a step at each update of ``optimizer``.
 
     Args:
-        model: For snapshots. Losses from its eval mode give way to those from train mode.
+        model: The model, for snapshots. A loss computed in its eval mode counts only if the step
+            has none from train mode.
         criterion: A module whose output, with gradients on, is a micro-batch's loss.
         scaler: The loop's ``GradScaler``, for snapshots. An update that it skips is still a step.
-            That of an optimizer which Accelerate has prepared is found without this.
-        controls: In place of those over ``model``, ``optimizer``, ``scaler`` and ``scheduler``.
+            If Accelerate has prepared the optimizer, its scaler is found without this argument.
+        controls: Controls to use instead of the ones that the hook makes from ``model``,
+            ``optimizer``, ``scaler`` and ``scheduler``.
         scheduler: The optimizer's scheduler, or a list of them, for snapshots and `Decay`.
     """
 
@@ -82,14 +84,14 @@ class TrackerHook:
         self.tracker = tracker
         self._optimizer = optimizer
         self._model = model
-        if isinstance(criterion, torch.nn.DataParallel):  # which gives a number for each replica
+        if isinstance(criterion, torch.nn.DataParallel):  # it returns a loss for each replica
             criterion = criterion.module
         self._criterion = criterion
         self._inner = unprepared(optimizer)
         self._scaler = scaler_of(optimizer) if scaler is None else scaler
         schedulers = {"scheduler": scheduler}
         if isinstance(scheduler, (list, tuple)):
-            schedulers = {f"scheduler_{place}": one for place, one in enumerate(scheduler)}
+            schedulers = {f"scheduler_{index}": member for index, member in enumerate(scheduler)}
         parts = {"model": model, "optimizer": optimizer, "scaler": self._scaler, **schedulers}
         self._controls = as_controls(controls) or remade_later(
             TorchControls(**parts), TorchControls, **parts
@@ -107,7 +109,8 @@ class TrackerHook:
         updates = UpdateWatcher(self._inner, self._scaler, self._begin_step, self._record_step)
         self._updates = updates
         with ExitStack() as undo:
-            for name in ("_updates", "_strays"):  # cycles, which would keep the model alive
+            # These form reference cycles with the hook, which would keep the model alive.
+            for name in ("_updates", "_strays"):
                 undo.callback(delattr, self, name)
             self.tracker.begin("train", controls=self._controls)
             undo.push(lambda kind, error, traceback: self.tracker.end(error))
@@ -131,9 +134,9 @@ class TrackerHook:
 
     @torch.compiler.disable
     def add(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
-        """Like `Tracker.add`, but always for the coming training step.
+        """Add values as `Tracker.add` does, but always to the coming training step.
 
-        ``loss`` replaces the criterion's, and must be one number.
+        ``loss`` replaces the criterion's loss, and must be one number.
         """
         if self.undo is None:
             raise RuntimeError("add() was called outside the hook's `with` block")
@@ -146,6 +149,7 @@ class TrackerHook:
             self._step.add(*hold_row(values))
 
     def _after_criterion(self, criterion: Any, inputs: Any, output: Any) -> None:
+        """Take the criterion's output as a micro-batch's loss, unless the user adds a loss."""
         if (
             torch.is_grad_enabled()
             and not self._updates.searching
@@ -154,19 +158,21 @@ class TrackerHook:
             eval_mode = self._model is not None and not self._model.training
             loss = _checked_loss(output, "the criterion's output")
             if torch.compiler.is_compiling() and isinstance(loss, torch.Tensor):
-                self._step.add_fallback_loss(
-                    loss.detach().clone(), eval_mode
-                )  # which can be traced
+                # A plain clone can be traced, unlike `hold_value`.
+                self._step.add_fallback_loss(loss.detach().clone(), eval_mode)
             else:
                 with _REPLICAS:
                     self._step.add_fallback_loss(hold_value(loss), eval_mode)
 
     def _hold_losses_in_backward(self, undo: ExitStack) -> None:
-        """A compiled loss may lie in a CUDA graph's memory, which is reused after the backward."""
+        """Hook the backward pass, to hold the losses that compiled code has produced.
+
+        Such a loss may lie in a CUDA graph's memory, which is reused after the backward pass.
+        """
         weights = [
-            one
-            for one in tensors_of(self._inner)
-            if one.requires_grad and one.is_leaf and not (is_lazy(one) or one.is_cpu)
+            weight
+            for weight in tensors_of(self._inner)
+            if weight.requires_grad and weight.is_leaf and not (is_lazy(weight) or weight.is_cpu)
         ]
         hold = torch.compiler.disable(lambda weight: self._step.hold_fallback_losses())
         for weight in {*weights[:1], *weights[-1:]}:
@@ -206,6 +212,7 @@ class TrackerHook:
         self._stop_seen = self.tracker.stop_requested
 
     def _after_any_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        """Count the updates of other optimizers, in case the hook was given the wrong one."""
         is_part_of_ours = optimizer is self._inner or self._updates.is_under_way
         if not is_part_of_ours and self.tracker.phase == "train":
             self._strays.note(optimizer)

@@ -15,7 +15,7 @@ _TESTED = "2.3 and 2.13"
 
 
 def check(given: Any) -> None:
-    """Of an object that is given to the controls."""
+    """Raise an error if an object given to the controls lacks a private name that they need."""
     if isinstance(given, (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)):
         require_names(torch, _TESTED, given, "_schedulers", "_last_lr")
     if type(given).__name__ == "OptimizedModule":
@@ -27,7 +27,7 @@ def inner_schedulers(scheduler: Any) -> Sequence[Any]:
 
 
 def uncompiled(module: Any) -> Any:
-    """The module that ``torch.compile`` has wrapped, or None."""
+    """Return the module that ``torch.compile`` has wrapped, or None."""
     return getattr(module, "_orig_mod", None)
 
 
@@ -36,23 +36,25 @@ def check_norms() -> None:
 
 
 def norm_of_each(tensors: list[Any]) -> Sequence[Any]:
-    """In one call, as ``clip_grad_norm_`` does it."""
+    """Return the norm of each tensor in one call, as ``clip_grad_norm_`` does."""
     return torch._foreach_norm(tensors)  # type: ignore[no-any-return]
 
 
 def default_store() -> Any:
-    """Through which the ranks have found each other."""
+    """Return the key-value store through which the ranks have found each other."""
     module = torch.distributed.distributed_c10d
     require_names(torch, _TESTED, module, "_get_default_store")
     return module._get_default_store()
 
 
 def default_timeout() -> Any:
-    """What ``init_process_group`` was given; or None, if its backend does not tell."""
+    """Return the timeout that ``init_process_group`` was given, or None if no backend tells."""
     world = torch.distributed.group.WORLD
     require_names(torch, _TESTED, world, "_device_types", "_get_backend")
     backends = map(world._get_backend, world._device_types)
-    timeouts = (getattr(getattr(one, "options", None), "_timeout", None) for one in backends)
+    timeouts = (
+        getattr(getattr(backend, "options", None), "_timeout", None) for backend in backends
+    )
     return next(filter(None, timeouts), None)
 
 
@@ -65,7 +67,8 @@ def share_of_warm_up(one_cycle: Any) -> float | None:
 def without_annealing_functions(state: Any) -> Any:
     """Return a scheduler's state without the function that older versions of PyTorch put there.
 
-    ``OneCycleLR`` and ``SWALR`` have one. It could not be loaded safely, and they keep their own.
+    ``OneCycleLR`` and ``SWALR`` have such a function. It could not be loaded safely, and a
+    scheduler keeps its own when the state lacks it.
     """
     if type(state) is list:
         return list(map(without_annealing_functions, state))

@@ -9,7 +9,7 @@ from typing import IO, Any
 import torch
 
 _ZIP = b"PK\x03\x04"
-#: All that the index of a sharded snapshot is made of, besides dtypes and a path.
+#: The names, by module, that a sharded snapshot's index may use, besides dtypes and a path.
 _IN_INDEX = {
     "torch": "Size",
     "torch.serialization": "_get_layout",
@@ -28,7 +28,11 @@ def _unsafe(path: object) -> ValueError:
 
 
 def load_tensors(file: IO[bytes], name: str) -> Any:
-    """Before PyTorch 2.6, ``weights_only`` does not guard its older formats (CVE-2025-32434)."""
+    """Load a file of tensors and plain data, and refuse one that could run code.
+
+    Only the zip format is accepted, because before PyTorch 2.6 ``weights_only`` does not guard the
+    older formats (CVE-2025-32434).
+    """
     if file.read(len(_ZIP)) != _ZIP:
         raise ValueError(f"{name} is not in the format in which snapshots are written")
     file.seek(0)
@@ -39,7 +43,10 @@ def load_tensors(file: IO[bytes], name: str) -> Any:
 
 
 def reader_of_shards(folder: str) -> Any:
-    """Return a reader for ``torch.distributed.checkpoint``. Its own would unpickle any index."""
+    """Return a reader for ``torch.distributed.checkpoint`` whose index cannot run code.
+
+    PyTorch's own reader would unpickle any index.
+    """
     from torch.distributed.checkpoint import FileSystemReader
 
     path = Path(folder, ".metadata")

@@ -1,4 +1,4 @@
-"""The settings that a script gives optimizers and schedulers: reads them, and changes them."""
+"""Reads and changes the settings that a script gives its optimizers and schedulers."""
 
 from __future__ import annotations
 
@@ -16,9 +16,12 @@ from stepsignal.adapters.torch import internals
 from stepsignal.adapters.torch.settings import RATES_IN_GROUPS, scale_setting, with_inner
 from stepsignal.adapters.torch.states import plain
 
-# They choose how an update is computed, and may follow the machine.
+# These arguments are not settings. They choose how an update is computed, and may differ between
+# machines.
 _NO_SETTINGS = {"foreach", "fused", "capturable", "differentiable", "last_epoch", "verbose"}
-_CYCLED = ("momentum", "betas", "base_momentum", "max_momentum")
+_MOMENTUM_BOUNDS = ("base_momentum", "max_momentum")
+# The keys of a group that a scheduler controls if it cycles the momentum.
+_CYCLED = ("momentum", "betas", *_MOMENTUM_BOUNDS)
 
 
 def settings_of_optimizer(name: str, optimizer: Any) -> dict[str, Any]:
@@ -27,41 +30,43 @@ def settings_of_optimizer(name: str, optimizer: Any) -> dict[str, Any]:
         keys = {"lr", "swa_lr", *getattr(optimizer, "defaults", ())} - _NO_SETTINGS
         if "max_momentum" in group:  # a scheduler has taken the momentum over
             keys = keys.difference(_CYCLED) | {"base_momentum", "max_momentum"}
-        own = {key: group[key] for key in group if key in keys}
-        if "lr" in own:
-            own["lr"] = _base_rate(group)
-        found.update(plain_settings(prefix, own))
+        settings = {key: group[key] for key in group if key in keys}
+        if "lr" in settings:
+            settings["lr"] = _base_rate(group)
+        found.update(plain_settings(prefix, settings))
     return found
 
 
 def settings_of_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
-    """Return its arguments, as far as it has kept them."""
-    own = {key: getattr(scheduler, kept) for key, kept in _arguments_kept(scheduler).items()}
+    """Return a scheduler's class and arguments, as far as it has kept them."""
+    arguments = {
+        key: getattr(scheduler, attribute) for key, attribute in _arguments_kept(scheduler).items()
+    }
     rule = next(iter(getattr(scheduler, "lr_lambdas", ())), None)
     if isinstance(rule, partial):  # as the schedules of transformers are
-        own.update(rule.keywords, function=getattr(rule.func, "__name__", None))
+        arguments.update(rule.keywords, function=getattr(rule.func, "__name__", None))
     elif getattr(rule, "__module__", "").startswith("transformers."):
-        own["function"] = getattr(rule, "__name__", None)
+        arguments["function"] = getattr(rule, "__name__", None)
     if isinstance(scheduler, lr_scheduler.OneCycleLR):
         group = scheduler.optimizer.param_groups[0]
-        own["pct_start"] = internals.share_of_warm_up(scheduler)
+        arguments["pct_start"] = internals.share_of_warm_up(scheduler)
         if group["initial_lr"] and group["min_lr"]:
-            own["div_factor"] = group["max_lr"] / group["initial_lr"]
-            own["final_div_factor"] = group["initial_lr"] / group["min_lr"]
-    found = {f"{name}.class": type(scheduler).__name__, **plain_settings(name, own)}
-    for place, inner in enumerate(internals.inner_schedulers(scheduler)):
-        found.update(settings_of_scheduler(f"{name}.{place}", inner))
+            arguments["div_factor"] = group["max_lr"] / group["initial_lr"]
+            arguments["final_div_factor"] = group["initial_lr"] / group["min_lr"]
+    found = {f"{name}.class": type(scheduler).__name__, **plain_settings(name, arguments)}
+    for index, inner in enumerate(internals.inner_schedulers(scheduler)):
+        found.update(settings_of_scheduler(f"{name}.{index}", inner))
     return found
 
 
 def kind_of(scheduler: Any) -> list[str]:
     """Return the class names of a scheduler and its parts, which must match for a state to load."""
-    return [type(one).__name__ for one in with_inner([scheduler])]
+    return [type(part).__name__ for part in with_inner([scheduler])]
 
 
 def position(scheduler: Any) -> int:
-    """Return how often it has stepped. A chain of schedulers leaves the counting to its parts."""
-    counts = (getattr(one, "last_epoch", None) for one in with_inner([scheduler]))
+    """Return how often a scheduler has stepped. A chain leaves the counting to its parts."""
+    counts = (getattr(part, "last_epoch", None) for part in with_inner([scheduler]))
     return int(next((count for count in counts if count is not None), 0))
 
 
@@ -74,24 +79,27 @@ class ScriptsSetup:
             {key: _copy(value) for key, value in group.items() if key != "params"}
             for group in optimizer.param_groups
         ]
-        self._states = {key: plain(one.state_dict()) for key, one in schedulers.items()}
-        self._positions = {key: position(one) for key, one in schedulers.items()}
+        self._states = {key: plain(scheduler.state_dict()) for key, scheduler in schedulers.items()}
+        self._positions = {key: position(scheduler) for key, scheduler in schedulers.items()}
 
     def apply(self, settings: Mapping[str, Any], positions: Mapping[str, int]) -> None:
-        """After the load, take the settings that belong to this optimizer and its schedulers.
+        """Apply the settings that belong to this optimizer and its schedulers, after the load.
 
-        ``positions`` says how often the saved schedulers had stepped, where they were not loaded.
+        ``positions`` has the step counts for the schedulers whose state was not loaded.
         """
         optimizer = self._optimizer
         groups = list(_named_groups(self._name, optimizer))
         rates = [settings.get(f"{prefix}.lr", _base_rate(group)) for prefix, group in groups]
-        for (_, group), own, rate in zip(groups, self._groups, rates):
-            if "initial_lr" in group and "initial_lr" not in own:  # its scheduler has gone
+        for (_, group), original, rate in zip(groups, self._groups, rates):
+            if (
+                "initial_lr" in group and "initial_lr" not in original
+            ):  # the script has no scheduler
                 _put(group, "lr", rate)
-        if any(set(now) - {"params"} != set(own) for (_, now), own in zip(groups, self._groups)):
+        pairs = zip(groups, self._groups)
+        if any(set(group) - {"params"} != set(original) for (_, group), original in pairs):
             self._take_new_kind(settings)
-        for (prefix, group), own in zip(groups, self._groups):
-            for key in (key for key in own if key != "lr" and f"{prefix}.{key}" in settings):
+        for (prefix, group), original in zip(groups, self._groups):
+            for key in (key for key in original if key != "lr" and f"{prefix}.{key}" in settings):
                 value = settings[f"{prefix}.{key}"]
                 _put(group, key, tuple(value) if isinstance(value, list) else value)
         changed = [key for key in self._schedulers if _has_prefix(settings, key)]
@@ -101,43 +109,52 @@ class ScriptsSetup:
             if changed or has_new_rate or has_new_target:
                 self._replay(rates, positions)
             return
-        for (_, group), rate in zip(groups, rates) if has_new_rate else ():
-            _rebase(group, rate)
+        if has_new_rate:
+            for (_, group), rate in zip(groups, rates):
+                _rebase(group, rate)
         for key in changed:
             scheduler = self._schedulers[key]
-            for argument, kept in _arguments_kept(scheduler).items():
-                if f"{key}.{argument}" in settings and kept in self._states[key]:
-                    setattr(scheduler, kept, self._states[key][kept])
+            for argument, attribute in _arguments_kept(scheduler).items():
+                if f"{key}.{argument}" in settings and attribute in self._states[key]:
+                    setattr(scheduler, attribute, self._states[key][attribute])
 
     def _take_new_kind(self, settings: Mapping[str, Any]) -> None:
-        """The saved groups are of another optimizer or scheduler than the script's."""
-        for group, own in zip(self._optimizer.param_groups, self._groups):
-            is_other_optimizer = own.keys() - group.keys() - {*RATES_IN_GROUPS, *_CYCLED[2:]}
+        """Give the loaded groups the keys of the script's optimizer and scheduler.
+
+        The snapshot was saved with another kind of optimizer or scheduler. If it was another
+        optimizer, the loaded optimizer state is dropped.
+        """
+        for group, original in zip(self._optimizer.param_groups, self._groups):
+            is_other_optimizer = (
+                original.keys() - group.keys() - {*RATES_IN_GROUPS, *_MOMENTUM_BOUNDS}
+            )
             if is_other_optimizer and f"{self._name}.class" in settings:
                 self._optimizer.state.clear()
-            for key in {*RATES_IN_GROUPS, *_CYCLED[2:]} - own.keys():
+            for key in {*RATES_IN_GROUPS, *_MOMENTUM_BOUNDS} - original.keys():
                 group.pop(key, None)
-            group.update({key: own[key] for key in own.keys() - group.keys()})
+            group.update({key: original[key] for key in original.keys() - group.keys()})
 
     def _replay(self, rates: Sequence[float], positions: Mapping[str, int]) -> None:
-        """Step the script's schedulers up to where the saved ones were.
+        """Step the script's schedulers from their start up to where the saved ones were.
 
-        Most compute each rate from the one before, so no shorter way is right for all.
+        Most schedulers compute each rate from the one before, so no shorter way is right for all.
         """
         groups = self._optimizer.param_groups
-        for group, own in zip(groups, self._groups):
-            cycled = _CYCLED if "max_momentum" in own else ()
-            for key in own.keys() & {"lr", *RATES_IN_GROUPS, *cycled}:
-                _put(group, key, own[key])
+        for group, original in zip(groups, self._groups):
+            cycled = _CYCLED if "max_momentum" in original else ()
+            for key in original.keys() & {"lr", *RATES_IN_GROUPS, *cycled}:
+                _put(group, key, original[key])
         for key, scheduler in self._schedulers.items():
             steps = positions.get(key, position(scheduler)) - self._positions[key]
             scheduler.load_state_dict(plain(self._states[key]))
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that the optimizer has not stepped first
+                warnings.simplefilter("ignore")  # PyTorch warns that the optimizer has not stepped
                 for _ in range(steps):
                     scheduler.step()
-        own_rates = map(_base_rate, self._groups)
-        decay = next((rate / own for rate, own in zip(rates, own_rates) if own), 1.0)
+        original_rates = map(_base_rate, self._groups)
+        decay = next(
+            (rate / original for rate, original in zip(rates, original_rates) if original), 1.0
+        )
         if abs(decay - 1) > 1e-9:
             scale_setting([self._optimizer], list(self._schedulers.values()), "lr", decay)
 
@@ -151,17 +168,19 @@ def stray_schedulers(optimizers: Sequence[Any], known: Sequence[Any]) -> list[st
     objects = gc.get_objects() if groups else []
     kinds = set(filter(_is_scheduler_class, set(map(type, objects))))
     given = set(map(id, with_inner(known)))
+    if not kinds:
+        return []
     return sorted(
-        type(one).__name__
-        for one in (objects if kinds else ())
-        if type(one) in kinds
-        and id(getattr(vars(one).get("optimizer"), "param_groups", None)) in groups
-        and id(one) not in given
+        type(candidate).__name__
+        for candidate in objects
+        if type(candidate) in kinds
+        and id(getattr(vars(candidate).get("optimizer"), "param_groups", None)) in groups
+        and id(candidate) not in given
     )
 
 
 def _is_scheduler_class(kind: type) -> bool:
-    """PyTorch's, or one like timm's that has a base class of its own."""
+    """Return whether it is a scheduler: PyTorch's, or one like timm's with its own base class."""
     is_named_so = any(base.__name__.endswith("Scheduler") for base in kind.__mro__)
     is_named_so = is_named_so or issubclass(kind, lr_scheduler.ReduceLROnPlateau)
     return is_named_so and hasattr(kind, "step") and hasattr(kind, "state_dict")
@@ -169,16 +188,17 @@ def _is_scheduler_class(kind: type) -> bool:
 
 def _named_groups(name: str, optimizer: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     groups = optimizer.param_groups
-    for place, group in enumerate(groups):
-        yield f"{name}.{place}" if groups[1:] else name, group
+    for index, group in enumerate(groups):
+        yield f"{name}.{index}" if len(groups) > 1 else name, group
 
 
 def _base_rate(group: Mapping[str, Any]) -> float:
-    """Return the rate before any schedule, which for one cycle is its highest."""
+    """Return the rate before any schedule. For a one-cycle schedule, that is its highest rate."""
     return float(group.get("max_lr", group.get("initial_lr", group.get("lr"))) or 0)
 
 
 def _rebase(group: dict[str, Any], rate: float) -> None:
+    """Scale all the rates of a group, so that its base rate becomes ``rate``."""
     before = _base_rate(group)
     for key in group.keys() & {"lr", *RATES_IN_GROUPS}:
         _put(group, key, float(group[key]) * rate / before if before else rate)
@@ -188,7 +208,10 @@ def _arguments_kept(scheduler: Any) -> dict[str, str]:
     """Return, by the name of each argument, the attribute that holds it."""
     names = inspect.signature(type(scheduler).__init__).parameters.keys() - _NO_SETTINGS
     spellings = {name: (name, f"_{name}", f"{name}s") for name in sorted(names)}
-    kept = {name: [one for one in spellings[name] if one in vars(scheduler)] for name in spellings}
+    kept = {
+        name: [spelling for spelling in spellings[name] if spelling in vars(scheduler)]
+        for name in spellings
+    }
     return {name: found[0] for name, found in kept.items() if found}
 
 
@@ -207,6 +230,6 @@ def _copy(value: Any) -> Any:
 
 def _put(group: dict[str, Any], key: str, value: Any) -> None:
     if torch.is_tensor(group.get(key)):
-        group[key].fill_(value)  # in place, for captured graphs
+        group[key].fill_(value)  # in place, because a captured graph reads this tensor
     else:
         group[key] = value

@@ -15,7 +15,7 @@ RATES_IN_GROUPS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
 
 
 def get_setting(optimizers: Sequence[Any], name: str) -> Any:
-    """That of the first parameter group which has it."""
+    """Return the setting from the first parameter group that has it."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     for group in groups:
         if _is_number(group.get(name)):
@@ -26,11 +26,14 @@ def get_setting(optimizers: Sequence[Any], name: str) -> Any:
 
 @contextmanager
 def keeping_settings(optimizers: Sequence[Any], scaled: set[str]) -> Iterator[None]:
-    """Around a load. Some optimizers keep running state in their groups too, and that is loaded."""
+    """Keep the optimizers' scheduled and ``scaled`` settings across a load in this block.
+
+    The other keys of a group are loaded, because some optimizers keep running state there.
+    """
     names = {*SCHEDULED, *RATES_IN_GROUPS, *scaled, "momentum"}
     kept = [
-        [{key: group[key] for key in names & group.keys()} for group in one.param_groups]
-        for one in optimizers
+        [{key: group[key] for key in names & group.keys()} for group in optimizer.param_groups]
+        for optimizer in optimizers
     ]
     yield
     for optimizer, of_groups in zip(optimizers, kept):
@@ -40,11 +43,16 @@ def keeping_settings(optimizers: Sequence[Any], scaled: set[str]) -> Iterator[No
 
 @contextmanager
 def keeping_mode(optimizers: Sequence[Any], only_training: bool = False) -> Iterator[None]:
-    """Around a load. A schedule-free optimizer saves its mode, and cannot step in eval mode.
+    """Keep each optimizer's train or eval mode across a load in this block.
 
-    With ``only_training``, one that was in eval mode takes the snapshot's.
+    A schedule-free optimizer saves its mode, and cannot step in eval mode. With ``only_training``,
+    an optimizer that was in eval mode takes the snapshot's mode.
     """
-    modes = [(one, one.param_groups[0].get("train_mode")) for one in optimizers if one.param_groups]
+    modes = [
+        (optimizer, optimizer.param_groups[0].get("train_mode"))
+        for optimizer in optimizers
+        if optimizer.param_groups
+    ]
     yield
     for optimizer, was_training in modes:
         if was_training:
@@ -57,7 +65,7 @@ def scale_setting(
     optimizers: Sequence[Any], schedulers: Sequence[Any], name: str, factor: float
 ) -> None:
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    get_setting(optimizers, name)  # it refuses an unknown one
+    get_setting(optimizers, name)  # this raises if the setting is unknown
     if name == "momentum" and any("max_momentum" in group for group in groups):
         raise ValueError("the scheduler would overwrite 'momentum'; give it cycle_momentum=False")
     if name == "lr":
@@ -65,12 +73,14 @@ def scale_setting(
     for group in groups:
         if isinstance(group.get(name), (int, float)):
             group[name] *= factor
-    # In place, for captured graphs; and once, since groups may share one tensor.
+    # A tensor is scaled in place, because a captured graph reads it. It is scaled only once,
+    # because groups may share it.
     for tensor in {group[name] for group in groups if torch.is_tensor(group.get(name))}:
         tensor.mul_(factor)
 
 
 def _scale_schedules(optimizers: Sequence[Any], schedulers: Sequence[Any], factor: float) -> None:
+    """Scale the values from which the schedulers compute the next learning rate."""
     if has_unknown_scheduler(optimizers, schedulers):
         raise ValueError(
             "a scheduler may overwrite 'lr'; so that it decays too, pass scheduler=... to "
@@ -84,17 +94,19 @@ def _scale_schedules(optimizers: Sequence[Any], schedulers: Sequence[Any], facto
                 "decay; write it as a LambdaLR"
             )
     holders = [(vars(scheduler), internals.RATES_IN_SCHEDULERS) for scheduler in schedulers]
-    holders += [(group, RATES_IN_GROUPS) for one in optimizers for group in one.param_groups]
+    for optimizer in optimizers:
+        holders += [(group, RATES_IN_GROUPS) for group in optimizer.param_groups]
     for holder, keys in holders:
         for key in filter(holder.__contains__, keys):
             old = holder[key]
-            holder[key] = [one * factor for one in old] if isinstance(old, list) else old * factor
+            holder[key] = [rate * factor for rate in old] if isinstance(old, list) else old * factor
 
 
 def has_unknown_scheduler(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> bool:
     scheduled = {id(scheduler.optimizer.param_groups) for scheduler in schedulers}
-    groups = (optimizer.param_groups for optimizer in optimizers)  # the same through any wrapper
-    return any("initial_lr" in one[0] and id(one) not in scheduled for one in groups)
+    # An optimizer is known by its list of groups, which is the same object through any wrapper.
+    lists = (optimizer.param_groups for optimizer in optimizers)
+    return any("initial_lr" in groups[0] and id(groups) not in scheduled for groups in lists)
 
 
 def with_inner(schedulers: Sequence[Any]) -> Iterator[Any]:

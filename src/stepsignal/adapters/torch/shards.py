@@ -1,4 +1,4 @@
-"""DTensors in a snapshot: every rank writes its parts, and any number of ranks can load them."""
+"""Saves and loads DTensors. Every rank writes its parts, and any number of ranks can load them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from stepsignal.adapters.torch.loading import reader_of_shards
 from stepsignal.adapters.torch.states import InPlace, leaves
 
-_MARK = "stepsignal.shard"
+_PLACEHOLDER = "stepsignal.shard"
 _UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine", "DeepSpeedOptimizer")
 
 
@@ -25,27 +25,28 @@ def is_spread(value: Any) -> bool:
     return is_dtensor(value) and bool(value.device_mesh.size() > 1)
 
 
-def tensors_of(one: Any) -> list[Any]:
-    """Those of a module, an optimizer or an `InPlace`. It calls no other rank."""
-    if isinstance(one, torch.nn.Module):
-        if any(hasattr(type(part), "unshard") for part in one.modules()):
-            return [*one.state_dict().values()]  # an evaluation leaves whole weights in their place
-        return [*one.parameters(), *one.buffers()]
-    if hasattr(one, "param_groups"):
-        return [weight for group in one.param_groups for weight in group["params"]]
-    return [leaf for _, leaf in leaves(one.held, "")] if isinstance(one, InPlace) else []
+def tensors_of(owner: Any) -> list[Any]:
+    """Return the tensors of a module, an optimizer or an `InPlace`, without calling other ranks."""
+    if isinstance(owner, torch.nn.Module):
+        if any(hasattr(type(part), "unshard") for part in owner.modules()):
+            # After an evaluation, FSDP leaves unsharded weights in place of the parameters.
+            return [*owner.state_dict().values()]
+        return [*owner.parameters(), *owner.buffers()]
+    if hasattr(owner, "param_groups"):
+        return [weight for group in owner.param_groups for weight in group["params"]]
+    return [leaf for _, leaf in leaves(owner.held, "")] if isinstance(owner, InPlace) else []
 
 
-def has_dtensors(one: Any) -> bool:
-    return any(map(is_dtensor, tensors_of(one)))
+def has_dtensors(owner: Any) -> bool:
+    return any(map(is_dtensor, tensors_of(owner)))
 
 
-def why_unsupported(one: Any) -> str | None:
-    parts = one.modules() if isinstance(one, torch.nn.Module) else [one]
+def why_unsupported(owner: Any) -> str | None:
+    parts = owner.modules() if isinstance(owner, torch.nn.Module) else [owner]
     for name in (kind.__name__ for part in parts for kind in type(part).__mro__):
         if name in _UNSUPPORTED:
             return refusal(name)
-    sizes = {tensor.device_mesh.size() for tensor in tensors_of(one) if is_dtensor(tensor)}
+    sizes = {tensor.device_mesh.size() for tensor in tensors_of(owner) if is_dtensor(tensor)}
     if (
         sizes
         and torch.distributed.is_initialized()
@@ -59,10 +60,15 @@ def why_unsupported(one: Any) -> str | None:
     return None
 
 
-def is_under_zero(one: Any) -> bool:
-    """DeepSpeed marks the weights of which it keeps a partitioned copy, also outside its engine."""
-    weights = one.parameters() if isinstance(one, torch.nn.Module) else ()
-    return any(hasattr(each, "ds_shape") or hasattr(each, "get_full_hp_param") for each in weights)
+def is_under_zero(owner: Any) -> bool:
+    """Return whether DeepSpeed's ZeRO keeps a partitioned copy of this module's weights.
+
+    DeepSpeed sets attributes on such weights, so this also works outside its engine.
+    """
+    weights = owner.parameters() if isinstance(owner, torch.nn.Module) else ()
+    return any(
+        hasattr(weight, "ds_shape") or hasattr(weight, "get_full_hp_param") for weight in weights
+    )
 
 
 def refusal(name: str) -> str:
@@ -70,24 +76,24 @@ def refusal(name: str) -> str:
 
 
 def save(state: Any, path: str) -> Any:
-    """Write the DTensors. Return the rest, with a mark in the place of each."""
+    """Write the DTensors, and return the state with a placeholder instead of each."""
     from torch.distributed import checkpoint
 
     found = {}
 
-    def marked(where: tuple[Any, ...], leaf: Any) -> Any:
+    def replaced(where: tuple[Any, ...], leaf: Any) -> Any:
         if not is_dtensor(leaf):
             return leaf
         found[repr(where)] = _summed(leaf)
-        return {_MARK: repr(where), "shape": list(leaf.shape), "dtype": leaf.dtype}
+        return {_PLACEHOLDER: repr(where), "shape": list(leaf.shape), "dtype": leaf.dtype}
 
-    rest = _mapped(marked, state, ())
+    unsharded = _mapped(replaced, state, ())
     checkpoint.save(found, checkpoint_id=f"{path}.shards")
-    return rest
+    return unsharded
 
 
 def unspread(state: Any) -> Any:
-    """A DTensor on one rank alone is saved as a plain tensor, which any mesh can take."""
+    """Return the state with each single-rank DTensor as a plain tensor, which any mesh can load."""
 
     def plain(where: tuple[Any, ...], leaf: Any) -> Any:
         return leaf.to_local() if is_dtensor(leaf) and not is_spread(leaf) else leaf
@@ -96,45 +102,51 @@ def unspread(state: Any) -> Any:
 
 
 def load(saved: dict[str, Any], path: str, objects: Mapping[str, Any]) -> dict[str, Any]:
-    """Fill in the marks of those entries, each tensor sharded as its object's weight is now."""
+    """Return ``saved`` with the placeholders in the entries for ``objects`` replaced by tensors.
+
+    Each tensor is sharded in the way that the matching weight of its object is in this run.
+    """
     found: dict[str, Any] = {}
     weights = lru_cache(maxsize=None)(lambda name: _weights_of(objects[name]))
 
     def like(where: tuple[Any, ...]) -> Any:
-        own = weights(where[0])
-        return own.get(where[1:], own.get(where[1:3], own.get(where[2:])))
+        by_path = weights(where[0])
+        return by_path.get(where[1:], by_path.get(where[1:3], by_path.get(where[2:])))
 
     def from_parts(where: tuple[Any, ...], leaf: Any) -> Any:
-        if _is_mark(leaf):
-            return found.setdefault(leaf[_MARK], _empty(leaf["shape"], leaf["dtype"], like(where)))
+        if _is_placeholder(leaf):
+            return found.setdefault(
+                leaf[_PLACEHOLDER], _empty(leaf["shape"], leaf["dtype"], like(where))
+            )
         return _checked_own_part(leaf, like(where), path) if is_dtensor(leaf) else leaf
 
     def from_whole(where: tuple[Any, ...], leaf: Any) -> Any:
         weight = like(where)
         if not (torch.is_tensor(leaf) and is_dtensor(weight)):
             return leaf
-        is_count = where[-1] == "step" or 0 == leaf.ndim != weight.ndim
+        is_count = where[-1] == "step" or (leaf.ndim == 0 and weight.ndim != 0)
         return leaf if is_count else _distributed(leaf, weight)
 
     filled = {}
-    for name, one in objects.items():
+    for name, owner in objects.items():
         if _has_parts(saved[name]):
             filled[name] = _mapped(from_parts, saved[name], (name,))
-        elif has_dtensors(one):
+        elif has_dtensors(owner):
             filled[name] = _mapped(from_whole, saved[name], (name,))
     if found:
         from torch.distributed import checkpoint
 
-        alone = {} if any(map(is_dtensor, found.values())) else {"no_dist": True}
+        options = {} if any(map(is_dtensor, found.values())) else {"no_dist": True}
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # that one process loads all
-            checkpoint.load(found, storage_reader=reader_of_shards(f"{path}.shards"), **alone)
+            # PyTorch warns that a single process is loading everything.
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            checkpoint.load(found, storage_reader=reader_of_shards(f"{path}.shards"), **options)
     return {**saved, **filled}
 
 
 def _has_parts(state: Any) -> bool:
     found: list[bool] = []
-    _mapped(lambda where, leaf: found.append(_is_mark(leaf) or is_dtensor(leaf)), state, ())
+    _mapped(lambda where, leaf: found.append(_is_placeholder(leaf) or is_dtensor(leaf)), state, ())
     return any(found)
 
 
@@ -146,7 +158,10 @@ def _empty(shape: list[int], dtype: Any, like: Any) -> Any:
 
 
 def _distributed(whole: Any, like: Any) -> Any:
-    """What has another shape than its weight, such as a factored moment, is on every rank."""
+    """Return the whole tensor as a DTensor that is sharded as the weight ``like`` is.
+
+    A tensor of another shape than its weight, such as a factored moment, is replicated instead.
+    """
     from torch.distributed.tensor import DTensor, distribute_tensor
 
     mesh, whole = like.device_mesh, whole.to(like.device_mesh.device_type)
@@ -156,44 +171,63 @@ def _distributed(whole: Any, like: Any) -> Any:
 
 
 def _summed(tensor: Any) -> Any:
-    """A pending sum has no place in the whole that a rank could write its term to."""
+    """Return the DTensor with any pending sum across ranks carried out.
+
+    A rank's term of such a sum is no slice of the whole tensor, so it could not be written.
+    """
     from torch.distributed.tensor import Replicate
 
-    places = tuple(Replicate() if one.is_partial() else one for one in tensor.placements)
-    return tensor if places == tensor.placements else tensor.redistribute(placements=places)
+    placements = tuple(
+        Replicate() if placement.is_partial() else placement for placement in tensor.placements
+    )
+    return tensor if placements == tensor.placements else tensor.redistribute(placements=placements)
 
 
 def _checked_own_part(saved: Any, like: Any, path: str) -> Any:
-    """Of a rank that has saved alone. It remembers where in the mesh that rank was."""
+    """Return a DTensor that one rank saved by itself, after checking that it fits this rank.
+
+    The saved tensor remembers where in the mesh that rank was.
+    """
     if not is_dtensor(like):
         return saved
-    then, now = saved.device_mesh, like.device_mesh
-    if then.shape != now.shape:
-        raise ValueError(f"{path} holds one of {then.size()} parts, and there are {now.size()} now")
-    if saved.to_local().shape != saved.shape and then.get_coordinate() != now.get_coordinate():
+    saved_mesh, mesh = saved.device_mesh, like.device_mesh
+    if saved_mesh.shape != mesh.shape:
+        raise ValueError(
+            f"{path} holds one of {saved_mesh.size()} parts, and there are {mesh.size()} now"
+        )
+    if (
+        saved.to_local().shape != saved.shape
+        and saved_mesh.get_coordinate() != mesh.get_coordinate()
+    ):
         raise ValueError(f"{path} holds only another rank's part of the model")
     return saved
 
 
-def _weights_of(one: Any) -> dict[tuple[Any, ...], Any]:
-    """By where they, or for an optimizer their moments, lie in its state."""
-    if hasattr(one, "param_groups"):
-        return {("state", index): weight for index, weight in enumerate(tensors_of(one))}
+def _weights_of(owner: Any) -> dict[tuple[Any, ...], Any]:
+    """Return an object's weights by their paths in its state.
+
+    For an optimizer, the path is that of the weight's moments.
+    """
+    if hasattr(owner, "param_groups"):
+        return {("state", index): weight for index, weight in enumerate(tensors_of(owner))}
     found: dict[tuple[Any, ...], Any] = {}
-    _mapped(found.setdefault, one.state_dict(), ())
+    _mapped(found.setdefault, owner.state_dict(), ())
     return found
 
 
-def _is_mark(value: Any) -> bool:
-    return isinstance(value, dict) and _MARK in value
+def _is_placeholder(value: Any) -> bool:
+    return isinstance(value, dict) and _PLACEHOLDER in value
 
 
 def _mapped(function: Callable[..., Any], state: Any, where: tuple[Any, ...]) -> Any:
-    if isinstance(state, dict) and not _is_mark(state):
+    """Return a copy of a nested state, with ``function(path, leaf)`` in place of each leaf."""
+    if isinstance(state, dict) and not _is_placeholder(state):
         mapped = copy.copy(state)  # a module's state has attributes too
-        for key, one in state.items():
-            mapped[key] = _mapped(function, one, (*where, key))
+        for key, item in state.items():
+            mapped[key] = _mapped(function, item, (*where, key))
         return mapped
     if type(state) in (list, tuple):
-        return type(state)(_mapped(function, one, (*where, n)) for n, one in enumerate(state))
+        return type(state)(
+            _mapped(function, item, (*where, index)) for index, item in enumerate(state)
+        )
     return function(where, state)

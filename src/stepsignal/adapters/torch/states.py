@@ -1,4 +1,4 @@
-"""Nested states of tensors and plain data."""
+"""Copies, restores and checks nested states of tensors and plain data."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from stepsignal.adapters.replaying import worst_of
 
 
 class InPlace:
-    """Gives a tensor, or a dict of tensors and numbers, the two methods of a module's state."""
+    """Gives ``state_dict`` and ``load_state_dict`` to a tensor or a dict of tensors and numbers."""
 
     def __init__(self, name: str, held: Any) -> None:
         self.name, self.held = name, held
@@ -42,19 +42,23 @@ class InPlace:
 
 
 def _own_copy(value: Any) -> Any:
-    """Of a view, ``torch.save`` would write all that it is a part of."""
+    """Return the value for saving, with each view cloned.
+
+    For a view, ``torch.save`` would write the whole storage that it is a part of.
+    """
     if isinstance(value, torch.Tensor):
         return value.detach().clone() if _is_borrowed(value) else value.detach()
     if isinstance(value, Mapping):
-        return {key: _own_copy(one) for key, one in value.items()}
+        return {key: _own_copy(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return (list if isinstance(value, list) else tuple)(map(_own_copy, value))
     return value
 
 
 def _restored(old: Any, saved: Any) -> Any:
+    """Return ``saved``, written into the dicts and tensors of ``old`` where that is safe."""
     if isinstance(old, dict) and isinstance(saved, dict):
-        old.update({key: _restored(old.get(key), one) for key, one in saved.items()})
+        old.update({key: _restored(old.get(key), item) for key, item in saved.items()})
         return old
     if isinstance(old, (list, tuple)) and type(saved) is type(old) and len(old) == len(saved):
         return type(old)(map(_restored, old, saved))
@@ -66,6 +70,7 @@ def _restored(old: Any, saved: Any) -> Any:
 
 
 def _is_borrowed(tensor: Any) -> bool:
+    """Return whether the tensor is a view of a larger storage, or of memory such as NumPy's."""
     if hasattr(tensor, "to_local"):
         return False
     storage = tensor.untyped_storage()
@@ -81,11 +86,16 @@ def leaves(state: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def floats_in(state: Any) -> list[Any]:
-    return [one for _, one in leaves(state, "") if torch.is_tensor(one) and one.is_floating_point()]
+    return [
+        leaf for _, leaf in leaves(state, "") if torch.is_tensor(leaf) and leaf.is_floating_point()
+    ]
 
 
 def plain(state: Any) -> Any:
-    """NumPy's scalars, as a computed learning rate may be, load only by running code."""
+    """Return the state with Python numbers in place of NumPy's scalars.
+
+    A computed learning rate may be such a scalar, and loading one would run code.
+    """
     if isinstance(state, np.generic):
         return state.item()
     if type(state) is dict:
@@ -94,7 +104,11 @@ def plain(state: Any) -> Any:
 
 
 def find_non_finite(states: Mapping[str, Any]) -> dict[str, float]:
-    """A tensor's extremes tell, for one pass over it and one read of each device."""
+    """Return NaN or an infinity, by path, for each tensor that holds one.
+
+    Only each tensor's minimum and maximum are read. That takes one pass over the tensor, and one
+    read of each device.
+    """
     extremes: dict[Any, dict[str, Any]] = defaultdict(dict)
     for name, state in states.items():
         for path, tensor in leaves(state, name):
@@ -103,13 +117,15 @@ def find_non_finite(states: Mapping[str, Any]) -> dict[str, float]:
                 extremes[values.device][path] = torch.stack(torch.aminmax(values))
     found = {}
     for of_device in extremes.values():
-        for path, pair in zip(of_device, torch.stack([*of_device.values()]).cpu().tolist()):
-            if not all(map(math.isfinite, pair)):
-                found[path] = worst_of(any(map(math.isnan, pair)), pair[1] == math.inf)
+        pairs = torch.stack([*of_device.values()]).cpu().tolist()
+        for path, (low, high) in zip(of_device, pairs):
+            if not (math.isfinite(low) and math.isfinite(high)):
+                found[path] = worst_of(math.isnan(low) or math.isnan(high), high == math.inf)
     return found
 
 
 def _real_values(tensor: Any) -> Any:
+    """Return a tensor's local values as dense real floats, or None if it has no floats."""
     if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return None
     tensor = tensor.detach()

@@ -1,4 +1,4 @@
-"""Notices a loop that updates with another optimizer than the one which is watched."""
+"""Notices a loop that updates with an optimizer other than the one that the hook watches."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ from typing import Any, Callable
 
 from stepsignal.adapters.torch.shards import tensors_of
 
-# A GAN's other optimizer may take many updates in a row. One for the same weights takes few.
-_IN_A_ROW, _IN_A_ROW_OF_SAME_WEIGHTS = 1000, 10
+# A GAN's other optimizer may rightly take many updates in a row. An optimizer that shares weights
+# with the watched one takes only a few.
+_IN_A_ROW = 1000
+_IN_A_ROW_OF_SAME_WEIGHTS = 10
 
 
 class StrayUpdates:
+    """Counts the updates by other optimizers, and warns when there are too many in a row."""
+
     def __init__(self, optimizer: Any, warn: Callable[[str], None]) -> None:
         self._optimizer, self._warn = optimizer, warn
-        #: The updates by others since the watched one's last.
+        #: The number of updates by other optimizers since the watched one last updated.
         self.count = 0
         self._last_name = ""
 

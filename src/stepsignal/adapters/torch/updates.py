@@ -16,7 +16,7 @@ _OPTIMIZER_SOURCE = sys.modules[torch.optim.Optimizer.__module__].__file__
 
 
 class UpdateWatcher:
-    """Calls ``before`` and ``after`` once per update, also a skipped or a nested one."""
+    """Calls ``before`` and ``after`` once per update, even if it is skipped or nested."""
 
     def __init__(
         self, optimizer: Any, scaler: Any, before: Callable[[], None], after: Callable[[], None]
@@ -26,7 +26,7 @@ class UpdateWatcher:
         self._before, self._after = before, after
         self._depth = 0  # a subclass that calls super().step() runs the hooks twice
         self._in_scaler = self._is_attached = False
-        #: True while a closure runs again, at trial weights, as LBFGS has it do.
+        #: True while a closure runs again, at trial weights, as in the line search of LBFGS.
         self.searching = False
         self.has_seen_scaler = False
 
@@ -35,7 +35,8 @@ class UpdateWatcher:
         return self._depth > 0
 
     def attach(self, undo: ExitStack) -> None:
-        eager, self._is_attached = torch.compiler.disable, True
+        eager = torch.compiler.disable
+        self._is_attached = True
         undo.callback(setattr, self, "_is_attached", False)
         undo.enter_context(self._optimizer.register_step_pre_hook(eager(self._before_step)))
         undo.enter_context(self._optimizer.register_step_post_hook(eager(self._after_step)))
@@ -59,6 +60,7 @@ class UpdateWatcher:
             self._after()
 
     def _first_call_only(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap the closure so that ``searching`` is true during every call of it but the first."""
         called = False
 
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -72,28 +74,29 @@ class UpdateWatcher:
         return watched
 
     def _wrap_scaler(self, undo: ExitStack) -> None:
-        """A scaler has no hooks, and skips the optimizer's when a gradient overflows.
+        """Patch the scaler's ``step``, so that an update that it skips is still seen.
 
-        Where none was given, the loop may use one all the same, so their class is watched.
+        A scaler has no hooks, and does not run the optimizer's hooks when a gradient overflows. If
+        no scaler was given, the loop may still use one, so the class ``GradScaler`` is patched.
         """
         if self._scaler is not None:
-            replace(undo, self._scaler, "step", self._watching(self._scaler.step, place=0))
+            replace(undo, self._scaler, "step", self._watching(self._scaler.step, index=0))
             return
         kind = torch.amp.GradScaler
         undo.callback(setattr, kind, "step", kind.step)
-        kind.step = self._watching(kind.step, place=1)
+        kind.step = self._watching(kind.step, index=1)
 
-    def _watching(self, step: Callable[..., Any], place: int) -> Any:
-        """``place`` is that of the optimizer among the arguments."""
+    def _watching(self, step: Callable[..., Any], index: int) -> Any:
+        """Wrap a scaler's ``step``. ``index`` is the optimizer's position among its arguments."""
 
         @functools.wraps(step)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            optimizer = args[place] if len(args) > place else kwargs.get("optimizer")
+            optimizer = args[index] if len(args) > index else kwargs.get("optimizer")
             if optimizer is not self._optimizer or not self._is_attached:
                 return step(*args, **kwargs)
             self._before()
             self._in_scaler = True
-            self.has_seen_scaler |= bool(place and args[0].is_enabled())
+            self.has_seen_scaler |= bool(index and args[0].is_enabled())
             try:
                 result = step(*args, **kwargs)
             finally:
@@ -106,6 +109,9 @@ class UpdateWatcher:
 
 def _inside_another_step() -> bool:
     codes = (frame.f_code for frame in stack())
-    return (
-        sum(one.co_filename == _OPTIMIZER_SOURCE and "wrapper" in one.co_name for one in codes) > 1
-    )
+    steps = [
+        code
+        for code in codes
+        if code.co_filename == _OPTIMIZER_SOURCE and "wrapper" in code.co_name
+    ]
+    return len(steps) > 1
