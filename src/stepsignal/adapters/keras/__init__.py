@@ -1,4 +1,7 @@
-"""Keras 3 on TensorFlow, PyTorch and JAX, and Keras 2: a callback for its three loops."""
+"""A callback for ``fit``, ``evaluate`` and ``predict`` in Keras.
+
+It supports Keras 3 on TensorFlow, PyTorch and JAX, and Keras 2.
+"""
 
 from stepsignal.support.extras import require
 

@@ -9,12 +9,17 @@ from stepsignal.adapters.keras.optimizers import Optimizers
 
 
 class MicroBatches:
+    """The losses of the micro-batches that still await an optimizer update."""
+
     def __init__(self, library: Library, optimizers: Optimizers) -> None:
         self._library, self._optimizers = library, optimizers
         self.follow_optimizer()
 
     def follow_optimizer(self) -> None:
-        """It may already have taken some in, whose losses are unknown."""
+        """Read from the optimizer how many micro-batches make a step, and how many it holds.
+
+        The losses of the micro-batches that it already holds are unknown.
+        """
         self.per_step, taken = self._optimizers.accumulation()
         self._losses: list[Any] = [None] * taken
 
@@ -22,7 +27,7 @@ class MicroBatches:
         self._losses = [None] * len(self._losses)
 
     def join(self, count: int, losses: Any) -> tuple[int, Any]:
-        """Return how many steps are now complete, and their mean losses."""
+        """Add ``count`` micro-batches. Return how many steps they complete, and each mean loss."""
         ops, size = self._library.ops, self.per_step
         self._losses += [losses] * count if losses is None or count == 1 else ops.unstack(losses)
         means = []
@@ -36,7 +41,7 @@ class MicroBatches:
 
     def save(self) -> list[float | None]:
         to_numpy = self._library.to_numpy
-        return [one if one is None else float(to_numpy(one)) for one in self._losses]
+        return [loss if loss is None else float(to_numpy(loss)) for loss in self._losses]
 
     def load(self, saved: list[float | None] | None) -> None:
         self.follow_optimizer()

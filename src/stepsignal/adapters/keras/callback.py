@@ -1,4 +1,4 @@
-"""Keras's stages, as the tracker's."""
+"""The Keras callback, which translates Keras's hooks into calls of the tracker."""
 
 from __future__ import annotations
 
@@ -28,11 +28,12 @@ _EVALUATING = ("eval", "test")
 class TrackerCallback(Adapter, keras.callbacks.Callback):
     """Records each step's own loss in ``fit``, and each batch in ``evaluate`` and ``predict``.
 
-    It has no ``on_*_batch_end``, for which Keras would wait for the device at every step.
+    It defines no ``on_*_batch_end`` hook, because Keras would then wait for the device at every
+    step.
     """
 
     def _implements_train_batch_hooks(self) -> bool:
-        """Keras 2 asks this, also of a callback whose base is Keras 3's."""
+        """Ask for the batch hooks. Keras 2 calls this even if our base class is Keras 3's."""
         return True
 
     _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
@@ -42,6 +43,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         keras.callbacks.Callback.__init__(self)
         self._supports_tf_logs = True
         self._training: Training | None = None
+        #: The wrapper of each tapped function and what undoes it, by the model's id and the kind.
         self._taps: dict[tuple[int, str], tuple[Any, ExitStack]] = {}
         self._reported: set[str] = set()
         self._warned = False
@@ -49,7 +51,10 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     # The model's compiled functions
 
     def _tap(self, model: Any, kind: str, phases: Sequence[str]) -> None:
-        """Take the function's place, unless that is done. Another callback may make a new one."""
+        """Replace the model's ``<kind>_function`` by a wrapper that records, unless that is done.
+
+        Another callback may make a new function at any time, which then has to be wrapped too.
+        """
         key, name = (id(model), kind), f"{kind}_function"
         current = getattr(model, name)
         if key in self._taps and current is self._taps[key][0]:
@@ -65,7 +70,8 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
             tap = self._tap_for(library, model, kind)(library, model, kind, undo)
             wrapper = partial(self._execute, tap, phases, current)
         undo.callback(_put_back, model, name, wrapper, current)
-        self._taps[key], vars(model)[name] = (wrapper, undo), wrapper
+        self._taps[key] = wrapper, undo
+        vars(model)[name] = wrapper
 
     def _tap_for(self, library: Library, model: Any, kind: str) -> type[Tap]:
         if library.backend != "tensorflow":
@@ -75,15 +81,16 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
 
         if not library.is_mirrored(model):
             return TensorFlowTap
-        is_on_all = kind == "train" and Ranks.of(self.tracker).is_together
-        return WorkersTap if is_on_all else ReplicasTap
+        is_on_all_workers = kind == "train" and Ranks.of(self.tracker).is_together
+        return WorkersTap if is_on_all_workers else ReplicasTap
 
     def _untap(self, model: Any, kind: str) -> None:
         if (id(model), kind) in self._taps:
-            self._taps.pop((id(model), kind))[1].close()
+            _, undo = self._taps.pop((id(model), kind))
+            undo.close()
 
     def _execute(self, tap: Tap, phases: Sequence[str], original: Any, *args: Any) -> Any:
-        if self.tracker.phase not in phases:  # some other callback evaluates
+        if self.tracker.phase not in phases:  # another callback is running its own evaluation
             return original(*args)
         training = self._training if self.tracker.phase == "train" else None
         if training is not None and training.is_skipping:
@@ -97,13 +104,13 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         return execution.result
 
     def _end_unless_out_of_data(self, error: BaseException) -> None:
-        """Keras tells its callbacks nothing of an error."""
+        """End the open phases after an error, because Keras does not tell callbacks of errors."""
         if not isinstance(error, StopIteration) and type(error).__name__ != "OutOfRangeError":
             self.end_phases(error)
 
     def _record(self, execution: Execution, training: Training | None) -> None:
         _, logs, count, losses = execution
-        last = self._known_values(logs) if losses is None else {}
+        last = self._logged_values(logs) if losses is None else {}
         if training is not None:
             count, losses = training.note_trained(count, losses)
         each = {} if losses is None else {"loss": losses}
@@ -114,7 +121,8 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         if training is not None:
             training.after_record()
 
-    def _known_values(self, logs: dict[str, Any]) -> dict[str, Any]:
+    def _logged_values(self, logs: dict[str, Any]) -> dict[str, Any]:
+        """Return Keras's logs as ``logged/...``, for a step whose own loss is unknown."""
         if not self._warned:
             self._warned = True
             warnings.warn(
@@ -124,17 +132,19 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
             )
         return self.recordable({f"logged/{name}": value for name, value in logs.items()})
 
-    def _listed(self) -> Any:
+    def _callback_list(self) -> Any:
+        """Return the ``CallbackList`` that is calling us, or None if we are called by hand."""
         return find_caller(Library(self.model).keras.callbacks.CallbackList)
 
     # fit
 
     def on_train_begin(self, logs: Any = None) -> None:
         self.end_stale_phases()
-        training = Training(self, self.model, self.params, self._listed())
+        training = Training(self, self.model, self.params, self._callback_list())
         try:
             training.begin()
-            # At the end, since the evaluations of a fit are given its data in other objects.
+            # The validation data is remembered only when the fit ends, because the fit's own
+            # evaluations receive that data wrapped in other objects.
             self.undo.callback(
                 validation_data.remember, self.tracker, internals.validation_inputs()
             )
@@ -155,7 +165,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         if training is not None and not training.is_skipping:
             self._tap(training.model, "train", ["train"])
             if training.controls.has_rolled_back:
-                training.controls.restart_spoiled_means()
+                training.controls.reset_non_finite_metrics()
             self.tracker.begin_step()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -168,32 +178,33 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
     # evaluate
 
     def on_test_begin(self, logs: Any = None) -> None:
-        model, listed = self.model, self._listed()
+        model, callback_list = self.model, self._callback_list()
         self.begin_evaluation(model, internals.evaluated_inputs(), model.weights)
         self._tap(model, "test", _EVALUATING)
         internals.evaluate_with(Library(model), model.test_function)
         self._reported = set()
         if self._training is not None:
             self._training.controls.is_validated = True
-        if listed is not None and "on_test_end" not in vars(listed):
-            wrap(self.undo, listed, "on_test_end", self._before_test_end)
+        if callback_list is not None and "on_test_end" not in vars(callback_list):
+            wrap(self.undo, callback_list, "on_test_end", self._before_test_end)
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.tracker.begin_step()
 
     def _before_test_end(self, original: Any, logs: Any = None) -> None:
-        """Another callback may be about to swap the weights that were scored out of the model."""
+        """Report the scores before another callback can swap out the weights that were scored."""
         self._report(logs or {})
         original(logs)
 
     def on_test_end(self, logs: Any = None) -> None:
-        self._report(logs or {})  # what earlier callbacks have added
+        self._report(logs or {})  # the values that earlier callbacks have added to the logs
         self.end_phase()
 
     def _report(self, logs: Any) -> None:
+        """Report the scores in ``logs`` that this evaluation has not reported yet."""
         new = {name: value for name, value in logs.items() if name not in self._reported}
         self._reported.update(new)
-        if new and self.tracker.batch:  # without a batch, its means are 0
+        if new and self.tracker.batch:  # if no batch ran, Keras's means are just 0
             self.report_evaluation(new)
 
     # predict

@@ -29,6 +29,8 @@ _OUT_OF_REACH = "keep the Keras optimizers that train_step uses as attributes of
 
 
 class KerasControls(ReplayingControls, KnowsWeights):
+    """The controls for a Keras model, its optimizers, and the state of Keras's own callbacks."""
+
     def __init__(self, library: Library, model: Any, callbacks: Sequence[Any]) -> None:
         super().__init__({})
         self._library, self._unsynced = library, model
@@ -39,7 +41,7 @@ class KerasControls(ReplayingControls, KnowsWeights):
         self._settings = Settings(library, model, self.optimizers)
         #: Whether Keras's running means may hold batches that a rollback has undone.
         self.has_rolled_back = False
-        #: True while the model's metrics are a validation's, and not the epoch's.
+        #: True while the model's metrics hold a validation's values instead of the epoch's.
         self.is_validated = False
         self._loaded_metrics: dict[str, Any] = {}
 
@@ -51,11 +53,11 @@ class KerasControls(ReplayingControls, KnowsWeights):
         self._library.synced(self._unsynced)
         leaves, setting = self.optimizers.chosen(name)
         if setting != "learning_rate":
-            settings = (one.get_config().get(setting) for one in leaves)
-            if any(isinstance(one, (float, np.floating)) for one in settings):
+            values = (leaf.get_config().get(setting) for leaf in leaves)
+            if any(isinstance(value, (float, np.floating)) for value in values):
                 raise constant_setting(name, "Keras keeps only 'lr' in a variable")
             raise unknown_setting(name, ["lr"])
-        if any(internals.rate_variable(one) is None for one in leaves):
+        if any(internals.rate_variable(leaf) is None for leaf in leaves):
             raise constant_setting(name, "give the optimizer a number instead of a schedule")
         if self.neighbours.named("LearningRateScheduler"):
             raise ValueError(f"LearningRateScheduler would overwrite {name!r}; use one of the two")
@@ -76,7 +78,7 @@ class KerasControls(ReplayingControls, KnowsWeights):
 
     def learning_rates(self) -> Sequence[float]:
         self._library.synced(self._unsynced)
-        return [float(self._library.to_numpy(one)) for one in self.optimizers.rates()]
+        return [float(self._library.to_numpy(rate)) for rate in self.optimizers.rates()]
 
     def set_learning_rates(self, rates: Sequence[float]) -> None:
         self._library.synced(self._unsynced)
@@ -91,7 +93,10 @@ class KerasControls(ReplayingControls, KnowsWeights):
         return found
 
     def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
-        """Only a fixed rate is in a snapshot. All other settings are the script's as it is."""
+        """Set each fixed learning rate that ``settings`` names.
+
+        A snapshot holds no other setting, so the others already are as the script has set them.
+        """
         self._library.synced(self._unsynced)
         for name, optimizer in self._named_leaves().items():
             variable = internals.rate_variable(optimizer)
@@ -99,9 +104,9 @@ class KerasControls(ReplayingControls, KnowsWeights):
                 self._library.assign(variable, settings[f"{name}.lr"])
 
     def _named_leaves(self) -> dict[str, Any]:
-        """By their place, because Keras's own names vary between processes."""
+        """Return the optimizers named by index, since Keras's names vary between processes."""
         leaves = enumerate(self.optimizers.leaves())
-        return {f"optimizer_{place}" if place else "optimizer": one for place, one in leaves}
+        return {f"optimizer_{index}" if index else "optimizer": leaf for index, leaf in leaves}
 
     def weight_objects(self) -> Iterable[object]:
         return [self._unsynced, *self._unsynced.weights]
@@ -109,7 +114,9 @@ class KerasControls(ReplayingControls, KnowsWeights):
     def find_non_finite(self) -> Mapping[str, float]:
         weights = enumerate(self._model.weights)  # Keras's names vary between processes
         trained = set(map(id, self._model.trainable_weights))
-        found = [(f"weights[{place}]", one) for place, one in weights if id(one) in trained]
+        found = [
+            (f"weights[{index}]", weight) for index, weight in weights if id(weight) in trained
+        ]
         found += [(f"optimizer[{n}]", one) for n, one in enumerate(self.optimizers.variables())]
         return non_finite_among((name, self._library.ops.convert_to_numpy(v)) for name, v in found)
 
@@ -142,39 +149,52 @@ class KerasControls(ReplayingControls, KnowsWeights):
 
     def roll_back(self, path: str) -> None:
         self._library.synced(self._unsynced)
-        optimizers, state = self.optimizers, _read(path, _STATE, {})
+        optimizers = self.optimizers
+        state = _read(path, _STATE, {})
         sizes = state.get("sizes") or optimizers.sizes()
         stateless = optimizers.changed_since(sizes)
         with self._keeping(optimizers.counts_and_rates()):
             self._load_file(path, left_out=stateless)
             if state:
                 self._load_optimizers(_read_arrays(path), sizes)
-            optimizers.start_afresh(stateless)
+            optimizers.reinitialize(stateless)
             saved_counts = [(leaf, optimizers.batches_of(leaf)) for leaf in optimizers.leaves()]
         for leaf, saved_count in saved_counts:
             fit_moments_to_count(leaf, internals.batch_count(leaf), saved_count)
         optimizers.drop_gradients()
         optimizers.begin_averages()
-        self.neighbours.take_back_trained_weights(state.get("swapped", False))
+        self.neighbours.match_swap_state(state.get("swapped", False))
         self.micro_batches.forget_losses()
         self.has_rolled_back = True
 
-    def restart_spoiled_means(self) -> None:
-        """Only before a batch: an epoch that ended on an empty mean would have a best loss of 0."""
+    def reset_non_finite_metrics(self) -> None:
+        """Reset the metrics that hold a NaN or an infinity, after a rollback.
+
+        Call it only before a batch. An epoch that ended with an empty mean would report a loss of
+        0, which would count as the best.
+        """
         self.has_rolled_back = False
         for metric in internals.all_metrics(self._library, self._model):
-            if not all(np.isfinite(self._library.to_numpy(one)).all() for one in metric.variables):
+            if not all(
+                np.isfinite(self._library.to_numpy(variable)).all() for variable in metric.variables
+            ):
                 metric.reset_state()
 
     def _load_file(self, path: str, left_out: Sequence[Any] = ()) -> None:
-        """It has the optimizers too. Keras 2 fails on a metric that came after it was saved."""
+        """Load Keras's weights file, optimizers included, except for the objects in ``left_out``.
+
+        Under Keras 2 the metrics are left out too, because loading fails on a metric that was made
+        after the file was saved.
+        """
         with ExitStack() as undo:
-            for one in (*left_out, *(self._model.metrics if self._library.is_keras_2 else ())):
-                replace(undo, one, "load_own_variables", lambda store: None)
+            metrics = self._model.metrics if self._library.is_keras_2 else ()
+            for owner in (*left_out, *metrics):
+                replace(undo, owner, "load_own_variables", lambda store: None)
             self._model.load_weights(path)
 
     @contextmanager
     def _keeping(self, variables: list[Any]) -> Iterator[None]:
+        """Give these variables their present values again after the block."""
         values = list(map(self._library.to_numpy, variables))
         yield
         for variable, value in zip(variables, values):
@@ -183,9 +203,12 @@ class KerasControls(ReplayingControls, KnowsWeights):
     def why_unable(self, operation: str) -> str | None:
         if operation == "load" and not self._unsynced.built:
             return "the model has no weights yet; call model.build(...) before fit"
-        if operation in ("scale", "load", "get", "roll_back") and self.optimizers.has_foreign:
+        if (
+            operation in ("scale", "load", "get", "roll_back")
+            and self.optimizers.has_torch_optimizer
+        ):
             return f"train_step uses an optimizer of torch.optim; {_OUT_OF_REACH}"
-        if operation in ("save", "load_weights") and self.workers.split_beyond_reach():
+        if operation in ("save", "load_weights") and self.workers.has_remote_shards():
             return "Keras cannot read weights that are split over JAX's processes; save with Orbax"
         return super().why_unable(operation)
 
@@ -197,13 +220,17 @@ class KerasControls(ReplayingControls, KnowsWeights):
         self.optimizers.build(_read(path, _STATE, {}).get("optimizers"))
 
     def save_beside(self, path: str) -> None:
-        to_numpy, (callbacks, arrays) = self._library.to_numpy, self.neighbours.save()
+        """Save the random state, metrics and other state that Keras's file at ``path`` lacks."""
+        to_numpy = self._library.to_numpy
+        callbacks, arrays = self.neighbours.save()
         self._save_random(path)
-        _write(path, _SEEDS, [to_numpy(one).tolist() for one in self._seeds()])
+        _write(path, _SEEDS, [to_numpy(variable).tolist() for variable in self._seeds()])
         unsaved = self.optimizers.variables_unsaved_by_keras()
-        arrays = {**arrays, **{key: to_numpy(one) for key, one in unsaved.items()}}
+        arrays = {**arrays, **{key: to_numpy(variable) for key, variable in unsaved.items()}}
         metrics = {} if self.is_validated else self._metric_variables()
-        arrays.update(self._loaded_metrics or {key: to_numpy(one) for key, one in metrics.items()})
+        arrays.update(
+            self._loaded_metrics or {key: to_numpy(variable) for key, variable in metrics.items()}
+        )
         np.savez(Path(path).with_name(_ARRAYS), **{key: _plain(arrays[key]) for key in arrays})
         state = {
             "optimizers": self.optimizers.layout(),
@@ -215,15 +242,17 @@ class KerasControls(ReplayingControls, KnowsWeights):
         _write(path, _STATE, state)
 
     def load_beside(self, path: str) -> None:
+        """Load what `save_beside` has saved. The metrics wait for `restore_metrics`."""
         self._load_random(path)
         for variable, seed in zip(self._seeds(), _read(path, _SEEDS, ())):
             self._library.assign(variable, seed)
         state = _read(path, _STATE, {})
-        if state:  # release 0.1 wrote none
+        if state:  # snapshots of release 0.1 lack this file
             arrays = _read_arrays(path)
             self._load_optimizers(arrays, state["sizes"])
             # BackupAndRestore builds the compiled optimizer, even one that never trains.
-            first = int(state["optimizers"][:1] == [[]])
+            was_compiled_unbuilt = state["optimizers"][:1] == [[]]
+            first = 1 if was_compiled_unbuilt else 0
             if self.optimizers.sizes()[first:] != state["sizes"][first:]:
                 warnings.warn(
                     "the optimizers have changed, so not all is restored; "
@@ -232,7 +261,7 @@ class KerasControls(ReplayingControls, KnowsWeights):
                 )
             self._loaded_metrics = {key: arrays[key] for key in arrays if key.startswith("metric.")}
             self.neighbours.load(state["callbacks"], arrays)
-            self.neighbours.take_back_trained_weights(state["swapped"])
+            self.neighbours.match_swap_state(state["swapped"])
         self.micro_batches.load(state.get("micro_batches"))
         if internals.has_unsaved_randomness(self._library, self._model):
             message = "the state of Keras 2's random layers is not restored; Keras 3 keeps it"
@@ -242,10 +271,11 @@ class KerasControls(ReplayingControls, KnowsWeights):
         for key, variable in self.optimizers.variables_unsaved_by_keras(sizes).items():
             self._library.assign(variable, arrays[key])
 
-    def take_up_metrics(self, in_epoch: bool, is_whole: bool) -> dict[str, Any]:
-        """Keras has just reset them, but a resumed epoch's means include its earlier batches.
+    def restore_metrics(self, in_epoch: bool, is_whole: bool) -> dict[str, Any]:
+        """Put the loaded values into the metrics, if training resumes inside an epoch.
 
-        If those are the whole epoch, return its logs.
+        Keras has just reset the metrics, but a resumed epoch's means must include its earlier
+        batches. If those batches are the whole epoch, return the epoch's logs.
         """
         loaded, self._loaded_metrics = self._loaded_metrics, {}
         if not (loaded and in_epoch):
@@ -253,11 +283,14 @@ class KerasControls(ReplayingControls, KnowsWeights):
         for key, variable in self._metric_variables().items():
             if key in loaded and loaded[key].shape == tuple(variable.shape):
                 self._library.assign(variable, loaded[key])
-        logs, listed = {}, {id(one) for one in self._model.metrics}
-        for metric in internals.all_metrics(self._library, self._model) if is_whole else ():
+        if not is_whole:
+            return {}
+        logs: dict[str, Any] = {}
+        listed = {id(metric) for metric in self._model.metrics}
+        for metric in internals.all_metrics(self._library, self._model):
             result = metric.result() if metric.variables else {}
             logs.update(result if isinstance(result, dict) else {metric.name: result})
-            if id(metric) not in listed:  # Keras 2 resets it only after it has made a step
+            if id(metric) not in listed:  # Keras 2 resets this metric only once a step has run
                 metric.reset_state()
         return logs
 
@@ -270,11 +303,20 @@ class KerasControls(ReplayingControls, KnowsWeights):
         }
 
     def _seeds(self) -> list[Any]:
-        """Those of layers such as dropout. They are no weights, and no pass over the data's."""
-        return [one for one in self._model.variables if one.name == "seed_generator_state"]
+        """Return the seed variables of layers such as dropout.
+
+        They are not weights, so Keras's file lacks them, and a pass over the data does not use
+        them.
+        """
+        return [
+            variable
+            for variable in self._model.variables
+            if variable.name == "seed_generator_state"
+        ]
 
     def _random_state(self) -> dict[str, Any]:
-        state, seed = {}, internals.global_seed(self._library)
+        state = {}
+        seed = internals.global_seed(self._library)
         if self._library.backend == "torch":
             state = _torch_random().random_state(self._torch_devices())
         return state if seed is None else {**state, "keras": self._library.to_numpy(seed).tolist()}
@@ -286,8 +328,8 @@ class KerasControls(ReplayingControls, KnowsWeights):
             self._library.assign(internals.global_seed(self._library, make=True), state["keras"])
 
     def _torch_devices(self) -> Any:
-        """Dropout without a seed draws from the generator of its device."""
-        return _torch_random().devices_of(one.value for one in self._unsynced.weights)
+        """Return the weights' devices. Dropout without a seed draws from its device's generator."""
+        return _torch_random().devices_of(weight.value for weight in self._unsynced.weights)
 
 
 def _write(path: str, name: str, value: Any) -> None:
@@ -305,7 +347,7 @@ def _read_arrays(path: str) -> dict[str, Any]:
 
 
 def _plain(array: Any) -> Any:
-    """NumPy's files know no bfloat16."""
+    """Return the array in a dtype that NumPy's files can hold, which bfloat16 is not."""
     return array.astype("float32") if array.dtype.kind == "V" else array
 
 

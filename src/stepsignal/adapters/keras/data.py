@@ -1,4 +1,4 @@
-"""Brings the data of a resumed ``fit`` to the epoch at which it goes on."""
+"""Advances the data of a resumed ``fit`` to the epoch at which training resumes."""
 
 from __future__ import annotations
 
@@ -12,22 +12,25 @@ from stepsignal.adapters.keras.library import Library
 from stepsignal.replay.randomness import host_state, set_host_state
 from stepsignal.support.errors import logger
 
-#: Reading the data of weeks again would take about as long as training on it did.
+#: The time limit for skipping data. Reading weeks of data again could take as long as training did.
 _PATIENCE_SECONDS = 300
 
 
 def batches_per_call(model: Any) -> int:
-    """Keras 2 has a variable for it, which it lowers for an epoch's last call."""
+    """Return the model's ``steps_per_execution`` as an int.
+
+    Keras 2 keeps it in a variable, which it lowers for an epoch's last call.
+    """
     size = model.steps_per_execution
     return int(size.numpy() if hasattr(size, "numpy") else size or 1)
 
 
 def pass_over_epochs(library: Library, count: int, model: Any) -> None:
-    """Call it before the resumed epoch draws its first batch."""
+    """Advance the data by ``count`` epochs, before the resumed epoch draws its first batch."""
     epochs = internals.epoch_iterator(library)
     if epochs is None:
         return
-    shuffled = internals.shuffled_out_of_reach(library, epochs)
+    shuffled = internals.unrestorable_shuffle(library, epochs)
     if shuffled:
         message = f"the order of {shuffled} is not restored; order the data by the epoch yourself"
         warnings.warn(message, stacklevel=2)
@@ -49,10 +52,11 @@ def pass_over_epochs(library: Library, count: int, model: Any) -> None:
 
 
 def _draws(library: Library, epochs: Any, count: int, model: Any) -> Iterator[Any]:
+    """Draw and discard ``count`` epochs of batches, yielding wherever it is safe to give up."""
     if library.is_keras_2:
         yield from islice(internals.keras_2_iterator(library), count * epochs.inferred_steps)
         return
-    # An epoch at a time, because an iterator that is left in mid-epoch cannot begin the next.
+    # Yield only between epochs, because an iterator left in mid-epoch cannot begin the next.
     for _ in range(count):
         with epochs.catch_stop_iteration():
             for *_, batches in epochs:
@@ -61,9 +65,9 @@ def _draws(library: Library, epochs: Any, count: int, model: Any) -> Iterator[An
 
 
 def draw_execution(library: Library, batches: Any, size: int) -> Any:
-    """Use up what one call of the training function would, and return the first of it."""
+    """Consume the batches of one call of the training function, and return the first item."""
     if library.backend == "torch":
-        return batches[0]  # it is handed batches that are drawn already
+        return batches[0]  # under PyTorch, Keras has already drawn the batches
     is_one_item = library.backend == "jax" and internals.stacks_executions(library)
     drawn = list(islice(batches, 1 if is_one_item else size))
     if not drawn:

@@ -21,6 +21,7 @@ def _require(library: Library, owner: Any, *names: str) -> None:
 
 
 def _local(library: Library, name: str) -> Any:
+    """Return a local variable of Keras's running loop, or raise if it has none of that name."""
     found = find_local(name)
     if found is None:
         raise unsupported(library.keras, _TESTED, f"the loop's variable {name}")
@@ -31,6 +32,7 @@ def _local(library: Library, name: str) -> Any:
 
 
 def check_model(library: Library, model: Any) -> None:
+    """Raise if the model cannot be tracked, or if this Keras lacks a private name that we need."""
     if library.is_keras_2:
         _require(library, model, "_maybe_load_initial_counters_from_ckpt")
         _require(library, model, "steps_per_execution", "autotune_steps_per_execution")
@@ -58,16 +60,19 @@ def start_at_epoch(library: Library, undo: ExitStack, model: Any, epoch: int) ->
 
 
 def all_metrics(library: Library, model: Any) -> list[Any]:
-    """Keras 2 lists that of the compiled loss only after the first step."""
+    """Return the model's metrics, with the loss metric that Keras 2 lists only after a step."""
     metrics = list(model.metrics)
     if library.is_keras_2 and model.compiled_loss is not None:
         _require(library, model.compiled_loss, "_total_loss_mean")
         metrics.append(model.compiled_loss._total_loss_mean)
-    return list({id(one): one for one in metrics}.values())
+    return list({id(metric): metric for metric in metrics}.values())
 
 
 def has_unbuilt_metrics(library: Library, model: Any) -> bool:
-    """Keras 3 on TensorFlow builds them in the first step, and fails to end an epoch without."""
+    """Return whether the compiled metrics are yet to be built.
+
+    Keras 3 on TensorFlow builds them in the first step, and cannot end an epoch without them.
+    """
     compiled = None if library.is_keras_2 else getattr(model, "_compile_metrics", None)
     return compiled is not None and not compiled.built
 
@@ -79,7 +84,11 @@ def build_metrics(library: Library, model: Any, batch: Any) -> None:
 
 
 def evaluate_with(library: Library, function: Any) -> None:
-    """Keras 2 takes the model's function before it tells the callbacks."""
+    """Make Keras 2's running ``evaluate`` call ``function``.
+
+    Keras 2 reads the model's test function before it calls the callbacks, so replacing that
+    function is not enough.
+    """
     if library.is_keras_2 and find_local("data_handler") is not None:
         runner = _local(library, "test_function_runner")
         _require(library, runner, "_function")
@@ -91,19 +100,23 @@ def layers_of(model: Any) -> list[Any]:
 
 
 def has_unsaved_randomness(library: Library, model: Any) -> bool:
-    """Keras 2's dropout and noise draw from the state of an op."""
+    """Return whether the model has Keras 2's random layers, whose state is hidden in an op."""
     kinds = ("Dropout", "GaussianNoise", "Random")
     names = (type(layer).__name__ for layer in layers_of(model) if library.is_keras_2)
     return any(kind in name for name in names for kind in kinds)
 
 
 def global_seed(library: Library, make: bool = False) -> Any:
-    """The variable behind ``keras.random`` without a seed, which its first such call makes."""
+    """Return the variable that ``keras.random`` uses when it is given no seed, or None.
+
+    Keras makes that variable at the first such call. With ``make``, it is made here if need be.
+    """
     if library.is_keras_2:
         return None
-    global_state, name = _global_state(library), "global_seed_generator"
+    global_state = _global_state(library)
+    name = "global_seed_generator"
     if make and global_state.get_global_attribute(name) is None:
-        # Without a seed it would draw from Python's generator.
+        # Without a seed, the new generator would draw one from Python's generator.
         global_state.set_global_attribute(name, library.keras.random.SeedGenerator(0))
     return getattr(global_state.get_global_attribute(name), "state", None)
 
@@ -113,30 +126,37 @@ def _global_state(library: Library) -> Any:
 
 
 def keep_every_steps_logs(undo: ExitStack, model: Any) -> None:
-    """On JAX, for the functions that are made until ``undo`` closes."""
+    """Have the JAX functions that are made until ``undo`` closes return every step's logs."""
     replace(undo, model, "_make_function", partial(model._make_function, concatenate_outputs=True))
 
 
 def note_jax_state(model: Any, state: Any) -> None:
+    """Store the state that a JAX step has returned where ``jax_state_sync`` will find it."""
     model._jax_state = dict(zip(_JAX_STATE, state[:-1]), metrics_variables=state[-1])
 
 
-def value_now(library: Library, model: Any, variable: Any) -> Any:
-    """Of an optimizer's variable. To have JAX put all values back would slow each step."""
+def current_value(library: Library, model: Any, variable: Any) -> Any:
+    """Return the current value of an optimizer's variable.
+
+    Under JAX it is read from the loop's state, since syncing all variables would slow each step.
+    """
     if library.backend == "jax" and not model._jax_state_synced:
         values = (getattr(model, "_jax_state", None) or {}).get("optimizer_variables", ())
-        for one, value in zip(model.optimizer.variables, values):
-            if one is variable:
+        for candidate, value in zip(model.optimizer.variables, values):
+            if candidate is variable:
                 return value
     return variable if library.is_keras_2 else variable.value
 
 
 def note_jax_prediction(model: Any, state: Any) -> None:
-    """Older releases hand back only the list of what does not train."""
+    """Store the state that a JAX prediction has returned.
+
+    Older releases of Keras return only the list of the non-trainable variables.
+    """
     model._jax_state = dict(zip(_JAX_STATE, state if isinstance(state, tuple) else (None, state)))
 
 
-# Optimizers. Keras 2's legacy ones are those that have `_slots`.
+# Optimizers. An optimizer that has `_slots` is one of Keras 2's legacy optimizers.
 
 
 def check_optimizer(library: Library, optimizer: Any) -> None:
@@ -156,12 +176,15 @@ def check_optimizer(library: Library, optimizer: Any) -> None:
 
 
 def batch_count(optimizer: Any) -> Any:
-    """The variable. Under accumulation, the public ``iterations`` counts only the updates."""
+    """Return the variable that counts the optimizer's batches.
+
+    Under accumulation, the public ``iterations`` counts only the updates.
+    """
     return optimizer.iterations if hasattr(optimizer, "_slots") else optimizer._iterations
 
 
 def given_rate(optimizer: Any) -> Any:
-    """A variable, a schedule or a function."""
+    """Return the learning rate as the optimizer keeps it: a variable, a schedule or a function."""
     return optimizer.learning_rate if hasattr(optimizer, "_slots") else optimizer._learning_rate
 
 
@@ -171,8 +194,9 @@ def rate_variable(optimizer: Any) -> Any:
 
 
 def schedule_of(library: Library, optimizer: Any) -> Any:
-    """The rate as a function of `batch_count`, if it is one."""
-    rate, decay = given_rate(optimizer), getattr(optimizer, "_initial_decay", 0)
+    """Return the learning rate as a function of `batch_count`, or None if it has no schedule."""
+    rate = given_rate(optimizer)
+    decay = getattr(optimizer, "_initial_decay", 0)
     is_schedule = isinstance(rate, library.keras.optimizers.schedules.LearningRateSchedule)
     if not hasattr(optimizer, "_slots") or not (is_schedule or decay):
         return rate if is_schedule else None
@@ -185,33 +209,43 @@ def schedule_of(library: Library, optimizer: Any) -> Any:
 
 
 def accumulators(optimizer: Any) -> list[Any]:
-    return [one for one in vars(optimizer).get("_accumulated_gradients", ()) if one is not None]
+    return [
+        total for total in vars(optimizer).get("_accumulated_gradients", ()) if total is not None
+    ]
 
 
 def weights_and_averages(optimizer: Any) -> list[tuple[Any, Any]]:
     averages = vars(optimizer).get("_model_variables_moving_average", ())
     pairs = zip(getattr(optimizer, "_trainable_variables", ()), averages)
-    return [pair for pair in pairs if pair[1] is not None]
+    return [(weight, average) for weight, average in pairs if average is not None]
 
 
-def unbuilt_twin(optimizer: Any) -> Any:
-    """With a number for a rate, since a user's schedule may have no config."""
-    name = "_hyper" if hasattr(optimizer, "_slots") else "_learning_rate"
-    plain = {**optimizer._hyper, "learning_rate": 1.0} if name == "_hyper" else 1.0
+def unbuilt_copy(optimizer: Any) -> Any:
+    """Return a new, unbuilt optimizer with the same config.
+
+    Its learning rate is a plain number, since a user's schedule may have no config.
+    """
     with ExitStack() as undo:
-        replace(undo, optimizer, name, plain)
+        if hasattr(optimizer, "_slots"):
+            replace(undo, optimizer, "_hyper", {**optimizer._hyper, "learning_rate": 1.0})
+        else:
+            replace(undo, optimizer, "_learning_rate", 1.0)
         return type(optimizer).from_config(optimizer.get_config())
 
 
-def places_trained(optimizer: Any, weights: Sequence[Any]) -> list[int]:
-    """Of the weights that it is built for, in its own order. Empty if it is not built."""
+def trained_indices(optimizer: Any, weights: Sequence[Any]) -> list[int]:
+    """Return the indices in ``weights`` of the weights that the optimizer is built for.
+
+    They are in the optimizer's own order. The list is empty if the optimizer is not built.
+    """
     if hasattr(optimizer, "_slots"):
-        keys, places = optimizer._slots, {one._unique_id: n for n, one in enumerate(weights)}
+        keys = optimizer._slots
+        indices = {weight._unique_id: n for n, weight in enumerate(weights)}
     else:
         own = vars(optimizer)
         keys = own.get("_trainable_variables_indices") or own.get("_index_dict") or {}
-        places = {optimizer._var_key(one): n for n, one in enumerate(weights)}
-    return [places[key] for key in keys if key in places]
+        indices = {optimizer._var_key(weight): n for n, weight in enumerate(weights)}
+    return [indices[key] for key in keys if key in indices]
 
 
 def build(optimizer: Any, weights: Sequence[Any]) -> None:
@@ -222,7 +256,7 @@ def build(optimizer: Any, weights: Sequence[Any]) -> None:
 
 
 def loss_scale_variables(optimizer: Any) -> list[Any]:
-    """Keras 2 does not count them among the optimizer's."""
+    """Return a dynamic loss scaler's variables, which Keras 2 leaves out of the optimizer's."""
     if not getattr(optimizer, "dynamic", False):
         return []
     return [optimizer._loss_scale.current_loss_scale, optimizer.dynamic_counter]
@@ -250,17 +284,17 @@ def _parts(inputs: Any) -> list[Any]:
 
 
 def epoch_iterator(library: Library) -> Any:
-    """None if the callback is called by hand."""
+    """Return the running loop's data iterator, or None if the callback is called by hand."""
     return find_local("data_handler" if library.is_keras_2 else "epoch_iterator")
 
 
 def first_epoch_of_data() -> int:
-    """The epoch that the data would serve first, had nothing been resumed."""
+    """Return the epoch that the data would serve first if the run were not resumed."""
     return int(find_local("initial_epoch") or 0)
 
 
 def spans_epochs(library: Library, epochs: Any) -> bool:
-    """Whether an epoch takes up the data where the one before has left it."""
+    """Return whether each epoch continues in the data where the previous epoch stopped."""
     if library.is_keras_2:
         _require(library, epochs, "_adapter", "_steps_per_epoch")
         steps, data = epochs._steps_per_epoch, epochs._adapter
@@ -273,13 +307,16 @@ def keras_2_iterator(library: Library) -> Any:
 
 
 def stacks_executions(library: Library) -> bool:
-    """On JAX, newer releases hand out all the batches of an execution as one item."""
+    """Return whether one JAX data item holds all the batches of a call, as in newer releases."""
     method = epoch_iterator(library).data_adapter.get_jax_iterator
     return "super_batch" in inspect.signature(method).parameters
 
 
 def skip_epochs(library: Library, epochs: Any, count: int) -> None:
-    """In newer releases, arrays and a ``PyDataset`` are shuffled by their own count of epochs."""
+    """Advance the data's own count of epochs, if it has one.
+
+    Newer releases of Keras shuffle arrays and a ``PyDataset`` by that count.
+    """
     data: Any = getattr(epochs, "data_adapter", None)
     if type(data).__name__ not in ("ArrayDataAdapter", "PyDatasetAdapter"):
         return
@@ -289,8 +326,8 @@ def skip_epochs(library: Library, epochs: Any, count: int) -> None:
         data._epoch += count
 
 
-def shuffled_out_of_reach(library: Library, epochs: Any) -> str | None:
-    """What the data is, if its order comes from a state that nothing can save."""
+def unrestorable_shuffle(library: Library, epochs: Any) -> str | None:
+    """Return a description of the data if its shuffled order cannot be saved, and else None."""
     data = epochs._adapter if library.is_keras_2 else epochs.data_adapter
     if type(data).__name__ in ("TFDatasetAdapter", "DatasetAdapter"):
         return "a shuffled tf.data.Dataset" if is_shuffled_out_of_reach(data._dataset) else None
@@ -316,11 +353,15 @@ def swap(swapper: Any) -> None:
 
 
 def start_average_again(swapper: Any) -> None:
+    """Overwrite the trained weights, which the optimizer holds, with the model's weights."""
     swapper._finalize_ema_values()
 
 
 def set_best(undo: ExitStack, monitor: Any, best: Any) -> None:
-    """Some forget it when they first work out whether higher is better."""
+    """Set a callback's best score, and keep it set.
+
+    Some callbacks reset the score when they first work out whether higher is better.
+    """
 
     def work_out(original: Any) -> None:
         original()
@@ -334,7 +375,7 @@ def set_best(undo: ExitStack, monitor: Any, best: Any) -> None:
 def intercept_saves(
     library: Library, undo: ExitStack, saver: Any, wrapper: Callable[..., Any]
 ) -> None:
-    """Of a ``ModelCheckpoint`` or a ``BackupAndRestore``."""
+    """Send the saves of a ``ModelCheckpoint`` or a ``BackupAndRestore`` through ``wrapper``."""
     is_backup = isinstance(saver, library.keras.callbacks.BackupAndRestore)
     name = "_backup" if library.is_keras_2 and is_backup else "_save_model"
     _require(library, saver, name)

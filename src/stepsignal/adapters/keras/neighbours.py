@@ -1,4 +1,4 @@
-"""Keras's own callbacks beside ours, as far as a snapshot depends on them."""
+"""Saves and restores the state of Keras's own callbacks, as far as a snapshot depends on it."""
 
 from __future__ import annotations
 
@@ -13,52 +13,58 @@ _COUNTERS = ("wait", "cooldown_counter", "best_epoch")
 
 
 class Neighbours:
+    """The other callbacks of a ``fit``. A *swapper* is a ``SwapEMAWeights`` callback."""
+
     def __init__(self, library: Library, callbacks: Sequence[Any]) -> None:
         self._library, self._callbacks = library, callbacks
         self._swappers = self.named("SwapEMAWeights")
-        for one in self._swappers:
-            internals.check_swapper(library, one)
-        #: What was loaded waits, because they start afresh when training begins.
+        for swapper in self._swappers:
+            internals.check_swapper(library, swapper)
+        #: Loaded state waits here, because the callbacks reset themselves when training begins.
         self._loaded: tuple[dict[str, Any], dict[str, Any]] | None = None
 
     def named(self, name: str) -> list[Any]:
+        """Return the callbacks that are instances of ``keras.callbacks.<name>``."""
         kind = getattr(self._library.keras.callbacks, name, ())
-        return [one for one in self._callbacks if isinstance(one, kind)]
+        return [callback for callback in self._callbacks if isinstance(callback, kind)]
 
     @property
     def is_swapped(self) -> bool:
-        """Whether the model holds the average, and the optimizer the trained weights."""
+        """True while the model holds the averaged weights, and the optimizer the trained ones."""
         return any(map(internals.is_swapped, self._swappers))
 
-    def take_back_trained_weights(self, were_swapped: bool) -> None:
-        """After a load, so that the weights are where the callback believes them to be."""
+    def match_swap_state(self, were_swapped: bool) -> None:
+        """Swap the loaded weights and averages, if the swapper expects them the other way round."""
         if self._swappers and were_swapped != self.is_swapped:
             internals.swap(self._swappers[0])
 
     def keep_restored_weights(self) -> None:
-        """Or else swapping back would undo the restoring."""
+        """Make restored weights the trained ones too, so that swapping back does not undo them."""
         if self.is_swapped:
             internals.start_average_again(self._swappers[0])
 
     def _monitors(self) -> dict[str, Any]:
+        """Return the callbacks that watch a score, by their keys in a snapshot."""
         return {
-            f"{name} {number} {one.monitor}": one
+            f"{name} {number} {callback.monitor}": callback
             for name in _MONITORS
-            for number, one in enumerate(self.named(name))
+            for number, callback in enumerate(self.named(name))
         }
 
     def save(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Their best scores and patience, and the arrays of the weights that they keep."""
+        """Return the callbacks' best scores and counters, and the best weights that they keep."""
         if self._loaded is not None:
             return self._loaded
         states, arrays = {}, {}
-        for number, (key, one) in enumerate(self._monitors().items()):
-            best = getattr(one, "best", None)
-            kept = getattr(one, "best_weights", None) or ()
-            weights = {f"kept.{number}.{place}": array for place, array in enumerate(kept)}
+        for number, (key, callback) in enumerate(self._monitors().items()):
+            best = getattr(callback, "best", None)
+            kept = getattr(callback, "best_weights", None) or ()
+            weights = {f"kept.{number}.{index}": array for index, array in enumerate(kept)}
             states[key] = {
                 "best": best if best is None else float(best),
-                "counters": {name: getattr(one, name) for name in _COUNTERS if hasattr(one, name)},
+                "counters": {
+                    name: getattr(callback, name) for name in _COUNTERS if hasattr(callback, name)
+                },
                 "weights": list(weights),
             }
             arrays.update(weights)
@@ -68,11 +74,13 @@ class Neighbours:
         names = [name for state in states.values() for name in state["weights"]]
         self._loaded = states, {name: arrays[name] for name in names}
 
-    def take_up_loaded(self, undo: ExitStack) -> None:
-        (states, arrays), self._loaded = self._loaded or ({}, {}), None
-        for key, one in self._monitors().items():
+    def apply_loaded(self, undo: ExitStack) -> None:
+        """Give the callbacks their loaded state. Call it after their ``on_train_begin``."""
+        states, arrays = self._loaded or ({}, {})
+        self._loaded = None
+        for key, callback in self._monitors().items():
             if key in states:
-                internals.set_best(undo, one, states[key]["best"])
-                vars(one).update(states[key]["counters"])
+                internals.set_best(undo, callback, states[key]["best"])
+                vars(callback).update(states[key]["counters"])
                 if states[key]["weights"]:
-                    one.best_weights = [arrays[name] for name in states[key]["weights"]]
+                    callback.best_weights = [arrays[name] for name in states[key]["weights"]]

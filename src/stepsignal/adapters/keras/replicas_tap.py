@@ -15,7 +15,7 @@ from stepsignal.adapters.keras.tensorflow_tap import TensorFlowTap
 
 
 class ReplicasTap(TensorFlowTap):
-    """A step's loss is the mean over this process's replicas, each by the size of its batch.
+    """A tap that averages the loss over this process's replicas, weighted by their batch sizes.
 
     It adds no collective, since the other workers may have no tap that would take part.
     """
@@ -33,28 +33,32 @@ class ReplicasTap(TensorFlowTap):
         self._of_thread.seen = seen
 
     def _prepare(self, building: ExitStack) -> None:
-        self._is_hidden = False
+        self._is_loss_hidden = False
         devices = self._model.distribute_strategy.extended.worker_devices
         with ThreadPoolExecutor(1) as outside:  # a new thread is in no strategy's scope
             self._rings = list(outside.map(self._new_ring, devices))
         self._counted = 0
 
     def _new_ring(self, device: str) -> Any:
-        """For each of the last steps: its loss times its weight, that weight, and its number."""
+        """Return a variable on ``device`` with a row for each of the latest steps.
+
+        A row holds the step's loss times its weight, that weight, and the step's number.
+        """
         with tf.device(device):
             return tf.Variable(tf.zeros([self._size, 3], "float64"), trainable=False)
 
     def _loss_among(self, seen: list[Any], batch: Any) -> Any:
+        """Return the replica's loss times its weight, and that weight; or None without a loss."""
         loss = super()._loss_among(seen, batch)
         if loss is None:
             return None
-        sizes = [tf.cast(tf.reduce_sum(one), "float64") for _, one, _ in seen if one is not None]
+        sizes = [tf.cast(tf.reduce_sum(size), "float64") for _, size, _ in seen if size is not None]
         weight = tf.add_n(sizes) if sizes else tf.ones([], "float64")
         return tf.math.multiply_no_nan(tf.cast(loss, "float64"), weight), weight
 
     def _step(self, original: Any, *args: Any) -> Any:
         logs, weighted = self._call(original, *args)
-        self._is_hidden = weighted is None
+        self._is_loss_hidden = weighted is None
         weighted = weighted and self._shared(weighted)
         replica = tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group)
         ring = self._rings[int(replica) % len(self._rings)]
@@ -65,21 +69,22 @@ class ReplicasTap(TensorFlowTap):
     def run(self, *args: Any) -> Execution:
         count = batches_per_call(self._model)
         logs = dict(self._execute(*args))
-        if self._size > 1 and not self._library.is_keras_2:  # Keras has just waited, too
+        if self._size > 1 and not self._library.is_keras_2:  # Keras has just waited for the device
             before, self._counted = self._counted, int(self._rings[0][-1, 2])
             count = self._counted - before
-        if self._is_hidden:
+        if self._is_loss_hidden:
             return Execution(logs, logs, count, None)
         totals = tf.add_n(self._rings)[-count:]
         losses = tf.math.divide_no_nan(totals[:, 0], totals[:, 1])
         return Execution(logs, logs, count, losses if count > 1 else losses[0])
 
     def _shared(self, weighted: Any) -> Any:
+        """Return the weighted loss and the weight to store. A subclass sums them over workers."""
         return weighted
 
 
 class WorkersTap(ReplicasTap):
-    """Every worker is known to have one, so the mean is over all of their replicas."""
+    """A tap that averages the loss over all workers' replicas. Every worker must have one."""
 
     def _shared(self, weighted: Any) -> Any:
         context = tf.distribute.get_replica_context()

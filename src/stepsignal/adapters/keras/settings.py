@@ -1,4 +1,4 @@
-"""Reads the optimizers' settings after a step, and leaves on the device what is there."""
+"""Reads the optimizers' settings after a step, without fetching values from the device."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from stepsignal.adapters.settings import SHORT_NAMES, unknown_setting
 
 
 class Settings:
+    """Reads settings by name, through a function that is made once for each name."""
+
     def __init__(self, library: Library, model: Any, optimizers: Optimizers) -> None:
         self._library, self._model, self._optimizers = library, model, optimizers
         self._readers: dict[str, Callable[[], Any]] = {}
@@ -22,9 +24,9 @@ class Settings:
             leaves, setting = self._optimizers.chosen(name)
             if not leaves:
                 raise ValueError(f"no optimizer has {name!r} yet; call model.build(...) before fit")
-            # Only its first update tells one that trains from a default that never does.
-            if leaves[1:] and self._optimizers.has_own_step:
-                active = [one for one in leaves if self._optimizers.batches_of(one)]
+            # Until its first update, an optimizer that trains looks like an unused default.
+            if len(leaves) > 1 and self._optimizers.has_own_step:
+                active = [leaf for leaf in leaves if self._optimizers.batches_of(leaf)]
                 if not active:
                     return self._reader(leaves[-1], setting)()
                 leaves = active
@@ -41,6 +43,7 @@ class Settings:
         return lambda: getattr(optimizer, setting)
 
     def _rate_reader(self, optimizer: Any) -> Callable[[], Any]:
+        """Return a function that reads the learning rate, for a schedule at the last update."""
         library, model = self._library, self._model
         schedule = internals.schedule_of(library, optimizer)
         size = getattr(optimizer, "gradient_accumulation_steps", None) or 1
@@ -50,11 +53,11 @@ class Settings:
 
         if schedule is not None:
             rate_at, count = library.compiled(at_last_update), internals.batch_count(optimizer)
-            return lambda: rate_at(internals.value_now(library, model, count))
+            return lambda: rate_at(internals.current_value(library, model, count))
 
         def read() -> Any:
             rate = internals.given_rate(optimizer)
-            return rate() if callable(rate) else internals.value_now(library, model, rate)
+            return rate() if callable(rate) else internals.current_value(library, model, rate)
 
         return read
 

@@ -17,14 +17,19 @@ LOSS = "stepsignal/loss"
 
 
 class Execution(NamedTuple):
-    result: Any  # what Keras expects of the call
+    """The outcome of one call of a compiled function, which may run several batches."""
+
+    result: Any  # what Keras expects the call to return
     logs: dict[str, Any]
     batches: int
-    losses: Any  # a scalar for one batch, else one for each; None if the step hides them
+    losses: Any  # a scalar for one batch, a vector for several, or None if the step hides them
 
 
 class Tap:
-    """Has its own compiled function for ``kind``, which is "train" or "test"."""
+    """Compiles its own copy of the model's function, which also gives out each batch's loss.
+
+    ``kind`` says which function that is, and is "train" or "test".
+    """
 
     def __init__(self, library: Library, model: Any, kind: str, undo: ExitStack) -> None:
         self._library, self._model = library, model
@@ -33,7 +38,8 @@ class Tap:
         for metric in internals.all_metrics(library, model):
             if metric.name == "loss" and isinstance(metric, library.keras.metrics.Mean):
                 wrap(undo, metric, "update_state", self._update_state)
-        self._step_name, name = f"{kind}_step", f"{kind}_function"
+        self._step_name = f"{kind}_step"
+        name = f"{kind}_function"
         self._own_step = self._tapped(getattr(model, self._step_name))
         with ExitStack() as building:
             replace(building, model, self._step_name, self._own_step)
@@ -44,13 +50,13 @@ class Tap:
             self._function = getattr(model, name)
 
     def _prepare(self, building: ExitStack) -> None:
-        """Whatever the backend needs before the function is made."""
+        """Do whatever the backend needs before the function is made."""
 
     def _tapped(self, original: Any) -> Any:
         return lambda *args: self._step(original, *args)
 
     def _execute(self, *args: Any) -> Any:
-        """Older releases look the step up only now."""
+        """Call our function with our step in the model, since older releases look it up late."""
         own, name = vars(self._model), self._step_name
         before, own[name] = own.get(name), self._own_step
         try:
@@ -67,6 +73,7 @@ class Tap:
         return original(values, *args, **kwargs)
 
     def _noted(self, values: Any, weight: Any) -> Any:
+        """Return what to keep of one update of the loss metric."""
         return values
 
     def _call(self, step: Any, *args: Any) -> tuple[Any, Any]:
@@ -77,7 +84,11 @@ class Tap:
         return result, self._loss_among(seen, args[-1]) if seen else None
 
     def _loss_among(self, seen: list[Any], batch: Any) -> Any:
-        """The first. A second one is at other weights, as under SAM."""
+        """Return the first loss that the step has shown.
+
+        A second loss would have been computed at other weights, as in sharpness-aware minimization
+        (SAM).
+        """
         ops, backend = self._library.ops, self._library.keras.backend
         loss = ops.stop_gradient(ops.convert_to_tensor(seen[0]))
         return ops.mean(ops.cast(loss, backend.result_type(loss.dtype, "float32")))
@@ -87,26 +98,36 @@ class Tap:
         return logs if loss is None else {**logs, LOSS: loss}
 
     def run(self, *args: Any) -> Execution:
+        """Run one call of the function, with the arguments that Keras has given."""
         raise NotImplementedError
 
 
 class TorchTap(Tap):
+    """The tap for PyTorch. It runs a call's batches one by one, to see each batch's logs."""
+
     def run(self, *args: Any) -> Execution:
         each = [dict(self._execute([batch])) for batch in args[0]]
         losses = [logs.pop(LOSS) for logs in each if LOSS in logs]
         stack = self._library.ops.stack
-        joined = None if len(losses) < len(each) else stack(losses) if each[1:] else losses[0]
+        if len(losses) < len(each):
+            joined = None
+        elif each[1:]:
+            joined = stack(losses)
+        else:
+            joined = losses[0]
         return Execution(each[-1], each[-1], len(each), joined)
 
 
 class JaxTap(Tap):
+    """The tap for JAX. The losses leave the compiled function among its logs."""
+
     def _prepare(self, building: ExitStack) -> None:
         internals.keep_every_steps_logs(building, self._model)
 
     def _step(self, original: Any, *args: Any) -> Any:
         (logs, state), loss = self._call(original, *args)
         logs, keras = logs if loss is None else {**logs, LOSS: loss}, self._library.keras
-        if self._size > 1:  # an axis to join the steps along, and a mark to count them by
+        if self._size > 1:  # add an axis to join the steps along, and a zero to count them by
             logs = keras.tree.map_structure(
                 lambda one: keras.ops.expand_dims(one, 0), (logs, keras.ops.zeros(()))
             )
@@ -114,11 +135,12 @@ class JaxTap(Tap):
 
     def run(self, *args: Any) -> Execution:
         logs, state = self._function(*args)
-        # The old state is donated. Keras notes the new one too, but only after callbacks may act.
+        # The old state's buffers were donated. Keras stores the new state too, but only after
+        # the tracker's callbacks may have used the model.
         internals.note_jax_state(self._model, state)
-        logs, marks = logs if self._size > 1 else (logs, [0])
+        logs, counters = logs if self._size > 1 else (logs, [0])
         losses = logs.pop(LOSS, None)
         if self._size > 1:
             logs = self._library.keras.tree.map_structure(lambda one: one[-1], logs)
-            losses = losses[0] if losses is not None and len(marks) == 1 else losses
-        return Execution((logs, state), logs, len(marks), losses)
+            losses = losses[0] if losses is not None and len(counters) == 1 else losses
+        return Execution((logs, state), logs, len(counters), losses)

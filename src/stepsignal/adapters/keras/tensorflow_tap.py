@@ -12,10 +12,13 @@ from stepsignal.adapters.keras.taps import LOSS, Execution, Tap
 
 
 class TensorFlowTap(Tap):
-    """Its loop hands out only the last step's logs, so the losses go through variables."""
+    """A tap that passes the losses through variables if a call runs several steps.
+
+    Keras's loop on TensorFlow returns only the last step's logs.
+    """
 
     def _prepare(self, building: ExitStack) -> None:
-        self._is_hidden = False
+        self._is_loss_hidden = False
         if self._size > 1:
             with self._library.scope_of(self._model):
                 mean = tf.VariableAggregation.MEAN
@@ -23,7 +26,10 @@ class TensorFlowTap(Tap):
                 self._count = tf.Variable(0.0, False, aggregation=mean)
 
     def _tapped(self, original: Any) -> Any:
-        """The losses cannot leave a ``tf.function`` of the user's, so ours takes its place."""
+        """Return the step with the tap around it.
+
+        The losses cannot leave a user's ``tf.function``, so a ``tf.function`` of ours replaces it.
+        """
         if hasattr(original, "python_function"):
             return tf.function(super()._tapped(original.python_function), reduce_retracing=True)
         return super()._tapped(original)
@@ -32,12 +38,15 @@ class TensorFlowTap(Tap):
         return values, weight, tf.compat.v1.get_default_graph()
 
     def _loss_among(self, seen: list[Any], batch: Any) -> Any:
-        """The first, as under SAM; or their mean, if each is of a part of the batch."""
+        """Return the mean of the step's losses if each covers only a part of the batch.
+
+        Otherwise return the first, since later ones are at other weights, as under SAM.
+        """
         if any(graph is not tf.compat.v1.get_default_graph() for _, _, graph in seen):
-            return None  # it is inside a loop or a branch
+            return None  # a loss inside a traced loop or branch cannot be used outside it
         losses = [tf.reduce_mean(_widened(values)) for values, _, _ in seen]
         sizes = [size for _, size, _ in seen if size is not None]
-        inputs = [one for one in tf.nest.flatten(batch) if isinstance(one, tf.Tensor)]
+        inputs = [part for part in tf.nest.flatten(batch) if isinstance(part, tf.Tensor)]
         if len(seen) == 1 or len(sizes) < len(seen) or not inputs:
             return losses[0]
         sizes = [tf.cast(tf.reduce_sum(size), losses[0].dtype) for size in sizes]
@@ -48,7 +57,7 @@ class TensorFlowTap(Tap):
         if self._size == 1:
             return super()._step(original, *args)
         logs, loss = self._call(original, *args)
-        self._is_hidden = loss is None
+        self._is_loss_hidden = loss is None
         if not self._library.is_keras_2:
             self._count.assign_add(1.0)
         if loss is not None:
@@ -65,7 +74,7 @@ class TensorFlowTap(Tap):
             count = int(self._count.numpy())  # Keras has just waited to learn whether any step ran
             self._count.assign(0.0)
         losses = self._ring[-count:] if count > 1 else self._ring[-1]
-        return Execution(logs, logs, count, None if self._is_hidden else losses)
+        return Execution(logs, logs, count, None if self._is_loss_hidden else losses)
 
 
 def _widened(values: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Keras in several processes."""
+"""Handles a Keras model that trains in several processes."""
 
 from __future__ import annotations
 
@@ -17,9 +17,14 @@ _ROLL_CALL_SECONDS = 60.0
 
 
 class Workers:
-    """Those of a ``MultiWorkerMirroredStrategy`` join by themselves; JAX's and PyTorch's cannot."""
+    """The processes that train one model.
 
-    _have_failed_to_meet = False  # so that a callback on the chief alone waits only once
+    The workers of a ``MultiWorkerMirroredStrategy`` form a process group by themselves. Those of
+    JAX and PyTorch cannot, so the user has to give their trackers a group.
+    """
+
+    #: Remembered so that a callback that only the chief has waits for the others only once.
+    _has_roll_call_failed = False
 
     def __init__(self, library: Library, model: Any) -> None:
         self._library, self._model = library, model
@@ -33,20 +38,25 @@ class Workers:
         self._is_in_group = False
 
     def join(self, adapter: Adapter) -> None:
-        """Only if every worker has the callback, or the first exchange would never end."""
-        tracker, self._is_in_group = adapter.tracker, adapter.tracker.group.size > 1
-        if _process_count(self._library.backend) > 1:  # a roll call would outlast their collectives
+        """Give the tracker the strategy's process group, if every worker has the callback.
+
+        If a worker lacked it, the group's first exchange would never end.
+        """
+        tracker = adapter.tracker
+        self._is_in_group = tracker.group.size > 1
+        # JAX and PyTorch get no roll call, since it could outlast their collectives' timeouts.
+        if _process_count(self._library.backend) > 1:
             check_ungrouped(tracker, process_rank(), self._library.backend)
         if not self.are_several or type(tracker.group) is not Group:
             return
         from stepsignal.adapters.tensorflow.group import roll_call
 
-        if not Workers._have_failed_to_meet and roll_call(
+        if not Workers._has_roll_call_failed and roll_call(
             self._group, tracker.phase is None, _ROLL_CALL_SECONDS
         ):
             adapter.join(self._group)
             return
-        Workers._have_failed_to_meet = True
+        Workers._has_roll_call_failed = True
         logger.warning(
             "this worker is tracked by itself, because not every worker has begun a fit with a "
             "TrackerCallback and a tracker that was not open yet; to have them agree, pass "
@@ -54,7 +64,10 @@ class Workers:
         )
 
     def save_together(self) -> bool:
-        """Whether a save calls the other processes: for metrics, a new variable or a gather."""
+        """Return whether every process must take part in a save.
+
+        A save may communicate to read metrics, to make a variable, or to gather weights.
+        """
         if _process_count(self._library.backend) == 1:
             return self.are_several
         if self._library.backend == "jax":
@@ -63,20 +76,24 @@ class Workers:
 
         return any(map(is_spread, self._values()))
 
-    def split_beyond_reach(self) -> bool:
-        """Keras cannot read a JAX array of which another process has a part."""
+    def has_remote_shards(self) -> bool:
+        """Return whether another JAX process has a part of a weight, which Keras cannot read."""
         if self._library.backend != "jax" or _process_count("jax") == 1:
             return False
         return not all(
-            one.is_fully_addressable or one.is_fully_replicated for one in self._values()
+            array.is_fully_addressable or array.is_fully_replicated for array in self._values()
         )
 
     def _values(self) -> list[Any]:
-        return [one.value for one in self._library.synced(self._model).weights]
+        return [weight.value for weight in self._library.synced(self._model).weights]
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Keras's first save makes an optimizer, which JAX would wait for every process to make."""
+        """Turn off Keras's JAX distribution during a save.
+
+        Keras's first save makes an optimizer, and under a distribution JAX would wait for every
+        process to make it.
+        """
         with ExitStack() as undo:
             if self._library.backend == "jax":
                 module = self._library.keras.distribution
@@ -85,12 +102,15 @@ class Workers:
             yield
 
     def own_path(self, path: str) -> ContextManager[str]:
-        """All go through a save together, but only what the first one writes is kept."""
+        """Return a context with the path to save to, which is temporary except on worker 0.
+
+        All workers go through a save together, but only what the first one writes is kept.
+        """
         return path_on_worker(path, self.is_first)
 
 
 def _process_count(backend: str) -> int:
-    """Of JAX or PyTorch."""
+    """Return the number of JAX's or PyTorch's processes, and 1 for any other backend."""
     module: Any = sys.modules[backend]
     if backend == "torch" and module.distributed.is_available():
         return module.distributed.get_world_size() if module.distributed.is_initialized() else 1

@@ -1,4 +1,4 @@
-"""MindSpore: a callback for ``Model.train``, ``Model.eval`` and ``Model.fit``; controls."""
+"""A callback for MindSpore's ``Model.train``, ``Model.eval`` and ``Model.fit``, and controls."""
 
 from stepsignal.support.extras import require
 

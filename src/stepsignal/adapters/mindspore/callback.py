@@ -1,4 +1,4 @@
-"""MindSpore's stages, as the tracker's."""
+"""The MindSpore callback, which translates MindSpore's hooks into calls of the tracker."""
 
 from __future__ import annotations
 
@@ -48,8 +48,9 @@ class TrackerCallback(Adapter, Callback):
             checks.function("values", values)
         self._training_values = values or training_values
         self._evaluation_values = values or evaluation_values
-        self._idle = False  # resumed with no epoch left; MindSpore still runs an empty one
-        self._weights: SwappedWeights | None = None  # during training
+        #: True if the run has resumed with no epoch left. MindSpore still runs an empty epoch.
+        self._idle = False
+        self._weights: SwappedWeights | None = None  # set only during training
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         super().__exit__(kind, error, traceback)
@@ -61,16 +62,16 @@ class TrackerCallback(Adapter, Callback):
         callbacks = params.get("list_callback") or []
         internals.check(callbacks)
         join_workers(self, params)
-        for one in callbacks:
-            if isinstance(one, ModelCheckpoint):
-                leave_untimed(self, one, "on_train_step_end")
-        # Where sinking falls back, as on a CPU, batch_num still claims to be the sink size.
+        for callback in callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                leave_untimed(self, callback, "on_train_step_end")
+        # Where MindSpore turns data sinking off, as on a CPU, batch_num still is the sink size.
         sinks = params.get("dataset_sink_mode")
         self._epoch_size = params.batch_num if sinks else params.train_dataset.get_dataset_size()
         self._has_begun = self._idle = False
         if params.get("valid_dataset") is not None:
             validation_data.remember(self.tracker, [params.valid_dataset])
-        # Without one this callback is called by hand, and so is the last.
+        # Without a manager, this callback is being called by hand, and counts as the last one.
         manager = self._manager = internals.callback_manager()
         self.undo.callback(setattr, self, "_manager", None)
         if manager is not None:
@@ -79,7 +80,9 @@ class TrackerCallback(Adapter, Callback):
             wrap(self.undo, manager, "on_train_epoch_end", self._after_all_callbacks)
 
     def _before_all_callbacks(self, original: Any, run_context: Any) -> None:
-        params, begins_again = run_context.original_args(), False
+        """Begin training if this is the first epoch, then call all the epoch-begin hooks."""
+        params = run_context.original_args()
+        begins_again = False
         if not self._has_begun:  # not earlier, because only now is initial_epoch known
             self._has_begun = True
             begins_again = self._begin(run_context, params) and self.tracker.batch > 0
@@ -95,20 +98,25 @@ class TrackerCallback(Adapter, Callback):
             self.tracker.begin_epoch()
 
     def _begin(self, run_context: Any, params: Any) -> bool:
-        """Return whether the run has resumed."""
-        tracker, initial_epoch = self.tracker, params.cur_epoch_num - 1
-        groups = self._groups = Accumulation(params.train_network)
-        step = initial_epoch * self._epoch_size // groups.size or tracker.step
+        """Begin the tracker's training and follow a resume. Return whether the run has resumed."""
+        tracker = self.tracker
+        initial_epoch = params.cur_epoch_num - 1
+        accumulation = self._accumulation = Accumulation(params.train_network)
+        initial_step = initial_epoch * self._epoch_size // accumulation.size
+        step = initial_step or tracker.step
         epoch = initial_epoch or tracker.epoch
-        self._last_epoch, self._epochs_skipped = epoch + params.epoch_num, 0
+        self._last_epoch = epoch + params.epoch_num
+        self._epochs_skipped = 0
         self.offer_config(_arguments(params, self._last_epoch), may_have_drifted=step > 0)
         call = Call(tracker, initial_epoch + params.epoch_num)
+        steps_left = (
+            accumulation.pending + params.epoch_num * self._epoch_size
+        ) // accumulation.size
         resumed = self.begin_training(
             run_context,
             step=step,
             epoch=epoch,
-            total_steps=step
-            + (groups.pending + params.epoch_num * self._epoch_size) // groups.size,
+            total_steps=step + steps_left,
             controls=self._attach_controls(params),
         )
         if self._manager is not None and getattr(tracker.controls, "before_update", None):
@@ -116,15 +124,15 @@ class TrackerCallback(Adapter, Callback):
         done = self.batches_done(self._epoch_size)
         resumed = resumed and not call.is_new
         if not resumed:
-            own_steps = initial_epoch * self._epoch_size // groups.size
-            call.note_lead(tracker.step - own_steps, tracker.epoch - initial_epoch)
+            call.note_lead(tracker.step - initial_step, tracker.epoch - initial_epoch)
         else:
-            groups.read()
-            (steps_ahead, epochs_ahead), epochs = call.lead, initial_epoch + params.epoch_num
+            accumulation.read()
+            steps_ahead, epochs_ahead = call.lead
+            epochs = initial_epoch + params.epoch_num
             self._last_epoch = epochs_ahead + epochs
-            tracker.total_steps = steps_ahead + epochs * self._epoch_size // groups.size
+            tracker.total_steps = steps_ahead + epochs * self._epoch_size // accumulation.size
             self._idle = tracker.epoch >= self._last_epoch or tracker.stop_requested or call.is_over
-            batches = (tracker.step - steps_ahead) * groups.size + groups.pending
+            batches = (tracker.step - steps_ahead) * accumulation.size + accumulation.pending
             self._skip_data(params, self._epoch_size if self._idle else done, batches)
             if not self._idle:  # MindSpore counts its steps from initial_epoch on
                 self._epochs_skipped = max(tracker.epoch - epochs_ahead - initial_epoch, 0)
@@ -132,9 +140,14 @@ class TrackerCallback(Adapter, Callback):
         return resumed
 
     def _attach_controls(self, params: Any) -> NetworkControls:
-        """Return the network's. The tracker's own, if it has any, are used in their place."""
-        controls, own = NetworkControls(network=params.train_network), self.tracker.controls
-        self._neighbours, self._weights = Neighbours(params), controls.swapped_weights()
+        """Return controls for the network, extended to cover the other callbacks' state.
+
+        If the tracker has controls of its own, they are extended too, and are used instead.
+        """
+        controls = NetworkControls(network=params.train_network)
+        own = self.tracker.controls
+        self._neighbours = Neighbours(params)
+        self._weights = controls.swapped_weights()
         self.undo.callback(setattr, self, "_weights", None)
         undos: list[tuple[Any, Any]] = [(controls, self.undo)]
         if own is not None and not isinstance(own, NetworkControls):
@@ -143,29 +156,34 @@ class TrackerCallback(Adapter, Callback):
             if path is not None:
                 self._neighbours.load_patience(path)
                 self._weights.load_trained(path)
-        for one, undo in undos:
-            self._neighbours.attach(one, undo)
-            self._weights.attach(one, undo)
+        for target, undo in undos:
+            self._neighbours.attach(target, undo)
+            self._weights.attach(target, undo)
         return remade_later(controls, NetworkControls, network=params.train_network)
 
     def _before_update(self, original: Any, run_context: Any) -> None:
-        """For the monitors, since a callback may set the next rate before ours records the step."""
+        """Call the step-begin hooks, then let the monitors read the settings of a coming update.
+
+        After the step it would be too late, since another callback may set the next learning rate
+        before ours records the step.
+        """
         original(run_context)
-        if self._groups.pending + 1 == self._groups.size:
+        if self._accumulation.pending + 1 == self._accumulation.size:
             for function, names in getattr(self.tracker.controls, "before_update", {}).items():
                 for name in names:
                     function(name)
 
-    def _skip_data(self, params: Any, done: int, in_all: int) -> None:
+    def _skip_data(self, params: Any, done: int, total_batches: int) -> None:
+        """Skip the ``done`` batches of a resumed epoch, or say why the data cannot be restored."""
         data = params.train_dataset
         if done and not params.get("dataset_sink_mode"):
             internals.skip_batches(data, done)
-            params.setdefault("net_outputs", None)  # validation reads it, also after no step
+            params.setdefault("net_outputs", None)  # validation reads it even if no step has run
         elif self._idle:
             raise RuntimeError("no epochs are left: the snapshot is of a run that has ended")
         elif done:
             warnings.warn(_NO_SKIPPING.format("this epoch"), stacklevel=2)
-        elif params.get("sink_size") and in_all % data.get_dataset_size():
+        elif params.get("sink_size") and total_batches % data.get_dataset_size():
             warnings.warn(_NO_SKIPPING.format("the data"), stacklevel=2)
         if not self._idle and data.is_shuffled():
             warnings.warn(
@@ -180,9 +198,9 @@ class TrackerCallback(Adapter, Callback):
     def on_train_step_end(self, run_context: Any) -> None:
         params = run_context.original_args()
         count, self._batches_seen = params.cur_step_num - self._batches_seen, params.cur_step_num
-        if self._weights and self._weights.restored:  # before this step
+        if self._weights and self._weights.restored:  # they were restored before this step
             self._weights.restored = {}
-        if self._groups.size == 1:
+        if self._accumulation.size == 1:
             record_steps(self.tracker, count, self._training_values(params.net_outputs))
         else:
             self._accumulate(count, params.net_outputs)
@@ -193,7 +211,7 @@ class TrackerCallback(Adapter, Callback):
     def _accumulate(self, batches: int, outputs: Any) -> None:
         values = self.recordable(self._training_values(outputs))
         overflow = outputs[1] if is_loss_scaled(outputs) else None
-        steps, counted = self._groups.count(batches, values, overflow)
+        steps, counted = self._accumulation.count(batches, values, overflow)
         for values in counted:
             add_micro_batch(self.tracker, values)
         self.set_batch(self.tracker.batch + batches, with_next_record=steps > 0)
@@ -201,6 +219,7 @@ class TrackerCallback(Adapter, Callback):
             record_steps(self.tracker, steps, {})
 
     def _after_all_callbacks(self, original: Any, run_context: Any) -> None:
+        """Call the callbacks' hooks, then declare a safe point if a run could resume from here."""
         original(run_context)
         weights, is_last = self._weights, self.tracker.batch >= self._epoch_size
         if weights is not None:
@@ -210,10 +229,11 @@ class TrackerCallback(Adapter, Callback):
                 weights.note_trained()
             elif weights.trained:
                 weights.trained = {}
-        # A sink cannot skip batches, so a resume from after its last would train the epoch again.
+        # A data sink cannot skip batches, so a run that resumed from just after the epoch's last
+        # batch would train that epoch again.
         sinks = run_context.original_args().get("dataset_sink_mode")
         if not (self._idle or (sinks and is_last)):
-            if not self._groups.pending:  # the losses of those batches are in no snapshot
+            if not self._accumulation.pending:  # a snapshot would lack the pending batches' losses
                 self.safe_point()
             self._pass_on_stop(run_context)
 
@@ -251,18 +271,19 @@ class TrackerCallback(Adapter, Callback):
     def on_eval_end(self, run_context: Any) -> None:
         if not self._idle:
             with self._weights.reporting() if self._weights else nullcontext():
-                # Not eval_results: its eval_loss is only the last batch's.
+                # We avoid eval_results, because its eval_loss is only the last batch's loss.
                 metrics = run_context.original_args().get("metrics") if self.tracker.batch else {}
                 self.report_evaluation(metrics or {})
                 self.end_phase()
 
 
 def _arguments(params: Any, epochs: int) -> dict[str, Any]:
+    """Return the training's settings, which become the config if the user gave none."""
     arguments = {"epochs": epochs, "batch_size": params.train_dataset.get_batch_size()}
     optimizer = params.get("optimizer") or getattr(params.train_network, "optimizer", None)
     rate = getattr(optimizer, "learning_rate", None)
     if optimizer is not None:
         arguments["optimizer"] = type(optimizer).__name__
     if rate is not None and getattr(rate, "ndim", None) == 0:
-        arguments["lr"] = float(str(rate.asnumpy()))  # 0.1, and not float32's nearest to it
+        arguments["lr"] = float(str(rate.asnumpy()))  # gives 0.1, not the nearest float32
     return arguments

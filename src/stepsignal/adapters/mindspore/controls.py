@@ -31,9 +31,10 @@ _SETTINGS = ("learning_rate", "eps", "epsilon", "rho", "momentum", "beta1", "bet
 
 
 class MindSporeControls(ReplayingControls, KnowsWeights):
-    """Controls over cells, optimizers, parameters and random generators, each by name.
+    """Controls over cells, optimizers, parameters and random generators, each given by name.
 
-    It also takes what keeps its state in parameters, as loss scalers and schedulers do.
+    It also accepts any object that keeps its state in parameters, such as a loss scaler or a
+    scheduler.
     """
 
     def __init__(self, **objects: Any) -> None:
@@ -52,7 +53,7 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
         self.before_update: dict[Callable[[str], object], list[str]] = {}
 
     def _settings(self, name: str) -> list[tuple[Any, str, Any]]:
-        """The optimizer, the attribute and the value of each setting that the name means."""
+        """Return the optimizer, the attribute and the value of each setting that ``name`` means."""
         optimizers, setting = chosen_optimizers(name, self._named_optimizers)
         known = [
             (SHORT_NAMES.get(attribute, attribute), (optimizer, attribute, part))
@@ -60,7 +61,7 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
             for attribute, value in _settings_of(optimizer).items()
             for part in _of_each_group(value)
         ]
-        found = [one for short, one in known if short == SHORT_NAMES.get(setting, setting)]
+        found = [entry for short, entry in known if short == SHORT_NAMES.get(setting, setting)]
         if not found:
             raise unknown_setting(setting, {short for short, _ in known})
         return found
@@ -73,7 +74,9 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
 
     def watch_updates(self, function: Callable[[str], object]) -> Callable[[], object] | None:
         if any(map(_has_schedule, self._optimizers)):
-            return None  # `get` looks back, which is right for the last step of a sink too
+            return (
+                None  # `get` gives the last update's value, which is right under data sinking too
+            )
         self.before_update[function] = list(self._named_optimizers)
         return lambda: self.before_update.pop(function, None)
 
@@ -96,37 +99,48 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
 
     def optimizer_settings(self) -> Mapping[str, Any]:
         found = {
-            f"{name}.class": type(one).__name__ for name, one in self._named_optimizers.items()
+            f"{name}.class": type(optimizer).__name__
+            for name, optimizer in self._named_optimizers.items()
         }
         for name, value in self._each_setting():
             found.update(_described(name, value))
         return found
 
     def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
-        """Only parameters are in a snapshot. All other settings are the script's as it is."""
+        """Set the named settings that are parameters, and the tables of the named schedules.
+
+        A snapshot holds only parameters, so the other settings already are as the script has set
+        them.
+        """
         for name, value in self._each_setting():
             if isinstance(value, ms.Parameter) and name in settings:
                 _write(value, np.full(value.shape, settings[name]))
         for name, parameter, table in self._tables:
-            if any(one.startswith(f"{name}.") for one in settings):
+            if any(key.startswith(f"{name}.") for key in settings):
                 _write(parameter, table)
 
     def _each_setting(self) -> Iterator[tuple[str, Any]]:
         for owner, optimizer in self._named_optimizers.items():
             for attribute, value in _settings_of(optimizer).items():
-                parts, short = _of_each_group(value), SHORT_NAMES.get(attribute, attribute)
-                for place, part in enumerate(parts):
-                    yield f"{owner}.{place}.{short}" if parts[1:] else f"{owner}.{short}", part
+                parts = _of_each_group(value)
+                short = SHORT_NAMES.get(attribute, attribute)
+                for index, part in enumerate(parts):
+                    prefix = f"{owner}.{index}" if len(parts) > 1 else owner
+                    yield f"{prefix}.{short}", part
 
     def weight_objects(self) -> Iterable[object]:
         return self._weights().values()
 
     def find_non_finite(self) -> Mapping[str, float]:
-        of_optimizers = {id(one) for each in self._optimizers for one in _parameters_of(each)}
+        of_optimizers = {
+            id(parameter)
+            for optimizer in self._optimizers
+            for parameter in _parameters_of(optimizer)
+        }
         return non_finite_among(
-            (name, _read(one))
-            for name, one in self._parameters().items()
-            if one.requires_grad or id(one) in of_optimizers
+            (name, _read(parameter))
+            for name, parameter in self._parameters().items()
+            if parameter.requires_grad or id(parameter) in of_optimizers
         )
 
     def has_loss_scaler(self) -> bool:
@@ -134,21 +148,26 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
         return any(isinstance(one, kinds) for one in (*self._cells, *self._objects.values()))
 
     def save(self, path: str) -> None:
-        named = [{"name": name, "data": one} for name, one in self._parameters().items()]
+        named = [
+            {"name": name, "data": parameter} for name, parameter in self._parameters().items()
+        ]
         named += [
-            {"name": name, "data": getattr(*place)} for name, place in self._buffers().items()
+            {"name": name, "data": getattr(cell, attribute)}
+            for name, (cell, attribute) in self._buffers().items()
         ]
         ms.save_checkpoint(named, path)
-        os.chmod(path, 0o600)  # it was read-only, and Windows neither syncs nor deletes those
+        # MindSpore makes the file read-only, and Windows neither syncs nor deletes such files.
+        os.chmod(path, 0o600)
         self._save_random(path)
 
     def load(self, path: str) -> None:
         self._tables = [
             (name, parameter, _read(parameter).copy())
             for name, value in self._each_setting()
-            for parameter in (_parameters_of(value) if isinstance(value, nn.Cell) else ())
+            if isinstance(value, nn.Cell)
+            for parameter in _parameters_of(value)
         ]
-        # A table of rates that has grown is the script's, like any other schedule.
+        # If a table of rates has changed in size, the script's table is kept, as any schedule is.
         self._assign(self._parameters(), path, may_differ=[one for _, one, _ in self._tables])
         self._load_random(path)
         if self._has_seeded_ops or any(isinstance(cell, _OWN_SEEDS) for cell in self._cells):
@@ -162,12 +181,17 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
 
     def roll_back(self, path: str) -> None:
         sums, counters = internals.gathered_gradients(self._cells)
-        staying = {id(one) for one in (*sums, *counters, *self._going_on())}
+        staying = {id(parameter) for parameter in (*sums, *counters, *self._kept_in_rollback())}
         self._assign(
-            {k: one for k, one in self._parameters().items() if id(one) not in staying}, path
+            {
+                k: parameter
+                for k, parameter in self._parameters().items()
+                if id(parameter) not in staying
+            },
+            path,
         )
-        for one in sums:
-            ops.assign(one, ops.zeros_like(one))
+        for total in sums:
+            ops.assign(total, ops.zeros_like(total))
 
     def _assign(
         self, parameters: dict[str, Any], path: str, may_differ: Sequence[Any] = ()
@@ -176,7 +200,7 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
         saved = ms.load_checkpoint(path)
         _assign(parameters, saved, path, may_differ)
         for name, (cell, attribute) in self._buffers().items():
-            if name not in saved:  # release 0.2 saved none
+            if name not in saved:  # snapshots of release 0.2 have no buffers
                 logger.warning("%s lacks the buffer %r, so set that yourself", path, name)
             elif saved[name].shape == getattr(cell, attribute).shape:
                 _write(getattr(cell, attribute), _read(saved[name]))
@@ -185,7 +209,7 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
                 cell.register_buffer(attribute, value)
 
     def _buffers(self) -> dict[str, tuple[Any, str]]:
-        """By name, the cell and the attribute of each buffer that ``state_dict`` would have."""
+        """Return, by name, the cell and attribute of each buffer that ``state_dict`` would have."""
         found: dict[str, tuple[Any, str]] = {}
         taken = set(self._parameters())
         for model in (one for one in self._models() if isinstance(one, nn.Cell)):
@@ -198,8 +222,8 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
                     found[name] = cell, attribute
         return found
 
-    def _going_on(self) -> list[Any]:
-        """The parameters of settings, schedules and random generators."""
+    def _kept_in_rollback(self) -> list[Any]:
+        """Return the parameters of settings, schedules and generators, which a rollback keeps."""
         owners = [
             one
             for one in self._objects.values()
@@ -241,6 +265,7 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
         ]
 
     def _weights(self) -> dict[str, Any]:
+        """Return the models' parameters by name, without optimizer or accumulation state."""
         trained = {id(one) for optimizer in self._optimizers for one in optimizer.parameters}
         gathering = [one for one in self._cells if isinstance(one, boost.GradientAccumulation)]
         state = {id(one) for cell in self._optimizers + gathering for one in _parameters_of(cell)}
@@ -249,7 +274,11 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
         return {name: one for name, one in self._parameters().items() if id(one) in weights}
 
     def _parameters(self) -> dict[str, Any]:
-        """Under its own name if no other has that, so that the file is a plain checkpoint."""
+        """Return all parameters, by their names in a snapshot.
+
+        A parameter keeps its own name unless another has taken it, so that the file is a plain
+        MindSpore checkpoint.
+        """
         found: dict[str, Any] = {}
         for owner, one in sorted(self._objects.items()):
             for parameter in _parameters_of(one):
@@ -269,7 +298,10 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
 
 
 class NetworkControls(MindSporeControls):
-    """Of the cell that ``Model`` trains. Its own parameters, as a loss scale, are no weights."""
+    """Controls over the cell that ``Model`` trains, which wraps the user's network.
+
+    The wrapper's own parameters, such as a loss scale, do not count as weights.
+    """
 
     def _models(self) -> list[Any]:
         return [getattr(one, "network", one) for one in self._objects.values()]
@@ -295,10 +327,16 @@ def _has_schedule(optimizer: Any) -> bool:
 
 
 def _optimizers_by_name(objects: Mapping[str, Any]) -> dict[str, Any]:
-    """By keyword, or by the attributes that lead to one, without a last ``optimizer``."""
+    """Return the optimizers among and inside the objects, by name.
+
+    The name is the object's keyword, or the path of attributes that leads to the optimizer, without
+    a final ``optimizer``.
+    """
     found = {key: one for key, one in objects.items() if _is_optimizer(one)}
     for key, root in objects.items():
-        for path, cell in root.cells_and_names() if isinstance(root, nn.Cell) else ():
+        if not isinstance(root, nn.Cell):
+            continue
+        for path, cell in root.cells_and_names():
             if _is_optimizer(cell):
                 name = re.sub(r"(^|\.)optimizer$", "", path) or key
                 if found.setdefault(name, cell) is not cell:
@@ -307,11 +345,12 @@ def _optimizers_by_name(objects: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _of_each_group(value: Any) -> Sequence[Any]:
+    """Return a setting's value for each parameter group, or its single value in a list."""
     return list(value) if isinstance(value, (tuple, list, nn.CellList)) else [value]
 
 
 def _settings_of(optimizer: Any) -> dict[str, Any]:
-    if hasattr(optimizer, "param_groups"):  # those of mint and experimental, in PyTorch's style
+    if hasattr(optimizer, "param_groups"):  # PyTorch-style optimizers, from mint or experimental
         return {"learning_rate": tuple(group["lr"] for group in optimizer.param_groups)}
     return {name: getattr(optimizer, name) for name in _SETTINGS if hasattr(optimizer, name)}
 
@@ -330,11 +369,16 @@ def _described(name: str, setting: Any) -> dict[str, Any]:
     return plain_settings(name, {"class": type(setting).__name__, **own})
 
 
-def _parameters_of(one: Any) -> list[Any]:
-    if isinstance(one, nn.Cell):
-        found = [*one.get_parameters(), *(each["lr"] for each in getattr(one, "param_groups", ()))]
+def _parameters_of(owner: Any) -> list[Any]:
+    if isinstance(owner, nn.Cell):
+        found = [
+            *owner.get_parameters(),
+            *(group["lr"] for group in getattr(owner, "param_groups", ())),
+        ]
+    elif isinstance(owner, ms.Parameter):
+        found = [owner]
     else:
-        found = [one] if isinstance(one, ms.Parameter) else [*getattr(one, "__dict__", {}).values()]
+        found = [*getattr(owner, "__dict__", {}).values()]
     return [part for part in found if isinstance(part, ms.Parameter)]
 
 
@@ -349,10 +393,15 @@ def _remedy(attribute: str) -> str:
 def _assign(
     parameters: dict[str, Any], saved: dict[str, Any], path: str, may_differ: Sequence[Any]
 ) -> None:
+    """Assign the saved values to the parameters.
+
+    Raise if a value is missing or has another shape. A parameter in ``may_differ`` is left as it is
+    instead.
+    """
     unfit = {
         name
-        for name, one in parameters.items()
-        if getattr(saved.get(name), "shape", 0) != one.shape
+        for name, parameter in parameters.items()
+        if getattr(saved.get(name), "shape", 0) != parameter.shape
     }
     needed = sorted(name for name in unfit if id(parameters[name]) not in map(id, may_differ))
     if needed:

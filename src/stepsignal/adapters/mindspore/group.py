@@ -1,4 +1,4 @@
-"""A group on MindSpore's own communication, which has collectives and nothing else."""
+"""A process group built on MindSpore's own communication, which has only collectives."""
 
 from __future__ import annotations
 
@@ -12,25 +12,26 @@ from mindspore import communication, mint
 
 from stepsignal.groups.group import Group
 
-_MARK = 0x53746570  # tells our header from the numbers of some other collective
-_CONNECTING = -1  # in place of a message's length
+_MAGIC = 0x53746570  # tells our header apart from the data of some other collective
+_CONNECTING = -1  # sent in place of a message's length by a rank that is connecting
 _GONE = "another rank has failed or left the run"
 
 
 class DistributedGroup(Group):
-    """The processes of ``mindspore.communication.init``. Without a launcher, this one alone.
+    """The processes of ``mindspore.communication.init``, or a single process without a launcher.
 
-    A rank leaves in silence, since the others may be inside a gradient's collective, which any
-    word of ours would meet. They learn of it when its process ends, or when it connects again.
+    A rank that leaves sends no message, since the other ranks may be inside a collective for
+    gradients, which would receive it. They find out when its process ends, or when it connects
+    again.
     """
 
     @property
     def rank(self) -> int:
-        return int(communication.get_rank()) if _is_up() else 0
+        return int(communication.get_rank()) if _is_initialized() else 0
 
     @property
     def size(self) -> int:
-        return int(communication.get_group_size()) if _is_up() else 1
+        return int(communication.get_group_size()) if _is_initialized() else 1
 
     def connect(self) -> None:
         while set(self._lengths(_CONNECTING)) != {_CONNECTING}:
@@ -43,12 +44,13 @@ class DistributedGroup(Group):
             raise RuntimeError(f"{_GONE}: rank {lengths.index(_CONNECTING)} has begun another")
         padded = self._all_gather(np.frombuffer(data.ljust(max(lengths)), np.int8))
         # Every rank has all the messages, so each merges them, and no broadcast is needed.
-        return merge([pickle.loads(one.tobytes()) for one in padded])
+        return merge([pickle.loads(payload.tobytes()) for payload in padded])
 
     def _lengths(self, own: int) -> list[int]:
-        headers = self._all_gather(np.array([_MARK, own], np.int32))
-        for rank, (mark, _) in enumerate(headers):
-            if mark != _MARK:
+        """Send this rank's message length, and return the lengths of all ranks."""
+        headers = self._all_gather(np.array([_MAGIC, own], np.int32))
+        for rank, (magic, _) in enumerate(headers):
+            if magic != _MAGIC:
                 raise RuntimeError(
                     f"rank {self.rank} is at an exchange and rank {rank} in another collective; "
                     "every rank must train the same steps, and call report() and flush() alike"
@@ -56,16 +58,17 @@ class DistributedGroup(Group):
         return [int(length) for _, length in headers]
 
     def _all_gather(self, own: Any) -> list[Any]:
-        """Not ``all_gather_object``, which unpickles only a few types."""
+        """Return every rank's array. ``all_gather_object`` would unpickle only a few types."""
         gathered = [ms.Tensor(np.zeros_like(own)) for _ in range(self.size)]
         try:
             mint.distributed.all_gather(gathered, ms.Tensor(own))
-            return [one.asnumpy() for one in gathered]
+            return [tensor.asnumpy() for tensor in gathered]
         except RuntimeError as error:
             raise RuntimeError(f"{_GONE}: {error}") from error
 
 
-def _is_up() -> bool:
+def _is_initialized() -> bool:
+    """Return whether communication is initialized. Raise if a job of several workers lacks it."""
     if not communication.GlobalComm.INITED and int(os.environ.get("MS_WORKER_NUM", "1")) > 1:
         raise RuntimeError("call mindspore.communication.init() before the run begins")
     return bool(communication.GlobalComm.INITED)

@@ -21,26 +21,33 @@ _TESTED = "2.7 and 2.10"
 def check(callbacks: list[Any]) -> None:
     require_names(mindspore, _TESTED, callback, "_CallbackManager")
     require_names(mindspore, _TESTED, iterators, "ITERATORS_LIST")
-    for one in callbacks:
-        if isinstance(one, callback.ModelCheckpoint):
-            require_names(mindspore, _TESTED, one, "_config", "_last_triggered_step")
-        elif isinstance(one, callback.LossMonitor):
-            require_names(mindspore, _TESTED, one, "_per_print_times", "_last_print_time")
+    for listener in callbacks:
+        if isinstance(listener, callback.ModelCheckpoint):
+            require_names(mindspore, _TESTED, listener, "_config", "_last_triggered_step")
+        elif isinstance(listener, callback.LossMonitor):
+            require_names(mindspore, _TESTED, listener, "_per_print_times", "_last_print_time")
 
 
 def callback_manager() -> Any:
-    """The object that is calling each callback in turn."""
+    """Return the object that is calling each callback in turn, or None if there is none."""
     return find_caller(callback._CallbackManager)
 
 
 def validation_frequency() -> Any:
-    """None without validation. ``Model`` shows callbacks neither before the first one."""
+    """Return how often the running ``fit`` validates, or None if it does not.
+
+    ``Model`` shows callbacks neither the data nor the frequency before the first validation.
+    """
     data, frequency, *_ = find_local("valid_infos") or (None, None)
     return None if data is None else frequency
 
 
 def skip_batches(dataset: Any, count: int) -> None:
-    """``Model`` has made its iterator before any callback runs, and shows it to none."""
+    """Advance the running iterator over ``dataset`` by ``count`` batches.
+
+    ``Model`` makes that iterator before any callback runs and does not expose it, so it is looked
+    up in MindSpore's list of iterators.
+    """
     for reference in reversed(iterators.ITERATORS_LIST):
         iterator = reference()
         if getattr(iterator, "_Iterator__ori_dataset", None) is dataset:
@@ -49,8 +56,11 @@ def skip_batches(dataset: Any, count: int) -> None:
     raise RuntimeError("cannot resume inside an epoch with this dataset; snapshot at epochs' ends")
 
 
-def skip_intervals(one: Any, params: Any) -> None:
-    """Or a callback that acts every so many steps would do so at once, and count from there."""
+def skip_intervals(listener: Any, params: Any) -> None:
+    """Tell a callback that acts every so many steps when it would last have acted.
+
+    Otherwise it would act at once after a resume, and count its intervals from there.
+    """
     is_graph = mindspore.get_context("mode") == mindspore.GRAPH_MODE
     stride = params.batch_num if is_graph and params.get("dataset_sink_mode") else 1
 
@@ -59,14 +69,14 @@ def skip_intervals(one: Any, params: Any) -> None:
             params.cur_step_num - params.cur_step_num % (math.ceil(period / stride) * stride)
         )
 
-    if isinstance(one, callback.ModelCheckpoint) and one._config.save_checkpoint_steps:
-        one._last_triggered_step = last_multiple(one._config.save_checkpoint_steps)
-    elif isinstance(one, callback.LossMonitor) and one._per_print_times:
-        one._last_print_time = last_multiple(one._per_print_times)
+    if isinstance(listener, callback.ModelCheckpoint) and listener._config.save_checkpoint_steps:
+        listener._last_triggered_step = last_multiple(listener._config.save_checkpoint_steps)
+    elif isinstance(listener, callback.LossMonitor) and listener._per_print_times:
+        listener._last_print_time = last_multiple(listener._per_print_times)
 
 
 def accumulator(network: Any) -> tuple[Any, int, str]:
-    """The cell that accumulates gradients, its batches per update, and its counter's name."""
+    """Return the cell that accumulates gradients, its batches per update and its counter's name."""
     for _, cell in network.cells_and_names():
         if isinstance(cell, boost.GradientAccumulation):
             names = "_max_accumulation_step", "_accumulation_step", "_grad_accumulation"
@@ -80,19 +90,19 @@ def accumulator(network: Any) -> tuple[Any, int, str]:
 
 
 def gathered_gradients(cells: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The sums that await an update, and the counters of their batches."""
+    """Return the sums of gradients that await an update, and the counters of their batches."""
     sums: list[Any] = []
     counters = []
     for cell in cells:
         if isinstance(cell, (boost.GradientAccumulation, boost.BoostTrainOneStepCell)):
-            prefix = "_" * isinstance(cell, boost.GradientAccumulation)
+            prefix = "_" if isinstance(cell, boost.GradientAccumulation) else ""
             sums += getattr(cell, f"{prefix}grad_accumulation", ())
             counters.append(getattr(cell, f"{prefix}accumulation_step"))
     return sums, counters
 
 
 def has_seeded_ops() -> bool:
-    """Whether a random op other than an initializer has taken a seed, and counts on from it."""
+    """Return whether a random op other than an initializer has taken a seed and advanced it."""
     seeds = sys.modules[mindspore.set_seed.__module__]  # a function hides the module's name
     require_names(mindspore, _TESTED, seeds, "_KERNEL_SEED")
     counts = seeds._KERNEL_SEED.items()
@@ -101,5 +111,5 @@ def has_seeded_ops() -> bool:
 
 def persistent_buffers(cell: Any) -> list[str]:
     """Return the names of a cell's own buffers that its ``state_dict`` has."""
-    passing = getattr(cell, "_non_persistent_buffers_set", ())
-    return [name for name, _ in cell.named_buffers(recurse=False) if name not in passing]
+    transient = getattr(cell, "_non_persistent_buffers_set", ())
+    return [name for name, _ in cell.named_buffers(recurse=False) if name not in transient]

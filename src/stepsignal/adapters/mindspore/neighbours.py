@@ -1,4 +1,4 @@
-"""The other callbacks of a ``Model``, which must go on after a resume and may undo an action."""
+"""Resumes the other callbacks of a ``Model``, and refuses an action that they would undo."""
 
 from __future__ import annotations
 
@@ -18,19 +18,27 @@ _PATIENCE = ("best", "wait", "cooldown_counter")
 
 
 class Neighbours:
+    """The other callbacks of one training."""
+
     def __init__(self, params: Any) -> None:
-        self._params, self._callbacks = params, params.get("list_callback") or []
+        self._params = params
+        self._callbacks = params.get("list_callback") or []
         kinds = (EarlyStopping, ReduceLROnPlateau)
-        patient = [one for one in self._callbacks if isinstance(one, kinds)]
-        self._patient = {f"{type(one).__name__}({one.monitor})": one for one in patient}
+        with_patience = [callback for callback in self._callbacks if isinstance(callback, kinds)]
+        self._with_patience = {
+            f"{type(callback).__name__}({callback.monitor})": callback for callback in with_patience
+        }
 
     def attach(self, controls: Any, undo: ExitStack) -> None:
+        """Make the controls save the callbacks' patience, and refuse to scale a scheduled rate."""
         wrap_controls(undo, controls, scale=self._scale)
-        if self._patient:
+        if self._with_patience:
             add_to_snapshots(undo, controls, save=self._save_patience, load=self.load_patience)
 
     def _scale(self, original: Callable[[str, float], None], name: str, factor: float) -> None:
-        is_scheduled = any(isinstance(one, LearningRateScheduler) for one in self._callbacks)
+        is_scheduled = any(
+            isinstance(callback, LearningRateScheduler) for callback in self._callbacks
+        )
         if is_scheduled and name.rpartition(".")[2] in ("lr", "learning_rate"):
             raise ValueError(
                 f"LearningRateScheduler would overwrite {name!r}; put the decay into its function"
@@ -39,27 +47,36 @@ class Neighbours:
 
     def _save_patience(self, path: str) -> None:
         states = {
-            label: {name: float(getattr(one, name)) for name in _PATIENCE if hasattr(one, name)}
-            for label, one in self._patient.items()
+            label: {
+                name: float(getattr(callback, name))
+                for name in _PATIENCE
+                if hasattr(callback, name)
+            }
+            for label, callback in self._with_patience.items()
         }
         _patience_file(path).write_text(json.dumps(states))
 
     def load_patience(self, path: str) -> None:
         file = _patience_file(path)
         states = json.loads(file.read_text()) if file.exists() else {}
-        for label, one in self._patient.items():
+        for label, callback in self._with_patience.items():
             for name in states.get(label, {}).keys() & _PATIENCE:
-                setattr(one, name, (float if name == "best" else int)(states[label][name]))
+                convert = float if name == "best" else int
+                setattr(callback, name, convert(states[label][name]))
 
     def skip_to(self, batches: int) -> None:
-        """Make their count that of a run which has trained on so many."""
+        """Set MindSpore's and the callbacks' step counts as if ``batches`` had been trained on."""
         self._params.cur_step_num = batches
-        for one in self._callbacks:
-            internals.skip_intervals(one, self._params)
+        for callback in self._callbacks:
+            internals.skip_intervals(callback, self._params)
 
     @contextmanager
     def keeping_rate(self) -> Iterator[None]:
-        """Around the second begin of an epoch, for which a scheduler has already acted."""
+        """Restore the learning rate after the block.
+
+        A resumed epoch begins for the second time, and a scheduler has already changed the rate for
+        it.
+        """
         rate = getattr(self._params.get("optimizer"), "learning_rate", None)
         before = ms.Tensor(rate.asnumpy().copy()) if isinstance(rate, ms.Parameter) else None
         yield

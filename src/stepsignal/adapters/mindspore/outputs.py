@@ -8,7 +8,10 @@ import mindspore as ms
 
 
 def training_values(outputs: Any) -> dict[str, Any]:
-    """The loss comes first; a loss-scale manager adds the overflow flag and the scale."""
+    """Return the named values among a training network's outputs.
+
+    The loss comes first. A loss-scale manager adds the overflow flag and the scale.
+    """
     parts = _parts(outputs)
     if not (isinstance(parts[0], ms.Tensor) and parts[0].size == 1):
         got = f"shape {parts[0].shape}" if isinstance(parts[0], ms.Tensor) else type(parts[0])
@@ -28,7 +31,10 @@ def is_loss_scaled(outputs: Any) -> bool:
 
 
 def evaluation_values(outputs: Any) -> dict[str, Any]:
-    """An evaluation network gives (loss, prediction, label), or has no loss at all."""
+    """Return the loss among an evaluation network's outputs, if there is one.
+
+    Such a network returns (loss, prediction, label), or has no loss at all.
+    """
     first = _parts(outputs)[0]
     return {"loss": first} if isinstance(first, ms.Tensor) and not first.ndim else {}
 

@@ -1,6 +1,7 @@
 """Finds out whether all of a job's processes have come to one point, through a temporary file.
 
-A collective cannot ask that: on a rank that never comes, it would meet a gradient's.
+A collective cannot find that out. A rank that never comes to this point would answer it with its
+next collective for gradients.
 """
 
 from __future__ import annotations
@@ -13,35 +14,41 @@ import time
 from contextlib import contextmanager, suppress
 from typing import IO, Any, Iterator
 
-_LOOK_EVERY_SECONDS = 0.02
-_STALE_SECONDS = 2.0  # an entry that has not been renewed is of a process that was killed
+_POLL_SECONDS = 0.02
+_STALE_SECONDS = 2.0  # an entry that is not renewed for this long belongs to a killed process
 
 
 def roll_call(job: str, rank: int, size: int, answer: str, seconds: float) -> list[str] | None:
-    """Every rank's answer if all come within ``seconds``. Either all get them, or none does."""
+    """Return every rank's answer, or None unless all ranks come within ``seconds``.
+
+    Either all ranks get the answers, or none does.
+    """
     digest = hashlib.sha256(f"{os.getuid()} {job} {size}".encode()).hexdigest()[:24]
     path = os.path.join(tempfile.gettempdir(), f"stepsignal-ranks-{digest}")
     deadline = time.monotonic() + seconds
     with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb+", 0) as file:
         while True:
             with _locked(file) as present:
-                if len(present) < size:  # a whole list never changes
-                    now, is_late = time.time(), time.monotonic() > deadline
+                if len(present) < size:  # once all ranks are present, the entries never change
+                    now = time.time()
+                    is_late = time.monotonic() > deadline
+                    # An entry is [time, answer]. A time of 0 makes it stale, which withdraws it.
                     present[str(rank)] = [0 if is_late else now, answer]
                     for key in [key for key in present if present[key][0] < now - _STALE_SECONDS]:
                         del present[key]
                     if len(present) in (0, size):
                         with suppress(FileNotFoundError):
-                            os.remove(path)  # those that have it open can still read it
+                            os.remove(path)  # ranks that have it open can still read it
                     if is_late:
                         return None
                 if len(present) == size:
-                    return [present[str(one)][1] for one in range(size)]
-            time.sleep(_LOOK_EVERY_SECONDS)
+                    return [present[str(member)][1] for member in range(size)]
+            time.sleep(_POLL_SECONDS)
 
 
 @contextmanager
 def _locked(file: IO[bytes]) -> Iterator[dict[str, Any]]:
+    """Lock the file, yield its entries by rank, and write them back after the block."""
     import fcntl  # Windows has neither this nor msrun
 
     fcntl.flock(file, fcntl.LOCK_EX)

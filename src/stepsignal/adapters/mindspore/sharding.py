@@ -12,7 +12,10 @@ _SLICING_MODES = (ms.ParallelMode.SEMI_AUTO_PARALLEL, ms.ParallelMode.AUTO_PARAL
 
 
 def why_sharded(cells: list[Any], parameters: list[Any]) -> str | None:
-    """It goes by the settings, since MindSpore slices only as it compiles the first step."""
+    """Return the reason why the workers may hold different slices, or None.
+
+    It judges by the settings, since MindSpore slices only when it compiles the first step.
+    """
     for parameter in parameters:
         if parameter.layerwise_parallel:
             return f"the parameter {parameter.name!r} is layerwise_parallel"
