@@ -1,1 +1,1 @@
-"""The ``stepsignal`` command. It reads a piece at a time, so memory does not grow with a run."""
+"""The ``stepsignal`` command. It reads run files in pieces, so a long run needs no more memory."""

@@ -1,4 +1,4 @@
-"""``stepsignal compare``."""
+"""``stepsignal compare``: ranks runs, and shows how their configs differ."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from operator import itemgetter
 from typing import Any
 
 from stepsignal.cli.labels import differences, distinct_texts, shorten
-from stepsignal.cli.runs import complain, lacks, read_each
-from stepsignal.cli.tables import folded
+from stepsignal.cli.runs import missing_name_message, print_problems, read_each
+from stepsignal.cli.tables import wrapped
 from stepsignal.rows.window import STEERING_PHASES
 from stepsignal.sinks.text import printable
 from stepsignal.storage.runfile.finding import without_superseded
@@ -41,12 +41,12 @@ def compare(runs: list[str], by: str, mode: str | None = None, as_json: bool = F
         print(json.dumps(ranking, indent=2, allow_nan=False))
     elif ranking:
         print(_table(ranking, f"{mode} {printable(by)}"))
-    complain(problems)
+    print_problems(problems)
     return 0 if ranking else 1
 
 
 def _best(run: str, name: str, mode: str) -> tuple[float, int]:
-    """The best finite value, and the first step that had it."""
+    """Return the best finite value of a name in a run, and the first step that had it."""
     choose = max if mode == "max" else min
     candidates: list[tuple[float, int]] = []
     names: set[str] = set()
@@ -54,21 +54,23 @@ def _best(run: str, name: str, mode: str) -> tuple[float, int]:
     for phase, (steps, _, _, columns) in iter_tables(run):
         if phase not in STEERING_PHASES:
             continue
-        names.update(one for one, column in columns.items() if type(column.values[0]) in NUMBERS)
+        names.update(key for key, column in columns.items() if type(column.values[0]) in NUMBERS)
         values, rows = columns.get(name, ((), ()))
+        # Nearly always all values are finite floats, and need not be checked one by one.
         if {*map(type, values)} != {float} or not math.isfinite(sum(values)):
-            numbers = [pair for pair in zip(values, rows) if type(pair[0]) in NUMBERS]
+            numbers = [(value, row) for value, row in zip(values, rows) if type(value) in NUMBERS]
             has_numbers = has_numbers or bool(numbers)
-            finite = [pair for pair in numbers if abs(pair[0]) < math.inf]
+            finite = [(value, row) for value, row in numbers if abs(value) < math.inf]
             values, rows = [value for value, _ in finite], [row for _, row in finite]
         if values:
             best = choose(values)
             candidates.append((best, steps[rows[values.index(best)]]))
     if candidates:
-        return choose(sorted(candidates, key=itemgetter(1)), key=itemgetter(0))
+        earliest_first = sorted(candidates, key=itemgetter(1))  # so that the first step wins a tie
+        return choose(earliest_first, key=itemgetter(0))
     if has_numbers:
         raise ValueError(f"{run} has no finite value of {name!r}")
-    raise ValueError(lacks(run, name, "--by", names))
+    raise ValueError(missing_name_message(run, name, "--by", names))
 
 
 def _status(status: Status | None) -> str:
@@ -78,14 +80,15 @@ def _status(status: Status | None) -> str:
 
 
 def _table(ranking: list[dict[str, Any]], heading: str) -> str:
-    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
     paths = [printable(run["path"]) for run in ranking]
     columns = [
-        ("#", [str(place) for place in range(1, len(ranking) + 1)]),
+        ("#", [str(rank) for rank in range(1, len(ranking) + 1)]),
         (heading, distinct_texts([run["best"] for run in ranking])),
         ("step", [str(run["step"]) for run in ranking]),
-        ("run", paths if max(map(len, paths)) <= room / 2 else distinct_texts(paths)),
+        ("run", paths if max(map(len, paths)) <= width / 2 else distinct_texts(paths)),
         *differences([run["config"] for run in ranking]).items(),
         ("status", [printable(shorten(run["status"], _LONGEST_STATUS)) for run in ranking]),
     ]
-    return folded(list(zip(*([name, *cells] for name, cells in columns))), room)
+    rows = list(zip(*([name, *cells] for name, cells in columns)))
+    return wrapped(rows, width)

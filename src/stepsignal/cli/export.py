@@ -1,4 +1,4 @@
-"""``stepsignal export``."""
+"""``stepsignal export``: converts a run file to CSV that is safe to open in a spreadsheet."""
 
 from __future__ import annotations
 
@@ -17,17 +17,21 @@ from stepsignal.storage.runfile.format import encode_value
 from stepsignal.storage.runfile.reader import iter_rows
 
 _ROWS_IN_A_PIECE = 200
-# Not tabs and line ends, nor the joiners and spaces that some scripts are written with.
+# The characters to escape. Tabs and line ends are not among them, and neither are the joiners and
+# spaces that some languages are written with.
 _CONTROL_CODE = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e\ud800-\udfff]")
-# Also behind quotes of its own, so that taking one off always gives the text back.
+# Text that a spreadsheet would run as a formula, and that therefore gets a quote in front. It also
+# matches if it already starts with quotes, so that taking one off always gives the text back.
 _FORMULA = re.compile(r"'*([\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20])")
 
 
 def export(run: str, output: str, phase: str | None = None) -> None:
     """Write the rows as CSV, with a column for every name."""
-    columns, pieces = dict.fromkeys(("step", "epoch", "phase", "time")), 0
+    columns = dict.fromkeys(("step", "epoch", "phase", "time"))
+    pieces = 0
     rows = (row for row in iter_rows(run) if phase in (None, row["phase"]))
-    # The cells wait on disk until the header is known, and the file is known to be whole.
+    # The cells wait in a temporary file until the whole run has been read. Only then is the header
+    # known, and a damaged run file fails before the output is touched.
     with tempfile.TemporaryFile() as spool:
         for piece in iter(lambda: list(islice(rows, _ROWS_IN_A_PIECE)), []):
             for row in piece:
@@ -44,15 +48,17 @@ def export(run: str, output: str, phase: str | None = None) -> None:
 
 
 def _header(names: Iterable[str]) -> list[str]:
+    """Return a distinct header cell for each name."""
     cells: dict[str, None] = {}
     for cell in map(_cell, names):
-        while cell in cells:  # a control code, and a name that spells it
+        while cell in cells:  # one name may spell out the escape of another's control code
             cell += "_"
         cells[cell] = None
     return list(cells)
 
 
 def _cell(value: Any) -> Any:
+    """Return a number as it is, an array as JSON, and anything else as escaped text."""
     if isinstance(value, (int, float)):
         return value
     if isinstance(value, np.ndarray):

@@ -12,50 +12,58 @@ from stepsignal.storage.runfile.source import Source
 
 
 class Follower:
+    """The latest position, values and speed of a run, and the curve of one of its names."""
+
     def __init__(self, path: str, name: str) -> None:
         self.path, self.name = path, name
         self.status = read_status(path)
         self._start()
 
     def _start(self) -> None:
+        """Open the file at its beginning, and forget what was read before."""
         self._source = Source(self.path)
         self._file = as_text(self._source)
-        self._unfinished_line, self._line_number = "", 0
+        self._unfinished_line = ""
+        self._line_number = 0
         self.step = self.epoch = 0
         self.latest: dict[str, Any] = {}
-        self.curve, self.pace = Curve(400), Pace(half_life_seconds=300)
+        self.curve = Curve(400)
+        self.speed = Pace(half_life_seconds=300)
 
     def close(self) -> None:
         self._file.close()
 
     def catch_up(self) -> None:
-        # The status first: once it says that the run has ended, all rows are in the file.
+        """Read the new rows. If the file was rewritten, as by a resume, read all of it again."""
+        # The status is read first: once it says that the run has ended, all rows are in the file.
         self.status = read_status(self.path)
-        self._read_on()
+        self._read_new_lines()
         while self._source.was_rewritten:
             self.close()
             self._start()
-            self._read_on()
+            self._read_new_lines()
         self._source.close_until_next_read()
 
-    def _read_on(self) -> None:
+    def _read_new_lines(self) -> None:
         for line in iter(self._file.readline, ""):
             line, self._unfinished_line = self._unfinished_line + line, ""
             is_whole = line.endswith("\n")
             may_grow = not is_whole and self.status.state == RUNNING
             row = None if may_grow else parse_line(line, self.path, self._line_number + 1)
-            if row is None and not is_whole:  # also a torn one, which a resume may write alike
+            if row is None and not is_whole:
+                # Keep the part for the next read. This holds for a line that a crash cut off too,
+                # since a resumed run may write the same bytes again and complete them.
                 self._unfinished_line = line
                 return
             self._line_number += is_whole
             if row is not None:
-                self._take(row)
+                self._add_row(row)
 
-    def _take(self, row: dict[str, Any]) -> None:
+    def _add_row(self, row: dict[str, Any]) -> None:
         self.step, self.epoch = row.pop("step"), row.pop("epoch")
         phase, time = row.pop("phase"), row.pop("time")
         if phase == "train":
-            self.pace.add(self.step, time)
+            self.speed.add(self.step, time)
         if phase in STEERING_PHASES:
             self.latest.update(row)
             self.curve.add(self.step, row.get(self.name))

@@ -1,4 +1,4 @@
-"""Short texts that tell runs apart."""
+"""Makes the short texts that tell runs apart in a table or a legend."""
 
 from __future__ import annotations
 
@@ -12,35 +12,46 @@ from stepsignal.sinks.text import printable
 from stepsignal.support.config import flat_config
 
 ABSENT = "-"
-_LONGEST_TEXT, _LONGEST_LABEL = 32, 60
+_LONGEST_TEXT = 32
+_LONGEST_LABEL = 60
 
 
 def differences(configs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
-    """For each key that differs, each run's value. A run without a config makes no key differ."""
+    """Return the config keys that differ between runs, each with every run's value as text.
+
+    A run without a config makes no key differ.
+    """
     flat = [flat_config(config) for config in configs]
     found = {}
     for key in dict.fromkeys(key for config in flat for key in config):
-        if len({_exact(config[key]) if key in config else None for config in flat if config}) > 1:
+        variants = {_exact(config[key]) if key in config else None for config in flat if config}
+        if len(variants) > 1:
             texts = iter(distinct_texts([config[key] for config in flat if key in config]))
             found[printable(key)] = [next(texts) if key in config else ABSENT for config in flat]
     return found
 
 
 def distinct_texts(values: Sequence[Any]) -> list[str]:
-    """Rounded and shortened, unless values that differ would then look alike."""
+    """Return the values as text, rounded and shortened unless that would hide a difference."""
     exact = [_exact(value) for value in values]
-    if all(isinstance(value, str) for value in values) and len({*values}) > 1:
-        values = values if max(map(len, values)) <= _LONGEST_TEXT else _without_shared_ends(values)
+    are_different_texts = all(isinstance(value, str) for value in values) and len({*values}) > 1
+    if are_different_texts and max(map(len, values)) > _LONGEST_TEXT:
+        values = _without_shared_ends(values)
     short = [_short(value) for value in values]
-    return [printable(text) for text in (short if len({*short}) == len({*exact}) else exact)]
+    texts = short if len({*short}) == len({*exact}) else exact
+    return [printable(text) for text in texts]
 
 
 def legend_labels(runs: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The settings that differ, as far as they fit; and the path, where they do not say all."""
+    """Return a label for each run, made of as many of the settings that differ as fit.
+
+    The labels begin with the runs' paths if a setting was left out, or if the settings do not give
+    each run a label of its own.
+    """
     columns = differences(configs)
     if not columns and max(map(len, runs)) <= _LONGEST_LABEL:
         return [printable(run) for run in runs]
-    # Short ones first: long ones tend to be folders and names, which repeat the others.
+    # Short settings are preferred. Long ones tend to be folders and names that repeat the others.
     sizes = {key: len(f"{key}=, ") + max(map(len, texts)) for key, texts in columns.items()}
     keys = sorted(sizes, key=sizes.__getitem__)
     fitting = sum(size <= _LONGEST_LABEL for size in accumulate(sizes[key] for key in keys))
@@ -58,36 +69,44 @@ def legend_labels(runs: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> 
 
 
 def shorten(text: str, longest: int = _LONGEST_TEXT) -> str:
+    """Replace the middle of a text with dots if it has more than ``longest`` characters."""
     half = (longest - 3) // 2
     return text if len(text) <= longest else f"{text[:half]}...{text[-half:]}"
 
 
 def _short_paths(runs: Sequence[str]) -> list[str]:
-    """Without the folders and the file name that all share."""
-    parts = [os.path.abspath(run).split(os.sep) for run in runs]
-    if len(parts) > 1 and len({own[-1] for own in parts}) == 1:
-        parts = [own[:-1] for own in parts]
-    shared = _shared_length([own[:-1] for own in parts])
-    return distinct_texts([os.sep.join(own[shared:]) for own in parts])
+    """Return the paths without the leading folders and the file name that all of them share."""
+    paths = [os.path.abspath(run).split(os.sep) for run in runs]
+    if len(paths) > 1 and len({parts[-1] for parts in paths}) == 1:
+        paths = [parts[:-1] for parts in paths]
+    shared = _common_prefix_length([parts[:-1] for parts in paths])
+    return distinct_texts([os.sep.join(parts[shared:]) for parts in paths])
 
 
 def _without_shared_ends(texts: Sequence[str]) -> list[str]:
-    """Of the words that all begin or end with, the innermost one stays."""
-    words = [re.findall(r"[\W_]*[^\W_]+|[\W_]+", text) for text in texts]
-    start = max(0, _shared_length(words) - 1)
-    end = max(0, _shared_length([own[start:][::-1] for own in words]) - 1)
-    before, after = "..." * bool(start), "..." * bool(end)
-    return [before + "".join(own[start : len(own) - end]) + after for own in words]
+    """Replace the words that all the texts begin or end with by dots.
+
+    On each side, the shared word that is next to the difference is kept.
+    """
+    split_texts = [re.findall(r"[\W_]*[^\W_]+|[\W_]+", text) for text in texts]
+    start = max(0, _common_prefix_length(split_texts) - 1)
+    end = max(0, _common_prefix_length([words[start:][::-1] for words in split_texts]) - 1)
+    before = "..." if start else ""
+    after = "..." if end else ""
+    return [before + "".join(words[start : len(words) - end]) + after for words in split_texts]
 
 
-def _shared_length(lists: Sequence[list[str]]) -> int:
+def _common_prefix_length(lists: Sequence[list[str]]) -> int:
     return sum(1 for _ in takewhile(lambda items: len({*items}) == 1, zip(*lists)))
 
 
 def _short(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.5g}"
-    return shorten(value if isinstance(value, str) and value.strip("- ") else _exact(value))
+    # A text of only dashes and spaces is quoted, so that it does not look absent.
+    if isinstance(value, str) and value.strip("- "):
+        return shorten(value)
+    return shorten(_exact(value))
 
 
 def _exact(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""Arguments, and errors without tracebacks."""
+"""Parses the arguments, runs the subcommand, and prints its errors without a traceback."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from stepsignal import __version__
 from stepsignal.cli.compare import compare
 from stepsignal.cli.export import export
 from stepsignal.cli.plot import plot
-from stepsignal.cli.runs import complain, describe, only_run
+from stepsignal.cli.runs import describe, only_run, print_problems
 from stepsignal.cli.summary import summary
 from stepsignal.cli.watch import watch
 from stepsignal.rows.window import ROW_PHASES
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
     arguments = vars(_parser().parse_args(argv))
     del arguments["command"]
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -27,16 +28,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if "run" in arguments:
             arguments["run"] = only_run(arguments["run"])
-        _refuse_to_overwrite(arguments.get("output"), arguments.get("runs") or [arguments["run"]])
+        runs = arguments.get("runs") or [arguments["run"]]
+        _refuse_to_overwrite(arguments.get("output"), runs)
         status = arguments.pop("function")(**arguments)
         sys.stdout.flush()
         return status or 0
-    except BrokenPipeError:  # as under `| head`
+    except BrokenPipeError:
+        # The reader has gone, as under `| head`. Python's flush at exit must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 130
     except (OSError, ValueError, ModuleNotFoundError) as error:
-        complain([describe(error)])
+        print_problems([describe(error)])
         return 1
     return 0
 
@@ -64,14 +67,15 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(function: Callable[..., object], takes_many: bool) -> Callable[..., object]:
+        """Add a subcommand with the function's docstring as help. Return its ``add_argument``."""
         text = function.__doc__
-        own = commands.add_parser(function.__name__, help=text, description=text)
-        own.set_defaults(function=function)
+        subparser = commands.add_parser(function.__name__, help=text, description=text)
+        subparser.set_defaults(function=function)
         if takes_many:
-            own.add_argument("runs", metavar="PATH", nargs="+", help="run files, or folders")
+            subparser.add_argument("runs", metavar="PATH", nargs="+", help="run files, or folders")
         else:
-            own.add_argument("run", metavar="RUN", help="a run file, or a folder with one")
-        return own.add_argument
+            subparser.add_argument("run", metavar="RUN", help="a run file, or a folder with one")
+        return subparser.add_argument
 
     command(summary, takes_many=True)
 

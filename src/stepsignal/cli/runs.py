@@ -1,4 +1,4 @@
-"""Goes through many runs, and says which could not be used."""
+"""Reads many runs in turn, and reports those that could not be used."""
 
 from __future__ import annotations
 
@@ -14,15 +14,21 @@ from stepsignal.storage.runfile.finding import find_runs
 
 Result = TypeVar("Result")
 
-_MOST_NAMES, _HINT = 12, "; choose "
+_MOST_NAMES = 12  # that one message suggests
+_HINT = "; choose "  # separates the cause in a message from its advice
 
 
 def read_each(
     paths: list[str], read: Callable[[str], Result], needed: Iterable[str] = ()
 ) -> tuple[dict[str, Result], list[str]]:
-    """What `read` gives for each run, and why it failed for others. `needed` ones may not fail."""
+    """Call ``read`` on each run at these paths. Return the results by run, and the problems.
+
+    If a run that is listed in ``needed`` fails, its error is raised instead.
+    """
     problems: list[str] = []
-    runs, results = find_runs(paths, problems.append), {}
+    runs = find_runs(paths, problems.append)
+    results = {}
+    # To tqdm, disable=None means that the bar is shown only in a terminal.
     with tqdm(runs, unit="run", leave=False, disable=None if len(runs) > 1 else True) as bar:
         for run in bar:
             try:
@@ -35,13 +41,15 @@ def read_each(
 
 
 def only_run(path: str) -> str:
+    """Return the run file at a path, which may be a folder that holds exactly one."""
     first, *others = find_runs([path])
     if others:
         raise ValueError(f"{path} holds {len(others) + 1} runs; choose one, such as {first}")
     return first
 
 
-def lacks(run: str, name: str, option: str, names: Iterable[str]) -> str:
+def missing_name_message(run: str, name: str, option: str, names: Iterable[str]) -> str:
+    """Return the message that a run lacks a name, with the closest ``names`` as suggestions."""
     others = sorted(set(names) - RESERVED - {name})
     if not others:
         return f"{run} has no number named {name!r}"
@@ -56,8 +64,9 @@ def describe(error: Exception) -> str:
     return str(error)
 
 
-def complain(problems: Iterable[str]) -> None:
-    sys.stdout.flush()  # so that they come last
+def print_problems(problems: Iterable[str]) -> None:
+    """Print the problems to stderr. Advice that several of them share is given only once."""
+    sys.stdout.flush()  # so that the problems come after the results
     hints = set()
     for problem in problems:
         cause, _, hint = problem.partition(_HINT)

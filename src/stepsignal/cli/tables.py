@@ -1,4 +1,4 @@
-"""Tables for a terminal."""
+"""Lays out tables for a terminal."""
 
 from __future__ import annotations
 
@@ -10,24 +10,25 @@ _GAP = "  "
 
 
 def aligned(table: Sequence[Sequence[str]]) -> list[str]:
+    """Return a line for each row, with the cells padded so that the columns line up."""
     widths = _widths(table)
     padded = ((cell + " " * (n - disp_len(cell)) for cell, n in zip(row, widths)) for row in table)
     return [_GAP.join(cells).rstrip() for cells in padded]
 
 
-def folded(table: Sequence[Sequence[str]], room: float) -> str:
-    """Columns that do not fit go on below, beside a copy of the first."""
-    first, *widths = _widths(table)
+def wrapped(table: Sequence[Sequence[str]], line_width: float) -> str:
+    """Return the table as text. Columns that do not fit continue below, with the first repeated."""
+    first_width, *widths = _widths(table)
     parts: list[list[int]] = []
     used = 0
     for column, width in enumerate(widths, 1):
-        if not parts or used + len(_GAP) + width > room:
+        if not parts or used + len(_GAP) + width > line_width:
             parts.append([0])
-            used = first
+            used = first_width
         parts[-1].append(column)
         used += len(_GAP) + width
-    tables = ([[row[column] for column in part] for row in table] for part in parts)
-    return "\n\n".join("\n".join(aligned(one)) for one in tables)
+    subtables = ([[row[column] for column in part] for row in table] for part in parts)
+    return "\n\n".join("\n".join(aligned(subtable)) for subtable in subtables)
 
 
 def _widths(table: Sequence[Sequence[str]]) -> list[int]:

@@ -1,4 +1,4 @@
-"""``stepsignal watch``."""
+"""``stepsignal watch``: shows a live view of a run in the terminal."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ def watch(run: str, name: str = "loss", interval: float = 0.5, once: bool = Fals
     from rich.console import Console
     from rich.live import Live
 
-    console, shown = Console(), None
+    console = Console()
+    shown = None  # the step and the status that were last printed to a file or a pipe
     with closing(Follower(run, name)) as follower, Live(
         console=console, auto_refresh=False
     ) as live:
@@ -45,8 +46,10 @@ def watch(run: str, name: str = "loss", interval: float = 0.5, once: bool = Fals
 
 
 def _position(run: Follower) -> str:
-    total, rate = run.status.total_steps, run.pace.rate
-    text = f"step {run.step}" + (f" of {total}" if total else "") + f", epoch {run.epoch}"
+    total = run.status.total_steps
+    rate = run.speed.rate
+    of_total = f" of {total}" if total else ""
+    text = f"step {run.step}{of_total}, epoch {run.epoch}"
     if rate:
         text += f", {rate:.4g} steps/s"
         if total > run.step and run.status.state == RUNNING:
@@ -91,6 +94,6 @@ def _chart(steps: list[float], values: list[float], width: int, height: int) -> 
 
 
 def _in_ascii(chart: str) -> str:
-    """For an encoding without lines and blocks, such as that of a pipe on Windows."""
+    """Replace a chart's lines and blocks, for an encoding that lacks them, as in a Windows pipe."""
     framed = re.sub("[\u2500-\u257f]", "+", chart.replace("─", "-").replace("│", "|"))
     return re.sub(r"[^\0-\x7f]", "*", framed)

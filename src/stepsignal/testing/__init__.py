@@ -27,7 +27,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Only the contracts need pytest."""
+    """Import a contract at its first use, because only the contracts need pytest."""
     if name not in _CONTRACTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require("pytest", extra="testing")
@@ -38,6 +38,7 @@ def __getattr__(name: str) -> Any:
         f"{__name__}.{part}_contract"
         for part in ("steering", "stopping", "recipe", "monitors", "scores")
     )
-    pytest.register_assert_rewrite(*(one for one in (module, *parts) if one not in sys.modules))
+    not_imported = [part for part in (module, *parts) if part not in sys.modules]
+    pytest.register_assert_rewrite(*not_imported)
     globals()[name] = getattr(import_module(module), name)
     return globals()[name]

@@ -1,4 +1,4 @@
-"""Reads the progress signal as Ascend's ``accelerate_train_mode`` is documented to."""
+"""Imitates how Ascend's ``accelerate_train_mode`` reads the progress signal, by its manual."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _RATIOS = {"step": (0.2, 0.9, 0.9), "loss": (1.01, 1.5, 1.05)}  # lowest, highes
 
 
 class PrecisionRule:
+    """Decides when to switch from low to full precision, by a mode such as ``fast|step|0.9``."""
+
     def __init__(self, mode: str) -> None:
         parts = mode.split("|")
         if len(parts) not in (2, 3):
@@ -20,11 +22,13 @@ class PrecisionRule:
         self.low_precision = _LOW_PRECISION[checks.one_of("its speed", parts[0], [*_LOW_PRECISION])]
         self._by = checks.one_of("its mode", parts[1], [*_RATIOS])
         lowest, highest, default = _RATIOS[self._by]
-        self._ratio = float(parts[2]) if parts[2:] and parts[2] else default
+        has_ratio = len(parts) == 3 and parts[2] != ""
+        self._ratio = float(parts[2]) if has_ratio else default
         if not lowest <= self._ratio <= highest:
             raise ValueError(f"its ratio must be from {lowest} to {highest}, got {self._ratio}")
 
     def switches(self, iterations_per_loop: int) -> bool:
+        """Read the signal from the environment, and return whether it is time to switch."""
         if self._by == "step":
             step, total = _read_step(signal.STEP_NOW), _read_step(signal.TOTAL_STEP)
             return step >= int(self._ratio * total) or step + iterations_per_loop >= total
@@ -46,8 +50,8 @@ def _read_loss(name: str) -> float:
     return float(text)
 
 
-def _read(name: str, form: str) -> str:
+def _read(name: str, pattern: str) -> str:
     text = os.environ.get(name)
-    if text is None or not re.fullmatch(form, text):
+    if text is None or not re.fullmatch(pattern, text):
         raise RuntimeError(f"the runtime cannot parse {name}={text!r}")
     return text

@@ -26,6 +26,8 @@ _OPTIONAL = ("evaluation batches", "controls", *RECIPES)
 
 
 class _Stages(Callback):
+    """Notes the phase, the stage and the step of each call that it gets."""
+
     def __init__(self) -> None:
         self.seen: list[tuple[str | None, str, int]] = []
         self.error: BaseException | None = None
@@ -60,10 +62,13 @@ class _Stages(Callback):
         self.seen.append((tracker.phase, stage, tracker.step))
 
     def of(self, phase: str) -> list[tuple[str, int]]:
+        """Return the stage and the step of each call in one phase."""
         return [(stage, step) for seen_in, stage, step in self.seen if seen_in == phase]
 
 
 class _Adds(Callback):
+    """Adds values to each step as it begins and ends, and discards some of them."""
+
     def on_step_begin(self, tracker: Tracker) -> None:
         if tracker.phase == "train":
             tracker.add(tokens=1000, abandoned=True)
@@ -76,14 +81,16 @@ class _Adds(Callback):
 
 
 def _assert_rows(history: History, job: Job, first: int, last: int) -> None:
-    window, steps = history.window(), range(first, last + 1)
+    """Assert that the history has exactly these steps, with the right epochs and losses."""
+    window = history.window()
+    steps = range(first, last + 1)
     assert window.steps.tolist() == list(steps)
     assert window.epochs.tolist() == [(step - 1) // len(job.batches) for step in steps]
     assert window["loss"].tolist() == close_to([job.loss_of(step) for step in steps])
 
 
 class AdapterContract(SteeringContract, StoppingContract, ScoresContract):
-    """Subclass this as ``Test...``, and write `train`."""
+    """The tests that an adapter must pass. Subclass this as ``Test...``, and write `train`."""
 
     def __init_subclass__(cls) -> None:
         unknown = sorted(set(cls.lacks) - set(_OPTIONAL))

@@ -15,17 +15,17 @@ _COMPARED = ("phase", "step", "epoch", "loss", "eval/loss")
 
 
 def close_to(expected: float | list[float]) -> Any:
-    """Frameworks train in float32, and the closed forms do not."""
+    """Return an approximate match, since frameworks train in float32 and `Job` uses float64."""
     return pytest.approx(expected, rel=1e-4)
 
 
 def rows_in(run_file: Path) -> list[list[Any]]:
-    """What a resumed run must have in common with an uninterrupted one."""
+    """Return the fields of each row that a resumed run must share with an uninterrupted one."""
     return [[row.get(key) for key in _COMPARED] for row in iter_rows(run_file)]
 
 
 class ContractBase:
-    #: What the framework cannot offer, and why. The tests of it are skipped with that reason.
+    #: The features that the framework lacks, each with the reason for skipping its tests.
     lacks: ClassVar[Mapping[str, str]] = {}
 
     def train(self, tracker: Tracker, job: Job) -> Any:
@@ -36,5 +36,6 @@ class ContractBase:
         raise NotImplementedError("write train(self, tracker, job)")
 
     def _needs(self, feature: str) -> None:
+        """Skip the test if the class lists this feature in `lacks`."""
         if feature in self.lacks:
             pytest.skip(f"lacks {feature}: {self.lacks[feature]}")

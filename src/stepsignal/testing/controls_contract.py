@@ -33,7 +33,10 @@ class _Crash(Exception):
 
 
 class ControlsContract:
-    """Subclass this as ``Test...``, and write `make`. It judges by the losses that follow."""
+    """The tests that a `Controls` must pass. Subclass this as ``Test...``, and write `make`.
+
+    Each action is judged by the losses of the steps that follow it.
+    """
 
     def make(self, job: Job) -> tuple[Controls, Callable[[float], Any], Callable[[], float]]:
         """Build the job's model and optimizer afresh, seed the framework, and return three things.
@@ -44,7 +47,9 @@ class ControlsContract:
         raise NotImplementedError("write make(self, job)")
 
     def _losses(self, job: Job, *callbacks: Callback, xs: Sequence[float] = ()) -> list[float]:
-        (controls, step, _), history = self.make(job), History()
+        """Train on the batches ``xs``, or else on the job's, and return the losses."""
+        controls, step, _ = self.make(job)
+        history = History()
         with Tracker([history, *callbacks], controls=controls) as tracker:
             for x in tracker.steps(xs or job.batches * job.epochs):
                 loss = step(x)
@@ -52,9 +57,11 @@ class ControlsContract:
         return list(history.window()["loss"])
 
     def _noisy_run(self, job: Job, trigger: Any, crash_at: int | None) -> dict[int, float]:
+        """Train or resume a run that uses every random generator. Return its losses by step."""
         random.seed(0)
         np.random.seed(0)
-        (controls, step, draw), history = self.make(job), History()
+        controls, step, draw = self.make(job)
+        history = History()
         path = job.folder / "{step}"
         callbacks = [history, Resume(path), Snapshot(path, trigger), Decay("lr", 0.5, At(2))]
         with contextlib.suppress(_Crash), Tracker(callbacks, controls=controls) as tracker:
@@ -90,7 +97,8 @@ class ControlsContract:
 
     def test_restoring_weights_leaves_the_optimizer_alone(self, tmp_path: Path) -> None:
         job, path = Job(tmp_path, momentum=0.5), tmp_path / "best"
-        weight, velocity, expected = 1.0, 0.0, []
+        weight, velocity = 1.0, 0.0
+        expected = []
         for step in range(1, 7):
             expected.append((weight * job.batch_of(step)) ** 2)
             velocity = 0.5 * velocity + 2 * weight * job.batch_of(step) ** 2
@@ -113,7 +121,9 @@ class ControlsContract:
         history, job = History(), Job(tmp_path, batches=batches, momentum=0.25)
         controls, step, draw = self.make(job)
         decays = controls.why_unable("get") is None
-        callbacks = [history, *recovery(job, every, decays), *[OptimizerSettings()] * decays]
+        callbacks = [history, *recovery(job, every, decays)]
+        if decays:
+            callbacks.append(OptimizerSettings())
         with Tracker(callbacks, controls=controls, flush_every=1) as tracker:
             for x in tracker.steps(batches * 2):
                 tracker.record(loss=step(x), drawn=draw())
@@ -125,7 +135,8 @@ class ControlsContract:
     def test_a_rate_that_the_script_has_changed_is_refused_or_accepted(
         self, tmp_path: Path
     ) -> None:
-        job, slower, path = Job(tmp_path), Job(tmp_path, lr=0.015625), tmp_path / "last"
+        job, slower = Job(tmp_path), Job(tmp_path, lr=0.015625)
+        path = tmp_path / "last"
 
         def others() -> list[Callback]:
             return [Snapshot(path, At(3)), Decay("lr", 0.5, At(3))]

@@ -81,10 +81,10 @@ class FakeDevice:
         step: Steps queued so far.
         now: The host's virtual clock.
         waits: Times that the host has stopped to read.
-        transfers: Arrays that it has read.
+        transfers: Arrays that the host has read.
         idle_seconds: Time between steps in which the queue was empty.
-        precision: The dtype that it claims to compute in.
-        switched_at: The first step in full precision, once it has switched.
+        precision: The dtype that the device pretends to compute in.
+        switched_at: The first step in full precision, once the device has switched.
     """
 
     def __init__(
@@ -114,7 +114,7 @@ class FakeDevice:
         self._outputs: dict[str, FakeArray] = {}
 
     def run(self, steps: int | None = None) -> dict[str, FakeArray]:
-        """Queue one loop, or ``steps`` of one, and return at once.
+        """Queue one loop of ``iterations_per_loop`` steps, or only ``steps``, and return at once.
 
         The outputs are the same buffers every time: the next call overwrites them.
         """
@@ -126,7 +126,8 @@ class FakeDevice:
             and self.switched_at is None
             and self._rule.switches(self.iterations_per_loop)
         ):
-            self.precision, self.switched_at = "float32", self.step + 1
+            self.precision = "float32"
+            self.switched_at = self.step + 1
         results = [self._model(self.step + offset) for offset in range(1, count + 1)]
         self.step += count
 
@@ -146,7 +147,7 @@ class FakeDevice:
         self.now += checks.positive_number("seconds", seconds)
 
     def fetch(self, arrays: Sequence[FakeArray]) -> list[Any]:
-        """Read arrays with one wait. Like a blocking copy, it drains the queue."""
+        """Read arrays with one wait. Like a blocking copy, this waits for all queued steps."""
         return self.start_fetch(arrays)()
 
     def start_fetch(self, arrays: Sequence[FakeArray]) -> Callable[[], list[Any]]:
@@ -180,8 +181,12 @@ class FakeDevice:
 
 
 def _start_copies(arrays: Sequence[FakeArray]) -> Callable[[], list[Any]]:
+    """Start one copy on each device, and return a function that waits for the arrays' values."""
     devices = dict.fromkeys(array.device for array in arrays)
-    started = {one: one.start_fetch([a for a in arrays if a.device is one]) for one in devices}
+    started = {
+        device: device.start_fetch([array for array in arrays if array.device is device])
+        for device in devices
+    }
 
     def finish() -> list[Any]:
         arrived = {device: iter(complete()) for device, complete in started.items()}

@@ -1,4 +1,4 @@
-"""The training that the adapter contract asks of a driver, and its outcome in closed form."""
+"""The small training job that the contracts run, and the formulas for its expected results."""
 
 from __future__ import annotations
 
@@ -19,20 +19,23 @@ RECIPES = (
 
 
 def _nothing() -> None:
-    """Stands in where a test has nothing to do."""
+    """Do nothing. This is the default of `Job.before_micro_batch`."""
 
 
 @dataclass
 class Job:
-    """Train one weight with SGD. A batch is one number ``x``, and its loss ``(w * x)**2``.
+    """A job that trains one weight ``w`` with SGD.
+
+    A batch is one number ``x``, and its loss is ``(w * x)**2``.
 
     Attributes:
-        folder: For the framework's own files. A resumed job has the folder of the one before.
-        epochs: Passes over ``batches``, in order, counting those that are done.
-        epochs_done: Go on as the framework does from a checkpoint after so many epochs.
-        validation: If not empty, evaluate these after each epoch, for ``eval/loss``: their mean.
-        momentum: Of the SGD. The closed forms below hold for 0.
-        fail_at: The call of `before_step` that raises.
+        folder: Where the framework may write its own files. A job with ``epochs_done`` has the
+            folder of the job that it resumes.
+        epochs: The number of passes over ``batches``, in order, including ``epochs_done``.
+        epochs_done: Resume as the framework would from a checkpoint after this many epochs.
+        validation: Batches to evaluate after each epoch, if any. Their mean loss is ``eval/loss``.
+        momentum: The momentum of SGD. `weight_after` and `loss_of` assume that it is 0.
+        fail_at: The call of `before_step` that raises, counted from 1.
         recipe: One of `RECIPES`, or None for plain training.
         adapter_first: Whether the adapter comes before the recipe's own callbacks in their list.
         workers: The number of processes in which the training data is to be loaded.
@@ -55,22 +58,22 @@ class Job:
 
     @property
     def micro_batches(self) -> tuple[float, ...]:
-        """For "accumulation": two for each batch, whose mean loss and gradient are the batch's."""
+        """The data of "accumulation": pairs whose mean loss and gradient equal a batch's."""
         return tuple(x * share**0.5 for x in self.batches for share in (0.5, 1.5))
 
     @property
     def stream(self) -> tuple[float, ...]:
-        """For "endless data": what repeats for ever. An epoch takes only ``len(batches)``."""
+        """The batches that "endless data" repeats. An epoch takes only ``len(batches)`` of them."""
         return (*self.batches, 0.75)
 
     def lr_after(self, steps: int) -> float:
-        """For "own schedule": the rate halves with each epoch's worth of steps."""
+        """Return the rate after so many steps. Under "own schedule" each epoch halves it."""
         halvings = steps // len(self.batches) if self.recipe == "own schedule" else 0
         return self.lr * 0.5**halvings
 
     @property
     def weight(self) -> float:
-        """Where the weight starts."""
+        """The value that the weight starts with, once ``epochs_done`` epochs are done."""
         return self.weight_after(self.epochs_done * len(self.batches))
 
     def before_step(self) -> None:
@@ -80,6 +83,10 @@ class Job:
             raise FloatingPointError("the job fails here, as planned")
 
     def weight_after(self, steps: int, decay_at: int = 0, factor: float = 1.0) -> float:
+        """Return the weight after so many steps.
+
+        After ``decay_at`` steps, the learning rate is multiplied by ``factor``.
+        """
         weight = 1.0
         for done in range(steps):
             lr = self.lr_after(done) * (factor if done >= decay_at else 1.0)
@@ -87,8 +94,10 @@ class Job:
         return weight
 
     def batch_of(self, step: int) -> float:
+        """Return the batch that a step trains on. The first step is 1."""
         data = self.stream if self.recipe == "endless data" else self.batches
         return data[(step - 1) % len(data)]
 
     def loss_of(self, step: int, decay_at: int = 0, factor: float = 1.0) -> float:
+        """Return a step's loss, before its update. The decay is that of `weight_after`."""
         return (self.weight_after(step - 1, decay_at, factor) * self.batch_of(step)) ** 2

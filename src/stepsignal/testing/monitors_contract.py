@@ -24,7 +24,7 @@ from stepsignal.tracker import Tracker
 from stepsignal.triggers.position import At
 from stepsignal.triggers.spike import Spike
 
-#: Batches with a poisoned one, and how often snapshots are taken.
+#: Gives a test ``batches``, of which one is NaN, and ``every``, the steps between snapshots.
 POISONED = pytest.mark.parametrize(
     ("batches", "every"),
     [((1.0, 0.5, 1.5, math.nan, 0.75), 2), ((1.0, 0.5, math.nan, 1.5, 0.75), 100)],
@@ -33,37 +33,50 @@ POISONED = pytest.mark.parametrize(
 
 
 def recovery(job: Job, every: int, decays: bool) -> list[Callback]:
+    """Return callbacks that roll back a NaN step. If ``decays``, the rate halves after step 3."""
     path = job.folder / "snapshots" / "{step}"
     callbacks = [Snapshot(path, Every(every, at_start=True)), Rollback(path, Spike())]
-    return [*callbacks, StopOnNonFinite(), *([Decay("lr", 0.5, At(3))] if decays else [])]
+    decay = [Decay("lr", 0.5, At(3))] if decays else []
+    return [*callbacks, StopOnNonFinite(), *decay]
 
 
 def check_recovery(history: History, job: Job, every: int, decays: bool) -> None:
-    """Each poisoned step is undone at once; the momentum comes back, and the rate goes on."""
-    (losses, rollbacks), (as_in_keras, _) = (
-        _recovered(job, every, decays, rate_is_in_velocity) for rate_is_in_velocity in (False, True)
-    )
+    """Assert that each NaN step was undone at once, in a run with the callbacks of `recovery`.
+
+    The momentum must be rolled back with the weight, and the learning rate must not be.
+    """
+    losses, rollbacks = _simulate_recovery(job, every, decays, rate_is_in_velocity=False)
+    keras_losses, _ = _simulate_recovery(job, every, decays, rate_is_in_velocity=True)
     reports, name = history.window("report"), "rollback/to_step"
     assert list(zip(reports.steps_of(name).tolist(), reports[name].tolist())) == rollbacks
-    expected = [pytest.approx(one, rel=1e-4, nan_ok=True) for one in (losses, as_in_keras)]
+    expected = [pytest.approx(values, rel=1e-4, nan_ok=True) for values in (losses, keras_losses)]
     assert history.window()["loss"].tolist() in expected
 
 
-def _recovered(
+def _simulate_recovery(
     job: Job, every: int, decays: bool, rate_is_in_velocity: bool
 ) -> tuple[list[float], list[tuple[int, int]]]:
-    weight, velocity, saved, losses, rollbacks = 1.0, 0.0, (1.0, 0.0, 0), [], []
+    """Return the expected losses, and each rollback as its step and the step that it goes back to.
+
+    Keras applies the learning rate to the gradient before that is added to the velocity. PyTorch
+    applies it to the velocity. The two differ once the rate changes.
+    """
+    weight, velocity = 1.0, 0.0
+    saved_weight, saved_velocity, saved_step = weight, velocity, 0
+    losses = []
+    rollbacks = []
     for step in range(1, job.epochs * len(job.batches) + 1):
-        x, lr = job.batch_of(step), job.lr * (0.5 if decays and step > 3 else 1)
-        before, after = (lr, 1.0) if rate_is_in_velocity else (1.0, lr)
+        x = job.batch_of(step)
+        lr = job.lr * (0.5 if decays and step > 3 else 1)
+        gradient_scale, velocity_scale = (lr, 1.0) if rate_is_in_velocity else (1.0, lr)
         losses.append((weight * x) ** 2)
-        velocity = job.momentum * velocity + before * 2 * weight * x**2
-        weight -= after * velocity
+        velocity = job.momentum * velocity + gradient_scale * 2 * weight * x**2
+        weight -= velocity_scale * velocity
         if math.isnan(x):
-            weight, velocity = saved[:2]
-            rollbacks.append((step, saved[2]))
+            weight, velocity = saved_weight, saved_velocity
+            rollbacks.append((step, saved_step))
         if step % every == 0:
-            saved = weight, velocity, step
+            saved_weight, saved_velocity, saved_step = weight, velocity, step
     return losses, rollbacks
 
 
@@ -72,7 +85,10 @@ class MonitorsContract(ContractBase):
     monitors: ClassVar[Collection[str]] = ()
 
     def _monitored(self, job: Job, monitor: Callback, *others: Callback) -> Any:
-        """The training rows, or None after a refusal before the first step."""
+        """Train with a monitor, and return the training rows.
+
+        Return None if the monitor was refused before the first step and is not among `monitors`.
+        """
         self._needs("controls")
         history = History()
         tracker = Tracker([history, monitor, *others])
@@ -103,7 +119,8 @@ class MonitorsContract(ContractBase):
         assert reports["epoch/loss"].tolist() == close_to(
             [sum(losses[:3]) / 3, sum(losses[3:]) / 3]
         )
-        # If a loop reports after its evaluation has ended, that is known from the second on.
+        # A loop may report only after its evaluation has ended. `Averages` learns that from the
+        # first evaluation, which may therefore be reported twice.
         steps = reports.steps_of("eval/loss").tolist()
         assert steps in ([3, 6], [3, 3, 6])
         assert reports["eval/loss"].tolist() == close_to(

@@ -1,4 +1,4 @@
-"""The part of the adapter contract that trains as real recipes do."""
+"""The part of the adapter contract for recipes, such as gradient accumulation."""
 
 from __future__ import annotations
 
@@ -43,16 +43,15 @@ class _AfterEpoch(Trigger):
 
 
 @contextmanager
-def _said_before_a_step(tracker: Tracker) -> Iterator[list[str]]:
-    """What stepsignal warns of or logs before this training has recorded a step."""
-    said: list[str] = []
+def _messages_before_first_step(tracker: Tracker) -> Iterator[list[str]]:
+    """Collect the warnings, and stepsignal's log lines, until this training records a step."""
+    messages: list[str] = []
     training = Progress.of(tracker).training
 
     def note(message: object, *details: object) -> bool:
         if not training.recorded:
-            said.append(
-                message.getMessage() if type(message) is logging.LogRecord else f"{message}"
-            )
+            text = message.getMessage() if type(message) is logging.LogRecord else f"{message}"
+            messages.append(text)
         return True
 
     logger.addFilter(note)
@@ -60,7 +59,7 @@ def _said_before_a_step(tracker: Tracker) -> Iterator[list[str]]:
         with warnings.catch_warnings():
             warnings.simplefilter("always")
             warnings.showwarning = note  # type: ignore[assignment]
-            yield said
+            yield messages
     finally:
         logger.removeFilter(note)
 
@@ -68,39 +67,41 @@ def _said_before_a_step(tracker: Tracker) -> Iterator[list[str]]:
 class RecipeContract(ContractBase):
     #: The recipes that `train` can build. The tests of the others are skipped.
     recipes: ClassVar[Collection[str]] = ()
-    #: By recipe, a pattern of the error or the warning that comes in place of a right result.
+    #: The recipes that the adapter may refuse, each with a pattern of its error or warning.
     refuses: ClassVar[Mapping[str, str]] = {}
 
     def _job(self, folder: Path, recipe: str, **options: Any) -> Job:
+        """Return a job with this recipe, or skip the test if `train` cannot build it."""
         self._needs(recipe)
         if recipe not in self.recipes:
             pytest.skip(f"{recipe!r} is not among this class's recipes")
         return Job(folder, recipe=recipe, **options)
 
     def _is_refused(self, tracker: Tracker, job: Job) -> bool:
-        """Train. Return whether the refusal that the class declares came before the first step."""
+        """Train, and return whether the refusal listed in `refuses` came before the first step."""
         pattern = self.refuses.get(str(job.recipe))
         if pattern is None:
             self.train(tracker, job)
             return False
-        with _said_before_a_step(tracker) as said:
+        with _messages_before_first_step(tracker) as messages:
             try:
                 self.train(tracker, job)
             except (ValueError, RuntimeError) as error:
                 if Progress.of(tracker).training.recorded or not re.search(pattern, str(error)):
                     raise
                 return True
-        return any(re.search(pattern, text) for text in said)
+        return any(re.search(pattern, text) for text in messages)
 
     def _losses(self, job: Job, *callbacks: Callback) -> list[float] | None:
-        """Those that are finite, or None after a refusal. A step need not have a loss."""
+        """Train, and return the finite losses, or None after a refusal. A step may have no loss."""
         history = History()
         if self._is_refused(Tracker([history, *callbacks]), job):
             return None
         window = history.window()
         stride = 2 if job.recipe == "two optimizers" and window.steps[0] == 2 else 1
         assert window.steps.tolist() == [stride * (row + 1) for row in range(len(window))]
-        if job.recipe not in ("two optimizers", "skipped update"):  # frameworks count these apart
+        # Frameworks differ in how they count the steps of these two recipes.
+        if job.recipe not in ("two optimizers", "skipped update"):
             assert len(window) == job.epochs * len(job.batches)
         return [loss for loss in window["loss"].tolist() if math.isfinite(loss)]
 
@@ -130,8 +131,10 @@ class RecipeContract(ContractBase):
     ) -> None:
         self._needs("controls")
         options: dict[str, Any] = {"validation": (1.0,), "adapter_first": adapter_first}
-        job, best = self._job(tmp_path, "swapped weights", epochs=3, **options), tmp_path / "best"
-        history = History()  # the loss falls, so with the mode "max" the first score stays the best
+        job = self._job(tmp_path, "swapped weights", epochs=3, **options)
+        best = tmp_path / "best"
+        history = History()
+        # The loss falls, so with the mode "max" the first score stays the best.
         keep = Snapshot(best, Improved("eval/loss", mode="max"))
         losses = self._losses(job, history, keep, RestoreWeights(best, _AfterEpoch(2)))
         if losses is not None:
@@ -169,4 +172,5 @@ class RecipeContract(ContractBase):
         if expected is not None:
             with pytest.raises(FloatingPointError, match="as planned"):
                 run("cut", 1, fail_at=6)
-            assert run("cut", 2, fail_at=9) in (None, expected)  # it fails if it starts afresh
+            # The second attempt reaches `fail_at` only if it starts afresh instead of resuming.
+            assert run("cut", 2, fail_at=9) in (None, expected)

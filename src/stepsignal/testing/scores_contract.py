@@ -31,14 +31,16 @@ class ScoresContract(RecipeContract, MonitorsContract):
     def evaluate_after(
         self, tracker: Tracker, trained: Any, batches: Sequence[float], phase: str
     ) -> None:
-        """Evaluate outside training, for the mean loss. ``trained`` is what `train` has returned.
+        """Evaluate the mean loss of the batches, outside training.
 
-        ``phase`` is what the script means by it, "eval" or "test". Pass that on only if the
-        framework has a way to say so. Without this method, the tests that need it are skipped.
+        ``trained`` is what `train` has returned. ``phase`` is what the script means the evaluation
+        as, "eval" or "test". Pass that on only if the framework has a way to say so. Without this
+        method, the tests that need it are skipped.
         """
         raise NotImplementedError
 
     def _trained_with_best(self, job: Job, history: History) -> tuple[Tracker, Any]:
+        """Train while keeping the best model. Return the tracker and the result of `train`."""
         self._needs("controls")
         if not checks.overrides(self, ScoresContract, "evaluate_after"):
             pytest.skip("this class has no evaluate_after")

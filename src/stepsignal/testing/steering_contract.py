@@ -25,7 +25,11 @@ from stepsignal.triggers.values import Improved, Stalled
 
 
 def steering(folder: Path) -> list[Callback]:
-    """The loss falls, so with the mode "max" the first epoch stays the best."""
+    """Return callbacks that save, restore the best weights, decay the rate and stop early.
+
+    The loss falls, so with the mode "max" the first epoch stays the best, and each later one is
+    a setback.
+    """
     worse = Stalled("eval/loss", mode="max")
     return [
         Snapshot(folder / "snapshot.ep.{epoch}", (1, "epoch"), keep=3),

@@ -34,8 +34,13 @@ class _Signalled(BaseException):
 
 @contextmanager
 def ending_by_sigterm() -> Iterator[None]:
-    """Expect SIGTERM to end the block. A handler of the script's own keeps the tests alive."""
-    errors, process = [_Signalled()], multiprocessing.current_process()
+    """Expect SIGTERM to end the block.
+
+    A handler is installed, as a script might do, that raises an error instead of letting the
+    signal kill the test process.
+    """
+    errors = [_Signalled()]
+    process = multiprocessing.current_process()
 
     def die_once(number: int, frame: object) -> None:
         if multiprocessing.current_process() is not process:  # a forked worker has inherited this
@@ -68,7 +73,8 @@ class _InFirstSnapshot(Callback):
 
     def __init__(self, function: Callable[[], object]) -> None:
         self.trigger = Every(10**6, at_start=True)
-        self._function, self._is_due = function, False
+        self._function = function
+        self._is_due = False
 
     def on_trigger(self, tracker: Tracker) -> None:
         self._is_due = True
@@ -81,6 +87,8 @@ class _InFirstSnapshot(Callback):
 
 
 class _Calls(Callback):
+    """Notes each beginning and end of an epoch, and each time that `AtEnd` fires."""
+
     def __init__(self) -> None:
         self.trigger = AtEnd()
         self.seen: list[str] = []
@@ -100,26 +108,35 @@ class StoppingContract(ContractBase):
     has_loader_workers: ClassVar[bool] = False
 
     def _start(self, job: Job, name: str, attempt: int, *more: Callback, **changes: Any) -> Tracker:
+        """Start or resume the run called ``name``, and return its tracker once training ends."""
         folder = job.folder / name
-        # Those at each epoch's end would hide a snapshot that the signal failed to save.
-        others = [one for one in steering(folder) if not isinstance(one, Snapshot) or not one.keep]
+        # Leave out the snapshots of each epoch, which would hide a failure to save on the signal.
+        others = [
+            callback
+            for callback in steering(folder)
+            if not (isinstance(callback, Snapshot) and callback.keep)
+        ]
         tracker = Tracker([*more, *defaults(folder), *others])
         self.train(tracker, replace(job, folder=folder / str(attempt), **changes))
         return tracker
 
     def _check_interruption(
-        self, job: Job, striking: Callback, idle: Callback, least_saved: int
+        self, job: Job, sender: Callback, idle: Callback, least_saved: int
     ) -> None:
-        """``idle`` takes the place of ``striking`` in the runs that get no signal."""
+        """Assert that a run which gets SIGTERM and then resumes equals an uninterrupted one.
+
+        ``sender`` sends the signal, and ``idle`` takes its place in the runs that get none. The
+        interrupted run must have saved step ``least_saved`` or a later one.
+        """
         with ending_by_sigterm():
-            self._start(job, "cut", 1, striking)
+            self._start(job, "cut", 1, sender)
         saved = max(map(int, os.listdir(job.folder / "cut/snapshots")))
         last = self._start(job, "whole", 1, idle).step
         assert saved >= least_saved
         assert (
             saved == last or read_status(str(job.folder / "cut/run.jsonl")).state == "interrupted"
         )
-        # It fails if it trains a step before the snapshot once more.
+        # The second attempt fails if it trains a step before the snapshot once more.
         self._start(job, "cut", 2, idle, fail_at=last - saved + 1)
         assert rows_in(job.folder / "cut/run.jsonl") == rows_in(job.folder / "whole/run.jsonl")
 
@@ -132,15 +149,16 @@ class StoppingContract(ContractBase):
     def test_a_signal_changes_nothing(self, tmp_path: Path, moment: Trigger, step: int) -> None:
         self._needs("controls")
         job = Job(tmp_path, epochs=9, validation=(1.0,), momentum=0.125)
-        striking, idle = (when(moment)(_named(one)) for one in (_send_sigterm, id))
-        self._check_interruption(job, striking, idle, least_saved=step)
+        sender = when(moment)(_with_fixed_name(_send_sigterm))
+        idle = when(moment)(_with_fixed_name(id))
+        self._check_interruption(job, sender, idle, least_saved=step)
 
     @_NEEDS_SIGNALS
     def test_nor_does_one_during_the_first_snapshot(self, tmp_path: Path) -> None:
         self._needs("controls")
         job = Job(tmp_path, validation=(1.0,), momentum=0.125)
-        striking, idle = _InFirstSnapshot(_send_sigterm), _InFirstSnapshot(dict)
-        self._check_interruption(job, striking, idle, least_saved=0)
+        sender, idle = _InFirstSnapshot(_send_sigterm), _InFirstSnapshot(dict)
+        self._check_interruption(job, sender, idle, least_saved=0)
 
     @_NEEDS_SIGNALS
     def test_nor_does_one_to_the_whole_job_with_loader_workers(self, tmp_path: Path) -> None:
@@ -150,7 +168,7 @@ class StoppingContract(ContractBase):
         others = set(multiprocessing.active_children())
 
         def signal_all(tracker: Tracker) -> None:
-            """One by one and the workers first, as a scheduler may."""
+            """Signal the processes one by one, and the workers first, as a scheduler may."""
             children = set(multiprocessing.active_children()) - others
             workers = [child.pid for child in children if child.pid is not None]
             assert workers, "the data is not loaded in worker processes"
@@ -158,12 +176,13 @@ class StoppingContract(ContractBase):
                 os.kill(worker, signal.SIGTERM)
             time.sleep(0.1)
             _send_sigterm()
-            time.sleep(0.7)  # so that they have time to die while the step goes on
+            time.sleep(0.7)  # so that the workers have time to die while the step continues
 
         job = Job(tmp_path, batches=(1.0, 0.5, 1.5) * 4, momentum=0.125, workers=2)
         job = replace(job, validation=(1.0,))
-        striking, idle = (when(At(2))(_named(one)) for one in (signal_all, id))
-        self._check_interruption(job, striking, idle, least_saved=2)
+        sender = when(At(2))(_with_fixed_name(signal_all))
+        idle = when(At(2))(_with_fixed_name(id))
+        self._check_interruption(job, sender, idle, least_saved=2)
 
     @pytest.mark.parametrize("epochs", [2, 9], ids=["at its last epoch", "stopped early"])
     def test_a_finished_run_that_is_started_again_calls_nothing_twice(
@@ -172,7 +191,8 @@ class StoppingContract(ContractBase):
         self._needs("controls")
         job, path = Job(tmp_path, epochs, validation=(1.0,)), tmp_path / "run/run.jsonl"
         first, second = _Calls(), _Calls()
-        steps, rows = self._start(job, "run", 1, first).step, path.read_bytes()
+        steps = self._start(job, "run", 1, first).step
+        rows = path.read_bytes()
         caplog.clear()
         assert self._start(job, "run", 2, second, fail_at=1).step == steps
         assert (first.seen.count("AtEnd"), second.seen) == (1, [])
@@ -180,8 +200,11 @@ class StoppingContract(ContractBase):
         assert "finished" in caplog.text
 
 
-def _named(function: Callable[[Tracker], object]) -> Callable[[Tracker], object]:
-    """A callback's state is saved under its function's name, which must be the same in all runs."""
+def _with_fixed_name(function: Callable[[Tracker], object]) -> Callable[[Tracker], object]:
+    """Wrap a function in one whose name is always the same.
+
+    A callback's state is saved under its function's name, which must be the same in all runs.
+    """
 
     def strike(tracker: Tracker) -> None:
         function(tracker)

@@ -1,4 +1,7 @@
-"""Each check keeps the device busy while it records, so that a copy which races is caught."""
+"""Checks that values arrive from a device unchanged, and that a resume repeats its random draws.
+
+The checks of values keep the device busy while they record, to catch a copy that races with it.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +19,13 @@ from stepsignal.testing.check.rig import Rig
 from stepsignal.tracker import Tracker
 from stepsignal.triggers.position import AtEnd
 
-_STEPS, _WINDOW = 20, 6
-_EDGES = (0.1, 1e-30, -3e38, math.inf, math.nan)
+_STEPS = 20
+_WINDOW = 6
+_EDGE_CASES = (0.1, 1e-30, -3e38, math.inf, math.nan)
 
 
 class CheckFailed(Exception):
-    pass
+    """A check ran, and the device gave a wrong result."""
 
 
 def values_are_exact(rig: Rig) -> None:
@@ -31,14 +35,15 @@ def values_are_exact(rig: Rig) -> None:
 
 
 def an_overwritten_value_is_kept(rig: Rig) -> None:
-    history, work = History(), rig.long_work()[0]
-    cells = {"loss": np.zeros((), np.float32), "array": np.zeros(3, np.float32)}
-    cells = {name: rig.cell(array) for name, array in cells.items()}
+    history = History()
+    work, _ = rig.long_work()
+    zeros = {"loss": np.zeros((), np.float32), "array": np.zeros(3, np.float32)}
+    variables = {name: rig.variable(array) for name, array in zeros.items()}
     with Tracker([history], flush_every=_WINDOW) as tracker:
         for _ in range(_STEPS):
             work()
-            tracker.record(cells)
-            cells = {name: rig.overwrite(cell) for name, cell in cells.items()}
+            tracker.record(variables)
+            variables = {name: rig.overwrite(variable) for name, variable in variables.items()}
     expected = [{"loss": float(step), "array": [float(step)] * 3} for step in range(_STEPS)]
     _compare(_rows(history), expected)
 
@@ -68,11 +73,11 @@ CHECKS: dict[str, Callable[[Rig], None]] = {
 
 
 def _known_values() -> dict[str, Any]:
-    """For each step. The integers have more digits than float32 holds."""
+    """Return each name's values for all steps. The integers have more digits than float32 holds."""
     steps = np.arange(_STEPS, dtype=np.int32)
     return {
         "loss": (1 / (steps + 3)).astype(np.float32),
-        "edge": np.resize(np.array(_EDGES, np.float32), _STEPS),
+        "edge": np.resize(np.array(_EDGE_CASES, np.float32), _STEPS),
         "half": (steps / 7).astype(np.float16),
         "count": steps + np.int32(123456789),
         "flag": steps % 3 == 0,
@@ -81,7 +86,10 @@ def _known_values() -> dict[str, Any]:
 
 
 def _record_known(rig: Rig, overlap: bool) -> list[dict[str, Any]]:
-    known, history, work = _known_values(), History(), rig.long_work()[0]
+    """Record the known values from the device, and return the rows that arrive."""
+    known = _known_values()
+    history = History()
+    work, _ = rig.long_work()
     rows = [
         {name: rig.put(np.array(known[name][step])) for name in known} for step in range(_STEPS)
     ]
@@ -104,5 +112,6 @@ def _compare(found: Sequence[dict[str, Any]], expected: Sequence[dict[str, Any]]
         raise CheckFailed(f"{len(found)} rows came, and not {len(expected)}")
     for step, (row, right) in enumerate(zip(found, expected), 1):
         for name in right:
-            if repr(row.get(name)) != repr(right[name]):  # so that NaN equals NaN, and 1 not True
+            # Comparing the texts makes NaN equal to NaN, and 1 different from True.
+            if repr(row.get(name)) != repr(right[name]):
                 raise CheckFailed(f"at step {step}, {name} is {row.get(name)}, not {right[name]}")

@@ -40,7 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         rig = import_module(f"{__package__}.rigs.{framework}").make(options.device)
         rig.wait(rig.work(8)())
     except Exception as error:
-        parser.error(f"cannot use {framework} on {options.device or 'its device'}: {_told(error)}")
+        device = options.device or "its device"
+        parser.error(f"cannot use {framework} on {device}: {_describe(error)}")
     others = [name for name in installed if name not in (framework, "numpy")]
     if others and not options.framework:
         print(f"Checking {framework}. With --framework, you can check {' or '.join(others)}.\n")
@@ -53,7 +54,7 @@ def report(rig: Rig) -> int:
     try:
         results.update(measure_cost(rig))
     except Exception as error:
-        results["Cost of logging"] = f"FAIL: {_told(error)}"
+        results["Cost of logging"] = f"FAIL: {_describe(error)}"
     rows = {
         "System": f"{platform.platform()}, Python {platform.python_version()}",
         "Framework": rig.framework,
@@ -64,18 +65,22 @@ def report(rig: Rig) -> int:
     for title, text in rows.items():
         cell = printable(" ".join(text.split()))[:_LONGEST_CELL].replace("|", r"\|")
         print(f"| {title} | {cell} |")
-    return int(any(text.startswith("FAIL") for text in results.values()))
+    has_failed = any(text.startswith("FAIL") for text in results.values())
+    return 1 if has_failed else 0
 
 
 def _outcome(check: Callable[[Rig], None], rig: Rig) -> str:
+    """Run a check, and return the text of its cell in the table."""
     try:
         check(rig)
     except CannotRun as reason:
         return f"not run: {reason}"
+    except CheckFailed as error:
+        return f"FAIL: {error}"
     except Exception as error:
-        return f"FAIL: {error if isinstance(error, CheckFailed) else _told(error)}"
+        return f"FAIL: {_describe(error)}"
     return "pass"
 
 
-def _told(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"

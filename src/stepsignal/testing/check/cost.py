@@ -1,4 +1,8 @@
-"""What logging each step costs on a device, as ratios within rounds of a few cases."""
+"""Measures what it costs to log each step on a device.
+
+Each round times three cases: no logging, waiting for each loss, and logging with a tracker. The
+costs are ratios within a round, so a change in the machine's speed between rounds cancels out.
+"""
 
 from __future__ import annotations
 
@@ -18,16 +22,17 @@ CASE_SECONDS = 0.4
 
 
 def measure_cost(rig: Rig) -> dict[str, str]:
-    work, pace = rig.long_work()
-    steps = max(5, int(CASE_SECONDS / pace))
+    """Return the rows of the table that say what logging costs, by their titles."""
+    work, step_seconds = rig.long_work()
+    steps = max(5, int(CASE_SECONDS / step_seconds))
     cases = (
         partial(rig.time, work, steps, id),
         partial(rig.time, work, steps, rig.wait),
-        partial(_tracked, rig, work, steps),
+        partial(_time_with_tracker, rig, work, steps),
     )
     times = np.empty((ROUNDS, len(cases)))
     for number in range(ROUNDS):
-        for case in np.roll(range(len(cases)), number):
+        for case in np.roll(range(len(cases)), number):  # the cases take turns to go first
             times[number, case] = cases[case]()
     bare, waiting, tracked = times.T
     return {
@@ -37,7 +42,7 @@ def measure_cost(rig: Rig) -> dict[str, str]:
     }
 
 
-def _tracked(rig: Rig, work: Work, steps: int) -> float:
+def _time_with_tracker(rig: Rig, work: Work, steps: int) -> float:
     with TemporaryDirectory() as folder:
         tracker = Tracker([JsonLines(f"{folder}/run.jsonl")], overlap=True)
         with tracker:
@@ -48,6 +53,5 @@ def _tracked(rig: Rig, work: Work, steps: int) -> float:
 
 
 def _ratio(ratios: Any) -> str:
-    return "{1:.3f} of the time (quartiles {0:.3f} to {2:.3f})".format(
-        *np.percentile(ratios, (25, 50, 75))
-    )
+    lower, median, upper = np.percentile(ratios, (25, 50, 75))
+    return f"{median:.3f} of the time (quartiles {lower:.3f} to {upper:.3f})"

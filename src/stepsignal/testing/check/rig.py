@@ -20,41 +20,44 @@ class CannotRun(Exception):
 
 
 class Rig:
+    """The operations that the checks run on a device. Each framework has a subclass."""
+
     framework: str
     device_name: str
 
     def put(self, array: Any) -> Any:
-        """A NumPy array's copy on the device."""
+        """Return a copy of a NumPy array on the device."""
         raise NotImplementedError
 
-    def cell(self, array: Any) -> Any:
-        """Likewise, for `overwrite`."""
+    def variable(self, array: Any) -> Any:
+        """Return a copy of a NumPy array on the device that `overwrite` can change."""
         return self.put(array)
 
-    def overwrite(self, cell: Any) -> Any:
-        """Add 1 in the same memory, without a wait, and return the result."""
-        cell += 1
-        return cell
+    def overwrite(self, variable: Any) -> Any:
+        """Add 1 in place, without waiting for the device, and return the result."""
+        variable += 1
+        return variable
 
     def work(self, width: int) -> Work:
-        """A function that queues matrix products, as a step would, and returns a scalar."""
+        """Return a function that queues matrix products, as a step would, and gives a scalar."""
         matrix = self.put(np.full((width, width), 1 / width, np.float32))
         return lambda: (matrix @ matrix @ matrix).mean()
 
     def long_work(self) -> tuple[Work, float]:
-        """Work that the host runs ahead of, however fast the device is, and its seconds."""
+        """Return work so slow on this device that the host runs ahead, and its seconds per call."""
         for width in _WIDTHS:
             work = self.work(width)
-            pace = min(self.time(work, 5, id) / 5 for _ in range(3))  # the first may compile
-            if pace >= _STEP_SECONDS:
+            seconds = min(self.time(work, 5, id) / 5 for _ in range(3))  # the first try may compile
+            if seconds >= _STEP_SECONDS:
                 break
-        return work, pace
+        return work, seconds
 
-    def time(self, work: Work, steps: int, keep: Callable[[Any], object]) -> float:
+    def time(self, work: Work, steps: int, on_loss: Callable[[Any], object]) -> float:
+        """Return the seconds that the device needs for the steps, with ``on_loss`` after each."""
         start = perf_counter()
         for _ in range(steps):
             loss = work()
-            keep(loss)
+            on_loss(loss)
         self.wait(loss)
         return perf_counter() - start
 
@@ -62,7 +65,7 @@ class Rig:
         return float(scalar)
 
     def seeded(self, seed: int) -> tuple[Controls, Callable[[], Any]]:
-        """New controls, and a function that draws a number on the device."""
+        """Seed the device. Return new controls, and a function that draws a number on it."""
         raise NotImplementedError
 
     def record_draws(self, make_tracker: Callable[..., Tracker], seed: int) -> None:

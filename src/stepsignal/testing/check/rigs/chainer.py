@@ -12,6 +12,8 @@ from stepsignal.tracker import Tracker
 
 
 class _Draws(chainer.Link):  # type: ignore[misc]
+    """A model whose loss is a random number that is drawn on its device."""
+
     def forward(self, batch: Any) -> Any:
         loss = chainer.Variable(self.xp.asarray(self.xp.random.rand(), np.float32))
         chainer.report({"loss": loss}, self)

@@ -8,7 +8,7 @@ from stepsignal.controls import Controls
 from stepsignal.support.extras import require
 from stepsignal.testing.check.rig import CannotRun, Rig
 
-_add_one = jax.jit(lambda cell: cell + 1, donate_argnums=0)
+_add_one = jax.jit(lambda array: array + 1, donate_argnums=0)
 
 
 class JaxRig(Rig):
@@ -22,8 +22,8 @@ class JaxRig(Rig):
     def put(self, array: Any) -> Any:
         return jax.device_put(array, self._device).copy()
 
-    def overwrite(self, cell: Any) -> Any:
-        return _add_one(cell)
+    def overwrite(self, variable: Any) -> Any:
+        return _add_one(variable)
 
     def seeded(self, seed: int) -> tuple[Controls, Callable[[], Any]]:
         try:

@@ -22,12 +22,12 @@ class MindSporeRig(Rig):
     def put(self, array: Any) -> Any:
         return ms.ops.deepcopy(ms.Tensor(array))  # a new tensor stays on the host until an op runs
 
-    def cell(self, array: Any) -> Any:
+    def variable(self, array: Any) -> Any:
         return ms.Parameter(ms.Tensor(array))
 
-    def overwrite(self, cell: Any) -> Any:
-        ms.ops.assign(cell, cell + 1)
-        return cell
+    def overwrite(self, variable: Any) -> Any:
+        ms.ops.assign(variable, variable + 1)
+        return variable
 
     def seeded(self, seed: int) -> tuple[Controls, Callable[[], Any]]:
         ms.manual_seed(seed)
@@ -35,7 +35,10 @@ class MindSporeRig(Rig):
         return MindSporeControls(network=ms.nn.Dense(1, 1)), self._draw
 
     def _draw(self) -> Any:
-        """Only on Ascend can MindSpore draw from a generator whose state can be saved."""
+        """Draw a random number, with NumPy unless the device is Ascend.
+
+        Only on Ascend can MindSpore draw from a generator whose state can be saved.
+        """
         if self.device_name == "Ascend":
             return ms.mint.rand(1)[0]
         return self.put(np.array(np.random.rand(), np.float32))

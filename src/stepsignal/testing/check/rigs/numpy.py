@@ -10,7 +10,8 @@ from stepsignal.testing.check.rig import Rig
 
 
 class NumpyRig(Rig):
-    framework, device_name = f"NumPy {np.__version__}", "cpu"
+    framework = f"NumPy {np.__version__}"
+    device_name = "cpu"
 
     def put(self, array: Any) -> Any:
         return np.array(array)

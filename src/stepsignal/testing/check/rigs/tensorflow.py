@@ -24,13 +24,13 @@ class TensorFlowRig(Rig):
         with tf.device(self._device):
             return tf.identity(array)
 
-    def cell(self, array: Any) -> Any:
+    def variable(self, array: Any) -> Any:
         with tf.device(self._device):
             return tf.Variable(array)
 
-    def overwrite(self, cell: Any) -> Any:
-        cell.assign_add(tf.ones_like(cell))
-        return cell
+    def overwrite(self, variable: Any) -> Any:
+        variable.assign_add(tf.ones_like(variable))
+        return variable
 
     def work(self, width: int) -> Callable[[], Any]:
         matrix = self.put(np.full((width, width), 1 / width, np.float32))
