@@ -9,12 +9,16 @@ from typing import Any, Callable, Mapping, Sequence
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 
-_FIRST_OPERATIONS = ("scale", "save", "load", "load_weights")  # a dict has `get` too
-OPERATIONS = (*_FIRST_OPERATIONS, "get", "roll_back", "gradient_norms")
+#: An object with any of these is taken for controls. `get` does not count, since a dict has it too.
+_IDENTIFYING_OPERATIONS = ("scale", "save", "load", "load_weights")
+OPERATIONS = (*_IDENTIFYING_OPERATIONS, "get", "roll_back", "gradient_norms")
 
 
 class Controls:
-    """Subclass this, or pass functions. Only what your actions use is needed."""
+    """The operations with which actions read, change, save and load a model and its optimizer.
+
+    Subclass this, or pass functions. Only the operations that your actions use are needed.
+    """
 
     def __init__(
         self,
@@ -40,19 +44,19 @@ class Controls:
         raise NotImplementedError(self.why_unable("save"))
 
     def load(self, path: str) -> None:
-        """Take back everything that `save` wrote."""
+        """Restore everything that `save` wrote."""
         raise NotImplementedError(self.why_unable("load"))
 
     def load_weights(self, path: str) -> None:
-        """Take back the model alone."""
+        """Restore only the model's weights from what `save` wrote."""
         raise NotImplementedError(self.why_unable("load_weights"))
 
     def get(self, name: str) -> Any:
-        """An optimizer setting: a number, or an array that is still on its device."""
+        """Return an optimizer setting: a number, or an array that is still on its device."""
         raise NotImplementedError(self.why_unable("get"))
 
     def roll_back(self, path: str) -> None:
-        """Take back the model and the optimizer's running state. Settings and data go on.
+        """Restore the model and the optimizer's running state, but not the settings or the data.
 
         By default this is `load`, after which the rate is scaled back to what `get` gave before.
         """
@@ -71,11 +75,14 @@ class Controls:
     def gradient_norms(
         self, optimizer: str, per_layer: bool
     ) -> tuple[Any, Mapping[str, Any]] | None:
-        """Before an update, if there are gradients: their norm, and if asked for each layer's."""
+        """Return the norm of an optimizer's gradients, and each layer's if ``per_layer`` is set.
+
+        This is called before an update. Return None if there are no gradients.
+        """
         raise NotImplementedError(self.why_unable("gradient_norms"))
 
     def why_unable(self, operation: str) -> str | None:
-        """Why one of the methods above cannot work, if it cannot."""
+        """Return the reason why the method named ``operation`` cannot work, or None if it can."""
         if checks.overrides(self, Controls, operation):
             return None
         if operation == "roll_back":
@@ -85,18 +92,18 @@ class Controls:
         return f"the controls have no {operation}"
 
     def watch_updates(self, function: Callable[[str], object]) -> Callable[[], object] | None:
-        """Call ``function`` with an optimizer's name before each of its updates, if that can be.
+        """Have ``function`` called with an optimizer's name before each of its updates.
 
-        Return what ends it.
+        Return a function that stops the calls, or None if these controls cannot watch updates.
         """
         return None
 
     def device_bytes(self) -> int | None:
-        """The memory that arrays take up on the model's devices, if the framework tells."""
+        """Return the memory that arrays take up on the model's devices, or None if unknown."""
         return None
 
     def snapshot_file_name(self) -> str:
-        """The last part of the path that `save` is given."""
+        """Return the last part of the path that `save` is given."""
         return "model"
 
     def find_non_finite(self) -> Mapping[str, float] | None:
@@ -107,7 +114,7 @@ class Controls:
         return None
 
     def has_loss_scaler(self) -> bool:
-        """Whether something skips the updates that overflow, so that those need no rollback."""
+        """Return whether something skips the updates that overflow, so they need no rollback."""
         return False
 
     def learning_rates(self) -> Sequence[float]:
@@ -141,32 +148,38 @@ class Controls:
             self.scale("lr", factors[0])
 
     def is_sharded(self) -> bool:
-        """Whether each rank has only a part, so that a group must use `save_part`."""
+        """Return whether each rank has only a part, so that a group must use `save_part`."""
         return False
 
     def save_part(self, path: str) -> None:
-        """In place of `save`: all ranks call it together, with the same path."""
+        """Write this rank's part, in place of `save`. All ranks call it together with one path."""
         raise NotImplementedError(self.why_unable("save_part"))
 
     def rank_state(self) -> bytes | None:
-        """In a group, what a rank other than 0 has for itself, such as its random state."""
+        """Return the state that a rank other than 0 has for itself, such as its random state."""
         return None
 
     def load_rank_state(self, state: bytes) -> None:
-        """After `load`, take back what this rank's `rank_state` gave."""
+        """After `load`, restore what this rank's `rank_state` returned."""
 
     def keeps_position(self, data: Any) -> bool:
-        """Whether `load` puts this data where it was, so that none of it is to be passed over."""
+        """Return whether `load` restores this data's position, so that no items need skipping."""
         return False
 
     def before_epoch(self, skipping: bool) -> None:
-        """The loop's own code may now draw an order; ``skipping`` if that of a resumed pass."""
+        """Prepare for an epoch, in which the loop's own code may draw an order for the data.
+
+        ``skipping`` is true if that must be the order of a pass that is being resumed.
+        """
 
     def before_pass(self, skipping: bool) -> None:
-        """A pass over the data begins; ``skipping`` if with items that were trained on before."""
+        """Prepare for a pass over the data.
+
+        ``skipping`` is true if the pass begins with items that were trained on before a resume.
+        """
 
     def after_skipping(self) -> None:
-        """The loop has passed over those items."""
+        """Prepare to train, after the loop has skipped the items that were trained on before."""
 
 
 _METHODS = [name for name in vars(Controls) if not name.startswith("_")]
@@ -182,14 +195,16 @@ def read_setting(controls: Controls | None, name: str) -> float | None:
 
 def named_rates(rates: Sequence[float]) -> dict[str, float]:
     """Name one rate "lr", and several "0.lr", "1.lr" and so on."""
-    return {f"{place}.lr" if rates[1:] else "lr": rate for place, rate in enumerate(rates)}
+    if len(rates) == 1:
+        return {"lr": rates[0]}
+    return {f"{index}.lr": rate for index, rate in enumerate(rates)}
 
 
 def as_controls(given: Any) -> Controls | None:
-    """Any object with some of the methods will do."""
+    """Return ``given`` as `Controls`. Any object that has some of the methods is accepted."""
     if given is None or isinstance(given, Controls):
         return given
-    if isinstance(given, type) or not any(hasattr(given, name) for name in _FIRST_OPERATIONS):
+    if isinstance(given, type) or not any(hasattr(given, name) for name in _IDENTIFYING_OPERATIONS):
         raise TypeError(f"controls must be an instance of stepsignal.Controls, got {given!r}")
     controls = Controls()
     for name in _METHODS:

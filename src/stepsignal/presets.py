@@ -30,12 +30,12 @@ def defaults(
     accept_changes: bool | Iterable[str] = False,
     start_from: str | os.PathLike[str] | None = None,
 ) -> list[Callback]:
-    """A new list of callbacks that show, measure, keep and resume a run in ``folder``.
+    """Return new callbacks that show, measure, log, save and resume a run in ``folder``.
 
     Args:
         snapshot: When to save. By default at the start, every 15 minutes and at the end.
             With None nothing is saved or resumed, and no controls are needed.
-        keep: How many of those snapshots stay.
+        keep: How many of those snapshots are kept.
         best: The name of a value. The model with its best score is kept in ``folder/best``.
         mode: Whether the best is the "min" or the "max". It may be left out for a loss or an error.
         accept_changes: The config keys and optimizer settings that may differ when the run is
@@ -46,7 +46,7 @@ def defaults(
     checks.optional_whole_number("keep", keep, 1)
     run_file = JsonLines(os.path.join(folder, "run.jsonl"))
     callbacks: list[Callback] = [ProgressBar(), Throughput(), StopOnNonFinite(), run_file]
-    # A sweep may name its folders after a dict; only {rank} is a field.
+    # A sweep may name its folders after a dict, so all braces but those of {rank} are escaped.
     root = os.fspath(folder).replace("{", "{{").replace("}", "}}").replace("{{rank}}", "{rank}")
     if snapshot is ...:
         snapshot = Every(_SNAPSHOT_SECONDS, "second", at_start=True) | AtEnd()

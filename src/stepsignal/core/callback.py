@@ -1,4 +1,4 @@
-"""What users subclass, and the decorator that turns a function into it."""
+"""The class that users subclass, and the decorator that makes a callback from a function."""
 
 from __future__ import annotations
 
@@ -34,42 +34,42 @@ class Callback:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        """The outermost run is over. The return value is ignored."""
+        """Called when the outermost run is over. The return value is ignored."""
 
     def on_begin(self, tracker: Tracker) -> None:
-        """``tracker.phase`` begins."""
+        """Called when ``tracker.phase`` begins."""
 
     def on_epoch_begin(self, tracker: Tracker) -> None:
-        """A training epoch or an evaluation pass begins."""
+        """Called when a training epoch or an evaluation pass begins."""
 
     def on_step_begin(self, tracker: Tracker) -> None:
-        """A step, or outside training a batch, is about to run."""
+        """Called when a step, or outside training a batch, is about to run."""
 
     def on_step_end(self, tracker: Tracker) -> None:
-        """``record`` or ``record_loop`` was called. Its values come later, in a window."""
+        """Called after ``record`` or ``record_loop``. The values come later, in a window."""
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
-        """Rows have reached the host."""
+        """Called with rows that have reached the host."""
 
     def on_trigger(self, tracker: Tracker) -> None:
-        """``self.trigger`` fired."""
+        """Called when ``self.trigger`` has fired."""
 
     def on_epoch_end(self, tracker: Tracker) -> None:
-        """An epoch is complete, and its windows and reports are delivered."""
+        """Called when an epoch is complete, and its windows and reports are delivered."""
 
     def on_end(self, tracker: Tracker) -> None:
-        """``tracker.phase`` ends, for whatever reason."""
+        """Called when ``tracker.phase`` ends, for whatever reason."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs, as dicts, lists, numbers and strings."""
+        """Return what a resumed run needs, as dicts, lists, numbers and strings."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Restore what `state_dict` returned."""
 
 
 class Sink(Callback):
-    """A callback that only observes, so ``on_sink_error="warn"`` may go on without it."""
+    """A callback that only observes, so ``on_sink_error="warn"`` may continue without it."""
 
 
 class _When(Callback, Labelled):
@@ -107,7 +107,7 @@ def when(
 
 
 def checked_callbacks(callbacks: Any) -> list[Callback]:
-    """Return the callbacks in the order in which they run."""
+    """Check the user's callbacks, and return them in the order in which they run."""
     if isinstance(callbacks, type) or not hasattr(callbacks, "__iter__"):
         raise TypeError(f"callbacks must be a list, got {callbacks!r}; put it in brackets")
     found: dict[int, Callback] = {}

@@ -14,11 +14,14 @@ _ATTRIBUTED = "stepsignal_attributed"
 
 
 class StuckSink(BaseException):
-    """Raised from outside into a sink's call, to give it up. A client's retries do not catch it."""
+    """Raised into a sink's call from outside, to abandon that call.
+
+    It is not an `Exception`, so that a client's retry loop does not catch it.
+    """
 
 
 class ErrorPolicy:
-    """Decides whether an error is raised, logged or held back, and notes whose it was."""
+    """Decides whether an error is raised, logged or held back, and notes who raised it."""
 
     def __init__(self, on_sink_error: str) -> None:
         self._forgive_sinks = (
@@ -53,11 +56,11 @@ class ErrorPolicy:
         return [attributed(error)]
 
     def hold_sink_errors(self) -> None:
-        """From now on keep a sink's error in `held`, to be raised at a better moment."""
+        """Start keeping a sink's error in `held`, to be raised at a better moment."""
         self._holds_sink_errors = True
 
     def stop_holding(self) -> list[BaseException]:
-        """Undo `hold_sink_errors`, and return what `take_held` does."""
+        """Undo `hold_sink_errors`, and return the result of `take_held`."""
         self._holds_sink_errors = False
         return self.take_held()
 

@@ -19,18 +19,21 @@ from stepsignal.rows.window import ROW_PHASES, Window
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 
-_USUAL = (float, np.ndarray)
+#: A result whose values all have these types needs no flattening.
+_FLAT_TYPES = (float, np.ndarray)
 
 
 class Monitors:
-    """Those of one tracker. Each sees what the ones before it have added."""
+    """The monitors of one tracker. Each sees the values that those before it have added."""
 
     def __init__(self, callbacks: Sequence[Callback], policy: ErrorPolicy) -> None:
-        self.all = [one for one in callbacks if isinstance(one, Monitor)]
-        self.clock = next((one.clock for one in self.all if one.clock is not None), None)
+        self.all = [callback for callback in callbacks if isinstance(callback, Monitor)]
+        clocks = (monitor.clock for monitor in self.all if monitor.clock is not None)
+        self.clock = next(clocks, None)
         self._policy = policy
         self._is_measuring = False
         self._by_phase: dict[str, list[Monitor]] = {phase: [] for phase in ROW_PHASES}
+        #: The names that a monitor reads and has not seen yet, by the monitor's id and the name.
         self._unseen: dict[tuple[int, str], WatchedName] = {}
         for monitor in self.all:
             for phase in listed(monitor.phases):
@@ -40,13 +43,13 @@ class Monitors:
                 self._unseen[id(monitor), name] = WatchedName(name, label_of(monitor))
 
     def measure(self, tracker: Any, window: Window) -> list[BaseException]:
-        """Give the window their columns, and return their errors."""
+        """Add the monitors' values to the window, and return the errors that are to be raised."""
         errors: list[BaseException] = []
         columns = window.table.columns
-        lacking: list[tuple[Monitor, str]] = []
+        missing: list[tuple[Monitor, str]] = []
         for monitor in self._by_phase[window.phase]:
             if self._unseen:
-                self._note_names(monitor, window, lacking)
+                self._note_names(monitor, window, missing)
             self._is_measuring = True
             try:
                 columns.update(_columns_of(monitor, monitor.measure(tracker, window), window))
@@ -54,7 +57,7 @@ class Monitors:
                 errors += self._policy.handle(monitor, "measure", error)
             finally:
                 self._is_measuring = False
-        for monitor, name in lacking:
+        for monitor, name in missing:
             if name in columns:
                 del self._unseen[id(monitor), name]
                 if checks.overrides(monitor, Monitor, "measure"):
@@ -62,12 +65,13 @@ class Monitors:
                     logger.warning(message, label_of(monitor), name)
         return errors
 
-    def _note_names(self, monitor: Monitor, window: Window, lacking: list[Any]) -> None:
+    def _note_names(self, monitor: Monitor, window: Window, missing: list[Any]) -> None:
+        """Note which names the monitor finds in the window, and list the unseen in ``missing``."""
         for name in listed(monitor.reads):
             if name in window:
                 self._unseen.pop((id(monitor), name), None)
             elif (id(monitor), name) in self._unseen:
-                lacking.append((monitor, name))
+                missing.append((monitor, name))
 
     def refuse_flush_in_measure(self) -> None:
         if self._is_measuring:
@@ -82,6 +86,7 @@ class Monitors:
 
 
 def _columns_of(monitor: Monitor, result: Any, window: Window) -> dict[str, Column]:
+    """Check what a monitor's ``measure`` has returned, and turn it into columns."""
     if result is None:
         return {}
     if not isinstance(result, Mapping):
@@ -89,7 +94,9 @@ def _columns_of(monitor: Monitor, result: Any, window: Window) -> dict[str, Colu
             f"{label_of(monitor)}.measure must return a mapping from names to values, or None, "
             f"got {type(result).__name__}"
         )
-    is_flat = all(type(name) is str and name and type(result[name]) in _USUAL for name in result)
+    is_flat = all(
+        type(name) is str and name and type(result[name]) in _FLAT_TYPES for name in result
+    )
     values = result if is_flat else flatten(result)
     refuse_taken(monitor, values, window.table.columns)
     columns = {name: _column(monitor, name, value, len(window)) for name, value in values.items()}
@@ -97,6 +104,7 @@ def _columns_of(monitor: Monitor, result: Any, window: Window) -> dict[str, Colu
 
 
 def _column(monitor: Monitor, name: str, given: Any, size: int) -> Column:
+    """Turn one name's values, or its single scalar, into a column of a window of ``size`` rows."""
     if type(given) is float:
         return Column([given], [size - 1])
     is_numbers = type(given) is np.ndarray and given.ndim == 1 and given.dtype.char in "dl"

@@ -18,25 +18,32 @@ if TYPE_CHECKING:
 
 
 class Monitor(Callback):
-    """Write `measure`. It runs after the ranks are merged, and before any trigger or sink."""
+    """A callback that computes new values from each window. A subclass writes `measure`.
 
-    #: Those whose windows it measures, of "train", "eval", "test", "predict" and "report".
+    That runs after the values of the ranks are merged, and before any trigger or sink.
+    """
+
+    #: The phases whose windows it measures, of "train", "eval", "test", "predict" and "report".
     phases: Sequence[str] = ("train",)
     #: The names that it reads. One that never appears gets a warning.
     reads: Sequence[str] = ()
     #: The names that are counts. Without a rule in ``reduce``, they are summed.
     summed_names: Sequence[str] = ()
-    #: Whether a `Rollback` takes its state back too, so that it forgets the rows that are undone.
+    #: Whether a `Rollback` restores its state too, so that it forgets the rows that are undone.
     rolls_back = False
-    #: A function that gives seconds. With one, training windows have their ``timing``.
+    #: A function that returns seconds. With one, training windows have their ``timing``.
     clock: Callable[[], float] | None = None
 
     def measure(self, tracker: Tracker, window: Window) -> Mapping[str, Any] | None:
-        """By name: a value for each row, with None for none; or one scalar, for the last row."""
+        """Return the values to add to the window, by name, or None.
+
+        For each name, give either a value for every row, with None where a row has none, or one
+        scalar, which goes to the last row.
+        """
         return None
 
     def skipped_places(self, tracker: Tracker, window: Window, name: str) -> set[int]:
-        """Return the places in ``window[name]`` that overflowed, and that a loss scaler skipped."""
+        """Return the indices in ``window[name]`` of the overflows that a loss scaler skipped."""
         values = window.table.columns[name].values
         has_overflow = window.phase == "train" and not are_finite(values)
         if has_overflow and Layers.of(tracker).ask("skips_updates", tracker):
@@ -44,16 +51,21 @@ class Monitor(Callback):
         return set()
 
     def add(self, tracker: Tracker, values: Mapping[str, Any]) -> None:
-        """`Tracker.add` for ``on_step_end``, which refuses a name that the step has already."""
+        """Add values to the step from ``on_step_end``, as `Tracker.add` does.
+
+        A name that the step already has is refused.
+        """
         refuse_taken(self, values, RowQueue.of(tracker).last_values() or {})
         tracker.add(values)
 
 
 def listed(names: Sequence[str]) -> Sequence[str]:
+    """Return the names without duplicates. A single string counts as one name."""
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
 def refuse_taken(monitor: Monitor, names: Any, taken: Any) -> None:
+    """Raise if a monitor gives a name that is reserved, or that is among those ``taken``."""
     refuse_reserved(names)
     for name in names:
         if name in taken:
@@ -63,6 +75,6 @@ def refuse_taken(monitor: Monitor, names: Any, taken: Any) -> None:
 
 
 def summed_names_of(callbacks: Sequence[Callback]) -> list[str]:
-    """Return the names that the monitors among these callbacks take for counts."""
+    """Return the names that the monitors among these callbacks treat as counts."""
     monitors = (callback for callback in callbacks if isinstance(callback, Monitor))
     return [name for monitor in monitors for name in listed(monitor.summed_names)]

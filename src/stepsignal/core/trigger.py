@@ -13,39 +13,43 @@ from stepsignal.support import checks
 if TYPE_CHECKING:
     from stepsignal.tracker import Tracker
 
+#: A trigger that is due within this time is checked at every step.
 _NEAR_SECONDS = 60
 
 
 class Trigger:
     """Decides when a callback acts. Override the moments you need, and return True to fire.
 
-    The tracker asks a trigger once per moment, however many callbacks share it.
+    The tracker checks a trigger once per moment, however many callbacks share it.
     """
 
     def start(self, tracker: Tracker) -> None:
-        """Training begins."""
+        """Called when training begins."""
 
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:
-        """Training moved from ``previous_step`` to ``tracker.step``, perhaps by many steps."""
+        """Return whether to fire after training moved from ``previous_step`` to ``tracker.step``.
+
+        It may have moved by many steps.
+        """
         return False
 
     def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
-        """A train or report row is being delivered."""
+        """Return whether to fire at a train or report row that is being delivered."""
         return False
 
     def after_epoch(self, tracker: Tracker) -> bool:
-        """A training epoch is complete, and counted in ``tracker.epoch``."""
+        """Return whether to fire after a training epoch, which ``tracker.epoch`` already counts."""
         return False
 
     def at_end(self, tracker: Tracker) -> bool:
-        """Training ends without an error, or a signal is about to end it."""
+        """Return whether to fire when training ends without an error, or a signal will end it."""
         return False
 
     def state_dict(self) -> dict[str, Any]:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Restore what `state_dict` returned."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -63,7 +67,8 @@ TriggerLike = Union[Trigger, Tuple[float, str]]
 class Either(Trigger):
     """Fires once at each moment at which any of its parts does.
 
-    The tracker asks the parts themselves. These methods serve a trigger that has one inside it.
+    The tracker checks the parts directly. The methods here are for a user's trigger that wraps
+    an `Either`.
     """
 
     def __init__(self, first: Trigger, second: Trigger) -> None:
@@ -75,19 +80,19 @@ class Either(Trigger):
         return " | ".join(map(repr, self.parts))
 
     def start(self, tracker: Tracker) -> None:
-        self._ask_all("start", tracker)
+        self._call_parts("start", tracker)
 
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:
-        return self._ask_all("after_step", tracker, previous_step)
+        return self._call_parts("after_step", tracker, previous_step)
 
     def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
-        return self._ask_all("after_row", tracker, row)
+        return self._call_parts("after_row", tracker, row)
 
     def after_epoch(self, tracker: Tracker) -> bool:
-        return self._ask_all("after_epoch", tracker)
+        return self._call_parts("after_epoch", tracker)
 
     def at_end(self, tracker: Tracker) -> bool:
-        return self._ask_all("at_end", tracker)
+        return self._call_parts("at_end", tracker)
 
     def state_dict(self) -> dict[str, Any]:
         return {"parts": [part.state_dict() for part in self.parts]}
@@ -96,15 +101,17 @@ class Either(Trigger):
         for part, saved in zip(self.parts, state.get("parts", ())):
             part.load_state_dict(saved)
 
-    def _ask_all(self, question: str, *arguments: Any) -> bool:
-        answers = [getattr(part, question)(*arguments) for part in self.parts]  # each must hear
+    def _call_parts(self, method: str, *arguments: Any) -> bool:
+        # A list, because every part must be called, even after one has fired.
+        answers = [getattr(part, method)(*arguments) for part in self.parts]
         return any(answers)
 
 
+# It is here and not in triggers/, because `as_trigger` needs it.
 class Every(Trigger, Labelled, KnowsNextStep, FiresByClock, WatchesName):
     """Fires when training reaches or crosses a multiple of ``n`` steps, epochs or seconds.
 
-    It lives here because a pair such as ``(1, "epoch")`` stands for it wherever a trigger is taken.
+    A pair such as ``(1, "epoch")`` stands for it wherever a trigger is expected.
 
     Args:
         at_start: Also fire before the first step of a new run.
@@ -123,23 +130,25 @@ class Every(Trigger, Labelled, KnowsNextStep, FiresByClock, WatchesName):
         if of is not None:
             if unit != "step":
                 raise ValueError(f"Every takes a unit or `of`, got {unit!r} and {of!r}")
-            self.unit, self._watched, self._multiple = "value", WatchedName(of, "Every"), 0.0
-            # On this one alone, since a trigger that has this method is shown every row.
+            self.unit = "value"
+            self._watched = WatchedName(of, "Every")
+            self._multiple = 0.0
+            # Set on this instance only, since a trigger with this method is shown every row.
             vars(self).update(after_row=self._after_value)
         if self.unit in ("second", "value"):
             self.n = checks.positive_number("n", n)
         else:
             self.n = checks.whole_number("n", n, 1)
         self._seconds = 0.0
-        self._last_look: float | None = None
+        self._last_time: float | None = None
 
     def __repr__(self) -> str:
-        return (
-            f"Every({self.n:g}, of={self.of!r})" if self.of else f"Every({self.n}, {self.unit!r})"
-        )
+        if self.of:
+            return f"Every({self.n:g}, of={self.of!r})"
+        return f"Every({self.n}, {self.unit!r})"
 
     def start(self, tracker: Tracker) -> None:
-        self._last_look = Layers.of(tracker).peers.clock()
+        self._last_time = Layers.of(tracker).peers.clock()
 
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:
         if self.unit == "step":
@@ -147,9 +156,9 @@ class Every(Trigger, Labelled, KnowsNextStep, FiresByClock, WatchesName):
         if self.unit != "second":
             return False
         now = Layers.of(tracker).peers.clock()
-        elapsed = 0.0 if self._last_look is None else now - self._last_look
+        elapsed = 0.0 if self._last_time is None else now - self._last_time
         periods, self._seconds = divmod(self._seconds + elapsed, self.n)
-        self._last_look = now
+        self._last_time = now
         return self.note_firing(tracker.step, periods > 0)
 
     def _after_value(self, tracker: Tracker, row: dict[str, Any]) -> bool:
@@ -173,7 +182,8 @@ class Every(Trigger, Labelled, KnowsNextStep, FiresByClock, WatchesName):
             return (tracker.step // self.n + 1) * self.n
         if self.unit != "second":
             return math.inf
-        # Ticks go by each rank's wall clock, so they serve only while the time is far off.
+        # Without a next step, this is checked only when the timer goes off, by each rank's own
+        # clock. That is enough only in a single process, and while the time is far off.
         is_near = self.n - self._seconds < _NEAR_SECONDS or Layers.of(tracker).peers.is_together
         return tracker.step + 1 if is_near else math.inf
 

@@ -9,11 +9,13 @@ from typing import Any, Collection, Iterable
 from stepsignal.core.layer import Layers
 from stepsignal.rows.names import is_log
 
-# So many reports without the name make a typo likely enough to say so before the run ends.
+# After this many reports without the name, a typo is likely enough to warn before the run ends.
 _REPORTS_BEFORE_WARNING = 3
 
 
 class WatchedName:
+    """A name that a trigger or a monitor reads. It warns once if the name does not appear."""
+
     def __init__(self, name: str, watcher: str) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(f"{watcher} needs the name of a value, such as 'loss', got {name!r}")
@@ -23,6 +25,7 @@ class WatchedName:
         self._reports_without = 0
 
     def note_row_without(self, tracker: Any, row: dict[str, Any]) -> None:
+        """Count a report of scores that lacks the name, and warn after a few of them."""
         if row["phase"] != "report" or self._reports_without == _REPORTS_BEFORE_WARNING:
             return
         if not is_log(row):
@@ -31,6 +34,7 @@ class WatchedName:
                 self.warn_if_absent(tracker)
 
     def number_in(self, row: dict[str, Any], watcher: object) -> float:
+        """Return the row's value for the name. Raise unless it is one real number."""
         value = row[self.name]
         number = value.item() if getattr(value, "size", 0) == 1 else value
         if not isinstance(number, (int, float)):
@@ -53,17 +57,19 @@ class UnusedRules:
     """Notices a key of ``reduce`` that matches no name."""
 
     def __init__(self, keys: Iterable[str]) -> None:
-        #: Those that have matched nothing so far, and have had no warning.
+        #: The keys that have matched nothing so far, and have had no warning.
         self.keys = list(keys)
         self._names: dict[str, None] = {}
 
     def note_names(self, names: Collection[str]) -> None:
-        """Take in a window's names. A key that looks like a misspelt one gets its warning now."""
+        """Take in a window's names. At the first window, warn of keys that look misspelt."""
         from difflib import get_close_matches  # here, to keep our own import quick
 
         new = [name for name in names if name not in self._names]
         self._names.update(dict.fromkeys(new))
-        for key in list(self.keys) if new else ():
+        if not new:
+            return
+        for key in list(self.keys):
             if key in new or any(fnmatchcase(name, key) for name in new):
                 self.keys.remove(key)
             elif len(new) == len(self._names):  # the first window

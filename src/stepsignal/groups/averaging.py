@@ -1,4 +1,7 @@
-"""What ranks send each other, and how it is merged. An array without a rule stays on its rank."""
+"""Builds the messages that ranks send each other, and merges their values.
+
+An array stays on its rank unless ``reduce`` has a rule for it. Media always do.
+"""
 
 from __future__ import annotations
 
@@ -17,25 +20,36 @@ from stepsignal.support.stops import Stop, foremost
 
 
 class Message(NamedTuple):
+    """What one rank sends at an exchange. The merged result has the same form."""
+
+    #: The name of the call and the step, which must be the same on all ranks.
     position: tuple[str, int]
+    #: The values that are not in `blocks`. In the merged message, all values.
     shared: Shared
     stop: Stop | None
+    #: The time since training began. The merged message has rank 0's.
     seconds: float
     run_id: str
+    #: The ``repr`` of the rules of ``reduce``, which must be the same on all ranks.
     rules: str
     blocks: Blocks
+    #: The cause for a save at the next safe point: a signal's name, or a failed sink.
     interruption: str | None = None
+    #: How many steps may pass before the next exchange.
     steps_of_silence: float = math.inf
     warnings: dict[str, str] = {}  # by kind; only the merged message has any
 
 
 def to_share(tables: Sequence[tuple[str, Table]], rules: Rules) -> Shared:
+    """Return the values in these tables that are to be merged with those of the other ranks."""
     found: dict[tuple[str, str], tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
     for phase, table in tables:
-        for name, column in table.columns.items() if phase in STEERING_PHASES else ():
-            has_rule = rules.get(name) is not None
+        if phase not in STEERING_PHASES:
+            continue
+        for name, column in table.columns.items():
+            local_types = (np.ndarray, Media) if rules.get(name) is None else Media
             for value, row in zip(*column):
-                if not isinstance(value, Media if has_rule else (np.ndarray, Media)):
+                if not isinstance(value, local_types):
                     found[phase, name][0].append(table.steps[row])
                     found[phase, name][1].append(value)
     return {
@@ -48,6 +62,7 @@ def to_share(tables: Sequence[tuple[str, Table]], rules: Rules) -> Shared:
 
 
 def merge_messages(rules: Rules, messages: list[Message]) -> Message | str:
+    """Merge the messages of all ranks into one. If the ranks disagree, return an error's text."""
     for rank, message in enumerate(messages):
         if getattr(message, "position", None) != messages[0].position:
             where = getattr(message, "position", "an action")
@@ -61,15 +76,18 @@ def merge_messages(rules: Rules, messages: list[Message]) -> Message | str:
                 "give every rank the same rules, and the same names in Total and Throughput"
             )
     of_ranks = [message.shared for message in messages]
-    is_apart = not any(of_ranks) or _is_apart(of_ranks, messages[0].blocks, rules)
-    shared = merge_blocks([message.blocks for message in messages], rules) if is_apart else None
-    if shared is None:
-        shared, of_ranks = {}, [{**unpack(one.blocks), **one.shared} for one in messages]
+    shared = None
+    if not any(of_ranks) or _can_merge_blocks_separately(of_ranks, messages[0].blocks, rules):
+        shared = merge_blocks([message.blocks for message in messages], rules)
+    if shared is None:  # the values of the blocks must be merged name by name, like the others
+        shared = {}
+        of_ranks = [{**unpack(message.blocks), **message.shared} for message in messages]
     warnings: dict[str, str] = {}
     for key in dict.fromkeys(key for own in of_ranks for key in own):
-        rule = rules.get(key[1])
+        _, name = key
+        rule = rules.get(name)
         if rule is None:
-            shared[key] = _merge_plainly([own[key] for own in of_ranks if key in own])
+            shared[key] = _merge_without_rule([own[key] for own in of_ranks if key in own])
         else:
             shared[key] = _merge_by_rule(key, rule, of_ranks, warnings)
     return messages[0]._replace(
@@ -82,15 +100,19 @@ def merge_messages(rules: Rules, messages: list[Message]) -> Message | str:
     )
 
 
-def _is_apart(of_ranks: list[Shared], blocks: Blocks, rules: Rules) -> bool:
-    """Whether no value that lies outside the blocks needs its weight from one."""
-    wanted = (rules.get(name) for phase, name in set().union(*of_ranks) if phase == "train")
-    return not blocks or not any(isinstance(rule, Weighted) for rule in wanted)
+def _can_merge_blocks_separately(of_ranks: list[Shared], blocks: Blocks, rules: Rules) -> bool:
+    """Return whether no value outside the blocks may need a weight that is inside one."""
+    used = (rules.get(name) for phase, name in set().union(*of_ranks) if phase == "train")
+    return not blocks or not any(isinstance(rule, Weighted) for rule in used)
 
 
 def _merge_by_rule(
     key: tuple[str, str], rule: Rule, of_ranks: list[Shared], warnings: dict[str, str]
 ) -> tuple[Any, Any]:
+    """Combine one name's values over the ranks by its rule, and return the steps and the values.
+
+    Problems are added to ``warnings``.
+    """
     phase, name = key
     by_step: dict[int, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
     for own in of_ranks:
@@ -119,8 +141,8 @@ def _by_step(column: tuple[Any, Any] | None) -> dict[int, Any]:
     return {} if column is None else dict(zip(column[0].tolist(), _as_list(column[1])))
 
 
-def _merge_plainly(of_ranks: list[tuple[Any, Any]]) -> tuple[Any, Any]:
-    """Average floats over the ranks that have one. Of anything else, the lowest rank's stays."""
+def _merge_without_rule(of_ranks: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+    """Average floats over the ranks that have one. For any other value, take the lowest rank's."""
     steps = of_ranks[0][0]
     if all(
         isinstance(values, np.ndarray) and np.array_equal(own, steps) for own, values in of_ranks
@@ -135,11 +157,9 @@ def _merge_plainly(of_ranks: list[tuple[Any, Any]]) -> tuple[Any, Any]:
 
 def _merge_values(values: list[Any]) -> Any:
     kinds = set(map(type, values))
-    return (
-        float(_mean(np.array(values, float)))
-        if float in kinds and kinds <= {float, int}
-        else values[0]
-    )
+    if float in kinds and kinds <= {float, int}:
+        return float(_mean(np.array(values, float)))
+    return values[0]
 
 
 def _mean(of_ranks: Any) -> Any:
@@ -152,8 +172,9 @@ def _as_list(values: Any) -> Any:
 
 
 def with_shared(tables: Sequence[tuple[str, Table]], shared: Shared) -> list[Table]:
+    """Return copies of the tables in which the merged values replace this rank's own."""
     rows: list[list[dict[str, Any]]] = [[{} for _ in table.steps] for _, table in tables]
-    at_step = defaultdict(list)  # a late addition may have the step of a report
+    at_step = defaultdict(list)  # a list, since a late addition may have the step of a report
     for (phase, table), own in zip(tables, rows):
         for name, column in table.columns.items():
             for value, index in zip(*column):
@@ -163,8 +184,9 @@ def with_shared(tables: Sequence[tuple[str, Table]], shared: Shared) -> list[Tab
     for (phase, name), merged in shared.items():
         for step, value in _by_step(merged).items():
             if isinstance(value, np.ndarray):
-                value.flags.writeable = False  # which the transport has forgotten
+                value.flags.writeable = False  # this flag is lost in transport
             candidates = at_step[phase, step]
+            # The value goes to the step's last row that has the name, or else to its last row.
             for row in ([row for row in candidates if name in row] or candidates)[-1:]:
                 row[name] = value
     return [table._replace(columns=to_columns(own)) for (_, table), own in zip(tables, rows)]

@@ -1,4 +1,4 @@
-"""The usual window as a few arrays, so that merging it costs little more than a sum over ranks."""
+"""Packs a usual window into a few arrays, so that merging it costs little more than a sum."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from stepsignal.rows.rules import Rule, Rules, Weighted
 
 #: For each phase and name, the steps that have a value, and those values.
 Shared = Dict[Tuple[str, str], Tuple[Any, Any]]
-#: By its steps, as bytes, and its names: an array with a row for each name.
+#: A block is an array with a row for each name and a column for each step. Its key is its steps,
+#: as bytes, and its names.
 Blocks = Dict[Tuple[bytes, Tuple[str, ...]], Any]
 
 _RANKS_AT_ONCE = 32  # so that their numbers stay in the cache
@@ -19,7 +20,7 @@ _LARGEST_INTEGER = 2**40  # sums over ranks must not wrap
 
 
 def pack(shared: Shared) -> Blocks:
-    """Take the training values that are plain numbers out of ``shared``."""
+    """Move the training values that are plain numbers out of ``shared``, into new blocks."""
     found: dict[tuple[bytes, str], dict[str, Any]] = defaultdict(dict)
     for (phase, name), (steps, values) in list(shared.items()):
         array = _as_numbers(values) if phase == "train" else None
@@ -33,6 +34,7 @@ def pack(shared: Shared) -> Blocks:
 
 
 def _as_numbers(values: Any) -> Any:
+    """Return the values as an array, or None unless they are all floats, small ints or bools."""
     if isinstance(values, np.ndarray):
         return values
     kinds = set(map(type, values))
@@ -53,71 +55,95 @@ def unpack(blocks: Blocks) -> Shared:
 
 
 def merge_blocks(of_ranks: Sequence[Blocks], rules: Rules) -> Shared | None:
-    """None unless every rank has the same names at the same steps, each with its weight."""
+    """Merge the blocks of all ranks by the rules, and return the values by name.
+
+    Return None unless every rank has the same names, types and steps, and the blocks hold every
+    weight that a rule needs.
+    """
     first = of_ranks[0]
     try:
         arrays = {key: [own[key] for own in of_ranks] for key in first}
     except KeyError:
         return None
-    is_alike = all(len({one.dtype for one in each}) == 1 for each in arrays.values())
+    is_alike = all(len({block.dtype for block in per_rank}) == 1 for per_rank in arrays.values())
     if not is_alike or sum(map(len, of_ranks)) != len(first) * len(of_ranks):
         return None
-    places = {(key[0], name): (key, row) for key in first for row, name in enumerate(key[1])}
+    locations = {
+        (steps, name): ((steps, names), row)
+        for steps, names in first
+        for row, name in enumerate(names)
+    }
     merged: Shared = {}
-    for (steps, names), each in arrays.items():
-        wanted = [rules.get(name) for name in names]
-        totals = _Totals(each, wanted)
-        for row, (name, rule) in enumerate(zip(names, wanted)):
+    for (steps, names), per_rank in arrays.items():
+        row_rules = [rules.get(name) for name in names]
+        totals = _Totals(per_rank, row_rules)
+        for row, (name, rule) in enumerate(zip(names, row_rules)):
             values = totals.by(None if isinstance(rule, Weighted) else rule, row)
             if isinstance(rule, Weighted):
-                if (steps, rule.name) not in places:
+                if (steps, rule.name) not in locations:
                     return None
-                key, weights_row = places[steps, rule.name]
-                values = _weighted(_rows(each, row), _rows(arrays[key], weights_row))
+                key, weights_row = locations[steps, rule.name]
+                values = _weighted_mean(
+                    _row_of_each_rank(per_rank, row), _row_of_each_rank(arrays[key], weights_row)
+                )
             merged["train", name] = np.frombuffer(steps, np.int64), values
     return merged
 
 
 class _Totals:
-    """What the rules of one block need, from one pass over the ranks."""
+    """The sums, maxima and minima that one block's rules need, from one pass over the ranks."""
 
-    def __init__(self, each: list[Any], rules: list[Rule | None]) -> None:
-        self._each = each
-        self._sum, self._max, self._min = 0, each[0], each[0]
+    def __init__(self, per_rank: list[Any], rules: list[Rule | None]) -> None:
+        self._per_rank = per_rank
+        self._sum, self._max, self._min = 0, per_rank[0], per_rank[0]
         # A value that all ranks share stays exact. Few do, so only those are compared.
-        self._is_same = each[0] == each[-1]
+        self._is_same = per_rank[0] == per_rank[-1]
         shared = np.flatnonzero(self._is_same.any(axis=1))
         with np.errstate(all="ignore"):
-            for some in _some_at_a_time(each):
-                self._sum = self._sum + some.sum(axis=0)
-                self._is_same[shared] &= (some[:, shared] == each[0][shared]).all(axis=0)
+            for chunk in _in_chunks(per_rank):
+                self._sum = self._sum + chunk.sum(axis=0)
+                self._is_same[shared] &= (chunk[:, shared] == per_rank[0][shared]).all(axis=0)
                 if "max" in rules:
-                    self._max = np.maximum(self._max, some.max(axis=0))
+                    self._max = np.maximum(self._max, chunk.max(axis=0))
                 if "min" in rules:
-                    self._min = np.minimum(self._min, some.min(axis=0))
+                    self._min = np.minimum(self._min, chunk.min(axis=0))
 
     def by(self, rule: Rule | None, row: int) -> Any:
-        first, total = self._each[0][row], self._sum[row]  # type: ignore[index]
+        """Return one row of the block, combined over the ranks by a rule that has no weights."""
+        first, total = self._per_rank[0][row], self._sum[row]  # type: ignore[index]
         if rule == "mean" or (rule is None and first.dtype == float):
-            return np.where(self._is_same[row], first, total / len(self._each))
-        named = {"max": self._max, "min": self._min, "last": self._each[-1], None: self._each[0]}
-        return total if rule == "sum" else named[rule][row]  # type: ignore[index]
+            return np.where(self._is_same[row], first, total / len(self._per_rank))
+        if rule == "sum":
+            return total
+        by_rule = {
+            "max": self._max,
+            "min": self._min,
+            "last": self._per_rank[-1],
+            None: self._per_rank[0],
+        }
+        return by_rule[rule][row]  # type: ignore[index]
 
 
-def _some_at_a_time(each: list[Any]) -> Iterator[Any]:
-    for start in range(0, len(each), _RANKS_AT_ONCE):
-        yield np.concatenate(each[start : start + _RANKS_AT_ONCE]).reshape(-1, *each[0].shape)
+def _in_chunks(per_rank: list[Any]) -> Iterator[Any]:
+    """Yield the blocks of a few ranks at a time, stacked along a new first axis."""
+    for start in range(0, len(per_rank), _RANKS_AT_ONCE):
+        yield np.concatenate(per_rank[start : start + _RANKS_AT_ONCE]).reshape(
+            -1, *per_rank[0].shape
+        )
 
 
-def _rows(each: list[Any], row: int) -> Any:
-    return np.array([one[row] for one in each], float)
+def _row_of_each_rank(per_rank: list[Any], row: int) -> Any:
+    return np.array([block[row] for block in per_rank], float)
 
 
-def _weighted(values: Any, weights: Any) -> Any:
-    """As `combine` does it: what has no weight is left out, unless nothing has any."""
+def _weighted_mean(values: Any, weights: Any) -> Any:
+    """Return the weighted mean over the ranks, as `combine` computes it.
+
+    A value whose weight is zero is left out, unless all weights are zero.
+    """
     with np.errstate(all="ignore"):
         weights = np.where(weights.sum(axis=0) == 0, 1.0, weights)
-        counts = weights != 0
-        mean = np.where(counts, values * weights, 0).sum(axis=0) / weights.sum(axis=0)
-        first = values[counts.argmax(axis=0), np.arange(values.shape[1])]
-        return np.where(((values == first) | ~counts).all(axis=0), first, mean)
+        has_weight = weights != 0
+        mean = np.where(has_weight, values * weights, 0).sum(axis=0) / weights.sum(axis=0)
+        first = values[has_weight.argmax(axis=0), np.arange(values.shape[1])]
+        return np.where(((values == first) | ~has_weight).all(axis=0), first, mean)

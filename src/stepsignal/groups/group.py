@@ -1,4 +1,4 @@
-"""What a tracker needs of the transport between several processes."""
+"""The interface through which a tracker talks to the other processes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 
 class Group:
-    """The transport between ranks, to be subclassed. By itself it is one process alone."""
+    """The transport between ranks, to be subclassed. This base class is a single process."""
 
     @property
     def rank(self) -> int:
@@ -17,11 +17,11 @@ class Group:
         return 1
 
     def connect(self) -> None:
-        """Called on every rank when training begins."""
+        """Prepare for exchanges. This is called on every rank when training begins."""
 
     def disconnect(self) -> None:
-        """Ranks that still wait for this one must get an error."""
+        """Leave the group. Ranks that still wait for this one must get an error."""
 
     def exchange(self, message: Any, merge: Callable[[list[Any]], Any]) -> Any:
-        """Give every rank what ``merge`` makes, on one of them, of all ranks' messages."""
+        """Call ``merge`` on one rank with all ranks' messages, and return its result on all."""
         return merge([message])

@@ -9,15 +9,21 @@ from typing import Any, Callable
 
 from stepsignal.groups.group import Group
 
-_LEFT = b"left"  # no pickle begins so
+_LEFT = b"left"  # it cannot be mistaken for a pickle
 _connections = count()  # the same on every rank, since all begin the same trainings
 
 
 class PointToPointGroup(Group):
-    """A rank that leaves says so in place of its next message, so that nobody waits for it."""
+    """A group in which rank 0 receives every message, merges them, and sends the result back.
+
+    A rank that leaves says so in place of its next message, so that nobody waits for it.
+    """
 
     def _send(self, to: int, data: bytes) -> None:
-        """It must not wait for the receiver. Those of an earlier `connect` must never arrive."""
+        """Send bytes to a rank, without waiting for it to receive them.
+
+        Messages that were sent before the latest `connect` must never arrive.
+        """
         raise NotImplementedError
 
     def _receive(self, sender: int) -> bytes:
@@ -48,7 +54,7 @@ class PointToPointGroup(Group):
 
 
 class KeyedPointToPointGroup(PointToPointGroup):
-    """On a key-value store, where each message has a key that both sides can count to."""
+    """A group on a key-value store. Both sides find a message's key by counting messages."""
 
     def connect(self) -> None:
         self._connection = next(_connections)

@@ -21,10 +21,10 @@ HEARTBEAT = "heartbeat"
 
 
 class SingleProcess:
-    """A process that trains alone, or a rank outside training or after an error."""
+    """A process that trains by itself, or a rank outside training or after an error."""
 
     is_together = False
-    #: After so many steps of this training the ranks exchange, even if no window closes.
+    #: When this training has done this many steps, the ranks exchange even if no window closes.
     heartbeat_at = math.inf
 
     def __init__(self, rank: int = 0) -> None:
@@ -34,7 +34,7 @@ class SingleProcess:
         """Disconnect. Ranks that still wait for this one get an error."""
 
     def clock(self) -> float:
-        """Return seconds that read the same on every rank."""
+        """Return a time in seconds that is the same on every rank."""
         return monotonic()
 
     def gather(self, value: Any) -> list[Any]:
@@ -89,7 +89,8 @@ class ProcessGroup(SingleProcess):
         tables = [(window.phase, window.table) for window in windows]
         seconds = monotonic() - self._began
         shared = to_share(tables, self._rules)
-        blocks, rules = pack(shared), repr(self._rules)
+        blocks = pack(shared)
+        rules = repr(self._rules)
         silence = self._interval.steps_of_silence(steps_done)
         message = Message(position, shared, stop, seconds, run_id, rules, blocks, cause, silence)
         merged: Message | str = self._group.exchange(message, partial(merge_messages, self._rules))
@@ -107,10 +108,10 @@ class ProcessGroup(SingleProcess):
     def gather(self, value: Any) -> list[Any]:
         gathered = []
 
-        def keep(each: list[Any]) -> list[Any] | None:
+        def keep(values: list[Any]) -> list[Any] | None:
             # The transport merges on one rank. Only if that is not rank 0 is the list sent back.
-            gathered.extend(each)
-            return each if self.rank else None
+            gathered.extend(values)
+            return values if self.rank else None
 
         return self._group.exchange(value, keep) or gathered
 
@@ -118,6 +119,8 @@ class ProcessGroup(SingleProcess):
         return self._group.exchange(value, itemgetter(0))
 
     def check_same(self, value: object, what: str) -> None:
-        distinct = self._group.exchange(value, lambda each: list(dict.fromkeys(map(repr, each))))
+        distinct = self._group.exchange(
+            value, lambda values: list(dict.fromkeys(map(repr, values)))
+        )
         if len(distinct) > 1:
             raise RuntimeError(f"the ranks differ in {what}: {', '.join(distinct)}")

@@ -1,4 +1,4 @@
-"""How soon the ranks must exchange again, so that all hear of a signal in about a second."""
+"""Schedules the ranks' next exchange, so that all of them hear of a signal in about a second."""
 
 from __future__ import annotations
 
@@ -6,12 +6,16 @@ import math
 from time import monotonic
 
 HEARTBEAT_SECONDS = 1.0
-#: A first window of fewer steps ends soon enough to learn the pace at its end.
+#: With windows this long, a heartbeat after the first step measures how long a step takes. A
+#: shorter window ends soon enough for that.
 _LONG_WINDOW_STEPS = 10
 
 
 class SyncInterval:
-    """One rank's time for a step, measured between exchanges. Steps are those of this training."""
+    """Measures this rank's time per step between exchanges, to schedule the next heartbeat.
+
+    Steps are counted from the beginning of this training.
+    """
 
     def __init__(self, window_steps: int) -> None:
         self.first_heartbeat = 1 if window_steps >= _LONG_WINDOW_STEPS else math.inf
@@ -19,12 +23,13 @@ class SyncInterval:
         self.restart(0)
 
     def restart(self, steps: int) -> None:
-        self._since = steps, monotonic()
+        self._start_steps = steps
+        self._start_time = monotonic()
 
     def steps_of_silence(self, steps: int) -> float:
         """Return how many steps may pass before the next exchange."""
-        if steps > self._since[0]:
-            self._step_seconds = (monotonic() - self._since[1]) / (steps - self._since[0])
-        if not self._step_seconds:  # as at the exchange for a snapshot of step 0
+        if steps > self._start_steps:
+            self._step_seconds = (monotonic() - self._start_time) / (steps - self._start_steps)
+        if not self._step_seconds:  # no step has been timed, as at a snapshot of step 0
             return self.first_heartbeat
         return max(1, HEARTBEAT_SECONDS // self._step_seconds)

@@ -1,1 +1,1 @@
-"""The built-in monitors. They use the public API alone."""
+"""The built-in monitors."""

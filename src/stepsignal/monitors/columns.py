@@ -1,4 +1,4 @@
-"""What the monitors that read a recorded name have in common."""
+"""Helpers for the monitors that read a recorded name."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def checked_names(owner: object, names: Iterable[Any]) -> tuple[str, ...]:
 
 
 def numbers_of(owner: object, window: Window, name: str) -> Any:
-    """As a flat array."""
+    """Return the values of ``name`` as a flat array. Raise unless each is one real number."""
     array = window[name]
     is_real = array.dtype.kind in "biuf" or {int, float, bool}.issuperset(map(type, array.flat))
     if not is_real or array.size != len(array):
@@ -29,7 +29,7 @@ def numbers_of(owner: object, window: Window, name: str) -> Any:
 
 
 def spread(window: Window, name: str, values: Sequence[Any], absent: Any = None) -> Sequence[Any]:
-    """A value for each row, from those of the rows that have ``name``."""
+    """Return one value per row: ``values`` for the rows that have ``name``, else ``absent``."""
     if len(values) == len(window):
         return values
     remaining = iter(list(values))

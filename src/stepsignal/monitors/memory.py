@@ -13,9 +13,9 @@ from stepsignal.tracker import Tracker
 
 
 class Memory(Monitor):
-    """Gives each training window's last row the bytes that this process holds.
+    """Adds the bytes of memory that this process holds to each training window's last row.
 
-    ``memory/host_bytes`` is its resident set, and ``memory/device_bytes`` what the controls tell.
+    ``memory/host_bytes`` is its resident set, and ``memory/device_bytes`` comes from the controls.
     """
 
     def __init__(self) -> None:

@@ -39,8 +39,8 @@ class MovingMean(Monitor):
             means: Any = _last_means(values, len(new), self.steps) if len(new) else new
         if skipped:
             means = means.tolist()
-            for place in skipped:
-                means.insert(place, None)
+            for index in skipped:
+                means.insert(index, None)
         return {f"{self.name}/mean": spread(window, self.name, means)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -51,16 +51,21 @@ class MovingMean(Monitor):
 
 
 def _last_means(values: Any, count: int, size: int) -> Any:
-    """Each is summed afresh: a running sum would keep a NaN, and the rounding of a spike."""
+    """Return the moving mean over ``size`` values at each of the last ``count`` values.
+
+    Each is summed afresh, since a running sum would keep a NaN, and the rounding error of a spike.
+    """
     first = len(values) - count
     if first >= size - 1:
-        rest = values[first - size + 1 :]
-        return np.ndarray((count, size), float, rest, 0, rest.strides * 2).sum(axis=1) / size
-    few = values[: size - 1]
-    means = (np.cumsum(few) / np.arange(1, len(few) + 1))[first:]
+        needed = values[first - size + 1 :]
+        # A view of the same memory, with a row of `size` values for each mean.
+        return np.ndarray((count, size), float, needed, 0, needed.strides * 2).sum(axis=1) / size
+    # The first means are of fewer than `size` values.
+    head = values[: size - 1]
+    means = (np.cumsum(head) / np.arange(1, len(head) + 1))[first:]
     if len(values) < size:
         return means
-    return np.concatenate([means, _last_means(values, len(values) - len(few), size)])
+    return np.concatenate([means, _last_means(values, len(values) - len(head), size)])
 
 
 class Total(Monitor):
@@ -82,7 +87,8 @@ class Total(Monitor):
         columns = {}
         for name, total in self._totals.items():
             added: Any = [0] * len(window)
-            if name in window and not window.is_repeat:  # Python's integers do not wrap
+            if name in window and not window.is_repeat:
+                # As a list, because Python's integers do not overflow.
                 added = spread(window, name, numbers_of(self, window, name).tolist(), absent=0)
             columns[name] = list(accumulate(chain([total], added)))[1:]
         self._totals = {name: column[-1] for name, column in columns.items()}

@@ -13,13 +13,14 @@ from stepsignal.tracker import Tracker
 
 
 class Throughput(Monitor):
-    """Gives each training window's last row its steps a second, and the counts ``names`` a second.
+    """Adds steps per second, and each count in ``names`` per second, to a window's last row.
 
-    A count is summed over a step's calls of ``add`` and over the ranks, unless ``reduce`` says
-    otherwise.
+    It measures training windows. A count is summed over a step's calls of ``add`` and over the
+    ranks, unless ``reduce`` says otherwise.
 
     Args:
-        clock: In place of the real one, such as a `FakeDevice`'s.
+        clock: A function that returns seconds, to use in place of the real clock, such as a
+            `FakeDevice`'s.
     """
 
     def __init__(self, *names: str, clock: Callable[[], float] = perf_counter) -> None:
@@ -33,7 +34,7 @@ class Throughput(Monitor):
         steps, seconds, data_seconds = window.timing
         speeds = {"speed/steps_per_second": steps / seconds}
         for name in filter(window.__contains__, self.reads):
-            # Of a device loop, only the last step may have a row.
+            # Scaled up to all steps, since a device loop may give a row only for its last step.
             count = sum(numbers_of(self, window, name).tolist()) * steps / len(window)
             speeds[f"speed/{name}_per_second"] = count / seconds
         if data_seconds is not None:

@@ -1,4 +1,4 @@
-"""The monitors that look at the optimizer as it updates."""
+"""The monitors that read the optimizer just before each update."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from stepsignal.tracker import Tracker
 
 
 class _AtUpdates(Monitor, Action):
-    """Notes values before each update, and gives them to the step that is recorded next."""
+    """A monitor that notes values before each update, and adds them to the next recorded step."""
 
     priority = 500  # before a callback changes a setting, or flushes the step's row away
 
@@ -27,10 +27,12 @@ class _AtUpdates(Monitor, Action):
         self._stop_watching: Callable[[], object] | None = None
         self._stop()
 
-    def _note(self, tracker: Tracker, controls: Controls, optimizer: str) -> None:
+    def _read_before_update(self, tracker: Tracker, controls: Controls, optimizer: str) -> None:
+        """Put what is wanted of this optimizer into ``_noted``."""
         raise NotImplementedError
 
-    def _values(self, controls: Controls, noted: dict[str, Any]) -> dict[str, Any]:
+    def _values_of_step(self, controls: Controls, noted: dict[str, Any]) -> dict[str, Any]:
+        """Return the values to add to a step, given what was noted before its updates."""
         raise NotImplementedError
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
@@ -53,26 +55,28 @@ class _AtUpdates(Monitor, Action):
             return
         if optimizer not in self._is_late:
             self._is_late[optimizer] = False
-            # A loop without `steps` has its safe point in `record`, so only its count tells.
+            # Find out whether this optimizer updates after `record`. A loop without `steps` has
+            # its safe point inside `record`, so there only the count of recorded steps can tell.
             if self._steps == 1 and not self._hears_step_begin:
                 self._check_order(optimizer, self._steps)
             else:
                 tracker.at_safe_point(partial(self._check_order, optimizer, self._steps))
         if not self._is_late[optimizer]:
-            self._note(tracker, tracker.controls, optimizer)
+            self._read_before_update(tracker, tracker.controls, optimizer)
 
     def _check_order(self, optimizer: str, steps_at_update: int) -> None:
+        """Treat the optimizer as late if no step has been recorded since its first update."""
         if self._steps == steps_at_update:
             self._is_late[optimizer], self._noted = True, {}
-            self._updates_come_late(optimizer)
+            self._on_late_updates(optimizer)
 
-    def _updates_come_late(self, optimizer: str) -> None:
-        """The loop records a step before that step's update."""
+    def _on_late_updates(self, optimizer: str) -> None:
+        """React to a loop that records each step before this optimizer's update."""
 
     def on_step_end(self, tracker: Tracker) -> None:
         if tracker.phase == "train" and tracker.controls is not None:
             noted, self._noted, self._steps = self._noted, {}, self._steps + 1
-            self.add(tracker, self._values(tracker.controls, noted))
+            self.add(tracker, self._values_of_step(tracker.controls, noted))
 
     def on_end(self, tracker: Tracker) -> None:
         if tracker.phase == "train":
@@ -83,7 +87,7 @@ class _AtUpdates(Monitor, Action):
 
 
 class OptimizerSettings(_AtUpdates):
-    """Adds the value that each step used of settings such as "lr", the default, or "critic.lr"."""
+    """Adds the optimizer settings that each step used, such as "lr" (default) or "critic.lr"."""
 
     needs = ("get",)
 
@@ -96,12 +100,12 @@ class OptimizerSettings(_AtUpdates):
             controls.get(name)
         super().prepare(tracker, controls)
 
-    def _note(self, tracker: Tracker, controls: Controls, optimizer: str) -> None:
+    def _read_before_update(self, tracker: Tracker, controls: Controls, optimizer: str) -> None:
         for name in self.names:
             if name not in self._noted and name.rpartition(".")[0] in ("", optimizer):
                 self._noted[name] = controls.get(name) * 1  # a copy, if it is a tensor
 
-    def _values(self, controls: Controls, noted: dict[str, Any]) -> dict[str, Any]:
+    def _values_of_step(self, controls: Controls, noted: dict[str, Any]) -> dict[str, Any]:
         return {name: noted[name] if name in noted else controls.get(name) for name in self.names}
 
 
@@ -119,44 +123,48 @@ class GradientNorms(_AtUpdates):
         self.every, self.per_layer = checks.whole_number("every", every, 1), per_layer
         self._stride = 1  # Lightning counts each optimizer's update as a step
         self._updated_at: int | None = None
-        self._names: set[str] = set()  # all that it has added
+        self._names: set[str] = set()  # all the names that this monitor has added
 
     def on_step_end(self, tracker: Tracker) -> None:
         if tracker.phase == "train" and self._updated_at is not None:
             self._stride, self._updated_at = max(1, tracker.step - self._updated_at), None
         super().on_step_end(tracker)
 
-    def _note(self, tracker: Tracker, controls: Controls, optimizer: str) -> None:
+    def _read_before_update(self, tracker: Tracker, controls: Controls, optimizer: str) -> None:
         self._updated_at = tracker.step
         if (tracker.step + self._stride) % self.every < self._stride:
             norms = controls.gradient_norms(optimizer, self.per_layer)
             if norms is not None:
                 self._noted[optimizer] = norms
 
-    def _values(self, controls: Controls, noted: dict[str, Any]) -> dict[str, Any]:
+    def _values_of_step(self, controls: Controls, noted: dict[str, Any]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for norm, layers in noted.values():
-            named = {f"grad/{'norm_' if one == 'norm' else one}": layers[one] for one in layers}
+            # A layer that is called "norm" must not take the name of the total.
+            named = {f"grad/{'norm_' if key == 'norm' else key}": layers[key] for key in layers}
             for name, value in (("grad/norm", norm), *named.items()):
                 values[name] = (values[name] ** 2 + value**2) ** 0.5 if name in values else value
         self._names.update(values)
         return values
 
     def measure(self, tracker: Tracker, window: Window) -> None:
-        """Drop the norms of skipped updates. A fused optimizer decides on those on its device."""
+        """Drop the norms of updates that a loss scaler skipped.
+
+        This cannot be done sooner, because a fused optimizer decides on its device whether to skip.
+        """
         columns = window.table.columns
         norms, rows = columns.get("grad/norm", ((), ()))
         if are_finite(norms) or not WeightCheck.of(tracker).has_finite_weights(tracker.controls):
             return
         skipped = {row for row, norm in zip(rows, norms) if not is_finite(norm)}
         for name in self._names.intersection(columns):
-            kept = [pair for pair in zip(*columns[name]) if pair[1] not in skipped]
+            kept = [(value, row) for value, row in zip(*columns[name]) if row not in skipped]
             if kept:
                 columns[name] = Column(*zip(*kept))
             else:
                 del columns[name]
 
-    def _updates_come_late(self, optimizer: str) -> None:
+    def _on_late_updates(self, optimizer: str) -> None:
         warnings.warn(
             f"GradientNorms leaves out {optimizer!r}, which updates after its step is recorded; "
             "call tracker.record after optimizer.step, or give the hook the one that steps last",

@@ -16,6 +16,7 @@ from typing import Any, Callable, Optional
 
 from stepsignal.support.system import HAS_POSIX_SIGNALS
 
+#: Our handlers are given the `Takeover` of the signal, in place of its number.
 Handler = Callable[["Takeover", Optional[FrameType]], object]
 
 _NOT_CATCHABLE = ("SIGKILL", "SIGSTOP", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
@@ -24,11 +25,11 @@ _SIGACTION_BYTES = 512  # more than the struct takes on any system
 
 
 def checked_signals(given: Any) -> tuple[signal.Signals, ...]:
-    """What ``handle_signals`` asks for."""
+    """Return the signals that the argument ``handle_signals`` asks for, without duplicates."""
     if not isinstance(given, signal.Signals) and given in (None, False, True):
         return (signal.SIGTERM, signal.SIGINT) if given else ()
-    many: Any = given if hasattr(given, "__iter__") and not isinstance(given, str) else [given]
-    return tuple(dict.fromkeys(map(_checked_signal, many)))
+    items: Any = given if hasattr(given, "__iter__") and not isinstance(given, str) else [given]
+    return tuple(dict.fromkeys(map(_checked_signal, items)))
 
 
 def _checked_signal(given: Any) -> signal.Signals:
@@ -50,9 +51,14 @@ def is_main_thread() -> bool:
 
 
 class Takeover:
-    """Installs itself as a signal's handler, and remembers what was there. For the main thread.
+    """Our handler for one signal, together with the handler that it has replaced.
 
-    ``announce`` is called with the signal's number before it goes on to an earlier Python handler.
+    Making one installs it, which only the main thread may do. Python then calls ``handler`` in the
+    main thread when the signal arrives. `pass_on` lets the signal do what it would have done
+    without us, and `give_back` uninstalls the takeover.
+
+    ``announce`` is called with the signal's number just before it is passed on to a previous Python
+    handler.
     """
 
     def __init__(
@@ -64,11 +70,12 @@ class Takeover:
         self.number = number
         self.previous: Any = signal.getsignal(number)
         self._handler, self._announce = handler, announce
-        self._put_back = _keep_action(number)
+        self._restore_action = _save_action(number)
         address_before = _address_of_handler()(number)
         signal.signal(number, self)
         # Python has one C function for all its handlers, so any other address is native code's.
         self._address = _address_of_handler()(number)
+        #: Whether the previous handler was installed by native code.
         self.was_native = address_before not in (0, self._address)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -80,21 +87,25 @@ class Takeover:
 
     @property
     def kills(self) -> bool:
-        """Whether the signal would end the process on the spot, had it not been taken over."""
+        """Whether the signal had no handler before, so that passing it on ends the process."""
         return not (self.was_native or callable(self.previous))
 
     @property
     def is_in_place(self) -> bool:
+        """Whether this is still the signal's handler, for both Python and the operating system."""
         return self._is_known_to_python() and _address_of_handler()(self.number) == self._address
 
     def pass_on(self, frame: FrameType | None) -> None:
-        """Let the signal have the effect that it would have had."""
+        """Let the signal have the effect that it would have had without the takeover.
+
+        Any thread may call this if the signal `kills`. Otherwise only the main thread may.
+        """
         if self.kills:
             die_of(self.number)
         elif not self.was_native:
             self._announce(self.number)
             self.previous(self.number, frame)
-        else:
+        else:  # a native handler is reached by putting it back and sending the signal again
             self.give_back()
             try:
                 _raise_natively(self.number)
@@ -102,12 +113,12 @@ class Takeover:
                 signal.signal(self.number, self)
 
     def give_back(self) -> None:
-        """Put the earlier handler back, unless somebody has installed a later one."""
+        """Put the previous handler back, unless other code has replaced ours since."""
         if not self._is_known_to_python():
             return
-        put_back = self._put_back if self.is_in_place else _keep_action(self.number)
+        restore_action = self._restore_action if self.is_in_place else _save_action(self.number)
         signal.signal(self.number, self.previous or signal.SIG_DFL)
-        put_back()
+        restore_action()
 
     def _is_known_to_python(self) -> bool:
         return signal.getsignal(self.number) is self
@@ -122,22 +133,23 @@ def _address_of_handler() -> Callable[[int], int]:
 
 
 def _raise_natively(number: int) -> None:
+    """Send the signal to the calling thread, so that its C handler runs before this returns."""
     if HAS_POSIX_SIGNALS:
         signal.pthread_kill(threading.get_ident(), number)
     else:
         signal.raise_signal(number)
 
 
-def _keep_action(number: int) -> Callable[[], object]:
-    """Return the function that puts the signal's present action back."""
+def _save_action(number: int) -> Callable[[], object]:
+    """Save the signal's C handler and its flags, and return a function that restores them."""
     import ctypes
 
     if not HAS_POSIX_SIGNALS:
         handler = ctypes.c_void_p(_address_of_handler()(number))
         return lambda: ctypes.pythonapi.PyOS_setsig(int(number), handler)
-    sigaction, kept = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
-    sigaction(int(number), None, kept)
-    return lambda: sigaction(int(number), kept, None)
+    sigaction, saved = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_BYTES)
+    sigaction(int(number), None, saved)
+    return lambda: sigaction(int(number), saved, None)
 
 
 def die_of(number: int) -> None:

@@ -1,4 +1,4 @@
-"""Holds a Ctrl-C back until the rows that are on their way have arrived."""
+"""Holds a Ctrl-C back while rows are being delivered, so that none of them is lost."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from stepsignal.support.callers import frames_from, stack
 
 _Function = TypeVar("_Function", bound=Callable[..., None])
 
+#: Its one attribute, ``ctrl_c``, is the `Takeover` of SIGINT. It exists only while a Ctrl-C waits.
 _held_back = threading.local()
 
 
 def uninterrupted(function: _Function) -> _Function:
-    """The first Ctrl-C during ``function`` is raised when it returns; a second one at once."""
+    """Make the first Ctrl-C during ``function`` wait until it returns. A second acts at once."""
 
     @functools.wraps(function)
     def wrapper(*arguments: Any, **keywords: Any) -> None:
@@ -30,7 +31,10 @@ def uninterrupted(function: _Function) -> _Function:
 
 
 def _shield(function: Callable[..., None], arguments: Any, keywords: Any) -> None:
-    """This frame is the mark. A counter could be interrupted between a change and its undoing."""
+    """Call the function. While this frame is on the stack, a Ctrl-C is held back.
+
+    A counter would not do, since a Ctrl-C could come between its increment and its decrement.
+    """
     function(*arguments, **keywords)
 
 
@@ -39,7 +43,7 @@ def _is_shielded(frames: Iterator[FrameType]) -> bool:
 
 
 def on_ctrl_c(takeover: Takeover, frame: FrameType | None) -> None:
-    """Pass a Ctrl-C on now, or if it is the first in an `uninterrupted` function, after that."""
+    """Pass a Ctrl-C on, or hold it back if it is the first during an `uninterrupted` function."""
     if vars(_held_back) or not _is_shielded(frames_from(frame)):
         vars(_held_back).clear()
         takeover.pass_on(frame)

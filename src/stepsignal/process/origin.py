@@ -1,4 +1,4 @@
-"""The code that this process runs: its commit and its packages."""
+"""Describes the code that this process runs: its commit and its packages."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _PACKAGES = (
 
 
 def package_versions() -> dict[str, str]:
-    """Of the frameworks that have been imported."""
+    """Return the versions of Python and of the frameworks that have been imported."""
     loaded = {
         name: getattr(sys.modules.get(name), "__version__", None) for name in _PACKAGES.split()
     }
@@ -24,7 +24,7 @@ def package_versions() -> dict[str, str]:
 
 
 def git_commit() -> str | None:
-    """Of the repository that holds the working directory, if there is one."""
+    """Return the commit of the repository that holds the working directory, if there is one."""
     try:
         return _commit_in(os.getcwd())
     except (OSError, subprocess.SubprocessError):

@@ -1,4 +1,4 @@
-"""Keeps ``print`` working while a signal waits, though it has killed the reader of our output.
+"""Keeps ``print`` working while a signal is held back, even if it killed our output's reader.
 
 With ``python train.py | tee log``, Ctrl-C ends ``tee`` at once. The loop's next ``print`` would
 then raise in the middle of a step, and the run could not be saved.
@@ -39,7 +39,10 @@ def say_on_stderr(line: str) -> None:
 
 
 def _pipes() -> Iterator[list[int]]:
-    """Yield, for each pipe or socket, the descriptors that write to it. They keep their order."""
+    """Yield, for each pipe or socket, those of stdout and stderr that write to it.
+
+    If both write to the same one, they are forwarded together, so that their output stays in order.
+    """
     found: dict[tuple[int, int], list[int]] = {}
     for descriptor in _STDOUT_AND_STDERR:
         with suppress(OSError):  # it is closed
@@ -50,6 +53,7 @@ def _pipes() -> Iterator[list[int]]:
 
 
 def _forward(reader: int, target: int) -> None:
+    """Copy from one descriptor to the other, and drop whatever cannot be written."""
     for data in iter(lambda: os.read(reader, 2**16), b""):
         with suppress(OSError):
             while data:

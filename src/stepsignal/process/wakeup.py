@@ -15,6 +15,8 @@ _NONE = -1
 
 
 class Wakeup:
+    """Remembers the wakeup descriptor that ours has replaced. `WAKEUP` is the only instance."""
+
     def __init__(self) -> None:
         self._previous = _NONE
         #: A duplicate of the previous descriptor, whose owner may close that one at any time.

@@ -37,18 +37,21 @@ _POOL_OWNERS = (
 
 
 class Workers:
+    """Tells forked workers whether this process holds a signal back, and hides their deaths."""
+
     def __init__(self) -> None:
         #: One byte, which forked workers share. It is 1 while this process holds a signal back.
         self._shared: Any = bytearray(1)
-        self._deaths: Takeover | None = None
-        #: In a forked child, what makes it hold signals, given whether it is in a pool.
-        self._hold: Callable[[bool], _Hold] | None = None
+        self._sigchld: Takeover | None = None
+        #: In a forked child, makes its `_WorkerSignals`. The argument is whether it is in a pool.
+        self._take_over_signals: Callable[[bool], _WorkerSignals] | None = None
         self._is_hooked = False
 
     def set_holding(self, is_holding: bool) -> None:
         self._shared[0] = is_holding
 
     def before_fork(self) -> None:
+        """Move the flag to shared memory, so that the child sees its later changes."""
         import mmap
 
         if isinstance(self._shared, bytearray):
@@ -56,9 +59,9 @@ class Workers:
             shared[0], self._shared = self._shared[0], shared
 
     def after_fork_in_child(self, signals: Iterable[signal.Signals]) -> None:
-        """Arrange that this child holds the signals if it turns out to be a loader's worker."""
+        """Make this child take the signals over if it turns out to be a loader's worker."""
         shared, self._shared, wanted = self._shared, bytearray(1), set(signals)
-        self._hold = partial(_Hold, wanted, shared) if wanted else None
+        self._take_over_signals = partial(_WorkerSignals, wanted, shared) if wanted else None
         if self._is_hooked or not wanted:
             return
         self._is_hooked = True
@@ -72,27 +75,38 @@ class Workers:
             )
 
     def _after_installer(self, install: Callable[[], None]) -> None:
+        """Let a loader's worker install its own handlers, and then take the signals over."""
         install()
-        if self._hold is not None and is_main_thread():  # MindSpore also has workers in threads
-            self._hold(False)
+        # MindSpore also has workers in threads, which cannot install handlers.
+        if self._take_over_signals is not None and is_main_thread():
+            self._take_over_signals(False)
 
     def _as_process_begins(self) -> None:
+        """Take the signals over if this process is a worker in the pool of a known loader."""
         arguments = vars(sys.modules["multiprocessing"].current_process()).get("_args", ())
-        if self._hold and any(getattr(one, "__module__", "") in _POOL_OWNERS for one in arguments):
-            self._hold(True)
+        modules = (getattr(argument, "__module__", "") for argument in arguments)
+        if self._take_over_signals and any(module in _POOL_OWNERS for module in modules):
+            self._take_over_signals(True)
 
-    def forgive_deaths(self) -> None:
-        """PyTorch raises at any line when a worker dies. Hide that while a signal is held back."""
-        present = signal.getsignal(signal.SIGCHLD)
-        if callable(present) and present is not self._deaths:
-            self._deaths = Takeover(signal.SIGCHLD, self._on_death)
+    def hide_worker_deaths(self) -> None:
+        """Take SIGCHLD over, to hide the death of a worker while a signal is held back.
+
+        PyTorch's handler for SIGCHLD raises an error at whatever line the main thread is at.
+        """
+        current = signal.getsignal(signal.SIGCHLD)
+        if callable(current) and current is not self._sigchld:
+            self._sigchld = Takeover(signal.SIGCHLD, self._on_death)
 
     def close(self) -> None:
-        deaths, self._deaths = self._deaths, None
-        if deaths is not None:
-            deaths.give_back()
+        takeover, self._sigchld = self._sigchld, None
+        if takeover is not None:
+            takeover.give_back()
 
     def _on_death(self, takeover: Takeover, frame: FrameType | None) -> None:
+        """Call the previous handler of SIGCHLD, and drop its error if we hold a signal back.
+
+        The signal may have reached the worker first, so this waits briefly before it raises.
+        """
         try:
             takeover.pass_on(frame)
         except Exception:
@@ -102,46 +116,52 @@ class Workers:
                 raise
 
 
-class _Hold:
-    """In a worker: lets a signal have its effect only if the parent does not have it too."""
+class _WorkerSignals:
+    """A forked worker's handlers, which let a signal act only if the parent did not get it."""
 
     def __init__(self, signals: set[signal.Signals], parent_holds: Any, is_in_pool: bool) -> None:
         self._parent, self._parent_holds, self._is_in_pool = os.getppid(), parent_holds, is_in_pool
         self._reader, writer = os.pipe()
         os.set_blocking(writer, False)
         signal.set_wakeup_fd(writer)
+        #: The signals that the thread has sent again, for the main thread to pass on.
         self._released: set[int] = set()
-        wanted = (one for one in signals if signal.getsignal(one) != signal.SIG_IGN)
+        wanted = (number for number in signals if signal.getsignal(number) != signal.SIG_IGN)
         self._takeovers: dict[int, Takeover] = {n: Takeover(n, self._on_signal) for n in wanted}
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _on_signal(self, takeover: Takeover, frame: FrameType | None) -> None:
+        """Ignore a signal in the worker's main thread, unless `_listen` has released it."""
         if takeover.number in self._released:
             self._released.remove(takeover.number)
             takeover.pass_on(frame)
 
     def _listen(self) -> None:
-        """A thread hears the signal even while the worker is busy in native code."""
+        """Decide for each signal whether the worker ignores it, exits, or passes it on.
+
+        This runs in a thread, which hears the signal even while the worker is busy in native code.
+        To pass a signal on, it sends it to the main thread again.
+        """
         sent_again: list[int] = []
         for (number,) in iter(lambda: os.read(self._reader, 1), b""):
             takeover = self._takeovers.get(number)
             if number in sent_again:
                 sent_again.remove(number)
             elif takeover and takeover.is_in_place:  # ``worker_init_fn`` may have replaced it
-                is_parents = self._wait_for_parent()
-                is_loaders_own = number == signal.SIGTERM and not self._is_in_pool
+                parent_had_signal = self._wait_for_parent()
+                is_from_loader = number == signal.SIGTERM and not self._is_in_pool
                 if os.getppid() != self._parent:
                     os._exit(0)
-                elif is_parents:
-                    continue  # the parent has outlived it, and ends its workers in order
-                elif takeover.kills or is_loaders_own:
+                elif parent_had_signal:
+                    continue  # the parent has survived it, and will end its workers itself
+                elif takeover.kills or is_from_loader:
                     os._exit(0)  # as the loader's handler does when the parent ends a worker
                 self._released.add(number)
                 sent_again.append(number)
                 signal.pthread_kill(threading.main_thread().ident or 0, number)
 
     def _wait_for_parent(self) -> bool:
-        """Wait while it holds a signal back, or is about to. Return whether it has held one."""
+        """Wait while the parent holds a signal back, or may be about to. Return whether it did."""
         deadline, has_held = monotonic() + _LEAD_SECONDS, False
         while os.getppid() == self._parent:
             if self._parent_holds[0]:

@@ -15,7 +15,7 @@ from stepsignal.tracker import Tracker
 class At(Trigger, KnowsNextStep, FiresByClock):
     """Fires when training reaches or crosses a step, or a fraction of ``total_steps``.
 
-    With ``seconds``, it fires once when this process has trained for so long.
+    With ``seconds``, it fires once when this process has trained for that long.
     """
 
     def __init__(
@@ -30,8 +30,9 @@ class At(Trigger, KnowsNextStep, FiresByClock):
                 f"At takes a step or a fraction or seconds, got {(step, fraction, seconds)}"
             )
         self.seconds = None if seconds is None else checks.positive_number("seconds", seconds)
-        self._timed: object = None  # the `Progress` of the tracker that the clock is for
-        self._last_look = self._elapsed = 0.0
+        #: The `Progress` of the tracker that is being timed. Another tracker starts from zero.
+        self._timed_progress: object = None
+        self._last_time = self._elapsed = 0.0
         if fraction is not None and checks.positive_number("fraction", fraction) > 1:
             raise ValueError(f"fraction must be at most 1, got {fraction!r}")
         self.step = checks.optional_whole_number("step", step, 1)
@@ -44,14 +45,16 @@ class At(Trigger, KnowsNextStep, FiresByClock):
 
     def start(self, tracker: Tracker) -> None:
         now = Ranks.of(tracker).clock()
-        if self._timed is not Progress.of(tracker):
-            self._timed, self._last_look, self._elapsed = Progress.of(tracker), now, 0.0
-        self._last_look = min(self._last_look, now)  # a group's clock starts again
+        progress = Progress.of(tracker)
+        if self._timed_progress is not progress:
+            self._timed_progress = progress
+            self._last_time, self._elapsed = now, 0.0
+        self._last_time = min(self._last_time, now)  # a group's clock restarts at each training
 
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:
         if self.seconds:
             before, now = self._elapsed, Ranks.of(tracker).clock()
-            self._elapsed, self._last_look = before + now - self._last_look, now
+            self._elapsed, self._last_time = before + now - self._last_time, now
             return self.note_firing(tracker.step, before < self.seconds <= self._elapsed)
         return previous_step < (self.step or self._step_of_fraction(tracker)) <= tracker.step
 

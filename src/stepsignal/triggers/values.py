@@ -20,17 +20,19 @@ _REAL = frozenset({float, int, bool})
 
 
 class OnValue(Trigger, Labelled, ScansColumn, WatchesName):
+    """The base of the triggers that follow one name. A subclass writes `_firing_indices`."""
+
     def __init__(self, name: str) -> None:
         self._watched = WatchedName(name, type(self).__name__)
         self.name = name
         self._replayed_at: int | None = None
 
-    def _firing(self, values: Sequence[float]) -> list[int]:
-        """Take in the next values, and return the places of those that fire."""
+    def _firing_indices(self, values: Sequence[float]) -> list[int]:
+        """Take in the next values, and return the indices of those that fire."""
         raise NotImplementedError
 
-    def _of_steps(self, tracker: Tracker, values: Sequence[float]) -> Sequence[float]:
-        """Return what `_firing` is to be given for these values of training steps."""
+    def _filter_step_values(self, tracker: Tracker, values: Sequence[float]) -> Sequence[float]:
+        """Return the values of training steps as `_firing_indices` is to see them."""
         return values
 
     def _note_row_without(self, tracker: Tracker, row: dict[str, Any]) -> None:
@@ -44,7 +46,9 @@ class OnValue(Trigger, Labelled, ScansColumn, WatchesName):
         values, rows = window.table.columns[self.name]
         if not _REAL.issuperset(map(type, values)):
             return None
-        return [rows[place] for place in self._firing(self._of_steps(tracker, values))]
+        return [
+            rows[index] for index in self._firing_indices(self._filter_step_values(tracker, values))
+        ]
 
     def after_row(self, tracker: Tracker, row: dict[str, Any]) -> bool:
         is_report = row["phase"] == "report"
@@ -56,13 +60,16 @@ class OnValue(Trigger, Labelled, ScansColumn, WatchesName):
             if replayed:
                 return False
         values = [self._watched.number_in(row, self)]
-        return bool(self._firing(values if is_report else self._of_steps(tracker, values)))
+        return bool(
+            self._firing_indices(values if is_report else self._filter_step_values(tracker, values))
+        )
 
     def warn_if_absent(self, tracker: Tracker) -> None:
         self._watched.warn_if_absent(tracker)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # Release 0.1 noted the last report here, and did not count a repeat of it after a resume.
+        # A state of release 0.1 has the step of the last report. A resumed run may repeat that
+        # report, which must not count twice.
         self._replayed_at = state.get("reported_at")
 
 
@@ -77,7 +84,7 @@ class _Threshold(OnValue):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, {self.x!r})"
 
-    def _firing(self, values: Sequence[float]) -> list[int]:
+    def _firing_indices(self, values: Sequence[float]) -> list[int]:
         if self._fired:
             return []
         crossed = list(map(self._crosses, values, repeat(self.x)))
@@ -106,38 +113,41 @@ class Above(_Threshold):
 
 
 class _AgainstBest(OnValue, WaitsForScore):
+    """The base of the triggers that compare each value with the best so far."""
+
     def __init__(self, name: str, *, mode: str | None = None, min_delta: float = 0) -> None:
         super().__init__(name)
         self.mode = direction_of(name, mode)
         self.min_delta = checks.non_negative_number("min_delta", min_delta)
         self.best: float | None = None
-        self._misses, self._has_come = 0, False
+        self._misses = 0  # the values since the last new best
+        self._has_seen_value = False
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, mode={self.mode!r})"
 
     @property
     def has_had_score(self) -> bool:
-        return self._has_come or self.best is not None
+        return self._has_seen_value or self.best is not None
 
     def _note_row_without(self, tracker: Tracker, row: dict[str, Any]) -> None:
-        """The tracker itself notices a score that does not come."""
+        """Do nothing, since the tracker itself notices a score that does not come."""
 
     def warn_if_absent(self, tracker: Tracker) -> None:
-        """The tracker itself notices a score that does not come."""
+        """Do nothing, since the tracker itself notices a score that does not come."""
 
     def _new_bests(self, values: Sequence[float]) -> list[int]:
-        """Take in the next values, and return the places of those that are a new best."""
+        """Take in the next values, and return the indices of those that are a new best."""
         is_better = operator.lt if self.mode == "min" else operator.gt
-        best, delta, places = self.best, self.min_delta, []
-        for place, value in enumerate(values):
+        best, delta, indices = self.best, self.min_delta, []
+        for index, value in enumerate(values):
             is_gain = best is None or (is_better(value, best) and abs(value - best) > delta)
             if is_gain and math.isfinite(value):
                 best = value
-                places.append(place)
-        self.best, self._has_come = best, True
-        self._misses = len(values) - 1 - places[-1] if places else self._misses + len(values)
-        return places
+                indices.append(index)
+        self.best, self._has_seen_value = best, True
+        self._misses = len(values) - 1 - indices[-1] if indices else self._misses + len(values)
+        return indices
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "misses": self._misses}
@@ -145,7 +155,7 @@ class _AgainstBest(OnValue, WaitsForScore):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.best, self._misses = state["best"], state["misses"]
-        self._has_come = self._misses > 0
+        self._has_seen_value = self._misses > 0
 
     def state_label(self) -> str:
         return f"{type(self).__name__} {self.mode} {self.name}"
@@ -154,8 +164,9 @@ class _AgainstBest(OnValue, WaitsForScore):
 class Improved(_AgainstBest):
     """Fires at each finite value that beats the best so far by more than ``min_delta``.
 
-    With ``top``, it fires at each that enters the best so many. ``mode`` says whether the "min" or
-    the "max" is best. It may be left out if a word of the name, such as loss or error, says "min".
+    With ``top``, it fires at each value that is among the ``top`` best so far. ``mode`` says
+    whether the "min" or the "max" is best. It may be left out if a word of the name, such as loss
+    or error, implies "min".
     """
 
     def __init__(
@@ -163,49 +174,55 @@ class Improved(_AgainstBest):
     ) -> None:
         super().__init__(name, mode=mode, min_delta=min_delta)
         self.top = checks.whole_number("top", top, 1)
-        self._leaders: list[float] = []  # best first
-        self._saved: tuple[float | None, list[float]] = (None, [])
+        self._top_values: list[float] = []  # best first
+        self._at_last_save: tuple[float | None, list[float]] = (None, [])
 
-    def _firing(self, values: Sequence[float]) -> list[int]:
+    def _firing_indices(self, values: Sequence[float]) -> list[int]:
         new_bests = self._new_bests(values)
         if self.top == 1:
             return new_bests
-        sign, places = 1 if self.mode == "min" else -1, []
-        for place, value in enumerate(values):
-            is_full = len(self._leaders) >= self.top
-            gain = sign * (self._leaders[-1] - value) if is_full else math.inf
+        sign = 1 if self.mode == "min" else -1
+        indices = []
+        for index, value in enumerate(values):
+            is_full = len(self._top_values) >= self.top
+            gain = sign * (self._top_values[-1] - value) if is_full else math.inf
             if math.isfinite(value) and gain > self.min_delta:
-                self._leaders = sorted([*self._leaders, value], reverse=sign < 0)[: self.top]
-                places.append(place)
-        return places
+                self._top_values = sorted([*self._top_values, value], reverse=sign < 0)[: self.top]
+                indices.append(index)
+        return indices
 
     def note_save(self, succeeded: bool) -> None:
-        """If its snapshot could not be saved, the next score must only beat those that were."""
+        """Note whether the snapshot for the latest score was saved.
+
+        If it was not, that score is forgotten, so the next one must beat only those that were
+        saved.
+        """
         if succeeded:
-            self._saved = self.best, self._leaders
+            self._at_last_save = self.best, self._top_values
         else:
-            self.best, self._leaders = self._saved
+            self.best, self._top_values = self._at_last_save
 
     def score_in(self, row: dict[str, Any]) -> float | None:
-        """The row's value, if it is one of the best."""
+        """Return the row's value if it is one of the best, and otherwise None."""
         value = self._watched.number_in(row, self) if self.name in row else math.nan
-        return value if value in (self.best, *self._leaders) else None
+        return value if value in (self.best, *self._top_values) else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), **({"leaders": self._leaders} if self.top > 1 else {})}
+        state = super().state_dict()
+        return {**state, "leaders": self._top_values} if self.top > 1 else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         leaders = state.get("leaders", [] if self.best is None else [self.best])
-        self._leaders = leaders[: self.top] if self.top > 1 else []
-        self._saved = self.best, self._leaders
+        self._top_values = leaders[: self.top] if self.top > 1 else []
+        self._at_last_save = self.best, self._top_values
 
 
 class Stalled(_AgainstBest):
-    """Fires at each ``patience``-th value in a row that is no new best.
+    """Fires at each ``patience``-th value in a row that is not a new best.
 
-    Misses count only after the step ``start_after``. The best is kept from the start. ``mode`` is
-    as for `Improved`.
+    Misses count only after the step ``start_after``. The best is tracked from the start.
+    ``mode`` is as for `Improved`.
     """
 
     def __init__(
@@ -233,12 +250,13 @@ class Stalled(_AgainstBest):
     def __repr__(self) -> str:
         return f"Stalled({self.name!r}, {self.patience}, mode={self.mode!r})"
 
-    def _firing(self, values: Sequence[float]) -> list[int]:
-        best, patience = -1 - self._misses, self.patience  # the last one's place lies before these
-        places: list[int] = []
-        for following in (*self._new_bests(values), len(values)):
-            if following - best > patience:
+    def _firing_indices(self, values: Sequence[float]) -> list[int]:
+        # `best` is the index of the latest new best. It is negative if that came before `values`.
+        best, patience = -1 - self._misses, self.patience
+        indices: list[int] = []
+        for next_best in (*self._new_bests(values), len(values)):
+            if next_best - best > patience:
                 first = best + patience if best >= 0 else best % patience
-                places += range(first, following, patience)
-            best = following
-        return places
+                indices += range(first, next_best, patience)
+            best = next_best
+        return indices
