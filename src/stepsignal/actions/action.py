@@ -1,4 +1,8 @@
-"""The base of callbacks that use `Controls`."""
+"""The base class of callbacks that reach the model through `Controls`.
+
+An action's `prepare` is called once training has both begun and got its controls. From then on its
+`act` is called whenever its trigger fires. A firing between two trainings waits for the next one.
+"""
 
 from __future__ import annotations
 
@@ -17,24 +21,24 @@ from stepsignal.tracker import Tracker
 
 
 class Action(Callback, UsesControls):
-    """Set ``trigger`` and ``needs``, and write `act`.
+    """A callback that works on the model. Set ``trigger`` and ``needs``, and write `act`.
 
     It fails before the first step if training has no controls that can do what it needs.
     A subclass that has its own ``on_begin`` or ``on_trigger`` must call this one's.
     """
 
-    #: The methods of `Controls` that it calls.
+    #: The methods of `Controls` that the action calls.
     needs: Sequence[str] = ()
 
-    # Mangled, so that a subclass may use any names.
+    # These names are mangled, so that they cannot clash with those of a subclass.
     __awaits_controls = __is_prepared = False
-    __owed = 0
+    __pending_firings = 0
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
-        """Training has its controls. Fail now, if `act` would fail later."""
+        """Get ready once training has its controls. Raise here if `act` would fail later."""
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
-        """``self.trigger`` has fired."""
+        """Do the action's work. This is called when ``self.trigger`` has fired."""
         raise NotImplementedError(f"write {type(self).__name__}.act(self, tracker, controls)")
 
     def on_begin(self, tracker: Tracker) -> None:
@@ -47,21 +51,22 @@ class Action(Callback, UsesControls):
         if controls is None:
             return
         self.__awaits_controls = False
-        if RunOutcome.of(tracker).is_refused:
-            return  # by an earlier action, and preparing may write to the disk
+        outcome = RunOutcome.of(tracker)
+        if outcome.is_refused:
+            return  # an earlier action has refused the run, and preparing may write to the disk
         try:
-            obstacle = self.__obstacle(controls)
+            obstacle = self.__why_unable(controls)
             if obstacle is not None:
                 raise ValueError(f"{label_of(self)} cannot work: {obstacle}")
             self.prepare(tracker, controls)
         except Exception:
-            RunOutcome.of(tracker).note_refusal()
+            outcome.note_refusal()
             raise
         self.__is_prepared = True
         if Resumes.of(tracker).is_just_resumed:
-            self.__owed = 0  # they were for the model that the snapshot has replaced
-        while self.__owed:
-            self.__owed -= 1
+            self.__pending_firings = 0  # they were for the model that the resume replaced
+        while self.__pending_firings:
+            self.__pending_firings -= 1
             self.act(tracker, controls)
 
     def on_first_step(self, tracker: Tracker) -> None:
@@ -78,17 +83,18 @@ class Action(Callback, UsesControls):
             WeightHistory.of(tracker).hasten_rollback(tracker)
         controls = tracker.controls
         # Before training has begun, a `Resume` may still be about to replace the model.
-        if self.__is_prepared and controls is not None and self.__obstacle(controls) is None:
+        if self.__is_prepared and controls is not None and self.__why_unable(controls) is None:
             self.act(tracker, controls)
         elif not self.__awaits_controls:
-            self.__owed += 1
+            self.__pending_firings += 1
             warnings.warn(
                 f"{label_of(self)} fired while no model is in training; "
                 "it will act when training next begins, so evaluate in training instead",
                 stacklevel=2,
             )
 
-    def __obstacle(self, controls: Controls) -> str | None:
+    def __why_unable(self, controls: Controls) -> str | None:
+        """Return why the controls cannot do all that the action needs, or None if they can."""
         needs = [self.needs] if isinstance(self.needs, str) else self.needs
-        operations = (checks.one_of("what an action needs", one, OPERATIONS) for one in needs)
+        operations = (checks.one_of("what an action needs", name, OPERATIONS) for name in needs)
         return next(filter(None, map(controls.why_unable, operations)), None)

@@ -17,21 +17,28 @@ from stepsignal.support import checks
 from stepsignal.support.errors import logger
 from stepsignal.tracker import Tracker
 
-_TOLERANCE = 0.25  # as a share of the decay
+#: How closely a change must cancel a decay to count as an overwrite, as a share of that decay.
+_TOLERANCE = 0.25
 
 
 class _Watch(NamedTuple):
-    #: The part of the setting that is the decay's doing.
+    """Readings of a setting, which show whether the loop overwrites its decay."""
+
+    #: The factor by which the setting has been decayed.
     factor: float
     #: The setting by step: right after the decay, and after each of the next two steps.
     values: dict[int, float]
 
     def shows_overwrite(self) -> bool:
-        """The second step tells how much a schedule alone moves the setting."""
+        """Return whether the first step has undone the decay.
+
+        The second step tells how much a schedule alone moves the setting, and that is subtracted.
+        """
         first, second, third = self.values.values()
-        beside_schedule = math.log(second / first) - math.log(third / second)
-        undoing = -math.log(self.factor)
-        return abs(beside_schedule - undoing) < _TOLERANCE * abs(undoing)
+        unscheduled_change = math.log(second / first) - math.log(third / second)
+        change_if_overwritten = -math.log(self.factor)
+        margin = _TOLERANCE * abs(change_if_overwritten)
+        return abs(unscheduled_change - change_if_overwritten) < margin
 
 
 class Decay(Action):
@@ -48,7 +55,7 @@ class Decay(Action):
     def __init__(self, name: str, factor: float, trigger: TriggerLike) -> None:
         checks.instance("name", name, str)
         self.name = name
-        self._each_time = checks.positive_number("factor", factor)
+        self._factor_per_firing = checks.positive_number("factor", factor)
         self.trigger = as_trigger(trigger)
         self._product = 1.0
         self._watching: _Watch | None = None
@@ -62,7 +69,7 @@ class Decay(Action):
         return self._product
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
-        controls.scale(self.name, 1.0)
+        controls.scale(self.name, 1.0)  # raises before training if the setting cannot be scaled
         self._watching = None
         # A trainer may make its optimizer anew for each training, as Lightning does.
         if self._undecayed is not None and is_same(
@@ -73,33 +80,36 @@ class Decay(Action):
     def on_trigger(self, tracker: Tracker) -> None:
         if not WeightHistory.of(tracker).is_rollback_waiting:
             super().on_trigger(tracker)
-        else:  # after the rollback that waits there
+        else:  # decay after the rollback, which waits for the same safe point
             tracker.at_safe_point(lambda: Action.on_trigger(self, tracker))
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
-        controls.scale(self.name, self._each_time)
-        self._product *= self._each_time
+        controls.scale(self.name, self._factor_per_firing)
+        self._product *= self._factor_per_firing
         if not Progress.of(tracker).is_training:
             value = read_setting(controls, self.name)
-            self._undecayed = value and value / self._product
+            self._undecayed = value / self._product if value else value
         manager = SnapshotManager.find(tracker)
         if manager is not None:
             manager.experiments.note_change(controls)
-        logger.info("multiplied %s by %g at step %d", self.name, self._each_time, tracker.step)
-        self._watch(tracker, self._each_time)
+        logger.info(
+            "multiplied %s by %g at step %d", self.name, self._factor_per_firing, tracker.step
+        )
+        self._begin_watch(tracker, self._factor_per_firing)
 
     def on_epoch_begin(self, tracker: Tracker) -> None:
-        """A loop may set the rate only as an epoch begins, long after the decay."""
+        """Watch the setting again, since a loop may overwrite it only as an epoch begins."""
         if tracker.phase == "train" and self._watching is None:
-            self._watch(tracker, self._product)
+            self._begin_watch(tracker, self._product)
 
-    def _watch(self, tracker: Tracker, factor: float) -> None:
+    def _begin_watch(self, tracker: Tracker, factor: float) -> None:
         """Follow the setting for two steps, to see whether the loop overwrites it."""
         if factor != 1 and Progress.of(tracker).is_training and not self._has_warned:
             self._watching = _Watch(factor, {})
-            self._look(tracker)
+            self._sample_setting(tracker)
 
-    def _look(self, tracker: Tracker) -> None:
+    def _sample_setting(self, tracker: Tracker) -> None:
+        """Read the setting at each safe point, and with three readings warn of an overwrite."""
         watch = self._watching
         if watch is None:
             return
@@ -108,9 +118,10 @@ class Decay(Action):
         if min(watch.values.values()) <= 0:
             self._watching = None
         elif len(watch.values) < 3:
-            tracker.at_safe_point(self._look)
+            tracker.at_safe_point(self._sample_setting)
         else:
-            self._watching, self._has_warned = None, watch.shows_overwrite()
+            self._has_warned = watch.shows_overwrite()
+            self._watching = None
             if self._has_warned:
                 warnings.warn(
                     f"the loop has overwritten the decay of {self.name!r}; where it sets that, "
@@ -122,4 +133,5 @@ class Decay(Action):
         return {"factor": self._product, "undecayed": self._undecayed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._product, self._undecayed = state.get("factor", 1.0), state.get("undecayed")
+        self._product = state.get("factor", 1.0)
+        self._undecayed = state.get("undecayed")

@@ -32,6 +32,8 @@ _LONGEST_VALUE = 80
 
 
 class Experiment(NamedTuple):
+    """A script's config, and its optimizer settings as one training begins."""
+
     config: dict[str, Any]
     settings: dict[str, Any]
     #: A later stage may compute a setting from one that training has decayed, or only happen to
@@ -39,10 +41,13 @@ class Experiment(NamedTuple):
     second_readings: dict[str, Any] = {}
 
     def readings(self, name: str) -> list[Any]:
-        return [one[name] for one in (self.settings, self.second_readings) if name in one]
+        """Return the setting's value and its second reading, as far as it has them."""
+        return [values[name] for values in (self.settings, self.second_readings) if name in values]
 
 
 class Change(NamedTuple):
+    """A config key or a setting that differs from the snapshot's, with both values as text."""
+
     name: str
     before: str
     now: str
@@ -54,19 +59,23 @@ class Change(NamedTuple):
 
     @property
     def pattern(self) -> str:
-        """What to put into ``accept_changes`` for it."""
+        """The entry of ``accept_changes`` that would allow this change."""
+        if not self.is_setting:
+            return self.name
         owner, _, last = self.name.rpartition(".")
-        return (owner if last == "class" else last) if self.is_setting else self.name
+        return owner if last == "class" else last
 
-    def is_among(self, patterns: Iterable[str]) -> bool:
-        """A pattern may match the whole name, its last part, or any of its leading parts."""
+    def matches_any(self, patterns: Iterable[str]) -> bool:
+        """Return whether a pattern matches the whole name, its last part, or its leading parts."""
         parts = self.name.split(".")
         names = {parts[-1], *(".".join(parts[:end]) for end in range(1, len(parts) + 1))}
-        return any(one == name or fnmatchcase(name, one) for one in patterns for name in names)
+        return any(
+            pattern == name or fnmatchcase(name, pattern) for pattern in patterns for name in names
+        )
 
 
-class Saved:
-    """What a snapshot says of its run's experiments."""
+class SavedExperiments:
+    """The experiments that a snapshot's manifest lists, oldest first."""
 
     def __init__(self, manifest: Mapping[str, Any]) -> None:
         #: Release 0.2 saved only the rates, and did not say whether a trainer gave the config.
@@ -74,36 +83,41 @@ class Saved:
         rates = named_rates(manifest.get("first_rates") or ())
         oldest = {"config": manifest["tracker"].get("config", {}), "settings": rates}
         self.experiments = [
-            Experiment(**{**one, "config": as_config(one["config"])})  # release 0.2 masked less
-            for one in manifest.get("experiments") or [oldest]
+            Experiment(**{**entry, "config": as_config(entry["config"])})  # release 0.2 masked less
+            for entry in manifest.get("experiments") or [oldest]
         ]
         #: The settings as they were at the save, after any `Decay`.
         self.settings: dict[str, Any] = manifest.get("settings", {})
 
     def changes(self, script: Experiment, before: Experiment) -> list[Change]:
+        """Return how the script differs from ``before``. An empty config is not compared."""
         old, new = flat_config(before.config), flat_config(script.config)
-        names = [name for name in {**old, **new} if old and new]
+        names = list({**old, **new}) if old and new else []
         if self.has_only_rates:
             names = [name for name in names if name in old and name in new]
-        found = [
+        config_changes = [
             Change(name, _shown(old, name), _shown(new, name), is_setting=False)
             for name in names
             if (name in old) != (name in new) or not self._is_same_value(old[name], new[name])
         ]
-        settings = [*self._come_or_gone(script, before), *self._set_otherwise(script, before)]
-        return found + [
+        settings = [
+            *self._added_or_removed(script, before),
+            *self._changed_settings(script, before),
+        ]
+        return config_changes + [
             Change(name, _shown(before.settings, name), _shown(script.settings, name), True)
             for name in settings
         ]
 
     def _is_same_value(self, old: Any, new: Any) -> bool:
-        """Release 0.2 knew fewer secrets, and so cut an object's text off at a later field."""
-        old, new = _plain(old), _plain(new)
+        """Return whether two config values are equal, apart from what differs at every start."""
+        old, new = _without_object_details(old), _without_object_details(new)
         if self.has_only_rates and isinstance(old, str) and isinstance(new, str):
+            # Release 0.2 knew fewer secrets, and so cut an object's text off at a later field.
             return masked_fields(old) == masked_fields(new)
         return bool(old == new)
 
-    def _come_or_gone(self, script: Experiment, before: Experiment) -> Iterator[str]:
+    def _added_or_removed(self, script: Experiment, before: Experiment) -> Iterator[str]:
         """Yield the ``.class`` setting of each optimizer or scheduler that is new or missing."""
         if not (before.settings and script.settings):
             return
@@ -114,7 +128,7 @@ class Saved:
             if name.endswith(".class") and differs_from_start and differs_from_save:
                 yield name
 
-    def _set_otherwise(self, script: Experiment, before: Experiment) -> Iterator[str]:
+    def _changed_settings(self, script: Experiment, before: Experiment) -> Iterator[str]:
         """Yield the settings to which the script gives another value than the run began with."""
         for name, value in script.settings.items():
             pairs = product(script.readings(name), before.readings(name))
@@ -125,83 +139,93 @@ class Saved:
                 yield name
 
     def is_of_earlier_stage(self, script: Experiment) -> bool:
-        return any(not self.changes(script, one) for one in self.experiments[:-1])
+        """Return whether the script matches one of the experiments before the last."""
+        return any(not self.changes(script, earlier) for earlier in self.experiments[:-1])
 
 
 class Experiments:
-    """Those of one tracker's run, oldest first."""
+    """The experiments of one tracker's run, oldest first."""
 
     def __init__(self) -> None:
         self.all: list[Experiment] = []
         self._script = Experiment({}, {})
+        #: The stage, and the id of the controls, for which the script was last read.
         self._read_for: tuple[int, int] | None = None
         #: The settings with which the last training ended, until the next one begins.
-        self._left: dict[str, Any] | None = None
+        self._settings_at_end: dict[str, Any] | None = None
 
-    def of_script(self, tracker: Tracker, controls: Controls) -> Experiment:
+    def read_script(self, tracker: Tracker, controls: Controls) -> Experiment:
         """Return the experiment that begins with these controls. Call it before anything loads."""
-        if Progress.of(tracker).is_training and self._read_for != (
-            Stages.of(tracker).number,
-            id(controls),
-        ):
+        stage_and_controls = Stages.of(tracker).number, id(controls)
+        if Progress.of(tracker).is_training and self._read_for != stage_and_controls:
             config = Config.of(tracker).of_script()
-            if self._left is not None:
-                self._script = self._later_stage(config, read_settings(controls), self._left)
+            if self._settings_at_end is not None:
+                settings = read_settings(controls)
+                self._script = self._later_stage(config, settings, self._settings_at_end)
             elif self._read_for is not None:  # the last training failed, and this one tries again
                 self._script = self._script._replace(config=config)
-            elif (
-                tracker.step != Resumes.of(tracker).start_step
-            ):  # a trainer has loaded its own checkpoint
+            elif tracker.step != Resumes.of(tracker).start_step:
+                # A trainer has loaded its own checkpoint over the script's settings.
                 self._script = Experiment(config, {})
             else:
                 self._script = Experiment(config, read_settings(controls))
-            self._read_for, self._left = (Stages.of(tracker).number, id(controls)), None
+            self._read_for = stage_and_controls
+            self._settings_at_end = None
             self._append(self._script)
         return self._script
 
     def _later_stage(
-        self, config: dict[str, Any], now: dict[str, Any], left: dict[str, Any]
+        self, config: dict[str, Any], current: dict[str, Any], at_end: dict[str, Any]
     ) -> Experiment:
-        """A setting that the script has left alone since the last stage counts as that stage's."""
-        settings, second, earlier = {}, {}, self._script.settings
-        for name, value in now.items():
-            if name not in left or not is_same(value, left[name]):
+        """Return the experiment of a stage that follows one whose settings ended as ``at_end``.
+
+        A setting that the script has not touched since then counts with that stage's first value.
+        """
+        earlier = self._script.settings
+        settings, second = {}, {}
+        for name, value in current.items():
+            if name not in at_end or not is_same(value, at_end[name]):
                 settings[name] = value
                 undecayed = self._script.readings(name) or [None]
-                second[name] = rescaled(value, left.get(name), undecayed[-1])
+                second[name] = rescaled(value, at_end.get(name), undecayed[-1])
             elif name in earlier:
                 settings[name], second[name] = earlier[name], value
-        return Experiment(
-            config, settings, {n: one for n, one in second.items() if one != settings[n]}
-        )
+        differing = {name: value for name, value in second.items() if value != settings[name]}
+        return Experiment(config, settings, differing)
 
     def note_end_of_training(self, controls: Controls) -> None:
-        if self._left is None and controls.why_unable("load") is None:
-            self._left = read_settings(controls)
+        if self._settings_at_end is None and controls.why_unable("load") is None:
+            self._settings_at_end = read_settings(controls)
 
     def note_change(self, controls: Controls) -> None:
-        """An action has changed a setting, perhaps between two trainings."""
-        if self._left is not None:
-            self._left = read_settings(controls)
+        """Note that an action has changed a setting, so that it is not taken for the script's."""
+        if self._settings_at_end is not None:
+            self._settings_at_end = read_settings(controls)
 
-    def go_on_from(self, saved: Saved, script: Experiment, changes: list[Change]) -> None:
+    def continue_from(
+        self, saved: SavedExperiments, script: Experiment, changes: list[Change]
+    ) -> None:
         """Take over a snapshot's experiments, and add the script's with its accepted changes."""
-        last, changed = saved.experiments[-1], {one.name for one in changes if one.is_setting}
-        kept = {name: value for name, value in last.settings.items() if name not in changed}
-        self.all = [] if saved.has_only_rates else list(saved.experiments)
-        settings = {**script.settings, **({} if saved.has_only_rates else kept)}
-        if not (changes or saved.has_only_rates):
+        if saved.has_only_rates:  # the snapshot says too little, so the script's experiment stands
+            self.all = []
+            self._append(script)
+            return
+        last = saved.experiments[-1]
+        self.all = list(saved.experiments)
+        if not changes:  # the script's experiment takes the place of the last
             script = script._replace(second_readings=self.all.pop().second_readings)
-        own_config = {} if saved.has_only_rates else last.config
-        self._append(script._replace(config=script.config or own_config, settings=settings))
+        changed = {change.name for change in changes if change.is_setting}
+        kept = {name: value for name, value in last.settings.items() if name not in changed}
+        settings = {**script.settings, **kept}
+        self._append(script._replace(config=script.config or last.config, settings=settings))
 
-    def fields(self, controls: Controls) -> dict[str, Any]:
+    def manifest_fields(self, controls: Controls) -> dict[str, Any]:
         """Return the entries for a snapshot's manifest."""
-        listed = [one._asdict() for one in self.all]
+        listed = [experiment._asdict() for experiment in self.all]
         return {"experiments": listed, "settings": read_settings(controls)}
 
     def _append(self, experiment: Experiment) -> None:
-        self.all = [*(one for one in self.all if one != experiment), experiment]
+        self.all = [*(other for other in self.all if other != experiment), experiment]
 
 
 def read_settings(controls: Controls) -> dict[str, Any]:
@@ -209,7 +233,7 @@ def read_settings(controls: Controls) -> dict[str, Any]:
 
 
 def is_same(first: Any, second: Any) -> bool:
-    """Numbers count as the same if a round trip through float32 explains their difference."""
+    """Return whether two settings are equal, allowing for a round trip through float32."""
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(map(is_same, first, second))
     if isinstance(first, float) or isinstance(second, float):
@@ -220,17 +244,18 @@ def is_same(first: Any, second: Any) -> bool:
 
 def rescaled(value: Any, before: Any, after: Any) -> Any:
     """Return a value times the factor that takes ``before`` to ``after``, if there is one."""
-    are_numbers = all(type(one) in (int, float) for one in (value, before, after))
-    return (
-        value * after / before if are_numbers and before and not is_same(before, after) else value
-    )
+    are_numbers = all(type(number) in (int, float) for number in (value, before, after))
+    if are_numbers and before and not is_same(before, after):
+        return value * after / before
+    return value
 
 
 def checked_patterns(accept_changes: Any) -> list[str]:
+    """Return the argument ``accept_changes`` as a list of patterns, or raise a ``TypeError``."""
     if isinstance(accept_changes, bool):
-        return ["*"] * accept_changes
+        return ["*"] if accept_changes else []
     is_list = isinstance(accept_changes, (list, tuple, set, frozenset))
-    if not (is_list and all(isinstance(one, str) for one in accept_changes)):
+    if not (is_list and all(isinstance(pattern, str) for pattern in accept_changes)):
         raise TypeError(
             'accept_changes must be True or a list of names, such as ["epochs", "lr"], '
             f"got {accept_changes!r}"
@@ -238,7 +263,7 @@ def checked_patterns(accept_changes: Any) -> list[str]:
     return list(accept_changes)
 
 
-def refusal(path: str, refused: list[Change], patterns: list[str]) -> str:
+def refusal_message(path: str, refused: list[Change], patterns: list[str]) -> str:
     needed = dict.fromkeys([*patterns, *(change.pattern for change in refused)])
     return "\n".join(
         [
@@ -253,18 +278,20 @@ def refusal(path: str, refused: list[Change], patterns: list[str]) -> str:
     )
 
 
-def _plain(value: Any) -> Any:
-    """Blank out the text that only stands for an object."""
+def _without_object_details(value: Any) -> Any:
+    """Blank out the parts of objects' texts that may differ between two starts."""
     if isinstance(value, str):
         text = _OBJECT.sub("<>", without_addresses(value))
         return _SET.sub(lambda found: str(sorted(found[1].split(", "))), text)
     if isinstance(value, dict):
-        return {key: _plain(one) for key, one in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list) else value
+        return {key: _without_object_details(item) for key, item in value.items()}
+    return list(map(_without_object_details, value)) if isinstance(value, list) else value
 
 
 def _shown(values: Mapping[str, Any], name: str) -> str:
-    value = values.get(name)
+    """Return a config value or a setting as short text for the error message."""
+    if name not in values:
+        return "not given"
+    value = values[name]
     text = f"{value:.7g}" if isinstance(value, float) else repr(value)
-    text = text if name in values else "not given"
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

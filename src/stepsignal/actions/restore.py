@@ -19,7 +19,7 @@ from stepsignal.tracker import Tracker
 class RestoreWeights(StoreAction):
     """Puts back the weights of this run's best snapshot at ``path``, or else of its newest.
 
-    Counters and optimizer go on.
+    The counters and the optimizer's state stay as they are.
     """
 
     needs = ("load_weights",)
@@ -31,12 +31,17 @@ class RestoreWeights(StoreAction):
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
         if Interruptions.of(tracker).is_paused:
-            return  # this is not the end of training, which goes on from the weights as they are
-        watched = [getattr(part, "name", None) for part in parts_of(self.trigger)]
-        # In a group only rank 0 has one, and all must choose alike.
-        live = Ranks.of(tracker).size == 1 and self._manager.retained.get(self._store.template.key)
-        folder = live.best(tracker.step, watched) if live else None
-        folder = folder or self._store.best(self._is_own, tracker.step, watched)
+            return  # a signal only interrupts training, which will continue from these weights
+        score_names = [getattr(part, "name", None) for part in parts_of(self.trigger)]
+        folder = None
+        # A `Snapshot` at this path knows its folders, which saves reading every manifest. But in a
+        # group only rank 0's does, and all ranks must choose alike.
+        if Ranks.of(tracker).size == 1:
+            retained = self._manager.retained.get(self._store.template.key)
+            if retained is not None:
+                folder = retained.best(tracker.step, score_names)
+        if folder is None:
+            folder = self._store.best(self._is_own, tracker.step, score_names)
         if folder is None:
             where = self._store.template.text
             message = f"there is no snapshot at {where} to restore yet; save one there earlier"

@@ -1,4 +1,20 @@
-"""The action that lets a restarted script go on from its newest snapshot."""
+"""The action that lets a restarted script continue from its newest snapshot.
+
+One resume takes this course, as training begins:
+
+1. `Resume.prepare` notes the script's config and optimizer settings, before a load can overwrite
+   them, and finds the newest whole snapshot. Without one, the run starts afresh or from
+   ``start_from``.
+2. `Resume._resume` compares the script with the snapshot (experiment.py), and raises if it has
+   changed in a way that ``accept_changes`` does not allow.
+3. It then loads the model and the optimizer, the tracker's state, and this rank's own state.
+4. `Resume._restore_ending` tells the tracker whether the saved training had ended or was stopped.
+
+The tracker's loops then pass over the epochs and batches that are done (layers/data.py).
+
+A script may train several times with one tracker, and each training is a *stage*. After a restart
+it runs through the stages before the snapshot's without taking a step. This is *passing through*.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +22,7 @@ import os
 from typing import Any, Iterable, NamedTuple
 
 from stepsignal.actions import experiment
-from stepsignal.actions.experiment import Change, Experiment, Saved
+from stepsignal.actions.experiment import Change, Experiment, SavedExperiments
 from stepsignal.actions.stored import SavingAction
 from stepsignal.controls import Controls
 from stepsignal.core.dispatch import Dispatcher
@@ -34,13 +50,21 @@ from stepsignal.tracker import Tracker
 
 
 class _Comparison(NamedTuple):
-    """Of the script with the snapshot. In a group, all ranks go by rank 0's."""
+    """How the script differs from the snapshot. In a group, all ranks use rank 0's comparison."""
 
     changes: list[Change]
-    #: Why the changes cannot be taken, if they cannot.
+    #: The error's text, if ``accept_changes`` does not allow all the changes.
     refusal: str | None
-    #: Whether the script is as an earlier stage of the run was, which a restart passes through.
+    #: Whether the script matches an earlier stage of the run, which a restart passes through.
     is_earlier_stage: bool
+
+
+class _Reached(NamedTuple):
+    """The step that this callback has last seen a tracker train or resume to."""
+
+    #: This identifies the tracker. Keeping the tracker itself would make a reference cycle.
+    progress: Progress
+    step: int
 
 
 class Resume(SavingAction):
@@ -57,7 +81,7 @@ class Resume(SavingAction):
             one's weights and position, with the script's own settings.
     """
 
-    priority = 1000  # so that the others begin at the resumed position
+    priority = 1000  # so that the other callbacks begin at the resumed position
     needs = ("load",)
     _may_be_added_later = True
 
@@ -72,12 +96,12 @@ class Resume(SavingAction):
         super().__init__(path)
         checks.instance("keep_stop", keep_stop, bool)
         self.keep_stop = keep_stop
-        self._accepted = experiment.checked_patterns(accept_changes)
-        self._parent = None if start_from is None else absolute(start_from)
-        #: Which tracker has trained, and how far. The tracker itself would make a cycle.
-        self._reached: tuple[Progress, int] | None = None
-        #: While the script passes through a stage that comes before the snapshot's.
+        self._accepted_patterns = experiment.checked_patterns(accept_changes)
+        self._start_from = None if start_from is None else absolute(start_from)
+        self._reached: _Reached | None = None
+        #: Whether the script is passing through a stage that comes before the snapshot's.
         self._is_passing_through = False
+        #: An earlier stage may differ from the snapshot, but raises this error if it takes a step.
         self._refusal_if_it_trains: str | None = None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -87,7 +111,7 @@ class Resume(SavingAction):
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         if window.phase == "train":
-            self._reached = Progress.of(tracker), window.table.steps[-1]
+            self._reached = _Reached(Progress.of(tracker), window.table.steps[-1])
             self._is_passing_through = False
 
     def on_first_step(self, tracker: Tracker) -> None:
@@ -98,14 +122,12 @@ class Resume(SavingAction):
             raise ValueError(refusal)
 
     def on_end(self, tracker: Tracker) -> None:
-        is_idle = (
-            tracker.phase == "train"
-            and Progress.of(tracker).is_ending_cleanly
-            and Resumes.of(tracker).repeats_its_end
-        )
-        if is_idle and not (
-            self._is_passing_through or Progress.of(tracker).final_stop or tracker.group.rank
-        ):
+        """Tell the user if nothing was trained, because the resumed run had already finished."""
+        progress = Progress.of(tracker)
+        if tracker.phase != "train" or not progress.is_ending_cleanly:
+            return
+        is_explained = self._is_passing_through or progress.final_stop is not None
+        if Resumes.of(tracker).repeats_its_end and not is_explained and tracker.group.rank == 0:
             log_resume(
                 f"this run had already finished at step {tracker.step}, so nothing was trained; "
                 "to start a new run, use another folder"
@@ -113,56 +135,59 @@ class Resume(SavingAction):
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
-        script = self._manager.experiments.of_script(tracker, controls)
+        script = self._manager.experiments.read_script(tracker, controls)
         Resumes.of(tracker).note_template(self._store.template.key)
-        folder, self._refusal_if_it_trains = self._store.newest(), None
+        folder = self._store.newest()
+        self._refusal_if_it_trains = None
         self._check_all_ranks_found(folder, tracker)
-        has_trained = self._reached is not None and self._reached[0] is Progress.of(tracker)
+        has_trained = self._reached is not None and self._reached.progress is Progress.of(tracker)
         if folder is None:
-            if self._parent is None:
+            if self._start_from is None:
                 self._store.warn_of_near_misses()
             elif not has_trained:
-                self._branch(find_snapshot(self._parent), script, tracker, controls)
-        elif not has_trained or self._is_needed_again(tracker, folder.position[0]):
+                self._branch(find_snapshot(self._start_from), script, tracker, controls)
+        elif not has_trained or self._should_load_again(tracker, folder.position[0]):
             self._resume(folder, script, tracker, controls)
 
-    def _is_needed_again(self, tracker: Tracker, step: int) -> bool:
-        """After a clean end, a snapshot never takes the run back."""
+    def _should_load_again(self, tracker: Tracker, snapshot_step: int) -> bool:
+        """Return whether a tracker that has already trained or resumed needs the snapshot.
+
+        After a training that ended cleanly, a snapshot never takes the run back.
+        """
         assert self._reached is not None
-        return self._is_passing_through or tracker.step < step >= self._reached[1]
+        is_ahead = snapshot_step > tracker.step and snapshot_step >= self._reached.step
+        return self._is_passing_through or is_ahead
 
     def _resume(
         self, folder: Folder, script: Experiment, tracker: Tracker, controls: Controls
     ) -> None:
-        saved, path = Saved(folder.manifest), shown(folder.path)
-        compared = self._comparable(script, saved, tracker, controls)
-        found = Ranks.of(tracker).processes.broadcast(self._compare(saved, compared, path))
-        if found.refusal is not None and not found.is_earlier_stage:
-            raise ValueError(found.refusal)
-        self._refusal_if_it_trains = found.refusal
-        self._manager.experiments.go_on_from(saved, script, found.changes)
-        if folder.position[0] < tracker.step == Resumes.of(tracker).loaded_step:
-            return  # the trainer's own checkpoint is newer, and has the tracker's state
-        if found.refusal is not None and controls.why_unable("load_weights") is None:
+        """Check that the snapshot is of the script's experiment, and load everything from it."""
+        saved = SavedExperiments(folder.manifest)
+        path = shown(folder.path)
+        comparable = self._comparable_part(script, saved, tracker, controls)
+        comparison = Ranks.of(tracker).processes.broadcast(self._compare(saved, comparable, path))
+        if comparison.refusal is not None and not comparison.is_earlier_stage:
+            raise ValueError(comparison.refusal)
+        self._refusal_if_it_trains = comparison.refusal
+        self._manager.experiments.continue_from(saved, script, comparison.changes)
+        if folder.position[0] < tracker.step and tracker.step == Resumes.of(tracker).loaded_step:
+            return  # a trainer has loaded its own, newer checkpoint, with the tracker's state in it
+
+        if comparison.refusal is not None and controls.why_unable("load_weights") is None:
             controls.load_weights(folder.model_path)  # the snapshot's optimizer is a later stage's
         else:
             controls.load(folder.model_path)
-            self._take_accepted(saved, compared, found.changes, controls)
+            self._apply_accepted_settings(saved, comparable, comparison.changes, controls)
         state = folder.manifest["tracker"]
-        tracker.load_state_dict({**state, "config": {}} if found.is_earlier_stage else state)
+        if comparison.is_earlier_stage:
+            state = {**state, "config": {}}  # the snapshot's config is a later stage's
+        tracker.load_state_dict(state)
         tracker.latest.clear()
         tracker.latest.update(decode(folder.manifest["latest"]))
         self._finish_loading(folder, tracker, controls)
         logger.info("resumed from %s at step %d", path, tracker.step)
-        is_earlier = found.is_earlier_stage or Stages.of(tracker).number < folder.manifest.get(
-            "stage", 0
-        )
-        self._is_passing_through = is_earlier
-        stop = self._earlier_stop(folder, tracker) or self._kept_stop(folder, tracker)
-        resumed = Resumed.FINISHED if folder.has_ended else Resumed.UNFINISHED
-        Resumes.of(tracker).note_resume(Resumed.EARLIER_STAGE if is_earlier else resumed)
-        if stop is not None:
-            Progress.of(tracker).stop(stop)
+
+        self._restore_ending(folder, tracker, comparison.is_earlier_stage)
         if folder.manifest.get("for_score"):
             logger.warning(
                 "%s was saved for a score: the loop's work beside it may be skipped or redone; "
@@ -170,43 +195,61 @@ class Resume(SavingAction):
                 path,
             )
 
-    def _comparable(
-        self, script: Experiment, saved: Saved, tracker: Tracker, controls: Controls
+    def _restore_ending(
+        self, folder: Folder, tracker: Tracker, matches_earlier_stage: bool
+    ) -> None:
+        """Tell the tracker whether this stage had ended before the restart, and renew its stop."""
+        saved_stage = folder.manifest.get("stage", 0)
+        self._is_passing_through = matches_earlier_stage or Stages.of(tracker).number < saved_stage
+        stop = self._stop_of_earlier_stage(folder, tracker)
+        if stop is None:
+            stop = self._stop_of_snapshot(folder, tracker)
+        if self._is_passing_through:
+            resumed = Resumed.EARLIER_STAGE
+        elif folder.has_ended:
+            resumed = Resumed.FINISHED
+        else:
+            resumed = Resumed.UNFINISHED
+        Resumes.of(tracker).note_resume(resumed)
+        if stop is not None:
+            Progress.of(tracker).stop(stop)
+
+    def _comparable_part(
+        self, script: Experiment, saved: SavedExperiments, tracker: Tracker, controls: Controls
     ) -> Experiment:
-        """Return as much of the script's experiment as the snapshot can be asked about."""
+        """Return the part of the script's experiment that can be compared with the snapshot."""
         if saved.has_only_rates and script.settings:
             script = script._replace(settings=dict(Controls.optimizer_settings(controls)))
-        if (
-            process_rank()
-            and Ranks.of(tracker).size == 1
-            and "{rank" not in self._store.template.text
-        ):
-            script = script._replace(config={})  # it has rank 0's, whose local_rank differs
+        is_ungrouped_rank = process_rank() and Ranks.of(tracker).size == 1
+        if is_ungrouped_rank and "{rank" not in self._store.template.text:
+            # The snapshot has rank 0's config, in which a key such as local_rank differs.
+            script = script._replace(config={})
         return script
 
-    def _compare(self, saved: Saved, script: Experiment, path: str) -> _Comparison:
+    def _compare(self, saved: SavedExperiments, script: Experiment, path: str) -> _Comparison:
         changes = saved.changes(script, saved.experiments[-1])
-        refused = [change for change in changes if not change.is_among(self._accepted)]
-        return _Comparison(
-            changes,
-            experiment.refusal(path, refused, self._accepted) if refused else None,
-            bool(changes) and saved.is_of_earlier_stage(script),
-        )
+        refused = [change for change in changes if not change.matches_any(self._accepted_patterns)]
+        refusal = None
+        if refused:
+            refusal = experiment.refusal_message(path, refused, self._accepted_patterns)
+        is_earlier_stage = bool(changes) and saved.is_of_earlier_stage(script)
+        return _Comparison(changes, refusal, is_earlier_stage)
 
-    def _take_accepted(
-        self, saved: Saved, script: Experiment, changes: list[Change], controls: Controls
+    def _apply_accepted_settings(
+        self, saved: SavedExperiments, script: Experiment, changes: list[Change], controls: Controls
     ) -> None:
+        """After a load, give each changed setting the script's value, times its decay so far."""
         names = [change.name for change in changes if change.is_setting]
         if not names:
             return
-        first = saved.experiments[-1].settings
+        initial = saved.experiments[-1].settings
         loaded = Controls.optimizer_settings(controls) if saved.has_only_rates else saved.settings
         wanted = {
-            name: experiment.rescaled(script.settings[name], first.get(name), loaded.get(name))
+            name: experiment.rescaled(script.settings[name], initial.get(name), loaded.get(name))
             for name in names
             if name in script.settings  # rank 0 may have parameter groups that others lack
         }
-        if saved.has_only_rates:
+        if saved.has_only_rates:  # the base class's methods deal only in learning rates
             Controls.set_optimizer_settings(controls, wanted)
         else:
             controls.set_optimizer_settings(wanted)
@@ -214,6 +257,7 @@ class Resume(SavingAction):
     def _branch(
         self, parent: Folder, script: Experiment, tracker: Tracker, controls: Controls
     ) -> None:
+        """Begin a new run from another run's snapshot, with the script's own settings."""
         self._check_all_ranks_found(parent, tracker)
         state = state_for_branch(tracker, parent.manifest["tracker"])
         controls.load(parent.model_path)
@@ -225,17 +269,20 @@ class Resume(SavingAction):
         logger.info("began from %s at step %d", shown(parent.path), tracker.step)
 
     def _finish_loading(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
+        """Load this rank's own state, and note which snapshot has been loaded."""
         self._manager.resumed_from = folder.model_path
         self._load_own_rank(folder, tracker, controls)
         self._manager.verified.add(folder.path)
-        self._reached = Progress.of(tracker), tracker.step
+        self._reached = _Reached(Progress.of(tracker), tracker.step)
 
     def _load_own_rank(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
-        rank = Ranks.of(tracker).rank if Ranks.of(tracker).size > 1 else 0
-        own, of_controls = read_rank(folder.path, rank)
-        if own is not None:
-            Replay.of(tracker).load(own["replay"])
-            update_in_place(tracker.state, decode(own["state"]))
+        """Load what each rank saves for itself: its random state and its ``tracker.state``."""
+        ranks = Ranks.of(tracker)
+        rank = ranks.rank if ranks.size > 1 else 0
+        own_state, controls_state = read_rank(folder.path, rank)
+        if own_state is not None:
+            Replay.of(tracker).load(own_state["replay"])
+            update_in_place(tracker.state, decode(own_state["state"]))
         elif rank:
             logger.warning(
                 "%s lacks rank %d, which goes on from its own seed and rank 0's tracker.state; "
@@ -243,19 +290,19 @@ class Resume(SavingAction):
                 shown(folder.path),
                 rank,
             )
-        if of_controls is not None:
-            controls.load_rank_state(of_controls)
+        if controls_state is not None:
+            controls.load_rank_state(controls_state)
 
-    def _earlier_stop(self, folder: Folder, tracker: Tracker) -> Stop | None:
-        """Return the final stop that ended this stage, if the snapshot is of a later one."""
+    def _stop_of_earlier_stage(self, folder: Folder, tracker: Tracker) -> Stop | None:
+        """Return the final stop that ended this stage, if the snapshot is of a later stage."""
         stages = Stages.of(tracker)
         stop = stages.saved_stop()
         if stop is None or stages.number >= folder.manifest.get("stage", 0):
             return None
         return stop if _is_still_wanted(stop, folder.manifest, tracker) else None
 
-    def _kept_stop(self, folder: Folder, tracker: Tracker) -> Stop | None:
-        """Return the snapshot's final stop, if that still holds."""
+    def _stop_of_snapshot(self, folder: Folder, tracker: Tracker) -> Stop | None:
+        """Return the snapshot's final stop if it still holds, and log how to train further."""
         manifest = folder.manifest
         if not (manifest.get("stop_lasts") and (self.keep_stop or folder.is_stopping)):
             return None
@@ -263,7 +310,7 @@ class Resume(SavingAction):
         if not _is_still_wanted(stop, manifest, tracker):
             return None
         if folder.is_stopping:
-            self._stopping.append(folder.path)
+            self._paths_with_pending_stop.append(folder.path)
         remedy = f"pass start_from={shown(folder.path)!r} with another folder"
         if stop.owner is not None:
             remedy = f"change or remove {stop.owner}"
@@ -275,8 +322,9 @@ class Resume(SavingAction):
 
 
 def _is_still_wanted(stop: Stop, manifest: dict[str, Any], tracker: Tracker) -> bool:
+    """Return False if the callback that asked for a saved stop has been changed or removed."""
     callbacks = Dispatcher.of(tracker).callbacks
     if "stop_owner" in manifest:
         return stop.owner is None or stop.owner in map(identity_of, callbacks)
-    # Release 0.2 did not name the callback, so its stop lasts while none has been removed.
+    # Release 0.2 did not name the callback, so its stop lasts until any callback is removed.
     return set(manifest["tracker"]["callbacks"]) <= set(tracker.state_dict()["callbacks"])

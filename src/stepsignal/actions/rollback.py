@@ -1,4 +1,4 @@
-"""The action that undoes the training since a spike."""
+"""The action that undoes a spike, by loading a snapshot from before it."""
 
 from __future__ import annotations
 
@@ -25,20 +25,23 @@ from stepsignal.support.paths import shown
 from stepsignal.support.stops import StopKind
 from stepsignal.tracker import Tracker
 
-#: A spike within so many steps of a rollback means that the rollback has failed.
-_SOON = 20
-#: Within so many it shows that the weights were already ruined, also those saved in between.
-_AT_ONCE = 3
+#: A spike within this many steps of a rollback means that the rollback has failed.
+_SOON_STEPS = 20
+#: A spike within this many steps shows that the restored weights were already ruined, and with
+#: them any snapshot that has been saved since.
+_AT_ONCE_STEPS = 3
 
 
 class _Attempt(NamedTuple):
+    """A rollback that was made at ``step``, to the snapshot of ``to_step``."""
+
     step: int
     to_step: int
     #: Whether a later report has come without a spike.
     has_passed_report: bool = False
 
     def steps_until(self, row: dict[str, Any]) -> int:
-        """A spike in the first report after the rollback counts as coming at once."""
+        """Return the steps from the rollback to a spike, or 0 if the first report since has it."""
         is_first_report = row.get("phase") == "report" and not self.has_passed_report
         return 0 if is_first_report else int(row["step"]) - self.step
 
@@ -47,8 +50,9 @@ class Rollback(StoreAction):
     """Puts back the weights and the optimizer's state from before the row that fired ``trigger``.
 
     They come from this run's newest such snapshot at ``path``. The step, the data and the learning
-    rate go on. If the spike comes back at once, the next rollback goes to an older snapshot.
-    Without a snapshot, or once ``max_times`` rollbacks in a row have failed, it stops the run.
+    rate are not rolled back. If the spike comes back at once, the next rollback goes to an older
+    snapshot. Without a snapshot, or once ``max_times`` rollbacks in a row have failed, it stops the
+    run.
     """
 
     priority = 2000
@@ -62,9 +66,10 @@ class Rollback(StoreAction):
         super().__init__(path)
         self.trigger: Trigger = as_trigger(trigger)
         self.max_times = checks.whole_number("max_times", max_times, 0)
-        self._times = 0  # in a row
-        self._last: _Attempt | None = None
-        self._row: dict[str, Any] | None = None  # that has fired, and is still to be undone
+        self._times_in_a_row = 0
+        self._last_attempt: _Attempt | None = None
+        #: The row that has fired the trigger, until its rollback is carried out.
+        self._spike_row: dict[str, Any] | None = None
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
@@ -74,61 +79,62 @@ class Rollback(StoreAction):
                 "give both the same path"
             )
         if Resumes.of(tracker).is_just_resumed:
-            self._row = None
+            self._spike_row = None
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
-        last = self._last
+        """Note when a score has come since the last rollback without firing another."""
+        last = self._last_attempt
         if last is None or WeightHistory.of(tracker).has_spiked:
             return
         is_score = window.steers and window.phase == "report" and not is_log(window.names)
         if is_score and window.table.steps[-1] > last.step:
-            self._last = last._replace(has_passed_report=True)
+            self._last_attempt = last._replace(has_passed_report=True)
 
     def on_trigger(self, tracker: Tracker) -> None:
         row = tracker.trigger_row
-        if row is not None and not WeightHistory.of(tracker).has_spiked:
-            return  # it came in one window with the row that has been undone
-        if self._row is None:
-            self._row = row or {"step": tracker.step}
-            WeightHistory.of(tracker).expect_rollback(self._take_turn)
+        weights = WeightHistory.of(tracker)
+        if row is not None and not weights.has_spiked:
+            return  # this row was in the same window as a spike that is already rolled back
+        if self._spike_row is None:
+            self._spike_row = row or {"step": tracker.step}
+            weights.expect_rollback(self._carry_out)
             # In the middle of a step, the loop may have yet to apply a gradient of these weights.
             if SafePoints.of(tracker).is_one_coming:
-                tracker.at_safe_point(self._take_turn)
+                tracker.at_safe_point(self._carry_out)
             else:
-                self._take_turn(tracker)
+                self._carry_out(tracker)
 
-    def _take_turn(self, tracker: Tracker) -> None:
-        if self._row is not None:
+    def _carry_out(self, tracker: Tracker) -> None:
+        """Call `act` for the waiting rollback, unless another action has brought it forward."""
+        if self._spike_row is not None:
             WeightHistory.of(tracker).begin_rollback()
             super().on_trigger(tracker)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:
-            self._row = None
+            self._spike_row = None
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
-        if self._row is None:
+        if self._spike_row is None:
             return
         tracker.flush()  # so that every row which comes later is of the restored weights
-        row, self._row = self._row, None
-        if (
-            not WeightHistory.of(tracker).has_spiked
-            and WeightHistory.of(tracker).rolled_back_at == tracker.step
-        ):
+        row, self._spike_row = self._spike_row, None
+        weights = WeightHistory.of(tracker)
+        if not weights.has_spiked and weights.rolled_back_at == tracker.step:
             return  # another Rollback has done it
-        folder, ruined_from = self._choose(row)
+        folder, ruined_from = self._choose_snapshot(row)
         self._check_all_ranks_found(folder, tracker)
         for retained in self._manager.retained.values():
             retained.note_weights_replaced()
-        for key in {self._store.template.key, *Resumes.of(tracker).templates} & {
-            *self._manager.retained
-        }:
+        # Neither a later rollback nor a restart may load the ruined snapshots.
+        templates = {self._store.template.key, *Resumes.of(tracker).templates}
+        for key in templates & set(self._manager.retained):
             self._manager.retained[key].discard_steps(ruined_from, tracker.step)
         fired = f"{self.trigger!r} fired at step {row['step']}"
         if folder is None:
             where = self._store.template.text
             self._give_up(tracker, f"{fired}, and {where} has no snapshot to roll back to")
-        elif self._times >= self.max_times:
+        elif self._times_in_a_row >= self.max_times:
             self._give_up(tracker, f"{fired}, after max_times={self.max_times} rollbacks in a row")
         else:
             logger.warning(
@@ -136,18 +142,20 @@ class Rollback(StoreAction):
             )
             self._restore(tracker, controls, folder)
 
-    def _choose(self, row: dict[str, Any]) -> tuple[Folder | None, int]:
-        """Return the snapshot to go back to, and the first step whose snapshots are given up."""
-        last, newest = self._last, self._snapshot_before(row["step"])
+    def _choose_snapshot(self, row: dict[str, Any]) -> tuple[Folder | None, int]:
+        """Return the snapshot to go back to, and the first step whose snapshots are discarded."""
+        last = self._last_attempt
+        newest = self._snapshot_before(row["step"])
         if last is None:
-            self._times = 0  # release 0.2 counted those of the whole run
+            self._times_in_a_row = 0  # a state of release 0.2 counts the whole run's rollbacks
             return newest, row["step"]
-        lasted = last.steps_until(row)
+        steps_lasted = last.steps_until(row)
         has_saved_since = newest is not None and newest.position[0] > last.step
-        if has_saved_since and lasted > _SOON:
-            self._times = 0
-        if lasted <= (_AT_ONCE if has_saved_since else _SOON):
-            for ruined_from in (last.to_step, last.to_step + 1):  # or else the same one again
+        if has_saved_since and steps_lasted > _SOON_STEPS:
+            self._times_in_a_row = 0
+        if steps_lasted <= (_AT_ONCE_STEPS if has_saved_since else _SOON_STEPS):
+            # The last rollback has failed. Try an older snapshot, or else the same one again.
+            for ruined_from in (last.to_step, last.to_step + 1):
                 older = self._snapshot_before(ruined_from)
                 if older is not None:
                     return older, ruined_from
@@ -161,16 +169,18 @@ class Rollback(StoreAction):
             return None
 
     def _restore(self, tracker: Tracker, controls: Controls, folder: Folder) -> None:
-        # What the controls take back may include a setting that has decayed since.
-        decayed = {one.name for one in Dispatcher.of(tracker).callbacks if isinstance(one, Decay)}
+        """Load the snapshot, and keep each setting that a `Decay` governs at its current value."""
+        callbacks = Dispatcher.of(tracker).callbacks
+        decayed = {callback.name for callback in callbacks if isinstance(callback, Decay)}
         before = {name: read_setting(controls, name) for name in sorted(decayed)}
         controls.roll_back(folder.model_path)
         for name, value in before.items():
             now = read_setting(controls, name)
             if value is not None and now and now != value:
                 controls.scale(name, value / now)
-        self._times, self._last = self._times + 1, _Attempt(tracker.step, folder.position[0])
-        self._manager.unproven_until = tracker.step + _AT_ONCE
+        self._times_in_a_row += 1
+        self._last_attempt = _Attempt(tracker.step, folder.position[0])
+        self._manager.unproven_until = tracker.step + _AT_ONCE_STEPS
         WeightHistory.of(tracker).note(tracker, Replacement.ROLLBACK)
         CallbackStates.of(tracker).roll_back_to(folder.manifest["tracker"])
         tracker.report({"rollback/to_step": folder.position[0]})
@@ -180,8 +190,11 @@ class Rollback(StoreAction):
         StopRequests.of(tracker).request(reason, StopKind.DIVERGED)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"times": self._times, **({"last": list(self._last)} if self._last else {})}
+        state: dict[str, Any] = {"times": self._times_in_a_row}
+        if self._last_attempt is not None:
+            state["last"] = list(self._last_attempt)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._times = state["times"]
-        self._last = _Attempt(*state["last"]) if "last" in state else None
+        self._times_in_a_row = state["times"]
+        self._last_attempt = _Attempt(*state["last"]) if "last" in state else None

@@ -1,10 +1,26 @@
-"""The action that saves a snapshot."""
+"""The action that saves a snapshot, which is a checkpoint of the model and the tracker.
+
+One save takes this course:
+
+1. `Snapshot.on_trigger` chooses the moment. Most saves wait for a safe point, from which a resume
+   is exact (layers/safe_points.py). A save for a *score*, which a row's value has fired, is made at
+   once, while the model still has the weights that were scored.
+2. `Snapshot.act` delivers the pending rows, so that the callbacks' state is as new as the model.
+3. `Snapshot._save_on_all_ranks` sends each rank's own state to rank 0. That rank refuses weights
+   that are not finite or are being rolled back, and otherwise writes while the other ranks wait.
+   If the model is sharded, they write their parts too (sharded.py).
+4. `Snapshot._write` puts the manifest together and hands it to `RetainedSnapshots`. That has
+   `_write_files` fill a temporary folder, adds the manifest, and renames the folder. Only then are
+   older snapshots pruned.
+
+resume.py reads the snapshot back.
+"""
 
 from __future__ import annotations
 
 import os
 from functools import partial
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 from stepsignal.actions.sharded import JointSave, check_sharding
 from stepsignal.actions.stored import SavingAction
@@ -37,7 +53,7 @@ from stepsignal.tracker import Tracker
 from stepsignal.triggers.values import Improved
 
 _LONG_WAIT_STEPS = 1000
-_RESTORED_FIRST = (
+_SCORED_WEIGHTS_REPLACED = (
     "RestoreWeights has replaced the weights that were scored; "
     "to save them first, set that Snapshot's priority to 1"
 )
@@ -47,15 +63,15 @@ class Snapshot(SavingAction, SavesRun):
     """Saves model, optimizer and tracker state in the folder ``path`` when ``trigger`` fires.
 
     A value trigger saves at once, and any other at the next safe point. ``path`` may hold
-    ``{step}`` and ``{epoch}``. With ``keep``, only so many stay: the best if the trigger is
-    `Improved`, and otherwise the newest. A model whose trained weights or optimizer state are not
-    finite is not saved, and at the end of training that is an error.
+    ``{step}`` and ``{epoch}``. With ``keep``, only that many snapshots stay: the best if the
+    trigger is `Improved`, and otherwise the newest. A model whose trained weights or optimizer
+    state are not finite is not saved, and at the end of training that is an error.
     """
 
     priority = -100
     needs = ("save",)
     _fires_once_per_window = True
-    # `act` hastens a waiting rollback itself, once it has flushed, and refuses a score meanwhile.
+    # If a rollback waits, `act` carries it out after the flush, or refuses to save for a score.
     _lets_rollback_wait = True
 
     def __init__(
@@ -65,24 +81,37 @@ class Snapshot(SavingAction, SavesRun):
         self.trigger = as_trigger(trigger)
         self.keep = checks.optional_whole_number("keep", keep, 1)
         parts = parts_of(self.trigger)
-        self._is_for_scores = all(checks.overrides(part, Trigger, "after_row") for part in parts)
-        self._improved = {Score(p.mode, p.name): p for p in parts if isinstance(p, Improved)}
-        if self._improved and parts[1:] and self._store.template.is_fixed:
+        self._has_only_value_triggers = all(
+            checks.overrides(part, Trigger, "after_row") for part in parts
+        )
+        self._improved = {
+            Score(part.mode, part.name): part for part in parts if isinstance(part, Improved)
+        }
+        if self._improved and len(parts) > 1 and self._store.template.is_fixed:
             raise ValueError(
                 f"{self.trigger!r} would let a worse model replace the best one in "
                 f"{self._store.template.text}; put {{step}} in the path, or give Improved a "
                 "Snapshot and a path of its own"
             )
-        tops = {score: trigger.top for score, trigger in self._improved.items()}
-        self._retention = Retention(self.keep, tops, all(isinstance(p, Improved) for p in parts))
-        self.saves_best = bool(tops)
-        self._retained: RetainedSnapshots | None = None  # on rank 0, during a run
-        self._scored_step: int | None = None
+        top_counts = {score: trigger.top for score, trigger in self._improved.items()}
+        has_only_scores = all(isinstance(part, Improved) for part in parts)
+        self._retention = Retention(self.keep, top_counts, has_only_scores)
+        self.saves_best = bool(top_counts)
+        #: Writes and prunes the snapshots. Only rank 0 has it, and only during a run.
+        self._retained: RetainedSnapshots | None = None
+        #: The step of a save for a score that is to be made again at the next safe point.
+        self._step_to_save_again: int | None = None
+        #: The step since which a save has been waiting for a safe point.
         self._waiting_since: int | None = None
-        self._saved_step: int | None = None  # of the last save at a safe point
-        self._saved_at_end: str | None = None  # the folder, during training's clean end
-        self._scores: dict[str, float] = {}  # of the save that comes next
-        self._is_flushing = self._is_joint = False
+        #: The step of the last save at a safe point.
+        self._saved_step: int | None = None
+        #: The snapshot that a clean end of training has saved, until that end is complete.
+        self._path_saved_at_end: str | None = None
+        #: The scores that the next save will put into its manifest.
+        self._pending_scores: dict[str, float] = {}
+        self._is_flushing = False
+        #: Whether the model is sharded, so that every rank writes its own part.
+        self._is_joint = False
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
@@ -91,16 +120,18 @@ class Snapshot(SavingAction, SavesRun):
                 f"two Snapshot callbacks save to {self._store.template.text}, and would "
                 "replace each other's; join their triggers with | in one, or give each its own path"
             )
-        has_own_path = "{rank" in self._store.template.text
-        self._is_joint = check_sharding(controls, Ranks.of(tracker).processes, has_own_path)
+        has_path_per_rank = "{rank" in self._store.template.text
+        self._is_joint = check_sharding(controls, Ranks.of(tracker).processes, has_path_per_rank)
         self._waiting_since = self._saved_step = None
-        if Resumes.of(tracker).is_just_resumed:
-            self._scores = {}  # they were of the model that the snapshot has replaced
-        tracker.state_dict()  # fails if some state cannot be saved
-        WeightCheck.of(tracker).note_masks(controls, Resumes.of(tracker).is_just_resumed)
+        is_just_resumed = Resumes.of(tracker).is_just_resumed
+        if is_just_resumed:
+            self._pending_scores = {}  # they were of the model that the resume replaced
+        tracker.state_dict()  # raises before training if some state cannot be saved
+        WeightCheck.of(tracker).note_masks(controls, is_just_resumed)
         self._open_retained(tracker)
 
     def _open_retained(self, tracker: Tracker) -> None:
+        """On rank 0, lock the path and read which snapshots it has, once for each run."""
         if Ranks.of(tracker).rank == 0 and self._retained is None:
             self._retained = RetainedSnapshots(
                 self._store, self._is_own, self._retention, self._manager.verified
@@ -112,17 +143,20 @@ class Snapshot(SavingAction, SavesRun):
         encode(tracker.state, "tracker.state")  # the loop may have filled it since `prepare`
 
     def on_late_safe_point(self, tracker: Tracker) -> None:
+        """Save this step again if it was saved in ``record``, before the real safe point."""
         if self._saved_step == tracker.step:
             tracker.at_safe_point(self._save)
 
     def on_release(self, tracker: Tracker) -> None:
+        """Flag the last snapshot as that of a finished training, whose end no resume repeats."""
         super().on_release(tracker)
-        path, self._saved_at_end = self._saved_at_end, None
+        path, self._path_saved_at_end = self._path_saved_at_end, None
         if path is not None and Stages.of(tracker).has_ended:
             mark_ended(path)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        retained, self._retained, self._saved_at_end = self._retained, None, None
+        retained, self._retained = self._retained, None
+        self._path_saved_at_end = None
         try:
             super().__exit__(kind, error, traceback)
         finally:
@@ -131,26 +165,30 @@ class Snapshot(SavingAction, SavesRun):
                 retained.close()
 
     def on_trigger(self, tracker: Tracker) -> None:
-        row, key = tracker.trigger_row, self._store.template.key
+        """Save at the next safe point, or at once if the save is for a score."""
+        row = tracker.trigger_row
         if row is not None:
             self._note_scores(tracker, row)
         if self._is_flushing:
-            return  # the save that is under way comes after these rows
+            return  # `act` is delivering these rows, and is about to save
+        key = self._store.template.key
         is_resumed_from = Progress.of(tracker).is_training and key in Resumes.of(tracker).templates
-        # A step's value comes up to a window late, so its weights are gone whether we wait or not.
+        # A path that `Resume` reads is best saved at a safe point. A training row loses nothing
+        # by that wait: it comes up to a window late, so its weights are already gone.
         if row is None or (is_resumed_from and row["phase"] == "train"):
-            self._note_wait(tracker)
+            self._warn_of_long_wait(tracker)
             tracker.at_safe_point(self._save)
             return
         self._save(tracker)
-        if is_resumed_from and not self._is_for_scores:
-            self._scored_step = tracker.step
-            tracker.at_safe_point(self._save_whole_step)
+        if is_resumed_from and not self._has_only_value_triggers:
+            self._step_to_save_again = tracker.step
+            tracker.at_safe_point(self._save_again_at_safe_point)
 
     def _note_scores(self, tracker: Tracker, row: dict[str, Any]) -> None:
-        found = {score.key: one.score_in(row) for score, one in self._improved.items()}
-        self._scores = {key: value for key, value in found.items() if value is not None}
-        if self._scores and row["phase"] == "train" and row["step"] != tracker.step:
+        """Keep the row's scores for the next save, and warn if they are of an earlier step."""
+        found = {score.key: trigger.score_in(row) for score, trigger in self._improved.items()}
+        self._pending_scores = {key: value for key, value in found.items() if value is not None}
+        if self._pending_scores and row["phase"] == "train" and row["step"] != tracker.step:
             Warner.of(tracker).warn_once(
                 "late score",
                 f"{self.trigger!r} fired for step {row['step']}, whose value came "
@@ -158,7 +196,7 @@ class Snapshot(SavingAction, SavesRun):
                 "are saved in its place; score with tracker.report, or set flush_every=1",
             )
 
-    def _note_wait(self, tracker: Tracker) -> None:
+    def _warn_of_long_wait(self, tracker: Tracker) -> None:
         if self._waiting_since is None:
             self._waiting_since = tracker.step
         elif tracker.step - self._waiting_since >= _LONG_WAIT_STEPS:
@@ -169,11 +207,12 @@ class Snapshot(SavingAction, SavesRun):
             )
 
     def _save(self, tracker: Tracker) -> None:
+        """Call `act`, by way of the checks that every `Action` makes."""
         super().on_trigger(tracker)
 
-    def _save_whole_step(self, tracker: Tracker) -> None:
-        """Replace a score's snapshot by one from which a resume is exact."""
-        if tracker.step == self._scored_step:
+    def _save_again_at_safe_point(self, tracker: Tracker) -> None:
+        """Replace this step's snapshot for a score by one from which a resume is exact."""
+        if tracker.step == self._step_to_save_again:
             self._save(tracker)
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
@@ -181,8 +220,10 @@ class Snapshot(SavingAction, SavesRun):
         if Interruptions.of(tracker).is_mid_step:
             return
         if not is_score:
-            self._scored_step, self._waiting_since, self._saved_step = None, None, tracker.step
+            self._step_to_save_again = self._waiting_since = None
+            self._saved_step = tracker.step
             SafePoints.of(tracker).note_save()
+        # The pending rows may fire a rollback or this very callback, so they come first.
         self._is_flushing = True
         try:
             tracker.flush()
@@ -190,119 +231,147 @@ class Snapshot(SavingAction, SavesRun):
                 WeightHistory.of(tracker).hasten_rollback(tracker)
         finally:
             self._is_flushing = False
-        scores, self._scores = self._scores, {}
-        obstacle: str | None = "its save has failed"
+        scores, self._pending_scores = self._pending_scores, {}
+        obstacle: str | None = "its save has failed"  # this stays if the save raises
         try:
-            with SHUTDOWN.saving():
+            with SHUTDOWN.saving():  # a signal's time limit does not cut the save off
                 obstacle = self._save_on_all_ranks(tracker, controls, scores, is_score)
         finally:
             for score, trigger in self._improved.items():
                 if score.key in scores:
                     trigger.note_save(succeeded=obstacle is None)
         if obstacle is not None:
-            self._tell_of_refusal(tracker, obstacle, is_score)
+            self._report_not_saved(tracker, obstacle, is_score)
 
     def _save_on_all_ranks(
         self, tracker: Tracker, controls: Controls, scores: dict[str, float], is_score: bool
     ) -> str | None:
-        """Return why nothing was saved, if so. All ranks get the same answer."""
-        processes, check = Ranks.of(tracker).processes, WeightCheck.of(tracker)
+        """Save the snapshot and return None, or return why it is not saved.
+
+        Every rank calls this, and all get the same answer.
+        """
+        processes = Ranks.of(tracker).processes
+        weight_check = WeightCheck.of(tracker)
         if self._is_joint and not processes.is_together:
             return "the model is sharded, and the ranks save together only during training"
         self._open_retained(tracker)  # an evaluation between two trainings is a run of its own
-        own = {"replay": Replay.of(tracker).save()}
-        own["state"] = encode(tracker.state, "tracker.state")
-        ranks = processes.gather((own, controls.rank_state() if processes.rank else None))
-        joint: Any = self._is_joint and JointSave(controls, processes, check.find_broken(controls))
+
+        # Every rank sends what it has for itself, such as its random state, to rank 0.
+        own_state = {
+            "replay": Replay.of(tracker).save(),
+            "state": encode(tracker.state, "tracker.state"),
+        }
+        controls_state = controls.rank_state() if processes.rank else None
+        rank_states = processes.gather((own_state, controls_state))
+        joint: JointSave | None = None
+        if self._is_joint:
+            joint = JointSave(controls, processes, weight_check.find_broken(controls))
+
         obstacle = None
-        if self._retained is not None:
-            broken = joint.broken if joint else check.find_broken(controls)
-            obstacle = self._why_undone(tracker, scores) or self._why_broken(tracker, broken)
-        if self._retained is not None and obstacle is None:
-            fill = partial(_fill, joint or controls, ranks)
-            try:
-                self._write(tracker, joint or controls, fill, scores, is_score)
-            except RefusedError as error:
-                obstacle = f"the system refuses it for now: {error}"
-        if joint:
+        if self._retained is not None:  # only rank 0 decides and writes
+            broken = weight_check.find_broken(controls) if joint is None else joint.broken
+            obstacle = self._why_weights_are_replaced(tracker, scores)
+            if obstacle is None:
+                obstacle = self._why_not_finite(tracker, broken)
+            if obstacle is None:
+                write_files = partial(_write_files, joint or controls, rank_states)
+                try:
+                    self._write(tracker, controls, write_files, scores, is_score)
+                except RefusedError as error:
+                    obstacle = f"the system refuses it for now: {error}"
+        if joint is not None:
             joint.finish()
-        # No rank looks for the snapshot before it is there.
+
+        # All ranks wait here, so that none looks for the snapshot before it is there.
         processes.check_same(tracker.step, "the step that they save")
         return processes.broadcast(obstacle)  # type: ignore[no-any-return]
 
-    def _tell_of_refusal(self, tracker: Tracker, obstacle: str, is_score: bool) -> None:
+    def _report_not_saved(self, tracker: Tracker, obstacle: str, is_score: bool) -> None:
+        """Log why a snapshot is not saved, or raise if a training that went well would be lost."""
         path = self._store.template.fill(tracker.step, tracker.epoch)
         message = f"{shown(path)} is not saved, because {obstacle}"
-        if Progress.of(tracker).is_ending_cleanly and not (
-            is_score or RunOutcome.of(tracker).has_diverged or Interruptions.of(tracker).signal
-        ):
+        is_final_save = Progress.of(tracker).is_ending_cleanly and not is_score
+        is_cut_short = RunOutcome.of(tracker).has_diverged or Interruptions.of(tracker).signal
+        if is_final_save and not is_cut_short:
             raise RuntimeError(f"training has ended, but {message}")
         if Ranks.of(tracker).rank == 0:
             logger.warning("%s", message)
 
-    def _why_undone(self, tracker: Tracker, scores: dict[str, float]) -> str | None:
-        """Return why the weights are not those that this save is for, if they are not."""
+    def _why_weights_are_replaced(self, tracker: Tracker, scores: dict[str, float]) -> str | None:
+        """Return a reason not to save if the weights have been replaced, or are about to be."""
         weights, row = WeightHistory.of(tracker), tracker.trigger_row
         is_rolled_back = weights.has_spiked
         if scores and row is not None:
             if weights.were_replaced_since_firing(tracker, Replacement.RESTORE):
-                return _RESTORED_FIRST
-            is_older = weights.were_replaced_since_firing(tracker, Replacement.ROLLBACK)
-            is_rolled_back = is_older or weights.is_undone(row["phase"], row["step"])
+                return _SCORED_WEIGHTS_REPLACED
+            is_row_older = weights.were_replaced_since_firing(tracker, Replacement.ROLLBACK)
+            is_rolled_back = is_row_older or weights.is_undone(row["phase"], row["step"])
         return "its training is rolled back" if is_rolled_back else None
 
-    def _why_broken(self, tracker: Tracker, broken: Mapping[str, float] | None) -> str | None:
-        """Where the controls cannot tell what is ``broken``, the loss decides."""
+    def _why_not_finite(self, tracker: Tracker, broken: Mapping[str, float] | None) -> str | None:
+        """Return a reason not to save if the model holds NaN or an infinity.
+
+        ``broken`` has the tensors that do. It is None if the controls cannot tell, and then the
+        latest training losses decide.
+        """
         if broken is not None:
             return next((f"{name} holds {value}" for name, value in broken.items()), None)
-        latest = {} if WeightHistory.of(tracker).rolled_back_at == tracker.step else tracker.latest
-        of_steps = [name for name in latest if not name.startswith(("eval/", "test/", "epoch/"))]
-        has_bad_loss = not all(is_finite(latest[name]) for name in names_of_losses(of_steps))
-        return (
-            "a value is not finite" if has_bad_loss or RunOutcome.of(tracker).has_diverged else None
-        )
+        is_just_rolled_back = WeightHistory.of(tracker).rolled_back_at == tracker.step
+        latest = {} if is_just_rolled_back else tracker.latest
+        step_names = [name for name in latest if not name.startswith(("eval/", "test/", "epoch/"))]
+        has_bad_loss = not all(is_finite(latest[name]) for name in names_of_losses(step_names))
+        if has_bad_loss or RunOutcome.of(tracker).has_diverged:
+            return "a value is not finite"
+        return None
 
     def _write(
-        self, tracker: Tracker, controls: Controls, fill: Any, scores: Any, is_score: bool
+        self,
+        tracker: Tracker,
+        controls: Controls,
+        write_files: Callable[[str], object],
+        scores: dict[str, float],
+        is_score: bool,
     ) -> None:
+        """On rank 0, write the snapshot with its manifest, and then prune the older ones."""
         assert self._retained is not None
-        saved = tracker.state_dict()
+        progress, outcome = Progress.of(tracker), RunOutcome.of(tracker)
+        tracker_state = tracker.state_dict()
         path = self._store.template.fill(tracker.step, tracker.epoch)
         has_other_weights = WeightHistory.of(tracker).were_replaced_at(tracker.step)
         is_resumed_here = Resumes.of(tracker).loaded_step == tracker.step and not has_other_weights
-        fields = self._retained.plan_save(path, scores, tracker.step, is_resumed_here)
-        if fields is None:
-            return
-        stop = (
-            None if RunOutcome.of(tracker).has_diverged else Progress.of(tracker).final_stop
-        )  # a restart may well try again
+        planned_fields = self._retained.plan_save(path, scores, tracker.step, is_resumed_here)
+        if planned_fields is None:
+            return  # the snapshot that is at this path has a better score
+        # A stop for divergence is not saved, so that a restart can try again.
+        stop = None if outcome.has_diverged else progress.final_stop
         self._retained.write(
             path,
-            fill,
+            write_files,
             model=controls.snapshot_file_name(),
-            tracker=saved,
+            tracker=tracker_state,
             latest=encode_scalars(tracker.latest),
             for_score=is_score,
-            stop=stop and stop.reason,
+            stop=None if stop is None else stop.reason,
             stop_lasts=stop is not None,
-            stop_owner=stop and stop.owner,
+            stop_owner=None if stop is None else stop.owner,
             stage=Stages.of(tracker).number,
-            **self._manager.experiments.fields(controls),
-            **fields,
+            **self._manager.experiments.manifest_fields(controls),
+            **planned_fields,
         )
         if stop is not None:
-            self._stopping.append(path)
-        if Progress.of(tracker).is_ending_cleanly:
-            self._saved_at_end = path
-        # Weights that may yet turn out to be ruined must push no older snapshot out.
-        if tracker.step > self._manager.unproven_until and not RunOutcome.of(tracker).has_diverged:
+            self._paths_with_pending_stop.append(path)
+        if progress.is_ending_cleanly:
+            self._path_saved_at_end = path
+        # Weights that may yet turn out to be ruined must not push an older snapshot out.
+        if tracker.step > self._manager.unproven_until and not outcome.has_diverged:
             self._retained.prune((tracker.step, tracker.epoch))
 
 
-def _fill(controls: Controls, ranks: list[RankState], folder: str) -> None:
-    controls.save(os.path.join(folder, controls.snapshot_file_name()))
+def _write_files(saver: Controls | JointSave, rank_states: list[RankState], folder: str) -> None:
+    """Write the model, the optimizer and each rank's own state into a snapshot's folder."""
+    saver.save(os.path.join(folder, saver.snapshot_file_name()))
     if not any(files for _, _, files in os.walk(folder)):
         raise RuntimeError(
             f"Controls.save wrote nothing in {folder}; write to the path it is given"
         )
-    write_ranks(folder, ranks)
+    write_ranks(folder, rank_states)

@@ -27,9 +27,9 @@ from stepsignal.tracker import Tracker
 class StopOnNonFinite(Callback):
     """Stops training when ``name`` is NaN or infinite, and names the first such step.
 
-    If the controls find the weights still finite, the update was skipped, as a loss scaler does
-    it, and training goes on until 20 values in a row are not finite. Where no value is called
-    "loss", that name stands for every one that ends in "/loss".
+    If the controls find the weights still finite, the update was skipped, as by a loss scaler,
+    and training continues until 20 values in a row are not finite. Where no value is called
+    "loss", that name stands for every name that ends in "/loss".
     """
 
     def __init__(self, name: str = "loss") -> None:
@@ -38,8 +38,9 @@ class StopOnNonFinite(Callback):
         self._skips: dict[str, Skips] = defaultdict(Skips)
 
     def on_begin(self, tracker: Tracker) -> None:
-        self._has_fired &= RunOutcome.of(tracker).has_diverged
-        _refuse_to_stop_alone(self, tracker)
+        if not RunOutcome.of(tracker).has_diverged:
+            self._has_fired = False
+        _refuse_ungrouped_workers(self, tracker)
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         columns, wanted = window.table.columns, self._watched.name
@@ -50,26 +51,27 @@ class StopOnNonFinite(Callback):
             return
         if window.phase == "train":
             self._steps_have_loss = "loss" in columns
-        stands_for_others = wanted == "loss" and not self._steps_have_loss
-        names = names_of_losses(columns) if stands_for_others else [wanted]
+        means_any_loss = wanted == "loss" and not self._steps_have_loss
+        names = names_of_losses(columns) if means_any_loss else [wanted]
         for name in filter(columns.__contains__, names):
             self._has_seen_name = True
             self._check(tracker, window, name)
-        # Any other name may be yet to come.
+        # Only "loss" is expected in the first window. Any other name may come later.
         if wanted == "loss" and window.phase == "train" and not self._has_seen_name:
             self._watched.warn_if_absent(tracker)
 
     def _check(self, tracker: Tracker, window: Window, name: str) -> None:
+        """Request a stop at the name's first value that shows divergence, if the window has one."""
         values, rows = window.table.columns[name]
         may_be_skipped = window.phase == "train" or name != self._watched.name
         skipped = self._skips[name].harmless(tracker, values) if may_be_skipped else ()
         if self._has_fired or are_finite(values):
             return
-        for place, value in enumerate(values):
-            if not (is_finite(value) or place in skipped):
+        for index, value in enumerate(values):
+            if not (is_finite(value) or index in skipped):
                 what = "not finite" if isinstance(value, np.ndarray) else value
                 shown = name if name.isprintable() else repr(name)  # a terminal obeys control codes
-                reason = f"{shown} is {what} at step {window.table.steps[rows[place]]}"
+                reason = f"{shown} is {what} at step {window.table.steps[rows[index]]}"
                 if may_be_skipped and self._skips[name].had_finite_weights:
                     reason += f", the {MOST_SKIPS_IN_A_ROW}th such value in a row"
                 self._has_fired = True
@@ -91,12 +93,11 @@ class StopWhen(Callback):
     def on_begin(self, tracker: Tracker) -> None:
         parts = parts_of(self.trigger) if isinstance(self.trigger, Trigger) else ()
         if any(checks.overrides(part, Trigger, "after_row") for part in parts):
-            _refuse_to_stop_alone(self, tracker)
+            _refuse_ungrouped_workers(self, tracker)
 
     def on_trigger(self, tracker: Tracker) -> None:
-        clocks = (
-            part for part in parts_of(as_trigger(self.trigger)) if isinstance(part, FiresByClock)
-        )
+        parts = parts_of(as_trigger(self.trigger))
+        clocks = (part for part in parts if isinstance(part, FiresByClock))
         is_time_limit = tracker.trigger_row is None and any(
             clock.has_fired_by_clock(tracker.step) for clock in clocks
         )
@@ -104,7 +105,8 @@ class StopWhen(Callback):
         tracker.request_stop(reason, final=not is_time_limit)
 
 
-def _refuse_to_stop_alone(callback: Callback, tracker: Tracker) -> None:
+def _refuse_ungrouped_workers(callback: Callback, tracker: Tracker) -> None:
+    """Raise if this worker could stop by itself, while TensorFlow's other workers wait for it."""
     if tracker.phase == "train" and tracker.group.size == 1 and waits_for_workers():
         RunOutcome.of(tracker).note_refusal()
         raise ValueError(
