@@ -1,1 +1,1 @@
-"""Callbacks that observe."""
+"""Callbacks that show or store the recorded values, and never change training."""

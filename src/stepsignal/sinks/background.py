@@ -27,7 +27,8 @@ CATCH_UP_SECONDS = 2.0
 _POLL_SECONDS = 0.05
 _MOST_ERRORS = 100
 _MOST_NAMES_TO_COPY = 256
-_AS_IT_WAS = ("step", "epoch", "batch", "phase", "stop_reason", "stop_requested", "trigger_row")
+#: The tracker's attributes that are copied when a call is queued.
+_COPIED = ("step", "epoch", "batch", "phase", "stop_reason", "stop_requested", "trigger_row")
 _NOT_IN_THE_BACKGROUND = frozenset(
     {"record", "record_loop", "add", "discard", "report", "flush"}
     | {"run", "state_dict", "safe_point", "at_safe_point"}
@@ -40,37 +41,39 @@ class _Worker:
     def __init__(self) -> None:
         self.errors: list[BaseException] = []
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._finished: queue.SimpleQueue[None] = queue.SimpleQueue()  # it wakes whoever waits
-        self._given = self._done = 0
+        self._finished: queue.SimpleQueue[None] = queue.SimpleQueue()  # wakes up `wait`
+        self._submitted = self._done = 0
         self._is_awaited = False
         self._call_began: float | None = None
         threading.Thread(target=self._work, name="stepsignal-sink", daemon=True).start()
 
     @property
     def unfinished(self) -> int:
-        return self._given - self._done
+        return self._submitted - self._done
 
     def is_stuck(self, seconds: float) -> bool:
+        """Return whether the current call has been running for longer than this."""
         began = self._call_began
         return began is not None and monotonic() - began > seconds
 
     @uninterrupted
-    def give(self, *call: Any) -> None:
-        self._given += 1
+    def submit(self, *call: Any) -> None:
+        self._submitted += 1
         self._calls.put(call)
 
-    def wait(self, most: int, gives_up: Callable[[], object]) -> bool:
-        """Wait until at most so many calls are unfinished. Return False if it gave up first."""
+    def wait(self, limit: int, gives_up: Callable[[], object]) -> bool:
+        """Wait until at most ``limit`` calls are unfinished. Return False if it gave up first."""
         self._is_awaited = True
         try:
-            while self.unfinished > most and not gives_up():
+            while self.unfinished > limit and not gives_up():
                 with suppress(queue.Empty):
                     self._finished.get(timeout=_POLL_SECONDS)
         finally:
             self._is_awaited = False
-        return self.unfinished <= most
+        return self.unfinished <= limit
 
     def end(self) -> None:
+        """Let the thread end once it has made the queued calls."""
         self._calls.put(None)
 
     def _work(self) -> None:
@@ -78,16 +81,19 @@ class _Worker:
             self._call_began = monotonic()
             attempt(self.errors, *call)
             del self.errors[_MOST_ERRORS:]
-            self._call_began, self._done = None, self._done + 1
+            self._call_began = None
+            self._done += 1
             if self._is_awaited:
                 self._finished.put(None)
 
 
-class _TrackerAsItWas:
+class _TrackerView:
+    """What the sink gets in place of the tracker: its position as it was when a call was queued."""
+
     def __init__(self, tracker: Tracker, latest: dict[str, Any]) -> None:
         self._tracker = tracker
         self.latest = latest
-        for name in _AS_IT_WAS:
+        for name in _COPIED:
             setattr(self, name, getattr(tracker, name))
 
     def __getattr__(self, name: str) -> Any:
@@ -109,7 +115,7 @@ class Background(Sink, Labelled, WantsRows, WorksInBackground):
         self.priority, self.trigger = sink.priority, sink.trigger
         self._capacity = checks.whole_number("capacity", capacity, 1)
         self._worker: _Worker | None = None
-        self._state: dict[str, Any] | None = None  # the sink's, when it was last asked
+        self._state: dict[str, Any] | None = None  # the sink's state, when it was last asked
         self._stages = {
             stage for stage in (*STAGES, "on_trigger") if checks.overrides(sink, Callback, stage)
         }
@@ -118,12 +124,15 @@ class Background(Sink, Labelled, WantsRows, WorksInBackground):
         watches = isinstance(sink, WatchesTrainingThread)
         if watches and not checks.overrides(sink, WatchesTrainingThread, "on_step_end"):
             vars(self)["on_step_end"] = sink.on_step_end
-        self._latest: dict[str, Any] | None = None  # the thread's copy
+        #: The thread's copy of ``tracker.latest``.
+        self._latest: dict[str, Any] | None = None
+        #: With many names, only these changes to that copy are sent with the next call.
         self._changed: dict[str, Any] = {}
 
     def __enter__(self) -> Background:
         self.sink.__enter__()
-        self._latest, self._worker = None, _Worker()
+        self._latest = None
+        self._worker = _Worker()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -152,23 +161,25 @@ class Background(Sink, Labelled, WantsRows, WorksInBackground):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the sink's state, or if the sink is far behind, the last that it gave."""
-        worker, began = self._worker, monotonic()
+        worker = self._worker
+        deadline = monotonic() + CATCH_UP_SECONDS
         if worker is not None and not worker.wait(
-            0, lambda: worker.is_stuck(CATCH_UP_SECONDS) or monotonic() > began + CATCH_UP_SECONDS
+            0, lambda: worker.is_stuck(CATCH_UP_SECONDS) or monotonic() > deadline
         ):
-            worker.give(self._note_state)  # for the next snapshot
+            worker.submit(self._copy_sink_state)  # for the next snapshot
             return self._state or {}
-        self._note_state()
+        self._copy_sink_state()
         return self._state or {}
 
-    def _note_state(self) -> None:
+    def _copy_sink_state(self) -> None:
         self._state = copy.deepcopy(self.sink.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._worker is not None:
             self._worker.wait(0, lambda: False)
-        self._latest, self._state = None, state
-        if state:  # an empty one may stand for a sink that was stuck before it gave any
+        self._latest = None
+        self._state = state
+        if state:  # an empty state may mean that the sink was stuck before it could give one
             self.sink.load_state_dict(state)
 
     def wait_until_idle(self) -> None:
@@ -182,6 +193,7 @@ class Background(Sink, Labelled, WantsRows, WorksInBackground):
         return self.sink.rows_per_call() if isinstance(self.sink, WantsRows) else 0
 
     def _queue(self, stage: str, tracker: Tracker, *arguments: Any) -> None:
+        """Queue a call of one of the sink's stages, and raise the errors of earlier calls."""
         worker = self._worker
         assert worker is not None
         if isinstance(self.sink, WatchesTrainingThread):
@@ -189,23 +201,27 @@ class Background(Sink, Labelled, WantsRows, WorksInBackground):
         changed, self._changed = self._changed, {}
         if self._latest is None or len(self._latest) <= _MOST_NAMES_TO_COPY:
             self._latest, changed = dict(tracker.latest), {}
-        view = _TrackerAsItWas(tracker, self._latest)
-        worker.give(_call, getattr(self.sink, stage), view, changed, *arguments)
-        if worker.unfinished > self._capacity + 1:  # one is in the sink
+        view = _TrackerView(tracker, self._latest)
+        worker.submit(_call, getattr(self.sink, stage), view, changed, *arguments)
+        if worker.unfinished > self._capacity + 1:  # the running call is not in the queue
             EmergencySaves.of(tracker).after_saves(tracker, self._wait_for_room)
         _raise_errors(worker)
 
     def _wait_for_room(self, tracker: Tracker) -> None:
-        worker, most = self._worker, self._capacity + 1
+        """Wait until the queue has room. If the sink seems stuck, save the run first."""
+        worker = self._worker
         if worker is None:
             return
-        interruptions = EmergencySaves.of(tracker)
-        if not worker.wait(most, lambda: SHUTDOWN.requested or worker.is_stuck(STUCK_SINK_SECONDS)):
-            interruptions.save_before_long_wait(tracker)
-            worker.wait(most, lambda: SHUTDOWN.requested)
+        limit = self._capacity + 1
+        has_room = worker.wait(
+            limit, lambda: SHUTDOWN.requested or worker.is_stuck(STUCK_SINK_SECONDS)
+        )
+        if not has_room:
+            EmergencySaves.of(tracker).save_before_long_wait(tracker)
+            worker.wait(limit, lambda: SHUTDOWN.requested)
 
 
-def _call(method: Any, view: _TrackerAsItWas, changed: dict[str, Any], *arguments: Any) -> None:
+def _call(method: Any, view: _TrackerView, changed: dict[str, Any], *arguments: Any) -> None:
     view.latest.update(changed)  # a copy for each call would cost as much as there are names
     method(view, *arguments)
 

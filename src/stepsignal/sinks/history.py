@@ -12,7 +12,7 @@ from stepsignal.tracker import Tracker
 
 
 class History(Sink):
-    """Keeps every delivered row, or the ``last`` so many of each phase."""
+    """Keeps every delivered row, or only the newest ``last`` rows of each phase."""
 
     def __init__(self, last: int | None = None) -> None:
         self._last = checks.optional_whole_number("last", last, 1)
@@ -28,7 +28,7 @@ class History(Sink):
             self._rows[phase] -= len(tables.popleft().steps)
 
     def window(self, phase: str = "train") -> Window:
-        """The kept rows of one phase, in the order of their delivery."""
+        """Return the kept rows of one phase, in the order of their delivery."""
         table = concatenate(self._tables[checks.one_of("phase", phase, ROW_PHASES)])
         if self._last is not None and len(table.steps) > self._last:
             table = drop_first(table, len(table.steps) - self._last)

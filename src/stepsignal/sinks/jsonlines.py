@@ -31,6 +31,8 @@ RETRY_SECONDS = 30.0
 
 
 class _Chunk(NamedTuple):
+    """One encoded window. A training window also has its first and last step."""
+
     lines: bytes
     train_steps: tuple[int, int] | None
     images: dict[str, bytes]
@@ -44,16 +46,17 @@ class JsonLines(Sink):
     """Writes one row a line to ``path``, which `read_run` reads back.
 
     An existing run file is continued. Rows that new ones supersede move to a sibling file.
-    Beside it lie ``<stem>.meta.json``, and any images in ``<stem>.media``.
+    Beside the run file are ``<stem>.meta.json``, and any images in ``<stem>.media``.
     """
 
     def __init__(self, path: PathLike) -> None:
         self.path = absolute(with_rank(path))
         self._writer: RunWriter | None = None
+        #: The windows that are yet to be written. They pile up while writing fails.
         self._backlog: deque[_Chunk] = deque()
         self._backlog_bytes = 0
         self._final_rows = FinalRows()
-        # These are the tracker's, from its `on_begin` on.
+        # These parts of the tracker are kept from `on_begin` on, for methods that get no tracker.
         self._outcome: RunOutcome | None = None
         self._repeats: Repeats | None = None
 
@@ -62,14 +65,16 @@ class JsonLines(Sink):
         self._writer = RunWriter(self.path)
         self._meta = MetaWriter(self._writer.path)
         self._described: object = None
-        self._outcome, self._repeats, self._has_trained = None, None, False
-        self._next_try = self._next_meta_try = 0.0  # after a refusal
+        self._outcome = self._repeats = None
+        self._has_trained = False
+        # When to try again, after the system has refused to change the run file or the meta file.
+        self._next_try = self._next_meta_try = 0.0
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self._catch_up(is_urgent=True)
-            self._put_backlog_aside()
+            self._try_writing_backlog(is_urgent=True)
+            self._spill_backlog()
         finally:
             is_refused = self._outcome is None or self._outcome.is_refused
             if self._outcome is None or is_refused:
@@ -91,13 +96,13 @@ class JsonLines(Sink):
         self._outcome, self._repeats = RunOutcome.of(tracker), Repeats.of(tracker)
         if self._meta.start.get("phase") != "train" and not self._outcome.is_refused:
             self._meta.start.update(phase=tracker.phase, first_step=tracker.step)
-            self._describe(tracker)
+            self._update_meta(tracker)
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         steps = window.table.steps
         train_steps = (steps[0], steps[-1]) if window.phase == "train" else None
         plain, images = without_media(window, self.path) if MEDIA_IN_USE else (window, {})
-        lines, refused = encode_window(plain)
+        lines, errors = encode_window(plain)
         chunk = _Chunk(lines, train_steps, images)
         self._has_trained |= train_steps is not None
         if train_steps is None:
@@ -105,46 +110,51 @@ class JsonLines(Sink):
         self._backlog.append(chunk)
         self._backlog_bytes += chunk.nbytes
         try:
-            self._catch_up()
+            self._try_writing_backlog()
         finally:
             self._bound_backlog()
-        self._describe(tracker)
-        raise_first(refused)
+        self._update_meta(tracker)
+        raise_first(errors)
 
     def on_end(self, tracker: Tracker) -> None:
         if tracker.phase == self._meta.start.get("phase"):
             self._meta.start["last_step"] = tracker.step
             self._meta.describe(tracker.run_id, tracker.config, self._has_trained)
         if tracker.phase == "train" and self._writer is not None and self._writer.is_in_place():
-            with self._surviving_refusal():
+            with self._retrying_later_if_refused():
                 self._writer.supersede_repeats(self._final_rows)
 
     def state_dict(self) -> dict[str, Any]:
+        """Sync the file to disk, and return which of its last rows no resume will repeat."""
         if self._writer is not None:
             with contextlib.suppress(OSError, ValueError):  # a full disk is reported by the writes
                 if self._next_try:
-                    self._catch_up(is_urgent=True)
+                    self._try_writing_backlog(is_urgent=True)
                 self._writer.sync()  # after a power cut, no snapshot is ahead of the file
-        spans = self._final_rows.spans(before=self._repeats.replays_from if self._repeats else None)
+        replays_from = self._repeats.replays_from if self._repeats else None
+        spans = self._final_rows.spans(before=replays_from)
         return {"settled": spans} if spans else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._final_rows = FinalRows(state.get("settled", ()))
 
-    def _describe(self, tracker: Tracker) -> None:
-        """A trainer's adapter may bring the total, the config or a resume after the begin."""
+    def _update_meta(self, tracker: Tracker) -> None:
+        """Write the meta file if what it says of the run has changed, or if its last write failed.
+
+        A trainer's adapter may bring the total, the config or a resume after ``on_begin``.
+        """
         total = tracker.expected_steps or self._meta.start.get("total_steps", 0)
         phase = self._meta.start.get("phase")
-        now = phase, total, tracker.run_id, id(tracker.config), self._has_trained
-        if now != self._described or (self._meta.is_behind and monotonic() > self._next_meta_try):
+        facts = phase, total, tracker.run_id, id(tracker.config), self._has_trained
+        if facts != self._described or (self._meta.is_behind and monotonic() > self._next_meta_try):
             self._next_meta_try = monotonic() + RETRY_SECONDS
-            self._described = now
+            self._described = facts
             self._meta.describe(tracker.run_id, tracker.config, self._has_trained)
             parent = RunIdentity.of(tracker).parent
             self._meta.write(total_steps=total, **({"parent": parent} if parent else {}))
 
     @contextlib.contextmanager
-    def _surviving_refusal(self) -> Iterator[None]:
+    def _retrying_later_if_refused(self) -> Iterator[None]:
         try:
             yield
         except RefusedError as error:
@@ -152,20 +162,24 @@ class JsonLines(Sink):
                 logger.warning("new rows wait until %s can be changed: %s", self.path, error)
             self._next_try = monotonic() + RETRY_SECONDS
 
-    def _catch_up(self, is_urgent: bool = False) -> None:
+    def _try_writing_backlog(self, is_urgent: bool = False) -> None:
+        """Write the backlog. After a refusal, wait for the next try unless it is urgent."""
         if is_urgent or monotonic() >= self._next_try:
-            with self._surviving_refusal():
+            with self._retrying_later_if_refused():
                 self._write_backlog()
                 self._next_try = 0.0
 
-    def _put_backlog_aside(self) -> None:
+    def _spill_backlog(self) -> None:
+        """Append the rows that the run file could not take to a file beside it."""
         if self._backlog:
-            aside = f"{self.path}.unwritten"
-            with open(aside, "ab") as file:
+            spill_path = f"{self.path}.unwritten"
+            with open(spill_path, "ab") as file:
                 file.writelines(chunk.lines for chunk in self._backlog)
             self._backlog.clear()
             self._backlog_bytes = 0
-            logger.error("%s could not be changed, so its newest rows are in %s", self.path, aside)
+            logger.error(
+                "%s could not be changed, so its newest rows are in %s", self.path, spill_path
+            )
 
     def _write_backlog(self) -> None:
         if self._backlog and self._writer is not None and not self._writer.is_in_place():
@@ -184,6 +198,7 @@ class JsonLines(Sink):
             self._backlog_bytes -= self._backlog.popleft().nbytes
 
     def _bound_backlog(self) -> None:
+        """Drop the oldest rows if the backlog has grown too large."""
         if self._backlog_bytes <= BACKLOG_BYTES:
             return
         rows = 0

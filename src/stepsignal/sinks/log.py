@@ -24,9 +24,10 @@ class Log(Sink):
 
     def __init__(self, trigger: TriggerLike) -> None:
         self.trigger = as_trigger(trigger)
-        self._values: dict[str, Any] = {}  # as they were before `_window`
+        self._values: dict[str, Any] = {}  # the latest values from before `_window`
         self._window: Window | None = None
-        self._owed: deque[tuple[int, int]] = deque()  # step and epoch
+        #: The step and epoch of each line that waits for its window.
+        self._pending: deque[tuple[int, int]] = deque()
         self._delivered_step = 0
 
     def on_begin(self, tracker: Tracker) -> None:
@@ -38,26 +39,28 @@ class Log(Sink):
         if row is not None:
             _write(row["step"], row["epoch"], {**self._values_at(row["step"]), **_values_in(row)})
         elif tracker.step != self._delivered_step:
-            self._owed.append((tracker.step, tracker.epoch))
+            self._pending.append((tracker.step, tracker.epoch))
         else:
             _write(tracker.step, tracker.epoch, self._values_at(math.inf))
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         if window.phase not in STEERING_PHASES:
             return
-        self._values, self._window = self._values_at(math.inf), window
+        self._values = self._values_at(math.inf)
+        self._window = window
         self._delivered_step = window.table.steps[-1]
-        self._pay(self._delivered_step)
+        self._write_pending(self._delivered_step)
 
     def __exit__(self, *details: object) -> None:
-        self._pay(math.inf)  # the tracker was moved to those steps, and no rows came
+        self._write_pending(math.inf)  # the tracker was moved to those steps, and no rows came
 
-    def _pay(self, last_step: float) -> None:
-        while self._owed and self._owed[0][0] <= last_step:
-            step, epoch = self._owed.popleft()
+    def _write_pending(self, last_step: float) -> None:
+        while self._pending and self._pending[0][0] <= last_step:
+            step, epoch = self._pending.popleft()
             _write(step, epoch, self._values_at(step))
 
     def _values_at(self, step: float) -> dict[str, Any]:
+        """Return each name's latest value up to this step."""
         found = dict(self._values)
         if self._window is not None:
             row_count = bisect_right(self._window.table.steps, step)

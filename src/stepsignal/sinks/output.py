@@ -16,7 +16,7 @@ from stepsignal.tracker import Tracker
 class Output(Sink, WantsRows):
     """Calls ``fn(rows)`` with exactly ``every`` rows of a phase as soon as they exist.
 
-    The rest follow when the outermost run ends; with ``every=0``, all of them do.
+    The remaining rows follow when the outermost run ends; with ``every=0``, all of them do.
     """
 
     def __init__(self, fn: Callable[[list[dict[str, Any]]], object], every: int = 0) -> None:

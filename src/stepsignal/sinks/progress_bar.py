@@ -17,13 +17,13 @@ from stepsignal.tracker import Tracker
 
 _REDRAW_SECONDS = 0.1
 _LOG_LINE_SECONDS = 30.0
-#: A line has at most so many of the first names, and as many of the latest reports'.
+#: A line shows at most this many of the first names, and as many from the latest reports.
 _MOST_NAMES = 16
 _LONGEST_NAME = 80
 
 
 class ProgressBar(Sink):
-    """Shows step, total, ETA, rate and the latest values on stderr. It never waits for them.
+    """Shows step, total, ETA, rate and the latest values on stderr, without waiting for values.
 
     Where stderr is a file or a pipe, it writes a plain line every 30 seconds instead.
     """
@@ -58,7 +58,7 @@ class ProgressBar(Sink):
             names = dict.fromkeys([*islice(window.table.columns, _MOST_NAMES), *self._reported])
             self._reported = list(names)[:_MOST_NAMES]
         if self._view is not None:
-            self._read_position(tracker)  # an epoch's end is about to reset it
+            self._read_position(tracker)  # an epoch's end may be about to reset the batch count
 
     def on_epoch_end(self, tracker: Tracker) -> None:
         if self._phases == ["train"] and monotonic() >= self._next_draw:
@@ -84,7 +84,8 @@ class ProgressBar(Sink):
 
     def _read_position(self, tracker: Tracker) -> None:
         if self._phases[0] == "train":
-            self._count, self._total = tracker.step, tracker.expected_steps or self._total
+            self._count = tracker.step
+            self._total = tracker.expected_steps or self._total
         elif len(self._phases) == 1:
             self._count = max(self._count, tracker.batch)
 
@@ -92,7 +93,8 @@ class ProgressBar(Sink):
         if self._view is None:
             return
         self._read_position(tracker)
-        label, values = self._phases[0], format_values(_shown(tracker.latest, self._reported))
+        label = self._phases[0]
+        values = format_values(_values_to_show(tracker.latest, self._reported))
         if len(self._phases) > 1:
             label += f" ({tracker.phase} {tracker.batch})"
         if tracker.stop_reason is not None:
@@ -101,10 +103,12 @@ class ProgressBar(Sink):
         self._next_draw = monotonic() + self._view.redraw_seconds
 
 
-def _shown(latest: dict[str, Any], reported: list[str]) -> dict[str, Any]:
-    """Choose a few values, without a look at the others. The loss and the scores are among them."""
+def _values_to_show(latest: dict[str, Any], reported: list[str]) -> dict[str, Any]:
+    """Return the loss, the first values and the latest scores, without reading all the others."""
     first = list(islice(latest, _MOST_NAMES))
-    names = dict.fromkeys([*(["loss"] if "loss" not in first else []), *first, *reported])
+    if "loss" not in first:
+        first.insert(0, "loss")
+    names = dict.fromkeys([*first, *reported])
     names.pop("speed/steps_per_second", None)  # the bar has a rate of its own
     return {
         name[:_LONGEST_NAME]: latest[name]
@@ -114,6 +118,8 @@ def _shown(latest: dict[str, Any], reported: list[str]) -> dict[str, Any]:
 
 
 class _Bar:
+    """The view for a terminal or a notebook: a bar that is redrawn in place."""
+
     first_draw_seconds = 0.0
     redraw_seconds = _REDRAW_SECONDS
 
@@ -140,6 +146,8 @@ class _Bar:
 
 
 class _Lines:
+    """The view for a file or a pipe: a new line for each draw."""
+
     first_draw_seconds = redraw_seconds = _LOG_LINE_SECONDS
 
     def __init__(self, start: int, unit: str) -> None:
@@ -162,7 +170,7 @@ class _Lines:
         print(line, file=sys.stderr, flush=True)
 
     def close(self) -> None:
-        """The last line is already written."""
+        """Do nothing, since the last line is already written."""
 
 
 def _in_notebook() -> bool:

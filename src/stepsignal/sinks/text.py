@@ -1,4 +1,4 @@
-"""Values as short text that is safe to show in a terminal."""
+"""Formats values as short text that is safe to show in a terminal."""
 
 from __future__ import annotations
 

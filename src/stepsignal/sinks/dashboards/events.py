@@ -1,4 +1,4 @@
-"""TensorBoard's events: made from points, and read back. Importing this imports TensorBoard."""
+"""Makes TensorBoard's events, and reads them back. Importing this file imports TensorBoard."""
 
 from __future__ import annotations
 
@@ -24,20 +24,23 @@ def of_point(point: Point, tag_of: Callable[[str], str]) -> Any:
     event = Event(step=point.x, wall_time=point.time)
     for name, number in point.numbers.items():
         event.summary.value.add(tag=tag_of(name), simple_value=number)
-    for name, one in point.media.items():
+    for name, media in point.media.items():
         value = event.summary.value.add(tag=tag_of(name))
-        if isinstance(one, Image):
-            value.image.height, value.image.width, value.image.colorspace = one.pixels.shape
-            value.image.encoded_image_string = one.png()
-        elif isinstance(one, Histogram):
-            _fill_histogram(value.histo, one.counts.tolist(), one.edges.tolist())
+        if isinstance(media, Image):
+            value.image.height, value.image.width, value.image.colorspace = media.pixels.shape
+            value.image.encoded_image_string = media.png()
+        elif isinstance(media, Histogram):
+            _fill_histogram(value.histo, media.counts.tolist(), media.edges.tolist())
         else:
-            _fill_text(value, one)
+            _fill_text(value, media)
     return event
 
 
 def of_config(config: dict[str, Any], x: int) -> Any:
-    """As text too, since the hparams table keeps a folder's first config."""
+    """Return an event with the config as hyperparameters and as text.
+
+    The text is there because the hparams table only ever shows a folder's first config.
+    """
     hparams = {writable(key): _hparam(value) for key, value in flat_config(config).items()}
     event = Event(step=x, wall_time=time.time())
     event.summary.MergeFromString(hparams_pb(hparams).SerializeToString())
@@ -52,36 +55,44 @@ def event_files(directory: str) -> list[str]:
 
 
 def newest_at(directory: str, x: int) -> tuple[list[Any], bool]:
-    """The events at ``x``, each tag's from the last file that has it; and whether any lie later."""
+    """Return the events at ``x``, and whether there are any later ones.
+
+    Each tag's events come from the last file that has that tag.
+    """
     by_tag: dict[str, list[Any]] = {}
     has_later = False
     for path in event_files(directory):
-        own: dict[str, list[Any]] = {}
+        in_file: dict[str, list[Any]] = {}
         for event in _read(path):
             if event.session_log.status == SessionLog.START:
                 has_later = has_later and event.step > x + 1
                 if event.step <= x:
-                    by_tag, own = {}, {}
+                    by_tag, in_file = {}, {}
             elif event.step == x:
                 for value in event.summary.value:
-                    alone = Event(step=x, wall_time=event.wall_time, summary={"value": [value]})
-                    own.setdefault(value.tag, []).append(alone)
+                    single = Event(step=x, wall_time=event.wall_time, summary={"value": [value]})
+                    in_file.setdefault(value.tag, []).append(single)
             elif event.step > x:
                 has_later = True
-        by_tag.update(own)
+        by_tag.update(in_file)
     return [event for events in by_tag.values() for event in events], has_later
 
 
 def _read(path: str) -> Iterator[Any]:
-    """TensorBoard's own reader sums each byte in Python, which takes minutes for a long run."""
+    """Yield a file's events, without checking their checksums.
+
+    TensorBoard's own reader sums each byte in Python, which takes minutes for a long run.
+    """
     with tf.io.gfile.GFile(path, "rb") as file:
-        data, at = file.read(), 0
-    while at + 12 < len(data):
-        start = at + 12
-        at = start + struct.unpack_from("<Q", data, at)[0] + 4
-        if at > len(data):  # cut off by a kill
+        data = file.read()
+    # A record has 8 bytes of length, 4 of checksum, the event, and 4 more of checksum.
+    offset = 0
+    while offset + 12 < len(data):
+        start = offset + 12
+        offset = start + struct.unpack_from("<Q", data, offset)[0] + 4
+        if offset > len(data):  # the writer was killed in the middle of this record
             return
-        yield Event.FromString(data[start : at - 4])
+        yield Event.FromString(data[start : offset - 4])
 
 
 def _hparam(value: Any) -> Any:
@@ -97,7 +108,7 @@ def _fill_histogram(histogram: Any, counts: list[float], edges: list[float]) -> 
 
 
 def _fill_text(value: Any, text: str) -> None:
-    """Indented, so that Markdown takes it as code and renders none of it."""
+    """Store text in a summary value. It is indented, so that Markdown shows it as it is."""
     lines = re.sub(r"\r\n?", "\n", writable(text))
     value.metadata.plugin_data.plugin_name = "text"
     value.tensor.dtype = DT_STRING

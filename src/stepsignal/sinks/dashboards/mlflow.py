@@ -25,7 +25,7 @@ _RUN_TAG = "stepsignal.run_id"
 class MLflow(WatchesTrainingThread, Sink):
     """Logs the config, and the numbers and media of train and report rows, drawn against ``x``.
 
-    They go to the active run, or else to one of its own.
+    They go to MLflow's active run, or else to a run that this sink starts.
     """
 
     def __init__(self, x: str = "step") -> None:
@@ -33,18 +33,19 @@ class MLflow(WatchesTrainingThread, Sink):
         self._points = Points("MLflow", x, whole=True)
         self._metrics = StoreNames()
         self._media = Names("MLflow", _file_name)
-        self._own_id: str | None = None
-        self._own_id_is_for: str | None = None  # a tracker's run, unless it has just been loaded
+        self._own_run_id: str | None = None
+        #: The tracker's run that the sink's own run belongs to. It is None right after a load.
+        self._tracker_run_id: str | None = None
 
     def __enter__(self) -> MLflow:
         import mlflow
 
         self._mlflow: Any = mlflow
         self._client = mlflow.MlflowClient()
-        self._users_id: str | None = None
+        self._users_run_id: str | None = None
         self._writer: RunWriter | None = None
-        self._started = False
-        self._starting = threading.Lock()  # in MLflow 2.16, threads share the active run
+        self._has_started_run = False
+        self._start_lock = threading.Lock()  # in MLflow 2.16, threads share the active run
         self._notice_users_run()
         return self
 
@@ -53,17 +54,17 @@ class MLflow(WatchesTrainingThread, Sink):
             return
         outcome = self._outcome.given(error)
         self._writer.log_outcome(outcome)
-        if not self._started:
+        if not self._has_started_run:
             return
         status = _STATUSES[outcome.state]
         active = self._mlflow.active_run()
-        if active is not None and active.info.run_id == self._own_id:
+        if active is not None and active.info.run_id == self._own_run_id:
             self._mlflow.end_run(status)
         else:
-            self._client.set_terminated(self._own_id, status)
+            self._client.set_terminated(self._own_run_id, status)
 
     def watch_training_thread(self, tracker: Tracker) -> None:
-        if self._users_id is None:
+        if self._users_run_id is None:
             self._notice_users_run()
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
@@ -81,36 +82,42 @@ class MLflow(WatchesTrainingThread, Sink):
 
     def state_dict(self) -> dict[str, Any]:
         names = {"names": self._metrics.changed(), "media": self._media.changed()}
-        return {"run": self._own_id, **names, **self._points.state_dict()}
+        return {"run": self._own_run_id, **names, **self._points.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._own_id, self._own_id_is_for = state["run"], None
+        self._own_run_id, self._tracker_run_id = state["run"], None
         self._metrics.restore(state.get("names", {}))
         self._media.restore(state.get("media", {}))
         self._points.load_state_dict(state)
 
     def _notice_users_run(self) -> None:
-        """Each thread has its own active run, and the user's may end before a window comes."""
+        """Remember the active run, unless it is this sink's own or is nested in that.
+
+        Each thread has its own active run, and the user's may end before a window comes.
+        """
         run = self._mlflow.active_run()
         if run is None:
             return
         parent = run.data.tags.get("mlflow.parentRunId")
-        with self._starting:
-            if not (self._started and self._own_id in (run.info.run_id, parent)):
-                self._users_id = run.info.run_id
+        with self._start_lock:
+            if not (self._has_started_run and self._own_run_id in (run.info.run_id, parent)):
+                self._users_run_id = run.info.run_id
 
     def _open_run(self, tracker: Tracker) -> RunWriter:
-        """Its own run starts only now, when a resume has said which one to go on with."""
+        """Return the writer for the user's run, or else for the sink's own.
+
+        The sink's own run starts only here, once a resume has said which one to continue.
+        """
         self._outcome = RunOutcome.of(tracker)
-        if self._users_id is None and not self._started:
+        if self._users_run_id is None and not self._has_started_run:
             self._find_own_run(tracker)
-            saved_id = self._own_id if self._can_go_on() else None
-            with self._starting:
+            saved_id = self._own_run_id if self._can_continue_own_run() else None
+            with self._start_lock:
                 run = self._mlflow.start_run(run_id=saved_id, tags={_RUN_TAG: tracker.run_id})
-                self._own_id, self._own_id_is_for = run.info.run_id, tracker.run_id
-                self._started = True
-        run_id = self._users_id or self._own_id
-        if self._writer is None or (self._writer.run_id != run_id and self._users_id):
+                self._own_run_id, self._tracker_run_id = run.info.run_id, tracker.run_id
+                self._has_started_run = True
+        run_id = self._users_run_id or self._own_run_id
+        if self._writer is None or (self._writer.run_id != run_id and self._users_run_id):
             self._writer = RunWriter(
                 self._client, run_id, tracker.run_id, self._metrics, self._media
             )
@@ -118,26 +125,29 @@ class MLflow(WatchesTrainingThread, Sink):
         return self._writer
 
     def _find_own_run(self, tracker: Tracker) -> None:
-        if self._own_id_is_for not in (None, tracker.run_id):
-            self._own_id = None  # this sink has served another tracker
-        if self._own_id is None and Resumes.of(tracker).loaded_step is not None:
+        """Find the MLflow run that this sink has already started for the tracker's run, if any."""
+        if self._tracker_run_id not in (None, tracker.run_id):
+            self._own_run_id = None  # this sink has served another tracker
+        if self._own_run_id is None and Resumes.of(tracker).loaded_step is not None:
             # The snapshot may be from before the first rows, when there was no run yet.
             query = f"tags.`{_RUN_TAG}` = '{tracker.run_id}'"
             found = self._mlflow.search_runs(
                 filter_string=query, max_results=1, output_format="list"
             )
-            self._own_id = found[0].info.run_id if found else None
+            self._own_run_id = found[0].info.run_id if found else None
 
-    def _can_go_on(self) -> bool:
-        if self._own_id is None:
+    def _can_continue_own_run(self) -> bool:
+        if self._own_run_id is None:
             return False
         try:
-            if self._client.get_run(self._own_id).info.lifecycle_stage == "active":
+            if self._client.get_run(self._own_run_id).info.lifecycle_stage == "active":
                 return True
         except self._mlflow.exceptions.MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
-        logger.warning("MLflow's run %s was deleted, so this goes on in a new one", self._own_id)
+        logger.warning(
+            "MLflow's run %s was deleted, so this goes on in a new one", self._own_run_id
+        )
         return False
 
 

@@ -23,18 +23,22 @@ _THUMBNAIL_SIDE = 256
 
 
 class StoreNames(Names):
-    """The file store keeps a name as a path, so ``loss`` and ``loss/aux`` cannot both be there."""
+    """Names that MLflow's stores accept.
+
+    The file store keeps a name as a path, so ``loss`` and ``loss/aux`` cannot both be there.
+    """
 
     def __init__(self) -> None:
         super().__init__("MLflow", self._acceptable)
-        self.meet(False, ())
+        self.use_store(False, ())
 
-    def meet(self, are_paths: bool, stored: Iterable[str]) -> None:
+    def use_store(self, are_paths: bool, stored: Iterable[str]) -> None:
+        """Note whether the store keeps names as paths, and which names it already has."""
         self._are_paths = are_paths
         self._files: set[str] = set()
         self._folders: set[str] = set()
         for name in stored:
-            self._note(name)
+            self._note_path(name)
 
     def _acceptable(self, name: str) -> str:
         parts = re.sub(r"[^/\w.\- ]", "_", name)[:_LONGEST_NAME].split("/")
@@ -50,32 +54,32 @@ class StoreNames(Names):
 
     def _give(self, name: str, given: str) -> None:
         super()._give(name, given)
-        self._note(given)
+        self._note_path(given)
 
-    def _note(self, given: str) -> None:
+    def _note_path(self, given: str) -> None:
         self._files.add(given)
         self._folders.update(_folders_of(given))
 
 
 class RunWriter:
     def __init__(
-        self, client: Any, run_id: Any, trackers_id: str, metrics: StoreNames, media: Names
+        self, client: Any, run_id: Any, tracker_run_id: str, metrics: StoreNames, media: Names
     ) -> None:
         self._client, self.run_id, self._metrics, self._media = client, run_id, metrics, media
         self._parameters = StoreNames()
         stored = client.get_run(run_id).data
-        self._sent_tag = f"stepsignal.sent.{trackers_id}"  # several trackers may share a run
+        self._sent_tag = f"stepsignal.sent.{tracker_run_id}"  # several trackers may share a run
         self._sent = Sent(stored.tags.get(self._sent_tag))
         scheme = urlparse(client.tracking_uri).scheme
         are_paths = scheme == "file" or len(scheme) < 2  # none, or a drive's letter
-        self._metrics.meet(are_paths, stored.metrics)
-        self._parameters.meet(are_paths, stored.params)
+        self._metrics.use_store(are_paths, stored.metrics)
+        self._parameters.use_store(are_paths, stored.params)
         self._old_images: dict[tuple[str, int], list[str]] | None = None
         self._step = -1
         self._seen: Counter[str] = Counter()
 
     def log_config(self, config: dict[str, Any]) -> None:
-        """MLflow refuses to change a parameter, so another value becomes a tag."""
+        """Log the config as parameters. MLflow cannot change one, so a new value becomes a tag."""
         from mlflow.entities import Param
 
         if not config:
@@ -93,8 +97,8 @@ class RunWriter:
             elif text != stored.tags.get(tag, stored.params[key]):
                 logger.warning("MLflow keeps its parameter %r; the tag %r has the new", key, tag)
                 self._client.set_tag(self.run_id, tag, text)
-        for some in _batches(new, _MOST_PARAMETERS_PER_CALL):
-            self._client.log_batch(self.run_id, params=some)
+        for batch in _batches(new, _MOST_PARAMETERS_PER_CALL):
+            self._client.log_batch(self.run_id, params=batch)
 
     def log_points(self, points: list[Point]) -> None:
         from mlflow.entities import Metric, RunTag
@@ -104,9 +108,10 @@ class RunWriter:
             for point in points
             for name, number in self._sent.new_in(point, point.numbers).items()
         ]
+        # The last batch carries the tag that tells a resumed run what has been sent.
         *earlier, last = [*_batches(metrics, _MOST_METRICS_PER_CALL)] or [[]]
-        for some in earlier:
-            self._client.log_batch(self.run_id, some)
+        for batch in earlier:
+            self._client.log_batch(self.run_id, batch)
         for point in points:
             self._sent.add(point)
         if last:
@@ -118,12 +123,12 @@ class RunWriter:
                 self._log_media(self._media.of(name), value, point)
 
     def log_outcome(self, outcome: Outcome) -> None:
-        """As tags, since MLflow's own status has no word for a run that has diverged."""
+        """Log the outcome as tags, since MLflow has no status for a run that has diverged."""
         for name, text in outcome._asdict().items():
             self._client.set_tag(self.run_id, f"stepsignal.{name}", writable(text)[:_LONGEST_VALUE])
 
     def _log_media(self, name: str, value: Image | Histogram | Text, point: Point) -> None:
-        """The path goes by the step, so a step that is trained again replaces its files."""
+        """Log a file that is named by its step, so that a step which is redone replaces it."""
         if point.step != self._step:
             self._step, self._seen = point.step, Counter()
         self._seen[name] += 1
@@ -141,7 +146,10 @@ class RunWriter:
             self._log_image(name, value.pixels, point)
 
     def _log_image(self, name: str, pixels: Any, point: Point) -> None:
-        """MLflow names these files at random, so those of an earlier attempt are looked up."""
+        """Log an image, over the one that an earlier attempt logged at this x if there is one.
+
+        MLflow names these files at random, so the earlier ones have to be looked up.
+        """
         if self._old_images is None:
             self._old_images = {}
             for file in self._client.list_artifacts(self.run_id, "images"):

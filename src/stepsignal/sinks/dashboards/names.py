@@ -1,4 +1,4 @@
-"""The names under which a tool gets the user's names."""
+"""Maps the user's names to names that a dashboard tool accepts."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ class Names:
         self._tries: Counter[str] = Counter()
 
     def of(self, name: str) -> str:
+        """Return the tool's name for this one, and warn the first time if the two differ."""
         if name not in self._given:
             given = clean = self._clean(writable(name))
             while not self._is_free(given):
@@ -31,7 +32,7 @@ class Names:
         return self._given[name]
 
     def changed(self) -> dict[str, str]:
-        """To be saved: a resumed run may meet the names in another order."""
+        """Return the changed names for saving, since a resumed run may meet them in any order."""
         return {name: given for name, given in self._given.items() if given != name}
 
     def restore(self, changed: dict[str, str]) -> None:
@@ -47,17 +48,21 @@ class Names:
 
 
 def writable(text: str) -> str:
-    """Half a surrogate pair, as in an undecodable file name, fits in no message."""
+    """Escape what UTF-8 cannot encode, such as the surrogates of an undecodable file name."""
     return text.encode("utf-8", "backslashreplace").decode()
 
 
 def in_ascii(name: str, refused: str) -> str:
-    """A word in another script leaves only underscores, so a checksum tells such names apart."""
+    """Replace the characters that match the pattern ``refused`` by underscores.
+
+    A word in another script leaves only underscores, so a checksum tells such names apart.
+    """
     clean = re.sub(refused, "_", name)
     return f"{clean}_{_checksum(name)}" if re.search(r"[^\x00-\x7f]{2}", name) else clean
 
 
 def shortened(name: str, most_bytes: int) -> str:
+    """Cut a name down to this many bytes. A name that is cut ends in a checksum of the whole."""
     encoded = writable(name).encode()
     if len(encoded) <= most_bytes:
         return name

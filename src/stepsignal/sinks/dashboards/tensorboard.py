@@ -30,6 +30,7 @@ class TensorBoard(Sink):
         self.directory = given if is_url(given) else absolute(given)  # its writer knows some URLs
         self._points = Points("TensorBoard", x, whole=True, rising=True)
         self._names = Names("TensorBoard")
+        #: The last training step of this attempt, or None before its first.
         self._last_step: int | None = None
 
     def __enter__(self) -> TensorBoard:
@@ -38,43 +39,54 @@ class TensorBoard(Sink):
             if not os.access(self.directory, os.W_OK):
                 raise PermissionError(f"TensorBoard cannot write to {self.directory}")
         self._writer: Any = None
-        self._has_past = False
-        self._reported_at: int | None = None  # before this attempt's first training row
+        self._has_earlier_attempt = False
+        #: The x of the reports that came before this attempt's first training row.
+        self._early_report_x: int | None = None
         return self
 
     def __exit__(self, *details: object) -> None:
         if self._writer is not None:
             try:
-                self._replace_reports(trains_on=False)
+                self._replace_reports(continues_training=False)
             finally:
                 self._writer.close()
 
     def _open(self) -> None:
-        """Not before there is something to write, so that a refused resume leaves no file."""
+        """Open the event file. This is put off, so that a refused resume leaves no file."""
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         from stepsignal.sinks.dashboards.events import event_files
 
         if self._writer is None:
             self._writer = EventFileWriter(self.directory, 1000, filename_suffix=_SUFFIX)
-            self._has_past |= sum(one.endswith(_SUFFIX) for one in event_files(self.directory)) > 1
+            own_files = [path for path in event_files(self.directory) if path.endswith(_SUFFIX)]
+            if len(own_files) > 1:
+                self._has_earlier_attempt = True
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         from stepsignal.sinks.dashboards import events
 
         self._open()
         steps, points = window.table.steps, self._points
-        if self._last_step is not None and steps[0] < self._last_step + (window.phase == "train"):
-            self._begin_attempt()
+        if self._last_step is not None:
+            expected_from = self._last_step + 1 if window.phase == "train" else self._last_step
+            if steps[0] < expected_from:  # the run has gone back
+                self._begin_attempt()
         x_before = points.x if steps[0] == points.step + 1 else None
         found = list(points.of(window))
         if window.phase == "train" and points.x is not None:
             if self._last_step is None:
                 first_x = found[0].x if found else points.x
-                self._take_over(steps[0], int(first_x if x_before is None else x_before + 1))
+                from_x = first_x if x_before is None else x_before + 1
+                self._hide_earlier_attempt(steps[0], int(from_x))
             self._last_step = steps[-1]
-        elif window.phase == "report" and found and self._last_step is None and self._has_past:
-            self._reported_at = int(found[0].x)
+        elif (
+            window.phase == "report"
+            and found
+            and self._last_step is None
+            and self._has_earlier_attempt
+        ):
+            self._early_report_x = int(found[0].x)
         if found:
             self._write_config(tracker, int(found[0].x))
         for point in found:
@@ -93,7 +105,9 @@ class TensorBoard(Sink):
         self._begin_attempt()
 
     def _begin_attempt(self) -> None:
-        self._last_step, self._has_past = None, True
+        """Note that the run has resumed or gone back, so that steps may be written again."""
+        self._last_step = None
+        self._has_earlier_attempt = True
         self._points.send_config_again()
 
     def _write_config(self, tracker: Tracker, x: int) -> None:
@@ -104,28 +118,33 @@ class TensorBoard(Sink):
             self._open()
             self._writer.add_event(events.of_config(config, x))
 
-    def _take_over(self, step: int, x: int) -> None:
+    def _hide_earlier_attempt(self, step: int, x: int) -> None:
+        """Hide what an earlier attempt wrote from this attempt's first training step on."""
         # At a first start, the events there are those of the user's own writer.
-        if step > 1 or self._has_past:
-            self._replace_reports(trains_on=True)
+        if step > 1 or self._has_earlier_attempt:
+            self._replace_reports(continues_training=True)
             self._hide_from(x if step > 1 else min(x, 1))
 
-    def _replace_reports(self, trains_on: bool) -> None:
-        """An earlier attempt may have made them too. Only a whole step can be hidden."""
+    def _replace_reports(self, continues_training: bool) -> None:
+        """Hide an earlier attempt's copies of the reports that came before training.
+
+        Only a whole step can be hidden, so that step's newest events are then written again.
+        """
         from stepsignal.sinks.dashboards import events
 
-        x, self._reported_at = self._reported_at, None
+        x, self._early_report_x = self._early_report_x, None
         if x is not None:
             self._writer.flush()
             kept, has_later = events.newest_at(self.directory, x)
-            if trains_on or not has_later:
+            if continues_training or not has_later:
                 self._hide_from(x)
                 for event in kept:
                     self._writer.add_event(event)
 
     def _hide_from(self, x: int) -> None:
+        """Write a restart event, which makes TensorBoard drop the earlier events from ``x`` on."""
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
         start = SessionLog(status=SessionLog.START)
-        for _ in range(2):  # one of its readers passes over the first such mark
+        for _ in range(2):  # one of TensorBoard's readers ignores the first such event
             self._writer.add_event(Event(step=x, wall_time=time.time(), session_log=start))

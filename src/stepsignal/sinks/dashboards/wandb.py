@@ -25,24 +25,25 @@ from stepsignal.support.stops import FINISHED, INTERRUPTED
 from stepsignal.tracker import Tracker
 
 _LONGEST_FILE_NAME = 150
-_ARTIFACT_MARKS = ("wandb-artifact://", "artifactVersion")
+_ARTIFACT_PREFIXES = ("wandb-artifact://", "artifactVersion")
 _EXIT_CODES = {FINISHED: 0, INTERRUPTED: 255}  # W&B shows 255 as killed, and any other as failed
 
 
 class WandB(WatchesTrainingThread, Sink):
     """Logs the config, and the numbers and media of train and report rows, drawn against ``x``.
 
-    They go to the active run, or else to one of its own. Charts never go by W&B's own counter,
-    which would drop a step that a resume repeats.
+    They go to W&B's active run, or else to a run that this sink starts. Charts are never drawn
+    against W&B's own counter, which would drop a step that a resume repeats.
     """
 
     def __init__(self, x: str = "step") -> None:
         require("wandb", extra="wandb")
         self._points = Points("W&B", x)
         self._names = Names("W&B", _clean_name)
-        self._own_id: str | None = None
-        self._own_id_is_for: str | None = None  # a tracker's run, unless it has just been loaded
-        self._own_keys: set[str] = set()  # of the run's config
+        self._own_run_id: str | None = None
+        #: The tracker's run that the sink's own run belongs to. It is None right after a load.
+        self._tracker_run_id: str | None = None
+        self._own_config_keys: set[str] = set()  # the keys that this sink has set
 
     def __enter__(self) -> WandB:
         import wandb
@@ -51,13 +52,12 @@ class WandB(WatchesTrainingThread, Sink):
         self._run: Any = wandb.run
         self._history: History | None = None
         self._sent: Sent | None = None
-        self._outcome: RunOutcome | None = None  # the tracker's, once something has been sent
-        self._started = self._has_warned = False
-        self._is_global = True
+        self._outcome: RunOutcome | None = None  # set once something has been sent
+        self._has_started_run = self._has_warned = False
+        self._is_global = True  # whether the run is ``wandb.run`` for as long as it is open
         self._defined: set[str] = set()
-        self._lock = (
-            threading.Lock()
-        )  # for `watch_training_thread`, when the rest is in the background
+        # Inside a `Background`, `watch_training_thread` runs beside the other methods.
+        self._lock = threading.Lock()
         self._training_thread = threading.get_ident()
         self._points.send_config_again()
         return self
@@ -66,14 +66,14 @@ class WandB(WatchesTrainingThread, Sink):
         history = self._history
         if history is not None and history.is_behind and self._has_run():
             history.send(self._points.step, may_wait=False)
-            history.settle()
+            history.commit_open_row()
         if self._outcome is None or self._is_finished():
             return
         outcome = self._outcome.given(error)
         self._run.summary.update(
-            {f"stepsignal/{key}": one for key, one in outcome._asdict().items()}
+            {f"stepsignal/{key}": value for key, value in outcome._asdict().items()}
         )
-        if self._started:
+        if self._has_started_run:
             self._run.finish(exit_code=_EXIT_CODES.get(outcome.state, 1))
 
     def watch_training_thread(self, tracker: Tracker) -> None:
@@ -105,7 +105,7 @@ class WandB(WatchesTrainingThread, Sink):
                         self._row(point._replace(numbers=numbers, media=media), x_key)
                     )
                 sent.add(point)
-            # From another thread, it would race with the user's calls for the counter.
+            # Sending from another thread would race with the user's calls for W&B's counter.
             if threading.get_ident() == self._training_thread or not self._history.is_shared:
                 self._history.send(tracker.step)
             self._write_note(tracker, sent.note())
@@ -119,31 +119,42 @@ class WandB(WatchesTrainingThread, Sink):
     def state_dict(self) -> dict[str, Any]:
         with self._lock:
             if self._history is not None and self._history.is_behind and self._has_run():
-                self._history.settle()
-        own = {"run": self._own_id, "names": self._names.changed(), "keys": sorted(self._own_keys)}
+                self._history.commit_open_row()
+        own = {
+            "run": self._own_run_id,
+            "names": self._names.changed(),
+            "keys": sorted(self._own_config_keys),
+        }
         return {**own, **self._points.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._own_id, self._own_id_is_for = state["run"], None
+        self._own_run_id, self._tracker_run_id = state["run"], None
         self._names.restore(state.get("names", {}))
-        self._own_keys.update(state.get("keys", ()))
+        self._own_config_keys.update(state.get("keys", ()))
         self._points.load_state_dict(state)
 
     def _open_run(self, tracker: Tracker) -> bool:
-        """Its own run starts only now, when a resume has said which one to go on with."""
+        """Find the active run or start one, and return False if it is already finished.
+
+        The sink's own run starts only here, once a resume has said which one to continue.
+        """
         self._run = self._run or self._wandb.run
         if self._run is None:
-            saved_id = self._own_id if self._own_id_is_for in (None, tracker.run_id) else None
+            saved_id = self._own_run_id if self._tracker_run_id in (None, tracker.run_id) else None
             # The tracker's id serves too, since a snapshot may be from before the first rows.
             own_id = saved_id or os.environ.get("WANDB_RUN_ID") or tracker.run_id
             self._run = self._wandb.init(id=own_id, resume="allow")
-            self._own_id, self._own_id_is_for, self._started = self._run.id, tracker.run_id, True
+            self._own_run_id, self._tracker_run_id = self._run.id, tracker.run_id
+            self._has_started_run = True
             self._is_global = self._wandb.run is self._run  # not with reinit="create_new"
         self._outcome = RunOutcome.of(tracker)
         return self._has_run()
 
     def _read_note(self, tracker: Tracker) -> str | None:
-        """Online, the run's summary has it. An offline run cannot be asked, so a file has it."""
+        """Return the note of what earlier starts have sent (see `Sent`), if there is one.
+
+        An online run has it in its summary. An offline run cannot be asked, so a file has it.
+        """
         if not self._run.offline:
             note: str | None = self._run.summary.get(_note_name(tracker))
             return note
@@ -163,6 +174,7 @@ class WandB(WatchesTrainingThread, Sink):
         return Path(self._run.settings.wandb_dir, f"{_note_name(tracker)}-{self._run.id}.json")
 
     def _has_run(self) -> bool:
+        """Return whether the run is still open, and warn once if it is not."""
         if self._is_finished() and not self._has_warned:
             self._has_warned = True
             logger.warning(
@@ -179,17 +191,19 @@ class WandB(WatchesTrainingThread, Sink):
         stored = self._run.config
         for name, value in self._points.new_config(tracker).items():
             key = "x_wandb" if name == "_wandb" else writable(name).strip("-")
-            if key in stored and key not in self._own_keys:
+            if key in stored and key not in self._own_config_keys:
                 if stored[key] != value:
                     logger.warning("W&B's run has another value for %r, which stays", key)
                 continue
-            stored.update({key: _plain(value)}, allow_val_change=True)
-            self._own_keys.add(key)
+            stored.update({key: _quote_artifacts(value)}, allow_val_change=True)
+            self._own_config_keys.add(key)
 
     def _row(self, point: Point, x_key: str) -> dict[str, Any]:
-        row: dict[str, Any] = {self._names.of(name): one for name, one in point.numbers.items()}
-        for name, one in point.media.items():
-            row[self._names.of(shortened(name, _LONGEST_FILE_NAME))] = self._convert(one)
+        row: dict[str, Any] = {
+            self._names.of(name): number for name, number in point.numbers.items()
+        }
+        for name, media in point.media.items():
+            row[self._names.of(shortened(name, _LONGEST_FILE_NAME))] = self._convert(media)
         for key in row.keys() - self._defined - {x_key}:
             self._run.define_metric(key, step_metric=x_key)
             self._defined.add(key)
@@ -210,15 +224,15 @@ def _note_name(tracker: Tracker) -> str:
     return f"stepsignal-sent-{tracker.run_id}"
 
 
-def _plain(value: Any) -> Any:
-    """W&B would take these texts for an artifact, and ask its server for it even when offline."""
+def _quote_artifacts(value: Any) -> Any:
+    """Quote the texts that W&B would take for artifacts, and ask its server for even offline."""
     if isinstance(value, dict):
-        return {key: _plain(one) for key, one in value.items()}
-    is_artifact = isinstance(value, str) and value.startswith(_ARTIFACT_MARKS)
+        return {key: _quote_artifacts(item) for key, item in value.items()}
+    is_artifact = isinstance(value, str) and value.startswith(_ARTIFACT_PREFIXES)
     return f"'{value}'" if is_artifact else value
 
 
 def _clean_name(name: str) -> str:
-    """W&B can query only such names, and keeps those with a leading underscore for itself."""
+    """Return a name that W&B can query, without the leading underscore that it reserves."""
     clean = in_ascii(name, r"[^A-Za-z0-9_/]")
     return clean if clean[0].isalpha() else f"x{clean}"
