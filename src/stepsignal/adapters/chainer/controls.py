@@ -11,7 +11,7 @@ import numpy as np
 from stepsignal.adapters.chainer import internals
 from stepsignal.adapters.chainer.gradients import gradient_norms
 from stepsignal.adapters.chainer.saving import TrainerFile
-from stepsignal.adapters.chainer.trainer import hyperparameters, is_chainers, numbers_of
+from stepsignal.adapters.chainer.trainer import hyperparameters, is_chainer_optimizer, numbers_of
 from stepsignal.adapters.chainer.weights import accelerators, load_link, on_host, state_of
 from stepsignal.adapters.replaying import non_finite_among
 from stepsignal.adapters.settings import chosen_optimizers, plain_settings, unknown_setting
@@ -20,19 +20,23 @@ from stepsignal.layers.protocols import KnowsWeights
 
 
 class ChainerControls(Controls, KnowsWeights):
+    """The controls of a whole trainer. With PyTorch's optimizers, they can only read."""
+
     def __init__(self, trainer: Any, file: TrainerFile) -> None:
         self._trainer, self._file = trainer, file
         self._optimizers: dict[str, Any] = trainer.updater.get_all_optimizers()
-        self._of_torch: Controls | None = None
+        self._torch_controls: Controls | None = None
 
     def why_unable(self, operation: str) -> str | None:
-        if operation in ("get", "gradient_norms") and self._torch_reader() is not None:
+        if operation in ("get", "gradient_norms") and self._find_torch_controls() is not None:
             return None
-        return None if operation == "load" else self._why_foreign()  # there may be no snapshot
+        # `load` refuses only when it is called, since there may be no snapshot to load.
+        return None if operation == "load" else self._why_foreign()
 
     def _why_foreign(self) -> str | None:
+        """Return an error message if an optimizer is not Chainer's, and otherwise None."""
         for name, optimizer in self._optimizers.items():
-            if not is_chainers(optimizer):
+            if not is_chainer_optimizer(optimizer):
                 return (
                     f"the optimizer {name!r} is a {type(optimizer).__name__} that Chainer does not "
                     "know; for PyTorch, pass "
@@ -40,21 +44,24 @@ class ChainerControls(Controls, KnowsWeights):
                 )
         return None
 
-    def _torch_reader(self) -> Controls | None:
-        """For monitors alone: a snapshot needs to be told the whole model."""
+    def _find_torch_controls(self) -> Controls | None:
+        """Return controls for PyTorch if all the optimizers are PyTorch's, and otherwise None.
+
+        They serve only monitors. For a snapshot, the user must say what the whole model is.
+        """
         optimizers = self._optimizers.values()
-        if self._of_torch is None and all(
-            hasattr(one, "register_step_pre_hook") for one in optimizers
+        if self._torch_controls is None and all(
+            hasattr(optimizer, "register_step_pre_hook") for optimizer in optimizers
         ):
             from stepsignal.adapters.torch import TorchControls
 
-            own = vars(self._trainer.updater).items()
-            modules = {name: one for name, one in own if hasattr(one, "named_buffers")}
-            self._of_torch = TorchControls(**{**modules, **self._optimizers})
-        return self._of_torch
+            attributes = vars(self._trainer.updater).items()
+            modules = {name: value for name, value in attributes if hasattr(value, "named_buffers")}
+            self._torch_controls = TorchControls(**{**modules, **self._optimizers})
+        return self._torch_controls
 
     def _settings(self, name: str) -> list[tuple[Any, Any, str]]:
-        """The optimizer, the owner and the attribute of each number that the name means."""
+        """Return the optimizer, the owner and the attribute of each number that the name means."""
         optimizers, setting = chosen_optimizers(name, self._optimizers)
         found: list[tuple[Any, Any, str]] = []
         known: set[str] = set()
@@ -78,39 +85,41 @@ class ChainerControls(Controls, KnowsWeights):
             setattr(owner, key, getattr(owner, key) * factor)
 
     def get(self, name: str) -> Any:
-        if self._of_torch is not None:
-            return self._of_torch.get(name)
+        if self._torch_controls is not None:
+            return self._torch_controls.get(name)
         optimizers, setting = chosen_optimizers(name, self._optimizers)
-        for optimizer in optimizers:  # without a walk over the parameters, at each step
+        for optimizer in optimizers:  # this runs at each step, so it avoids walking the parameters
             numbers = numbers_of(getattr(optimizer, "hyperparam", optimizer))
             if _key_among(numbers, setting) in numbers:
                 return numbers[_key_among(numbers, setting)]
-        return getattr(*self._settings(name)[0][1:])
+        _, owner, key = self._settings(name)[0]
+        return getattr(owner, key)
 
     def watch_updates(self, function: Callable[[str], object]) -> Callable[[], object] | None:
-        if self._of_torch is not None:
-            return self._of_torch.watch_updates(function)
-        hooks, label = ExitStack(), f"stepsignal {id(function)}"
-        for name, optimizer in self._optimizers.items():  # the last hook: after any clipping
+        if self._torch_controls is not None:
+            return self._torch_controls.watch_updates(function)
+        hooks = ExitStack()
+        label = f"stepsignal {id(function)}"
+        for name, optimizer in self._optimizers.items():  # added last, it runs after any clipping
             optimizer.add_hook(lambda _, name=name: function(name), label, "pre")
             hooks.callback(optimizer.remove_hook, label)
         return hooks.close
 
     def gradient_norms(self, optimizer: str, per_layer: bool) -> Any:
-        if self._of_torch is not None:
-            return self._of_torch.gradient_norms(optimizer, per_layer)
+        if self._torch_controls is not None:
+            return self._torch_controls.gradient_norms(optimizer, per_layer)
         prefix = f"{optimizer}." if len(self._optimizers) > 1 else ""
         norms = gradient_norms(self._optimizers[optimizer], per_layer)
-        return norms and (norms[0], {prefix + name: one for name, one in norms[1].items()})
+        return norms and (norms[0], {prefix + name: norm for name, norm in norms[1].items()})
 
     def device_bytes(self) -> int | None:
-        of_torch = self._why_foreign() and self._torch_reader()
-        if of_torch:
-            return of_torch.device_bytes()
+        torch_controls = self._find_torch_controls() if self._why_foreign() else None
+        if torch_controls is not None:
+            return torch_controls.device_bytes()
         sizes = []
         for device in accelerators(self._trainer):
             if isinstance(device, chainer.backend.GpuDevice):
-                with chainer.using_device(device):  # the pool answers for the current one
+                with chainer.using_device(device):  # the pool answers for the current device
                     sizes.append(device.xp.get_default_memory_pool().used_bytes())
         return sum(sizes) if sizes else None
 
@@ -118,12 +127,17 @@ class ChainerControls(Controls, KnowsWeights):
         return "model.npz"
 
     def learning_rates(self) -> Sequence[float]:
-        owners = (getattr(one, "hyperparam", one) for one in self._optimizers.values())
-        rates = (one.get(_key_among(one, "lr")) for one in map(numbers_of, owners))
+        owners = (
+            getattr(optimizer, "hyperparam", optimizer) for optimizer in self._optimizers.values()
+        )
+        rates = (numbers.get(_key_among(numbers, "lr")) for numbers in map(numbers_of, owners))
         return [rate for rate in rates if rate is not None]
 
     def optimizer_settings(self) -> Mapping[str, Any]:
-        found = {f"{name}.class": type(one).__name__ for name, one in self._optimizers.items()}
+        found = {
+            f"{name}.class": type(optimizer).__name__
+            for name, optimizer in self._optimizers.items()
+        }
         found.update({name: getattr(owner, key) for name, owner, key in self._each_setting()})
         for name, shift in self._shifts().items():
             found.update(plain_settings(name, internals.arguments_of_shift(shift)))
@@ -137,7 +151,7 @@ class ChainerControls(Controls, KnowsWeights):
             internals.shift_again(shift, self._trainer)
 
     def _each_setting(self) -> Iterator[tuple[str, Any, str]]:
-        """Yield each one's name, its owner and its attribute. Adam's ``alpha`` is named "lr"."""
+        """Yield each setting's name, owner and attribute. Adam's ``alpha`` is named "lr"."""
         for name, optimizer in self._optimizers.items():
             for path, owner in hyperparameters(optimizer).items():
                 rate = _key_among(numbers_of(owner), "lr")
@@ -151,7 +165,8 @@ class ChainerControls(Controls, KnowsWeights):
         }
 
     def weight_objects(self) -> Iterable[object]:
-        models = (one.target for one in self._optimizers.values() if is_chainers(one))
+        optimizers = filter(is_chainer_optimizer, self._optimizers.values())
+        models = (optimizer.target for optimizer in optimizers)
         return [parameter for model in models for parameter in model.params()]
 
     def find_non_finite(self) -> Mapping[str, float]:
@@ -160,7 +175,7 @@ class ChainerControls(Controls, KnowsWeights):
             for path, weight in optimizer.target.namedparams(include_uninit=False):
                 state[f"model:{name}{path}"] = weight.array
             state.update(state_of(optimizer, f"optimizer:{name}/"))
-        return non_finite_among((key, on_host(one)) for key, one in state.items())
+        return non_finite_among((key, on_host(value)) for key, value in state.items())
 
     def has_loss_scaler(self) -> bool:
         return any(map(internals.skips_overflows, self._optimizers.values()))
@@ -171,7 +186,8 @@ class ChainerControls(Controls, KnowsWeights):
     def load(self, path: str) -> None:
         if self._why_foreign():
             raise ValueError(f"cannot load {path}: {self._why_foreign()}")
-        self.load_weights(path)  # which is strict; the list of extensions may have changed
+        # The weights must all be there. The trainer loads leniently, as its extensions may differ.
+        self.load_weights(path)
         self._file.load(path)
 
     def load_weights(self, path: str) -> None:
@@ -180,10 +196,10 @@ class ChainerControls(Controls, KnowsWeights):
                 load_link(saved, f"updater/model:{name}/", optimizer.target)
 
     def rank_state(self) -> bytes:
-        return self._file.own_part()
+        return self._file.rank_state()
 
     def load_rank_state(self, state: bytes) -> None:
-        self._file.load_own_part(state)
+        self._file.load_rank_state(state)
 
     def roll_back(self, path: str) -> None:
         self._file.roll_back(path)

@@ -1,7 +1,7 @@
-"""Watches a trainer's evaluators.
+"""Records the batches of a trainer's evaluators.
 
-They run before the step's observation is complete, and so before its row. Their batches are kept
-until that is recorded.
+Evaluators run before the step's observation is complete, and so before the step's row. Their
+batches are kept until that row is recorded.
 """
 
 from __future__ import annotations
@@ -24,46 +24,59 @@ from stepsignal.rows.values import ABSENT, hold_row
 
 
 class _Batch:
+    """What was reported, and what was passed to ``tracker.add``, for one batch of an evaluation."""
+
     def __init__(self, observation: dict[str, Any]) -> None:
         self.observation = observation
         self.added: list[Values] = []
 
     def close(self) -> None:
-        """Keep what an evaluator can average. Arrays would pile up."""
+        """Keep only the scalars, which an evaluator can average. Arrays would fill the memory."""
         items = self.observation.items()
-        values = {key: one[0] if isinstance(one, tuple) and one else one for key, one in items}
+        values = {
+            key: value[0] if isinstance(value, tuple) and value else value for key, value in items
+        }
         self.observation = {
-            key: one
-            for key, one in values.items()
-            if np.isscalar(one) or getattr(one, "ndim", None) == 0
+            key: value
+            for key, value in values.items()
+            if np.isscalar(value) or getattr(value, "ndim", None) == 0
         }
 
 
 class Evaluations:
-    """A batch is a ``report_scope`` inside ``evaluate``, which is how subclasses write it too."""
+    """Collects the batches of every evaluator, and records them later as an evaluation.
+
+    Each ``report_scope`` inside ``evaluate`` counts as a batch, since subclasses of ``Evaluator``
+    are written that way too.
+    """
 
     def __init__(self, adapter: Adapter, trainer: Any, weights: SwappedWeights) -> None:
         self._adapter, self._trainer, self._weights = adapter, trainer, weights
         self.pending: list[_Batch] = []
         extensions = {name: entry.extension for name, entry in extension_entries(trainer).items()}
-        found = {name: one for name, one in extensions.items() if isinstance(one, Evaluator)}
-        #: The first is the one whose results need no further prefix.
+        found = {
+            name: extension
+            for name, extension in extensions.items()
+            if isinstance(extension, Evaluator)
+        }
+        #: The evaluators' names. The results of all but the first keep that name as a prefix.
         self.names = [*found] if found and "validation" not in found else ["validation", *found]
         for name, evaluator in found.items():
             wrap(adapter.undo, evaluator, "evaluate", partial(self._evaluate, name))
             leave_untimed(adapter, evaluator, "evaluate")
 
     def _evaluate(self, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Run an evaluator, and sort what it reports or adds into batches."""
         try:
             reporter = chainer.get_current_reporter()
-        except IndexError:  # called by hand
+        except IndexError:  # the user has called it outside the trainer, so there is no reporter
             return original(*args, **kwargs)
         tracker, outermost = self._adapter.tracker, reporter.observation
         batches: list[_Batch] = []
 
-        def batch_in_hand() -> _Batch | None:
+        def current_batch() -> _Batch | None:
             if reporter.observation is outermost or tracker.phase not in ("train", None):
-                return None  # no batch; or one of a phase that the user has begun
+                return None  # outside any batch, or in a phase that the user has begun
             if not batches:
                 if (name == self.names[0] or not self._weights.scored) and saves_best(tracker):
                     self._weights.note_scored()
@@ -76,11 +89,11 @@ class Evaluations:
             return batches[-1]
 
         def report(*arguments: Any, **options: Any) -> None:
-            batch_in_hand()
+            current_batch()
             plain_report(*arguments, **options)
 
         def add(__mapping: Any = None, **values: Any) -> None:
-            batch = batch_in_hand()
+            batch = current_batch()
             if batch is not None:
                 batch.added.append(hold_row(__mapping, ABSENT, values)[0])
             elif tracker.phase is not None:
@@ -93,7 +106,10 @@ class Evaluations:
             return original(*args, **kwargs)
 
     def record(self, metrics: dict[str, Any]) -> None:
-        """The report comes inside the phase, so that `Averages` leaves its names alone."""
+        """Record the pending batches, and report the evaluation's metrics.
+
+        The report is made inside the phase, so that `Averages` does not repeat its names.
+        """
         adapter, tracker = self._adapter, self._adapter.tracker
         batches, self.pending = self.pending, []
         if batches:

@@ -1,4 +1,4 @@
-"""A Chainer trainer's iterations, as the tracker's steps."""
+"""Turns a Chainer trainer's iterations into the tracker's steps."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from stepsignal.adapters.base import Adapter, add_micro_batch, leave_untimed, re
 from stepsignal.adapters.chainer import internals
 from stepsignal.adapters.chainer.controls import ChainerControls
 from stepsignal.adapters.chainer.evaluations import Evaluations
-from stepsignal.adapters.chainer.observations import Overwritten, split_observation
+from stepsignal.adapters.chainer.observations import OverwrittenReports, split_observation
 from stepsignal.adapters.chainer.saving import TRACKER_KEY, TrainerFile
 from stepsignal.adapters.chainer.trainer import (
     arguments_of,
@@ -50,12 +50,12 @@ class _WatchedTrigger:
 class TrackerExtension(Adapter, chainer.training.Extension):
     """Records each iteration's observation. The tracker's state travels in Chainer's snapshots."""
 
-    # After evaluators and reports have had their say, and before snapshots.
+    # It runs after evaluators and reports, and before snapshots.
     priority = -50
 
     @staticmethod
     def trigger(trainer: Any) -> bool:
-        """Unlike an interval trigger, this has no state for an older snapshot to lack."""
+        """Fire at every iteration. An interval trigger has state that a snapshot might lack."""
         return True
 
     def initialize(self, trainer: Any) -> None:
@@ -70,21 +70,25 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         for entry in internals.extension_entries(trainer).values():
             if hasattr(entry.extension, internals.SNAPSHOT_METHOD):
                 leave_untimed(self, entry.extension, internals.SNAPSHOT_METHOD)
-        self._overwritten: Overwritten | None = None
+        self._overwritten: OverwrittenReports | None = None
         self._in_epoch = self._is_accumulating = False
         self._updates = 0
-        self._discarded: object = None
+        self._discarded_observation: object = None
 
     def _before_update(self, trainer: Any) -> bool:
+        """Finish the previous iteration and begin the next. Return True if training must stop."""
         tracker, finished = self.tracker, False
-        if not self.is_running:  # not in initialize: an autoloaded snapshot comes after that
+        if not self.is_running:  # `initialize` is too early: a snapshot may autoload after it
             finished = self._begin(trainer)
-        elif self._file.is_mid_iteration:  # and now every extension has run
+        elif (
+            self._file.is_mid_iteration
+        ):  # every extension has run since the iteration was recorded
             self._file.is_mid_iteration = False
             if self._weights.restored:
                 self._weights.restore_again()
             updates = self._count_updates()
-            if updates != self._updates and not self._is_accumulating:  # or gradients are pending
+            # There is no safe point while accumulated gradients are pending.
+            if updates != self._updates and not self._is_accumulating:
                 self._updates = updates
                 tracker.safe_point()
         else:
@@ -93,7 +97,7 @@ class TrackerExtension(Adapter, chainer.training.Extension):
                 "extend the trainer with it without a trigger"
             )
         if finished or self._stop_trigger(trainer) or tracker.stop_requested:
-            self.end_phase()  # not in finalize, which another extension's failure would skip
+            self.end_phase()  # another extension's failure could keep `finalize` from running
             return True
         if not self._in_epoch:
             self._in_epoch = True
@@ -102,14 +106,18 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         return False
 
     def _begin(self, trainer: Any) -> bool:
-        """Return whether the run has resumed at its end, which its stop trigger would miss."""
+        """Begin training. Return True if the run resumed at its end.
+
+        The stop trigger would not notice that.
+        """
         tracker, updater = self.tracker, trainer.updater
         controls = remade_later(ChainerControls(trainer, self._file), _controls_of, trainer=trainer)
         self._weights.attach(controls, self.undo)
         position = {"step": updater.iteration, "epoch": getattr(updater, "epoch", 0)}
         if not isinstance(tracker.controls, (ChainerControls, type(None))):
-            undo, path = undo_after_training(self), resumed_early(tracker)
-            self._file.go_beside(tracker.controls, undo)
+            undo = undo_after_training(self)
+            path = resumed_early(tracker)
+            self._file.save_beside(tracker.controls, undo)
             self._weights.attach(tracker.controls, undo)
             if path is not None:
                 self._file.load_beside(path)
@@ -128,17 +136,19 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         if resumed:
             self._follow_resume(trainer)
         else:
-            if not updater.iteration:  # of evaluators with call_before_training
+            if not updater.iteration:  # evaluators with call_before_training may have run
                 metrics = split_observation(trainer.observation, self._evaluations.names)[1]
                 self._evaluations.record(metrics)
             self._end_epochs(trainer)
-        self._overwritten = Overwritten(self, trainer, self._evaluations.names)
+        self._overwritten = OverwrittenReports(self, trainer, self._evaluations.names)
         self._count_updates = update_counter(updater)
         self._updates = self._count_updates()
         return resumed and has_finished(trainer)
 
     def _follow_resume(self, trainer: Any) -> None:
-        self._evaluations.pending.clear()  # one before training was of the weights now replaced
+        """Move the trainer to where a `Resume` has put the tracker."""
+        # An evaluation before training scored the weights that the resume has replaced.
+        self._evaluations.pending.clear()
         if trainer.updater.iteration != self.tracker.step:
             fast_forward(trainer, self.tracker.step)
         if self.tracker.step and self.tracker.group.size > 1:  # all have loaded the same weights
@@ -148,7 +158,7 @@ class TrackerExtension(Adapter, chainer.training.Extension):
             warnings.warn(message, stacklevel=2)
         self._set_total(trainer, self._given_total)
         self._end_epochs(trainer)
-        if self._file.is_mid_iteration:  # as a snapshot for a score is
+        if self._file.is_mid_iteration:  # a snapshot for a score is saved in mid-iteration
             run_later_extensions(trainer, self)
             self._file.is_mid_iteration = False
             self._weights.restore_again()
@@ -158,18 +168,20 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         return not chainer.config.train and self.tracker.phase == "train"
 
     def _discard(self, original: Callable[[], None]) -> None:
+        """Wrap ``tracker.discard``, so that this iteration's observation can be dropped as well."""
         original()
         if chainer.config.train:
-            self._discarded = self._trainer.observation
+            self._discarded_observation = self._trainer.observation
 
     def __call__(self, trainer: Any) -> None:
-        if self.is_running:  # not under call_before_training
+        if self.is_running:  # it is not yet running under call_before_training
             self._record(trainer)
             self._end_epochs(trainer)
 
     def _end_epochs(self, trainer: Any) -> None:
+        """End each epoch that the updater has completed and the tracker has not."""
         while self.tracker.epoch < getattr(trainer.updater, "epoch", 0):
-            if not self._in_epoch:  # a batch larger than the data
+            if not self._in_epoch:  # a batch larger than the data completes several epochs
                 self.tracker.begin_epoch()
             self._in_epoch = False
             if not self._is_accumulating:
@@ -181,9 +193,10 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         self.tracker.total_steps = if_unknown if total is None else total
 
     def _record(self, trainer: Any) -> None:
+        """Record this iteration's observation, and then any evaluation that ran in it."""
         tracker, step = self.tracker, self.tracker.step
         self._file.is_mid_iteration = True
-        if self._weights.restored:  # before this update
+        if self._weights.restored:  # the model has trained since they were restored
             self._weights.restored = {}
         values, metrics = split_observation(trainer.observation, self._evaluations.names)
         count = trainer.updater.iteration - step
@@ -194,13 +207,13 @@ class TrackerExtension(Adapter, chainer.training.Extension):
                 record_steps(tracker, count, values)
         except (TypeError, ValueError):
             if tracker.step != step:
-                raise  # a callback's error, and no refusal of a value
+                raise  # the step was recorded, so this is a callback's error and not a bad value
             record_steps(tracker, count, self.recordable(values))
         if metrics or self._evaluations.pending:
             self._evaluations.record(metrics)
 
     def _accumulate(self, trainer: Any, count: int, values: dict[str, Any]) -> dict[str, Any]:
-        """Return the values that are left to record: none, if they are one micro-batch's."""
+        """Add micro-batches' values to the coming step, and return the values left to record."""
         if count < 0:
             raise RuntimeError(
                 f"the updater went back from iteration {self.tracker.step} to "
@@ -213,7 +226,7 @@ class TrackerExtension(Adapter, chainer.training.Extension):
             earlier = self._overwritten.take_micro_batches()
             if not self._overwritten.is_watching:
                 self._overwritten = None
-        if not count and trainer.observation is self._discarded:
+        if not count and trainer.observation is self._discarded_observation:
             self._is_accumulating = False
             return {}
         is_part, self._is_accumulating = self._is_accumulating or earlier or not count, not count
@@ -228,9 +241,10 @@ class TrackerExtension(Adapter, chainer.training.Extension):
 
     def finalize(self) -> None:
         with self.undo:
-            self._close(sys.exc_info()[1])  # Ctrl-C comes here alone
+            self._close(sys.exc_info()[1])  # after Ctrl-C, Chainer calls this but not `on_error`
 
     def _close(self, error: BaseException | None) -> None:
+        """Record an iteration that an error kept from being recorded, and end all phases."""
         errors: list[BaseException] = []
         if self.is_running and self._trainer.updater.iteration == self.tracker.step + 1:
             attempt(errors, self._record, self._trainer)  # an extension before this one failed

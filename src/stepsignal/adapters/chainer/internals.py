@@ -17,6 +17,7 @@ SNAPSHOT_METHOD = "_make_snapshot"
 
 
 def check(trainer: Any) -> None:
+    """Raise an error if this version of Chainer lacks a private name that is used here."""
     require_names(chainer, _TESTED, trainer, "_extensions")
     require_names(chainer, _TESTED, ExponentialShift("lr", 1.0), "_attr", "_optimizer")
     require_names(chainer, _TESTED, chainer.UpdateRule(), "_state", "_fp32_param")
@@ -27,12 +28,12 @@ def check(trainer: Any) -> None:
 
 
 def extension_entries(trainer: Any) -> dict[str, Any]:
-    """By name; each has ``extension`` and ``trigger``."""
+    """Return the trainer's entries by name. Each has an ``extension`` and a ``trigger``."""
     return dict(trainer._extensions)
 
 
 def hide_extensions(undo: ExitStack, trainer: Any, is_hidden: Callable[[str], bool]) -> list[Any]:
-    """Until ``undo`` closes. Return their entries."""
+    """Take some extensions out of the trainer until ``undo`` closes, and return their entries."""
     entries = extension_entries(trainer)
     hidden = [entries.pop(name) for name in [*entries] if is_hidden(name)]
     replace(undo, trainer, "_extensions", entries)
@@ -40,7 +41,7 @@ def hide_extensions(undo: ExitStack, trainer: Any, is_hidden: Callable[[str], bo
 
 
 def serialize_patience(trigger: Any, serializer: Any) -> None:
-    """Chainer saves nothing of an ``EarlyStoppingTrigger``."""
+    """Save or load the state of an ``EarlyStoppingTrigger``, which Chainer does not serialize."""
     if isinstance(trigger, EarlyStoppingTrigger) and not hasattr(trigger, "serialize"):
         trigger.count = serializer("count", trigger.count)
         trigger.best = serializer("best", float(trigger.best))
@@ -49,23 +50,26 @@ def serialize_patience(trigger: Any, serializer: Any) -> None:
 
 
 def shifted_setting(extension: Any, main: Any) -> tuple[Any, str | None]:
-    """The optimizer and the setting, if it is one of the ``...Shift`` extensions."""
+    """Return the optimizer and the setting that a ``...Shift`` extension changes.
+
+    For any other extension, the setting is None.
+    """
     return getattr(extension, "_optimizer", None) or main, getattr(extension, "_attr", None)
 
 
 def is_shift(extension: Any) -> bool:
-    is_chainers = type(extension).__module__.startswith("chainer.training.extensions")
-    return is_chainers and hasattr(extension, "_attr") and hasattr(extension, "_t")
+    is_built_in = type(extension).__module__.startswith("chainer.training.extensions")
+    return is_built_in and hasattr(extension, "_attr") and hasattr(extension, "_t")
 
 
 def arguments_of_shift(shift: Any) -> dict[str, Any]:
-    """Its first value is left out, since that is the optimizer's own setting."""
+    """Return a shift's arguments, except for ``init``, which is the optimizer's own setting."""
     names = inspect.signature(type(shift).__init__).parameters.keys() - {"init"}
     return {name: vars(shift)[f"_{name}"] for name in sorted(names) if f"_{name}" in vars(shift)}
 
 
 def shift_again(shift: Any, trainer: Any) -> None:
-    """Have it set the value for the count that it has reached, from the script's arguments."""
+    """Make a shift recompute its current value from the arguments that the script gave it."""
     if shift._t:
         shift._t -= 1
         shift(trainer)
@@ -76,7 +80,7 @@ def forget_state(rule: Any) -> None:
 
 
 def forget_master_copy(parameter: Any) -> None:
-    """Under ``use_fp32_update``, the next update would overwrite loaded weights with it."""
+    """Drop the copy that ``use_fp32_update`` keeps, which would overwrite the loaded weights."""
     if parameter.update_rule is not None:
         parameter.update_rule._fp32_param = None
 
@@ -90,20 +94,24 @@ def skips_update(optimizer: Any) -> bool:
 
 
 def iterators(updater: Any) -> dict[str, Any]:
-    """Those of a ``StandardUpdater``. Of another updater, none."""
+    """Return the iterators of a ``StandardUpdater`` by name. Other updaters give none."""
     return dict(getattr(updater, "_iterators", {}))
 
 
 def skip_first_broadcast(updater: Any) -> None:
-    """ChainerMN spends an optimizer's first update on sending out rank 0's weights."""
+    """Keep ChainerMN from spending an optimizer's first update on sending rank 0's weights."""
     for optimizer in multi_node_optimizers(updater):
         optimizer.is_changed(optimizer.target)
 
 
 def multi_node_optimizers(updater: Any) -> list[Any]:
-    """ChainerMN's, each with a ``communicator``."""
+    """Return the updater's ChainerMN optimizers, each of which has a ``communicator``."""
     optimizers = updater.get_all_optimizers().values()
-    return [one for one in optimizers if "target_params" in getattr(one, "__dict__", ())]
+    return [
+        optimizer
+        for optimizer in optimizers
+        if "target_params" in getattr(optimizer, "__dict__", ())
+    ]
 
 
 def examples_per_epoch(iterator: Any) -> int:
@@ -111,13 +119,14 @@ def examples_per_epoch(iterator: Any) -> int:
 
 
 def loss_scaling_names(optimizer: Any) -> tuple[str, ...]:
-    """The attributes of a dynamic loss scale, which Chainer does not serialize."""
+    """Return the attributes that hold a dynamic loss scale, which Chainer does not serialize."""
+    if not getattr(optimizer, "_loss_scaling_is_dynamic", False):
+        return ()
     names = ("_loss_scale", "_loss_scaling_isnan_ever")
-    is_dynamic = getattr(optimizer, "_loss_scaling_is_dynamic", False)
-    require_names(chainer, _TESTED, optimizer, *names * is_dynamic)
-    return names * is_dynamic
+    require_names(chainer, _TESTED, optimizer, *names)
+    return names
 
 
 def skips_overflows(optimizer: Any) -> bool:
-    """A fixed loss scale skips no update."""
+    """Return True if the loss scale is dynamic. A fixed scale never skips an update."""
     return bool(getattr(optimizer, "_loss_scaling_is_dynamic", False))

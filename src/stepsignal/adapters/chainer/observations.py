@@ -19,26 +19,31 @@ def split_observation(
     values: dict[str, Any] = {}
     metrics: dict[str, Any] = {}
     for key, value in observation.items():
-        source, _, rest = key.partition("/")
-        if rest and source in evaluators:
-            name = rest[len("main/") :] if rest.startswith("main/") else rest
+        source, _, remainder = key.partition("/")
+        if remainder and source in evaluators:
+            name = remainder[len("main/") :] if remainder.startswith("main/") else remainder
             metrics[name if source == evaluators[0] else f"{source}/{name}"] = value
         else:
-            values[rest if source == "main" and rest and rest not in observation else key] = value
+            values[
+                remainder
+                if source == "main" and remainder and remainder not in observation
+                else key
+            ] = value
     return values, metrics
 
 
-class Overwritten:
-    """An observation keeps only the last report of a name. This keeps the earlier ones.
+class OverwrittenReports:
+    """Keeps the earlier reports of a name, of which an observation holds only the last.
 
-    It stops watching after the first update, unless that one trained on several batches.
+    It stops watching after the first update, unless that update trained on several batches.
     """
 
     def __init__(self, adapter: Adapter, trainer: Any, evaluators: list[str]) -> None:
         self._tracker, self._trainer, self._evaluators = adapter.tracker, trainer, evaluators
         self._undo = adapter.undo.enter_context(ExitStack())
         self._earlier: list[dict[str, Any]] = []
-        self._places: list[float | None] = []  # in the data, of each loss
+        #: The position in the data at which each of this update's losses was reported.
+        self._loss_positions: list[float | None] = []
         self.is_watching = False
         wrap(self._undo, trainer.reporter, "report", self._report)
 
@@ -50,18 +55,23 @@ class Overwritten:
         with reporter.scope(new):
             original(*arguments, **options)
         if _LOSS in new:
-            self._places.append(getattr(self._trainer.updater, "epoch_detail", None))
+            self._loss_positions.append(getattr(self._trainer.updater, "epoch_detail", None))
         if not observation.keys().isdisjoint(new):
             self._earlier.append({key: observation[key] for key in new if key in observation})
         observation.update(new)
 
     def take_micro_batches(self) -> list[dict[str, Any]]:
-        """The values of this update's batches before the last."""
-        earlier, places, self._earlier, self._places = self._earlier, self._places, [], []
-        if len(set(places)) == len(places) > 1:
+        """Return the values of this update's batches before the last, and forget them."""
+        earlier, positions, self._earlier, self._loss_positions = (
+            self._earlier,
+            self._loss_positions,
+            [],
+            [],
+        )
+        if len(set(positions)) == len(positions) > 1:  # several losses, each from a different batch
             self.is_watching = True
-            return [split_observation(one, self._evaluators)[0] for one in earlier]
-        if len(places) > 1 and "loss" not in coming_step(self._tracker).row:
+            return [split_observation(report, self._evaluators)[0] for report in earlier]
+        if len(positions) > 1 and "loss" not in coming_step(self._tracker).row:
             Warner.of(self._tracker).warn_once(
                 "loss reported twice",
                 f"{_LOSS} is reported more than once for one batch, and the last counts, as in "

@@ -1,4 +1,4 @@
-"""A trainer snapshot, with what Chainer leaves out of one."""
+"""Saves and loads a whole trainer, including the state that Chainer's own snapshots leave out."""
 
 from __future__ import annotations
 
@@ -13,7 +13,12 @@ import numpy as np
 from chainer.serializers import NpzDeserializer
 
 from stepsignal.adapters.chainer import internals
-from stepsignal.adapters.chainer.trainer import catch_up, hyperparameters, is_chainers, numbers_of
+from stepsignal.adapters.chainer.trainer import (
+    catch_up_triggers,
+    hyperparameters,
+    is_chainer_optimizer,
+    numbers_of,
+)
 from stepsignal.adapters.chainer.weights import (
     Collector,
     accelerators,
@@ -26,18 +31,23 @@ from stepsignal.adapters.hooking import add_to_snapshots, replace
 from stepsignal.support.errors import logger
 
 TRACKER_KEY = "stepsignal_tracker"
-_SETTINGS, _RANDOM, _STOP = "stepsignal/settings/", "stepsignal/random/", "stepsignal/stop/"
-_OBSERVED, _MID_ITERATION = "stepsignal/observation/", "stepsignal/mid_iteration"
+_SETTINGS = "stepsignal/settings/"
+_RANDOM = "stepsignal/random/"
+_STOP = "stepsignal/stop/"
+_OBSERVED = "stepsignal/observation/"
+_MID_ITERATION = "stepsignal/mid_iteration"
 
 
 class TrainerFile:
+    """Writes a trainer's state to an ``.npz`` file, and reads it back, without pickle."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._stop_trigger = trainer, trainer.stop_trigger
-        #: Whether the extensions after ours have yet to run. It is saved and loaded.
+        #: True while the extensions after ours have yet to run. It is saved and loaded.
         self.is_mid_iteration = False
 
-    def go_beside(self, controls: Any, undo: ExitStack) -> None:
-        """Join the snapshots of controls that know only the model."""
+    def save_beside(self, controls: Any, undo: ExitStack) -> None:
+        """Add a trainer file to each snapshot of controls that know only the model."""
 
         def save(path: str) -> None:
             try:
@@ -56,12 +66,12 @@ class TrainerFile:
         add_to_snapshots(undo, controls, save=save, load=self.load_beside, roll_back=roll_back)
 
     def load_beside(self, path: str) -> None:
-        if os.path.exists(_beside(path)):  # earlier releases wrote none
+        if os.path.exists(_beside(path)):  # a snapshot from an earlier release has no such file
             self.load(_beside(path))
 
     def save(self, path: str) -> None:
         arrays = self._arrays()
-        pickled = [key for key, one in arrays.items() if one.dtype == object]
+        pickled = [key for key, array in arrays.items() if array.dtype == object]
         if pickled:
             raise TypeError(f"{pickled} are no plain arrays, and loading them could run code")
         with open(path, "wb") as file:
@@ -75,73 +85,79 @@ class TrainerFile:
             serializer(key, getattr(owner, name))
         _save_random(serializer)
         serializer(_MID_ITERATION, self.is_mid_iteration)
-        for key, value in self._trainer.observation.items():  # for triggers that have yet to see it
+        # The observation is saved for the triggers that have yet to see it.
+        for key, value in self._trainer.observation.items():
             value = value.array if isinstance(value, chainer.Variable) else value
             if np.isscalar(value) or getattr(value, "ndim", None) == 0:
                 serializer(_OBSERVED + key, value)
         # None is left out, because only pickle could read it back.
-        return {key: on_host(one) for key, one in arrays.items() if one is not None}
+        return {key: on_host(value) for key, value in arrays.items() if value is not None}
 
     def load(self, path: str) -> None:
         trainer = self._trainer
         with np.load(path, allow_pickle=False) as saved, ExitStack() as undo:
-            new = internals.hide_extensions(undo, trainer, lambda name: _lacks(saved, name))
+            added = internals.hide_extensions(undo, trainer, lambda name: _lacks(saved, name))
             deserializer = NpzDeserializer(saved, strict=False, ignore_names=_is_tracker)
             self._serialize(deserializer, with_stop=bool(_under(saved, _STOP)))
             for key, owner, name in self._unserialized():
                 if key in saved:
                     setattr(owner, name, saved[key].item())
             _load_random(saved)
-            trainer.observation = {key: one[()] for key, one in _under(saved, _OBSERVED).items()}
+            observed = _under(saved, _OBSERVED)
+            trainer.observation = {key: array[()] for key, array in observed.items()}
             self.is_mid_iteration = bool(saved.get(_MID_ITERATION))
-        catch_up(trainer, new)
+        catch_up_triggers(trainer, added)
         devices = ", ".join(sorted(map(str, accelerators(trainer))))
-        if devices:  # neither cuRAND nor cuDNN gives its state out
+        if devices:  # neither cuRAND nor cuDNN lets its random state be read
             message = "the random state on %s, as of dropout, is not restored; draw from NumPy"
             logger.warning(message, devices)
 
-    def own_part(self) -> bytes:
-        """What differs between the ranks of a group: their place in the data, and random state."""
+    def rank_state(self) -> bytes:
+        """Return what differs between ranks: the position in the data, and the random state."""
         arrays: dict[str, Any] = {}
-        serializer, file = Collector(arrays), io.BytesIO()
+        serializer = Collector(arrays)
+        file = io.BytesIO()
         for name, iterator in internals.iterators(self._trainer.updater).items():
             iterator.serialize(serializer[name])
         _save_random(serializer)
-        np.savez(file, **{key: on_host(one) for key, one in arrays.items() if one is not None})
+        np.savez(
+            file, **{key: on_host(value) for key, value in arrays.items() if value is not None}
+        )
         return file.getvalue()
 
-    def load_own_part(self, data: bytes) -> None:
+    def load_rank_state(self, data: bytes) -> None:
         with np.load(io.BytesIO(data), allow_pickle=False) as saved:
             for name, iterator in internals.iterators(self._trainer.updater).items():
                 iterator.serialize(NpzDeserializer(saved, strict=False)[name])
             _load_random(saved)
 
     def roll_back(self, path: str) -> None:
+        """Restore the weights, the optimizers' state and any averages, but not the position."""
         with np.load(path, allow_pickle=False) as saved:
             for name, optimizer in self._trainer.updater.get_all_optimizers().items():
-                if is_chainers(optimizer):
+                if is_chainer_optimizer(optimizer):
                     _roll_back_optimizer(saved, name, optimizer)
                 elif hasattr(optimizer, "zero_grad"):
                     optimizer.zero_grad()
-            # One that keeps arrays in the shape of weights is taken for an average of them.
-            shapes = {tuple(one.shape) for _, one in model_arrays(self._trainer)} - {()}
+            # An extension that keeps arrays shaped like weights is assumed to average them.
+            shapes = {tuple(array.shape) for _, array in model_arrays(self._trainer)} - {()}
             for name, entry in internals.extension_entries(self._trainer).items():
                 prefix = f"extensions/{name}/"
                 arrays = _under(saved, prefix).values()
-                if any(one.shape in shapes and one.dtype.kind == "f" for one in arrays):
+                if any(array.shape in shapes and array.dtype.kind == "f" for array in arrays):
                     entry.extension.serialize(NpzDeserializer(saved, prefix, strict=False))
 
     def _serialize(self, serializer: Any, with_stop: bool = True) -> None:
         with ExitStack() as undo:
             for optimizer in self._trainer.updater.get_all_optimizers().values():
-                if not hasattr(optimizer, "serialize"):  # PyTorch's, which its controls save
+                if not hasattr(optimizer, "serialize"):  # PyTorch's are saved by their own controls
                     replace(undo, optimizer, "serialize", lambda serializer: None)
             self._trainer.serialize(serializer)
         if with_stop:
             internals.serialize_patience(self._stop_trigger, serializer[_STOP])
 
     def _unserialized(self) -> Iterator[tuple[str, Any, str]]:
-        """The key in the file, the owner and the attribute of what Chainer leaves out."""
+        """Yield the key, the owner and the attribute of each value that Chainer does not save."""
         for key, optimizer in self._trainer.updater.get_all_optimizers().items():
             prefix = _SETTINGS + key
             for path, owner in hyperparameters(optimizer).items():
@@ -160,11 +176,16 @@ def _load_random(saved: Any) -> None:
 
 
 def _roll_back_optimizer(saved: Any, name: str, optimizer: Any) -> None:
-    """Its own ``t`` goes on, for schedules. Adam counts in each parameter's rule."""
-    load_link(saved, f"updater/model:{name}/", optimizer.target, begun_later=True)
+    """Restore an optimizer's model, its update rules and its loss scale.
+
+    The optimizer's own ``t`` is not rolled back, since schedules read it. Adam uses the count in
+    each parameter's update rule, which is rolled back.
+    """
+    load_link(saved, f"updater/model:{name}/", optimizer.target, may_be_newer=True)
     optimizer.target.cleargrads()
     for path, parameter in optimizer.target.namedparams():
-        rule, prefix = parameter.update_rule, f"updater/optimizer:{name}{path}/"
+        rule = parameter.update_rule
+        prefix = f"updater/optimizer:{name}{path}/"
         if rule is not None:
             if any(key not in saved for key in state_of(rule, prefix)):  # it had no state yet
                 internals.forget_state(rule)
@@ -180,10 +201,12 @@ def _beside(path: str) -> str:
 
 
 def _under(saved: Any, prefix: str) -> dict[str, Any]:
+    """Return the saved arrays whose keys have this prefix, with the prefix taken off."""
     return {key[len(prefix) :]: saved[key] for key in saved if key.startswith(prefix)}
 
 
 def _lacks(saved: Any, extension: str) -> bool:
+    """Return True if the file holds nothing of this extension or of its trigger."""
     prefixes = f"extensions/{extension}/", f"extension_triggers/{extension}/"
     return not any(key.startswith(prefixes) for key in saved)
 

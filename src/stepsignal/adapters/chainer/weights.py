@@ -1,4 +1,4 @@
-"""Reaches what a trainer's optimizers train, whether they are Chainer's or PyTorch's."""
+"""Reads and writes the weights that a trainer's optimizers train, in Chainer or in PyTorch."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from stepsignal.rows.values import host_value
 
 
 class Collector(chainer.serializer.Serializer):
-    """Puts the values into ``found`` as they are, without a copy."""
+    """A serializer that puts the values into ``found`` as they are, without a copy."""
 
     def __init__(self, found: dict[str, Any], path: str = "") -> None:
         self._found, self._path = found, path
@@ -29,6 +29,7 @@ class Collector(chainer.serializer.Serializer):
 
 
 def state_of(owner: Any, prefix: str = "") -> dict[str, Any]:
+    """Return what the owner serializes, by key and without a copy."""
     found: dict[str, Any] = {}
     if hasattr(owner, "serialize"):
         owner.serialize(Collector(found, prefix))
@@ -36,28 +37,32 @@ def state_of(owner: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def on_host(value: Any) -> Any:
-    """As a NumPy array, which may share its memory."""
+    """Return the value as a NumPy array, which may share its memory."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.float() if "bfloat16" in str(value.dtype) else value
     elif isinstance(value, chainer.get_array_types()):
         value = chainer.backend.CpuDevice().send(value)
-    elif hasattr(value, "shape") and not isinstance(value, np.generic):  # as a report may be
+    elif hasattr(value, "shape") and not isinstance(value, np.generic):  # another library's array
         value = host_value("a value of the trainer", value)
     return np.asarray(value)
 
 
-def load_link(saved: Any, prefix: str, link: Any, begun_later: bool = False) -> None:
-    """Strictly, but for what has no shape yet; with ``begun_later``, also what had none then."""
+def load_link(saved: Any, prefix: str, link: Any, may_be_newer: bool = False) -> None:
+    """Load a link. A missing array is an error, unless the link has yet to initialize it.
+
+    With ``may_be_newer``, any missing array is assumed to have been initialized after the save, and
+    is reset.
+    """
     before = state_of(link, prefix)
-    unset = [key for key in before if key not in saved and (before[key] is None or begun_later)]
+    unset = [key for key in before if key not in saved and (before[key] is None or may_be_newer)]
     NpzDeserializer(saved, prefix, ignore_names=unset).load(link)
     for path, parameter in link.namedparams(include_uninit=False):
         internals.forget_master_copy(parameter)
         if prefix + path[1:] in unset:
             parameter.initialize(parameter.shape)
     for path, part in link.namedlinks():
-        for name, value in list(vars(part).items()):  # statistics
+        for name, value in list(vars(part).items()):  # look for statistics, which are plain arrays
             key = f"{prefix[:-1]}{path.rstrip('/')}/{name}"
             if _is_array(value) and key in unset:
                 setattr(part, name, None)  # the next batch makes them anew
@@ -66,25 +71,28 @@ def load_link(saved: Any, prefix: str, link: Any, begun_later: bool = False) -> 
 
 
 def accelerators(trainer: Any) -> set[Any]:
-    """The devices of the trained links, other than the CPU."""
-    models = (one.target for one in trainer.updater.get_all_optimizers().values())
+    """Return the devices of the trained links, other than the CPU."""
+    models = (optimizer.target for optimizer in trainer.updater.get_all_optimizers().values())
     links = (link for model in models if isinstance(model, chainer.Link) for link in model.links())
     devices = {link.device for link in links}
-    return {one for one in devices if not one.name.startswith(("@numpy", "@intel64", "native"))}
+    return {
+        device for device in devices if not device.name.startswith(("@numpy", "@intel64", "native"))
+    }
 
 
 def model_arrays(trainer: Any, controls: Any = None) -> Iterator[tuple[str, Any]]:
-    """The weights, and statistics such as those of batch normalization."""
+    """Yield by name the weights, and statistics such as those of batch normalization."""
     for name, optimizer in trainer.updater.get_all_optimizers().items():
         if isinstance(optimizer.target, chainer.Link):
             state = state_of(optimizer.target, f"{name}/")
-            yield from ((key, one) for key, one in state.items() if _is_array(one))
+            yield from ((key, value) for key, value in state.items() if _is_array(value))
         groups = getattr(optimizer, "param_groups", ())
-        for index, one in enumerate(one for group in groups for one in group["params"]):
-            yield f"{name}#{index}", one.data
-    for name, one in objects_of(controls).items():
-        if hasattr(one, "named_buffers"):
-            yield from one.named_buffers(name)
+        parameters = (parameter for group in groups for parameter in group["params"])
+        for index, parameter in enumerate(parameters):
+            yield f"{name}#{index}", parameter.data
+    for name, module in objects_of(controls).items():
+        if hasattr(module, "named_buffers"):
+            yield from module.named_buffers(name)
 
 
 def swapped_weights(trainer: Any, controls: Any) -> SwappedWeights:
@@ -97,5 +105,5 @@ def _is_array(value: Any) -> bool:
 
 def _write(target: Any, array: Any) -> None:
     device = chainer.backend.get_device_from_array(target)
-    with chainer.using_device(device):  # CuPy writes only on the current one
-        target[...] = (device.send if _is_array(target) else target.new_tensor)(array)
+    with chainer.using_device(device):  # CuPy writes only on the current device
+        target[...] = device.send(array) if _is_array(target) else target.new_tensor(array)

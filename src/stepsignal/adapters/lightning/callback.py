@@ -1,4 +1,4 @@
-"""Lightning's hooks, as the tracker's stages."""
+"""Turns Lightning's hooks into the tracker's stages."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from stepsignal.adapters.base import (
 from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.lightning import internals, logged
 from stepsignal.adapters.lightning.controls import (
-    WATCHERS,
+    SCORE_CALLBACKS,
     callbacks_of,
     controls_for,
-    keep_averagings_rates,
+    keep_swa_rates,
 )
-from stepsignal.adapters.lightning.order import Order
+from stepsignal.adapters.lightning.order import DataOrder
 from stepsignal.adapters.lightning.packages import Callback, package_of
-from stepsignal.adapters.lightning.signals import TrainersSignals
+from stepsignal.adapters.lightning.signals import TrainerSignals
 from stepsignal.adapters.torch.group import DistributedGroup, is_distributed
 from stepsignal.adapters.torch_trainers import (
     before_final_weights,
@@ -56,17 +56,20 @@ _ARGUMENTS = (
 class TrackerCallback(Adapter, Callback):
     """Records each optimizer step of a ``Trainer``. The tracker's state is in its checkpoints."""
 
-    # Lightning spends microseconds on calling even an empty hook, and passes over these.
+    # Lightning spends microseconds on calling even an empty hook, but skips one that is None.
     on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = None
 
     def __init__(self, tracker: Tracker) -> None:
         super().__init__(tracker)
-        self._loaded: dict[str, Any] | None = None
-        self._sanity_check, self._setup = ExitStack(), ExitStack()
+        self._loaded_state: dict[str, Any] | None = None
+        # Each of these undoes the patches that last for one part of the run.
+        self._sanity_check = ExitStack()
+        self._setup = ExitStack()
         self._epoch_end = ExitStack()
-        #: Whether a resume from here would run the validation that is under way again.
+        #: True if a run resumed from here would repeat the validation that is under way.
         self._can_repeat_validation = False
-        self._order, self._signals = Order(self), TrainersSignals(tracker)
+        self._order = DataOrder(self)
+        self._signals = TrainerSignals(tracker)
 
     def __reduce__(self) -> Any:
         raise TypeError("a tracker cannot be sent to a spawned process; use strategy='ddp'")
@@ -81,16 +84,17 @@ class TrackerCallback(Adapter, Callback):
         return self.tracker.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._loaded = state_dict  # for training alone: testing the best model winds nothing back
+        # Only training applies it, so that testing the best checkpoint does not rewind the tracker.
+        self._loaded_state = state_dict
 
     def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        self._loaded = None
+        self._loaded_state = None
         self._setup.close()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         internals.check(trainer)
         if stage == "fit":
-            internals.wrap_first_order(self._setup, trainer, self._order.note_first)
+            internals.wrap_before_loaders(self._setup, trainer, self._order.note_first_random_state)
             self._signals.intercept(self._setup, trainer)
 
     def on_sanity_check_start(self, trainer: Any, module: Any) -> None:
@@ -101,13 +105,13 @@ class TrackerCallback(Adapter, Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._setup.close()
-        self._join(trainer)
-        if self._loaded is not None:
-            self.tracker.load_state_dict(self._loaded)
+        self._join_process_group(trainer)
+        if self._loaded_state is not None:
+            self.tracker.load_state_dict(self._loaded_state)
         self._step_values = logged.StepValues()
         self._in_epoch = self._has_stepped = False
         self._random_before_validation: dict[str, Any] | None = None
-        self._first_pass: tuple[Any, dict[str, Any]] | None = None
+        self._first_forward: tuple[Any, dict[str, Any]] | None = None
         self._controls = remade_from_trainer(controls_for, trainer, module)
         validation_data.remember(self.tracker, internals.validation_source(trainer))
         total = trainer.estimated_stepping_batches if module.automatic_optimization else -1
@@ -126,10 +130,11 @@ class TrackerCallback(Adapter, Callback):
         self._order.follow(trainer, resumed)
         for averaging in callbacks_of(trainer, "WeightAveraging", "StochasticWeightAveraging"):
             wrap(self.undo, averaging, "on_train_end", partial(before_final_weights, self))
-        for averaging in callbacks_of(trainer, "StochasticWeightAveraging") if resumed else ():
-            wrap(self.undo, averaging, "on_train_epoch_start", keep_averagings_rates)
-        if logged.may_pass_twice(trainer):
-            internals.wrap_pass(self.undo, trainer, self._note_first_pass)
+        if resumed:
+            for averaging in callbacks_of(trainer, "StochasticWeightAveraging"):
+                wrap(self.undo, averaging, "on_train_epoch_start", keep_swa_rates)
+        if logged.may_recompute_loss(trainer):
+            internals.wrap_training_step(self.undo, trainer, self._note_first_forward)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         if scaler is not None:
             wrap(self.undo, scaler, "step", self._controls.note_settings)
@@ -150,11 +155,12 @@ class TrackerCallback(Adapter, Callback):
         )
         self._pass_on_stop(trainer)
 
-    def _join(self, trainer: Any) -> None:
+    def _join_process_group(self, trainer: Any) -> None:
         if trainer.world_size > 1 and is_distributed():
             self.join(DistributedGroup())
 
     def _finish_batch(self, original: Any, fetcher: Any) -> None:
+        """Reach a safe point if the batch completed a step, and then let Lightning validate."""
         has_stepped = self._has_stepped
         if has_stepped:
             self._reach_safe_point()
@@ -171,13 +177,16 @@ class TrackerCallback(Adapter, Callback):
         return original(*args, **kwargs)
 
     def _validate(self, original: Any) -> Any:
+        """Run a validation during training, keeping the random state from before it."""
         self._random_before_validation = (
             self._random_before_validation or self._order.random_state()
         )
         catch_up(self.tracker)
-        is_watched = uses_snapshots(self.tracker)
-        outputs = self._controls.minding_swaps(original) if is_watched else original()
-        self.tracker.flush()  # it restarts Throughput's clock, after a checkpoint for the score
+        if uses_snapshots(self.tracker):
+            outputs = self._controls.validate_watching_swaps(original)
+        else:
+            outputs = original()
+        self.tracker.flush()  # restart Throughput's clock, since the score may have caused a save
         return outputs
 
     def _finish_epoch(self, original: Any) -> None:
@@ -195,27 +204,30 @@ class TrackerCallback(Adapter, Callback):
         self.tracker.begin_epoch()
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
-        if not self._in_epoch:  # a restart inside an epoch has no such hook
+        if not self._in_epoch:  # Lightning skips the epoch's hook if it restarts in mid-epoch
             self.on_train_epoch_start(trainer, module)
         self.tracker.begin_step()
 
-    def _note_first_pass(self, original: Any, *arguments: Any) -> Any:
-        """Later passes are at trial weights, and callbacks are shown only the last."""
+    def _note_first_forward(self, original: Any, *arguments: Any) -> Any:
+        """Keep the loss and the logged values of the first forward pass on a batch.
+
+        Later passes use trial weights, and Lightning shows callbacks only the last pass.
+        """
         result = original(*arguments)
-        if self._first_pass is None:
-            self._first_pass = result.loss, self._step_values.fresh(self.tracker.native)
+        if self._first_forward is None:
+            self._first_forward = result.loss, self._step_values.fresh(self.tracker.native)
         return result
 
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int
     ) -> None:
         fresh, factor = self._step_values.fresh(trainer), trainer.accumulate_grad_batches
-        if self._first_pass is not None:
-            (outputs, first), self._first_pass = self._first_pass, None
+        if self._first_forward is not None:
+            (outputs, first), self._first_forward = self._first_forward, None
             fresh.update(first)
         loss, logged_loss = logged.loss_in(outputs), fresh.pop("loss", None)
         if loss is not None and factor > 1:
-            loss = loss.detach().float() * factor  # Lightning has divided it
+            loss = loss.detach().float() * factor  # Lightning has divided it by this factor
         loss = logged_loss if loss is None else loss
         if loss is not None:
             coming_step(self.tracker).add_fallback_loss(hold_value(loss))
@@ -225,33 +237,38 @@ class TrackerCallback(Adapter, Callback):
         if steps > 0:
             self.set_batch(index + 1)
             record_steps(self.tracker, steps, {})
-            self._controls.as_stepped.clear()
+            self._controls.settings_at_step.clear()
             self._has_stepped = True
             self._pass_on_stop(trainer)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        """The module's own hook comes next, and may log; checkpoints come after both."""
+        """Arrange to end the epoch after the module's own hook, and before any checkpoint.
 
-        def end_first(original: Any, *arguments: Any) -> None:
+        The module's hook runs after this one, and may log more values.
+        """
+
+        def end_epoch_first(original: Any, *arguments: Any) -> None:
             self._epoch_end.close()
             self._end_epoch(trainer)
             original(*arguments)
 
-        monitors = callbacks_of(trainer, *WATCHERS)
-        if monitors:
-            wrap(self._epoch_end, monitors[0], "on_train_epoch_end", end_first)
+        score_callbacks = callbacks_of(trainer, *SCORE_CALLBACKS)
+        if score_callbacks:
+            wrap(self._epoch_end, score_callbacks[0], "on_train_epoch_end", end_epoch_first)
         else:
-            internals.wrap_logged_epoch(self._epoch_end, trainer, end_first)
+            internals.wrap_logged_epoch(self._epoch_end, trainer, end_epoch_first)
 
     def _end_epoch(self, trainer: Any) -> None:
-        self._in_epoch, self._random_before_validation = False, None
+        """Report the epoch's logged values, and count the epoch unless a stop cut it short."""
+        self._in_epoch = False
+        self._random_before_validation = None
         catch_up(self.tracker)
         metrics = logged.epoch_values(trainer)
         if metrics or trainer.world_size > 1:
             self.tracker.report(self.recordable({f"epoch/{k}": v for k, v in metrics.items()}))
-        cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        whole = internals.has_seen_all_batches(trainer) or not cut_short
-        if whole and self.tracker.epoch <= trainer.current_epoch:
+        is_cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        is_whole = internals.has_seen_all_batches(trainer) or not is_cut_short
+        if is_whole and self.tracker.epoch <= trainer.current_epoch:
             self.tracker.end_epoch()
         self._pass_on_stop(trainer)
 
@@ -260,7 +277,7 @@ class TrackerCallback(Adapter, Callback):
         _exit_on_sigterm(trainer)
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        self._loaded = None  # no teardown follows
+        self._loaded_state = None  # Lightning does not call `teardown` after an error
         self._sanity_check.close()
         self._setup.close()
         self._can_repeat_validation = False
@@ -268,33 +285,34 @@ class TrackerCallback(Adapter, Callback):
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         if not trainer.sanity_checking:
-            self._join(trainer)
-            self.tracker.flush()  # on every rank, so that no evaluation row waits for an exchange
+            self._join_process_group(trainer)
+            self.tracker.flush()  # all ranks flush here, so no evaluation row waits for them
             if trainer.testing:
                 self.begin_phase("test", trainer)
             else:
                 data = internals.validation_source(trainer)
                 self.begin_evaluation(trainer, data, module.parameters())
 
-    def _obey_in_validation(self, trainer: Any) -> None:
-        """A validation may take longer than a signal's notice, so SIGTERM gives it up."""
-        cause, interruptions = (
-            self._signals.cause_in_validation(),
-            EmergencySaves.of(self.tracker),
-        )
+    def _handle_signal_in_validation(self, trainer: Any) -> None:
+        """Act on a pending signal at once, since a validation may outlast the grace period.
+
+        SIGTERM abandons the validation and saves the run. The requeue signal is passed to
+        Lightning's handler, which saves by itself.
+        """
+        cause = self._signals.cause_in_validation()
         if cause == "SIGTERM" and self._controls.swap_back():
             sigterm = package_of(trainer).utilities.exceptions.SIGTERMException()
             self.end_phases(sigterm, keep=1)
             assert self._random_before_validation is not None
             self._order.set_random_state(self._random_before_validation)
-            interruptions.obey_signal(self.tracker, cause)
+            EmergencySaves.of(self.tracker).obey_signal(self.tracker, cause)
             raise sigterm
         if cause is not None and cause == self._signals.requeue_signal:
             Signals.of(self.tracker).pass_on_unsaved(cause)
 
     def on_validation_batch_start(self, trainer: Any, *details: Any) -> None:
         if SHUTDOWN.requested and self._can_repeat_validation:
-            self._obey_in_validation(trainer)
+            self._handle_signal_in_validation(trainer)
         if not trainer.sanity_checking:
             self.tracker.begin_step()
 
@@ -315,7 +333,7 @@ class TrackerCallback(Adapter, Callback):
     on_test_batch_start, on_test_batch_end = on_validation_batch_start, on_validation_batch_end
 
     def on_predict_start(self, trainer: Any, module: Any) -> None:
-        self._join(trainer)
+        self._join_process_group(trainer)
         self.begin_phase("predict", trainer)
 
     def on_predict_batch_start(self, *details: Any) -> None:
@@ -333,6 +351,9 @@ class TrackerCallback(Adapter, Callback):
 
 
 def _exit_on_sigterm(trainer: Any) -> None:
-    """Lightning's handler has run, after the save. Nothing that is trained now would be kept."""
+    """Raise Lightning's exception if its SIGTERM handler has run.
+
+    The handler runs after the run is saved, so any further training would be lost.
+    """
     if trainer.received_sigterm:
         raise package_of(trainer).utilities.exceptions.SIGTERMException

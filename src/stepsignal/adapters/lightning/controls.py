@@ -1,4 +1,4 @@
-"""A trainer's controls."""
+"""Saves, loads and steers a Lightning trainer."""
 
 from __future__ import annotations
 
@@ -14,27 +14,36 @@ from stepsignal.adapters.settings import chosen_optimizers
 from stepsignal.adapters.torch.settings import get_setting
 from stepsignal.adapters.torch_trainers import TrainerControls
 
-#: Lightning's callbacks that act on a score, after all others.
-WATCHERS = ("EarlyStopping", "Checkpoint")
+#: Lightning's callbacks that act on a score. It runs them after all other callbacks.
+SCORE_CALLBACKS = ("EarlyStopping", "Checkpoint")
 _MONITORED = "stepsignal.monitored"
 
 
 def controls_for(trainer: Any) -> LightningControls:
-    objects = {f"optimizer_{index}": one for index, one in enumerate(trainer.optimizers)}
+    objects = {
+        f"optimizer_{index}": optimizer for index, optimizer in enumerate(trainer.optimizers)
+    }
     for index, config in enumerate(trainer.lr_scheduler_configs):
         objects[f"scheduler_{index}"] = config.scheduler
     objects["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
     for index, loader in enumerate(internals.train_loaders(trainer)):
         objects[f"generator_{index}"] = getattr(loader, "generator", None)
-    # A time limit is for one start, and the average has an entry of its own.
-    apart = callbacks_of(trainer, "Timer", "WeightAveraging")
-    others = [one for one in trainer.callbacks if not (one in apart or isinstance(one, Adapter))]
+    # A Timer's limit applies to one launch only, and the average is saved in an entry of its own.
+    excluded = callbacks_of(trainer, "Timer", "WeightAveraging")
+    others = [
+        callback
+        for callback in trainer.callbacks
+        if not (callback in excluded or isinstance(callback, Adapter))
+    ]
     kind = _AveragedControls if callbacks_of(trainer, "WeightAveraging") else LightningControls
     return kind(trainer, others, objects)
 
 
 def _closed_sharding(trainer: Any) -> str | None:
-    """A strategy's name, unless its weights are whole on each rank, or DTensors."""
+    """Return the name of a strategy that puts the weights out of reach.
+
+    Return None if the weights are whole on each rank, or are DTensors.
+    """
     strategy, kinds = trainer.strategy, package_of(trainer).strategies
     for kind in (kinds.DeepSpeedStrategy, kinds.FSDPStrategy):
         if isinstance(strategy, kind):
@@ -44,13 +53,16 @@ def _closed_sharding(trainer: Any) -> str | None:
 
 
 def callbacks_of(trainer: Any, *class_names: str) -> list[Any]:
-    """Those of Lightning's own classes, of which an older release may lack some."""
+    """Return the trainer's callbacks of these Lightning classes. An older release may lack some."""
     kinds = tuple(getattr(package_of(trainer).callbacks, name, ()) for name in class_names)
-    return [one for one in trainer.callbacks if isinstance(one, kinds)]
+    return [callback for callback in trainer.callbacks if isinstance(callback, kinds)]
 
 
-def keep_averagings_rates(original: Any, trainer: Any, module: Any) -> None:
-    """After a resume, StochasticWeightAveraging makes its scheduler again, which resets them."""
+def keep_swa_rates(original: Any, trainer: Any, module: Any) -> None:
+    """Run ``StochasticWeightAveraging``'s hook for an epoch's start, keeping the learning rates.
+
+    After a resume that hook makes its scheduler again, which would reset them.
+    """
     groups = trainer.optimizers[0].param_groups
     saved = [dict(group) for group in groups] if _is_averaging(trainer) else []
     original(trainer, module)
@@ -59,28 +71,39 @@ def keep_averagings_rates(original: Any, trainer: Any, module: Any) -> None:
 
 
 def _is_averaging(trainer: Any) -> bool:
-    return any("swa_lr" in one.param_groups[0] for one in trainer.optimizers)
+    return any("swa_lr" in optimizer.param_groups[0] for optimizer in trainer.optimizers)
 
 
 class LightningControls(TrainerControls):
+    """The controls of a trainer's module, optimizers, schedulers and other callbacks."""
+
     def __init__(self, trainer: Any, callbacks: list[Any], objects: dict[str, Any]) -> None:
         super().__init__(model=trainer.lightning_module, **objects)
         self._trainer, self._callbacks = trainer, callbacks
         self._closed_sharding = _closed_sharding(trainer)
-        #: By name, from a loss scaler's step until its record: an optimizer's settings then.
-        self.as_stepped: dict[str, Any] = {}
+        #: Each optimizer's settings at the loss scaler's step, by name, until the step is recorded.
+        self.settings_at_step: dict[str, Any] = {}
 
     def note_settings(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Wraps that step. If it skips the update, the schedulers move on before any hook."""
-        for name, one in self._named_optimizers.items():
-            if one is optimizer:
-                self.as_stepped[name] = SimpleNamespace(param_groups=[*map(dict, one.param_groups)])
+        """Wrap a loss scaler's ``step``, to keep the optimizer's settings at that moment.
+
+        If the scaler skips the update, the schedulers change them before any hook can read them.
+        """
+        for name, known in self._named_optimizers.items():
+            if known is optimizer:
+                self.settings_at_step[name] = SimpleNamespace(
+                    param_groups=[*map(dict, known.param_groups)]
+                )
         return original(optimizer, *args, **kwargs)
 
     def get(self, name: str) -> Any:
-        return get_setting(*chosen_optimizers(name, {**self._named_optimizers, **self.as_stepped}))
+        return get_setting(
+            *chosen_optimizers(name, {**self._named_optimizers, **self.settings_at_step})
+        )
 
-    def minding_swaps(self, validate: Any) -> Any:
+    def validate_watching_swaps(self, validate: Any) -> Any:
+        """Run a validation, noting whether a callback swaps in other weights to be scored."""
+
         def after_scoring(hooks: Any) -> None:
             self.note_scored_weights()
             hooks()
@@ -94,7 +117,7 @@ class LightningControls(TrainerControls):
         return outputs
 
     def swap_back(self) -> bool:
-        """A validation may have been cut short. Return whether the trained weights are in."""
+        """Put the trained weights back in mid-validation. Return False if that fails."""
         if not (self.may_be_swapped and self.has_swapped_weights()):
             return True
         for averaging in callbacks_of(self._trainer, "WeightAveraging"):
@@ -102,19 +125,24 @@ class LightningControls(TrainerControls):
         return not self.has_swapped_weights()
 
     def _find_schedulers(self) -> None:
-        """StochasticWeightAveraging brings one in mid-run, which is in that callback's state."""
+        """List the schedulers again, since ``StochasticWeightAveraging`` adds one in mid-run.
+
+        That scheduler is saved as part of the callback's state.
+        """
         self._schedulers = [config.scheduler for config in self._trainer.lr_scheduler_configs]
 
     def scale(self, name: str, factor: float) -> None:
         self._find_schedulers()
-        is_yet_to_come = not self._schedulers and _is_averaging(self._trainer)
-        if not (is_yet_to_come and (name, factor) == ("lr", 1)):  # a resumed `Decay` only asks
+        awaits_swa_scheduler = not self._schedulers and _is_averaging(self._trainer)
+        is_probe = (name, factor) == ("lr", 1)  # a resumed `Decay` checks that it can scale
+        if not (awaits_swa_scheduler and is_probe):
             super().scale(name, factor)
 
     def trainers_state(self) -> dict[str, Any]:
-        states = {one.state_key: one.state_dict() for one in self._callbacks}
-        # A safe point comes before a plateau's step, so a resume needs the value for that step.
-        metrics, configs = internals.last_metrics(self._trainer), self._trainer.lr_scheduler_configs
+        states = {callback.state_key: callback.state_dict() for callback in self._callbacks}
+        # A safe point comes before a plateau scheduler's step, so a resume needs its metric.
+        metrics = internals.last_metrics(self._trainer)
+        configs = self._trainer.lr_scheduler_configs
         monitors = {config.monitor for config in configs if config.interval == "step"}
         states[_MONITORED] = {name: metrics[name] for name in monitors if name in metrics}
         return {key: state for key, state in states.items() if state}
@@ -126,11 +154,13 @@ class LightningControls(TrainerControls):
                 callback.load_state_dict(saved[callback.state_key])
 
     def _roll_back_average(self, name: str, now: Any, saved: Any) -> None:
-        if name in (_MONITORED, *(one.state_key for one in callbacks_of(self._trainer, *WATCHERS))):
-            return  # a score, which has the shape of a scalar weight
+        score_callbacks = callbacks_of(self._trainer, *SCORE_CALLBACKS)
+        if name == _MONITORED or any(callback.state_key == name for callback in score_callbacks):
+            return  # this state holds a score, which only looks like a scalar weight
         for averaging in callbacks_of(self._trainer, "StochasticWeightAveraging"):
             if averaging.state_key == name and averaging.n_averaged is not None:
-                if not (saved and saved["n_averaged"]):  # an empty one could become the result
+                if not (saved and saved["n_averaged"]):
+                    # An empty average could become the final model, so start from the weights.
                     saved = {"n_averaged": 1, "average_model_state": self._model.state_dict()}
                 averaging.n_averaged.fill_(saved["n_averaged"])
                 saved = {**now, "average_model_state": saved["average_model_state"]}
@@ -138,19 +168,24 @@ class LightningControls(TrainerControls):
 
 
 class _AveragedControls(LightningControls):
-    """As in Lightning's own checkpoints, the model's entry has the average, which is validated."""
+    """The controls of a trainer that has a ``WeightAveraging`` callback.
+
+    As in Lightning's own checkpoints, the model's entry in a snapshot holds the averaged weights,
+    which are the ones that are validated.
+    """
 
     def __init__(self, trainer: Any, callbacks: list[Any], objects: dict[str, Any]) -> None:
         super().__init__(trainer, callbacks, objects)
         self._averaging = callbacks_of(trainer, "WeightAveraging")[0]
-        self._owners = trainer, trainer.lightning_module
+        self._hook_arguments = trainer, trainer.lightning_module
 
     def note_scored_weights(self) -> None:
-        """The average needs no copy."""
+        """Do nothing: the callback keeps the averaged weights, so they need no copy."""
 
     def _checkpoint(self) -> dict[str, Any]:
+        """Return the averaged and the trained weights, as Lightning's own checkpoints hold them."""
         checkpoint = {"state_dict": self._last_trained or self._model.state_dict()}
-        self._averaging.on_save_checkpoint(*self._owners, checkpoint)
+        self._averaging.on_save_checkpoint(*self._hook_arguments, checkpoint)
         return checkpoint
 
     def _states(self, names: list[str]) -> dict[str, Any]:
@@ -173,7 +208,7 @@ class _AveragedControls(LightningControls):
     def _take_trained(self, saved: dict[str, Any]) -> None:
         if "averaging" in saved:
             checkpoint = {**saved["averaging"], "state_dict": saved["model"]}
-            self._averaging.on_load_checkpoint(*self._owners, checkpoint)
+            self._averaging.on_load_checkpoint(*self._hook_arguments, checkpoint)
         else:
             warnings.warn(
                 "this snapshot has no averaged weights, so they start afresh", stacklevel=2
@@ -182,4 +217,4 @@ class _AveragedControls(LightningControls):
     def load_weights(self, path: str) -> None:
         weights = self._read(path, ["model"])["model"]
         both = {"state_dict": weights, "current_model_state": weights}
-        self._averaging.on_load_checkpoint(*self._owners, {**self._checkpoint(), **both})
+        self._averaging.on_load_checkpoint(*self._hook_arguments, {**self._checkpoint(), **both})

@@ -15,6 +15,8 @@ _TESTED = "2.4 and 2.6"
 
 
 def check(trainer: Any) -> None:
+    """Raise an error if this version of Lightning lacks a private name that is used here."""
+
     def require(owner: Any, names: str) -> None:
         require_names(root, _TESTED, owner, *names.split())
 
@@ -48,7 +50,10 @@ def wrap_loops(
     validate: Wrapper,
     finish_epoch: Wrapper,
 ) -> None:
-    """A batch is finished, after its callbacks, by a validation if one is due."""
+    """Wrap the start of an epoch's data, the end of a batch, a validation and the end of an epoch.
+
+    The end of a batch comes after its callbacks, and runs a validation if one is due.
+    """
     epoch_loop = trainer.fit_loop.epoch_loop
     wrap(undo, epoch_loop, "on_run_start", start_pass)
     wrap(undo, epoch_loop, "on_advance_end", finish_batch)
@@ -57,28 +62,31 @@ def wrap_loops(
 
 
 def around_fetch(undo: ExitStack, trainer: Any, before: Wrapper, after: Wrapper) -> None:
-    """Of each training batch from its loader."""
-    wrap(undo, trainer.fit_loop.epoch_loop, "_on_before_fetch", lambda own: (own(), before()))
-    wrap(undo, trainer.fit_loop.epoch_loop, "_on_after_fetch", lambda own: (after(), own()))
+    """Call ``before`` and ``after`` around the fetch of each training batch from its loader."""
+    wrap(undo, trainer.fit_loop.epoch_loop, "_on_before_fetch", lambda hook: (hook(), before()))
+    wrap(undo, trainer.fit_loop.epoch_loop, "_on_after_fetch", lambda hook: (after(), hook()))
 
 
-def wrap_first_order(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
-    """This comes just before the first epoch's loaders are opened, and before any callback."""
+def wrap_before_loaders(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
+    """Wrap a call that comes just before the first epoch's loaders are opened.
+
+    It comes before any callback hears that training has started.
+    """
     wrap(undo, trainer.fit_loop, "_load_combined_loader_states", wrapper)
 
 
 def wrap_scoring_end(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
-    """This comes after a validation's last batch, and before any hook."""
+    """Wrap the call that follows a validation's last batch and runs the hooks of its end."""
     wrap(undo, trainer.fit_loop.epoch_loop.val_loop, "_on_evaluation_epoch_end", wrapper)
 
 
-def wrap_pass(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
-    """Each call of ``training_step`` by an optimizer's closure. Its result has a ``loss``."""
+def wrap_training_step(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
+    """Wrap each call of ``training_step`` by an optimizer's closure. Its result has a ``loss``."""
     wrap(undo, trainer.fit_loop.epoch_loop.automatic_optimization, "_training_step", wrapper)
 
 
 def wrap_logged_epoch(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
-    """This comes after all hooks of an epoch's end, and before its plateau schedulers."""
+    """Wrap a call that comes after all hooks of an epoch's end, and before plateau schedulers."""
     wrap(undo, trainer._logger_connector, "on_epoch_end", wrapper)
 
 
@@ -88,7 +96,7 @@ def wrap_signal_handlers(undo: ExitStack, trainer: Any, sigterm: Wrapper, requeu
 
 
 def logged_hyperparameters(owner: Any) -> Mapping[str, Any]:
-    """Return those of a module or a data module, unless it keeps them from Lightning's loggers."""
+    """Return a module's or data module's hyperparameters, unless it keeps them from loggers."""
     return owner.hparams if getattr(owner, "_log_hyperparams", False) else {}
 
 
@@ -107,7 +115,7 @@ def cluster_environment(trainer: Any) -> Any:
 
 
 def note_sigterm(trainer: Any) -> None:
-    """The loops then raise after the batch, or the epoch, that they are in."""
+    """Make Lightning's loops raise after the batch, or the epoch, that they are in."""
     trainer._signal_connector.received_sigterm = True
 
 
@@ -120,25 +128,33 @@ def has_seen_all_batches(trainer: Any) -> bool:
 
 
 def move_loops(trainer: Any, step: int, epoch: int, batch: int) -> None:
+    """Set the counters of Lightning's loops to the start of a resumed epoch.
+
+    ``step`` already includes the epoch's first ``batch`` batches, but the counters of batches leave
+    those for `skip_batches` to add.
+    """
     fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
     fit_loop.epoch_progress.reset()
     _advance(fit_loop.epoch_progress, epoch)
     epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
     epoch_loop.manual_optimization.optim_step_progress.total.completed = step
     epoch_loop.batch_progress.reset()
-    size, per_step = trainer.num_training_batches, trainer.accumulate_grad_batches
-    before_this_epoch = max(0, step * per_step - batch) if size == float("inf") else epoch * size
+    if trainer.num_training_batches == float("inf"):
+        before_this_epoch = max(0, step * trainer.accumulate_grad_batches - batch)
+    else:
+        before_this_epoch = epoch * trainer.num_training_batches
     _advance(epoch_loop.batch_progress, before_this_epoch)
     is_automatic = trainer.lightning_module.automatic_optimization
     epoch_loop._batches_that_stepped = step if is_automatic else before_this_epoch + batch
     for loop in (fit_loop, epoch_loop, epoch_loop.val_loop):
-        loop._restarting = False  # from one of Lightning's own checkpoints
-        if hasattr(loop, "on_iteration_done"):  # since 2.5, with more of that restart
+        loop._restarting = False  # cancel any restart from one of Lightning's own checkpoints
+        if hasattr(loop, "on_iteration_done"):  # from 2.5 on, this clears more restart flags
             loop.on_iteration_done()
 
 
 def skip_batches(trainer: Any, fetcher: Any, count: int) -> None:
-    for _ in range(count):  # not over the fetcher: `iter` would draw another order
+    """Draw and discard ``count`` batches, and count them as done."""
+    for _ in range(count):  # a loop over the fetcher would call `iter`, which reshuffles
         next(fetcher, None)
     progress = trainer.fit_loop.epoch_loop.batch_progress
     _advance(progress, count)
@@ -161,13 +177,13 @@ def last_metrics(trainer: Any) -> dict[str, Any]:
 
 
 def step_metrics(trainer: Any) -> Iterator[tuple[str, Any, Any]]:
-    """The key, the description and the last value of each name that training has logged."""
+    """Yield the key, the metadata and the last value of each name that training has logged."""
     for key, metric in trainer.fit_loop.epoch_loop._results.items():
         yield key, metric.meta, metric._forward_cache
 
 
 def epoch_metrics(trainer: Any) -> Iterator[tuple[str, Any]]:
-    """Those of all loaders, each under the name that it has in ``callback_metrics``."""
+    """Yield the epoch's metrics of all loaders, under their names in ``callback_metrics``."""
     results = trainer._results
     for metric in results.values():
         if not metric.has_reset:

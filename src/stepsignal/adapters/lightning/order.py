@@ -1,4 +1,4 @@
-"""Has a resumed trainer draw the batches that it would have drawn."""
+"""Makes a resumed trainer draw the batches that an uninterrupted one would have drawn."""
 
 from __future__ import annotations
 
@@ -15,62 +15,75 @@ from stepsignal.replay.randomness import host_state, set_host_state
 from stepsignal.replay.replay import Replay
 
 
-class Order:
+class DataOrder:
+    """The position in the training data, and the random state that decides the data's order."""
+
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
-        self._random_at_first: dict[str, Any] | None = None
-        self._to_skip = 0
+        self._random_before_loaders: dict[str, Any] | None = None
+        self._batches_to_skip = 0
         self._devices: list[Any] = []
 
-    def note_first(self, original: Any) -> None:
+    def note_first_random_state(self, original: Any) -> None:
+        """Keep the random state with which Lightning is about to open the first epoch's loaders."""
         original()
-        self._random_at_first = self.random_state()
+        self._random_before_loaders = self.random_state()
 
     def follow(self, trainer: Any, resumed: bool) -> None:
-        """Training has begun. Move the trainer to where a `Resume` has put the tracker."""
-        tracker, size = self._adapter.tracker, trainer.num_training_batches
-        self._to_skip = self._adapter.batches_done(int(size) if size < math.inf else None)
+        """Move the trainer to where a `Resume` has put the tracker. Call it as training begins."""
+        tracker = self._adapter.tracker
+        size = trainer.num_training_batches
+        self._batches_to_skip = self._adapter.batches_done(int(size) if size < math.inf else None)
         self._devices = devices_of(trainer.lightning_module.parameters())
         if not resumed:
             return
-        internals.move_loops(trainer, tracker.step, tracker.epoch, self._to_skip)
+        internals.move_loops(trainer, tracker.step, tracker.epoch, self._batches_to_skip)
         if Progress.of(tracker).must_end:
             return
         for loader in internals.train_loaders(trainer):
-            if isinstance(loader, Iterator) and size < math.inf:  # it goes on from epoch to epoch
-                before, earlier = self.random_state(), tracker.epoch * int(size)
-                next(islice(loader, earlier, earlier), None)
+            if isinstance(loader, Iterator) and size < math.inf:
+                # An iterator keeps its position between epochs, so skip the earlier epochs too.
+                before = self.random_state()
+                earlier_batches = tracker.epoch * int(size)
+                next(islice(loader, earlier_batches, earlier_batches), None)
                 self.set_random_state(before)
             else:
                 warn_of_stream(tracker, loader)
 
     def start_pass(self, original: Any, fetcher: Any) -> None:
+        """Open an epoch's data. After a resume, skip the batches that were already trained on."""
         trainer = self._adapter.tracker.native
-        count, self._to_skip = self._to_skip, 0
-        at_first, self._random_at_first = self._random_at_first, None
-        if at_first is not None and trainer.current_epoch == 0:
-            self._mind_first(at_first, fetcher, skipping=count > 0)
+        count, self._batches_to_skip = self._batches_to_skip, 0
+        before_loaders, self._random_before_loaders = self._random_before_loaders, None
+        if before_loaders is not None and trainer.current_epoch == 0:
+            self._replay_first_order(before_loaders, fetcher, skipping=count > 0)
         self._adapter.before_pass(skipping=count > 0)
         original(fetcher)
         if count:
             internals.skip_batches(trainer, fetcher, count)
             self._adapter.after_skipping()
-            internals.finish_batch(trainer, fetcher)  # a validation that was due
+            internals.finish_batch(trainer, fetcher)  # this runs a validation if one was due
 
-    def _mind_first(self, then: dict[str, Any], fetcher: Any, skipping: bool) -> None:
-        """Loaders with workers have drawn it already, so an unseeded script has another now."""
+    def _replay_first_order(
+        self, before_loaders: dict[str, Any], fetcher: Any, skipping: bool
+    ) -> None:
+        """Note the random state that drew the first epoch's order, or draw that order again.
+
+        A loader with workers draws its order as soon as it is opened, which is before any `Resume`.
+        If the script sets no seed, that order differs from the saved run's.
+        """
         tracker = self._adapter.tracker
         loaders = internals.train_loaders(tracker.native)
-        has_workers = any(getattr(one, "num_workers", 0) for one in loaders)
-        if not has_workers or any(getattr(one, "generator", None) for one in loaders):
+        has_workers = any(getattr(loader, "num_workers", 0) for loader in loaders)
+        if not has_workers or any(getattr(loader, "generator", None) for loader in loaders):
             return
-        now = self.random_state()
-        self.set_random_state(then)
+        current = self.random_state()
+        self.set_random_state(before_loaders)
         Replay.of(tracker).before_epoch(tracker.controls, skipping)
         if skipping:
             fetcher.teardown()  # or persistent workers would not draw their seed
             iter(fetcher)
-        self.set_random_state(now)
+        self.set_random_state(current)
 
     def random_state(self) -> dict[str, Any]:
         return {**random_state(self._devices), **host_state()}

@@ -1,8 +1,9 @@
-"""Has Lightning's own signal handlers run where it is safe: between steps, and on all ranks.
+"""Makes Lightning's own signal handlers run where it is safe: between steps, and on all ranks.
 
-They save, and call the other ranks, from wherever a signal finds each. While the tracker trains,
-it holds these signals back until a safe point that all ranks have agreed on. This file covers the
-rest: the time before training begins, and a validation, which may outlast a signal's notice.
+Those handlers save, and call the other ranks, from wherever the signal finds each rank. While the
+tracker trains, it holds these signals back until a safe point that all ranks have agreed on. This
+file covers the remaining cases: the time before training begins, and a validation, which may last
+longer than the grace period after a signal.
 """
 
 from __future__ import annotations
@@ -24,81 +25,105 @@ from stepsignal.layers.signals import Signals
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.tracker import Tracker
 
-_TRIES, _WAIT_SECONDS, _POLL_SECONDS = 3, 1.0, 0.02
+_TRIES = 3
+_WAIT_SECONDS = 1.0
+_POLL_SECONDS = 0.02
 
 
-class TrainersSignals:
+class TrainerSignals:
+    """Decides when Lightning's handlers for SIGTERM and for Slurm's requeue signal may run."""
+
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._trainer: Any = None
-        self._meeting: _Meeting | None = None
+        self._rendezvous: _Rendezvous | None = None
         #: Until training begins, the signals that Lightning's handlers have been called for.
-        self._early: list[int] | None = None
+        self._early_signals: list[int] | None = None
         self._tries = 0
         #: The name of the signal by which Slurm announces the time limit, if Lightning handles one.
         self.requeue_signal: str | None = None
 
     def intercept(self, undo: ExitStack, trainer: Any) -> None:
-        """Call it before Lightning registers its handlers."""
-        self._trainer, self._early = trainer, []
+        """Wrap Lightning's handlers. Call it before Lightning registers them."""
+        self._trainer = trainer
+        self._early_signals = []
         internals.wrap_signal_handlers(undo, trainer, self._on_sigterm, self._on_requeue)
         environment = internals.cluster_environment(trainer)
-        requeues = getattr(environment, "auto_requeue", False) and environment.requeue_signal
-        numbers = [signal.SIGTERM, *([signal.Signals(requeues)] if requeues else [])]
-        self.requeue_signal = numbers[1].name if requeues else None
+        numbers = [signal.SIGTERM]
+        self.requeue_signal = None
+        if getattr(environment, "auto_requeue", False) and environment.requeue_signal:
+            requeue = signal.Signals(environment.requeue_signal)
+            numbers.append(requeue)
+            self.requeue_signal = requeue.name
         Signals.of(self._tracker).hold_for_adapter(*numbers)
 
     def begin(self, undo: ExitStack) -> None:
-        """Training has begun on every rank, and the tracker hears the signals from now on."""
-        processes, self._meeting, self._tries = Ranks.of(self._tracker).processes, None, 0
+        """Send again the signals that came before training, for the tracker to handle.
+
+        Call it once training has begun on every rank.
+        """
+        processes = Ranks.of(self._tracker).processes
+        self._rendezvous = None
+        self._tries = 0
         undo.callback(Signals.of(self._tracker).hold_for_adapter)
         if processes.is_together and is_distributed():
-            self._meeting = _Meeting(
+            self._rendezvous = _Rendezvous(
                 processes.broadcast(uuid.uuid4().hex), self._trainer.world_size
             )
-        early, self._early = self._early or [], None
+        early, self._early_signals = self._early_signals or [], None
         for number in early:
             os.kill(os.getpid(), number)
 
     def _on_sigterm(self, original: Any, number: int, frame: Any) -> None:
         if self._trainer.world_size == 1:
             original(number, frame)
-        elif self._early is not None:
-            self._early.append(number)
-        elif self._meeting is None:
+        elif self._early_signals is not None:
+            self._early_signals.append(number)
+        elif self._rendezvous is None:
             original(number, frame)
-        else:  # all ranks have the signal now, so none need be told
+        else:  # every rank already has the signal, so Lightning need not broadcast it
             internals.note_sigterm(self._trainer)
 
     def _on_requeue(self, original: Any, number: int, frame: Any) -> None:
-        if self._early is not None:
-            self._early.append(number)
-        elif Progress.of(self._tracker).is_training:  # or else there is nothing left to requeue
+        if self._early_signals is not None:
+            self._early_signals.append(number)
+        elif Progress.of(self._tracker).is_training:  # after training, nothing is left to requeue
             original(number, frame)
 
     def cause_in_validation(self) -> str | None:
-        """Before a validation's batch: return the signal, if all ranks have it and are here."""
+        """Return the name of a pending signal, if all ranks have it and are in the validation.
+
+        Call it before each batch of a validation.
+        """
         cause = SHUTDOWN.cause if Progress.of(self._tracker).is_training else None
-        if cause is None or self._meeting is None:
+        if cause is None or self._rendezvous is None:
             return cause
-        # Ranks may differ in their validation's batches, so each must be seen to come.
+        # Ranks may have different numbers of validation batches, so some may never arrive.
         self._tries += 1
-        has_met = self._tries <= _TRIES and self._meeting.all_come(f"{cause}/{self._tracker.step}")
-        self._tries *= not has_met
-        return cause if has_met else None
+        if self._tries <= _TRIES and self._rendezvous.all_arrive(f"{cause}/{self._tracker.step}"):
+            self._tries = 0
+            return cause
+        return None
 
 
-class _Meeting:
+class _Rendezvous:
+    """A barrier with a timeout. It uses the distributed store, and no collective call."""
+
     def __init__(self, token: str, size: int) -> None:
-        default_store()  # if it has moved, that shows now, and not when a signal comes
+        default_store()  # if PyTorch has moved this, fail here and not when a signal comes
         self._prefix, self._size = f"stepsignal/{token}", size
 
-    def all_come(self, place: str) -> bool:
-        """The last to come, or the first to tire of waiting, decides for all."""
-        store, keys = default_store(), (f"{self._prefix}/{place}/{number}" for number in count())
-        verdict = next(key for key in keys if not store.check([key]))
-        is_last = store.add(f"{verdict}/ranks", 1) == self._size
+    def all_arrive(self, name: str) -> bool:
+        """Wait briefly for the other ranks, and return True if all of them reach this barrier.
+
+        The last rank to arrive, or the first to time out, decides the answer for all.
+        """
+        store = default_store()
+        # Each attempt has a key for its outcome. Join the first attempt that is still undecided.
+        keys = (f"{self._prefix}/{name}/{number}" for number in count())
+        outcome_key = next(key for key in keys if not store.check([key]))
+        is_last = store.add(f"{outcome_key}/ranks", 1) == self._size
         deadline = monotonic() + _WAIT_SECONDS
-        while not (is_last or store.check([verdict])) and monotonic() < deadline:
+        while not (is_last or store.check([outcome_key])) and monotonic() < deadline:
             sleep(_POLL_SECONDS)
-        return bool(store.compare_set(verdict, "", "all" if is_last else "some") == b"all")
+        return bool(store.compare_set(outcome_key, "", "all" if is_last else "some") == b"all")

@@ -1,4 +1,4 @@
-"""The Trainer's events, as the tracker's stages."""
+"""Turns the events of a ``Trainer`` into the tracker's stages."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ from stepsignal.support.callers import find_caller
 from stepsignal.tracker import Tracker
 
 _STATE_KEY = "stepsignal"
-_NO_METRIC = re.compile(r"^epoch$|_(runtime|per_second|model_preparation_time)$")
+_NOT_A_METRIC = re.compile(r"^epoch$|_(runtime|per_second|model_preparation_time)$")
 
 
 class TrackerCallback(Adapter, TrainerCallback):
@@ -48,31 +48,34 @@ class TrackerCallback(Adapter, TrainerCallback):
     def __init__(self, tracker: Tracker) -> None:
         super().__init__(tracker)
         self._evaluations = Evaluations(self)
-        self._evaluations_log: dict[str, Any] = {}
+        self._logged_eval_metrics: dict[str, Any] = {}
         self._logs_on_all_ranks = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        trainer = self._trainer = find_caller(Trainer)  # callbacks are shown neither it nor a loss
+        # Callbacks are given neither the Trainer nor the loss, so find it on the call stack.
+        trainer = self._trainer = find_caller(Trainer)
         internals.check(trainer)
         self.end_stale_phases()
-        self._join()
+        self._join_process_group()
         self._loss: Any = None
-        self._epoch_is_due = self._in_step = False
+        self._epoch_end_is_due = self._in_step = False
         kind = Epochs if internals.HAS_EPOCH_METHOD else OldEpochs
         self._epochs = epochs = kind(self, trainer, parts["train_dataloader"])
         if _STATE_KEY in state.stateful_callbacks:
             self.tracker.load_state_dict(state.stateful_callbacks[_STATE_KEY])
         controls = remade_from_trainer(TransformersControls, trainer, trainer.model)
         self.undo.callback(validation_data.remember, self.tracker, data_of(trainer))
-        self.offer_config({**args.to_dict(), "logging_dir": None})  # which has the time in it
+        self.offer_config({**args.to_dict(), "logging_dir": None})  # its name has the time in it
         resumed = self.begin_training(
             trainer,
             step=state.global_step,
-            epoch=epochs.size and state.global_step // epochs.size,
+            epoch=state.global_step // epochs.size if epochs.size else None,
             total_steps=state.max_steps,
             controls=controls,
         )
-        self._watched: TrainerControls | None = controls if uses_snapshots(self.tracker) else None
+        self._swap_watcher: TrainerControls | None = (
+            controls if uses_snapshots(self.tracker) else None
+        )
         wrap(self.undo, trainer, "training_step", self._training_step)
         wrap(self.undo, trainer, internals.EVALUATE, self._evaluate)
         wrap(self.undo, trainer, internals.SAVE_CHECKPOINT, self._save_checkpoint)
@@ -82,19 +85,23 @@ class TrackerCallback(Adapter, TrainerCallback):
         if stopwatch is not None:
             wrap(self.undo, trainer, "get_batch_samples", partial(_timed, stopwatch))
         AdditionFilter.of(self.tracker).ignore_while(self._is_predicting, self.undo)
-        self._evaluations.attach(trainer, self._watched)
+        self._evaluations.attach(trainer, self._swap_watcher)
         epochs.follow(resumed)
 
     def _is_predicting(self) -> bool:
-        is_off = not (self._trainer.model.training or torch.is_grad_enabled())
-        return is_off and self.tracker.phase == "train"
+        """Return True if the model runs for inference while the tracker's phase is training."""
+        is_inference = not (self._trainer.model.training or torch.is_grad_enabled())
+        return is_inference and self.tracker.phase == "train"
 
-    def _join(self) -> None:
+    def _join_process_group(self) -> None:
         if is_distributed():
             self.join(DistributedGroup())
 
     def _training_step(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Its result is the micro-batch's share of the step's loss, by count or by tokens."""
+        """Run a micro-batch, and add its result to the step's loss.
+
+        The Trainer has already weighted that result, by the number of micro-batches or of tokens.
+        """
         share = original(*args, **kwargs)
         exact = share.detach().to(torch.promote_types(share.dtype, torch.float32), copy=True)
         self._loss = exact if self._loss is None else self._loss + exact
@@ -105,8 +112,8 @@ class TrackerCallback(Adapter, TrainerCallback):
         self.tracker.begin_step()
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if self._watched is not None:
-            self._watched.note_trained_weights()  # no later hook is sure to come before a swap
+        if self._swap_watcher is not None:
+            self._swap_watcher.note_trained_weights()  # a swap may come before any later hook
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._expect_swap()
@@ -116,56 +123,61 @@ class TrackerCallback(Adapter, TrainerCallback):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._expect_swap()
-        whole = self.tracker.batch >= (self._epochs.size or math.inf)
-        self._epoch_is_due = whole or not control.should_training_stop
+        is_whole = self.tracker.batch >= (self._epochs.size or math.inf)
+        self._epoch_end_is_due = is_whole or not control.should_training_stop
         if not (control.should_evaluate or control.should_log):
             self._end_epoch_if_due()
 
     def _expect_swap(self) -> None:
-        if self._watched is not None:
-            self._watched.may_be_swapped = True
+        """Note that another callback may swap in other weights for an evaluation from here on."""
+        if self._swap_watcher is not None:
+            self._swap_watcher.may_be_swapped = True
 
     def _evaluate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._epochs.is_resuming:
-            return {}  # that of eval_on_start, which the run has had
+            return {}  # skip `eval_on_start`, which the run did before it was saved
         self._logs_on_all_ranks = False
         catch_up(self.tracker)
         metrics = original(*args, **kwargs)
-        if self._watched is not None:
-            self._watched.finish_validation()
-        self._end_epoch_if_due()  # only now: with several datasets, on_evaluate comes for each
+        if self._swap_watcher is not None:
+            self._swap_watcher.finish_validation()
+        self._end_epoch_if_due()  # not in `on_evaluate`, which is called once for each data set
         return metrics
 
     def _end_epoch_if_due(self) -> None:
-        if self._epoch_is_due:
-            self._epoch_is_due = False
+        if self._epoch_end_is_due:
+            self._epoch_end_is_due = False
             self.tracker.end_epoch()
         self._pass_on_stop()
 
     def _after_callbacks(self, original: Any, loss_sum: Any, *args: Any, **kwargs: Any) -> None:
-        """The Trainer logs, evaluates and saves after each step and epoch."""
+        """Let the Trainer log, evaluate and save after a step or epoch, then reach a safe point."""
         self._logs_on_all_ranks = self._trainer.control.should_log
         if self._logs_on_all_ranks:
-            self.tracker.flush()  # its wait for the device comes next, and Throughput must see that
+            # The Trainer is about to wait for the device, and Throughput must see that wait.
+            self.tracker.flush()
         original(loss_sum, *args, **kwargs)
         self._logs_on_all_ranks = False
         self._end_epoch_if_due()
-        if self._watched is not None:
-            self._watched.finish_validation()  # one that a callback has asked for
+        if self._swap_watcher is not None:
+            self._swap_watcher.finish_validation()  # a callback may have run one itself
         self.safe_point()
         if WeightHistory.of(self.tracker).rolled_back_at == self.tracker.step:
-            loss_sum.nan_to_num_(0, 0, 0)  # the Trainer resets it by taking it from itself
+            # The Trainer resets this sum by subtracting it from itself, which would keep a NaN.
+            loss_sum.nan_to_num_(0, 0, 0)
         self._pass_on_stop()
 
     def on_log(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         logs = parts["logs"]
         if any(name.endswith("_runtime") and name != "train_runtime" for name in logs):
-            self._evaluations_log = {name: logs[name] for name in logs if name.startswith("eval_")}
+            self._logged_eval_metrics = {
+                name: logs[name] for name in logs if name.startswith("eval_")
+            }
             return  # a subclass's `log` may have added to the metrics, which are reported next
         if not self.is_running or self._evaluations.is_under_way or "total_flos" in logs:
             return
         values = _metrics_in(logs)
-        values.pop("loss", None)  # a mean of those that the rows have
+        values.pop("loss", None)  # it is only a mean of the losses that the rows already have
         values = self.recordable(values)
         if self._in_step:
             add_micro_batch(self.tracker, values)
@@ -178,33 +190,40 @@ class TrackerCallback(Adapter, TrainerCallback):
     def on_prediction_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         running = None if self.is_running else internals.running_evaluation()
         if running is not None:
-            self._join()
-            self._evaluations.begin_alone(running)
+            self._join_process_group()
+            self._evaluations.begin_standalone(running)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        logged, self._evaluations_log = self._evaluations_log, {}
+        logged, self._logged_eval_metrics = self._logged_eval_metrics, {}
         metrics = _metrics_in({**logged, **parts["metrics"]})
-        self._conclude({re.sub("^eval_", "", name): metrics[name] for name in metrics})
+        self._finish_evaluation({re.sub("^eval_", "", name): metrics[name] for name in metrics})
 
     def on_predict(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         metrics = without_prefix("test|predict|eval", _metrics_in(parts["metrics"]))
         if self.is_running:
-            self._conclude(metrics, is_test=True)
+            self._finish_evaluation(metrics, is_test=True)
 
-    def _conclude(self, metrics: Mapping[str, Any], is_test: bool = False) -> None:
-        """Report. Outside training, end the phase of the batches, or use one if they had none."""
+    def _finish_evaluation(self, metrics: Mapping[str, Any], is_test: bool = False) -> None:
+        """Report an evaluation's metrics.
+
+        Outside training, also end the phase that its batches began. If they began none, open one
+        just for the report.
+        """
         if not self.is_running:
-            self._join()
+            self._join_process_group()
         try:
             with self:
                 if not self.is_running:
                     self._evaluations.begin(find_caller(Trainer), internals.running_arguments())
-                (self.report_test if is_test else self.report_evaluation)(metrics)
+                if is_test:
+                    self.report_test(metrics)
+                else:
+                    self.report_evaluation(metrics)
         except BaseException as error:
-            if self._evaluations.is_alone:
+            if self._evaluations.is_standalone:
                 self.end_phases(error)
             raise
-        if self._evaluations.is_alone:
+        if self._evaluations.is_standalone:
             self.end_phases()
 
     def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> None:
@@ -229,4 +248,4 @@ def _timed(stopwatch: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _metrics_in(logs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in logs.items() if not _NO_METRIC.search(name)}
+    return {name: value for name, value in logs.items() if not _NOT_A_METRIC.search(name)}

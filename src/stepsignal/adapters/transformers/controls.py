@@ -1,4 +1,4 @@
-"""A trainer's controls."""
+"""Saves, loads and steers a transformers ``Trainer``."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from transformers.trainer_callback import ExportableState
 
 from stepsignal.adapters.torch_trainers import TrainerControls
 
-# The first three say which of the Trainer's own checkpoints it must keep.
-_OF_STATE = (
+# The fields of `TrainerState` that a snapshot holds. The first three tell the Trainer which of its
+# own checkpoints to keep.
+_STATE_FIELDS = (
     "best_metric",
     "best_global_step",
     "best_model_checkpoint",
@@ -21,7 +22,10 @@ _OF_STATE = (
 
 
 def _closed_sharding(trainer: Any) -> str | None:
-    """None if the weights are whole on each rank, or DTensors."""
+    """Return the name of a kind of sharding that puts the weights out of reach.
+
+    Return None if the weights are whole on each rank, or are DTensors.
+    """
     layout = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     found = {
@@ -30,10 +34,12 @@ def _closed_sharding(trainer: Any) -> str | None:
         "XLA's FSDP": getattr(trainer, "is_fsdp_xla_enabled", False),
         "pipeline parallelism": (getattr(layout, "pp_size", None) or 1) > 1,
     }
-    return next(filter(found.get, found), None)
+    return next((name for name, is_used in found.items() if is_used), None)
 
 
 class TransformersControls(TrainerControls):
+    """The controls of a Trainer's model, optimizer, scheduler, loss scaler and callbacks."""
+
     def __init__(self, trainer: Any) -> None:
         super().__init__(
             model=trainer.model,
@@ -41,19 +47,28 @@ class TransformersControls(TrainerControls):
             scheduler=getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler),
             scaler=trainer.accelerator.scaler,
         )
-        self._trainer, self._closed_sharding = trainer, _closed_sharding(trainer)
-        if trainer.args.n_gpu > 1:  # it wraps the model in DataParallel
+        self._trainer = trainer
+        self._closed_sharding = _closed_sharding(trainer)
+        if trainer.args.n_gpu > 1:  # the Trainer wraps the model in DataParallel
             kind = trainer.args.device.type
             self._of_replicas = [torch.device(kind, index) for index in range(trainer.args.n_gpu)]
 
     def _callbacks(self) -> dict[str, Any]:
+        """Return the Trainer's callbacks that have state to save, by the names of their classes."""
         callbacks = self._trainer.callback_handler.callbacks
-        return {type(one).__name__: one for one in callbacks if isinstance(one, ExportableState)}
+        return {
+            type(callback).__name__: callback
+            for callback in callbacks
+            if isinstance(callback, ExportableState)
+        }
 
     def trainers_state(self) -> dict[str, Any]:
-        saved = {name: one.state().get("attributes", {}) for name, one in self._callbacks().items()}
+        saved = {
+            name: callback.state().get("attributes", {})
+            for name, callback in self._callbacks().items()
+        }
         state = self._trainer.state
-        return {**saved, "TrainerState": {name: getattr(state, name) for name in _OF_STATE}}
+        return {**saved, "TrainerState": {name: getattr(state, name) for name in _STATE_FIELDS}}
 
     def load_trainers_state(self, saved: dict[str, Any]) -> None:
         for name, owner in {**self._callbacks(), "TrainerState": self._trainer.state}.items():

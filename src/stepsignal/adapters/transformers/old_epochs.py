@@ -1,7 +1,7 @@
-"""Epochs under transformers 4, whose loop counts in local variables that nothing can move.
+"""Follows the epochs of transformers 4, whose loop counts in local variables that cannot be set.
 
 After a resume that loop still starts from its own first epoch. It is given the batches of the
-tracker's epoch instead, and its state is told the difference.
+tracker's epoch instead, and the epoch in its state is corrected.
 """
 
 from __future__ import annotations
@@ -23,12 +23,13 @@ from stepsignal.adapters.transformers.epochs import Epochs
 class OldEpochs(Epochs):
     def _attach(self) -> None:
         undo, trainer = self._adapter.undo, self._trainer
-        self._is_moved = self.is_resuming
-        self._first = undo.enter_context(ExitStack())  # what lasts for the resumed epoch
-        self._rest: Iterator[Any] | None = None
+        self._was_resumed = self.is_resuming
+        #: It undoes the patches that last only for the resumed epoch.
+        self._resumed_epoch = undo.enter_context(ExitStack())
+        self._remaining_batches: Iterator[Any] | None = None
         self._depth = self._padding = 0
         wrap(undo, trainer.callback_handler, "call_event", self._event)
-        # No one method holds an epoch, so an error is caught in each that the loop calls.
+        # No single method runs an epoch, so errors are caught in each method that the loop calls.
         for owner, name in (
             (trainer, "get_batch_samples"),
             (trainer, "training_step"),
@@ -38,15 +39,17 @@ class OldEpochs(Epochs):
             (trainer.accelerator, "clip_grad_norm_"),
             (trainer.optimizer, "step"),
         ):
-            original = getattr(owner, name)  # a scheduler looks for its mark on `step`
+            # `wraps` keeps the attribute that a scheduler sets on `step` and later looks for.
+            original = getattr(owner, name)
             replace(undo, owner, name, wraps(original)(partial(self._end_on_error, original)))
 
     def _end_on_error(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Call ``original``, and end the phases if an error leaves the outermost such call."""
         self._depth += 1
         try:
             return original(*args, **kwargs)
         except BaseException as error:
-            if self._depth == 1:  # or else the code in between may yet catch it
+            if self._depth == 1:  # in a nested call, the code in between may still catch it
                 self._adapter.end_phases(error)
             raise
         finally:
@@ -55,67 +58,83 @@ class OldEpochs(Epochs):
     def _event(
         self, original: Any, event: str, args: Any, state: Any, control: Any, **parts: Any
     ) -> Any:
-        if self.is_resuming and event.startswith("on_epoch") and self._is_over():
+        """Pass an event to the callbacks, and begin the tracker's epoch when the loop's begins."""
+        if self.is_resuming and event.startswith("on_epoch") and self._is_training_over():
             if event == "on_epoch_begin":
-                self._stand_in(iter(()))
+                self._substitute_batches(iter(()))
             control.should_training_stop = True
             return control
-        if self._is_moved:
-            self._correct(event, state, control)
+        if self._was_resumed:
+            self._correct_position(event, state, control)
         control = original(event, args, state, control, **parts)
-        if event == "on_epoch_begin" and self._is_moved:
-            self._begin_moved()
+        if event == "on_epoch_begin" and self._was_resumed:
+            self._begin_after_resume()
         elif event == "on_epoch_begin":
             self._begin()
         return control
 
-    def _correct(self, event: str, state: Any, control: Any) -> None:
+    def _correct_position(self, event: str, state: Any, control: Any) -> None:
+        """Base the Trainer's epoch, and its decision to stop, on the tracker's position."""
         tracker = self._adapter.tracker
         if event == "on_step_end":
-            total = len(self._loader) if self.size else state.max_steps * self._per_step
-            state.epoch = tracker.epoch + min(1, (tracker.batch + 1) * self._per_step / total)
+            total = len(self._loader) if self.size else state.max_steps * self._batches_per_step
+            state.epoch = tracker.epoch + min(
+                1, (tracker.batch + 1) * self._batches_per_step / total
+            )
         elif event == "on_epoch_end":
-            self._first.close()
-            if self._had_no_batch:  # which the loop takes for the end of the data
+            self._resumed_epoch.close()
+            if self._had_no_batch:  # the loop mistakes an empty epoch for the end of the data
                 control.should_training_stop = state.global_step >= state.max_steps
             if tracker.epoch + 1 >= state.num_train_epochs:
                 control.should_training_stop = True
 
-    def _begin_moved(self) -> None:
-        tracker, loader, is_first = self._adapter.tracker, self._loader, self.is_resuming
+    def _begin_after_resume(self) -> None:
+        """Begin an epoch of a resumed run. The first one gets only the batches that are left."""
+        tracker, loader = self._adapter.tracker, self._loader
+        is_first = self.is_resuming
         self._had_no_batch = is_first
         self._begin()
         _set_epoch(loader, tracker.epoch)
         if is_first:
-            done = tracker.batch * self._per_step
-            rest = trainer_module.skip_first_batches(loader, done) if done else loader
-            _set_epoch(rest, tracker.epoch)
+            done = tracker.batch * self._batches_per_step
+            remaining = trainer_module.skip_first_batches(loader, done) if done else loader
+            _set_epoch(remaining, tracker.epoch)
             left = max(0, len(loader) - done) if self.size else None
-            self._stand_in(iter(()) if left == 0 else islice(rest, left))
+            self._substitute_batches(iter(()) if left == 0 else islice(remaining, left))
 
-    def _stand_in(self, batches: Iterator[Any]) -> None:
-        """For the loop's own batches, and for what it does after one of its own checkpoints."""
+    def _substitute_batches(self, batches: Iterator[Any]) -> None:
+        """Give the loop these batches in place of its own, for the resumed epoch.
+
+        Also turn off what it does after one of its own checkpoints: skipping data, and loading
+        random state.
+        """
         trainer, log = self._trainer, logging.getLogger("transformers.trainer")
-        self._rest = batches
-        self._at_start = self._first.enter_context(ExitStack())
-        replace(self._at_start, trainer.args, "ignore_data_skip", True)
-        replace(self._first, trainer, internals.LOAD_RANDOM_STATE, lambda path: None)
-        wrap(self._first, trainer, "get_batch_samples", self._samples)
-        wrap(self._first, trainer, "training_step", self._pass_over_padding)
+        self._remaining_batches = batches
+        self._until_first_batch = self._resumed_epoch.enter_context(ExitStack())
+        replace(self._until_first_batch, trainer.args, "ignore_data_skip", True)
+        replace(self._resumed_epoch, trainer, internals.LOAD_RANDOM_STATE, lambda path: None)
+        wrap(self._resumed_epoch, trainer, "get_batch_samples", self._next_micro_batches)
+        wrap(self._resumed_epoch, trainer, "training_step", self._skip_padding)
         log.addFilter(_is_not_about_batches)
-        self._first.callback(log.removeFilter, _is_not_about_batches)
+        self._resumed_epoch.callback(log.removeFilter, _is_not_about_batches)
 
-    def _samples(self, original: Any, its_own: Any, count: int, device: Any) -> tuple[Any, Any]:
-        """The loop would not know an epoch's last, short group as such, so that is padded."""
-        self._at_start.close()
-        samples, items = original(self._rest, self._per_step, device)
+    def _next_micro_batches(
+        self, original: Any, own_batches: Any, count: int, device: Any
+    ) -> tuple[Any, Any]:
+        """Return the next step's micro-batches, taken from the substituted batches.
+
+        The loop would not recognize an epoch's last, short group, so that group is padded in front.
+        """
+        self._until_first_batch.close()
+        samples, items = original(self._remaining_batches, self._batches_per_step, device)
         self._adapter.after_skipping()
         if samples:
             self._had_no_batch, self._group_size = False, len(samples)
-            self._padding = self._per_step - len(samples) if self.size else 0
+            self._padding = self._batches_per_step - len(samples) if self.size else 0
         return samples[:1] * self._padding + samples, items
 
-    def _pass_over_padding(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _skip_padding(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run ``training_step``, or return a zero loss if the micro-batch is padding."""
         self._trainer.current_gradient_accumulation_steps = self._group_size
         if not self._padding:
             return original(*args, **kwargs)
