@@ -1,6 +1,6 @@
 """Count the Python bytecodes that the library runs for one step.
 
-Unlike a time, the count does not depend on the machine, so it shows a change of a percent or two.
+Unlike a time, the count hardly depends on the machine, so it shows a change of a percent or two.
 It does depend on the version of Python. To compare two commits, run this on both.
 """
 

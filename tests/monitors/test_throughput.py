@@ -64,7 +64,7 @@ def test_a_window_with_a_trainers_checkpoint_in_it_gets_no_speed():
     run = Run()
     with run.tracker as tracker:
         run.train(90)
-        Stopwatch.of(tracker).leaving_out(run.device.host_work, 30)
+        Stopwatch.of(tracker).call_untimed(run.device.host_work, 30)
         run.train(60)
     assert run.history.window().steps_of("speed/steps_per_second").tolist() == [50, 150]
     assert run.speeds() == pytest.approx([100, 100], rel=0.01)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stepsignal as ss
-from stepsignal.groups.averaging import Message, merge_messages, to_share
+from stepsignal.groups.averaging import Message, merge_messages, values_to_merge
 from stepsignal.groups.blocks import pack
 from stepsignal.process.rank import process_rank
 from stepsignal.rows.rules import Rules
@@ -25,7 +25,7 @@ def merged(of_ranks, rules, packs):
     messages = []
     for rows in of_ranks:
         steps = range(1, len(rows) + 1)
-        shared = to_share([("train", Table(steps, steps, steps, to_columns(rows)))], rules)
+        shared = values_to_merge([("train", Table(steps, steps, steps, to_columns(rows)))], rules)
         blocks = pack(shared) if packs else {}
         messages.append(Message(("flush", 4), shared, None, 0.0, "", "", blocks))
     result = merge_messages(rules, messages).shared

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import stepsignal as ss
 from stepsignal.cli.main import main
-from stepsignal.cli.series import Pace
+from stepsignal.cli.series import StepRate
 from stepsignal.storage.runfile import reader
 from stepsignal.storage.runfile.format import encode_value
 
@@ -109,7 +109,7 @@ def test_an_edited_file_is_read_or_refused_alike(tmp_path_factory, edits, chunk)
 @given(st.lists(st.tuples(st.integers(-1, 3), st.sampled_from([-1, 0, 0.5, 2, 90, 500]))))
 def test_the_pace_of_a_column_is_that_of_its_rows(moves):
     steps, times = np.cumsum([(1, 0), *moves], axis=0).T.tolist()
-    together, in_turn = Pace(), Pace()
+    together, in_turn = StepRate(), StepRate()
     for start in range(0, len(steps), 3):
         together.extend(steps[start : start + 3], times[start : start + 3])
     for step, time in zip(steps, times):

@@ -13,13 +13,13 @@ require("tensorflow", extra="tensorflow")
 
 import tensorflow as tf
 
-from stepsignal.adapters.tensorflow.graph import needs_a_step, v1
+from stepsignal.adapters.tensorflow.graph import trains_or_takes_input, v1
 from stepsignal.adapters.tensorflow.neighbours import Neighbours
 from stepsignal.adapters.tensorflow.outfeed import Outfeed
 from stepsignal.adapters.tensorflow.plan import Plan, Planner
 from stepsignal.adapters.tensorflow.recorder import Recorder
 from stepsignal.adapters.tensorflow.sessions import RecordingHook
-from stepsignal.adapters.tensorflow.tensors import check_kind, is_several
+from stepsignal.adapters.tensorflow.tensors import check_kind, is_collection
 from stepsignal.progress import ascend_signal as signal
 from stepsignal.sinks.output import Output
 from stepsignal.support import checks
@@ -72,18 +72,18 @@ class _SignalRecorder(Recorder):
         step = planner.sources.get(signal.STEP_NOW)
         self._is_variable = isinstance(step, tf.Variable)
         self._step = planner.reads[signal.STEP_NOW] if self._is_variable else step
-        if step is not None and needs_a_step(self._step):
+        if step is not None and trains_or_takes_input(self._step):
             self._step = None
 
-    def _position_of(self, session: Any) -> dict[str, int]:
-        position = super()._position_of(session)
+    def _attach_session(self, session: Any) -> dict[str, int]:
+        position = super()._attach_session(session)
         self._read_step()
         return position
 
-    def _settle_failed_run(self) -> None:
+    def _record_failed_run(self) -> None:
         if self._running is not None:
             self._read_step()  # an on-device loop may have done some steps before it failed
-        super()._settle_failed_run()
+        super()._record_failed_run()
 
     def _read_step(self) -> None:
         if self._step is not None:
@@ -122,7 +122,7 @@ class NPUOutputTensorHook(RecordingHook, v1.train.LoggingTensorHook):
         self._is_off = tensors is None
         if not isinstance(tensors, Outfeed):
             tensors = () if tensors is None else tensors
-            if not is_several(tensors):
+            if not is_collection(tensors):
                 raise TypeError(f"tensors must be a dict, a list or an Outfeed, got {tensors!r}")
             is_dict = isinstance(tensors, Mapping)
             pairs = tensors.items() if is_dict else ((item, item) for item in tensors)

@@ -83,7 +83,7 @@ def leave_untimed(adapter: Adapter, owner: Any, method: str) -> None:
     """
     stopwatch = Stopwatch.find(adapter.tracker)
     if stopwatch is not None:
-        wrap(adapter.undo, owner, method, stopwatch.leaving_out)
+        wrap(adapter.undo, owner, method, stopwatch.call_untimed)
 
 
 def saves_best(tracker: Tracker) -> bool:

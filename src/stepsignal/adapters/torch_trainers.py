@@ -21,7 +21,7 @@ from stepsignal.support.errors import logger
 from stepsignal.tracker import Tracker
 
 # These are keys in a snapshot.
-_OF_TRAINER = "stepsignal.trainer"  # the result of `trainers_state`
+_OF_TRAINER = "stepsignal.trainer"  # the result of `trainer_state`
 _TRAINED = "stepsignal.trained"  # the trained weights, if the model's entry holds others
 _SWAPPED = "stepsignal.swapped"  # present if the trained weights were not there to be saved
 
@@ -42,7 +42,7 @@ class TrainerControls(TorchControls):
         super().__init__(**objects)
         self._model = self._objects["model"]
         #: The name of what shards the model, if the controls can then reach only the settings.
-        self._closed_sharding: str | None = None
+        self._unsupported_sharding: str | None = None
         #: Up to two parameters, each with a copy of its first trained values.
         self._samples: list[tuple[Any, Any]] = []
         #: A copy of the weights that the validation has scored, if they were swapped in.
@@ -52,29 +52,29 @@ class TrainerControls(TorchControls):
         #: The loads to repeat once the trained weights are swapped back.
         self._redo: list[Callable[[], None]] = []
         #: A copy of the trained weights, if the trainer has replaced them at the end of training.
-        self._last_trained: dict[str, Any] | None = None
+        self._final_trained_weights: dict[str, Any] | None = None
 
     def why_unable(self, operation: str) -> str | None:
-        if self._closed_sharding is None or operation in ("scale", "get"):
+        if self._unsupported_sharding is None or operation in ("scale", "get"):
             return super().why_unable(operation)
-        return shards.refusal(self._closed_sharding)
+        return shards.refusal(self._unsupported_sharding)
 
     def check_complete(self) -> None:
         """Check nothing, because the trainer has listed all its schedulers."""
 
-    def trainers_state(self) -> dict[str, Any]:
+    def trainer_state(self) -> dict[str, Any]:
         """Return, by name, what the trainer's checkpoints hold besides the controls' objects."""
         raise NotImplementedError
 
-    def load_trainers_state(self, saved: dict[str, Any]) -> None:
+    def load_trainer_state(self, saved: dict[str, Any]) -> None:
         raise NotImplementedError
 
     def _callbacks_with_averages(self) -> dict[str, Any]:
-        """Return the entries of `trainers_state` with a tensor shaped like a trained weight."""
+        """Return the entries of `trainer_state` with a tensor shaped like a trained weight."""
         shapes = {tensor.shape for tensor in _trained_weights(self._optimizers)}
         return {
             name: state
-            for name, state in self.trainers_state().items()
+            for name, state in self.trainer_state().items()
             if any(tensor.shape in shapes for tensor in floats_in(state))
         }
 
@@ -87,9 +87,9 @@ class TrainerControls(TorchControls):
                 else:
                     saved[_TRAINED] = saved["model"]
                 saved["model"] = self._scored
-            if self._last_trained is not None:
-                saved[_TRAINED] = self._last_trained
-            states = plain(self.trainers_state())
+            if self._final_trained_weights is not None:
+                saved[_TRAINED] = self._final_trained_weights
+            states = plain(self.trainer_state())
             saved[_OF_TRAINER] = {
                 name: states[name] if _is_plain(states[name]) else None for name in states
             }
@@ -100,10 +100,10 @@ class TrainerControls(TorchControls):
         has_trained = "model" in names and _TRAINED in saved
         return {**owners, _TRAINED: self._model} if has_trained else owners
 
-    def _take(self, saved: dict[str, Any], names: list[str]) -> None:
-        super()._take(saved, names)
+    def _load_objects(self, saved: dict[str, Any], names: list[str]) -> None:
+        super()._load_objects(saved, names)
         if "model" in names:
-            self._take_trained(saved)
+            self._load_trained_weights(saved)
         states = saved.get(_OF_TRAINER, {})
         for name in (name for name in states if states[name] is None):
             logger.warning(
@@ -111,11 +111,9 @@ class TrainerControls(TorchControls):
                 "keep only those in its state_dict",
                 name,
             )
-        self.load_trainers_state(
-            {name: states[name] for name in states if states[name] is not None}
-        )
+        self.load_trainer_state({name: states[name] for name in states if states[name] is not None})
 
-    def _take_trained(self, saved: dict[str, Any]) -> None:
+    def _load_trained_weights(self, saved: dict[str, Any]) -> None:
         """Load the trained weights, if the snapshot's model entry holds other ones."""
         if _TRAINED in saved:
             self._model.load_state_dict(saved[_TRAINED])
@@ -135,7 +133,7 @@ class TrainerControls(TorchControls):
             groups += optimizer.state_dict()["param_groups"][len(groups) :]
             optimizer.zero_grad()
         super()._roll_back_to(saved, names)
-        self._take_trained(saved)
+        self._load_trained_weights(saved)
         for name, current in self._callbacks_with_averages().items():
             self._roll_back_average(name, current, saved.get(_OF_TRAINER, {}).get(name))
 
@@ -152,7 +150,7 @@ class TrainerControls(TorchControls):
                 name,
             )
         else:
-            self.load_trainers_state({name: saved if floats_in(saved) else current})
+            self.load_trainer_state({name: saved if floats_in(saved) else current})
 
     def load_weights(self, path: str) -> None:
         self._restore(partial(super().load_weights, path), self._scored is not None)
@@ -171,7 +169,7 @@ class TrainerControls(TorchControls):
         Call it before any callback can swap them. It does not wait for the device.
         """
         sampled = [weight for weight, _ in self._samples]
-        if not sampled and self._closed_sharding is None:
+        if not sampled and self._unsupported_sharding is None:
             weights = _trained_weights(self._optimizers)
             sampled = weights[:1] + weights[-1:]
         self._samples = [(weight, _sample_of(weight).clone()) for weight in sampled]
@@ -197,7 +195,7 @@ class TrainerControls(TorchControls):
 
         A last snapshot has the replacements as its model, and this copy to resume from.
         """
-        self._last_trained = self._last_trained or _on_host(self._model)
+        self._final_trained_weights = self._final_trained_weights or _on_host(self._model)
 
 
 def remade_from_trainer(make: Callable[[Any], _Controls], trainer: Any, model: Any) -> _Controls:
@@ -219,7 +217,7 @@ def before_final_weights(adapter: Adapter, original: Any, *arguments: Any) -> No
     """
     tracker = adapter.tracker
     if adapter.is_running:
-        catch_up(tracker)
+        flush_and_roll_back(tracker)
         tracker.safe_point()
         if isinstance(tracker.controls, TrainerControls) and uses_snapshots(tracker):
             tracker.controls.keep_trained_weights()
@@ -228,7 +226,7 @@ def before_final_weights(adapter: Adapter, original: Any, *arguments: Any) -> No
     original(*arguments)
 
 
-def catch_up(tracker: Tracker) -> None:
+def flush_and_roll_back(tracker: Tracker) -> None:
     """Deliver all rows, and undo a spike among them before the trainer scores or saves it."""
     tracker.flush()
     WeightHistory.of(tracker).hasten_rollback(tracker)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepsignal.cli.series import Curve, Pace
+from stepsignal.cli.series import Curve, StepRate
 from stepsignal.rows.window import STEERING_PHASES
 from stepsignal.storage.runfile.meta import RUNNING, read_status
 from stepsignal.storage.runfile.reader import as_text, parse_line
@@ -28,7 +28,7 @@ class Follower:
         self.step = self.epoch = 0
         self.latest: dict[str, Any] = {}
         self.curve = Curve(400)
-        self.speed = Pace(half_life_seconds=300)
+        self.speed = StepRate(half_life_seconds=300)
 
     def close(self) -> None:
         self._file.close()

@@ -13,7 +13,7 @@ _SHORTEST_PAUSE_SECONDS = 60.0
 _PAUSE_RATIO = 100.0
 
 
-class Pace:
+class StepRate:
     """Measures steps per second, leaving out long pauses such as the wait for a resume.
 
     With a finite half-life, recent steps count for more than old ones.

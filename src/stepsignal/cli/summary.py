@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any, Sequence
 
 from stepsignal.cli.runs import print_problems, read_each
-from stepsignal.cli.series import Pace
+from stepsignal.cli.series import StepRate
 from stepsignal.cli.tables import aligned
 from stepsignal.rows.window import ROW_PHASES
 from stepsignal.sinks.text import format_value, printable
@@ -57,7 +57,7 @@ def summary(runs: list[str]) -> int:
 
 def _summarize(run: str) -> str:
     names: dict[str, dict[str, _Extremes]] = {phase: defaultdict(_Extremes) for phase in ROW_PHASES}
-    speed = Pace()
+    speed = StepRate()
     first = last = None
     rows = 0
     for phase, (steps, _, times, columns) in iter_tables(run):

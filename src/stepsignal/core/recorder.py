@@ -301,7 +301,7 @@ class Recorder:
             self._dispatcher.stage("on_step_end", self, previous_step)
         if is_collective or schedule.is_due(phase.recorded, self._rows, nbytes, now):
             self._windows.flush(self, bool(is_collective), on_schedule=True)
-            schedule.plan(phase.recorded, 0, last_row)
+            schedule.plan_slow_path(phase.recorded, 0, last_row)
             self._layers.call("window_was_due")
         # What is left is to say when the slow path is needed again.
         if listeners.hears_step_end:

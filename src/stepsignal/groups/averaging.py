@@ -34,13 +34,13 @@ class Message(NamedTuple):
     rules: str
     blocks: Blocks
     #: The cause for a save at the next safe point: a signal's name, or a failed sink.
-    interruption: str | None = None
+    cause: str | None = None
     #: How many steps may pass before the next exchange.
-    steps_of_silence: float = math.inf
+    steps_until_heartbeat: float = math.inf
     warnings: dict[str, str] = {}  # by kind; only the merged message has any
 
 
-def to_share(tables: Sequence[tuple[str, Table]], rules: Rules) -> Shared:
+def values_to_merge(tables: Sequence[tuple[str, Table]], rules: Rules) -> Shared:
     """Return the values in these tables that are to be merged with those of the other ranks."""
     found: dict[tuple[str, str], tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
     for phase, table in tables:
@@ -94,8 +94,8 @@ def merge_messages(rules: Rules, messages: list[Message]) -> Message | str:
         shared=shared,
         blocks={},
         stop=foremost(message.stop for message in messages),
-        interruption=next(filter(None, (message.interruption for message in messages)), None),
-        steps_of_silence=min(message.steps_of_silence for message in messages),
+        cause=next(filter(None, (message.cause for message in messages)), None),
+        steps_until_heartbeat=min(message.steps_until_heartbeat for message in messages),
         warnings=warnings,
     )
 

@@ -8,7 +8,7 @@ from operator import itemgetter
 from time import monotonic
 from typing import Any, Sequence
 
-from stepsignal.groups.averaging import Message, merge_messages, to_share, with_shared
+from stepsignal.groups.averaging import Message, merge_messages, values_to_merge, with_shared
 from stepsignal.groups.blocks import pack
 from stepsignal.groups.group import Group
 from stepsignal.groups.sync_interval import SyncInterval
@@ -88,10 +88,10 @@ class ProcessGroup(SingleProcess):
         """
         tables = [(window.phase, window.table) for window in windows]
         seconds = monotonic() - self._began
-        shared = to_share(tables, self._rules)
+        shared = values_to_merge(tables, self._rules)
         blocks = pack(shared)
         rules = repr(self._rules)
-        silence = self._interval.steps_of_silence(steps_done)
+        silence = self._interval.steps_until_heartbeat(steps_done)
         message = Message(position, shared, stop, seconds, run_id, rules, blocks, cause, silence)
         merged: Message | str = self._group.exchange(message, partial(merge_messages, self._rules))
         if isinstance(merged, str):
@@ -99,7 +99,7 @@ class ProcessGroup(SingleProcess):
         for window, table in zip(windows, with_shared(tables, merged.shared)):
             window.table = table
         self._seconds = merged.seconds
-        self.heartbeat_at = steps_done + merged.steps_of_silence
+        self.heartbeat_at = steps_done + merged.steps_until_heartbeat
         self._interval.restart(steps_done)
         for kind, text in merged.warnings.items():
             self._warn(kind, text)

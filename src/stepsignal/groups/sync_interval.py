@@ -26,7 +26,7 @@ class SyncInterval:
         self._start_steps = steps
         self._start_time = monotonic()
 
-    def steps_of_silence(self, steps: int) -> float:
+    def steps_until_heartbeat(self, steps: int) -> float:
         """Return how many steps may pass before the next exchange."""
         if steps > self._start_steps:
             self._step_seconds = (monotonic() - self._start_time) / (steps - self._start_steps)

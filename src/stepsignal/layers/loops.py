@@ -69,7 +69,7 @@ class Loops(Layer):
         progress, cursor, drivers = self._progress, self._data.training, self._drivers
         if self._stopwatch is not None:
             self._stopwatch.skip_idle_time(progress.training.recorded)
-            items = self._stopwatch.drawing(items)
+            items = self._stopwatch.timing_data(items)
         SHUTDOWN.listen()  # a loader may have installed a handler of its own
         drivers.note_idle()
         try:

@@ -99,11 +99,11 @@ class Ranks(Layer, Peers):
             self.leave()
             raise
         self._identity.adopt(agreed.run_id)
-        self._agreed_cause = agreed.interruption
-        if agreed.interruption == FAILED_SINK:
+        self._agreed_cause = agreed.cause
+        if agreed.cause == FAILED_SINK:
             self._waiting.add(do_nothing)
-        elif agreed.interruption is not None:
-            SHUTDOWN.take_on(agreed.interruption)
+        elif agreed.cause is not None:
+            SHUTDOWN.hold_for_other_rank(agreed.cause)
         if agreed.stop is not None:
             progress.stop(agreed.stop)
 

@@ -35,7 +35,7 @@ class Signals(Layer, Protection):
 
     def hold_for_adapter(self, *numbers: Any) -> None:
         """Hold these signals back until a safe point, because a trainer's handlers need one."""
-        self.guard.adapters_signals = numbers
+        self.guard.adapter_signals = numbers
 
     def pass_on_unsaved(self, signal: str) -> None:
         """Let a signal take effect without a save, for a trainer whose handler saves by itself."""

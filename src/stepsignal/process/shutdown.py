@@ -79,7 +79,7 @@ class Guard:
         #: Whether a trigger such as `AtEnd` must get its turn before a signal takes effect.
         self.acts_at_end = acts_at_end
         #: Signals that an adapter needs at a safe point, even if the run has nothing to save.
-        self.adapters_signals: tuple[signal.Signals, ...] = ()
+        self.adapter_signals: tuple[signal.Signals, ...] = ()
         #: Held by the thread that delivers the run's rows, saves it for a signal, or closes it.
         self.lock = threading.RLock()
         #: Whether the tracker is training. Only then does a signal wait for its safe point.
@@ -92,7 +92,7 @@ class Guard:
     @property
     def awaited_signals(self) -> tuple[signal.Signals, ...]:
         """The signals that wait for a safe point while this tracker trains."""
-        return (*self.adapters_signals, *(self.signals if self.acts_at_end else ()))
+        return (*self.adapter_signals, *(self.signals if self.acts_at_end else ()))
 
 
 class Run(NamedTuple):
@@ -237,7 +237,7 @@ class Shutdown:
 
     # Hearing a signal
 
-    def take_on(self, cause: str) -> None:
+    def hold_for_other_rank(self, cause: str) -> None:
         """Hold back a signal that another rank has received, as if this process had received it."""
         takeover = self._listener and self._listener.takeover_of(signal.Signals[cause])
         if takeover:
@@ -515,7 +515,7 @@ class Shutdown:
 
 
 def _signals_of(guard: Guard) -> tuple[signal.Signals, ...]:
-    return (*guard.signals, *guard.adapters_signals)
+    return (*guard.signals, *guard.adapter_signals)
 
 
 def _raise_if_still_in(run: Run, call: object) -> None:

@@ -59,7 +59,7 @@ class Schedule:
     def is_at_multiple(self, recorded: int) -> bool:
         return recorded >= self._due_recorded
 
-    def plan(self, recorded: int, rows: int, typical_row: object) -> None:
+    def plan_slow_path(self, recorded: int, rows: int, typical_row: object) -> None:
         """Set the next step that takes the slow path, and the bytes that are left for arrays.
 
         The window has ``rows`` rows so far. Those to come are assumed to be like ``typical_row``.
@@ -76,7 +76,7 @@ class Schedule:
         if recorded >= self._due_recorded or rows >= self._due_rows or now >= self._due_time:
             return True
         if recorded >= self.slow_path_at and rows:
-            self.plan(recorded, rows, buffer[-1])
+            self.plan_slow_path(recorded, rows, buffer[-1])
         self._array_bytes += nbytes
         # The window closes if one more step like this one would not fit.
         return self._array_bytes + nbytes > self._array_byte_limit

@@ -57,7 +57,7 @@ class Stopwatch(Part):
             self._lap_began = self._caught_up_at = self._clock()
             self._data_seconds, self._steps_behind, self._paused = 0.0, 0, 0.0
 
-    def leaving_out(self, work: Callable[..., Item], *args: Any, **kwargs: Any) -> Item:
+    def call_untimed(self, work: Callable[..., Item], *args: Any, **kwargs: Any) -> Item:
         """Call ``work``, which is not training, and leave its time out of the open window's."""
         start, since = self._clock(), time()
         try:
@@ -69,7 +69,7 @@ class Stopwatch(Part):
             self._paused += now - start
             self._pauses.append((since, time()))
 
-    def drawing(self, items: Iterator[Item]) -> Iterator[Item]:
+    def timing_data(self, items: Iterator[Item]) -> Iterator[Item]:
         """Yield the items, and count the time spent waiting for each as data loading."""
         clock, self._times_data = self._clock, True
         draw_began = clock()
@@ -78,11 +78,11 @@ class Stopwatch(Part):
             yield item
             draw_began = clock()
 
-    def begin_drawing(self) -> None:
+    def begin_data_wait(self) -> None:
         """Start timing the wait for an item, for a trainer that draws the items itself."""
         self._draw_began, self._times_data = self._clock(), True
 
-    def end_drawing(self) -> None:
+    def end_data_wait(self) -> None:
         self._data_seconds += self._clock() - max(self._draw_began, self._lap_began)
 
     def close(self, window: ClosedWindow, recorded: int) -> None:

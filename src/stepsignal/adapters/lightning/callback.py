@@ -30,7 +30,7 @@ from stepsignal.adapters.lightning.signals import TrainerSignals
 from stepsignal.adapters.torch.group import DistributedGroup, is_distributed
 from stepsignal.adapters.torch_trainers import (
     before_final_weights,
-    catch_up,
+    flush_and_roll_back,
     remade_from_trainer,
     uses_snapshots,
 )
@@ -141,7 +141,7 @@ class TrackerCallback(Adapter, Callback):
         stopwatch = Stopwatch.find(self.tracker)
         if stopwatch is not None:
             internals.around_fetch(
-                self.undo, trainer, stopwatch.begin_drawing, stopwatch.end_drawing
+                self.undo, trainer, stopwatch.begin_data_wait, stopwatch.end_data_wait
             )
         wrap(self.undo, trainer, "save_checkpoint", self._save_checkpoint)
         self.undo.push(self._epoch_end)
@@ -173,7 +173,7 @@ class TrackerCallback(Adapter, Callback):
 
     def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._has_stepped:
-            catch_up(self.tracker)
+            flush_and_roll_back(self.tracker)
         return original(*args, **kwargs)
 
     def _validate(self, original: Any) -> Any:
@@ -181,7 +181,7 @@ class TrackerCallback(Adapter, Callback):
         self._random_before_validation = (
             self._random_before_validation or self._order.random_state()
         )
-        catch_up(self.tracker)
+        flush_and_roll_back(self.tracker)
         if uses_snapshots(self.tracker):
             outputs = self._controls.validate_watching_swaps(original)
         else:
@@ -262,7 +262,7 @@ class TrackerCallback(Adapter, Callback):
         """Report the epoch's logged values, and count the epoch unless a stop cut it short."""
         self._in_epoch = False
         self._random_before_validation = None
-        catch_up(self.tracker)
+        flush_and_roll_back(self.tracker)
         metrics = logged.epoch_values(trainer)
         if metrics or trainer.world_size > 1:
             self.tracker.report(self.recordable({f"epoch/{k}": v for k, v in metrics.items()}))

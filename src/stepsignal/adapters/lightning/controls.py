@@ -39,7 +39,7 @@ def controls_for(trainer: Any) -> LightningControls:
     return kind(trainer, others, objects)
 
 
-def _closed_sharding(trainer: Any) -> str | None:
+def _unsupported_sharding(trainer: Any) -> str | None:
     """Return the name of a strategy that puts the weights out of reach.
 
     Return None if the weights are whole on each rank, or are DTensors.
@@ -80,7 +80,7 @@ class LightningControls(TrainerControls):
     def __init__(self, trainer: Any, callbacks: list[Any], objects: dict[str, Any]) -> None:
         super().__init__(model=trainer.lightning_module, **objects)
         self._trainer, self._callbacks = trainer, callbacks
-        self._closed_sharding = _closed_sharding(trainer)
+        self._unsupported_sharding = _unsupported_sharding(trainer)
         #: Each optimizer's settings at the loss scaler's step, by name, until the step is recorded.
         self.settings_at_step: dict[str, Any] = {}
 
@@ -138,7 +138,7 @@ class LightningControls(TrainerControls):
         if not (awaits_swa_scheduler and is_probe):
             super().scale(name, factor)
 
-    def trainers_state(self) -> dict[str, Any]:
+    def trainer_state(self) -> dict[str, Any]:
         states = {callback.state_key: callback.state_dict() for callback in self._callbacks}
         # A safe point comes before a plateau scheduler's step, so a resume needs its metric.
         metrics = internals.last_metrics(self._trainer)
@@ -147,7 +147,7 @@ class LightningControls(TrainerControls):
         states[_MONITORED] = {name: metrics[name] for name in monitors if name in metrics}
         return {key: state for key, state in states.items() if state}
 
-    def load_trainers_state(self, saved: dict[str, Any]) -> None:
+    def load_trainer_state(self, saved: dict[str, Any]) -> None:
         internals.last_metrics(self._trainer).update(saved.get(_MONITORED, {}))
         for callback in self._callbacks:
             if callback.state_key in saved:
@@ -184,7 +184,7 @@ class _AveragedControls(LightningControls):
 
     def _checkpoint(self) -> dict[str, Any]:
         """Return the averaged and the trained weights, as Lightning's own checkpoints hold them."""
-        checkpoint = {"state_dict": self._last_trained or self._model.state_dict()}
+        checkpoint = {"state_dict": self._final_trained_weights or self._model.state_dict()}
         self._averaging.on_save_checkpoint(*self._hook_arguments, checkpoint)
         return checkpoint
 
@@ -200,12 +200,12 @@ class _AveragedControls(LightningControls):
         has_average = "model" in names and "averaging" in saved
         return {**owners, "averaging": self._model} if has_average else owners
 
-    def _take(self, saved: dict[str, Any], names: list[str]) -> None:
-        super()._take(saved, names)
+    def _load_objects(self, saved: dict[str, Any], names: list[str]) -> None:
+        super()._load_objects(saved, names)
         if "averaging" in saved:
             self._averaging.load_state_dict(saved["averaging"]["callback"])
 
-    def _take_trained(self, saved: dict[str, Any]) -> None:
+    def _load_trained_weights(self, saved: dict[str, Any]) -> None:
         if "averaging" in saved:
             checkpoint = {**saved["averaging"], "state_dict": saved["model"]}
             self._averaging.on_load_checkpoint(*self._hook_arguments, checkpoint)

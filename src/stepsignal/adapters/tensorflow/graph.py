@@ -70,7 +70,7 @@ def descendants(roots: Iterable[Any], among: set[Any], fed: Collection[str]) -> 
     return _reach(roots, lambda op: users.get(op, ()))
 
 
-def needs_a_step(tensor: Any) -> bool:
+def trains_or_takes_input(tensor: Any) -> bool:
     """Return whether fetching the tensor by itself would train, or take a batch."""
     return any(is_input(op) or updates_a_variable(op) for op in ancestors([tensor]))
 

@@ -40,7 +40,7 @@ class Recorder:
         # An evaluation may be of another step than training's, so `close` puts these back.
         self._step_outside = tracker.step if tracker.phase and not self.training else None
         self._native_outside = tracker.native if tracker.phase else None
-        self._begin(self._position_of(session))
+        self._begin(self._attach_session(session))
 
     def _begin(self, position: dict[str, Any]) -> None:
         self.tracker.begin(self._phase, **position)
@@ -52,9 +52,9 @@ class Recorder:
 
     def reopen(self, session: Any) -> None:
         """Continue in the new session after a recovery, which may be at an earlier step."""
-        self._move_to(**self._position_of(session))
+        self._move_to(**self._attach_session(session))
 
-    def _position_of(self, session: Any) -> dict[str, int]:
+    def _attach_session(self, session: Any) -> dict[str, int]:
         """Adopt the session, and return the position of its global step, if that is followed."""
         self.session = self.tracker.native = session
         reads = self.planner.reads
@@ -73,7 +73,7 @@ class Recorder:
         self.tracker.end()
 
     def before_run(self, caller: Any) -> Any:
-        self._settle_failed_run()
+        self._record_failed_run()
         if self.tracker.phase != self._phase:
             return None  # the user evaluates in this session, and records that themselves
         plan = self.planner.plan(caller.fetches, caller.feed_dict, self.training)
@@ -177,7 +177,7 @@ class Recorder:
             self._record(1, {})
         ring.check_fit(written)
 
-    def _settle_failed_run(self) -> None:
+    def _record_failed_run(self) -> None:
         """Record the steps that a loop completed before its run raised."""
         if self._results is not None:  # the run returned, but an earlier hook raised
             self.after_run()
@@ -198,7 +198,7 @@ class Recorder:
 
     def close(self, error: BaseException | None) -> None:
         errors: list[BaseException] = []
-        attempt(errors, self._settle_failed_run)
+        attempt(errors, self._record_failed_run)
         if error is None and not errors:
             attempt(errors, self._finish)
         attempt(errors, self.tracker.end, error or next(iter(errors), None))

@@ -15,7 +15,7 @@ from stepsignal.adapters.tensorflow.graph import (
     ancestors,
     draws_at_random,
     is_optimizer_op,
-    needs_a_step,
+    trains_or_takes_input,
     v1,
     variables_in,
 )
@@ -80,7 +80,11 @@ class SessionControls(Controls):
         source = next(iter(planner.settings[name].values()))
         if not tf.is_tensor(source):
             return source
-        return None if needs_a_step(source) or self.session is None else self.session.run(source)
+        return (
+            None
+            if trains_or_takes_input(source) or self.session is None
+            else self.session.run(source)
+        )
 
     def snapshot_file_name(self) -> str:
         return "model.ckpt"

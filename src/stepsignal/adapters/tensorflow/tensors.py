@@ -23,13 +23,13 @@ def by_name(tensors: Any) -> dict[str, Any]:
     return flatten(*({_short_name(item): item} for item in listed(tensors)))
 
 
-def is_several(item: Any) -> bool:
+def is_collection(item: Any) -> bool:
     """Return whether an item is a collection. A name or a tensor is iterable, but is one item."""
     return isinstance(item, Iterable) and not isinstance(item, (str, bytes, tf.Tensor, tf.Variable))
 
 
 def listed(items: Any) -> list[Any]:
-    return list(items) if is_several(items) else [items]
+    return list(items) if is_collection(items) else [items]
 
 
 def _short_name(item: Any) -> str:

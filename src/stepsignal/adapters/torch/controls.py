@@ -52,7 +52,7 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         self._torch_generators = {
             name: given for name, given in objects.items() if isinstance(given, torch.Generator)
         }
-        self._of_replicas = _devices_of_replicas(self._objects.values())
+        self._replica_devices = _devices_of_replicas(self._objects.values())
         self._objects = {
             name: _with_state(name, given)
             for name, given in self._objects.items()
@@ -223,7 +223,9 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         self._check_groups(saved, path)
         self._positions = self._unloadable_schedulers(saved)
         with keeping_mode(self._optimizers, only_training=True):
-            self._take(saved, [name for name in self._objects if name not in self._positions])
+            self._load_objects(
+                saved, [name for name in self._objects if name not in self._positions]
+            )
         for device in self._devices():
             if random_source(device) is not None:
                 continue
@@ -259,7 +261,7 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
                 found[name] = summary["position"]
         return found
 
-    def _take(self, saved: dict[str, Any], names: list[str]) -> None:
+    def _load_objects(self, saved: dict[str, Any], names: list[str]) -> None:
         """Load the named objects from a snapshot's contents, and the random state with them."""
         for name in names:
             self._objects[name].load_state_dict(saved[name])
@@ -305,7 +307,7 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
 
     def load_rank_state(self, state: bytes) -> None:
         saved = load_tensors(io.BytesIO(state), "a rank's own state")
-        self._take(saved, [name for name in self._objects if name in saved])
+        self._load_objects(saved, [name for name in self._objects if name in saved])
 
     def load_weights(self, path: str) -> None:
         saved = self._read(path, self._weights())
@@ -390,7 +392,7 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
             tensor for name in self._in_place for tensor in shards.tensors_of(self._objects[name])
         ]
         found = *devices_of(weights), *devices_of(filter(torch.is_tensor, others))
-        return list(dict.fromkeys((*found, *self._of_replicas)))
+        return list(dict.fromkeys((*found, *self._replica_devices)))
 
     def _random_state(self) -> dict[str, Any]:
         generators = {

@@ -23,7 +23,7 @@ from stepsignal.adapters.torch.group import DistributedGroup, is_distributed
 from stepsignal.adapters.torch_trainers import (
     TrainerControls,
     before_final_weights,
-    catch_up,
+    flush_and_roll_back,
     remade_from_trainer,
     uses_snapshots,
 )
@@ -137,7 +137,7 @@ class TrackerCallback(Adapter, TrainerCallback):
         if self._epochs.is_resuming:
             return {}  # skip `eval_on_start`, which the run did before it was saved
         self._logs_on_all_ranks = False
-        catch_up(self.tracker)
+        flush_and_roll_back(self.tracker)
         metrics = original(*args, **kwargs)
         if self._swap_watcher is not None:
             self._swap_watcher.finish_validation()
@@ -227,7 +227,7 @@ class TrackerCallback(Adapter, TrainerCallback):
             self.end_phases()
 
     def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        catch_up(self.tracker)
+        flush_and_roll_back(self.tracker)
         self._end_epoch_if_due()
         self._trainer.state.stateful_callbacks[_STATE_KEY] = self.tracker.state_dict()
         original(*args, **kwargs)
@@ -241,9 +241,9 @@ class TrackerCallback(Adapter, TrainerCallback):
 
 
 def _timed(stopwatch: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-    stopwatch.begin_drawing()
+    stopwatch.begin_data_wait()
     batches = original(*args, **kwargs)
-    stopwatch.end_drawing()
+    stopwatch.end_data_wait()
     return batches
 
 

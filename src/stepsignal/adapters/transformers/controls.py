@@ -21,7 +21,7 @@ _STATE_FIELDS = (
 )
 
 
-def _closed_sharding(trainer: Any) -> str | None:
+def _unsupported_sharding(trainer: Any) -> str | None:
     """Return the name of a kind of sharding that puts the weights out of reach.
 
     Return None if the weights are whole on each rank, or are DTensors.
@@ -48,10 +48,12 @@ class TransformersControls(TrainerControls):
             scaler=trainer.accelerator.scaler,
         )
         self._trainer = trainer
-        self._closed_sharding = _closed_sharding(trainer)
+        self._unsupported_sharding = _unsupported_sharding(trainer)
         if trainer.args.n_gpu > 1:  # the Trainer wraps the model in DataParallel
             kind = trainer.args.device.type
-            self._of_replicas = [torch.device(kind, index) for index in range(trainer.args.n_gpu)]
+            self._replica_devices = [
+                torch.device(kind, index) for index in range(trainer.args.n_gpu)
+            ]
 
     def _callbacks(self) -> dict[str, Any]:
         """Return the Trainer's callbacks that have state to save, by the names of their classes."""
@@ -62,7 +64,7 @@ class TransformersControls(TrainerControls):
             if isinstance(callback, ExportableState)
         }
 
-    def trainers_state(self) -> dict[str, Any]:
+    def trainer_state(self) -> dict[str, Any]:
         saved = {
             name: callback.state().get("attributes", {})
             for name, callback in self._callbacks().items()
@@ -70,7 +72,7 @@ class TransformersControls(TrainerControls):
         state = self._trainer.state
         return {**saved, "TrainerState": {name: getattr(state, name) for name in _STATE_FIELDS}}
 
-    def load_trainers_state(self, saved: dict[str, Any]) -> None:
+    def load_trainer_state(self, saved: dict[str, Any]) -> None:
         for name, owner in {**self._callbacks(), "TrainerState": self._trainer.state}.items():
             vars(owner).update(saved.get(name, {}))
         state = self._trainer.state
