@@ -71,7 +71,7 @@ class _SignalRecorder(Recorder):
         super().__init__(tracker, planner, neighbours, _EVERY_RUN)
         step = planner.sources.get(signal.STEP_NOW)
         self._is_variable = isinstance(step, tf.Variable)
-        self._step = planner.reads[signal.STEP_NOW] if self._is_variable else step
+        self._step = planner.reads.variables[signal.STEP_NOW] if self._is_variable else step
         if step is not None and trains_or_takes_input(self._step):
             self._step = None
 

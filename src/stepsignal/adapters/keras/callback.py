@@ -93,8 +93,8 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
         if self.tracker.phase not in phases:  # another callback is running its own evaluation
             return original(*args)
         training = self._training if self.tracker.phase == "train" else None
-        if training is not None and training.is_skipping:
-            return training.skip(*args)
+        if training is not None and training.batches.is_skipping:
+            return training.batches.skip(*args)
         try:
             execution = tap.run(*args)
             self._record(execution, training)
@@ -162,7 +162,7 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         training = self._training
-        if training is not None and not training.is_skipping:
+        if training is not None and not training.batches.is_skipping:
             self._tap(training.model, "train", ["train"])
             if training.controls.has_rolled_back:
                 training.controls.reset_non_finite_metrics()

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from stepsignal.adapters.base import coming_step
-from stepsignal.adapters.tensorflow.plan import GATE, Plan, Planner
+from stepsignal.adapters.tensorflow.plan import Plan, Planner
+from stepsignal.adapters.tensorflow.reads import GATE
 from stepsignal.core.progress import Warner
 from stepsignal.rows.rules import combine, why_uncombinable
 from stepsignal.tracker import Tracker
@@ -76,7 +77,7 @@ class PartialRuns:
         same: tuple[list[bool], list[bool]] = ([], [])
         for key, value in when_stepping.items():
             if key in values:
-                gate = self._planner.gates[key[1]]
+                gate = self._planner.ops.gates[key[1]]
                 same[gate.checks_values].append(np.array_equal(values[key], value))
         counts, checks = same
         return all(counts) if counts else not all(checks)

@@ -9,11 +9,11 @@ import tensorflow as tf
 from stepsignal.adapters.tensorflow import graph as structure
 from stepsignal.adapters.tensorflow.graph import ancestors, op_of, v1
 from stepsignal.adapters.tensorflow.outfeed import Outfeed
+from stepsignal.adapters.tensorflow.reads import GATE, SETTING, Reads
 from stepsignal.adapters.tensorflow.ring import rings_in
 from stepsignal.adapters.tensorflow.tensors import find, graph_loss, resolve_all
+from stepsignal.adapters.tensorflow.training_ops import TrainingOps
 
-# The keys of the hook's own fetches. The user's names are strings, so the two cannot collide.
-STEP, WRITTEN, BUFFERS, GATE, SETTING = range(5)
 _MAX_PLANS = 1000
 
 
@@ -42,17 +42,17 @@ class Planner:
         self, graph: Any, tensors: Any, dependencies: Sequence[Any], under_estimator: bool
     ) -> None:
         self.graph = graph
-        self.global_step = v1.train.get_global_step(graph)
-        self.outfeed = tensors if isinstance(tensors, Outfeed) else None
-        self.ring = None if self.outfeed is None else next(iter(rings_in(graph, tensors)), None)
-        self._find_training_ops()
+        self._has_outfeed = isinstance(tensors, Outfeed)
+        self.ring = next(iter(rings_in(graph, tensors)), None) if self._has_outfeed else None
+        self.ops = TrainingOps(graph, self.ring)
         self.names_its_loss = isinstance(tensors, dict) and "loss" in tensors
         if tensors is None:
             loss = graph_loss(graph, under_estimator)
             tensors = {} if loss is None else {"loss": loss}
-        named = {} if self.outfeed else tensors
+        named = {} if self._has_outfeed else tensors
         self.sources = resolve_all(named, graph, under_estimator)
-        self._build_reads([op_of(find(item, graph)) for item in dependencies])
+        first = [op_of(find(item, graph)) for item in dependencies]
+        self.reads = Reads(graph, self.sources, first, self.ops, self.ring)
         self._plans: dict[Any, tuple[Plan, Any]] = {}
         self._callers_inputs: set[Any] = set()
         self._distances: dict[tuple[Any, str], int] = {}
@@ -63,7 +63,7 @@ class Planner:
         self.used: dict[str, Any] | None = None
 
     def require_ring(self) -> None:
-        if self.outfeed is not None and self.ring is None:
+        if self._has_outfeed and self.ring is None:
             raise ValueError("the outfeed is not written in this graph; run outfeed.write(...)")
 
     def watch(self, name: str, sources: dict[Any, Any]) -> None:
@@ -77,58 +77,11 @@ class Planner:
             name: values.pop((SETTING, name), plan.constants.get(name)) for name in self.settings
         }
 
-    def _find_training_ops(self) -> None:
-        step = self.global_step
-        increments = set() if step is None else structure.increments_of(step)
-        self._setters = set() if step is None else structure.writers_of(step) - increments
-        self._ring_writes = structure.increments_of(self.ring.written) if self.ring else set()
-        self.follows_global_step = bool(increments)
-        if increments:
-            self._step_ops = increments
-        else:
-            self._step_ops = structure.training_ops(self.graph, step) | self._ring_writes
-        self.gates = [] if self.ring else structure.gates_of(increments, self.graph)
-        declared = self.graph.get_collection(v1.GraphKeys.TRAIN_OP)
-        self._train_ops = self._step_ops | set(map(op_of, declared))
-
     @property
     def default_phase(self) -> str:
         if self.graph.get_collection(v1.GraphKeys.EVAL_STEP):
             return "eval"
-        return "train" if self._step_ops else "predict"
-
-    def _build_reads(self, dependencies: Sequence[Any]) -> None:
-        variables: dict[Any, Any] = {
-            name: source for name, source in self.sources.items() if isinstance(source, tf.Variable)
-        }
-        with tf.name_scope("stepsignal"), tf.control_dependencies(dependencies):
-            self._tensors = {
-                name: tf.identity(source) if dependencies else source
-                for name, source in self.sources.items()
-                if name not in variables
-            }
-            self._dependencies = tf.group(*dependencies) if dependencies else None
-        if self.global_step is not None:
-            variables[STEP] = self.global_step
-        if self.ring is not None:
-            variables[WRITTEN] = self.ring.written
-            variables.update(
-                {(BUFFERS, name): buffer for name, buffer in self.ring.buffers.items()}
-            )
-
-        def read_all(after: Sequence[Any]) -> dict[Any, Any]:
-            with tf.name_scope("stepsignal"), tf.control_dependencies(after):
-                return {key: _read(variable) for key, variable in variables.items()}
-
-        # A variable that is fetched beside the train op is often stale, so build reads that wait.
-        self.reads = read_all([])
-        fetchable = [op for op in self._train_ops if structure.is_fetchable(op, self.graph)]
-        self._reads_after = [
-            (op, ancestors([op]), read_all([*structure.end_of(op), *dependencies]))
-            for op in fetchable
-        ]
-        self._reads_after.sort(key=lambda entry: -len(entry[1]))  # most ancestors first
-        self._reads_only = read_all(dependencies)
+        return "train" if self.ops.of_steps else "predict"
 
     def plan(self, fetches: Any, feed_dict: Any, training: bool) -> Plan:
         is_op = type(fetches) is tf.Operation  # spares the usual case the cost of flatten
@@ -162,15 +115,16 @@ class Planner:
         inputs = set(filter(structure.is_input, reached))
         self._callers_inputs |= inputs
         updates = frozenset(filter(structure.updates_a_variable, reached))
-        is_step = not self._step_ops.isdisjoint(reached)
-        extra = ancestors(self._tensors.values(), fed) - reached
+        is_step = not self.ops.of_steps.isdisjoint(reached)
+        extra = ancestors(self.reads.tensors.values(), fed) - reached
         forbidden = structure.descendants(filter(self._is_forbidden, extra), extra, fed)
         fetch: dict[Any, Any] = {
             name: tensor
-            for name, tensor in self._tensors.items()
+            for name, tensor in self.reads.tensors.items()
             if tensor.name in fed or tensor.op not in forbidden
         }
-        needed = ancestors([self._dependencies], fed) - reached if self._dependencies else set()
+        first = self.reads.dependencies
+        needed = ancestors([first], fed) - reached if first else set()
 
         if training:
             is_batch = False
@@ -179,19 +133,19 @@ class Planner:
             needs_input = any(map(structure.is_input, extra))
             is_micro_batch = False
             may_be_batch = bool(updates or inputs or fed or not needs_input)
-            can_fetch_enough = len(fetch) == len(self._tensors) or bool(fetch and updates)
+            can_fetch_enough = len(fetch) == len(self.reads.tensors) or bool(fetch and updates)
             is_batch = may_be_batch and self._may_run(needed) and can_fetch_enough
-        is_inference = bool(inputs or fed) and not (updates or self._step_ops)
+        is_inference = bool(inputs or fed) and not (updates or self.ops.of_steps)
         is_work = is_step or is_batch or is_inference
         missing = self._missing(fetch, extra, fed) if is_work else {}
         if not (is_batch or (training and (is_step or is_micro_batch))):
-            sets_step = training and not self._setters.isdisjoint(reached)
+            sets_step = training and not self.ops.setters.isdisjoint(reached)
             return Plan(None, (), read_after=sets_step, sets_step=sets_step, missing=missing)
 
-        reads = self._current_reads(reached) if self._may_run(needed) else None
+        reads = self.reads.variables_after(reached) if self._may_run(needed) else None
         fetch.update(reads or {})
         if training and is_step:
-            gates = enumerate(gate.tensor for gate in self.gates)
+            gates = enumerate(gate.tensor for gate in self.ops.gates)
             fetch.update({(GATE, index): gate for index, gate in gates if gate.op in reached})
         constants = {}
         settings = self.settings if is_step else {}
@@ -204,7 +158,7 @@ class Planner:
         return Plan(
             request=v1.train.SessionRunArgs(list(fetch.values())),
             fetched=list(fetch),
-            read_after=reads is None and bool(self.reads),
+            read_after=reads is None and bool(self.reads.variables),
             is_step=is_step,
             trains_others=is_micro_batch and not is_step and bool(self._weights_written(updates)),
             is_micro_batch=is_micro_batch,
@@ -215,13 +169,13 @@ class Planner:
 
     def _missing(self, fetch: Collection[Any], extra: set[Any], fed: set[str]) -> dict[str, Any]:
         """Return the names that a run cannot fetch, each with a placeholder it lacks, or None."""
-        missing = {name: None for name in self._tensors if name not in fetch}
+        missing = {name: None for name in self.reads.tensors if name not in fetch}
         if not missing:
             return missing
         for unfed in [op for op in extra if op.type == "Placeholder"]:
             users = structure.descendants([unfed], extra, fed)
             missing.update(
-                {name: unfed.name for name in missing if self._tensors[name].op in users}
+                {name: unfed.name for name in missing if self.reads.tensors[name].op in users}
             )
         return missing
 
@@ -243,7 +197,7 @@ class Planner:
 
     def is_computed(self, name: str) -> bool:
         """Return True if the name is that of a computed tensor, and False for a variable."""
-        return name in self._tensors
+        return name in self.reads.tensors
 
     def distance(self, plan: Plan, name: str) -> int:
         """Return how many ops a tensor needs besides those that the run's updates need."""
@@ -257,22 +211,8 @@ class Planner:
 
     def _is_forbidden(self, op: Any) -> bool:
         """Return whether the hook must not add an op, since it trains or needs or takes input."""
-        return op in self._train_ops or op in self._callers_inputs or op.type == "Placeholder"
-
-    def _current_reads(self, reached: set[Any]) -> dict[Any, Any] | None:
-        """Return the variable reads that come after this run's writes, or None if none do."""
-        writes = (self._step_ops | self._ring_writes) & reached
-        if not writes:
-            return self._reads_only
-        for op, before, reads in self._reads_after:
-            if op in reached and writes <= before:
-                return reads
-        return None
+        return op in self.ops.all or op in self._callers_inputs or op.type == "Placeholder"
 
 
 def _identity(item: Any) -> Any:
     return item if isinstance(item, str) else id(item)
-
-
-def _read(variable: Any) -> Any:
-    return variable.read_value() if hasattr(variable, "read_value") else tf.identity(variable)

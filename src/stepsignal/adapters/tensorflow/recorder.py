@@ -9,7 +9,8 @@ import numpy as np
 
 from stepsignal.adapters.base import record_steps
 from stepsignal.adapters.tensorflow.neighbours import Neighbours
-from stepsignal.adapters.tensorflow.plan import BUFFERS, STEP, WRITTEN, Plan, Planner
+from stepsignal.adapters.tensorflow.plan import Plan, Planner
+from stepsignal.adapters.tensorflow.reads import BUFFERS, STEP, WRITTEN
 from stepsignal.support.errors import attempt, raise_first
 from stepsignal.tracker import Tracker
 
@@ -57,10 +58,10 @@ class Recorder:
     def _attach_session(self, session: Any) -> dict[str, int]:
         """Adopt the session, and return the position of its global step, if that is followed."""
         self.session = self.tracker.native = session
-        reads = self.planner.reads
+        reads = self.planner.reads.variables
         now = session.run({key: reads[key] for key in (STEP, WRITTEN) if key in reads})
         self._written = int(now.get(WRITTEN, 0))
-        if STEP not in now or (self.training and not self.planner.follows_global_step):
+        if STEP not in now or (self.training and not self.planner.ops.follows_global_step):
             return {}
         return self._position_at(int(now[STEP]))
 
@@ -135,7 +136,7 @@ class Recorder:
         self._record(1, values)
 
     def _read_variables(self) -> dict[Any, Any]:
-        reads = self.planner.reads
+        reads = self.planner.reads.variables
         return dict(zip(reads, self.session.run(list(reads.values()))))
 
     def _steps_done(self, values: dict[Any, Any], otherwise: int) -> int:
@@ -144,7 +145,7 @@ class Recorder:
         Return ``otherwise`` if the global step is not followed.
         """
         step = values.pop(STEP, None)
-        if not (self.training and self.planner.follows_global_step):
+        if not (self.training and self.planner.ops.follows_global_step):
             return otherwise
         if step < self.tracker.step:  # a checkpoint was restored without the hook seeing it
             self._move_to(**self._position_at(max(0, int(step) - otherwise)))
@@ -187,7 +188,7 @@ class Recorder:
         self.planner.take_settings(plan, {})  # a later value would be another step's
         if self.planner.ring is not None:
             self._record_outfeed(self._read_variables(), cut_short=True)
-        elif self.training and plan.is_step and self.planner.follows_global_step:
+        elif self.training and plan.is_step and self.planner.ops.follows_global_step:
             count = self._steps_done(self._read_variables(), otherwise=0)
             if count:
                 self._record(count, {})

@@ -59,7 +59,7 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         tracker, neighbours = self.tracker, self.neighbours
         self._reports = Reports.of(tracker)
         self._reports.is_muted = False
-        if neighbours.saver is not None and self.planner.follows_global_step:
+        if neighbours.saver is not None and self.planner.ops.follows_global_step:
             number = neighbours.number_of(tracker)
             self._checkpoints = Checkpoints(tracker, neighbours.saver, self.session, number)
             self._checkpoints.load_state(position["step"])
@@ -138,7 +138,7 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         if not count:
             self._partial.add(plan, values)
             return
-        if self._partial.waiting or self.planner.gates:
+        if self._partial.waiting or self.planner.ops.gates:
             self._partial.merge_into(plan, values)
         if plan.missing:
             has_loss = coming_step(self.tracker).has_loss

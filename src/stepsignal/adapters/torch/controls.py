@@ -63,7 +63,6 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         self._named_optimizers = {
             name: given for name, given in named if hasattr(given, "param_groups")
         }
-        self._optimizers = list(self._named_optimizers.values())
         #: The settings that `scale` has changed. A rollback leaves them as they are.
         self._scaled: set[str] = set()
         self._norms = Norms({name: self._objects[name] for name in self._modules})
@@ -82,6 +81,10 @@ class TorchControls(ReplayingControls, KnowsWeights, ChecksCompleteness):
         self._has_checked_loading = False
         #: True from a load until `_wake_loaders` has made the loaders apply their state.
         self._loaders_are_unread = False
+
+    @property
+    def _optimizers(self) -> list[Any]:
+        return list(self._named_optimizers.values())
 
     def scale(self, name: str, factor: float) -> None:
         optimizers, setting = chosen_optimizers(name, self._named_optimizers)

@@ -6,8 +6,6 @@ import html
 import io
 import os
 import threading
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from stepsignal.core.callback import Sink
@@ -19,14 +17,13 @@ from stepsignal.sinks.dashboards.names import Names, in_ascii, shortened, writab
 from stepsignal.sinks.dashboards.points import Point, Points, is_idle
 from stepsignal.sinks.dashboards.sent import Sent
 from stepsignal.sinks.dashboards.wandb_history import History
+from stepsignal.sinks.dashboards.wandb_run import Connection
 from stepsignal.support.errors import logger
 from stepsignal.support.extras import require
-from stepsignal.support.stops import FINISHED, INTERRUPTED
 from stepsignal.tracker import Tracker
 
 _LONGEST_FILE_NAME = 150
 _ARTIFACT_PREFIXES = ("wandb-artifact://", "artifactVersion")
-_EXIT_CODES = {FINISHED: 0, INTERRUPTED: 255}  # W&B shows 255 as killed, and any other as failed
 
 
 class WandB(WatchesTrainingThread, Sink):
@@ -48,13 +45,10 @@ class WandB(WatchesTrainingThread, Sink):
     def __enter__(self) -> WandB:
         import wandb
 
-        self._wandb: Any = wandb
-        self._run: Any = wandb.run
+        self._connection = Connection(wandb)
         self._history: History | None = None
         self._sent: Sent | None = None
         self._outcome: RunOutcome | None = None  # set once something has been sent
-        self._has_started_run = self._has_warned = False
-        self._is_global = True  # whether the run is ``wandb.run`` for as long as it is open
         self._defined: set[str] = set()
         # Inside a `Background`, `watch_training_thread` runs beside the other methods.
         self._lock = threading.Lock()
@@ -64,25 +58,18 @@ class WandB(WatchesTrainingThread, Sink):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         history = self._history
-        if history is not None and history.is_behind and self._has_run():
+        if history is not None and history.is_behind and self._connection.is_open():
             history.send(self._points.step, may_wait=False)
             history.commit_open_row()
-        if self._outcome is None or self._is_finished():
-            return
-        outcome = self._outcome.given(error)
-        self._run.summary.update(
-            {f"stepsignal/{key}": value for key, value in outcome._asdict().items()}
-        )
-        if self._has_started_run:
-            self._run.finish(exit_code=_EXIT_CODES.get(outcome.state, 1))
+        if self._outcome is not None:
+            self._connection.close(self._outcome.given(error))
 
     def watch_training_thread(self, tracker: Tracker) -> None:
-        if self._run is None:
-            self._run = self._wandb.run
+        self._connection.find_active_run()
         history = self._history
         if history is not None and history.is_behind and self._lock.acquire(blocking=False):
             try:
-                if self._has_run():
+                if self._connection.is_open():
                     history.send(tracker.step)
             finally:
                 self._lock.release()
@@ -96,8 +83,8 @@ class WandB(WatchesTrainingThread, Sink):
                 return
             self._update_config(tracker)
             x_key = self._names.of(self._points.x_name)
-            self._history = self._history or History(self._run, x_key)
-            sent = self._sent = self._sent or Sent(self._read_note(tracker))
+            self._history = self._history or History(self._connection.run, x_key)
+            sent = self._sent = self._sent or Sent(self._connection.read_note(_note_name(tracker)))
             for point in points:
                 numbers, media = sent.new_in(point, point.numbers), sent.new_in(point, point.media)
                 if numbers or media:
@@ -108,7 +95,7 @@ class WandB(WatchesTrainingThread, Sink):
             # Sending from another thread would race with the user's calls for W&B's counter.
             if threading.get_ident() == self._training_thread or not self._history.is_shared:
                 self._history.send(tracker.step)
-            self._write_note(tracker, sent.note())
+            self._connection.write_note(_note_name(tracker), sent.note())
 
     def on_end(self, tracker: Tracker) -> None:
         with self._lock:
@@ -118,7 +105,7 @@ class WandB(WatchesTrainingThread, Sink):
 
     def state_dict(self) -> dict[str, Any]:
         with self._lock:
-            if self._history is not None and self._history.is_behind and self._has_run():
+            if self._history is not None and self._history.is_behind and self._connection.is_open():
                 self._history.commit_open_row()
         own = {
             "run": self._own_run_id,
@@ -138,57 +125,18 @@ class WandB(WatchesTrainingThread, Sink):
 
         The sink's own run starts only here, once a resume has said which one to continue.
         """
-        self._run = self._run or self._wandb.run
-        if self._run is None:
+        self._connection.find_active_run()
+        if self._connection.run is None:
             saved_id = self._own_run_id if self._tracker_run_id in (None, tracker.run_id) else None
             # The tracker's id serves too, since a snapshot may be from before the first rows.
             own_id = saved_id or os.environ.get("WANDB_RUN_ID") or tracker.run_id
-            self._run = self._wandb.init(id=own_id, resume="allow")
-            self._own_run_id, self._tracker_run_id = self._run.id, tracker.run_id
-            self._has_started_run = True
-            self._is_global = self._wandb.run is self._run  # not with reinit="create_new"
+            self._own_run_id = self._connection.start_run(own_id)
+            self._tracker_run_id = tracker.run_id
         self._outcome = RunOutcome.of(tracker)
-        return self._has_run()
-
-    def _read_note(self, tracker: Tracker) -> str | None:
-        """Return the note of what earlier starts have sent (see `Sent`), if there is one.
-
-        An online run has it in its summary. An offline run cannot be asked, so a file has it.
-        """
-        if not self._run.offline:
-            note: str | None = self._run.summary.get(_note_name(tracker))
-            return note
-        with suppress(FileNotFoundError):
-            return self._note_file(tracker).read_text()
-        return None
-
-    def _write_note(self, tracker: Tracker, note: str) -> None:
-        if self._run.offline:
-            partial = self._note_file(tracker).with_suffix(".partial")
-            partial.write_text(note)
-            partial.replace(self._note_file(tracker))
-        else:
-            self._run.summary[_note_name(tracker)] = note
-
-    def _note_file(self, tracker: Tracker) -> Path:
-        return Path(self._run.settings.wandb_dir, f"{_note_name(tracker)}-{self._run.id}.json")
-
-    def _has_run(self) -> bool:
-        """Return whether the run is still open, and warn once if it is not."""
-        if self._is_finished() and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "W&B's run %s was finished before the tracker, and gets no more rows; "
-                "call wandb.finish() after the tracker's block",
-                self._run.id,
-            )
-        return not self._is_finished()
-
-    def _is_finished(self) -> bool:
-        return self._is_global and self._wandb.run is not self._run
+        return self._connection.is_open()
 
     def _update_config(self, tracker: Tracker) -> None:
-        stored = self._run.config
+        stored = self._connection.run.config
         for name, value in self._points.new_config(tracker).items():
             key = "x_wandb" if name == "_wandb" else writable(name).strip("-")
             if key in stored and key not in self._own_config_keys:
@@ -205,22 +153,25 @@ class WandB(WatchesTrainingThread, Sink):
         for name, media in point.media.items():
             row[self._names.of(shortened(name, _LONGEST_FILE_NAME))] = self._convert(media)
         for key in row.keys() - self._defined - {x_key}:
-            self._run.define_metric(key, step_metric=x_key)
+            self._connection.run.define_metric(key, step_metric=x_key)
             self._defined.add(key)
         return {"step": point.step, **row, x_key: point.x}
 
     def _convert(self, value: Image | Histogram | Text) -> Any:
         if isinstance(value, Histogram):
-            return self._wandb.Histogram(np_histogram=(value.counts, value.edges))
+            return self._connection.wandb.Histogram(np_histogram=(value.counts, value.edges))
         if isinstance(value, Image):
             import PIL.Image  # W&B would rescale a dark array
 
-            return self._wandb.Image(PIL.Image.open(io.BytesIO(value.png())))
+            return self._connection.wandb.Image(PIL.Image.open(io.BytesIO(value.png())))
         text = html.escape(value).encode("ascii", "xmlcharrefreplace").decode()
-        return self._wandb.Html(f'<pre style="white-space: pre-wrap">{text}</pre>', inject=False)
+        return self._connection.wandb.Html(
+            f'<pre style="white-space: pre-wrap">{text}</pre>', inject=False
+        )
 
 
 def _note_name(tracker: Tracker) -> str:
+    """Return the name of the note that tells what earlier starts have sent (see `Sent`)."""
     return f"stepsignal-sent-{tracker.run_id}"
 
 
