@@ -89,15 +89,18 @@ class EmergencySaves(Layer):
         while SHUTDOWN.release(self._signals.guard, signal) and SHUTDOWN.cause and not is_together:
             signal = SHUTDOWN.cause
 
-    def after_failed_fetch(self, tracker: Any) -> None:
-        """Obey a waiting signal if drawing the next batch has failed, as when it killed a worker.
+    def after_error_between_steps(self, tracker: Any, error: Exception) -> None:
+        """Obey a waiting signal if the loop has failed between two steps.
 
-        The model is still that of the last safe point. Other ranks may be anywhere in their step.
+        Mostly, drawing a batch has failed because the signal killed a loader's worker. The model is
+        still that of the last safe point. Other ranks may be anywhere in their step.
         """
         cause = self._signals.cause
         if cause is None or cause == FAILED_SINK:
             return
         if self._drivers.is_idle and not self._dispatcher.running:
+            if SHUTDOWN.kills(cause):  # the process will die before the error can be raised
+                logger.error("the loop failed while %s waited; saving first", cause, exc_info=error)
             self._ranks.leave()
             self._data.drop_micro_batches()
             self.obey_signal(tracker, cause)

@@ -88,8 +88,8 @@ class Loops(Layer):
             cursor.finish_pass()
             if not progress.training.in_epoch:
                 self._passes.before_epoch(tracker)  # without epochs, each pass stands for one
-        except Exception:  # an error of the loop's body never comes in here
-            self._emergency.after_failed_fetch(tracker)
+        except Exception as error:  # of the data or of a safe point, and never of the loop's body
+            self._emergency.after_error_between_steps(tracker, error)
             raise
         finally:
             drivers.leave_steps()
