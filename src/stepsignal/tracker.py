@@ -137,7 +137,7 @@ class Tracker(Recorder):
 
     @property
     def controls(self) -> Controls | None:
-        """Those given to the tracker, or else the adapter's while their model is alive."""
+        """The controls given to the tracker, or else the adapter's while their model is alive."""
         return self._attached.controls
 
     @property

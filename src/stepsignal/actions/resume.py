@@ -2,13 +2,13 @@
 
 One resume takes this course, as training begins:
 
-1. `Resume.prepare` notes the script's config and optimizer settings, before a load can overwrite
-   them, and finds the newest whole snapshot. Without one, the run starts afresh or from
-   ``start_from``.
+1. `Action.on_begin` calls `Resume.prepare`. That notes the script's config and optimizer settings,
+   before a load can overwrite them, and finds the newest whole snapshot. Without one, the run
+   starts afresh or from ``start_from``.
 2. `Resume._resume` compares the script with the snapshot (experiment.py), and raises if it has
    changed in a way that ``accept_changes`` does not allow.
-3. It then loads the model and the optimizer, the tracker's state, and this rank's own state.
-4. `Resume._restore_ending` tells the tracker whether the saved training had ended or was stopped.
+3. It then loads the model and the optimizer, the tracker's state, and the random state.
+4. `Resume._note_resume` tells the tracker that it has resumed, and whether training had ended.
 
 The tracker's loops then pass over the epochs and batches that are done (layers/data.py).
 
@@ -98,6 +98,8 @@ class Resume(SavingAction):
         self.keep_stop = keep_stop
         self._accepted_patterns = experiment.checked_patterns(accept_changes)
         self._start_from = None if start_from is None else absolute(start_from)
+        # In a script that trains once, none of these three fields has any effect.
+        #: How far a tracker has got with this callback, so that a later training is not taken back.
         self._reached: _Reached | None = None
         #: Whether the script is passing through a stage that comes before the snapshot's.
         self._is_passing_through = False
@@ -127,7 +129,11 @@ class Resume(SavingAction):
         if tracker.phase != "train" or not progress.is_ending_cleanly:
             return
         is_explained = self._is_passing_through or progress.final_stop is not None
-        if Resumes.of(tracker).repeats_its_end and not is_explained and tracker.group.rank == 0:
+        if (
+            Resumes.of(tracker).is_rerunning_finished
+            and not is_explained
+            and tracker.group.rank == 0
+        ):
             log_resume(
                 f"this run had already finished at step {tracker.step}, so nothing was trained; "
                 "to start a new run, use another folder"
@@ -173,21 +179,21 @@ class Resume(SavingAction):
         if folder.position[0] < tracker.step and tracker.step == Resumes.of(tracker).loaded_step:
             return  # a trainer has loaded its own, newer checkpoint, with the tracker's state in it
 
-        if comparison.refusal is not None and controls.why_unable("load_weights") is None:
-            controls.load_weights(folder.model_path)  # the snapshot's optimizer is a later stage's
-        else:
+        # Ordinarily the model, the optimizer and the state are loaded as they are. An earlier stage
+        # of the script leaves out what belongs to the later stage that saved them.
+        if comparison.refusal is None or controls.why_unable("load_weights") is not None:
             controls.load(folder.model_path)
             self._apply_accepted_settings(saved, comparable, comparison.changes, controls)
+        else:
+            controls.load_weights(folder.model_path)
         state = folder.manifest["tracker"]
-        if comparison.is_earlier_stage:
-            state = {**state, "config": {}}  # the snapshot's config is a later stage's
-        tracker.load_state_dict(state)
+        tracker.load_state_dict({**state, "config": {}} if comparison.is_earlier_stage else state)
         tracker.latest.clear()
         tracker.latest.update(decode(folder.manifest["latest"]))
         self._finish_loading(folder, tracker, controls)
         logger.info("resumed from %s at step %d", path, tracker.step)
 
-        self._restore_ending(folder, tracker, comparison.is_earlier_stage)
+        self._note_resume(folder, tracker, comparison.is_earlier_stage)
         if folder.manifest.get("for_score"):
             logger.warning(
                 "%s was saved for a score: the loop's work beside it may be skipped or redone; "
@@ -195,10 +201,8 @@ class Resume(SavingAction):
                 path,
             )
 
-    def _restore_ending(
-        self, folder: Folder, tracker: Tracker, matches_earlier_stage: bool
-    ) -> None:
-        """Tell the tracker whether this stage had ended before the restart, and renew its stop."""
+    def _note_resume(self, folder: Folder, tracker: Tracker, matches_earlier_stage: bool) -> None:
+        """Tell the tracker of the resume, and whether this stage had ended. Renew its stop."""
         saved_stage = folder.manifest.get("stage", 0)
         self._is_passing_through = matches_earlier_stage or Stages.of(tracker).number < saved_stage
         stop = self._stop_of_earlier_stage(folder, tracker)
@@ -218,7 +222,7 @@ class Resume(SavingAction):
         self, script: Experiment, saved: SavedExperiments, tracker: Tracker, controls: Controls
     ) -> Experiment:
         """Return the part of the script's experiment that can be compared with the snapshot."""
-        if saved.has_only_rates and script.settings:
+        if saved.has_only_rates and script.settings:  # an old snapshot knows no other settings
             script = script._replace(settings=dict(Controls.optimizer_settings(controls)))
         is_ungrouped_rank = process_rank() and Ranks.of(tracker).size == 1
         if is_ungrouped_rank and "{rank" not in self._store.template.text:
@@ -269,13 +273,15 @@ class Resume(SavingAction):
         logger.info("began from %s at step %d", shown(parent.path), tracker.step)
 
     def _finish_loading(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
-        """Load this rank's own state, and note which snapshot has been loaded."""
+        """Load this process's random state, and note which snapshot has been loaded."""
         self._manager.resumed_from = folder.model_path
-        self._load_own_rank(folder, tracker, controls)
+        self._load_rank_and_random_state(folder, tracker, controls)
         self._manager.verified.add(folder.path)
         self._reached = _Reached(Progress.of(tracker), tracker.step)
 
-    def _load_own_rank(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
+    def _load_rank_and_random_state(
+        self, folder: Folder, tracker: Tracker, controls: Controls
+    ) -> None:
         """Load what each rank saves for itself: its random state and its ``tracker.state``."""
         ranks = Ranks.of(tracker)
         rank = ranks.rank if ranks.size > 1 else 0

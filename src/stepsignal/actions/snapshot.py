@@ -4,7 +4,8 @@ One save takes this course:
 
 1. `Snapshot.on_trigger` chooses the moment. Most saves wait for a safe point, from which a resume
    is exact (layers/safe_points.py). A save for a *score*, which a row's value has fired, is made at
-   once, while the model still has the weights that were scored.
+   once, while the model still has the weights that were scored. If that row is a step's and
+   `Resume` reads this path, it waits too, and is an ordinary save.
 2. `Snapshot.act` delivers the pending rows, so that the callbacks' state is as new as the model.
 3. `Snapshot._save_on_all_ranks` sends each rank's own state to rank 0. That rank refuses weights
    that are not finite or are being rolled back, and otherwise writes while the other ranks wait.
@@ -62,10 +63,10 @@ _SCORED_WEIGHTS_REPLACED = (
 class Snapshot(SavingAction, SavesRun):
     """Saves model, optimizer and tracker state in the folder ``path`` when ``trigger`` fires.
 
-    A value trigger saves at once, and any other at the next safe point. ``path`` may hold
-    ``{step}`` and ``{epoch}``. With ``keep``, only that many snapshots stay: the best if the
-    trigger is `Improved`, and otherwise the newest. A model whose trained weights or optimizer
-    state are not finite is not saved, and at the end of training that is an error.
+    A report's value saves at once, and a step, an epoch or the clock at the next safe point.
+    ``path`` may hold ``{step}`` and ``{epoch}``. With ``keep``, only that many snapshots stay: the
+    best if the trigger is `Improved`, and otherwise the newest. A model whose trained weights or
+    optimizer state are not finite is not saved, and at the end of training that is an error.
     """
 
     priority = -100
@@ -147,9 +148,9 @@ class Snapshot(SavingAction, SavesRun):
         if self._saved_step == tracker.step:
             tracker.at_safe_point(self._save)
 
-    def on_release(self, tracker: Tracker) -> None:
+    def on_training_succeeded(self, tracker: Tracker) -> None:
         """Flag the last snapshot as that of a finished training, whose end no resume repeats."""
-        super().on_release(tracker)
+        super().on_training_succeeded(tracker)
         path, self._path_saved_at_end = self._path_saved_at_end, None
         if path is not None and Stages.of(tracker).has_ended:
             mark_ended(path)
@@ -172,15 +173,17 @@ class Snapshot(SavingAction, SavesRun):
         if self._is_flushing:
             return  # `act` is delivering these rows, and is about to save
         key = self._store.template.key
-        is_resumed_from = Progress.of(tracker).is_training and key in Resumes.of(tracker).templates
+        is_read_by_resume = (
+            Progress.of(tracker).is_training and key in Resumes.of(tracker).templates
+        )
         # A path that `Resume` reads is best saved at a safe point. A training row loses nothing
         # by that wait: it comes up to a window late, so its weights are already gone.
-        if row is None or (is_resumed_from and row["phase"] == "train"):
+        if row is None or (is_read_by_resume and row["phase"] == "train"):
             self._warn_of_long_wait(tracker)
             tracker.at_safe_point(self._save)
             return
         self._save(tracker)
-        if is_resumed_from and not self._has_only_value_triggers:
+        if is_read_by_resume and not self._has_only_value_triggers:
             self._step_to_save_again = tracker.step
             tracker.at_safe_point(self._save_again_at_safe_point)
 
@@ -207,7 +210,7 @@ class Snapshot(SavingAction, SavesRun):
             )
 
     def _save(self, tracker: Tracker) -> None:
-        """Call `act`, by way of the checks that every `Action` makes."""
+        """Save now. This fires nothing: `Action.on_trigger` checks the controls and calls `act`."""
         super().on_trigger(tracker)
 
     def _save_again_at_safe_point(self, tracker: Tracker) -> None:
@@ -216,7 +219,7 @@ class Snapshot(SavingAction, SavesRun):
             self._save(tracker)
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
-        is_score = tracker.trigger_row is not None
+        is_score = tracker.trigger_row is not None  # a save that has waited has no row
         if Interruptions.of(tracker).is_mid_step:
             return
         if not is_score:

@@ -114,7 +114,7 @@ class SavingAction(StoreAction):
             self._manager.completeness_checked_at = now
             controls.check_complete()
 
-    def on_release(self, tracker: Tracker) -> None:
+    def on_training_succeeded(self, tracker: Tracker) -> None:
         manager = SnapshotManager.find(tracker)
         if manager is not None and tracker.controls is not None:
             manager.experiments.note_end_of_training(tracker.controls)

@@ -1,5 +1,5 @@
 """Counts steps, holds their values, closes windows and calls callbacks.
 
-This package stands alone. It imports only `rows`, `arrays` and `support`, and it knows nothing of
-models, snapshots, signals or other processes. Start reading at recorder.py.
+This package stands alone. It imports only `rows`, `arrays` and `support`, and has no code for
+models, snapshots, signals or messages between processes. Start reading at recorder.py.
 """

@@ -1,8 +1,9 @@
 """Calls the callbacks: by priority, with windows in row order, and all of them even if one fails.
 
-Each stage is a queue of calls. A callback that flushes or reports starts another queue inside its
-own call. The outer queue then waits, with one exception: a window that some callbacks have yet to
-get is handed to them first, so that every callback sees the windows in their order.
+A *stage* is a method of the callbacks, such as ``on_begin``. It is run as a queue of calls. A
+callback that flushes or reports starts another queue inside its own call. The outer queue then
+waits, with one exception: a window that some callbacks have yet to get is handed to them first, so
+that every callback sees the windows in their order.
 """
 
 from __future__ import annotations
@@ -78,17 +79,19 @@ class Dispatcher(Part):
 
     # Making calls
 
-    def stage(self, name: str, tracker: Any, check_with: tuple[Any, ...] | None = None) -> None:
+    def stage(
+        self, name: str, tracker: Any, with_triggers: bool = False, arguments: tuple[Any, ...] = ()
+    ) -> None:
         """Call one stage of the callbacks.
 
-        If ``check_with`` is given, the stage's triggers are checked first, with the tracker and
-        those arguments. Each callback that is fired gets ``on_trigger`` after its stage.
+        If ``with_triggers`` is true, the stage's triggers are checked first, with the tracker and
+        the ``arguments``. Each callback that is fired gets ``on_trigger`` right after its stage.
         """
         errors: list[BaseException] = []
         calls = self.listeners.calls[name]
         checks = self.listeners.checks[name]
-        if checks and check_with is not None:
-            fired = self.check_triggers(checks, (tracker, *check_with), errors)
+        if checks and with_triggers:
+            fired = self.check_triggers(checks, (tracker, *arguments), errors)
             if fired:
                 calls = _in_order(calls, [Call(owner, "on_trigger") for owner in fired])
         if calls:
@@ -159,7 +162,11 @@ class Dispatcher(Part):
             del running[depth:]
 
     def _hand_back(self, call: Call, depth: int) -> bool:
-        """If the call's owner is busy with a window, have it made when that returns, and say so."""
+        """Put a call off if its owner is busy with a window, and return whether it was put off.
+
+        Say that a callback reports in its ``on_window``. The report is delivered at once, but not
+        to that callback, which is still in its first call. It gets the report when that returns.
+        """
         for outer in self.running[:depth]:
             if outer.stage == "on_window" and outer.current.owner == call.owner:
                 first = outer.handed_back = outer.handed_back or deque()

@@ -147,8 +147,8 @@ class Protection:
         """Call the function, and let nothing else touch the run until it returns."""
         function(*arguments)
 
-    def wait(self) -> None:
-        """Hold the loop up while something else is at work on the run."""
+    def wait_for_other_thread(self) -> None:
+        """Block while another thread is inside `run`, as when it closes the run for a signal."""
 
 
 class Layers(Part):

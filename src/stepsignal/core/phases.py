@@ -35,7 +35,7 @@ class Phases(Part):
     def require(self, call: str) -> Phase:
         """Return the current phase, or raise an error that names the ``call`` which needs one."""
         if ATTENTION.is_requested:
-            self._layers.protection.wait()
+            self._layers.protection.wait_for_other_thread()
         phase = self._progress.current
         if phase is None:
             raise RuntimeError(f"{call}() was called outside a run; put it inside `with tracker:`")
@@ -74,7 +74,7 @@ class Phases(Part):
             self._layers.call("phase_entered", tracker, phase, opener)
             phase.in_epoch = False  # until here, the layers could see how the last training ended
             self._windows.reschedule(phase)
-            self._dispatcher.stage("on_begin", tracker, () if phase.trains else None)
+            self._dispatcher.stage("on_begin", tracker, with_triggers=bool(phase.trains))
             if phase.trains:
                 self._layers.call("training_begun", tracker)
             else:
@@ -120,7 +120,7 @@ class Phases(Part):
         self._progress.epoch += phase.trains
         self._layers.call("epoch_counted", phase)
         self._windows.reschedule(phase)
-        self._dispatcher.stage("on_epoch_end", tracker, () if trains else None)
+        self._dispatcher.stage("on_epoch_end", tracker, with_triggers=trains)
         # In a group, this shares a stop from that stage before the next epoch begins.
         self._windows.flush(tracker, is_collective=trains)
 
@@ -188,8 +188,8 @@ class Phases(Part):
             layers.call_all(errors, "training_finishing", tracker)
         if phase.awaits_first_step:
             attempt(errors, self.note_first_step, tracker)
-        checks_triggers = is_clean() and not layers.ask("mutes_end_triggers")
-        attempt(errors, self._dispatcher.stage, "on_end", tracker, () if checks_triggers else None)
+        with_triggers = is_clean() and not layers.ask("mutes_end_triggers")
+        attempt(errors, self._dispatcher.stage, "on_end", tracker, with_triggers)
         succeeded = is_clean()
         if succeeded:
             layers.call_all(errors, "training_succeeded", tracker)

@@ -32,7 +32,8 @@ class Phase:
 
     def __init__(self, name: str, added: Additions) -> None:
         self.name = name
-        #: What a `record` adds to the tracker's step: 1 in training, and otherwise 0.
+        #: What a `record` adds to the tracker's step: 1 in training, and otherwise 0. So it also
+        #: tells whether this is training.
         self.trains = int(name == "train")
         #: The values that `add` has given to the coming step.
         self.added = added

@@ -1,8 +1,9 @@
 """The core of a tracker: it counts steps, holds their values, and delivers them in windows.
 
-Most steps take the *fast path*: `Recorder.record` holds the values without reading them, appends a
-row, and returns. The `Schedule` says when a step must take the *slow path* instead, on which the
-callbacks hear of the step and the window may close.
+On the *fast path*, `Recorder.record` holds the values without reading them, appends a row, and
+returns. The `Schedule` says when a step must take the *slow path* too, on which the callbacks hear
+of the step and the window may close. Both take microseconds unless a window closes, so the fast
+path matters only where steps are very quick.
 """
 
 from __future__ import annotations
@@ -206,7 +207,7 @@ class Recorder:
         Several values of one name combine by ``reduce``. By default a ``loss`` is averaged, and
         of any other name the last value stays.
         """
-        is_ignored = self._filter.condition
+        is_ignored = self._filter.condition  # an adapter's, for user code that runs in no step
         if is_ignored is not None and is_ignored():
             return
         phase = self._phases.require("add")
@@ -297,8 +298,9 @@ class Recorder:
         is_collective = phase.trains and schedule.is_at_multiple(phase.recorded)
         listeners = self._dispatcher.listeners
         if listeners.hears_step_end or listeners.scheduled or listeners.needs_timer:
-            previous_step = (self._progress.step - steps,) if phase.trains else None
-            self._dispatcher.stage("on_step_end", self, previous_step)
+            # In training this checks the step triggers too, and calls `on_trigger` if one fires.
+            previous_step = self._progress.step - steps
+            self._dispatcher.stage("on_step_end", self, phase.trains > 0, (previous_step,))
         if is_collective or schedule.is_due(phase.recorded, self._rows, nbytes, now):
             self._windows.flush(self, bool(is_collective), on_schedule=True)
             schedule.plan_slow_path(phase.recorded, 0, last_row)

@@ -1,6 +1,6 @@
 """Makes the layers of a tracker, from the lowest to the highest.
 
-Each is given only what stands above it in this file, and the core calls their hooks in this order.
+Each is given only parts that were made before it, and the core calls their hooks in this order.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ from stepsignal.layers.unfinished import UnfinishedCalls
 from stepsignal.layers.validations import Validations
 from stepsignal.layers.waiting import WaitingWork
 from stepsignal.layers.weights import WeightHistory
-from stepsignal.process.shutdown import Guard
+from stepsignal.process.guard import Guard
 from stepsignal.replay.replay import Replay
 from stepsignal.support.checks import overrides
 from stepsignal.support.part import Part
@@ -75,11 +75,11 @@ def add_layers(
     validations = add(Validations(progress))
     drivers = add(Drivers(progress, resumes))
     data = add(DataPosition(progress, drivers))
-    epochs = add(EpochPlan(progress, resumes, interruptions, drivers, data.training))
+    epochs = add(EpochPlan(progress, resumes, interruptions, drivers, data.cursor))
     repeats = add(Repeats(progress, resumes, drivers, epochs))
     add(WeightHistory())
     add(WeightCheck(interruptions))
-    outcome = add(RunOutcome(progress, interruptions, data.training, epochs))
+    outcome = add(RunOutcome(progress, interruptions, data.cursor, epochs))
     add(Scores(progress, dispatcher.triggers, validations, outcome))
 
     # Signals, other ranks, and the work that waits for a safe point.
@@ -102,7 +102,7 @@ def add_layers(
             stopwatch,
             interruptions,
             drivers,
-            data.training,
+            data.cursor,
             repeats,
             waiting,
             emergency,

@@ -27,17 +27,21 @@ class Cursor:
         self.is_iterated = False
         self.last_item_drawn = False
         self.phase.pass_began_at = self.phase.recorded
-        self.set(done, is_holding=False)
+        self.set(done, has_item_in_hand=False)
 
-    def set(self, done: int, is_holding: bool) -> None:
-        """Stand after ``done`` items. With ``is_holding``, the next `record` finishes one more."""
-        self._done, self._recorded_then, self._is_holding = done, self.phase.recorded, is_holding
+    def set(self, done: int, has_item_in_hand: bool) -> None:
+        """Stand after ``done`` items. An item in hand is finished by the next `record`."""
+        self._done, self._recorded_then, self._has_item_in_hand = (
+            done,
+            self.phase.recorded,
+            has_item_in_hand,
+        )
 
     @property
     def batch(self) -> int:
         """The items that are done in this pass."""
         records_since = self.phase.recorded - self._recorded_then
-        return self._done + (min(records_since, 1) if self._is_holding else records_since)
+        return self._done + (min(records_since, 1) if self._has_item_in_hand else records_since)
 
     # These are called by `Tracker.steps`, in this order. Items are numbered from 1.
 
@@ -48,12 +52,16 @@ class Cursor:
 
     def take_item(self, number: int) -> None:
         self.last_item_drawn = number == self.size
-        self._done, self._recorded_then, self._is_holding = number - 1, self.phase.recorded, True
+        self._done, self._recorded_then, self._has_item_in_hand = (
+            number - 1,
+            self.phase.recorded,
+            True,
+        )
 
     def finish_item(self, number: int) -> bool:
         """Return whether the loop's body has recorded a step for this item."""
         before = self._recorded_then
-        self._done, self._recorded_then, self._is_holding = number, self.phase.recorded, False
+        self._done, self._recorded_then, self._has_item_in_hand = number, self.phase.recorded, False
         if self._recorded_then == before:
             return False
         self.items_at_last_step = number

@@ -3,6 +3,21 @@
 An epoch has one or more *passes* over the data, and a pass has *items*. A loop without epochs has
 *bare* passes. The step, the epoch, the epoch's finished passes and this pass's finished items are
 all that a restarted script needs to find its way back.
+
+This is what is saved for data of 10 items:
+
+=====================================================  =====  ==============  ===========
+the loop is                                            items  earlier_passes  bare_passes
+=====================================================  =====  ==============  ===========
+at the end of the 4th item's body                      4      0               0
+there, in an epoch's second pass                       4      1               0
+past its pass, with the epoch's validation to come     10     0               0
+at an epoch's end                                      0      0               0
+without epochs, past its first pass                    0      0               1
+there, but training ends or a score is saved           10     0               0
+=====================================================  =====  ==============  ===========
+
+In the last row the pass may have been the script's only one, so a restart must not begin another.
 """
 
 from __future__ import annotations
@@ -45,7 +60,8 @@ class DataPosition(Layer):
     def __init__(self, progress: Progress, drivers: Drivers) -> None:
         self._progress = progress
         self._drivers = drivers
-        self.training = Cursor(progress.training)
+        #: The cursor of training.
+        self.cursor = Cursor(progress.training)
         self._evaluations: dict[Phase, Cursor] = {}
         self.resume_point = ResumePoint()
         #: The passes that this training has begun.
@@ -58,16 +74,16 @@ class DataPosition(Layer):
 
     def cursor_of(self, phase: Phase | None) -> Cursor:
         """Return the cursor of an open phase. Outside a run, it is that of training."""
-        return self.training if phase is None or phase.trains else self._evaluations[phase]
+        return self.cursor if phase is None or phase.trains else self._evaluations[phase]
 
     def set_batch(self, done: int, with_next_record: bool) -> None:
         """Make the count of finished items ``done``: now, or only once the next `record` comes."""
-        self.training.set(done - 1 if with_next_record else done, is_holding=with_next_record)
+        self.cursor.set(done - 1 if with_next_record else done, has_item_in_hand=with_next_record)
 
     def drop_micro_batches(self) -> None:
         """Count the items since the last step as not done. No snapshot has their gradients."""
-        if self.training.is_iterated:
-            self.training.set(self.training.items_at_last_step, is_holding=False)
+        if self.cursor.is_iterated:
+            self.cursor.set(self.cursor.items_at_last_step, has_item_in_hand=False)
 
     # Beginning a pass
 
@@ -80,7 +96,7 @@ class DataPosition(Layer):
 
     def set_pass_size(self, size: int | None) -> None:
         """Take a new size for this pass, without comparing it with the loaded one."""
-        self.resume_point, self.training.size = self.resume_point._replace(shape=None), size
+        self.resume_point, self.cursor.size = self.resume_point._replace(shape=None), size
 
     def check_pass(self, size: int | None, in_epoch: bool) -> bool:
         """Return whether the resume point holds for this data. If not, the pass starts again."""
@@ -105,13 +121,14 @@ class DataPosition(Layer):
 
     def begin_pass(self, size: int | None, skips_done: bool) -> int:
         """Begin a training pass, which uses the resume point up. Return the items to leave out."""
-        point, cursor = self.resume_point, self.training
+        point, cursor = self.resume_point, self.cursor
         done = point.items if skips_done or self._progress.must_end else 0
         if self._has_finished_bare_pass(self._items_not_to_repeat()):
             self.bare_passes += 1
         if cursor.phase.in_epoch and cursor.is_iterated:
             self._earlier_passes += 1
-        self._earlier_passes -= point.passes  # those that were not left out are trained again
+        # If finished passes are still to be left out, the script has chosen to train them again.
+        self._earlier_passes -= point.passes
         self.resume_point = ResumePoint()
         self.passes_begun += 1
         cursor.begin_pass(done, size)
@@ -119,18 +136,18 @@ class DataPosition(Layer):
 
     def _resume_at(self, items: int) -> None:
         self.resume_point = self.resume_point._replace(items=items)
-        self.training.restart(items)
+        self.cursor.restart(items)
 
     def _items_not_to_repeat(self) -> int:
-        """Return the items that a loop which began now should leave out."""
-        cursor = self.training
+        """Return the items that a restarted loop should leave out: none after a bare pass."""
+        cursor = self.cursor
         is_in_pass = self._drivers.has(Steps) and self._progress.current is not None
         is_finished = cursor.last_item_drawn and cursor.batch >= (cursor.size or 0)
         return 0 if is_finished and not (is_in_pass or cursor.phase.in_epoch) else cursor.batch
 
     def _has_finished_bare_pass(self, items_to_skip: int) -> bool:
         """Return whether a pass outside any epoch is over, and a restart would begin another."""
-        cursor = self.training
+        cursor = self.cursor
         return cursor.last_item_drawn and not (cursor.phase.in_epoch or items_to_skip)
 
     # Saving and loading
@@ -138,8 +155,8 @@ class DataPosition(Layer):
     def save(self, is_for_score: bool) -> SavedPosition:
         # After a script's only pass, a restart has nothing left to do. Between passes it has.
         may_be_last = (self._progress.is_ending_cleanly or is_for_score) and self.passes_begun == 1
-        items = self.training.batch if may_be_last else self._items_not_to_repeat()
-        shape = self.resume_point.shape or PassShape(self.training.size, self._ranks)
+        items = self.cursor.batch if may_be_last else self._items_not_to_repeat()
+        shape = self.resume_point.shape or PassShape(self.cursor.size, self._ranks)
         bare_passes = self.bare_passes + (1 if self._has_finished_bare_pass(items) else 0)
         return SavedPosition(
             items, shape if items else PassShape(None, None), self._earlier_passes, bare_passes
@@ -148,7 +165,7 @@ class DataPosition(Layer):
     def load(self, saved: SavedPosition) -> None:
         shape = saved.shape if saved.items else None
         self.resume_point = ResumePoint(saved.earlier_passes, saved.items, shape)
-        self.training.restart(saved.items)
+        self.cursor.restart(saved.items)
         self._earlier_passes, self.bare_passes = saved.earlier_passes, saved.bare_passes
 
     # Hooks
@@ -177,7 +194,7 @@ class DataPosition(Layer):
             self.resume_point = ResumePoint(shape=self.resume_point.shape)
 
     def has_completed_epoch(self) -> bool:
-        return self.training.last_item_drawn
+        return self.cursor.last_item_drawn
 
     def phase_leaving(self, phase: Phase) -> None:
         if not self._progress.is_reentered:

@@ -24,7 +24,7 @@ class Driver:
 
 
 class Steps(Driver):
-    """`Tracker.steps`. The end of each pass through its body that took a step is a safe point."""
+    """`Tracker.steps`. The end of its body is a safe point, each time that has taken a step."""
 
 
 class EpochBody(Driver):

@@ -57,11 +57,11 @@ class EmergencySaves(Layer):
         self._after_saves: list[Callable[[Any], object]] = []
         self._next_precaution = -math.inf
 
-    def at_safe_point(self, tracker: Any) -> None:
-        """Save if there is cause. The work that was waiting for this safe point has been done."""
+    def save_if_needed(self, tracker: Any) -> None:
+        """At a safe point, after the work that has waited: save for a signal or a failed sink."""
         while self._after_saves:
             self._after_saves.pop(0)(tracker)
-        cause = self._ranks.cause
+        cause = self._ranks.cause  # for a single process, that is simply its own
         if cause == FAILED_SINK:
             self._save_snapshots(tracker)
             self._ranks.forget_cause()
@@ -85,9 +85,13 @@ class EmergencySaves(Layer):
         finally:
             self._interruptions.end()
             self._ranks.forget_cause()
-        # A second signal that is waiting needs no second save, but in a group it needs agreement.
-        while SHUTDOWN.release(self._signals.guard, signal) and SHUTDOWN.cause and not is_together:
-            signal = SHUTDOWN.cause
+        while True:
+            has_taken_effect = SHUTDOWN.release(self._signals.guard, signal)  # it may kill us here
+            # Another signal that waits needs no second save, but in a group it needs agreement.
+            next_signal = SHUTDOWN.cause
+            if not has_taken_effect or next_signal is None or is_together:
+                return
+            signal = next_signal
 
     def after_error_between_steps(self, tracker: Any, error: Exception) -> None:
         """Obey a waiting signal if the loop has failed between two steps.
@@ -109,7 +113,7 @@ class EmergencySaves(Layer):
         errors: list[BaseException] = []
         with self._signals.guard.lock:
             attempt(errors, tracker.flush)
-            if self._progress.is_training and not self._resumes.repeats_its_end:
+            if self._progress.is_training and not self._resumes.is_rerunning_finished:
                 with SHUTDOWN.saving():
                     attempt(errors, self._fire_end_triggers, tracker, Callback)
             attempt(errors, tracker.flush)
@@ -129,7 +133,7 @@ class EmergencySaves(Layer):
             function(tracker)
         elif function not in self._after_saves:
             self._after_saves.append(function)
-            tracker.at_safe_point(do_nothing)
+            tracker.at_safe_point(do_nothing)  # only a safe point with work comes here
 
     def save_before_long_wait(self, tracker: Any) -> None:
         """Save as a precaution. Only a function of `after_saves` may call this."""

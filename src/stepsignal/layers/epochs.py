@@ -57,7 +57,7 @@ class EpochPlan(Layer):
 
         A TensorFlow session brings its controls only inside that body, so `Resume` acts that late.
         """
-        is_in_repeat = self._drivers.has(EpochBody) and self._resumes.repeats_its_end
+        is_in_repeat = self._drivers.has(EpochBody) and self._resumes.is_rerunning_finished
         return is_in_repeat and (self._progress.must_end or self.has_no_epoch_left)
 
     @property

@@ -20,7 +20,8 @@ from stepsignal.layers.interruptions import Interruptions, Unscheduled
 from stepsignal.layers.protocols import WorksInBackground
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.signals import Signals
-from stepsignal.process.shutdown import SHUTDOWN, Run, Terminated
+from stepsignal.process.guard import RunHandle, Terminated
+from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.support.errors import attempt, logger, raise_first
 
 
@@ -69,7 +70,9 @@ class ForcedEnd(Layer):
 
     def run_opening(self, tracker: Any, phase_name: str, opener: Opener) -> None:
         close, deliver = partial(self._close, tracker), partial(self._deliver, tracker)
-        SHUTDOWN.add(self._signals.guard, Run(close, deliver, self._dispatcher.running_sink_call))
+        SHUTDOWN.add(
+            self._signals.guard, RunHandle(close, deliver, self._dispatcher.running_sink_call)
+        )
 
     def phase_ending(self, phase: Phase, error: BaseException | None) -> None:
         """Log the error that ends the run, since a waiting signal may leave no time to show it."""

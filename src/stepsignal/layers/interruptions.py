@@ -49,7 +49,7 @@ class Interruptions(Layer):
         self.signal, self._may_continue = signal, may_continue
 
     def end(self) -> None:
-        """Note that the signal goes on to its handler, and that the run stays open."""
+        """Note that the save for the signal is over. Unless the signal kills, the run continues."""
         if self.signal is not None:
             self.last_handled = HandledSignal(self.signal, self._progress.training.recorded)
         self.signal, self._may_continue = None, False

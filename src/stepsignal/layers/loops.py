@@ -66,7 +66,7 @@ class Loops(Layer):
         items = self._passes.open(tracker, data, skipping)
         if items is None:
             return
-        progress, cursor, drivers = self._progress, self._data.training, self._drivers
+        progress, cursor, drivers = self._progress, self._data.cursor, self._drivers
         if self._stopwatch is not None:
             self._stopwatch.skip_idle_time(progress.training.recorded)
             items = self._stopwatch.timing_data(items)
@@ -75,13 +75,13 @@ class Loops(Layer):
         try:
             for number, item in enumerate(items, cursor.batch + 1):
                 if ATTENTION.is_requested:
-                    self._signals.wait()
+                    self._signals.wait_for_other_thread()
                 cursor.take_item(number)
                 drivers.enter_steps()
                 tracker.begin_step()
                 yield item  # the loop's body runs here
                 drivers.note_idle()
-                if cursor.finish_item(number):
+                if cursor.finish_item(number):  # the body has recorded a step
                     self._safe_points.reach(tracker)
                 if progress.must_end:
                     return
@@ -101,7 +101,7 @@ class Loops(Layer):
         SHUTDOWN.listen()
         for number, item in enumerate(items, 1):
             if ATTENTION.is_requested:
-                self._signals.wait()
+                self._signals.wait_for_other_thread()
             cursor.take_item(number)
             tracker.begin_step()
             yield item
@@ -111,7 +111,7 @@ class Loops(Layer):
 
     def training_epochs(self, tracker: Any, n: int) -> Iterator[int]:
         progress, plan, training = self._progress, self._epochs, self._progress.training
-        if training.in_epoch and self._data.training.last_item_drawn:
+        if training.in_epoch and self._data.cursor.last_item_drawn:
             tracker.end_epoch()  # an earlier loop was left by `break`
         plan.plan(n)
         # A resumed epoch runs the rest of its body, even if no step is left to take.
@@ -182,7 +182,7 @@ class Loops(Layer):
 
     def first_step(self, tracker: Any) -> None:
         training = self._progress.training
-        if self._data.training.is_iterated or self._progress.is_closing:
+        if self._data.cursor.is_iterated or self._progress.is_closing:
             return
         is_moved_by_adapter = training.is_in_step and self._drivers.has(SafePointCalls)
         if self._resumes.has_resumed and not is_moved_by_adapter:

@@ -88,7 +88,7 @@ class PassOpener:
 
     def _tell_where_pass_begins(self, skipped: int) -> None:
         progress, bare_passes = self._progress, self._data.bare_passes
-        if skipped and not self._resumes.repeats_its_end:
+        if skipped and not self._resumes.is_rerunning_finished:
             log_resume(f"passing over the {skipped} items that this run has already trained on")
         if bare_passes and not progress.training.in_epoch and progress.total_steps is None:
             logger.warning(

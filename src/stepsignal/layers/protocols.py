@@ -23,7 +23,7 @@ class UsesControls:
     def on_late_safe_point(self, tracker: Any) -> None:
         """The loop declares a safe point at a step whose ``record`` was taken for one."""
 
-    def on_release(self, tracker: Any) -> None:
+    def on_training_succeeded(self, tracker: Any) -> None:
         """A training with these controls ends cleanly. Another may follow in the same run."""
 
 

@@ -101,7 +101,7 @@ class Ranks(Layer, Peers):
         self._identity.adopt(agreed.run_id)
         self._agreed_cause = agreed.cause
         if agreed.cause == FAILED_SINK:
-            self._waiting.add(do_nothing)
+            self._waiting.add(do_nothing)  # this rank's next safe point must not be passed by
         elif agreed.cause is not None:
             SHUTDOWN.hold_for_other_rank(agreed.cause)
         if agreed.stop is not None:

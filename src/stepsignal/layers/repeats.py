@@ -3,6 +3,7 @@
 The loop's own evaluations and reports since the last safe point are *replayable*: a run that is
 saved after them, for a score, resumes from before them and makes them again. The saved triggers
 have already counted such a report, so its names are saved, and its repeat is kept from them.
+This is about rows alone. The package `replay` is about the data and the random state.
 """
 
 from __future__ import annotations

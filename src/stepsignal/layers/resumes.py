@@ -55,16 +55,16 @@ class Resumes(Layer):
         return self._resumed_at == self._progress.training.recorded
 
     @property
-    def repeats_its_end(self) -> bool:
+    def is_rerunning_finished(self) -> bool:
         """Whether a training that had ended was resumed, and has taken no step since."""
         return self._resumed is not Resumed.UNFINISHED and not self._progress.steps_of_this_training
 
     @property
     def is_passing_through(self) -> bool:
         """Whether a resumed script is on its way to the stage that saved the snapshot."""
-        return self._resumed is Resumed.EARLIER_STAGE and self.repeats_its_end
+        return self._resumed is Resumed.EARLIER_STAGE and self.is_rerunning_finished
 
-    def take_start(self) -> bool:
+    def claim_first_start(self) -> bool:
         """Return True once, and only for a new run that is at step 0."""
         is_start = not (self._has_started or self._progress.step) and self.loaded_step is None
         self._has_started = True
@@ -83,4 +83,4 @@ class Resumes(Layer):
         self._resumed_at = None
 
     def mutes_end_triggers(self) -> bool:
-        return self.repeats_its_end
+        return self.is_rerunning_finished

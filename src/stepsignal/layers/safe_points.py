@@ -27,7 +27,7 @@ Where they are
 
 That depends on what drives the loop, which drivers.py keeps track of:
 
-- `Tracker.steps` has one at the end of each pass through its body that recorded a step.
+- `Tracker.steps` has one at the end of its body, each time that has recorded a step.
 - `Tracker.epochs` has one at the end of its body, after ``on_epoch_end``.
 - A ``while`` loop, or the adapter of a trainer, has one at each call of `Tracker.safe_point`.
 - A loop with none of these has nothing better than the end of `record`, so that is used.
@@ -46,9 +46,9 @@ Every driver calls `SafePoints.reach`. Nearly always there is nothing to do. Oth
 Two exceptions
 --------------
 
-A snapshot for a *score* cannot wait, since it must hold the weights that were scored. It is taken
-at once, and notes what a resume has to make up for: the calls that were still due (unfinished.py),
-and the reports that will come a second time (repeats.py).
+A snapshot that a report fires, as for a validation's *score*, cannot wait: it must hold the weights
+that were scored. It is taken at once, and notes what a resume has to make up for. Those are the
+calls that were still due (unfinished.py), and the reports that will come again (repeats.py).
 
 And in the first step of a ``while`` loop, a `record` cannot know whether `Tracker.safe_point` will
 follow it. So it is taken as an *uncertain* safe point. A save is made there, and is made again if
@@ -110,7 +110,7 @@ class SafePoints(Layer):
         if self._waiting.calls or ATTENTION.is_requested or dispatcher.policy.held:
             self._waiting.run(tracker)
             if is_certain:
-                self._emergency.at_safe_point(tracker)
+                self._emergency.save_if_needed(tracker)
             else:
                 self._emergency.put_off()
         if self._stopwatch is not None:
@@ -178,7 +178,7 @@ class SafePoints(Layer):
         if not (waiting.calls or ATTENTION.is_requested or policy.held):
             return
         if not self._progress.is_training:
-            self._emergency.at_safe_point(tracker)  # without training, any moment will do
+            self._emergency.save_if_needed(tracker)  # without training, any moment will do
         elif self._drivers.records_are_safe:
             is_first_record = self._progress.steps_of_this_training == steps
             self.reach(tracker, is_certain=not is_first_record)

@@ -12,8 +12,9 @@ from typing import Any, Callable
 from stepsignal.core.failures import ErrorPolicy
 from stepsignal.core.layer import Layer, Opener, Protection
 from stepsignal.core.progress import Phase
+from stepsignal.process.guard import Guard
 from stepsignal.process.interrupts import uninterrupted
-from stepsignal.process.shutdown import SHUTDOWN, Guard
+from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.support.errors import logger
 
 #: The cause that stands in place of a signal's name when the run must be saved for a sink's error.
@@ -48,7 +49,7 @@ class Signals(Layer, Protection):
         with self.guard.lock:
             function(*arguments)
 
-    def wait(self) -> None:
+    def wait_for_other_thread(self) -> None:
         with self.guard.lock:
             pass
 

@@ -1,7 +1,8 @@
 """Counts the trainings of a script that trains several times with one tracker.
 
 Each of them is a *stage*, such as pretraining and then fine-tuning. A restarted script runs through
-the earlier stages again without training, and needs to know how each of them ended.
+the earlier stages again without training, and needs to know how each of them ended. These
+are not the stages of a callback, which are its methods.
 """
 
 from __future__ import annotations

@@ -49,10 +49,11 @@ class Startup(Layer):
         self._unfinished.catch_up(tracker)
         has_actions = any(isinstance(one, UsesControls) for one in self._dispatcher.callbacks)
         awaits_controls = has_actions and tracker.controls is None  # and perhaps a resume
-        if not awaits_controls and self._resumes.take_start():
+        if not awaits_controls and self._resumes.claim_first_start():
             self._fire_start_triggers(tracker)
             self._waiting.run(tracker)
-        # A run that has resumed between two epochs keeps the random state that it has loaded.
+        # Note the random state at this epoch's start, or after a resume in mid-epoch go back to it.
+        # A run that has resumed between two epochs just keeps the state that it has loaded.
         if self._data.resume_point.items or not self._resumes.is_just_resumed:
             self._passes.before_epoch(tracker)
         Windows.of(tracker).skip_idle_time()
@@ -74,4 +75,4 @@ class Startup(Layer):
         call_controls_users(tracker, "on_first_step")
 
     def training_succeeded(self, tracker: Any) -> None:
-        call_controls_users(tracker, "on_release")
+        call_controls_users(tracker, "on_training_succeeded")

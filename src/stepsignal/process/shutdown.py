@@ -10,7 +10,7 @@ This is what happens to one SIGTERM:
    which remembers the handler that was there before.
 2. The signal arrives. The listener's thread hears it at once, and the main thread as soon as it is
    back in Python. Whichever is first begins the request, and starts the timer thread.
-3. The main thread's handler sets `Shutdown.requested`, which trackers read at every step.
+3. The main thread's handler raises the flag `ATTENTION`, which trackers read at every step.
 4. At its next safe point, each awaited run is saved by the thread that trains it, usually the main
    thread. That thread then calls `Shutdown.release`. See layers/emergency.py.
 5. When no awaited run is left, `release` passes the signal on. If it had no handler before, all
@@ -34,20 +34,20 @@ import math
 import os
 import signal
 import threading
-import weakref
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from time import monotonic, sleep
 from types import FrameType
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator
 
 from stepsignal.core.failures import StuckSink
 from stepsignal.process import interrupts
-from stepsignal.process.handlers import Takeover, checked_signals, die_of, is_main_thread
+from stepsignal.process.guard import ALL_GUARDS, Guard, RunHandle
+from stepsignal.process.handlers import Takeover, die_of, is_main_thread
 from stepsignal.process.listener import Listener
 from stepsignal.process.output import outlast_readers, say_on_stderr
+from stepsignal.process.request import Request
 from stepsignal.process.workers import Workers
-from stepsignal.support import checks
 from stepsignal.support.attention import ATTENTION
 from stepsignal.support.callers import stack
 from stepsignal.support.errors import attempt, logger, raise_first
@@ -64,88 +64,13 @@ STUCK_SINK_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 
 
-class Terminated(BaseException):
-    """The error that ``__exit__`` gets when a signal, or the interpreter's exit, closes a run."""
-
-
-class Guard:
-    """One tracker's settings for signals, and the lock that keeps other threads out of its run."""
-
-    def __init__(self, handle_signals: Any, grace_seconds: float | None, acts_at_end: bool) -> None:
-        self.signals = checked_signals(handle_signals)
-        self.grace_seconds = grace_seconds
-        if grace_seconds is not None:
-            checks.non_negative_number("grace_seconds", grace_seconds)
-        #: Whether a trigger such as `AtEnd` must get its turn before a signal takes effect.
-        self.acts_at_end = acts_at_end
-        #: Signals that an adapter needs at a safe point, even if the run has nothing to save.
-        self.adapter_signals: tuple[signal.Signals, ...] = ()
-        #: Held by the thread that delivers the run's rows, saves it for a signal, or closes it.
-        self.lock = threading.RLock()
-        #: Whether the tracker is training. Only then does a signal wait for its safe point.
-        self.trains = False
-        SHUTDOWN.guards.add(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Guard, (self.signals, self.grace_seconds, self.acts_at_end)
-
-    @property
-    def awaited_signals(self) -> tuple[signal.Signals, ...]:
-        """The signals that wait for a safe point while this tracker trains."""
-        return (*self.adapter_signals, *(self.signals if self.acts_at_end else ()))
-
-
-class Run(NamedTuple):
-    """The functions that act on an open run from outside its loop. layers/forced.py gives them."""
-
-    #: Given the cause, delivers the pending rows to the sinks, and closes the run without a save.
-    close: Callable[[str], None]
-    #: Delivers the pending rows to the sinks, and leaves the run open.
-    deliver: Callable[[], None]
-    #: Returns a token for the call to a sink that is under way, or None if there is none.
-    sink_call: Callable[[], object]
-
-
-class _Request:
-    """A request to shut down: the signals that are being held back, and the state of the wait.
-
-    There is always a current one, which is empty until a signal arrives. Once all its signals have
-    taken effect, an empty one replaces it. A thread learns that the request it works on is over by
-    finding that it is not the current one.
-    """
-
-    def __init__(self) -> None:
-        #: The signals that are held back, by number, in the order of their arrival.
-        self.pending: dict[int, Takeover] = {}
-        #: The runs that have called `Shutdown.release`, so that the signal need not wait for them.
-        self.ready: set[Guard] = set()
-        #: When the listener's thread first heard a signal. Another rank may have begun the request
-        #: before that.
-        self.arrived_at: float | None = None
-        #: Whether the main thread has handled a signal, so that a Ctrl-C counts as a second one.
-        self.is_known_to_handler = False
-        #: When the request began, and when a save last ended. The timer counts from the later one.
-        self.began = self.last_save = -math.inf
-        #: Closing this ends the forwarding of output that `outlast_readers` has set up.
-        self.undo = ExitStack()
-        #: Both the main thread and the listener's hear the first signal. One begins the request.
-        self.lock = threading.Lock()
-
-    def in_order(self) -> list[Takeover]:
-        """Return the pending signals in the order of their arrival, but those that kill last."""
-        return sorted(self.pending.values(), key=lambda takeover: takeover.kills)
-
-
 class Shutdown:
     """The open runs of this process, and the signals that wait for them."""
 
     def __init__(self) -> None:
-        #: The guards of all trackers, open or not, since a trainer may fork its loader's workers
-        #: before the run opens.
-        self.guards: weakref.WeakSet[Guard] = weakref.WeakSet()
-        self._runs: dict[Guard, Run] = {}
+        self._runs: dict[Guard, RunHandle] = {}
         self._listener: Listener | None = None
-        self._request = _Request()
+        self._request = Request()
         self._workers = Workers()
         #: The threads that are inside `_deliver_or_close`. They pass the signal on themselves.
         self._closing_threads: set[int] = set()
@@ -155,7 +80,7 @@ class Shutdown:
 
     @property
     def requested(self) -> bool:
-        """Whether a signal is being held back. The trackers read the same flag at every step."""
+        """Whether a signal is being held back. This is the flag `ATTENTION` under another name."""
         return ATTENTION.is_requested
 
     @requested.setter
@@ -170,7 +95,7 @@ class Shutdown:
 
     # Runs
 
-    def add(self, guard: Guard, run: Run) -> None:
+    def add(self, guard: Guard, run: RunHandle) -> None:
         """Register a run that is opening, and listen for its signals."""
         self._runs[guard], self._next_listen = run, 0.0
         # Registered anew, to run before the exit hooks of libraries that the run has loaded.
@@ -255,7 +180,8 @@ class Shutdown:
             request.pending[takeover.number] = takeover
             self._pass_on(request, takeover, frame)
         elif self._is_plain_ctrl_c(takeover):
-            # The listener's thread must not begin a request for this one later.
+            # The listener's thread must not begin a request for this one later. So it skips what
+            # is in its pipe, up to a mark that is written there now (listener.py).
             self._listener.forget_until_mark()
             self._listener.write_mark()
             interrupts.on_ctrl_c(takeover, frame)
@@ -289,7 +215,7 @@ class Shutdown:
         training = (guard for guard in list(self._runs) if guard.trains)
         return [guard for guard in training if set(guard.awaited_signals).intersection(numbers)]
 
-    def _hold_back(self, request: _Request, takeover: Takeover) -> None:
+    def _hold_back(self, request: Request, takeover: Takeover) -> None:
         """Add a signal to the request, and begin the request unless another thread has done so."""
         request.pending.setdefault(takeover.number, takeover)
         self._workers.set_holding(request is self._request)
@@ -302,7 +228,7 @@ class Shutdown:
             finally:
                 request.lock.release()
 
-    def _begin_request(self, request: _Request, takeover: Takeover) -> None:
+    def _begin_request(self, request: Request, takeover: Takeover) -> None:
         """Start the timer thread. If a save is to come, keep output working and tell the user."""
         request.began = monotonic()
         if any(guard.acts_at_end for guard in self._awaited_guards([takeover.number])):
@@ -330,8 +256,8 @@ class Shutdown:
     def release(self, guard: Guard, cause: str) -> bool:
         """Note that a run is ready for the signal, and pass it on unless another run is awaited.
 
-        Return whether the signal has taken effect. Outside the main thread it has not yet, since
-        only the main thread can call the previous handler.
+        If the signal then kills, this never returns. Otherwise return whether it has taken effect.
+        Outside the main thread it has not yet, since only that can call the previous handler.
         """
         request = self._request
         takeover = request.pending.get(signal.Signals[cause])
@@ -340,7 +266,7 @@ class Shutdown:
         if takeover is None or is_awaited:
             return False
         self._deliver_or_close(takeover)
-        self._pass_on(request, takeover, next(stack()))
+        self._pass_on(request, takeover, next(stack()))  # a handler expects the current frame
         return is_main_thread()
 
     def _deliver_or_close(self, takeover: Takeover) -> None:
@@ -357,14 +283,14 @@ class Shutdown:
         finally:
             self._closing_threads.discard(threading.get_ident())
 
-    def _for_each_run(self, action: Callable[[Run], None]) -> None:
+    def _for_each_run(self, action: Callable[[RunHandle], None]) -> None:
         for run in reversed(list(self._runs.values())):
             try:
                 action(run)
             except Exception:
                 logger.exception("could not deliver the last rows of a run")
 
-    def _pass_on(self, request: _Request, takeover: Takeover, frame: FrameType | None) -> None:
+    def _pass_on(self, request: Request, takeover: Takeover, frame: FrameType | None) -> None:
         """Let a pending signal take effect, and end the request if no other is pending.
 
         Any thread may call this. A signal that kills ends the process from that thread. One that
@@ -398,7 +324,7 @@ class Shutdown:
             takeover.pass_on(frame)
 
     def _end_request(self) -> None:
-        request, self._request, self.requested = self._request, _Request(), False
+        request, self._request, self.requested = self._request, Request(), False
         self._workers.set_holding(False)
         request.undo.close()
 
@@ -413,7 +339,7 @@ class Shutdown:
 
     # The timer thread
 
-    def _run_timer(self, request: _Request) -> None:
+    def _run_timer(self, request: Request) -> None:
         """Run the timer thread: wait until the request's time is up, and then force its signals.
 
         While it waits, it interrupts stuck sinks. It ends early if the request does.
@@ -432,8 +358,11 @@ class Shutdown:
         while request is self._request and not self._force_signals(request):
             sleep(_POLL_SECONDS)
 
-    def _grace_of(self, request: _Request) -> float:
-        """Return how many seconds the request may wait for safe points. It may be infinite."""
+    def _grace_of(self, request: Request) -> float:
+        """Return how many seconds the request may wait for safe points. It may be infinite.
+
+        If no run is awaited, ``grace_seconds`` can only shorten the usual few seconds.
+        """
         awaited = self._awaited_guards(list(request.pending))
         default = math.inf if awaited else NOTHING_TO_SAVE_SECONDS
         given = (guard.grace_seconds for guard in awaited or list(self._runs))
@@ -443,7 +372,7 @@ class Shutdown:
         return min(longest, default)
 
     def _interrupt_stuck_sinks(
-        self, request: _Request, seen: dict[object, float]
+        self, request: Request, seen: dict[object, float]
     ) -> dict[object, float]:
         """Have the main thread raise `StuckSink` in an awaited run's sink that takes too long.
 
@@ -461,7 +390,7 @@ class Shutdown:
                     self._listener.run_in_main_thread(partial(_raise_if_still_in, run, call))
         return calls
 
-    def _force_signals(self, request: _Request) -> bool:
+    def _force_signals(self, request: Request) -> bool:
         """Deliver the rows and pass the signals on, without waiting for a safe point.
 
         Return False, having done nothing, if another thread holds the lock of some run.
@@ -480,7 +409,7 @@ class Shutdown:
                 self._pass_on(request, takeover, None)
         return True
 
-    def _run_watchdog(self, request: _Request) -> None:
+    def _run_watchdog(self, request: Request) -> None:
         """Pass the signals on without the rows, if the timer thread is slow to deliver them.
 
         This has a thread of its own. It waits for a save that is in progress.
@@ -495,7 +424,7 @@ class Shutdown:
     # The signals are blocked across the fork, until the child has dropped the runs and listener.
 
     def before_fork(self) -> None:
-        if self.guards:
+        if ALL_GUARDS:
             self._workers.before_fork()
         if self._listener is not None:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._listener.signals)
@@ -507,9 +436,9 @@ class Shutdown:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def after_fork_in_child(self) -> None:
-        self._runs, self._request, self.requested, self._open_saves = {}, _Request(), False, 0
+        self._runs, self._request, self.requested, self._open_saves = {}, Request(), False, 0
         self._stop_listening()
-        awaited = (number for guard in self.guards for number in guard.awaited_signals)
+        awaited = (number for guard in ALL_GUARDS for number in guard.awaited_signals)
         self._workers.after_fork_in_child(awaited)
         self.after_fork()
 
@@ -518,7 +447,7 @@ def _signals_of(guard: Guard) -> tuple[signal.Signals, ...]:
     return (*guard.signals, *guard.adapter_signals)
 
 
-def _raise_if_still_in(run: Run, call: object) -> None:
+def _raise_if_still_in(run: RunHandle, call: object) -> None:
     """Raise `StuckSink` in the main thread, unless that call to a sink has returned meanwhile."""
     if run.sink_call() == call:
         raise StuckSink("the sink was stuck while a signal waited")

@@ -47,8 +47,8 @@ class Workers:
         self._take_over_signals: Callable[[bool], _WorkerSignals] | None = None
         self._is_hooked = False
 
-    def set_holding(self, is_holding: bool) -> None:
-        self._shared[0] = is_holding
+    def set_holding(self, has_item_in_hand: bool) -> None:
+        self._shared[0] = has_item_in_hand
 
     def before_fork(self) -> None:
         """Move the flag to shared memory, so that the child sees its later changes."""

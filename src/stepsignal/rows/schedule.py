@@ -71,7 +71,10 @@ class Schedule:
         )
 
     def is_due(self, recorded: int, buffer: Rows, nbytes: int, now: float) -> bool:
-        """Count a step's ``nbytes`` of arrays, and return whether the window must close."""
+        """Count a step's ``nbytes`` of arrays, and return whether the window must close.
+
+        If it stays open, this also plans the next step that takes the slow path.
+        """
         rows = len(buffer) // ITEMS_PER_ROW
         if recorded >= self._due_recorded or rows >= self._due_rows or now >= self._due_time:
             return True

@@ -1,4 +1,4 @@
-"""The one flag that every step reads, and that anything in the process may raise."""
+"""The one flag that every step reads. process/shutdown.py raises it while a signal waits."""
 
 
 class _Attention:
