@@ -18,5 +18,7 @@ def seconds(module, cache):
 
 
 with tempfile.TemporaryDirectory() as folder:
-    times = measure({name: partial(seconds, name, folder) for name in ("stepsignal", "numpy")}, 41)
-print_ratio("import stepsignal / import numpy", *times.values(), at_most=1.3)
+    imports = ("numpy", "stepsignal", "stepsignal.tracker")
+    times = measure({name: partial(seconds, name, folder) for name in imports}, 41)
+print_ratio("import stepsignal / import numpy", times["stepsignal"], times["numpy"], at_most=1.3)
+print_ratio("with Tracker too", times["stepsignal.tracker"], times["numpy"], at_most=1.3)

@@ -11,9 +11,6 @@ from stepsignal.core.trigger import Every, Trigger
 from stepsignal.groups.group import Group
 from stepsignal.rows.rules import Weighted
 from stepsignal.rows.window import Window
-from stepsignal.tracker import Tracker
-from stepsignal.triggers.position import At, AtEnd
-from stepsignal.triggers.values import Above, Below, Improved, Stalled
 
 if TYPE_CHECKING:
     from stepsignal.actions.action import Action
@@ -45,7 +42,10 @@ if TYPE_CHECKING:
     from stepsignal.storage.runfile.frames import read_runs
     from stepsignal.storage.runfile.reader import read_run
     from stepsignal.storage.snapshots.loading import load_snapshot
+    from stepsignal.tracker import Tracker
+    from stepsignal.triggers.position import At, AtEnd
     from stepsignal.triggers.spike import Spike
+    from stepsignal.triggers.values import Above, Below, Improved, Stalled
 
 __version__ = "0.2.0"
 
@@ -141,7 +141,14 @@ _MODULES = {
     "load_snapshot": "storage.snapshots.loading",
     "read_run": "storage.runfile.reader",
     "read_runs": "storage.runfile.frames",
+    "Tracker": "tracker",
+    "At": "triggers.position",
+    "AtEnd": "triggers.position",
     "Spike": "triggers.spike",
+    "Above": "triggers.values",
+    "Below": "triggers.values",
+    "Improved": "triggers.values",
+    "Stalled": "triggers.values",
 }
 
 if not TYPE_CHECKING:  # or a type checker would take any misspelt name for one of them

@@ -13,8 +13,9 @@ def test_the_public_signatures_stand(module):
 def test_the_import_loads_no_framework_and_no_sink(tmp_path):
     result = run_python("import sys, stepsignal; print(*sys.modules)", tmp_path)
     loaded = set(result.stdout.split())
-    assert "stepsignal.tracker" in loaded
+    assert "stepsignal.core.callback" in loaded
     assert loaded.isdisjoint({"torch", "tensorflow", "jax", "tqdm", "stepsignal.sinks"})
+    assert "stepsignal.layers" not in loaded
 
 
 def test_every_public_name_can_be_found():

@@ -10,7 +10,7 @@ import stepsignal as ss
 from helpers import DictControls, run_python
 from stepsignal.testing import FakeDevice
 
-# The package's own __init__ imports the tracker, so an empty package is put in its place.
+# The package's own __init__ imports more than the core, so an empty package is put in its place.
 ONLY_THE_CORE = """
 import importlib.util, json, sys
 
