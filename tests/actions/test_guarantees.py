@@ -428,3 +428,23 @@ def test_load_snapshot_takes_a_folder_and_names_what_is_missing():
         ss.load_snapshot("s", controls)
     with pytest.raises(ValueError, match="no load_weights"):
         ss.load_snapshot("s/4", ss.Controls(load=print))
+
+
+def test_a_score_is_not_given_to_weights_that_a_later_row_of_its_window_has_restored(caplog):
+    controls = DictControls(weight=0)
+    callbacks = [
+        ss.Snapshot("best", ss.Improved("loss")),
+        ss.RestoreWeights("best", ss.Above("loss", 10)),
+    ]
+
+    def train():
+        with ss.Tracker(callbacks, controls=controls, flush_every=2) as tracker:
+            for loss in (5.0, 4.0, 1.0, 20.0):
+                controls.state["weight"] = tracker.step + 1
+                tracker.record(loss=loss)
+
+    with pytest.warns(UserWarning, match="steps late"):
+        train()
+    assert controls.state["weight"] == 2
+    assert ss.load_snapshot("best", controls).step == 2
+    assert "RestoreWeights has replaced the weights that were scored" in caplog.text
