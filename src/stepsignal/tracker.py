@@ -207,7 +207,7 @@ class Tracker(Recorder):
         # first, and what its handler raises, if anything, takes the error's place.
         raised: list[BaseException] = []
         if isinstance(error, Exception) and self.phase == "train":
-            attempt(raised, EmergencySaves.of(self).after_error_between_steps, self, error)
+            attempt(raised, EmergencySaves.of(self).after_error_between_steps, self)
         super().end(raised[0] if raised else error)
         raise_first(raised)
 

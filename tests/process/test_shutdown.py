@@ -68,24 +68,17 @@ def status(folder):
 
 
 @needs_signals
-@pytest.mark.parametrize("failure", ["tracker.at_safe_point(fail)", "fails.append(True)"])
-def test_an_error_between_two_steps_is_shown_though_a_signal_ends_the_process(tmp_path, failure):
-    code = f"""
-    fails = []
-
+def test_an_error_at_a_safe_point_is_shown_though_a_signal_ends_the_process(tmp_path):
+    code = """
     def fail():
         terminate()
         raise RuntimeError("the script's own mistake")
 
-    def data():
-        while True:
-            yield fail() if fails else 0
-
     with with_defaults() as tracker:
-        for _ in tracker.steps(data()):
+        for _ in tracker.steps():
             tracker.record(loss=1.0)
             if tracker.step == 3:
-                {failure}
+                tracker.at_safe_point(fail)
     """
     result, rows = run(code, tmp_path)
     assert (result.returncode, rows, saved_steps(tmp_path)) == (-signal.SIGTERM, 3, [0, 3])

@@ -55,7 +55,7 @@ class Drivers(Layer):
         self._resumes = resumes
         #: The stack of open drivers, by class. It has at most one of each. A generator may be
         #: closed late, so a driver is taken off by its class, and not from the top.
-        self._stack: dict[type[Driver], Any] = {}
+        self.stack: dict[type[Driver], Any] = {}
         #: Whether the loop that saved the loaded state called `Tracker.safe_point`.
         self._saved_loop_made_calls = False
         #: The training's counts of steps and of begun batches when the loop was last idle.
@@ -64,25 +64,25 @@ class Drivers(Layer):
     # Drivers come and go
 
     def enter_steps(self) -> None:
-        self._stack[Steps] = _STEPS
+        self.stack[Steps] = _STEPS
 
     def leave_steps(self) -> None:
-        self._stack.pop(Steps, None)
+        self.stack.pop(Steps, None)
         self._idle_at = None
-        if EpochBody in self._stack:
-            self._stack[EpochBody] = EpochBody(self._progress.training.recorded)
+        if EpochBody in self.stack:
+            self.stack[EpochBody] = EpochBody(self._progress.training.recorded)
 
     def enter_epoch_body(self) -> None:
-        self._stack.pop(Steps, None)  # its loop may have been left without closing the generator
-        self._stack[EpochBody] = EpochBody(self._progress.training.recorded)
+        self.stack.pop(Steps, None)  # its loop may have been left without closing the generator
+        self.stack[EpochBody] = EpochBody(self._progress.training.recorded)
 
     def leave_epochs(self) -> None:
-        self._stack.pop(EpochBody, None)
+        self.stack.pop(EpochBody, None)
 
     def declare_safe_points(self) -> None:
         """Note that the loop, or its adapter, calls `Tracker.safe_point` from here on."""
-        if SafePointCalls not in self._stack:
-            self._stack[SafePointCalls] = SafePointCalls(self._progress.depth)
+        if SafePointCalls not in self.stack:
+            self.stack[SafePointCalls] = SafePointCalls(self._progress.depth)
 
     def load(self, made_safe_point_calls: bool) -> None:
         self._saved_loop_made_calls = made_safe_point_calls
@@ -91,7 +91,7 @@ class Drivers(Layer):
 
     def has(self, kind: type[Driver]) -> bool:
         """Return whether a driver of that class is open."""
-        return kind in self._stack
+        return kind in self.stack
 
     @property
     def expects_safe_point_calls(self) -> bool:
@@ -99,7 +99,7 @@ class Drivers(Layer):
 
         The call may come after `record`. So in the first step after a resume, the state tells.
         """
-        if SafePointCalls in self._stack:
+        if SafePointCalls in self.stack:
             return True
         is_first_step = self._progress.steps_of_this_training <= 1
         return self._saved_loop_made_calls and self._resumes.has_resumed and is_first_step
@@ -110,7 +110,7 @@ class Drivers(Layer):
         if self.expects_safe_point_calls:
             return False
         recorded = self._progress.training.recorded
-        for driver in self._stack.values():  # noqa: SIM110, since a step may ask, and this is quicker
+        for driver in self.stack.values():  # noqa: SIM110, since a step may ask, and this is quicker
             if not driver.allows_safe_record(recorded):
                 return False
         return True
@@ -134,13 +134,13 @@ class Drivers(Layer):
     def phase_entered(self, tracker: Any, phase: Phase, opener: Opener) -> None:
         self._idle_at = None
         if phase.trains:
-            self._stack.clear()
+            self.stack.clear()
 
     def epoch_counted(self, phase: Phase) -> None:
         if phase.trains:
             self._idle_at = None
 
     def phase_leaving(self, phase: Phase) -> None:
-        calls = self._stack.get(SafePointCalls)
+        calls = self.stack.get(SafePointCalls)
         if calls is not None and calls.depth >= self._progress.depth:
-            del self._stack[SafePointCalls]
+            del self.stack[SafePointCalls]

@@ -93,7 +93,7 @@ class EmergencySaves(Layer):
                 return
             signal = next_signal
 
-    def after_error_between_steps(self, tracker: Any, error: Exception) -> None:
+    def after_error_between_steps(self, tracker: Any) -> None:
         """Obey a waiting signal if the loop has failed between two steps.
 
         Mostly, drawing a batch has failed because the signal killed a loader's worker. The model is
@@ -103,11 +103,15 @@ class EmergencySaves(Layer):
         if cause is None or cause == FAILED_SINK:
             return
         if self._drivers.is_idle and not self._dispatcher.running:
-            if SHUTDOWN.kills(cause):  # the process will die before the error can be raised
-                logger.error("the loop failed while %s waited; saving first", cause, exc_info=error)
             self._ranks.leave()
             self._data.drop_micro_batches()
             self.obey_signal(tracker, cause)
+
+    def log_if_signal_kills(self, error: Exception) -> None:
+        """Log an error of a safe point's work, if the process will die before it can be raised."""
+        signal = SHUTDOWN.cause
+        if signal is not None and SHUTDOWN.kills(signal):
+            logger.error("the work at a safe point failed while %s waited", signal, exc_info=error)
 
     def _save_for_signal(self, tracker: Any) -> None:
         errors: list[BaseException] = []

@@ -9,7 +9,7 @@ from stepsignal.core.layer import Layer
 from stepsignal.core.phases import Phases
 from stepsignal.core.progress import Phase, Progress, Warner
 from stepsignal.layers.data import DataPosition
-from stepsignal.layers.drivers import Drivers, SafePointCalls
+from stepsignal.layers.drivers import Drivers, SafePointCalls, Steps
 from stepsignal.layers.emergency import EmergencySaves
 from stepsignal.layers.epochs import EpochPlan
 from stepsignal.layers.passes import PassOpener
@@ -67,6 +67,7 @@ class Loops(Layer):
         if items is None:
             return
         progress, cursor, drivers = self._progress, self._data.cursor, self._drivers
+        safe_points = self._safe_points
         if self._stopwatch is not None:
             self._stopwatch.skip_idle_time(progress.training.recorded)
             items = self._stopwatch.timing_data(items)
@@ -77,19 +78,24 @@ class Loops(Layer):
                 if ATTENTION.is_requested:
                     self._signals.wait_for_other_thread()
                 cursor.take_item(number)
-                drivers.enter_steps()
+                if Steps not in drivers.stack:  # a loop inside the body may have taken it off
+                    drivers.enter_steps()
                 tracker.begin_step()
                 yield item  # the loop's body runs here
                 drivers.note_idle()
                 if cursor.finish_item(number):  # the body has recorded a step
-                    self._safe_points.reach(tracker)
+                    try:
+                        safe_points.reach(tracker)
+                    except Exception as error:
+                        self._emergency.log_if_signal_kills(error)
+                        raise
                 if progress.must_end:
                     return
             cursor.finish_pass()
             if not progress.training.in_epoch:
                 self._passes.before_epoch(tracker)  # without epochs, each pass stands for one
-        except Exception as error:  # of the data or of a safe point, and never of the loop's body
-            self._emergency.after_error_between_steps(tracker, error)
+        except Exception:  # of the data or of a safe point, and never of the loop's body
+            self._emergency.after_error_between_steps(tracker)
             raise
         finally:
             drivers.leave_steps()
