@@ -133,7 +133,7 @@ class Tracker(Recorder):
     @property
     def batch(self) -> int:
         """Items done in this pass over the data."""
-        return DataPosition.of(self).cursor_of(self._progress.current).batch
+        return DataPosition.of(self).batch
 
     @property
     def controls(self) -> Controls | None:

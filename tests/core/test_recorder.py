@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sys
 import weakref
 
 import pytest
@@ -122,3 +123,21 @@ def test_no_cycle_among_the_parts_keeps_the_model_alive(tmp_path, no_collector):
         return weakref.ref(controls)
 
     assert train()() is None
+
+
+def test_the_batch_can_be_read_at_any_line_as_another_thread_may():
+    tracker, seen = ss.Tracker([]), set()
+
+    def trace(frame, event, argument):
+        seen.add((tracker.phase, tracker.batch))
+        return trace
+
+    with tracker:
+        tracker.record(loss=1.0)
+        sys.settrace(trace)
+        try:
+            with tracker.run("eval"):
+                pass
+        finally:
+            sys.settrace(None)
+    assert seen == {("train", 1), ("eval", 0)}

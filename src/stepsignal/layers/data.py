@@ -72,9 +72,19 @@ class DataPosition(Layer):
         self.bare_passes = 0
         self._ranks = 1
 
-    def cursor_of(self, phase: Phase | None) -> Cursor:
-        """Return the cursor of an open phase. Outside a run, it is that of training."""
-        return self.cursor if phase is None or phase.trains else self._evaluations[phase]
+    def cursor_of(self, phase: Phase) -> Cursor:
+        """Return the cursor of an open phase."""
+        return self.cursor if phase.trains else self._evaluations[phase]
+
+    @property
+    def batch(self) -> int:
+        """The items that are done in the current phase, or outside a run in training."""
+        phase = self._progress.current
+        if phase is None or phase.trains:
+            return self.cursor.batch
+        # Another thread may ask just as an evaluation begins or ends, when it has no cursor.
+        cursor = self._evaluations.get(phase)
+        return 0 if cursor is None else cursor.batch
 
     def set_batch(self, done: int, with_next_record: bool) -> None:
         """Make the count of finished items ``done``: now, or only once the next `record` comes."""
