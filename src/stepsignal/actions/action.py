@@ -14,10 +14,13 @@ from stepsignal.core.callback import Callback
 from stepsignal.core.protocols import label_of
 from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.protocols import UsesControls, lets_rollback_wait
+from stepsignal.layers.rest import Rest
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.weights import WeightHistory
 from stepsignal.support import checks
 from stepsignal.tracker import Tracker
+
+_REPLACING_WEIGHTS = {"load", "load_weights", "roll_back"}
 
 
 class Action(Callback, UsesControls):
@@ -79,6 +82,9 @@ class Action(Callback, UsesControls):
             )
 
     def on_trigger(self, tracker: Tracker) -> None:
+        rest = Rest.of(tracker)
+        if rest.is_awaited and self.__must_wait_for_rest(tracker) and rest.postpone(self):
+            return
         if not lets_rollback_wait(self):
             WeightHistory.of(tracker).hasten_rollback(tracker)
         controls = tracker.controls
@@ -93,8 +99,19 @@ class Action(Callback, UsesControls):
                 stacklevel=2,
             )
 
+    def __must_wait_for_rest(self, tracker: Tracker) -> bool:
+        """Return whether acting now would replace weights among a trainer's other callbacks."""
+        if checks.overrides(self, Action, "on_trigger"):
+            return False  # that method chooses the moment, and must not be called twice
+        follows_rollback = WeightHistory.of(tracker).is_rollback_waiting
+        return follows_rollback or not _REPLACING_WEIGHTS.isdisjoint(needs_of(self))
+
     def __why_unable(self, controls: Controls) -> str | None:
         """Return why the controls cannot do all that the action needs, or None if they can."""
-        needs = [self.needs] if isinstance(self.needs, str) else self.needs
-        operations = (checks.one_of("what an action needs", name, OPERATIONS) for name in needs)
-        return next(filter(None, map(controls.why_unable, operations)), None)
+        return next(filter(None, map(controls.why_unable, needs_of(self))), None)
+
+
+def needs_of(action: Action) -> list[str]:
+    """Return the names of the operations that an action needs."""
+    needs = [action.needs] if isinstance(action.needs, str) else action.needs
+    return [checks.one_of("what an action needs", name, OPERATIONS) for name in needs]

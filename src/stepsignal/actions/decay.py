@@ -12,6 +12,7 @@ from stepsignal.actions.stored import SnapshotManager
 from stepsignal.controls import Controls, read_setting
 from stepsignal.core.progress import Progress
 from stepsignal.core.trigger import TriggerLike, as_trigger
+from stepsignal.layers.attached import Attached
 from stepsignal.layers.weights import WeightHistory
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
@@ -69,6 +70,8 @@ class Decay(Action):
         return self._product
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
+        for state in Attached.of(tracker).trainer_states:
+            state.check_decay(self.name)
         controls.scale(self.name, 1.0)  # raises before training if the setting cannot be scaled
         self._watching = None
         # A trainer may make its optimizer anew for each training, as Lightning does.

@@ -47,7 +47,7 @@ class RestoreWeights(StoreAction):
             message = f"there is no snapshot at {where} to restore yet; save one there earlier"
             warnings.warn(message, stacklevel=2)
         else:
-            controls.load_weights(folder.model_path)
+            self._load_model(tracker, controls, "load_weights", folder)
             WeightHistory.of(tracker).note(tracker, Replacement.RESTORE)
             for retained in self._manager.retained.values():
                 retained.note_weights_replaced()

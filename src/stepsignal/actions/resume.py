@@ -182,10 +182,10 @@ class Resume(SavingAction):
         # Ordinarily the model, the optimizer and the state are loaded as they are. An earlier stage
         # of the script leaves out what belongs to the later stage that saved them.
         if comparison.refusal is None or controls.why_unable("load_weights") is not None:
-            controls.load(folder.model_path)
+            self._load_model(tracker, controls, "load", folder)
             self._apply_accepted_settings(saved, comparable, comparison.changes, controls)
         else:
-            controls.load_weights(folder.model_path)
+            self._load_model(tracker, controls, "load_weights", folder)
         state = folder.manifest["tracker"]
         tracker.load_state_dict({**state, "config": {}} if comparison.is_earlier_stage else state)
         tracker.latest.clear()
@@ -264,7 +264,7 @@ class Resume(SavingAction):
         """Begin a new run from another run's snapshot, with the script's own settings."""
         self._check_all_ranks_found(parent, tracker)
         state = state_for_branch(tracker, parent.manifest["tracker"])
-        controls.load(parent.model_path)
+        self._load_model(tracker, controls, "load", parent)
         controls.set_optimizer_settings(script.settings)
         tracker.load_state_dict(state)
         self._finish_loading(parent, tracker, controls)

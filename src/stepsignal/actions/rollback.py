@@ -173,7 +173,7 @@ class Rollback(StoreAction):
         callbacks = Dispatcher.of(tracker).callbacks
         decayed = {callback.name for callback in callbacks if isinstance(callback, Decay)}
         before = {name: read_setting(controls, name) for name in sorted(decayed)}
-        controls.roll_back(folder.model_path)
+        self._load_model(tracker, controls, "roll_back", folder)
         for name, value in before.items():
             now = read_setting(controls, name)
             if value is not None and now and now != value:

@@ -20,6 +20,7 @@ resume.py reads the snapshot back.
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Callable, Mapping
 
@@ -28,6 +29,7 @@ from stepsignal.actions.stored import SavingAction
 from stepsignal.controls import Controls
 from stepsignal.core.progress import Progress, Warner
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
+from stepsignal.layers.attached import Attached
 from stepsignal.layers.health import WeightCheck
 from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.outcome import RunOutcome
@@ -277,7 +279,7 @@ class Snapshot(SavingAction, SavesRun):
             if obstacle is None:
                 obstacle = self._why_not_finite(tracker, broken)
             if obstacle is None:
-                write_files = partial(_write_files, joint or controls, rank_states)
+                write_files = partial(_write_files, tracker, joint or controls, rank_states)
                 try:
                     self._write(tracker, controls, write_files, scores, is_score)
                 except RefusedError as error:
@@ -370,11 +372,17 @@ class Snapshot(SavingAction, SavesRun):
             self._retained.prune((tracker.step, tracker.epoch))
 
 
-def _write_files(saver: Controls | JointSave, rank_states: list[RankState], folder: str) -> None:
-    """Write the model, the optimizer and each rank's own state into a snapshot's folder."""
-    saver.save(os.path.join(folder, saver.snapshot_file_name()))
-    if not any(files for _, _, files in os.walk(folder)):
-        raise RuntimeError(
-            f"Controls.save wrote nothing in {folder}; write to the path it is given"
-        )
+def _write_files(
+    tracker: Tracker, saver: Controls | JointSave, rank_states: list[RankState], folder: str
+) -> None:
+    """Write the model, the optimizer, the trainer and each rank's own state into a folder."""
+    path = os.path.join(folder, saver.snapshot_file_name())
+    with ExitStack() as contexts:
+        for state in Attached.of(tracker).trainer_states:
+            contexts.enter_context(state.saving(path))
+        saver.save(path)
+        if not any(files for _, _, files in os.walk(folder)):
+            raise RuntimeError(
+                f"Controls.save wrote nothing in {folder}; write to the path it is given"
+            )
     write_ranks(folder, rank_states)

@@ -9,6 +9,7 @@ from stepsignal.actions.experiment import Experiments
 from stepsignal.controls import Controls
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.progress import Progress
+from stepsignal.layers.attached import Attached
 from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.outcome import RunOutcome
@@ -69,6 +70,13 @@ class StoreAction(Action):
     def _is_own(self, folder: Folder) -> bool:
         """Return whether a snapshot belongs to this run."""
         return self._identity.owns(folder.run_id)
+
+    @staticmethod
+    def _load_model(tracker: Tracker, controls: Controls, operation: str, folder: Folder) -> None:
+        """Run the controls' "load", "load_weights" or "roll_back", and let the trainer follow."""
+        getattr(controls, operation)(folder.model_path)
+        for state in Attached.of(tracker).trainer_states:
+            state.restore(operation, folder.model_path)
 
     @staticmethod
     def _check_all_ranks_found(folder: Folder | None, tracker: Tracker) -> None:

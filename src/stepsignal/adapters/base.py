@@ -5,17 +5,22 @@ from __future__ import annotations
 import re
 import warnings
 from contextlib import ExitStack
-from typing import Any, Iterable, Mapping, Sequence, TypeVar
+from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar
 
+from stepsignal.actions.decay import Decay
+from stepsignal.actions.stored import SnapshotManager
 from stepsignal.adapters import validation_data
 from stepsignal.adapters.hooking import wrap
+from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.phases import Phases
 from stepsignal.core.progress import Progress
 from stepsignal.core.windows import Windows
 from stepsignal.groups.group import Group
+from stepsignal.layers.attached import Attached
 from stepsignal.layers.config import Config
 from stepsignal.layers.data import DataPosition
 from stepsignal.layers.drivers import Drivers
+from stepsignal.layers.protocols import TrainerState
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.validations import Validations
@@ -143,15 +148,54 @@ class Adapter:
         """
         Config.of(self.tracker).offer(settings, may_have_drifted)
 
-    def begin_training(self, native: Any, **position: Any) -> bool:
+    def begin_training(
+        self, native: Any, *, trainer_states: Sequence[TrainerState] = (), **position: Any
+    ) -> bool:
         """Begin training, and return whether `Resume` has set a position for the trainer to follow.
 
         It takes the keywords of `Tracker.begin`. From here on, saving waits for `safe_point`.
+        ``trainer_states`` are saved and loaded along with the model, by whichever controls.
         """
         self._stopping_at = None
-        self.begin_phase("train", native, **position)
+        attached = Attached.of(self.tracker)
+        attached.trainer_states = trainer_states
+        try:
+            if trainer_states and self._catch_up_with_actions(trainer_states):
+                position.update(step=None, epoch=None)
+            self.begin_phase("train", native, **position)
+        except BaseException:
+            attached.trainer_states = ()
+            raise
         Drivers.of(self.tracker).declare_safe_points()
         return Resumes.of(self.tracker).is_just_resumed
+
+    def _catch_up_with_actions(self, trainer_states: Sequence[TrainerState]) -> bool:
+        """Do for the trainer what the actions did before it came, inside ``with tracker:``.
+
+        They prepare that early if the tracker has controls of its own. Return whether a `Resume`
+        has loaded a snapshot then.
+        """
+        tracker = self.tracker
+        if tracker.phase != "train" or Attached.of(tracker).own_controls is None:
+            return False
+        for callback in Dispatcher.of(tracker).callbacks:
+            if isinstance(callback, Decay):
+                for state in trainer_states:
+                    state.check_decay(callback.name)
+        manager = SnapshotManager.find(tracker)
+        if not (manager and manager.resumed_from and Resumes.of(tracker).is_just_resumed):
+            return False
+        path, manager.resumed_from = manager.resumed_from, None
+        for state in trainer_states:
+            state.restore("load", path)
+        return True
+
+    def count_epochs_with(self, epochs_done: Callable[[], float]) -> None:
+        """Take the epochs done, with their fraction, from a trainer whose batches cross epochs.
+
+        Otherwise the fraction is ``tracker.batch`` over the size that `batches_done` was given.
+        """
+        DataPosition.of(self.tracker).count_epochs_with(epochs_done, self.undo)
 
     def batches_done(self, size: int | None) -> int:
         """Return how many of an epoch's ``size`` batches a resumed trainer must skip.

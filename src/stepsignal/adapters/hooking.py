@@ -48,17 +48,6 @@ def add_to_snapshots(undo: ExitStack, controls: Any, **followers: Callable[[str]
     wrap_controls(undo, controls, **{name: partial(follow, name) for name in names})
 
 
-def require_names(framework: ModuleType, tested: str, owner: Any, *names: str) -> None:
-    """Raise an error if ``owner`` lacks one of these private names of the framework.
-
-    A name that has moved must cause an error at once, and never a wrong resume later.
-    """
-    for name in names:
-        if not hasattr(owner, name):
-            where = getattr(owner, "__name__", type(owner).__name__)
-            raise unsupported(framework, tested, f"{where}.{name}")
-
-
 def unsupported(framework: ModuleType, tested: str, what: str) -> RuntimeError:
     return RuntimeError(
         f"stepsignal relies on {what}, which {framework.__name__} {framework.__version__} lacks; "

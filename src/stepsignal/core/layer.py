@@ -81,6 +81,10 @@ class Layer(Part):
         """Return True if values that are not finite are of updates that a loss scaler skipped."""
         return False
 
+    def epochs_done(self) -> float | None:
+        """In an epoch of training, return the epochs done with their fraction, if that is known."""
+        return None
+
     def epoch_counted(self, phase: Phase) -> None:
         """A whole epoch has been counted. ``on_epoch_end`` comes next."""
 

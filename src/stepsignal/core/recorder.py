@@ -209,6 +209,8 @@ class Recorder:
         """
         is_ignored = self._filter.condition  # an adapter's, for user code that runs in no step
         if is_ignored is not None and is_ignored():
+            if self._filter.receiver is not None:
+                self._filter.receiver(hold_row(__mapping, ABSENT, values)[0])
             return
         phase = self._phases.require("add")
         held, nbytes = hold_row(__mapping, ABSENT, values)
@@ -227,6 +229,7 @@ class Recorder:
         is_ignored = self._filter.condition
         if is_ignored is None or not is_ignored():
             self._phases.require("discard").added.clear()
+            self._filter.discards += 1
 
     def record(
         self, __mapping: Mapping[str, Any] | None = None, *, loss: Any = ABSENT, **values: Any

@@ -29,6 +29,7 @@ from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.passes import PassOpener
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.repeats import Repeats
+from stepsignal.layers.rest import Rest
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.reuse import Reuse
 from stepsignal.layers.safe_points import SafePoints
@@ -85,7 +86,8 @@ def add_layers(
     # Signals, other ranks, and the work that waits for a safe point.
     acts_at_end = any(overrides(trigger, Trigger, "at_end") for trigger in dispatcher.triggers)
     signals = add(Signals(Guard(handle_signals, grace_seconds, acts_at_end), dispatcher.policy))
-    unfinished = add(UnfinishedCalls(dispatcher, interruptions))
+    rest = add(Rest(dispatcher))
+    unfinished = add(UnfinishedCalls(dispatcher, interruptions, rest))
     waiting = add(WaitingWork(dispatcher, signals))
     ranks = add(Ranks(progress, schedule, identity, signals, waiting))
     add(StopRequests(dispatcher, outcome, ranks))

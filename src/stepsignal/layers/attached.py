@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import weakref
 from contextlib import ExitStack, suppress
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Sequence, TypeVar
 
 from stepsignal.controls import Controls
 from stepsignal.core.layer import Layer, Opener
+from stepsignal.layers.protocols import TrainerState
 from stepsignal.rows.queue import Report
 
 _Controls = TypeVar("_Controls", bound=Controls)
@@ -41,6 +42,9 @@ class Attached(Layer):
         self.own_controls = own_controls
         self.set_controls(None)
         self.set_native(None)
+        #: What the latest trainer adds to snapshots. It stays until the tracker's training ends,
+        #: which inside ``with tracker:`` is after the trainer's.
+        self.trainer_states: Sequence[TrainerState] = ()
         self._update_native: Callable[[], object] | None = None
         self._screen: Callable[[Any, Report], Report] | None = None
 
@@ -81,7 +85,11 @@ class Attached(Layer):
         is_new_block = phase_name == "train" and opener is Opener.BLOCK
         self.set_controls(None if is_new_block else self._adapters_controls())
 
+    def training_ended(self, succeeded: bool) -> None:
+        self.trainer_states = ()
+
     def run_closed(self, errors: list[BaseException], error: BaseException | None) -> None:
+        self.trainer_states = ()
         controls = self._adapters_controls()
         self._adapters_controls = getattr(controls, _REMAKE, self._adapters_controls)
         with suppress(TypeError):  # None, for one, has no weak reference

@@ -23,7 +23,8 @@ In the last row the pass may have been the script's only one, so a restart must 
 from __future__ import annotations
 
 import warnings
-from typing import Any, NamedTuple
+from contextlib import ExitStack
+from typing import Any, Callable, NamedTuple
 
 from stepsignal.core.layer import Layer, Opener
 from stepsignal.core.progress import Phase, Progress
@@ -71,6 +72,7 @@ class DataPosition(Layer):
         #: The passes that were finished outside any epoch, before the current one.
         self.bare_passes = 0
         self._ranks = 1
+        self._trainers_count: Callable[[], float] | None = None
 
     def cursor_of(self, phase: Phase) -> Cursor:
         """Return the cursor of an open phase."""
@@ -89,6 +91,11 @@ class DataPosition(Layer):
     def set_batch(self, done: int, with_next_record: bool) -> None:
         """Make the count of finished items ``done``: now, or only once the next `record` comes."""
         self.cursor.set(done - 1 if with_next_record else done, has_item_in_hand=with_next_record)
+
+    def count_epochs_with(self, epochs_done: Callable[[], float], undo: ExitStack) -> None:
+        """Until ``undo`` closes, take a trainer's word for `epochs_done`."""
+        self._trainers_count = epochs_done
+        undo.callback(setattr, self, "_trainers_count", None)
 
     def drop_micro_batches(self) -> None:
         """Count the items since the last step as not done. No snapshot has their gradients."""
@@ -202,6 +209,14 @@ class DataPosition(Layer):
         if phase.trains:
             self._earlier_passes = 0
             self.resume_point = ResumePoint(shape=self.resume_point.shape)
+
+    def epochs_done(self) -> float | None:
+        if self._trainers_count is not None:
+            return self._trainers_count()
+        cursor = self.cursor
+        if not (cursor.size and cursor.phase.in_epoch):
+            return None
+        return self._progress.epoch + min(cursor.batch / cursor.size, 1)
 
     def has_completed_epoch(self) -> bool:
         return self.cursor.last_item_drawn

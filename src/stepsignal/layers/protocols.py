@@ -5,7 +5,8 @@ None of it is promised to users. core/protocols.py has what the core asks.
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from contextlib import nullcontext
+from typing import Any, ContextManager, Iterable
 
 from stepsignal.core.calls import Call
 from stepsignal.core.dispatch import Dispatcher
@@ -75,6 +76,24 @@ class KnowsWeights:
     def weight_objects(self) -> Iterable[object]:
         """Return objects that belong to this model alone, and that allow weak references."""
         raise NotImplementedError
+
+
+class TrainerState:
+    """Something of a trainer's that belongs in a snapshot, whoever's controls save the model.
+
+    An adapter gives these to `Adapter.begin_training`. ``path`` is what the controls are given, and
+    the state goes into files beside it.
+    """
+
+    def saving(self, path: str) -> ContextManager[None]:
+        """Return a context in which the controls save. It may write before or after them."""
+        return nullcontext()
+
+    def restore(self, operation: str, path: str) -> None:
+        """Follow the controls, which have just run "load", "load_weights" or "roll_back"."""
+
+    def check_decay(self, name: str) -> None:
+        """Raise a ``ValueError`` if the trainer would overwrite a change of this setting."""
 
 
 class ChecksCompleteness:

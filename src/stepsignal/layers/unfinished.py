@@ -14,12 +14,14 @@ from stepsignal.core.calls import Call, CallQueue, Delivery
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.layer import Layer
 from stepsignal.layers.interruptions import Interruptions
+from stepsignal.layers.rest import Rest
 
 
 class UnfinishedCalls(Layer):
-    def __init__(self, dispatcher: Dispatcher, interruptions: Interruptions) -> None:
+    def __init__(self, dispatcher: Dispatcher, interruptions: Interruptions, rest: Rest) -> None:
         self._dispatcher = dispatcher
         self._interruptions = interruptions
+        self._rest = rest
         self.postponed: list[Call] = []
         # The calls of a loaded state wait here until training has begun.
         self._loaded_due: list[Call] = []
@@ -27,7 +29,7 @@ class UnfinishedCalls(Layer):
 
     def due(self) -> list[Call]:
         """Return the calls that are still to come at this step, and that a restart would skip."""
-        calls: list[Call] = []
+        calls = [*self._rest.calls]
         for queue in filter(_is_skipped_by_restart, reversed(self._dispatcher.running)):
             calls += [*(queue.handed_back or ()), *queue.calls]
         return [call for call in calls if call.stage != "on_window"] + self._loaded_due

@@ -10,7 +10,8 @@ import chainer
 from chainer.training.extensions import ExponentialShift, snapshot
 from chainer.training.triggers import EarlyStoppingTrigger
 
-from stepsignal.adapters.hooking import replace, require_names
+from stepsignal.adapters.hooking import replace
+from stepsignal.adapters.private import require_names
 
 _TESTED = "7.0 and 7.8"
 SNAPSHOT_METHOD = "_make_snapshot"

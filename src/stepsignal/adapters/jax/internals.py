@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax._src import distributed
 
-from stepsignal.adapters.hooking import require_names
+from stepsignal.adapters.private import require_names
 
 _TESTED = "0.4.31 and 0.10"
 

@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Callable, Sequence
 
-from stepsignal.adapters.hooking import replace, require_names, unsupported, wrap
+from stepsignal.adapters.hooking import replace, unsupported, wrap
 from stepsignal.adapters.keras.library import Library
+from stepsignal.adapters.private import require_names
 from stepsignal.replay.order import is_shuffled_out_of_reach
 from stepsignal.support.callers import find_local
 

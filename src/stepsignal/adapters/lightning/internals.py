@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any, Callable, Iterator, Mapping
 
-from stepsignal.adapters.hooking import require_names, wrap
+from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.lightning.packages import package_of
+from stepsignal.adapters.private import require_names
 
 Wrapper = Callable[..., Any]
 _TESTED = "2.4 and 2.6"

@@ -12,7 +12,7 @@ from mindspore import boost
 from mindspore.dataset.engine import iterators
 from mindspore.train import callback
 
-from stepsignal.adapters.hooking import require_names
+from stepsignal.adapters.private import require_names
 from stepsignal.support.callers import find_caller, find_local
 
 _TESTED = "2.7 and 2.10"

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, Sequence
 import tensorflow as tf
 from tensorflow.python.eager import context
 
-from stepsignal.adapters.hooking import require_names
+from stepsignal.adapters.private import require_names
 
 _TESTED = "1.15, 2.15 and 2.22"
 

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import torch
 from torch.optim import lr_scheduler
 
-from stepsignal.adapters.hooking import require_names
+from stepsignal.adapters.private import require_names
 
 #: What a scheduler computes the next learning rate from, besides its optimizer's groups.
 RATES_IN_SCHEDULERS = ("base_lrs", "max_lrs", "eta_min", "_last_lr")

@@ -7,7 +7,8 @@ from typing import Any, Mapping, NamedTuple
 
 import transformers
 
-from stepsignal.adapters.hooking import require_names, unsupported
+from stepsignal.adapters.hooking import unsupported
+from stepsignal.adapters.private import require_names
 from stepsignal.support.callers import stack
 
 RUN_EPOCH = "_run_epoch"

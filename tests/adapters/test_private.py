@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stepsignal.adapters.hooking import require_names
+from stepsignal.adapters.private import require_names
 
 
 def test_a_name_that_has_moved_is_named_with_the_versions():
