@@ -99,7 +99,12 @@ class Phases(Part):
             trigger.on_change = self._windows.schedule.slow_path_at_next_step
 
     def note_first_step(self, tracker: Any) -> None:
-        self._progress.training.awaits_first_step = False
+        training = self._progress.training
+        training.awaits_first_step = False
+        functions, training.before_first_step = training.before_first_step, []
+        if not self._progress.is_closing:
+            for function in functions:
+                function(tracker)
         self._layers.call("first_step", tracker)
 
     # Epochs

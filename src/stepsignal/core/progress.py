@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from enum import Enum
+from typing import Any, Callable
 
 from stepsignal.rows.additions import Additions
 from stepsignal.rows.rules import Rules
@@ -52,6 +53,8 @@ class Phase:
         self.in_epoch = False
         #: True in training, from its beginning until its first step.
         self.awaits_first_step = False
+        #: Functions that are called with the tracker, once, as training takes its first step.
+        self.before_first_step: list[Callable[[Any], object]] = []
 
     @property
     def is_in_step(self) -> bool:

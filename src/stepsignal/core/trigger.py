@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import numbers
 from typing import TYPE_CHECKING, Any, Tuple, Union
 
+from stepsignal.core.epoch_marks import Listed, Multiples
 from stepsignal.core.layer import Layers
 from stepsignal.core.protocols import FiresByClock, KnowsNextStep, Labelled, WatchesName
 from stepsignal.core.watched import WatchedName
@@ -111,7 +113,8 @@ class Either(Trigger):
 class Every(Trigger, Labelled, KnowsNextStep, FiresByClock, WatchesName):
     """Fires when training reaches or crosses a multiple of ``n`` steps, epochs or seconds.
 
-    A pair such as ``(1, "epoch")`` stands for it wherever a trigger is expected.
+    A pair such as ``(1, "epoch")`` stands for it wherever a trigger is expected. Epochs may be
+    fractional, as in ``Every(0.5, "epoch")``.
 
     Args:
         at_start: Also fire before the first step of a new run.
@@ -135,10 +138,12 @@ class Every(Trigger, Labelled, KnowsNextStep, FiresByClock, WatchesName):
             self._multiple = 0.0
             # Set on this instance only, since a trigger with this method is shown every row.
             vars(self).update(after_row=self._after_value)
-        if self.unit in ("second", "value"):
+        is_fractional = self.unit == "epoch" and not isinstance(n, numbers.Integral)
+        if self.unit in ("second", "value") or is_fractional:
             self.n = checks.positive_number("n", n)
         else:
             self.n = checks.whole_number("n", n, 1)
+        self._epochs = Multiples(self.n) if self.unit == "epoch" else Listed(())
         self._seconds = 0.0
         self._last_time: float | None = None
 
@@ -149,12 +154,13 @@ class Every(Trigger, Labelled, KnowsNextStep, FiresByClock, WatchesName):
 
     def start(self, tracker: Tracker) -> None:
         self._last_time = Layers.of(tracker).peers.clock()
+        self._epochs.start(tracker)
 
     def after_step(self, tracker: Tracker, previous_step: int) -> bool:
         if self.unit == "step":
             return tracker.step // self.n > previous_step // self.n
         if self.unit != "second":
-            return False
+            return self._epochs.after_step(tracker)
         now = Layers.of(tracker).peers.clock()
         elapsed = 0.0 if self._last_time is None else now - self._last_time
         periods, self._seconds = divmod(self._seconds + elapsed, self.n)
@@ -181,14 +187,14 @@ class Every(Trigger, Labelled, KnowsNextStep, FiresByClock, WatchesName):
         if self.unit == "step":
             return (tracker.step // self.n + 1) * self.n
         if self.unit != "second":
-            return math.inf
+            return tracker.step + 1 if self._epochs.has_fractions else math.inf
         # Without a next step, this is checked only when the timer goes off, by each rank's own
         # clock. That is enough only in a single process, and while the time is far off.
         is_near = self.n - self._seconds < _NEAR_SECONDS or Layers.of(tracker).peers.is_together
         return tracker.step + 1 if is_near else math.inf
 
     def after_epoch(self, tracker: Tracker) -> bool:
-        return self.unit == "epoch" and tracker.epoch % self.n == 0
+        return self._epochs.includes(tracker.epoch)
 
     def state_dict(self) -> dict[str, Any]:
         if self.of:

@@ -216,6 +216,8 @@ class DataPosition(Layer):
         cursor = self.cursor
         if not (cursor.size and cursor.phase.in_epoch):
             return None
+        if self._earlier_passes:  # an epoch with several passes is measured by its first
+            return self._progress.epoch + 1
         return self._progress.epoch + min(cursor.batch / cursor.size, 1)
 
     def has_completed_epoch(self) -> bool:

@@ -161,6 +161,12 @@ class AdapterContract(SteeringContract, StoppingContract, ScoresContract):
         _assert_rows(history, job, 1, steps)
         assert [step for stage, step in stages.of("train") if stage == "epoch_end"] == [3]
 
+    def test_a_fraction_of_an_epoch_fires_at_the_step_that_reaches_it(self, tmp_path: Path) -> None:
+        steps: list[int] = []
+        note = when(Every(0.5, "epoch"))(lambda tracker: steps.append(tracker.step))
+        self.train(Tracker([note]), Job(tmp_path, validation=(1.0,)))
+        assert steps == [2, 3, 5, 6]
+
     def test_an_error_reaches_the_caller_and_loses_no_row(self, tmp_path: Path) -> None:
         history, stages, job = History(), _Stages(), Job(tmp_path, fail_at=6)
         tracker = Tracker([history, stages], flush_every=100)
