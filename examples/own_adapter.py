@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import stepsignal as ss
-from stepsignal.adapters import Adapter
+from stepsignal.adapters import Adapter, TrainerLoop
 
 
 class ToyControls(ss.Controls):
@@ -33,15 +33,16 @@ class ToyAdapter(Adapter):
         self.begin_training(trainer, controls=ToyControls(trainer), **position)
         trainer.epoch, trainer.batch = tracker.epoch, self.batches_done(self.size)  # after a Resume
         trainer.stopping = tracker.stop_requested
+        self.loop = TrainerLoop(self)
 
     def epoch_started(self, trainer):
-        self.tracker.begin_epoch()
+        self.loop.begin_epoch()
 
     def batch_started(self, trainer):
         self.tracker.begin_step()
 
     def batch_done(self, trainer, loss):
-        self.tracker.record(loss=loss)
+        self.loop.end_batch({"loss": loss})
         self.at_rest(trainer)
 
     def validation_started(self, trainer):
@@ -55,13 +56,12 @@ class ToyAdapter(Adapter):
         self.end_phase()
 
     def epoch_done(self, trainer):
-        if self.tracker.batch == self.size:  # one that a stop cut short does not count
-            self.tracker.end_epoch()
+        self.loop.end_epoch(is_whole=self.tracker.batch == self.size)
         self.at_rest(trainer)
 
     def finished(self, trainer):
         self.end_phase()
 
     def at_rest(self, trainer):
-        self.safe_point()
+        self.loop.at_rest()
         trainer.stopping = self.tracker.stop_requested

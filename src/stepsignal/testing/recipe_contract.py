@@ -20,7 +20,7 @@ from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.core.callback import Callback
 from stepsignal.core.progress import Progress
-from stepsignal.core.trigger import Every, Trigger
+from stepsignal.core.trigger import Every
 from stepsignal.sinks.history import History
 from stepsignal.sinks.jsonlines import JsonLines
 from stepsignal.support.errors import logger
@@ -32,14 +32,6 @@ from stepsignal.triggers.values import Improved
 
 _CLOSED_FORMS = [name for name in RECIPES if name != "skipped update"]
 _BOTH_ORDERS = pytest.mark.parametrize("adapter_first", [False, True], ids=["last", "first"])
-
-
-class _AfterEpoch(Trigger):
-    def __init__(self, number: int) -> None:
-        self._number = number
-
-    def after_epoch(self, tracker: Tracker) -> bool:
-        return tracker.epoch == self._number
 
 
 @contextmanager
@@ -122,7 +114,7 @@ class RecipeContract(ContractBase):
         self._needs("controls")
         job = self._job(tmp_path, recipe, epochs=3)
         expected = [job.loss_of(step, decay_at=3, factor=0.25) for step in range(1, 10)]
-        losses = self._losses(job, Decay("lr", 0.25, _AfterEpoch(1)))
+        losses = self._losses(job, Decay("lr", 0.25, At(epoch=1)))
         assert losses in (None, close_to(expected))
 
     @_BOTH_ORDERS
@@ -136,12 +128,23 @@ class RecipeContract(ContractBase):
         history = History()
         # The loss falls, so with the mode "max" the first score stays the best.
         keep = Snapshot(best, Improved("eval/loss", mode="max"))
-        losses = self._losses(job, history, keep, RestoreWeights(best, _AfterEpoch(2)))
+        losses = self._losses(job, history, keep, RestoreWeights(best, At(epoch=2)))
         if losses is not None:
             score = history.window("report")["eval/loss"][0]
             assert score != pytest.approx(job.weight_after(3) ** 2), "nothing was swapped"
             assert losses[:6] == close_to([job.loss_of(n) for n in range(1, 7)])
             assert losses[6] == close_to(score)
+
+    @_BOTH_ORDERS
+    def test_a_restore_at_the_step_of_a_validation_outlasts_the_swap_back(
+        self, tmp_path: Path, adapter_first: bool
+    ) -> None:
+        self._needs("controls")
+        options: dict[str, Any] = {"validation": (1.0,), "adapter_first": adapter_first}
+        job, first = self._job(tmp_path, "swapped weights", **options), tmp_path / "first"
+        losses = self._losses(job, Snapshot(first, At(1)), RestoreWeights(first, At(3)))
+        if losses is not None:
+            assert losses[3] == close_to((job.weight_after(1) * job.batches[0]) ** 2)
 
     @pytest.mark.parametrize(
         ("recipe", "adapter_first"),

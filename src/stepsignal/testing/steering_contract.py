@@ -13,7 +13,8 @@ from stepsignal.actions.restore import RestoreWeights
 from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stop import StopWhen
-from stepsignal.core.callback import Callback
+from stepsignal.controls import Controls
+from stepsignal.core.callback import Callback, when
 from stepsignal.core.trigger import Every
 from stepsignal.sinks.history import History
 from stepsignal.sinks.jsonlines import JsonLines
@@ -47,6 +48,22 @@ class SteeringContract(ContractBase):
         self.train(Tracker([history, Decay("lr", 0.25, At(2))]), job)
         expected = [job.loss_of(step, decay_at=2, factor=0.25) for step in range(1, 7)]
         assert history.window()["loss"].tolist() == close_to(expected)
+
+    def test_neither_the_tracker_nor_its_controls_are_patched(self, tmp_path: Path) -> None:
+        self._needs("controls")
+        patched: set[str] = set()
+
+        def note_patches(tracker: Tracker) -> None:
+            for owner in (tracker, tracker.controls):
+                if type(owner) is not Controls:  # that class is given its methods as arguments
+                    methods = (
+                        name for name in vars(owner) if callable(getattr(type(owner), name, None))
+                    )
+                    patched.update(methods)
+
+        tracker = Tracker([when(At(4))(note_patches), *steering(tmp_path)])
+        self.train(tracker, Job(tmp_path, validation=(1.0,)))
+        assert (tracker.step, patched) == (6, set())
 
     def test_an_unknown_setting_fails_before_any_step(self, tmp_path: Path) -> None:
         self._needs("controls")
