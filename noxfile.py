@@ -23,6 +23,14 @@ CLI_AND_DASHBOARDS = ("tests/extras/test_cli.py", "tests/extras/dashboards")
 AGAIN = () if os.environ.get("WHOLE") else ("-m", "contract or varies")
 ONLY_VARYING = AGAIN and ("-m", "varies")  # for Keras 2, whose contract the estimator session runs
 QUICK = ("-m", "not exhaustive")
+NEWEST = {
+    "torch": (
+        *("torch", "torchdata", "schedulefree", "lightning", "transformers", "accelerate"),
+        *("jax", "orbax-checkpoint", "flax", "keras"),
+    ),
+    "tensorflow": ("tensorflow-cpu", "keras"),
+    "mindspore": ("mindspore", "numpy<2"),
+}
 
 
 def install(session, *names):
@@ -145,6 +153,26 @@ def oldest_torch(session):
     install(session, "test", "loaders", "oldest-torch")
     # It has no fused SGD on the CPU, and its compiled code does see a hook that is added later.
     pytest(session, "tests/frameworks/pytorch", "-m", "not newer_torch")
+
+
+@nox.session(default=False)
+@nox.parametrize(
+    "python,framework", [("3.13", "torch"), ("3.13", "tensorflow"), ("3.12", "mindspore")]
+)
+def newest(session, framework):
+    """The newest release of each living framework. PyTorch's takes several GB."""
+    session.install("--upgrade", "-e", ".", "-r", "requirements/test.txt", *NEWEST[framework])
+    if framework == "torch":
+        folders = ("pytorch", "jax", "lightning", "transformers", "keras")
+        pytest(session, *(f"tests/frameworks/{name}" for name in folders), KERAS_BACKEND="torch")
+        pytest(session, "tests/frameworks/fake_pytorch_device")
+        pytest(session, "tests/frameworks/keras", *AGAIN, KERAS_BACKEND="jax")
+    elif framework == "tensorflow":
+        pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/tensorflow_eager")
+        pytest(session, "tests/frameworks/keras", *AGAIN, KERAS_BACKEND="tensorflow")
+    else:
+        workers = "tests/frameworks/mindspore/test_mindspore_workers.py"
+        pytest(session, "tests/frameworks/mindspore", f"--ignore={workers}")
 
 
 @nox.session(python="3.11")
