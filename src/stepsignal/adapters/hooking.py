@@ -9,8 +9,13 @@ from typing import Any, Callable
 
 
 def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    """Set an attribute on this instance only, until ``undo`` closes."""
+    """Set an attribute of this one object, which may be a class, until ``undo`` closes."""
     own = vars(owner)
+    if isinstance(owner, type):  # its `vars` cannot be written to
+        restore = partial(setattr, owner, name, own[name]) if name in own else None
+        setattr(owner, name, value)
+        undo.callback(restore or partial(delattr, owner, name))
+        return
     if name in own:
         undo.callback(own.__setitem__, name, own[name])
     else:
