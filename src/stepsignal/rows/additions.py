@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from itertools import compress
+from operator import itemgetter
+from typing import Any, Callable, Iterable
 
 import numpy as np
 
-from stepsignal.arrays.pending import Deferred, Fetched, Media, Pending, Replicas, shape_of
+from stepsignal.arrays.pending import Deferred, Derived, Fetched, Media, Pending, Replicas, shape_of
 from stepsignal.arrays.transfer import Transfer
 from stepsignal.rows.names import Values
 from stepsignal.rows.replicas import give_rules
@@ -21,6 +23,18 @@ from stepsignal.rows.rules import (
 )
 from stepsignal.rows.values import hold_all, hold_value
 from stepsignal.support.sums import array_of
+
+
+class Conditional(Derived):
+    """A number that is combined with its step's others only if a held condition proves true."""
+
+    __slots__ = ()
+
+    def __init__(self, value: Any, condition: Deferred) -> None:
+        super().__init__(itemgetter(0), [value, condition], ())
+
+    def counts(self, fetched: Fetched) -> bool:
+        return bool(fetched.value_of(self.parts[1]))
 
 
 class Accumulator(Deferred):
@@ -40,8 +54,17 @@ class Accumulator(Deferred):
         return [source for part in parts if isinstance(part, Deferred) for source in part.sources()]
 
     def resolve(self, fetched: Fetched) -> Any:
-        values = list(map(fetched.value_of, self.values))
-        return combine(self.rule, values, list(map(fetched.value_of, self.weights)))
+        values, weights = self.counted(fetched)
+        return combine(self.rule, values, weights)
+
+    def counted(self, fetched: Fetched) -> tuple[list[Any], list[Any]]:
+        """Return the values that count, and their weights, on the host. If none does, all do."""
+        values, weights = self.values, self.weights
+        if Conditional in map(type, values):
+            counts = [type(one) is not Conditional or one.counts(fetched) for one in values]
+            if any(counts):
+                values, weights = list(compress(values, counts)), list(compress(weights, counts))
+        return list(map(fetched.value_of, values)), list(map(fetched.value_of, weights))
 
 
 class Additions:
@@ -50,6 +73,9 @@ class Additions:
     def __init__(self, rules: Rules, warn: Warn) -> None:
         self._rules = rules
         self._warn = warn
+        #: An adapter may set it, to replace a held loss by a `Conditional`. The second argument is
+        #: None for an added loss, and ``is_second_best`` for one that `hold_fallback_losses` holds.
+        self.screen_loss: Callable[[Any, bool | None], Any] | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -61,6 +87,8 @@ class Additions:
         self._fallback_losses: tuple[Any, bool, Any] | None = None
 
     def add(self, values: Values, nbytes: int) -> None:
+        if self.screen_loss is not None and "loss" in values:
+            values = {**values, "loss": self.screen_loss(values["loss"], None)}
         self.merge_into(self.row, values)
         self._nbytes += nbytes
         self.is_used = True
@@ -91,7 +119,10 @@ class Additions:
             unheld.append(link[:2])
             link = link[2]
         for loss, is_second_best in reversed(unheld):
-            link = hold_value(loss), is_second_best, link
+            held = hold_value(loss)
+            if self.screen_loss is not None:
+                held = self.screen_loss(held, is_second_best)
+            link = held, is_second_best, link
         self._fallback_losses = link
 
     @property
@@ -114,9 +145,10 @@ class Additions:
         if fault is not None:
             raise fault
         for name, held in self.row.items():
-            held_weights = held.weights if type(held) is Accumulator else []
-            values = list(map(fetched.value_of, _values_in(held)))
-            weights = list(map(fetched.value_of, held_weights))
+            if type(held) is Accumulator:
+                values, weights = held.counted(fetched)
+            else:
+                values, weights = [fetched.value_of(held)], []
             if not any(isinstance(value, Media) or np.iscomplexobj(value) for value in values):
                 saved[name] = [values, weights]
         return saved
