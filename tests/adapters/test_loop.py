@@ -10,6 +10,7 @@ import pytest
 import stepsignal as ss
 from stepsignal.adapters import Adapter, TrainerLoop
 from stepsignal.adapters.scored import ScoredWeights
+from stepsignal.core.progress import Progress
 from stepsignal.layers.protocols import TrainerState
 
 
@@ -204,3 +205,14 @@ def test_a_best_snapshot_has_the_scored_weights_and_resumes_from_the_trained(tmp
     tracker, model, weights = make(ss.Resume(best))
     with pytest.warns(UserWarning, match="have changed"), training(tracker, model, weights):
         assert model.weight == 1
+
+
+def test_averages_leave_out_a_name_that_the_adapter_will_report_at_rest():
+    history = ss.History()
+    with ss.Tracker([history, ss.Averages("loss", "hits")]) as tracker:
+        with tracker.run("eval"):
+            tracker.record(loss=1.0, hits=3.0)
+            Progress.of(tracker).current.promised_names.add("eval/loss")
+        tracker.report({"eval/loss": 2.0})
+    reports = history.window("report")
+    assert (reports["eval/loss"].tolist(), reports["eval/hits"].tolist()) == ([2.0], [3.0])

@@ -42,6 +42,8 @@ class Phase:
         self.is_test = name == "test"
         #: Whether triggers may read its reports.
         self.steers = not self.is_test
+        #: The names that an adapter will report for this evaluation once the phase has ended.
+        self.promised_names: set[str] = set()
         #: The steps, or outside training the batches, that were recorded. It never goes back.
         self.recorded = 0
         #: The calls of `begin_step`. A step of several micro-batches has one for each.

@@ -46,6 +46,13 @@ class Repeats(Layer):
         if self._replayable_since is not None:
             self.forget_replayable()
 
+    def note_work_done(self) -> None:
+        """Note that a resumed run would land here, and not at the last safe point.
+
+        An adapter says so if its own state tells a resume what the trainer has done since.
+        """
+        self._safe_at = -1
+
     def expect(self, names: Iterable[str]) -> None:
         """Keep the next report of these names from the triggers, here or after a resume."""
         self._expected.append(list(names))
