@@ -1,9 +1,23 @@
 """A Chainer model of one weight, for the jobs of the adapter contract."""
 
+import os
+import signal
+from dataclasses import replace
+
 import chainer
 import numpy as np
+import pytest
 from chainer import training
-from chainer.training import extensions
+from chainer.training import extensions, triggers
+
+import stepsignal as ss
+from released import SAMPLES
+from stepsignal.testing import Job
+from stepsignal.testing.stopping_contract import ending_by_sigterm
+
+#: Release 0.2.0 wrote it with `released_recipe(folder, fail_at=8)`.
+RELEASED = SAMPLES / "0.2" / "chainer-before-swap-back"
+needs_chainer_7 = pytest.mark.skipif(chainer.__version__ < "7", reason="Chainer 6 lacks it")
 
 
 class Scale(chainer.Link):
@@ -133,3 +147,37 @@ def trainer_for(job, batch_size=1, stop=None, kind=None):
         trainer.extend(extensions.StepShift("lr", 0.5, len(job.batches)), priority=priority)
         trainer.extend(extensions.snapshot(), priority=priority)
     return trainer
+
+
+def run(trainer, *callbacks, **options):
+    """Train with a tracker, and return its history."""
+    from stepsignal.adapters.chainer import TrackerExtension  # a test may import it afresh
+
+    history = ss.History()
+    trainer.extend(TrackerExtension(ss.Tracker([history, *callbacks], **options)))
+    trainer.run(show_loop_exception_msg=False)
+    return history
+
+
+def run_with_restarts(start, steps):
+    """Call ``start(callback)`` until SIGTERM has ended it at each of the steps, and once more."""
+
+    def stopper():
+        return ss.when(ss.At(steps or [10**6]))(lambda _: os.kill(os.getpid(), signal.SIGTERM))
+
+    for _ in steps:
+        with ending_by_sigterm():
+            start(stopper())
+    return start(stopper())
+
+
+def released_recipe(folder, fail_at=None):
+    """The swap back and a shift come after our extension, and Chainer's patience ends the run."""
+    stop = triggers.EarlyStoppingTrigger((1, "epoch"), "main/loss", 2, "max")
+    job = Job(folder, validation=(1.0,), recipe="swapped weights", adapter_first=True)
+    trainer = trainer_for(replace(job, fail_at=fail_at), stop=stop)
+    trainer.extend(extensions.ExponentialShift("lr", 0.5), trigger=(1, "epoch"), priority=-300)
+    saving = ss.Resume(folder / "s"), ss.Snapshot(folder / "s", ss.Improved("eval/loss"))
+    saving[1].priority = 1  # so the snapshot holds the restore as a call that is still due
+    restore = ss.RestoreWeights(folder / "s", ss.Stalled("eval/loss", mode="max"))
+    return run(trainer, *saving, restore).window()["loss"].tolist()

@@ -12,6 +12,7 @@ import pytest
 from chainer import training
 
 import stepsignal as ss
+from renaming import renamed
 from stepsignal.adapters.chainer import TrackerExtension
 from stepsignal.adapters.mpi import DistributedGroup
 
@@ -80,4 +81,10 @@ with (
     train(ss.Tracker([ss.JsonLines("shared.jsonl")] * comm.rank), even)
 with pytest.raises(ValueError, match=f"rank {comm.rank} .*StopOnNonFinite.*group=.*adapters.mpi"):
     train(ss.Tracker([ss.StopOnNonFinite()]), even)
+with renamed("is_changed"):
+    from stepsignal.adapters.chainer import TrackerExtension
+
+    with pytest.raises(ValueError, match="Resume.* cannot work.*is_changed_gone"):
+        in_group("renamed", even)
+    found["renamed"] = train(ss.Tracker(group=DistributedGroup(comm)), even)
 Path(f"{comm.rank}.json").write_text(json.dumps(found))

@@ -6,7 +6,7 @@ import pytest
 from chainer.training import extensions
 
 import stepsignal as ss
-from chainer_model import iterator, trainer_for
+from chainer_model import iterator, needs_chainer_7, trainer_for
 from helpers import Stages, check_demo, check_page
 from public_api import check_api
 from released import SAMPLES, ReleasedSample, run_with_defaults
@@ -123,7 +123,7 @@ def test_a_second_evaluator_keeps_its_name_and_odd_observations_do_no_harm(tmp_p
     assert history.window("report").names == ("eval/loss", "eval/test/loss")
 
 
-@pytest.mark.parametrize("load", ["by hand", "autoload"])
+@pytest.mark.parametrize("load", ["by hand", pytest.param("autoload", marks=needs_chainer_7)])
 @pytest.mark.parametrize("made_with_extension", [True, False])
 def test_state_travels_in_chainers_snapshots(load, made_with_extension, tmp_path):
     first = trainer_for(Job(tmp_path), stop=(4, "iteration"))
@@ -134,7 +134,8 @@ def test_state_travels_in_chainers_snapshots(load, made_with_extension, tmp_path
 
     job, counter = Job(tmp_path), CountsSteps()
     second = trainer_for(job, stop=(6, "iteration"))
-    second.extend(extensions.snapshot(autoload=load == "autoload"), trigger=(4, "iteration"))
+    options = {"autoload": True} if load == "autoload" else {}
+    second.extend(extensions.snapshot(**options), trigger=(4, "iteration"))
     _, history = tracked(second, counter)
     if load == "by hand":
         chainer.serializers.load_npz(str(tmp_path / "snapshot_iter_4"), second)

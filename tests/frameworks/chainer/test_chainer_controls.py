@@ -7,16 +7,8 @@ import pytest
 from chainer.training import extensions
 
 import stepsignal as ss
-from chainer_model import trainer_for
-from stepsignal.adapters.chainer import TrackerExtension
+from chainer_model import run, trainer_for
 from stepsignal.testing import Job
-
-
-def run(trainer, *callbacks, **options):
-    history = ss.History()
-    trainer.extend(TrackerExtension(ss.Tracker([history, *callbacks], **options)))
-    trainer.run()
-    return history
 
 
 def test_a_shift_that_would_undo_a_decay_is_refused(tmp_path):

@@ -75,6 +75,9 @@ class Sent(np.ndarray):
 class Accelerator(chainer.backend.CpuDevice):
     name = "@far:1"
 
+    def __str__(self):
+        return self.name
+
     def send_array(self, array):
         return array.view(Sent)
 

@@ -47,3 +47,8 @@ def test_without_a_group_rank_0_may_have_the_extension_alone(job):
 def test_without_a_group_each_rank_may_have_its_own_file(job):
     found = ss.read_run(job[0] / "own.1.jsonl")["loss"].tolist()
     assert found == pytest.approx([4 * loss for loss in LOSSES], rel=1e-5)
+
+
+def test_a_renamed_method_of_the_optimizer_refuses_only_a_resume(job):
+    assert [rank["renamed"] for rank in job[1]] == [job[1][0]["mean"]] * 2
+    assert not (job[0] / "renamed").exists()

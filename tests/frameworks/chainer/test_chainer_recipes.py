@@ -11,16 +11,18 @@ import pytest
 from chainer.training import extensions, triggers
 
 import stepsignal as ss
-from chainer_model import Accumulating, Scale, TwoPasses, Updater, iterator, trainer_for
+from chainer_model import (
+    Accumulating,
+    Scale,
+    TwoPasses,
+    Updater,
+    iterator,
+    needs_chainer_7,
+    run,
+    trainer_for,
+)
 from stepsignal.adapters.chainer import TrackerExtension
 from stepsignal.testing import Job
-
-
-def run(trainer, *callbacks, **options):
-    history = ss.History()
-    trainer.extend(TrackerExtension(ss.Tracker([history, *callbacks], **options)))
-    trainer.run(show_loop_exception_msg=False)
-    return history
 
 
 def resuming(folder, trigger):
@@ -202,6 +204,7 @@ def test_an_evaluator_that_fails_loses_no_row(tmp_path):
     assert (len(history.window()), len(history.window("eval"))) == (3, 2)
 
 
+@needs_chainer_7
 def test_an_evaluation_before_training_is_reported_once(tmp_path):
     def train(fail_at):
         trainer = trainer_for(Job(tmp_path, fail_at=fail_at))
@@ -256,7 +259,7 @@ def test_later_extensions_fire_as_in_an_uninterrupted_run(trigger, tmp_path):
 @pytest.mark.parametrize("saved_at", [6, 7])
 def test_chainers_early_stopping_keeps_its_patience(saved_at, tmp_path):
     def train(fail_at):
-        stop = triggers.EarlyStoppingTrigger(monitor="validation/main/loss", patience=2, mode="max")
+        stop = triggers.EarlyStoppingTrigger((1, "epoch"), "validation/main/loss", 2, "max")
         trainer = trainer_for(Job(tmp_path, validation=(1.0,), fail_at=fail_at), stop=stop)
         return run(trainer, *resuming(tmp_path, ss.At(saved_at)))
 
@@ -277,12 +280,13 @@ def test_extensions_may_be_added_for_the_second_start(tmp_path):
     assert log.log[-1]["iteration"] == 6
 
 
-def test_data_that_cannot_be_saved_is_warned_of(tmp_path):
-    def train(epochs):
-        trainer = trainer_for(Job(tmp_path, epochs), kind=Updater)
+def test_data_that_serializes_nothing_goes_on_all_the_same(tmp_path):
+    def train(steps):
+        trainer = trainer_for(Job(tmp_path), stop=(steps, "iteration"))
         trainer.updater.get_iterator("main").serialize = lambda serializer: None
-        run(trainer, *resuming(tmp_path, (1, "epoch")))
+        return run(trainer, *resuming(tmp_path, ss.AtEnd())).window()
 
-    train(1)
-    with pytest.warns(UserWarning, match="data starts again"):
-        train(2)
+    train(4)
+    rows = train(7)
+    assert rows["loss"].tolist() == losses_of(Job(tmp_path), (5, 6, 7))
+    assert rows.epochs.tolist() == [1, 1, 2]

@@ -10,16 +10,8 @@ from chainer import functions, links, optimizers, training
 from chainer.training import extensions
 
 import stepsignal as ss
-from chainer_model import Scale, iterator, trainer_for
-from stepsignal.adapters.chainer import TrackerExtension
+from chainer_model import Scale, iterator, run, trainer_for
 from stepsignal.testing import Job
-
-
-def run(trainer, *callbacks, **options):
-    history = ss.History()
-    trainer.extend(TrackerExtension(ss.Tracker([history, *callbacks], **options)))
-    trainer.run(show_loop_exception_msg=False)
-    return history
 
 
 def recovery(folder, every=1):

@@ -3,6 +3,7 @@
 import json
 import runpy
 from contextlib import nullcontext
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import chainer
@@ -12,6 +13,7 @@ import torch
 from chainer.training import extensions, triggers
 
 import stepsignal as ss
+from chainer_model import run, run_with_restarts
 from helpers import ROOT, timeless
 from stepsignal.adapters.chainer import TrackerExtension
 from stepsignal.adapters.torch import TorchControls
@@ -28,11 +30,11 @@ class Cut(Exception):
 def train(folder, cut_at=None, extend=lambda trainer: None, nested=False):
     """``cut_at`` counts this start's batches."""
     trainer, model, optimizer = speech.make_trainer(str(folder))
-    losses = []
+    losses = SimpleQueue()  # a resume would restore a list
 
     def note(trainer):
-        losses.append(trainer.observation["main/loss"])
-        if len(losses) == cut_at:
+        losses.put(trainer.observation["main/loss"])
+        if losses.qsize() == cut_at:
             raise Cut
 
     trainer.extend(note, trigger=lambda trainer: True, priority=500)
@@ -45,7 +47,7 @@ def train(folder, cut_at=None, extend=lambda trainer: None, nested=False):
     with tracker if nested else nullcontext():
         trainer.run(show_loop_exception_msg=False)
     assert "save" not in vars(tracker.controls)
-    return outcome(folder, model), losses
+    return outcome(folder, model), [losses.get() for _ in range(losses.qsize())]
 
 
 def log_of(folder, name="log"):
@@ -157,15 +159,15 @@ def test_a_trainer_inside_the_trackers_block_resumes_too(whole, tmp_path):
     assert train(tmp_path, nested=True) == (whole[0], [])
 
 
-def test_a_trainer_that_cannot_be_serialized_leaves_the_model_to_be_saved(tmp_path):
+def test_a_trainer_that_cannot_be_serialized_is_refused_at_once(tmp_path):
     trainer, model, optimizer = speech.make_trainer(str(tmp_path))
     trainer.updater.get_iterator("main").serialize = lambda serializer: serializer("a", {1: 2})
     callbacks = [ss.Snapshot(tmp_path / "s", ss.At(1)), ss.StopWhen(ss.At(1))]
     controls = TorchControls(model=model, optimizer=optimizer)
     trainer.extend(TrackerExtension(ss.Tracker(callbacks, controls=controls)))
-    with pytest.warns(UserWarning, match="snapshots lack the trainer.*no plain arrays"):
+    with pytest.raises(ValueError, match="Snapshot.*cannot be serialized.*no plain arrays"):
         trainer.run()
-    assert (tmp_path / "s" / "model.pt").exists()
+    assert (trainer.updater.epoch_detail, [*tmp_path.iterdir()]) == (0, [])
 
 
 @pytest.mark.parametrize("has_controls", [False, True])
@@ -228,3 +230,59 @@ def test_tensors_in_the_log_and_weights_swapped_for_an_evaluation_are_saved(tmp_
     assert not saved["output.1.bias"].any()
     assert not saved["statistic"]
     assert bias.all()
+
+
+class Loader:
+    """Wraps a DataLoader for Chainer. It serializes its counters, but not its place in the pass."""
+
+    def __init__(self, data):
+        self.loader = torch.utils.data.DataLoader(data, 4, shuffle=True, collate_fn=list)
+        self.batches, self.epoch, self.done, self.is_new_epoch = None, 0, 0, False
+
+    @property
+    def epoch_detail(self):
+        return self.epoch + self.done / len(self.loader)
+
+    def next(self):
+        if self.batches is None or not self.done:
+            self.batches = iter(self.loader)
+        self.is_new_epoch, self.done = divmod(self.done + 1, len(self.loader))
+        self.epoch += self.is_new_epoch
+        return next(self.batches)
+
+    def serialize(self, serializer):
+        self.epoch, self.done = serializer("epoch", self.epoch), serializer("done", self.done)
+
+    def finalize(self):
+        pass
+
+
+def test_a_shuffled_loader_and_a_trigger_with_a_tensor_resume_exactly(tmp_path, caplog):
+    def train(folder, steps):
+        def start(stopper):
+            trainer, model, optimizer = speech.make_trainer(str(folder))
+            trainer.updater._iterators["main"] = Loader(speech.utterances(32, seed=1))
+            trainer.stop_trigger = chainer.training.get_trigger((3, "epoch"))
+            bias, before = model.output[1].bias, None
+
+            def has_risen(trainer):
+                nonlocal before
+                earlier, before = before, bias.detach().clone()
+                return earlier is not None and bool((before - earlier)[0] > 0)
+
+            def decay(trainer):
+                optimizer.param_groups[0]["eps"] *= 0.9
+
+            trainer.extend(decay, trigger=has_risen)
+            controls = TorchControls(model=model, optimizer=optimizer)
+            run(trainer, *ss.defaults(folder), stopper, controls=controls)
+            return (
+                rows_of(folder, "train"),
+                rows_of(folder, "report"),
+                weights_of(model.state_dict()),
+            )
+
+        return run_with_restarts(start, steps)
+
+    assert train(tmp_path / "cut", [1, 3, 4, 5]) == train(tmp_path / "whole", [])
+    assert "not restored" not in caplog.text

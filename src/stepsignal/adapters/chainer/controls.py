@@ -8,22 +8,39 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 import chainer
 import numpy as np
 
-from stepsignal.adapters.chainer import internals
+from stepsignal.adapters.chainer import internals, weights
 from stepsignal.adapters.chainer.gradients import gradient_norms
 from stepsignal.adapters.chainer.saving import TrainerFile
-from stepsignal.adapters.chainer.trainer import hyperparameters, is_chainer_optimizer, numbers_of
-from stepsignal.adapters.chainer.weights import accelerators, load_link, on_host, state_of
+from stepsignal.adapters.chainer.weights import hyperparameters, is_chainer_optimizer, numbers_of
+from stepsignal.adapters.private import actions_needing, refuse_actions
+from stepsignal.adapters.ranks import check_ungrouped
 from stepsignal.adapters.replaying import non_finite_among
 from stepsignal.adapters.settings import chosen_optimizers, plain_settings, unknown_setting
-from stepsignal.controls import Controls
+from stepsignal.controls import OPERATIONS, Controls
+from stepsignal.layers.attached import Attached, remade_later
 from stepsignal.layers.protocols import KnowsWeights
+from stepsignal.tracker import Tracker
+
+
+def checked_controls(tracker: Tracker, trainer: Any, file: TrainerFile) -> Controls:
+    """Return the trainer's controls, or raise if one of the tracker's actions could not work."""
+    for rank, size in internals.multi_node_ranks(trainer.updater)[:1]:
+        if size > 1:
+            check_ungrouped(tracker, rank, "mpi")
+    is_only_beside = Attached.of(tracker).own_controls is not None
+    for operation in ("save", "load", "roll_back") if is_only_beside else OPERATIONS:
+        if actions_needing(tracker, operation):
+            refuse_actions(tracker, internals.why_unable(trainer, operation), operation)
+    if actions_needing(tracker, "save"):
+        refuse_actions(tracker, file.why_unsavable(), "save")
+    return remade_later(ChainerControls(trainer, file), ChainerControls, trainer=trainer)
 
 
 class ChainerControls(Controls, KnowsWeights):
     """The controls of a whole trainer. With PyTorch's optimizers, they can only read."""
 
-    def __init__(self, trainer: Any, file: TrainerFile) -> None:
-        self._trainer, self._file = trainer, file
+    def __init__(self, trainer: Any, file: TrainerFile | None = None) -> None:
+        self._trainer, self._file = trainer, file or TrainerFile(trainer)
         self._optimizers: dict[str, Any] = trainer.updater.get_all_optimizers()
         self._torch_controls: Controls | None = None
 
@@ -31,7 +48,8 @@ class ChainerControls(Controls, KnowsWeights):
         if operation in ("get", "gradient_norms") and self._find_torch_controls() is not None:
             return None
         # `load` refuses only when it is called, since there may be no snapshot to load.
-        return None if operation == "load" else self._why_foreign()
+        foreign = None if operation == "load" else self._why_foreign()
+        return foreign or internals.why_unable(self._trainer, operation)
 
     def _why_foreign(self) -> str | None:
         """Return an error message if an optimizer is not Chainer's, and otherwise None."""
@@ -117,7 +135,7 @@ class ChainerControls(Controls, KnowsWeights):
         if torch_controls is not None:
             return torch_controls.device_bytes()
         sizes = []
-        for device in accelerators(self._trainer):
+        for device in weights.accelerators(self._trainer).values():
             if isinstance(device, chainer.backend.GpuDevice):
                 with chainer.using_device(device):  # the pool answers for the current device
                     sizes.append(device.xp.get_default_memory_pool().used_bytes())
@@ -127,17 +145,12 @@ class ChainerControls(Controls, KnowsWeights):
         return "model.npz"
 
     def learning_rates(self) -> Sequence[float]:
-        owners = (
-            getattr(optimizer, "hyperparam", optimizer) for optimizer in self._optimizers.values()
-        )
+        owners = (getattr(one, "hyperparam", one) for one in self._optimizers.values())
         rates = (numbers.get(_key_among(numbers, "lr")) for numbers in map(numbers_of, owners))
         return [rate for rate in rates if rate is not None]
 
     def optimizer_settings(self) -> Mapping[str, Any]:
-        found = {
-            f"{name}.class": type(optimizer).__name__
-            for name, optimizer in self._optimizers.items()
-        }
+        found = {f"{name}.class": type(one).__name__ for name, one in self._optimizers.items()}
         found.update({name: getattr(owner, key) for name, owner, key in self._each_setting()})
         for name, shift in self._shifts().items():
             found.update(plain_settings(name, internals.arguments_of_shift(shift)))
@@ -160,9 +173,7 @@ class ChainerControls(Controls, KnowsWeights):
 
     def _shifts(self) -> dict[str, Any]:
         entries = internals.extension_entries(self._trainer).items()
-        return {
-            name: entry.extension for name, entry in entries if internals.is_shift(entry.extension)
-        }
+        return {name: one.extension for name, one in entries if internals.is_shift(one.extension)}
 
     def weight_objects(self) -> Iterable[object]:
         optimizers = filter(is_chainer_optimizer, self._optimizers.values())
@@ -174,11 +185,11 @@ class ChainerControls(Controls, KnowsWeights):
         for name, optimizer in self._optimizers.items():
             for path, weight in optimizer.target.namedparams(include_uninit=False):
                 state[f"model:{name}{path}"] = weight.array
-            state.update(state_of(optimizer, f"optimizer:{name}/"))
-        return non_finite_among((key, on_host(value)) for key, value in state.items())
+            state.update(weights.state_of(optimizer, f"optimizer:{name}/"))
+        return non_finite_among((key, weights.on_host(value)) for key, value in state.items())
 
     def has_loss_scaler(self) -> bool:
-        return any(map(internals.skips_overflows, self._optimizers.values()))
+        return any(map(internals.loss_scaling_names, self._optimizers.values()))
 
     def save(self, path: str) -> None:
         self._file.save(path)
@@ -193,7 +204,7 @@ class ChainerControls(Controls, KnowsWeights):
     def load_weights(self, path: str) -> None:
         with np.load(path, allow_pickle=False) as saved:
             for name, optimizer in self._optimizers.items():
-                load_link(saved, f"updater/model:{name}/", optimizer.target)
+                weights.load_link(saved, f"updater/model:{name}/", optimizer.target)
 
     def rank_state(self) -> bytes:
         return self._file.rank_state()

@@ -14,10 +14,8 @@ def gradient_norms(optimizer: Any, per_layer: bool) -> tuple[Any, dict[str, Any]
 
     The norms stay on the device. A layer is the link that owns a weight.
     """
-    named = {
-        id(weight): (path, weight) for path, weight in optimizer.target.namedparams(False)
-    }.values()
-    trained = [(path, weight) for path, weight in named if _is_trained(weight)]
+    named = {id(weight): (path, weight) for path, weight in optimizer.target.namedparams(False)}
+    trained = [(path, weight) for path, weight in named.values() if _is_trained(weight)]
     if not trained or internals.skips_update(optimizer):
         return None
     device, scale = trained[0][1].device, max(internals.loss_scale(weight) for _, weight in trained)

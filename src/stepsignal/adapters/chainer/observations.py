@@ -5,8 +5,13 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any, Callable
 
+import chainer
+import numpy as np
+
 from stepsignal.adapters.base import Adapter, coming_step
 from stepsignal.adapters.hooking import wrap
+from stepsignal.adapters.loop import TrainerLoop
+from stepsignal.core.filters import AdditionFilter
 from stepsignal.core.progress import Warner
 
 _LOSS = "main/loss"
@@ -24,28 +29,38 @@ def split_observation(
             name = remainder[len("main/") :] if remainder.startswith("main/") else remainder
             metrics[name if source == evaluators[0] else f"{source}/{name}"] = value
         else:
-            values[
-                remainder
-                if source == "main" and remainder and remainder not in observation
-                else key
-            ] = value
+            is_main = source == "main" and remainder and remainder not in observation
+            values[remainder if is_main else key] = value
     return values, metrics
 
 
-class OverwrittenReports:
-    """Keeps the earlier reports of a name, of which an observation holds only the last.
+def scalars(observation: dict[str, Any]) -> dict[str, Any]:
+    """Return the values that Chainer can average, without the weights that they may come with."""
+    items = observation.items()
+    values = {key: one[0] if isinstance(one, tuple) and one else one for key, one in items}
+    return {k: one for k, one in values.items() if np.isscalar(one) or getattr(one, "ndim", 1) == 0}
 
-    It stops watching after the first update, unless that update trained on several batches.
+
+class Batches:
+    """Finds the training batches of each update, of which an observation holds only the last.
+
+    It stops watching the reports after the first update, unless that trained on several batches.
     """
 
     def __init__(self, adapter: Adapter, trainer: Any, evaluators: list[str]) -> None:
-        self._tracker, self._trainer, self._evaluators = adapter.tracker, trainer, evaluators
-        self._undo = adapter.undo.enter_context(ExitStack())
+        tracker = self._tracker = adapter.tracker
+        self._trainer, self._evaluators = trainer, evaluators
         self._earlier: list[dict[str, Any]] = []
         #: The position in the data at which each of this update's losses was reported.
         self._loss_positions: list[float | None] = []
-        self.is_watching = False
+        self.is_first_update = True
+        self._undo = adapter.undo.enter_context(ExitStack())
         wrap(self._undo, trainer.reporter, "report", self._report)
+        self._filter = AdditionFilter.of(tracker)
+        self._discards = self._filter.discards
+        self._filter.ignore_while(  # an extension of the user's own may evaluate the model
+            lambda: not chainer.config.train and tracker.phase == "train", adapter.undo
+        )
 
     def _report(self, original: Callable[..., None], *arguments: Any, **options: Any) -> None:
         reporter, observation = self._trainer.reporter, self._trainer.observation
@@ -60,17 +75,24 @@ class OverwrittenReports:
             self._earlier.append({key: observation[key] for key in new if key in observation})
         observation.update(new)
 
-    def take_micro_batches(self) -> list[dict[str, Any]]:
-        """Return the values of this update's batches before the last, and forget them."""
-        earlier, positions, self._earlier, self._loss_positions = (
-            self._earlier,
-            self._loss_positions,
-            [],
-            [],
-        )
+    def end(self, loop: TrainerLoop, last_values: dict[str, Any], steps: int) -> None:
+        """Give the loop this update's batches, which have completed so many steps."""
+        was_watched = self.is_first_update or self._loss_positions or self._earlier
+        earlier = self._take_earlier() if was_watched else ()
+        discards_before, self._discards = self._discards, self._filter.discards
+        if not steps and self._discards != discards_before:
+            loop.is_accumulating = False
+            return
+        for report in earlier:
+            loop.end_batch(split_observation(report, self._evaluators)[0], steps=0)
+        loop.end_batch(last_values, steps)
+
+    def _take_earlier(self) -> list[dict[str, Any]]:
+        """Return the reports of this update's batches before the last, and forget them."""
+        earlier, positions, is_first = self._earlier, self._loss_positions, self.is_first_update
+        self._earlier, self._loss_positions, self.is_first_update = [], [], False
         if len(set(positions)) == len(positions) > 1:  # several losses, each from a different batch
-            self.is_watching = True
-            return [split_observation(report, self._evaluators)[0] for report in earlier]
+            return earlier
         if len(positions) > 1 and "loss" not in coming_step(self._tracker).row:
             Warner.of(self._tracker).warn_once(
                 "loss reported twice",
@@ -78,6 +100,6 @@ class OverwrittenReports:
                 "LogReport; run further passes in chainer.report_scope({}), or give the loss "
                 "to tracker.add",
             )
-        if not self.is_watching:
+        if is_first:
             self._undo.close()
         return []

@@ -4,175 +4,183 @@ from __future__ import annotations
 
 import io
 import os
-import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator
 
-import chainer
 import numpy as np
 from chainer.serializers import NpzDeserializer
+from chainer.training.triggers import EarlyStoppingTrigger, IntervalTrigger
 
-from stepsignal.adapters.chainer import internals
-from stepsignal.adapters.chainer.trainer import (
-    catch_up_triggers,
-    hyperparameters,
-    is_chainer_optimizer,
-    numbers_of,
-)
-from stepsignal.adapters.chainer.weights import (
-    Collector,
-    accelerators,
-    load_link,
-    model_arrays,
-    on_host,
-    state_of,
-)
-from stepsignal.adapters.hooking import add_to_snapshots, replace
-from stepsignal.support.errors import logger
+from stepsignal.adapters.base import Adapter
+from stepsignal.adapters.chainer import internals, weights
+from stepsignal.adapters.chainer.attributes import MAIN_ITERATOR, Attributes, saved_attributes
+from stepsignal.adapters.chainer.observations import scalars
+from stepsignal.adapters.hooking import replace
+from stepsignal.adapters.loop import TrainerLoop
+from stepsignal.layers.protocols import TrainerState
 
 TRACKER_KEY = "stepsignal_tracker"
-_SETTINGS = "stepsignal/settings/"
-_RANDOM = "stepsignal/random/"
-_STOP = "stepsignal/stop/"
-_OBSERVED = "stepsignal/observation/"
-_MID_ITERATION = "stepsignal/mid_iteration"
+_SETTINGS, _RANDOM, _STOP = "stepsignal/settings/", "stepsignal/random/", "stepsignal/stop/"
+_OBSERVED, _PASS, _STOPPED = "stepsignal/observation/", "stepsignal/pass/", "stepsignal/stopped"
 
 
-class TrainerFile:
-    """Writes a trainer's state to an ``.npz`` file, and reads it back, without pickle."""
+class TrainerFile(TrainerState):
+    """Writes a trainer's state to an ``.npz`` file, and reads it back, without pickle.
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._stop_trigger = trainer, trainer.stop_trigger
-        #: True while the extensions after ours have yet to run. It is saved and loaded.
+    As a `TrainerState`, it adds that file to the snapshots of controls that know only the model.
+    """
+
+    def __init__(self, trainer: Any, loop: TrainerLoop | None = None) -> None:
+        self._trainer, self._stop_trigger, self._loop = trainer, trainer.stop_trigger, loop
+        self.attributes = Attributes(trainer)
+        #: Whether the stop trigger has fired, in this process and in the one that saved. A trigger
+        #: that has a state may not fire a second time.
+        self.has_stopped = self.had_stopped = False
+        #: The counters of a main iterator of the user's own, as they were when this epoch began.
+        self.pass_start: dict[str, Any] = {}
+        #: Whether the extensions after ours had yet to run, as in release 0.2's save for a score.
         self.is_mid_iteration = False
 
-    def save_beside(self, controls: Any, undo: ExitStack) -> None:
-        """Add a trainer file to each snapshot of controls that know only the model."""
+    def note_pass(self, adapter: Adapter) -> None:
+        """As an epoch begins, note what resume.py needs to draw its batches again."""
+        iterator = self.attributes.owners.get(MAIN_ITERATOR)
+        if getattr(iterator, "epoch_detail", None) == adapter.tracker.epoch:
+            self.pass_start = {"epoch": adapter.tracker.epoch, **weights.numbers_of(iterator)}
+            adapter.before_pass(skipping=False)
 
-        def save(path: str) -> None:
-            try:
-                self.save(_beside(path))
-            except (AttributeError, NotImplementedError, TypeError, ValueError) as error:
-                message = (
-                    f"snapshots lack the trainer, so a resume will not be exact: {error!r}; "
-                    "give its iterators, extensions and triggers a serialize method"
-                )
-                warnings.warn(message, stacklevel=2)
+    @contextmanager
+    def saving(self, path: str) -> Iterator[None]:
+        yield
+        self.save(f"{path}.trainer.npz")
 
-        def roll_back(path: str) -> None:
-            if os.path.exists(_beside(path)):
-                self.roll_back(_beside(path))
+    def restore(self, operation: str, path: str) -> None:
+        if operation != "load_weights" and os.path.exists(f"{path}.trainer.npz"):
+            getattr(self, operation)(f"{path}.trainer.npz")  # release 0.1 wrote no such file
 
-        add_to_snapshots(undo, controls, save=save, load=self.load_beside, roll_back=roll_back)
-
-    def load_beside(self, path: str) -> None:
-        if os.path.exists(_beside(path)):  # a snapshot from an earlier release has no such file
-            self.load(_beside(path))
+    def why_unsavable(self) -> str | None:
+        """Try to serialize the trainer, without copying its arrays, and return what went wrong."""
+        found: dict[str, Any] = {}
+        try:
+            self._serialize(weights.Collector(found))
+            _plain({key: one for key, one in found.items() if not hasattr(one, "device")})
+        except (AttributeError, NotImplementedError, TypeError, ValueError) as error:
+            return (
+                f"the trainer cannot be serialized: {error!r}; store only numbers, text and "
+                "arrays, and give a MultiprocessIterator an order_sampler, not shuffle=False"
+            )
+        return None
 
     def save(self, path: str) -> None:
-        arrays = self._arrays()
-        pickled = [key for key, array in arrays.items() if array.dtype == object]
-        if pickled:
-            raise TypeError(f"{pickled} are no plain arrays, and loading them could run code")
+        # The observation is saved for the stop trigger, which has yet to see it.
+        found = {_OBSERVED + key: one for key, one in scalars(self._trainer.observation).items()}
+        found.update((key, getattr(owner, name)) for key, owner, name in self._settings())
+        found.update((_PASS + name, number) for name, number in self.pass_start.items())
+        self._serialize(weights.Collector(found))
+        if "stop_trigger" in self._save_rank(found) and self.has_stopped:
+            found[_STOPPED] = self.attributes.settings_of("stop_trigger")
         with open(path, "wb") as file:
-            np.savez(file, **arrays)
-
-    def _arrays(self) -> dict[str, Any]:
-        arrays: dict[str, Any] = {}
-        serializer = Collector(arrays)
-        self._serialize(serializer)
-        for key, owner, name in self._unserialized():
-            serializer(key, getattr(owner, name))
-        _save_random(serializer)
-        serializer(_MID_ITERATION, self.is_mid_iteration)
-        # The observation is saved for the triggers that have yet to see it.
-        for key, value in self._trainer.observation.items():
-            value = value.array if isinstance(value, chainer.Variable) else value
-            if np.isscalar(value) or getattr(value, "ndim", None) == 0:
-                serializer(_OBSERVED + key, value)
-        # None is left out, because only pickle could read it back.
-        return {key: on_host(value) for key, value in arrays.items() if value is not None}
+            np.savez(file, **_plain(found))
 
     def load(self, path: str) -> None:
         trainer = self._trainer
-        with np.load(path, allow_pickle=False) as saved, ExitStack() as undo:
-            added = internals.hide_extensions(undo, trainer, lambda name: _lacks(saved, name))
+        with np.load(path, allow_pickle=False) as saved:
             deserializer = NpzDeserializer(saved, strict=False, ignore_names=_is_tracker)
-            self._serialize(deserializer, with_stop=bool(_under(saved, _STOP)))
-            for key, owner, name in self._unserialized():
+            with ExitStack() as undo:  # the script's extensions may differ from the saved ones
+                internals.hide_extensions(undo, trainer)
+                self._serialize(deserializer)
+            watched = saved_attributes(saved)["owners"]
+            for name, part in internals.extensions_and_triggers(trainer).items():
+                if name not in watched:
+                    catch_up(trainer, part)
+                if any(key.startswith(f"{name}/") for key in saved) and hasattr(part, "serialize"):
+                    part.serialize(deserializer[name])
+            self._load_rank(saved)
+            for key, owner, name in self._settings():
                 if key in saved:
                     setattr(owner, name, saved[key].item())
-            _load_random(saved)
-            observed = _under(saved, _OBSERVED)
-            trainer.observation = {key: array[()] for key, array in observed.items()}
-            self.is_mid_iteration = bool(saved.get(_MID_ITERATION))
-        catch_up_triggers(trainer, added)
-        devices = ", ".join(sorted(map(str, accelerators(trainer))))
-        if devices:  # neither cuRAND nor cuDNN lets its random state be read
-            message = "the random state on %s, as of dropout, is not restored; draw from NumPy"
-            logger.warning(message, devices)
+            if _under(saved, _STOP) and isinstance(self._stop_trigger, EarlyStoppingTrigger):
+                internals.load_patience(self._stop_trigger, deserializer[_STOP])
+            trainer.observation = {key: one[()] for key, one in _under(saved, _OBSERVED).items()}
+            self.pass_start = {key: one.item() for key, one in _under(saved, _PASS).items()}
+            self.had_stopped = saved.get(_STOPPED) == self.attributes.settings_of("stop_trigger")
+            self.is_mid_iteration = bool(saved.get("stepsignal/mid_iteration"))
+        if self.is_mid_iteration and self._loop is not None:
+            self._loop.leave_rest()
 
     def rank_state(self) -> bytes:
-        """Return what differs between ranks: the position in the data, and the random state."""
-        arrays: dict[str, Any] = {}
-        serializer = Collector(arrays)
-        file = io.BytesIO()
+        """Return what differs between ranks, such as the position in the data."""
+        found, file = {}, io.BytesIO()
         for name, iterator in internals.iterators(self._trainer.updater).items():
-            iterator.serialize(serializer[name])
-        _save_random(serializer)
-        np.savez(
-            file, **{key: on_host(value) for key, value in arrays.items() if value is not None}
-        )
+            found.update(weights.state_of(iterator, f"{name}/"))
+        self._save_rank(found)
+        np.savez(file, **_plain(found))
         return file.getvalue()
 
     def load_rank_state(self, data: bytes) -> None:
         with np.load(io.BytesIO(data), allow_pickle=False) as saved:
             for name, iterator in internals.iterators(self._trainer.updater).items():
                 iterator.serialize(NpzDeserializer(saved, strict=False)[name])
-            _load_random(saved)
+            self._load_rank(saved)
+
+    def _save_rank(self, found: dict[str, Any]) -> set[str]:
+        """Add the random state and the changed attributes, and return the latter's owners."""
+        found.update((f"{_RANDOM}{index}", one) for index, one in enumerate(np.random.get_state()))
+        return self.attributes.save(found)
+
+    def _load_rank(self, saved: Any) -> None:
+        np.random.set_state(tuple(saved[f"{_RANDOM}{index}"][()] for index in range(5)))
+        links = [*weights.trained_links(self._trainer).values()]
+        self.attributes.load(saved, links[-1].device if links else None)
+        for link in links:  # new gradients are NaN, and an updater may know that it cleared them
+            link.cleargrads()
 
     def roll_back(self, path: str) -> None:
         """Restore the weights, the optimizers' state and any averages, but not the position."""
         with np.load(path, allow_pickle=False) as saved:
             for name, optimizer in self._trainer.updater.get_all_optimizers().items():
-                if is_chainer_optimizer(optimizer):
+                if weights.is_chainer_optimizer(optimizer):
                     _roll_back_optimizer(saved, name, optimizer)
                 elif hasattr(optimizer, "zero_grad"):
                     optimizer.zero_grad()
             # An extension that keeps arrays shaped like weights is assumed to average them.
-            shapes = {tuple(array.shape) for _, array in model_arrays(self._trainer)} - {()}
+            shapes = {tuple(one.shape) for one in weights.model_arrays(self._trainer).values()}
             for name, entry in internals.extension_entries(self._trainer).items():
                 prefix = f"extensions/{name}/"
-                arrays = _under(saved, prefix).values()
-                if any(array.shape in shapes and array.dtype.kind == "f" for array in arrays):
+                floats = (one for one in _under(saved, prefix).values() if one.dtype.kind == "f")
+                if any(array.ndim and array.shape in shapes for array in floats):
                     entry.extension.serialize(NpzDeserializer(saved, prefix, strict=False))
 
-    def _serialize(self, serializer: Any, with_stop: bool = True) -> None:
+    def _serialize(self, serializer: Any) -> None:
         with ExitStack() as undo:
             for optimizer in self._trainer.updater.get_all_optimizers().values():
                 if not hasattr(optimizer, "serialize"):  # PyTorch's are saved by their own controls
                     replace(undo, optimizer, "serialize", lambda serializer: None)
             self._trainer.serialize(serializer)
-        if with_stop:
-            internals.serialize_patience(self._stop_trigger, serializer[_STOP])
 
-    def _unserialized(self) -> Iterator[tuple[str, Any, str]]:
-        """Yield the key, the owner and the attribute of each value that Chainer does not save."""
+    def _settings(self) -> Iterator[tuple[str, Any, str]]:
+        """Yield the key, the owner and the attribute of each hyperparameter and loss scale."""
         for key, optimizer in self._trainer.updater.get_all_optimizers().items():
-            prefix = _SETTINGS + key
-            for path, owner in hyperparameters(optimizer).items():
-                yield from ((f"{prefix}{path}/{name}", owner, name) for name in numbers_of(owner))
+            for path, owner in weights.hyperparameters(optimizer).items():
+                for name in weights.numbers_of(owner):
+                    yield f"{_SETTINGS}{key}{path}/{name}", owner, name
             for name in internals.loss_scaling_names(optimizer):
-                yield f"{prefix}/{name}", optimizer, name
+                yield f"{_SETTINGS}{key}/{name}", optimizer, name
 
 
-def _save_random(serializer: Any) -> None:
-    for index, part in enumerate(np.random.get_state()):
-        serializer(f"{_RANDOM}{index}", part)
+def catch_up(trainer: Any, part: Any) -> None:
+    """Show the part's interval triggers the trainer's new position, lest they fire for the jump."""
+    for one in (part, *getattr(part, "__dict__", {}).values()):
+        if isinstance(one, IntervalTrigger):
+            one(trainer)
 
 
-def _load_random(saved: Any) -> None:
-    np.random.set_state(tuple(saved[f"{_RANDOM}{index}"][()] for index in range(5)))
+def _plain(found: dict[str, Any]) -> dict[str, Any]:
+    """Return the values as NumPy arrays. None is left out, since only pickle could read it back."""
+    arrays = {key: weights.on_host(value) for key, value in found.items() if value is not None}
+    pickled = [key for key, array in arrays.items() if array.dtype == object]
+    if pickled:
+        raise TypeError(f"{pickled} are no plain arrays, and loading them could run code")
+    return arrays
 
 
 def _roll_back_optimizer(saved: Any, name: str, optimizer: Any) -> None:
@@ -181,34 +189,24 @@ def _roll_back_optimizer(saved: Any, name: str, optimizer: Any) -> None:
     The optimizer's own ``t`` is not rolled back, since schedules read it. Adam uses the count in
     each parameter's update rule, which is rolled back.
     """
-    load_link(saved, f"updater/model:{name}/", optimizer.target, may_be_newer=True)
+    weights.load_link(saved, f"updater/model:{name}/", optimizer.target, may_be_newer=True)
     optimizer.target.cleargrads()
-    for path, parameter in optimizer.target.namedparams():
-        rule = parameter.update_rule
-        prefix = f"updater/optimizer:{name}{path}/"
-        if rule is not None:
-            if any(key not in saved for key in state_of(rule, prefix)):  # it had no state yet
-                internals.forget_state(rule)
-            rule.serialize(NpzDeserializer(saved, prefix, strict=False))
+    for link in optimizer.target.links():  # a recurrent state may hold the spike too
+        if type(link).__module__.startswith("chainer.") and hasattr(link, "reset_state"):
+            link.reset_state()
+    for path, rule in weights.update_rules(optimizer, f"updater/optimizer:{name}").items():
+        if any(key not in saved for key in weights.state_of(rule, f"{path}/")):  # it had none yet
+            internals.forget_state(rule)
+        rule.serialize(NpzDeserializer(saved, f"{path}/", strict=False))
     for attribute in internals.loss_scaling_names(optimizer):
         key = f"{_SETTINGS}{name}/{attribute}"
         if key in saved:
             setattr(optimizer, attribute, saved[key].item())
 
 
-def _beside(path: str) -> str:
-    return f"{path}.trainer.npz"
-
-
 def _under(saved: Any, prefix: str) -> dict[str, Any]:
     """Return the saved arrays whose keys have this prefix, with the prefix taken off."""
     return {key[len(prefix) :]: saved[key] for key in saved if key.startswith(prefix)}
-
-
-def _lacks(saved: Any, extension: str) -> bool:
-    """Return True if the file holds nothing of this extension or of its trigger."""
-    prefixes = f"extensions/{extension}/", f"extension_triggers/{extension}/"
-    return not any(key.startswith(prefixes) for key in saved)
 
 
 def _is_tracker(key: str) -> bool:
