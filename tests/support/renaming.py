@@ -64,6 +64,24 @@ def renamed(name):
     assert rewritten, f"no adapter that was imported in this block mentions {name}"
 
 
+@contextmanager
+def renamed_in(module_name, name):
+    """Act as `renamed` for one module outside adapters/, which others have imported from already.
+
+    Its source runs again in its own namespace, so what was imported from it sees the change too.
+    """
+    module = import_module(module_name)
+    source = Path(module.__file__).read_text(encoding="utf-8")
+    source, count = re.subn(rf"\b{re.escape(name)}\b", gone(name), source)
+    assert count, f"{module_name} does not mention {name}"
+    kept = dict(vars(module))
+    try:
+        exec(compile(source, module.__file__, "exec"), vars(module))
+        yield
+    finally:
+        vars(module).update(kept)
+
+
 def private_names_in(*parts):
     """Return the underscored names that these files or folders of adapters/ use and do not define.
 
