@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from operator import itemgetter
 from typing import Any, Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any, Callable, Sequence
 import jax
 import numpy as np
 
+from stepsignal.arrays import protocols
 from stepsignal.arrays.pending import Pending, Stacked, UnsupportedValueError, items_of, size_of
 
 # Arrays are immutable, but the caller may donate this one's buffer to the next step.
@@ -57,7 +59,15 @@ def holder_for(kind: type) -> Any:
         return _refuse_key
     if kind is getattr(jax, "Ref", None):
         return _hold_ref
-    return hold if hasattr(kind, "aval") else None
+    if hasattr(kind, "aval"):
+        return hold
+    if issubclass(kind, jax.Array):
+        warnings.warn(
+            f"each array is read at once, with a wait: JAX {jax.__version__} lacks Array.aval",
+            stacklevel=2,
+        )
+        return protocols.holder_for(kind)
+    return None
 
 
 def hold(array: Any) -> Pending:
