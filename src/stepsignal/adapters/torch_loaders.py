@@ -153,13 +153,28 @@ def sources_of(data: Any) -> Iterator[Any]:
     inner: list[Any]
     if isinstance(data, _WRAPPERS):
         inner = _wrapped_by(data)
-    elif getattr(data, "num_workers", 0) or getattr(data, "_num_workers", 0):
+    elif isinstance(data, Iterator) and _inherits_from(data, _MODULE_OF_LOADERS):
+        inner = _datasets_in_process(data)
+    elif getattr(data, "num_workers", 0):
         inner = []
-    else:  # these names are tqdm's, a loader's, and that of a loader's iterator
-        inner = [getattr(data, name, None) for name in ("iterable", "dataset", "_dataset")]
+    else:  # these names are tqdm's and a loader's
+        inner = [getattr(data, name, None) for name in ("iterable", "dataset")]
     for source in inner:
         if source is not None and source is not data:
             yield from sources_of(source)
+
+
+def _inherits_from(given: Any, module: str) -> bool:
+    return any(kind.__module__ == module for kind in type(given).__mro__)
+
+
+def _datasets_in_process(iterator: Any) -> list[Any]:
+    """Return the dataset of a loader's iterator, unless it has workers. Their names are private."""
+    held = list(vars(iterator).values())
+    listed = (item for one in held if type(one) is list for item in one[:1])
+    if any(_inherits_from(item, "multiprocessing.process") for item in listed):
+        return []
+    return [one for one in held if _inherits_from(one, "torch.utils.data.dataset")]
 
 
 def _wrapped_by(wrapper: Any) -> list[Any]:

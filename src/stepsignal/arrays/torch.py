@@ -26,8 +26,12 @@ CAPTURED = (
     "after each replay call tracker.record(loss=...) with the graph's output"
 )
 _TRACED_TYPES = ("FakeTensor", "FunctionalTensor")
-_is_jit_tracing = torch._C._is_tracing  # noqa: SLF001
-_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor  # noqa: SLF001
+# These two private functions only make an error clearer, so a release may lack them.
+_native = getattr(torch, "_C", None)
+_is_jit_tracing = getattr(_native, "_is_tracing", getattr(torch.jit, "is_tracing", lambda: False))
+_is_transformed = getattr(
+    getattr(_native, "_functorch", None), "is_functorch_wrapped_tensor", lambda tensor: False
+)
 _is_on_cpu, _device_and_dtype = attrgetter("is_cpu"), attrgetter("device", "dtype")
 _dim, _tolist = torch.Tensor.dim, torch.Tensor.tolist
 
@@ -119,6 +123,7 @@ def _start(held: Sequence[Any], overlap: bool = True) -> Callable[[], list[Any]]
     """Pack the tensors for their transfer, and return the function that completes it."""
     for device, stream in {(tensor.device, stream) for tensor, stream in held}:
         torch_devices.follow(device, stream)
+        torch_devices.warn_if_lazy(device.type)
     groups = defaultdict(list)
     for tensor, _ in held:
         device = tensor.device

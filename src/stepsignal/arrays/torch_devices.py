@@ -7,10 +7,12 @@ PyTorch that have no ``torch.accelerator``. MPS has some of those functions, and
 from __future__ import annotations
 
 import importlib
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Callable, NamedTuple
 
 import torch
+
+from stepsignal.support.errors import logger
 
 
 def _call(device: Any, name: str, *arguments: Any) -> Any:
@@ -51,6 +53,17 @@ def start_copy(tensor: Any) -> Callable[[], Any]:
         return pinned
 
     return finish
+
+
+@lru_cache(maxsize=None)  # so that it warns once for each kind
+def warn_if_lazy(kind: str) -> None:
+    """Warn if this kind of device runs its work only when the loop marks a step's end."""
+    if kind in ("xla", "lazy"):
+        logger.warning(
+            "the device %r is not supported: the values are right, but reading them before "
+            "mark_step repeats the step's work, and each length of window compiles a new graph",
+            kind,
+        )
 
 
 def can_view_bytes(device: Any) -> bool:

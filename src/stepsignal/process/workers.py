@@ -12,21 +12,20 @@ import os
 import signal
 import sys
 import threading
-from functools import partial
+from functools import lru_cache, partial
 from time import monotonic, sleep
 from types import FrameType
 from typing import Any, Callable, Iterable
 
 from stepsignal.process.handlers import Takeover, is_main_thread
+from stepsignal.support.errors import logger
 
 #: A launcher may signal a worker this long before it signals the parent.
 _LEAD_SECONDS = 0.5
 _POLL_SECONDS = 0.005
 #: By module, the function with which a loader's worker installs its own handlers. Ours come after.
-_INSTALLERS = {
-    "torch.utils.data._utils.signal_handling": "_set_worker_signal_handlers",
-    "mindspore._c_dataengine": "register_worker_handlers",
-}
+_PYTORCH_INSTALLER = "torch.utils.data._utils.signal_handling", "_set_worker_signal_handlers"
+_INSTALLERS = dict([_PYTORCH_INSTALLER, ("mindspore._c_dataengine", "register_worker_handlers")])
 #: The modules of the functions with which other loaders initialize a ``multiprocessing.Pool``.
 _POOL_OWNERS = (
     "chainer.iterators.multiprocess_iterator",
@@ -57,6 +56,8 @@ class Workers:
         if isinstance(self._shared, bytearray):
             shared = mmap.mmap(-1, 1)
             shared[0], self._shared = self._shared[0], shared
+        if "torch.utils.data" in sys.modules:
+            _warn_if_lacking(*_PYTORCH_INSTALLER)
 
     def after_fork_in_child(self, signals: Iterable[signal.Signals]) -> None:
         """Make this child take the signals over if it turns out to be a loader's worker."""
@@ -114,6 +115,17 @@ class Workers:
                 sleep(_LEAD_SECONDS)
             if not self._shared[0]:
                 raise
+
+
+@lru_cache(maxsize=None)  # so that it warns once
+def _warn_if_lacking(path: str, name: str) -> None:
+    if not hasattr(sys.modules.get(path), name):
+        logger.warning(
+            "a signal to the whole job will end the loaders' workers, and a step that still needs "
+            "a batch is then not saved: stepsignal relies on %s.%s, which this release lacks",
+            path,
+            name,
+        )
 
 
 class _WorkerSignals:

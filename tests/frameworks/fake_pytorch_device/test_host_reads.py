@@ -4,6 +4,7 @@ from torch import nn
 
 import stepsignal as ss
 from fake_torch_device import DEVICE, capturing, operations, reads
+from sharpness import OWN_LOSSES, WAYS, losses_of
 from stepsignal.adapters.torch import TorchControls, TrackerHook
 from torch_values import TensorValues
 
@@ -51,6 +52,27 @@ def test_100_steps_in_windows_of_25_cost_4_waits(micro_batches, overlap, tmp_pat
     assert len(reads) == 4
     assert ss.read_run(path)["loss"].tolist() == expected
     assert expected[-1] < expected[0] / 2
+
+
+@pytest.mark.parametrize("way", WAYS[:4])  # the last replaces the data, which this device ignores
+def test_telling_a_second_pass_from_accumulation_costs_no_wait(way):
+    reads.clear()
+    assert losses_of([way] * 3, device=DEVICE) == pytest.approx(OWN_LOSSES)
+    assert len(reads) == 1
+
+
+def test_a_loop_with_one_loss_a_step_pays_one_copy_for_it():
+    training = Training(DEVICE)
+
+    def count_operations():
+        operations.clear()
+        training.step()
+        return len(operations)
+
+    alone = count_operations()
+    with TrackerHook(ss.Tracker(flush_every=9), training.optimizer, criterion=training.criterion):
+        training.step()
+        assert count_operations() - alone <= 2  # a detach and a copy
 
 
 def test_a_nested_mapping_is_not_read():

@@ -15,6 +15,7 @@ from tqdm import tqdm
 import stepsignal as ss
 from released import ReleasedControlsSample
 from stepsignal.adapters.torch import TorchControls
+from stepsignal.adapters.torch_loaders import sources_of
 from stepsignal.testing import ControlsContract
 
 
@@ -156,6 +157,15 @@ def test_a_wrapped_loader_beside_a_stateful_one_for_validation(
         return seen
 
     assert run()[step:] == run()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_a_wrapped_loader_moves_its_dataset_only_without_workers(kind, workers):
+    dataset = DatasetThatKeepsItsPlace()
+    items = enumerate(kind(dataset, None, num_workers=workers))
+    assert (dataset in sources_of(items)) == (workers == 0)
+    list(items)
 
 
 @pytest.mark.parametrize(("skip_done", "loaded"), [(True, 100), ("fast", 10)])

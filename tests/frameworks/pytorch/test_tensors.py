@@ -9,6 +9,10 @@ from helpers import recorded
 from stepsignal.adapters.torch import TrackerHook
 from torch_values import TensorValues
 
+TRACERS = [lambda f, x: torch.vmap(f)(x)]
+if hasattr(torch.jit, "trace"):  # PyTorch 2.16 has none
+    TRACERS.append(torch.jit.trace)
+
 
 class TestCpu(TensorValues):
     device = "cpu"
@@ -29,10 +33,17 @@ def test_a_tensor_without_plain_data_is_refused(tensor, message):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("trace", [lambda f, x: torch.vmap(f)(x), torch.jit.trace])
+@pytest.mark.parametrize("trace", TRACERS)
 def test_a_traced_tensor_is_refused(trace):
     with pytest.raises(TypeError, match="'x'.*traced"):
         trace(lambda x: recorded({"x": x.sum()}), torch.ones(2))
+
+
+def test_a_lazy_device_gives_the_right_values_and_one_warning(caplog):
+    pytest.importorskip("torch._lazy.ts_backend").init()
+    rows = [{"loss": torch.tensor(float(step)).to("lazy") * 2} for step in range(4)]
+    assert recorded(*rows, flush_every=2)["loss"].tolist() == [0, 2, 4, 6]
+    assert caplog.text.count("the device 'lazy' is not supported") == 1
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -8,6 +8,7 @@ import torch
 
 from stepsignal.adapters.torch import internals
 from stepsignal.adapters.torch.shards import is_dtensor
+from stepsignal.adapters.torch.updates import closure_in, with_closure
 
 
 def before_each_update(optimizer: Any, function: Callable[[], object]) -> Any:
@@ -18,7 +19,7 @@ def before_each_update(optimizer: Any, function: Callable[[], object]) -> Any:
     """
 
     def hook(optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        closure, is_due = args[1] if len(args) > 1 else kwargs.get("closure"), True
+        closure, is_due = closure_in(args, kwargs), True
 
         def then_function(*arguments: Any, **keywords: Any) -> Any:
             nonlocal is_due
@@ -27,12 +28,10 @@ def before_each_update(optimizer: Any, function: Callable[[], object]) -> Any:
                 function()
             return loss
 
-        if not callable(closure):
+        if closure is None:
             function()
             return None
-        if len(args) > 1:
-            return (args[0], then_function, *args[2:]), kwargs
-        return args, {**kwargs, "closure": then_function}
+        return with_closure(then_function, args, kwargs)
 
     return optimizer.register_step_pre_hook(torch.compiler.disable(hook))
 

@@ -13,18 +13,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stepsignal.adapters.base import coming_step
 from stepsignal.adapters.torch.controls import TorchControls
+from stepsignal.adapters.torch.misuse import LoopChecks
+from stepsignal.adapters.torch.passes import Passes
 from stepsignal.adapters.torch.prepared import scaler_of, unprepared
 from stepsignal.adapters.torch.shards import tensors_of
-from stepsignal.adapters.torch.strays import StrayUpdates
 from stepsignal.adapters.torch.updates import UpdateWatcher
 from stepsignal.arrays.torch import CAPTURED
 from stepsignal.arrays.torch_devices import is_capturing
 from stepsignal.controls import Controls, as_controls
 from stepsignal.core.filters import AdditionFilter
-from stepsignal.core.progress import Progress, Warner
 from stepsignal.layers.attached import remade_later
 from stepsignal.layers.health import WeightCheck
-from stepsignal.layers.loops import NO_STEPS
 from stepsignal.rows.names import flatten
 from stepsignal.rows.values import hold_row, hold_value
 from stepsignal.support import checks
@@ -102,23 +101,23 @@ class TrackerHook:
         if self.undo is not None:
             raise RuntimeError("this hook is already attached; enter it once")
         self._step = coming_step(self.tracker)
-        self._stop_seen = False
-        self._recorded: int | None = None
-        self._strays = StrayUpdates(self._inner, self._warn_of_no_steps)
+        self._checks = LoopChecks(self.tracker, self._inner, self._criterion is not None)
         self.tracker.native = self._optimizer
         updates = UpdateWatcher(self._inner, self._scaler, self._begin_step, self._record_step)
-        self._updates = updates
+        self._updates, self._passes = updates, Passes(self._inner)
         with ExitStack() as undo:
-            # These form reference cycles with the hook, which would keep the model alive.
-            for name in ("_updates", "_strays"):
-                undo.callback(delattr, self, name)
+            # It forms a reference cycle with the hook, which would keep the model alive.
+            undo.callback(delattr, self, "_updates")
             self.tracker.begin("train", controls=self._controls)
             undo.push(lambda kind, error, traceback: self.tracker.end(error))
-            undo.push(self._check_steps_were_seen)
+            undo.push(self._checks.at_exit)
             updates.attach(undo)
             watch_others = torch.compiler.disable(self._after_any_update)
             undo.enter_context(register_optimizer_step_post_hook(watch_others))
             AdditionFilter.of(self.tracker).ignore_while(lambda: updates.searching, undo)
+            self._step.screen_loss = self._passes.screen
+            undo.callback(setattr, self._step, "screen_loss", None)
+            self._backward_hooks_on_cpu = undo.enter_context(ExitStack())
             if self._criterion is not None:
                 # PyTorch 2.3 can compile the call of a function here, but not that of a method.
                 listener = _NotCopied(lambda *call: self._after_criterion(*call))
@@ -162,74 +161,50 @@ class TrackerHook:
                 self._step.add_fallback_loss(loss.detach().clone(), eval_mode)
             else:
                 with _REPLICAS:
-                    self._step.add_fallback_loss(hold_value(loss), eval_mode)
+                    held = self._passes.screen(hold_value(loss), eval_mode)
+                    self._step.add_fallback_loss(held, eval_mode)
 
     def _hold_losses_in_backward(self, undo: ExitStack) -> None:
         """Hook the backward pass, to hold the losses that compiled code has produced.
 
-        Such a loss may lie in a CUDA graph's memory, which is reused after the backward pass.
+        Such a loss may lie in a CUDA graph's memory, which is reused after the backward pass. On
+        the CPU only `Passes` needs that moment, and so only a loop with several losses a step.
         """
         weights = [
             weight
             for weight in tensors_of(self._inner)
-            if weight.requires_grad and weight.is_leaf and not (is_lazy(weight) or weight.is_cpu)
+            if weight.requires_grad and weight.is_leaf and not is_lazy(weight)
         ]
         hold = torch.compiler.disable(lambda weight: self._step.hold_fallback_losses())
         for weight in {*weights[:1], *weights[-1:]}:
-            undo.enter_context(weight.register_post_accumulate_grad_hook(hold))
+            hooks = self._backward_hooks_on_cpu if weight.is_cpu else undo
+            hooks.enter_context(weight.register_post_accumulate_grad_hook(hold))
 
-    def _begin_step(self) -> None:
+    def _begin_step(self, has_closure: bool) -> None:
         weights = self._inner.param_groups[0]["params"]
         if weights and not weights[0].is_cpu and is_capturing(weights[0].device):
             raise RuntimeError(f"TrackerHook cannot count an update that is {CAPTURED}")
         if self.tracker.phase == "train":
+            self._passes.before_update(has_closure)
             self.tracker.begin_step()
 
     def _record_step(self) -> None:
-        self._strays.count = 0
         if self.tracker.phase != "train":
             return
-        if self._criterion is not None and not self._step.has_loss:
-            self._warn_once(
-                "a step has no loss, because the criterion was not seen with gradients on; "
-                "call it as criterion(...), and enter the hook before compiled code first runs"
-            )
-        if self._stop_seen:
-            self._warn_once(
-                f"a stop was requested ({self.tracker.stop_reason}), but the loop goes on; "
-                "loop over tracker.steps(loader), or check tracker.stop_requested"
-            )
-        training = Progress.of(self.tracker).training
-        if self._recorded not in (None, training.recorded):
-            self._warn_once(
-                "something besides the hook records steps, so they count twice; "
-                "give the hook further values with hook.add(...), not tracker.record(...)"
-            )
+        self._checks.before_record()
         if self._updates.has_seen_scaler:
             WeightCheck.of(self.tracker).note_loss_scaler()
+        if self._passes.is_first_step and not self._passes.has_seen_several:
+            self._backward_hooks_on_cpu.close()
+        self._passes.end_step()
         self.tracker.record()
-        self._recorded = training.recorded
-        self._stop_seen = self.tracker.stop_requested
+        self._checks.after_record()
 
     def _after_any_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        """Count the updates of other optimizers, in case the hook was given the wrong one."""
-        is_part_of_ours = optimizer is self._inner or self._updates.is_under_way
+        is_part_of_ours = optimizer in self._updates.optimizers or self._updates.is_under_way
         if not is_part_of_ours and self.tracker.phase == "train":
-            self._strays.note(optimizer)
-
-    def _check_steps_were_seen(self, kind: object, error: object, traceback: object) -> None:
-        if error is None and self._recorded is None and self._strays.count:
-            self._warn_of_no_steps(self._strays.problem())
-        elif error is None and self._recorded is None and self._step.has_loss:
-            self._warn_of_no_steps(
-                "no step is recorded: the hook has seen losses, but no call of its optimizer's step"
-            )
-
-    def _warn_of_no_steps(self, message: str) -> None:
-        Warner.of(self.tracker).warn_once(NO_STEPS, message)
-
-    def _warn_once(self, message: str) -> None:
-        Warner.of(self.tracker).warn_once(message, message)
+            self._checks.after_other_update(optimizer)
+            self._passes.after_other_update()
 
 
 def _checked_loss(loss: Any, source: str) -> Any:

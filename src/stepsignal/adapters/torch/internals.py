@@ -1,25 +1,58 @@
-"""The private names of PyTorch that the adapter relies on."""
+"""The private names of PyTorch that the adapter relies on. Recording needs none of them."""
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+import warnings
+from importlib import import_module
+from typing import Any, Iterable, Iterator, Sequence
 
 import torch
-from torch.optim import lr_scheduler
 
-from stepsignal.adapters.private import require_names
+from stepsignal.adapters.private import lacking, require_names
 
 #: What a scheduler computes the next learning rate from, besides its optimizer's groups.
 RATES_IN_SCHEDULERS = ("base_lrs", "max_lrs", "eta_min", "_last_lr")
-_TESTED = "2.3 and 2.13"
+#: By module, the private names that the index of a sharded snapshot uses.
+NAMES_IN_INDEX = {
+    "torch.serialization": "_get_layout",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
+}
+#: By class, the attributes of PyTorch's schedulers that a decay needs, and that a snapshot needs.
+_IN_SCHEDULERS = {
+    "SequentialLR": ("_schedulers _last_lr", "_schedulers last_epoch"),
+    "ChainedScheduler": ("_schedulers _last_lr", "_schedulers"),
+    "ReduceLROnPlateau": ("", ""),
+    "CyclicLR": ("base_lrs max_lrs _last_lr", "last_epoch"),
+    "CosineAnnealingLR": ("base_lrs eta_min _last_lr", "last_epoch"),
+    "CosineAnnealingWarmRestarts": ("base_lrs eta_min _last_lr", "last_epoch"),
+    "OneCycleLR": ("_last_lr", "last_epoch _schedule_phases"),
+    "LambdaLR": ("base_lrs _last_lr", "last_epoch lr_lambdas"),
+}
+_IN_OTHER_SCHEDULERS = "base_lrs _last_lr", "last_epoch"
+_TESTED = "2.3, 2.13 and 2.16"
 
 
-def check(given: Any) -> None:
-    """Raise an error if an object given to the controls lacks a private name that they need."""
-    if isinstance(given, (lr_scheduler.SequentialLR, lr_scheduler.ChainedScheduler)):
-        require_names(torch, _TESTED, given, "_schedulers", "_last_lr")
-    if type(given).__name__ == "OptimizedModule":
-        require_names(torch, _TESTED, given, "_orig_mod")
+def lack_for(operation: str, objects: Iterable[Any], schedulers: Iterable[Any]) -> str | None:
+    """Return a sentence about a name that an operation of the controls needs and PyTorch lacks."""
+    needed = _names_for(operation, objects, schedulers)
+    lacks = (lacking(torch, _TESTED, owner, *names.split()) for owner, names in needed)
+    return next(filter(None, lacks), None)
+
+
+def _names_for(operation: str, objects: Any, schedulers: Any) -> Iterator[tuple[Any, str]]:
+    if operation == "gradient_norms":
+        yield torch, "_foreach_norm"
+    elif operation == "save_part":
+        yield from ((import_module(module), name) for module, name in NAMES_IN_INDEX.items())
+    elif operation not in ("scale", "get"):
+        yield from (
+            (one, "_orig_mod") for one in objects if type(one).__name__ == "OptimizedModule"
+        )
+    for one in schedulers if operation in ("scale", "save", "load") else ():
+        if type(one).__module__.startswith("torch.optim."):
+            of_decay, of_snapshot = _IN_SCHEDULERS.get(type(one).__name__, _IN_OTHER_SCHEDULERS)
+            yield one, of_decay if operation == "scale" else of_snapshot
 
 
 def inner_schedulers(scheduler: Any) -> Sequence[Any]:
@@ -29,10 +62,6 @@ def inner_schedulers(scheduler: Any) -> Sequence[Any]:
 def uncompiled(module: Any) -> Any:
     """Return the module that ``torch.compile`` has wrapped, or None."""
     return getattr(module, "_orig_mod", None)
-
-
-def check_norms() -> None:
-    require_names(torch, _TESTED, torch, "_foreach_norm")
 
 
 def norm_of_each(tensors: list[Any]) -> Sequence[Any]:
@@ -50,12 +79,13 @@ def default_store() -> Any:
 def default_timeout() -> Any:
     """Return the timeout that ``init_process_group`` was given, or None if no backend tells."""
     world = torch.distributed.group.WORLD
-    require_names(torch, _TESTED, world, "_device_types", "_get_backend")
-    backends = map(world._get_backend, world._device_types)
-    timeouts = (
-        getattr(getattr(backend, "options", None), "_timeout", None) for backend in backends
-    )
-    return next(filter(None, timeouts), None)
+    lack = lacking(torch, _TESTED, world, "_device_types", "_get_backend")
+    backends = () if lack else map(world._get_backend, world._device_types)
+    options = next(filter(None, (getattr(one, "options", None) for one in backends)), None)
+    lack = lack or (options and lacking(torch, _TESTED, options, "_timeout"))
+    if lack:
+        warnings.warn(f"the ranks wait for PyTorch's default timeout: {lack}", stacklevel=2)
+    return getattr(options, "_timeout", None)
 
 
 def share_of_warm_up(one_cycle: Any) -> float | None:

@@ -8,15 +8,15 @@ from typing import IO, Any
 
 import torch
 
+from stepsignal.adapters.torch.internals import NAMES_IN_INDEX
+
 _ZIP = b"PK\x03\x04"
-#: The names, by module, that a sharded snapshot's index may use, besides dtypes and a path.
+#: The public names, by module, that a sharded snapshot's index may use, besides dtypes and a path.
 _IN_INDEX = {
     "torch": "Size",
-    "torch.serialization": "_get_layout",
-    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.distributed.checkpoint.metadata": (
         "Metadata MetadataIndex StorageMeta TensorStorageMetadata ChunkStorageMetadata "
-        "TensorProperties _MEM_FORMAT_ENCODING"
+        "TensorProperties"
     ),
 }
 
@@ -65,6 +65,6 @@ class _IndexUnpickler(pickle.Unpickler):
         if module.partition(".")[0] == "pathlib":
             return PurePosixPath  # it only says where the snapshot was written
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if is_dtype or name in _IN_INDEX.get(module, "").split():
+        if is_dtype or name in (*_IN_INDEX.get(module, "").split(), NAMES_IN_INDEX.get(module)):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it names {module}.{name}")

@@ -13,8 +13,13 @@ from torch.optim import lr_scheduler
 
 from stepsignal.adapters.settings import plain_settings
 from stepsignal.adapters.torch import internals
-from stepsignal.adapters.torch.settings import RATES_IN_GROUPS, scale_setting, with_inner
-from stepsignal.adapters.torch.states import plain
+from stepsignal.adapters.torch.settings import (
+    RATES_IN_GROUPS,
+    put_setting,
+    scale_setting,
+    with_inner,
+)
+from stepsignal.adapters.torch.states import mapped, plain
 
 # These arguments are not settings. They choose how an update is computed, and may differ between
 # machines.
@@ -59,6 +64,11 @@ def settings_of_scheduler(name: str, scheduler: Any) -> dict[str, Any]:
     return found
 
 
+def drives(scheduler: Any, optimizer: Any) -> bool:
+    """Return whether it is the optimizer's. Its list of groups is the same through any wrapper."""
+    return scheduler.optimizer.param_groups is optimizer.param_groups
+
+
 def kind_of(scheduler: Any) -> list[str]:
     """Return the class names of a scheduler and its parts, which must match for a state to load."""
     return [type(part).__name__ for part in with_inner([scheduler])]
@@ -71,43 +81,44 @@ def position(scheduler: Any) -> int:
 
 
 class ScriptsSetup:
-    """An optimizer and its schedulers as the script has made them, noted before a load."""
+    """An optimizer and its schedulers as the script has made them, noted before a load.
 
-    def __init__(self, name: str, optimizer: Any, schedulers: Mapping[str, Any]) -> None:
-        self._name, self._optimizer, self._schedulers = name, optimizer, schedulers
+    ``unloaded`` has the step counts for the schedulers whose state cannot be loaded.
+    """
+
+    def __init__(
+        self, name: str, optimizer: Any, schedulers: Mapping[str, Any], unloaded: Mapping[str, int]
+    ) -> None:
+        self._name, self._optimizer, self._unloaded = name, optimizer, unloaded
         self._groups = [
             {key: _copy(value) for key, value in group.items() if key != "params"}
             for group in optimizer.param_groups
         ]
-        self._states = {key: plain(scheduler.state_dict()) for key, scheduler in schedulers.items()}
-        self._positions = {key: position(scheduler) for key, scheduler in schedulers.items()}
+        self._schedulers = {key: one for key, one in schedulers.items() if drives(one, optimizer)}
+        self._states = {key: _copy(one.state_dict()) for key, one in self._schedulers.items()}
+        self._positions = {key: position(one) for key, one in self._schedulers.items()}
 
-    def apply(self, settings: Mapping[str, Any], positions: Mapping[str, int]) -> None:
-        """Apply the settings that belong to this optimizer and its schedulers, after the load.
-
-        ``positions`` has the step counts for the schedulers whose state was not loaded.
-        """
+    def apply(self, settings: Mapping[str, Any]) -> None:
+        """Apply the settings that belong to this optimizer and its schedulers, after the load."""
         optimizer = self._optimizer
         groups = list(_named_groups(self._name, optimizer))
         rates = [settings.get(f"{prefix}.lr", _base_rate(group)) for prefix, group in groups]
         for (_, group), original, rate in zip(groups, self._groups, rates):
-            if (
-                "initial_lr" in group and "initial_lr" not in original
-            ):  # the script has no scheduler
-                _put(group, "lr", rate)
+            if "initial_lr" in group.keys() - original.keys():  # the script has no scheduler
+                put_setting(group, "lr", rate)
         pairs = zip(groups, self._groups)
         if any(set(group) - {"params"} != set(original) for (_, group), original in pairs):
             self._take_new_kind(settings)
         for (prefix, group), original in zip(groups, self._groups):
             for key in (key for key in original if key != "lr" and f"{prefix}.{key}" in settings):
                 value = settings[f"{prefix}.{key}"]
-                _put(group, key, tuple(value) if isinstance(value, list) else value)
+                put_setting(group, key, tuple(value) if isinstance(value, list) else value)
         changed = [key for key in self._schedulers if _has_prefix(settings, key)]
         has_new_rate = any(f"{prefix}.lr" in settings for prefix, _ in groups)
         if self._schedulers and all(map(_can_replay, self._schedulers.values())):
             has_new_target = any(f"{prefix}.swa_lr" in settings for prefix, _ in groups)
             if changed or has_new_rate or has_new_target:
-                self._replay(rates, positions)
+                self._replay(rates)
             return
         if has_new_rate:
             for (_, group), rate in zip(groups, rates):
@@ -134,7 +145,7 @@ class ScriptsSetup:
                 group.pop(key, None)
             group.update({key: original[key] for key in original.keys() - group.keys()})
 
-    def _replay(self, rates: Sequence[float], positions: Mapping[str, int]) -> None:
+    def _replay(self, rates: Sequence[float]) -> None:
         """Step the script's schedulers from their start up to where the saved ones were.
 
         Most schedulers compute each rate from the one before, so no shorter way is right for all.
@@ -143,10 +154,10 @@ class ScriptsSetup:
         for group, original in zip(groups, self._groups):
             cycled = _CYCLED if "max_momentum" in original else ()
             for key in original.keys() & {"lr", *RATES_IN_GROUPS, *cycled}:
-                _put(group, key, original[key])
+                put_setting(group, key, original[key])
         for key, scheduler in self._schedulers.items():
-            steps = positions.get(key, position(scheduler)) - self._positions[key]
-            scheduler.load_state_dict(plain(self._states[key]))
+            steps = self._unloaded.get(key, position(scheduler)) - self._positions[key]
+            scheduler.load_state_dict(_copy(self._states[key]))
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # PyTorch warns that the optimizer has not stepped
                 for _ in range(steps):
@@ -168,11 +179,9 @@ def stray_schedulers(optimizers: Sequence[Any], known: Sequence[Any]) -> list[st
     objects = gc.get_objects() if groups else []
     kinds = set(filter(_is_scheduler_class, set(map(type, objects))))
     given = set(map(id, with_inner(known)))
-    if not kinds:
-        return []
     return sorted(
         type(candidate).__name__
-        for candidate in objects
+        for candidate in (objects if kinds else ())
         if type(candidate) in kinds
         and id(getattr(vars(candidate).get("optimizer"), "param_groups", None)) in groups
         and id(candidate) not in given
@@ -201,7 +210,7 @@ def _rebase(group: dict[str, Any], rate: float) -> None:
     """Scale all the rates of a group, so that its base rate becomes ``rate``."""
     before = _base_rate(group)
     for key in group.keys() & {"lr", *RATES_IN_GROUPS}:
-        _put(group, key, float(group[key]) * rate / before if before else rate)
+        put_setting(group, key, float(group[key]) * rate / before if before else rate)
 
 
 def _arguments_kept(scheduler: Any) -> dict[str, str]:
@@ -224,12 +233,6 @@ def _has_prefix(settings: Mapping[str, Any], prefix: str) -> bool:
     return any(name.startswith(f"{prefix}.") for name in settings)
 
 
-def _copy(value: Any) -> Any:
-    return value.clone() if torch.is_tensor(value) else value
-
-
-def _put(group: dict[str, Any], key: str, value: Any) -> None:
-    if torch.is_tensor(group.get(key)):
-        group[key].fill_(value)  # in place, because a captured graph reads this tensor
-    else:
-        group[key] = value
+def _copy(state: Any) -> Any:
+    """Return a copy of a nested state that no load or step can change."""
+    return mapped(lambda where, leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, plain(state))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 import torch
 
@@ -25,40 +25,59 @@ def get_setting(optimizers: Sequence[Any], name: str) -> Any:
 
 
 @contextmanager
-def keeping_settings(optimizers: Sequence[Any], scaled: set[str]) -> Iterator[None]:
-    """Keep the optimizers' scheduled and ``scaled`` settings across a load in this block.
+def loading(
+    optimizers: Sequence[Any], schedulers: Sequence[Any], kept: Iterable[str] = ()
+) -> Iterator[None]:
+    """Across a load in this block, keep the ``kept`` settings, and each tensor on its device.
 
-    The other keys of a group are loaded, because some optimizers keep running state there.
+    A setting's tensor is filled with the loaded value, because a captured graph reads it. A
+    schedule-free optimizer saves its mode and cannot step in eval mode, so train mode is kept too.
     """
-    names = {*SCHEDULED, *RATES_IN_GROUPS, *scaled, "momentum"}
-    kept = [
-        [{key: group[key] for key in names & group.keys()} for group in optimizer.param_groups]
-        for optimizer in optimizers
-    ]
+    groups = [[dict(group) for group in optimizer.param_groups] for optimizer in optimizers]
+    attributes = [(vars(part), dict(vars(part))) for part in with_inner(schedulers)]
     yield
-    for optimizer, of_groups in zip(optimizers, kept):
-        for group, settings in zip(optimizer.param_groups, of_groups):
-            group.update(settings)
+    for loaded, before in attributes:
+        for key in before.keys() & internals.RATES_IN_SCHEDULERS:
+            loaded[key] = _placed_like(before[key], loaded[key], in_place=False)
+    for optimizer, groups_before in zip(optimizers, groups):
+        for group, before in zip(optimizer.param_groups, groups_before):
+            for key in before.keys() & group.keys() - {"params", *kept}:
+                # In PyTorch 2.3, the tensor of "initial_lr" may be that of "lr".
+                group[key] = _placed_like(before[key], group[key], key not in RATES_IN_GROUPS)
+            group.update({key: before[key] for key in before.keys() & kept})
+        if groups_before and groups_before[0].get("train_mode"):
+            optimizer.train()
 
 
 @contextmanager
-def keeping_mode(optimizers: Sequence[Any], only_training: bool = False) -> Iterator[None]:
-    """Keep each optimizer's train or eval mode across a load in this block.
+def rolling_back(optimizers: Sequence[Any], scaled: set[str]) -> Iterator[None]:
+    """Act as `loading`, and keep eval mode and the scheduled and ``scaled`` settings.
 
-    A schedule-free optimizer saves its mode, and cannot step in eval mode. With ``only_training``,
-    an optimizer that was in eval mode takes the snapshot's mode.
+    The other keys of a group are loaded, because some optimizers keep running state there.
     """
-    modes = [
-        (optimizer, optimizer.param_groups[0].get("train_mode"))
-        for optimizer in optimizers
-        if optimizer.param_groups
-    ]
-    yield
+    modes = [(one, group.get("train_mode")) for one in optimizers for group in one.param_groups[:1]]
+    with loading(optimizers, (), {*SCHEDULED, *RATES_IN_GROUPS, *scaled, "momentum"}):
+        yield
     for optimizer, was_training in modes:
-        if was_training:
-            optimizer.train()
-        elif was_training is not None and not only_training:
+        if was_training is False:
             optimizer.eval()
+
+
+def put_setting(group: dict[str, Any], key: str, value: Any) -> None:
+    group[key] = _placed_like(group.get(key), value, in_place=True)
+
+
+def _placed_like(old: Any, new: Any, in_place: bool) -> Any:
+    """Return ``new``, with a tensor on the same device wherever ``old`` has one."""
+    if type(old) in (list, tuple) and type(new) in (list, tuple) and len(old) == len(new):
+        return type(old)(_placed_like(*pair, in_place) for pair in zip(old, new))
+    if not (torch.is_tensor(old) and (torch.is_tensor(new) or _is_number(new))):
+        return new
+    new = new if torch.is_tensor(new) else torch.full(old.shape, new, dtype=old.dtype)
+    if in_place and new.shape == old.shape:
+        old.detach().copy_(new)
+        return old
+    return new.to(old.device)
 
 
 def scale_setting(
@@ -81,7 +100,9 @@ def scale_setting(
 
 def _scale_schedules(optimizers: Sequence[Any], schedulers: Sequence[Any], factor: float) -> None:
     """Scale the values from which the schedulers compute the next learning rate."""
-    if has_unknown_scheduler(optimizers, schedulers):
+    scheduled = {id(scheduler.optimizer.param_groups) for scheduler in schedulers}
+    lists = (optimizer.param_groups for optimizer in optimizers)
+    if any("initial_lr" in groups[0] and id(groups) not in scheduled for groups in lists):
         raise ValueError(
             "a scheduler may overwrite 'lr'; so that it decays too, pass scheduler=... to "
             "TrackerHook or TorchControls"
@@ -100,13 +121,6 @@ def _scale_schedules(optimizers: Sequence[Any], schedulers: Sequence[Any], facto
         for key in filter(holder.__contains__, keys):
             old = holder[key]
             holder[key] = [rate * factor for rate in old] if isinstance(old, list) else old * factor
-
-
-def has_unknown_scheduler(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> bool:
-    scheduled = {id(scheduler.optimizer.param_groups) for scheduler in schedulers}
-    # An optimizer is known by its list of groups, which is the same object through any wrapper.
-    lists = (optimizer.param_groups for optimizer in optimizers)
-    return any("initial_lr" in groups[0] and id(groups) not in scheduled for groups in lists)
 
 
 def with_inner(schedulers: Sequence[Any]) -> Iterator[Any]:

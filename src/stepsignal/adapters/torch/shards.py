@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
 from stepsignal.adapters.torch.loading import reader_of_shards
-from stepsignal.adapters.torch.states import InPlace, leaves
+from stepsignal.adapters.torch.states import InPlace, leaves, mapped
 
 _PLACEHOLDER = "stepsignal.shard"
 _UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine", "DeepSpeedOptimizer")
@@ -87,18 +86,17 @@ def save(state: Any, path: str) -> Any:
         found[repr(where)] = _summed(leaf)
         return {_PLACEHOLDER: repr(where), "shape": list(leaf.shape), "dtype": leaf.dtype}
 
-    unsharded = _mapped(replaced, state, ())
+    unsharded = mapped(replaced, state)
     checkpoint.save(found, checkpoint_id=f"{path}.shards")
     return unsharded
 
 
 def unspread(state: Any) -> Any:
     """Return the state with each single-rank DTensor as a plain tensor, which any mesh can load."""
-
-    def plain(where: tuple[Any, ...], leaf: Any) -> Any:
-        return leaf.to_local() if is_dtensor(leaf) and not is_spread(leaf) else leaf
-
-    return _mapped(plain, state, ())
+    return mapped(
+        lambda where, leaf: leaf.to_local() if is_dtensor(leaf) and not is_spread(leaf) else leaf,
+        state,
+    )
 
 
 def load(saved: dict[str, Any], path: str, objects: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,10 +127,11 @@ def load(saved: dict[str, Any], path: str, objects: Mapping[str, Any]) -> dict[s
 
     filled = {}
     for name, owner in objects.items():
-        if _has_parts(saved[name]):
-            filled[name] = _mapped(from_parts, saved[name], (name,))
+        stored = leaves(saved[name], "")
+        if any(where.endswith(_PLACEHOLDER) or is_dtensor(leaf) for where, leaf in stored):
+            filled[name] = mapped(from_parts, saved[name], (name,), _is_placeholder)
         elif has_dtensors(owner):
-            filled[name] = _mapped(from_whole, saved[name], (name,))
+            filled[name] = mapped(from_whole, saved[name], (name,))
     if found:
         from torch.distributed import checkpoint
 
@@ -142,12 +141,6 @@ def load(saved: dict[str, Any], path: str, objects: Mapping[str, Any]) -> dict[s
             warnings.filterwarnings("ignore", "torch.distributed is")
             checkpoint.load(found, storage_reader=reader_of_shards(f"{path}.shards"), **options)
     return {**saved, **filled}
-
-
-def _has_parts(state: Any) -> bool:
-    found: list[bool] = []
-    _mapped(lambda where, leaf: found.append(_is_placeholder(leaf) or is_dtensor(leaf)), state, ())
-    return any(found)
 
 
 def _empty(shape: list[int], dtype: Any, like: Any) -> Any:
@@ -211,23 +204,9 @@ def _weights_of(owner: Any) -> dict[tuple[Any, ...], Any]:
     if hasattr(owner, "param_groups"):
         return {("state", index): weight for index, weight in enumerate(tensors_of(owner))}
     found: dict[tuple[Any, ...], Any] = {}
-    _mapped(found.setdefault, owner.state_dict(), ())
+    mapped(found.setdefault, owner.state_dict())
     return found
 
 
 def _is_placeholder(value: Any) -> bool:
     return isinstance(value, dict) and _PLACEHOLDER in value
-
-
-def _mapped(function: Callable[..., Any], state: Any, where: tuple[Any, ...]) -> Any:
-    """Return a copy of a nested state, with ``function(path, leaf)`` in place of each leaf."""
-    if isinstance(state, dict) and not _is_placeholder(state):
-        mapped = copy.copy(state)  # a module's state has attributes too
-        for key, item in state.items():
-            mapped[key] = _mapped(function, item, (*where, key))
-        return mapped
-    if type(state) in (list, tuple):
-        return type(state)(
-            _mapped(function, item, (*where, index)) for index, item in enumerate(state)
-        )
-    return function(where, state)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import numpy as np
 import torch
@@ -85,6 +86,21 @@ def leaves(state: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, state
 
 
+def mapped(
+    function: Callable[..., Any], state: Any, where: tuple[Any, ...] = (), is_leaf: Any = None
+) -> Any:
+    """Return a copy of a nested state, with ``function(path, leaf)`` in place of each leaf."""
+    if isinstance(state, dict) and not (is_leaf and is_leaf(state)):
+        result = copy.copy(state)  # a module's state has attributes too
+        for key, item in state.items():
+            result[key] = mapped(function, item, (*where, key), is_leaf)
+        return result
+    if type(state) in (list, tuple):
+        items = enumerate(state)
+        return type(state)(mapped(function, one, (*where, key), is_leaf) for key, one in items)
+    return function(where, state)
+
+
 def floats_in(state: Any) -> list[Any]:
     return [
         leaf for _, leaf in leaves(state, "") if torch.is_tensor(leaf) and leaf.is_floating_point()
@@ -96,11 +112,7 @@ def plain(state: Any) -> Any:
 
     A computed learning rate may be such a scalar, and loading one would run code.
     """
-    if isinstance(state, np.generic):
-        return state.item()
-    if type(state) is dict:
-        return {key: plain(value) for key, value in state.items()}
-    return type(state)(map(plain, state)) if type(state) in (list, tuple) else state
+    return mapped(lambda where, leaf: leaf.item() if isinstance(leaf, np.generic) else leaf, state)
 
 
 def find_non_finite(states: Mapping[str, Any]) -> dict[str, float]:

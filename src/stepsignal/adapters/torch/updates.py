@@ -15,17 +15,39 @@ from stepsignal.support.callers import stack
 _OPTIMIZER_SOURCE = sys.modules[torch.optim.Optimizer.__module__].__file__
 
 
+def closure_in(args: Any, kwargs: Any) -> Any:
+    """Return the closure among the arguments that an optimizer's hook is given, or None."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    return closure if callable(closure) else None
+
+
+def with_closure(closure: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Return the arguments of a step that has a closure, with this closure in its place."""
+    if len(args) > 1:
+        return (args[0], closure, *args[2:]), kwargs
+    return args, {**kwargs, "closure": closure}
+
+
 class UpdateWatcher:
-    """Calls ``before`` and ``after`` once per update, even if it is skipped or nested."""
+    """Calls ``before`` and ``after`` once per update, even if it is skipped or nested.
+
+    ``before`` is told whether the update has a closure.
+    """
 
     def __init__(
-        self, optimizer: Any, scaler: Any, before: Callable[[], None], after: Callable[[], None]
+        self, optimizer: Any, scaler: Any, before: Callable[[bool], None], after: Callable[[], None]
     ) -> None:
-        self._optimizer = optimizer
+        #: The optimizer, and any that it wraps: the loop may update through a method of its own.
+        self.optimizers = [optimizer] + [
+            inner
+            for inner in vars(optimizer).values()
+            if isinstance(inner, torch.optim.Optimizer)
+            and inner.param_groups is optimizer.param_groups
+        ]
         self._scaler = scaler
         self._before, self._after = before, after
         self._depth = 0  # a subclass that calls super().step() runs the hooks twice
-        self._in_scaler = self._is_attached = False
+        self._in_scaler = False
         #: True while a closure runs again, at trial weights, as in the line search of LBFGS.
         self.searching = False
         self.has_seen_scaler = False
@@ -35,24 +57,28 @@ class UpdateWatcher:
         return self._depth > 0
 
     def attach(self, undo: ExitStack) -> None:
-        eager = torch.compiler.disable
-        self._is_attached = True
-        undo.callback(setattr, self, "_is_attached", False)
-        undo.enter_context(self._optimizer.register_step_pre_hook(eager(self._before_step)))
-        undo.enter_context(self._optimizer.register_step_post_hook(eager(self._after_step)))
-        self._wrap_scaler(undo)
+        """Hook the optimizer, and patch the scaler's ``step`` to see the updates that it skips.
 
-    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        If no scaler was given, the loop may still use one, so the class ``GradScaler`` is patched.
+        """
+        eager = torch.compiler.disable
+        undo.callback(self.optimizers.clear)  # another hook's patch may go on calling this one's
+        for optimizer in self.optimizers:
+            undo.enter_context(optimizer.register_step_pre_hook(eager(self._before_step)))
+            undo.enter_context(optimizer.register_step_post_hook(eager(self._after_step)))
+        owner, index = (torch.amp.GradScaler, 1) if self._scaler is None else (self._scaler, 0)
+        replace(undo, owner, "step", self._watching(owner.step, index))
+
+    def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if self._depth and not _inside_another_step():
             self._depth = 0  # the last step raised, so its post hook never ran
+        closure = None if self._depth else closure_in(args, kwargs)
         if self._depth == 0 and not self._in_scaler:
-            self._before()
+            self._before(closure is not None)
         self._depth += 1
-        if self._depth == 1 and len(args) > 1 and callable(args[1]):
-            args = (args[0], self._first_call_only(args[1]), *args[2:])
-        elif self._depth == 1 and callable(kwargs.get("closure")):
-            kwargs = {**kwargs, "closure": self._first_call_only(kwargs["closure"])}
-        return args, kwargs
+        if closure is None:
+            return None
+        return with_closure(self._first_call_only(closure), args, kwargs)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         self._depth -= 1
@@ -73,28 +99,15 @@ class UpdateWatcher:
 
         return watched
 
-    def _wrap_scaler(self, undo: ExitStack) -> None:
-        """Patch the scaler's ``step``, so that an update that it skips is still seen.
-
-        A scaler has no hooks, and does not run the optimizer's hooks when a gradient overflows. If
-        no scaler was given, the loop may still use one, so the class ``GradScaler`` is patched.
-        """
-        if self._scaler is not None:
-            replace(undo, self._scaler, "step", self._watching(self._scaler.step, index=0))
-            return
-        kind = torch.amp.GradScaler
-        undo.callback(setattr, kind, "step", kind.step)
-        kind.step = self._watching(kind.step, index=1)
-
     def _watching(self, step: Callable[..., Any], index: int) -> Any:
         """Wrap a scaler's ``step``. ``index`` is the optimizer's position among its arguments."""
 
         @functools.wraps(step)
         def watched(*args: Any, **kwargs: Any) -> Any:
             optimizer = args[index] if len(args) > index else kwargs.get("optimizer")
-            if optimizer is not self._optimizer or not self._is_attached:
+            if optimizer not in self.optimizers:
                 return step(*args, **kwargs)
-            self._before()
+            self._before(False)
             self._in_scaler = True
             self.has_seen_scaler |= bool(index and args[0].is_enabled())
             try:
@@ -108,10 +121,5 @@ class UpdateWatcher:
 
 
 def _inside_another_step() -> bool:
-    codes = (frame.f_code for frame in stack())
-    steps = [
-        code
-        for code in codes
-        if code.co_filename == _OPTIMIZER_SOURCE and "wrapper" in code.co_name
-    ]
-    return len(steps) > 1
+    """Return whether the function that PyTorch puts around each step is on the stack twice."""
+    return sum(frame.f_code.co_filename == _OPTIMIZER_SOURCE for frame in stack()) > 1
