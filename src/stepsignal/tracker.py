@@ -249,7 +249,7 @@ class Tracker(Recorder):
     def report(self, __mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
         """Deliver, at once, results that belong to the current step without being one."""
         report = report_in(self._phases.require("report"), hold_row(__mapping, ABSENT, values)[0])
-        self._windows.flush(self, True, self._attached.screened(self, report))
+        self._windows.flush(self, True, report)
         self._safe_points.warn_if_report_is_unsaved(self)
 
     # Safe points

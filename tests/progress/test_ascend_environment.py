@@ -35,7 +35,9 @@ def test_the_device_switches_precision(mode, total, loop, flush_every, first_ful
 def test_the_signal_is_right_from_the_start_and_stays(signal_variables):
     options = {"start_step": 900, "total_steps": 1000, "target_loss": 1e-5, "flush_every": 1}
     fixed = {"TOTAL_STEP": "1000", "TARGET_LOSS": "0.00001"}
-    with ss.Tracker([ss.AscendEnvironment()], **options) as tracker:
+    tracker = ss.Tracker([ss.AscendEnvironment()], **options)
+    assert signal_variables() == {"STEP_NOW": "900", "LOSS_NOW": "0.0", **fixed}
+    with tracker:
         assert signal_variables() == {"STEP_NOW": "900", "LOSS_NOW": "0.0", **fixed}
         tracker.record(loss=2)
         tracker.record(loss=math.nan)

@@ -13,13 +13,13 @@ require("tensorflow", extra="tensorflow")
 
 import tensorflow as tf
 
+from stepsignal.adapters.tensorflow.base_hook import RecordingHook
 from stepsignal.adapters.tensorflow.graph import trains_or_takes_input, v1
-from stepsignal.adapters.tensorflow.neighbours import Neighbours
 from stepsignal.adapters.tensorflow.outfeed import Outfeed
-from stepsignal.adapters.tensorflow.plan import Plan, Planner
-from stepsignal.adapters.tensorflow.recorder import Recorder
-from stepsignal.adapters.tensorflow.sessions import RecordingHook
-from stepsignal.adapters.tensorflow.tensors import check_kind, is_collection
+from stepsignal.adapters.tensorflow.session.neighbours import Neighbours
+from stepsignal.adapters.tensorflow.session.plan import Plan, Planner
+from stepsignal.adapters.tensorflow.session.recorder import Recorder
+from stepsignal.adapters.tensorflow.session.tensors import check_kind, is_collection
 from stepsignal.progress import ascend_signal as signal
 from stepsignal.sinks.output import Output
 from stepsignal.support import checks

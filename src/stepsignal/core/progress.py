@@ -129,7 +129,7 @@ class Progress(Part):
             phase = outer
         elif name == "train":
             phase = self.training
-            phase.step_began_at, phase.awaits_first_step = None, True
+            phase.step_began_at, phase.awaits_first_step, phase.steers = None, True, True
             self.training_began_at, self.ending = phase.recorded, Ending.NOT_BEGUN
         else:
             phase = self._new_phase(name)

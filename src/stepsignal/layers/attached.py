@@ -9,7 +9,6 @@ from typing import Any, Callable, Sequence, TypeVar
 from stepsignal.controls import Controls
 from stepsignal.core.layer import Layer, Opener
 from stepsignal.layers.protocols import TrainerState
-from stepsignal.rows.queue import Report
 
 _Controls = TypeVar("_Controls", bound=Controls)
 _REMAKE = "_stepsignal_remake"
@@ -46,7 +45,6 @@ class Attached(Layer):
         #: which inside ``with tracker:`` is after the trainer's.
         self.trainer_states: Sequence[TrainerState] = ()
         self._update_native: Callable[[], object] | None = None
-        self._screen: Callable[[Any, Report], Report] | None = None
 
     @property
     def controls(self) -> Controls | None:
@@ -70,13 +68,6 @@ class Attached(Layer):
         if self._update_native is None:
             self._update_native = update
             undo.callback(setattr, self, "_update_native", None)
-
-    def screen_reports(self, screen: Callable[[Any, Report], Report]) -> None:
-        """From now on, deliver what ``screen(tracker, report)`` returns in place of each report."""
-        self._screen = screen
-
-    def screened(self, tracker: Any, report: Report) -> Report:
-        return report if self._screen is None else self._screen(tracker, report)
 
     # Hooks
 

@@ -5,34 +5,37 @@ from __future__ import annotations
 import warnings
 
 from stepsignal.core.callback import Callback
+from stepsignal.core.progress import Progress
+from stepsignal.core.protocols import FollowsPosition
 from stepsignal.progress import ascend_signal as signal
 from stepsignal.rows.window import Window
 from stepsignal.tracker import Tracker
 
 
-class AscendEnvironment(Callback):
+class AscendEnvironment(Callback, FollowsPosition):
     """A callback that keeps ``STEP_NOW`` current and ``LOSS_NOW`` at the last delivered loss.
 
-    ``TOTAL_STEP`` and ``TARGET_LOSS`` come from the tracker. All stay set when training ends.
+    ``TOTAL_STEP`` and ``TARGET_LOSS`` come from the tracker. All four are set as soon as the
+    tracker is made, since the runtime wants them for its first graph, and stay set after training.
     """
 
     def __init__(self) -> None:
         self._warned = False
 
+    def step_cell(self) -> memoryview:
+        return memoryview(bytearray(8)).cast("q")  # nothing reads it, since the signal is text
+
+    def on_position(self, tracker: Tracker) -> None:
+        if tracker.phase is None and not Progress.of(tracker).training.recorded:
+            self._publish_start(tracker)
+
     def on_begin(self, tracker: Tracker) -> None:
         if tracker.phase == "train":
-            signal.publish(signal.LOSS_NOW, str(signal.NO_LOSS_YET))
-            if tracker.target_loss is not None:
-                signal.publish(
-                    signal.TARGET_LOSS, signal.loss_text("target_loss", tracker.target_loss)
-                )
-            self._publish_position(tracker)
+            self._publish_start(tracker)
 
     def on_step_begin(self, tracker: Tracker) -> None:
-        if tracker.phase == "train":
-            self._publish_position(
-                tracker
-            )  # a restore may have moved the position since the last step
+        if tracker.phase == "train":  # a restore may have moved the position since the last step
+            self._publish_position(tracker)
 
     def on_step_end(self, tracker: Tracker) -> None:
         if tracker.phase != "train":
@@ -49,6 +52,12 @@ class AscendEnvironment(Callback):
     def on_window(self, tracker: Tracker, window: Window) -> None:
         if window.phase == "train" and "loss" in window:
             signal.publish_loss(window.table.columns["loss"].values[-1])
+
+    def _publish_start(self, tracker: Tracker) -> None:
+        signal.publish(signal.LOSS_NOW, str(signal.NO_LOSS_YET))
+        if tracker.target_loss is not None:
+            signal.publish(signal.TARGET_LOSS, signal.loss_text("target_loss", tracker.target_loss))
+        self._publish_position(tracker)
 
     def _publish_position(self, tracker: Tracker) -> None:
         if tracker.total_steps is not None:

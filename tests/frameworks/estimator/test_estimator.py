@@ -1,3 +1,4 @@
+import inspect
 import json
 import math
 
@@ -11,6 +12,7 @@ from stepsignal.adapters.ascend import NPUOutputTensorHook, TellMeStepOrLossHook
 from stepsignal.adapters.tensorflow import TrackerHook
 from tf_estimator import estimator
 from tf_model import ones, quartering, v1
+from tf_private import ESTIMATOR_ARGUMENTS
 
 
 def counting():
@@ -107,6 +109,12 @@ def test_the_ascend_hook_keeps_training_and_evaluation_apart(tmp_path):
         tf.estimator.EvalSpec(lambda: ones(1), hooks=[hook], throttle_secs=0),
     )
     assert calls == [[{"x": 0.25}], [{"x": 1}, {"x": 0.5}]]
+
+
+def test_only_public_arguments_are_read_from_the_stack():
+    assert {*ESTIMATOR_ARGUMENTS} <= {
+        *inspect.signature(tf.estimator.Estimator.evaluate).parameters
+    }
 
 
 def test_the_example_learns(tmp_path):

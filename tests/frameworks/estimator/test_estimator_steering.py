@@ -1,6 +1,8 @@
 """Reports, actions between sessions, and restarts. Each epoch of two steps quarters the weight."""
 
 import contextlib
+import os
+import signal
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import stepsignal as ss
 from helpers import firings
 from stepsignal.adapters.tensorflow import TrackerHook
 from stepsignal.testing import Job
+from stepsignal.testing.stopping_contract import ending_by_sigterm
 from tf_estimator import estimator
 from tf_model import ones, v1
 from tf_recipes import Recipe, batches_of, dtype_of
@@ -45,9 +48,9 @@ def saved(path, name="weight"):
     return tf.train.load_variable(str(path), name)
 
 
-def test_a_report_by_hand_counts_once(tmp_path):
+def test_the_loop_may_report_values_of_its_own_beside_the_metrics(tmp_path):
     def report(tracker, results):
-        tracker.report({"eval/output": results["output"], "eval/loss": results["loss"], "own": 1})
+        tracker.report({"own": 1})
 
     (missed, steps), (own_missed, own_steps) = (
         firings(ss.Stalled(**WORSE)),
@@ -57,18 +60,6 @@ def test_a_report_by_hand_counts_once(tmp_path):
     assert steps == own_steps == [4]
     reports = ss.read_run(tmp_path / "run.jsonl", "report")
     assert reports["eval/output"].tolist() == [1 / 4, 1 / 16]
-
-
-def test_another_value_under_a_metrics_name_takes_it_over(tmp_path):
-    def report(tracker, results):
-        tracker.report({"eval/output": results["output"] / 2})
-
-    missed, steps = firings(ss.Stalled(**WORSE))
-    with pytest.warns(UserWarning, match="eval/output.*another name"):
-        train_in_epochs(tmp_path, 2, missed, after_evaluation=report)
-    assert steps == [4]
-    reports = ss.read_run(tmp_path / "run.jsonl", "report")
-    assert reports["eval/output"].tolist() == [1 / 4, 1 / 8, 1 / 32]
 
 
 def test_a_test_run_or_an_older_checkpoint_is_no_best_score(tmp_path):
@@ -298,3 +289,42 @@ def test_an_evaluation_may_come_before_the_first_step(tmp_path):
     assert history.window("report").steps.tolist() == [0]
     assert history.window("report")["eval/loss"].tolist() == [1]
     assert history.window()["loss"].tolist() == [1, 1 / 4]
+
+
+def test_after_sigterm_model_dir_has_that_step_and_the_evaluations_keep_theirs(tmp_path):
+    def start(signal_at):
+        @ss.when(ss.Every(1))
+        def preempt(tracker):
+            if tracker.step == signal_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        hook = TrackerHook(ss.Tracker([*ss.defaults(tmp_path), preempt]))
+        tf.estimator.train_and_evaluate(
+            estimator(tmp_path / "model", save_checkpoints_steps=3),
+            tf.estimator.TrainSpec(lambda: ones(-1), 7, [hook]),
+            tf.estimator.EvalSpec(lambda: ones(1), hooks=[hook], throttle_secs=0),
+        )
+
+    for step in (2, 3, 4):
+        with ending_by_sigterm():
+            start(step)
+        assert saved(tmp_path / "model", "global_step") == step
+        assert saved(tmp_path / "model") == 0.5**step
+    start(None)
+    assert ss.read_run(tmp_path / "run.jsonl")["loss"].tolist() == [0.25**n for n in range(7)]
+    reports = ss.read_run(tmp_path / "run.jsonl", "report")
+    assert reports["eval/output"].tolist() == [0.5**3, 0.5**6, 0.5**7]
+
+
+def test_what_the_loop_reports_of_an_earlier_starts_checkpoint_does_not_steer(tmp_path):
+    def start(epochs):
+        missed, steps = firings(ss.Stalled("eval/own", mode="max"))
+        model, tracker = estimator(tmp_path), ss.Tracker([missed])
+        with tracker:
+            for epoch in tracker.epochs(epochs):
+                model.train(lambda: ones(-1), [TrackerHook(tracker)], max_steps=2 * (epoch + 1))
+                results = model.evaluate(lambda: ones(1), hooks=[TrackerHook(tracker)])
+                tracker.report({"eval/own": results["output"]})
+        return steps
+
+    assert (start(2), start(3)) == ([4], [6])

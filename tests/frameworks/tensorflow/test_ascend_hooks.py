@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import stepsignal as ss
 from stepsignal.adapters.ascend import NPUOutputTensorHook, TellMeStepOrLossHook
-from stepsignal.adapters.tensorflow import Outfeed
+from stepsignal.adapters.tensorflow import Outfeed, TrackerHook
 from tf_model import Model, quartering, run, session, v1
 
 
@@ -153,3 +154,12 @@ class TestOutputTensor:
         run(loop, 6, NPUOutputTensorHook(outfeed, None, calls.append, 10))
         assert [len(rows) for rows in calls] == [10, 10, 4]
         assert [row["step"] for rows in calls for row in rows] == quartering(1, 24)
+
+
+def test_the_callbacks_signal_is_set_before_a_sessions_first_graph(signal_variables):
+    tracker, seen = ss.Tracker([ss.AscendEnvironment()]), []
+    tracker.total_steps = 3
+    train_op = Model().build().train_op
+    scaffold = v1.train.Scaffold(init_fn=lambda *_: seen.append(signal_variables()))
+    run(train_op, 1, TrackerHook(tracker), scaffold=scaffold)
+    assert seen == [{"STEP_NOW": "0", "TOTAL_STEP": "3", "LOSS_NOW": "0.0"}]

@@ -70,6 +70,22 @@ def test_a_resume_says_what_it_cannot_restore(scale, lost, tmp_path, caplog):
     assert all(part in line for part, line in zip(lost, said))
 
 
+@pytest.mark.usefixtures("control_flow")
+@pytest.mark.parametrize("has_dropout", [False, True])
+def test_dropout_is_noticed_in_a_branch_and_under_an_optimizer_of_plain_assigns(
+    has_dropout, tmp_path, caplog
+):
+    step, weight = v1.train.get_or_create_global_step(), v1.Variable(tf.random.normal([8]))
+    read = tf.identity(weight)
+    dropped = (lambda: tf.nn.dropout(read, rate=0.5)) if has_dropout else (lambda: read * 2)
+    output = tf.cond(v1.placeholder_with_default(True, []), dropped, lambda: read)
+    update = tf.group(weight.assign(weight - output), step.assign(step + 1))
+    for _ in range(2):
+        callbacks = [ss.Resume(tmp_path / "s"), ss.Snapshot(tmp_path / "s", ss.AtEnd())]
+        run(update, 1, TrackerHook(ss.Tracker(callbacks), {}))
+    assert ("random ops" in caplog.text) == has_dropout
+
+
 @pytest.mark.parametrize("first", [True, False])
 def test_a_finished_run_trains_no_further_step(first, tmp_path):
     history = ss.History()

@@ -3,7 +3,7 @@ import tensorflow as tf
 
 import stepsignal as ss
 from stepsignal.adapters.tensorflow import Outfeed, TrackerHook
-from tf_model import Model, next_of, ones, quartering, run, session
+from tf_model import Model, next_of, ones, quartering, run, session, v1, with_loss_scale
 
 pytestmark = pytest.mark.usefixtures("control_flow")
 
@@ -73,3 +73,39 @@ def test_values_need_one_fixed_shape():
     outfeed.write({"x": 1.0})
     with pytest.raises(ValueError, match="every write must"):
         outfeed.write({"y": 1.0})
+
+
+def scaled_loop(batches, outfeed, is_write_last=True):
+    """Return a loop of four iterations that halve the weight, unless their batch overflows."""
+    with v1.variable_scope("", use_resource=True):
+        step, weight = v1.train.get_or_create_global_step(), v1.get_variable("w", initializer=1.0)
+        optimizer = with_loss_scale(v1.train.GradientDescentOptimizer(0.25))
+    take = next_of(tf.data.Dataset.from_tensor_slices(batches))
+
+    def body(done):
+        with tf.control_dependencies([done]):
+            loss = tf.square(weight.read_value() * take())
+            actions = [
+                lambda: optimizer.minimize(loss, step),
+                lambda: outfeed.write({"loss": loss}),
+            ]
+            first, second = actions if is_write_last else actions[::-1]
+            with tf.control_dependencies([first()]), tf.control_dependencies([second()]):
+                return done + 1
+
+    return tf.while_loop(lambda done: done < 4, body, [0], parallel_iterations=1)
+
+
+def test_the_writes_of_updates_that_a_loss_scaler_skips_are_in_no_row():
+    outfeed, bad = Outfeed(5), 1e30
+    loop = scaled_loop([bad, 1, 1, bad, bad, bad, bad, bad, 1, bad, 1, 1, bad, 1], outfeed)
+    hook, history = tracked(outfeed)
+    run(loop, 4, hook)
+    assert_steps(history, 6)
+
+
+def test_a_write_before_an_update_that_is_skipped_is_an_error():
+    outfeed = Outfeed(4)
+    loop = scaled_loop([1, 1, 1, 1e18], outfeed, is_write_last=False)
+    with pytest.raises(ValueError, match="written 4 times.*rose by 3.*after the update"):
+        run(loop, 1, tracked(outfeed)[0])

@@ -66,10 +66,8 @@ def curriculum(
         with _unless(tf.logical_and(is_stuck, is_due), message, step):
             # Data that does not fit an earlier step was not trained on then, so the replay ends.
             position = tf.where(is_stuck, start, position + tf.cast(kept, tf.int64))
-            return (position, rejections % max_rejections, start), (
-                tf.logical_and(kept, is_due),
-                example,
-            )
+            verdict = tf.logical_and(kept, is_due), example
+            return (position, rejections % max_rejections, start), verdict
 
     start = tf.cast(tf.convert_to_tensor(start_step), tf.int64) * batch_size
     if not tf.executing_eagerly():

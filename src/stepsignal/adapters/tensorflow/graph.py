@@ -23,12 +23,25 @@ _RANDOM = re.compile(  # the last is Ascend's dropout
     r"Random(?!Dataset)|(Parameterized)?TruncatedNormal$|Multinomial$|SampleDistortedBoundingBox"
     r"|DropOutGenMask"
 )
+_READS = re.compile(r"Identity$|ReadVariableOp$")
 _JOINS = frozenset({"LogicalAnd", "Identity", "Squeeze"})
 _CHECKS = re.compile(r"Is(Finite|Nan|Inf)$|NPU.*FloatStatus")
 
 
 def op_of(element: Any) -> Any:
     return element if isinstance(element, tf.Operation) else element.op
+
+
+def elements_of(graph: Any, items: Iterable[Any]) -> list[Any]:
+    """Return the graph's ops and tensors for the fetches, or the keys of the feeds, of a run."""
+    found = []
+    for item in items:
+        try:
+            found.append(graph.as_graph_element(item))
+        except (TypeError, ValueError, KeyError):  # it is sparse, or the session will refuse it
+            parts = tf.nest.flatten(item, expand_composites=True)
+            found += [part for part in parts if isinstance(part, tf.Tensor)]
+    return found
 
 
 def _reach(start: Iterable[Any], next_to: Callable[[Any], Iterable[Any]]) -> set[Any]:
@@ -120,16 +133,19 @@ def variables_in(graph: Any, collection: str) -> dict[Any, Any]:
 
 def writers_of(variable: Any) -> set[Any]:
     """Return the ops that write to a variable, including those in loops and branches."""
+    return _writers_through(handle_of(variable))
+
+
+def _writers_through(handle: Any) -> set[Any]:
     found = set()
-    waiting = [handle_of(variable)]
+    waiting = [handle]
     while waiting:
         tensor = waiting.pop()
         for op in tensor.consumers():
+            is_copy = op.type == "Identity" and tensor.dtype != tf.resource
             if any(_writes(op, i) for i, given in enumerate(op.inputs) if given is tensor):
                 found.add(op)
-            elif _FORWARDS.match(op.type) and (
-                op.type != "Identity" or tensor.dtype == tf.resource
-            ):
+            elif _FORWARDS.match(op.type) and not is_copy:
                 waiting += op.outputs
     return found
 
@@ -147,19 +163,7 @@ def increments_of(variable: Any) -> set[Any]:
 def is_fetchable(element: Any, graph: Any) -> bool:
     """Return whether an element is in this graph, and outside any loop, branch or function."""
     op = op_of(element)
-    context = internals.control_flow_context(op)
-    if context is not None and op.type in ("Exit", "RefExit"):
-        context = context.outer_context
-    return op.graph is graph and context is None
-
-
-def training_ops(graph: Any, global_step: Any) -> set[Any]:
-    """Return the ops that make a run a step, in a graph that never increments a global step."""
-    declared = {op_of(op) for op in graph.get_collection(v1.GraphKeys.TRAIN_OP)}
-    if declared or global_step is not None:
-        return declared
-    variables = graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES)
-    return {op for variable in variables for op in increments_of(variable)}
+    return op.graph is graph and graph.is_fetchable(op) and not op.type.endswith("Enter")
 
 
 class Gate(NamedTuple):
@@ -173,13 +177,21 @@ class Gate(NamedTuple):
 def gates_of(increments: Iterable[Any], graph: Any) -> list[Gate]:
     """Return the fetchable conditions on which these increments of the global step depend."""
     weights = variables_in(graph, "trainable_variables")
-    gates = []
-    for tensor in _conditions(op for op in increments if op.type not in _CALLS - _BRANCHES):
-        sources = data_ancestors([tensor.op])
-        is_check = any(op in weights or _CHECKS.match(op.type) for op in sources)
-        if is_fetchable(tensor, graph) and graph.is_fetchable(tensor):
-            gates.append(Gate(tensor, is_check))
-    return gates
+    found = _conditions(op for op in increments if op.type not in _CALLS - _BRANCHES)
+    return [Gate(one, _checks_values(one, weights)) for one in found if is_fetchable(one, graph)]
+
+
+def follows_skippable_update(read: Any) -> bool:
+    """Return whether a read of the global step waits for an increment that a check may skip."""
+    before = _reach([read.op], lambda op: () if "NextIteration" in op.type else _needs(op, ()))
+    while read.dtype != tf.resource and _READS.match(read.op.type):
+        read = read.op.inputs[0]
+    conditions = _conditions(_writers_through(read) & before)
+    return bool(conditions) and all(_checks_values(condition, ()) for condition in conditions)
+
+
+def _checks_values(condition: Any, weights: Collection[Any]) -> bool:
+    return any(op in weights or _CHECKS.match(op.type) for op in data_ancestors([condition.op]))
 
 
 def _conditions(ops: Iterable[Any]) -> list[Any]:

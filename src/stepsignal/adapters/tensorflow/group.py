@@ -61,13 +61,13 @@ class DistributedGroup(KeyedPointToPointGroup):
     def _send(self, to: int, data: bytes) -> None:
         text = b64encode(data).decode()  # the service takes only text
         try:
-            internals.coordinator().set_config_key_value(self._next_key(self.rank, to), text)
+            internals.eager_context().set_config_key_value(self._next_key(self.rank, to), text)
         except tf.errors.OpError as error:
             raise _gone(0) from error
         self._awaited.add(to)
 
     def _receive(self, sender: int) -> bytes:
-        key, service = self._next_key(sender, self.rank), internals.coordinator()
+        key, service = self._next_key(sender, self.rank), internals.eager_context()
         self._awaited.discard(sender)
         try:
             text = _read(key, _POLL_SECONDS)
@@ -95,7 +95,7 @@ def roll_call(group: DistributedGroup, is_willing: bool, seconds: float) -> bool
 
     All the workers that call it get the same answer.
     """
-    service = internals.coordinator()
+    service = internals.eager_context()
     prefix = f"stepsignal/roll/{next(_roll_calls)}"
     service.set_config_key_value(f"{prefix}/{group.rank}", str(is_willing))
     deadline = monotonic() + seconds
@@ -109,7 +109,7 @@ def roll_call(group: DistributedGroup, is_willing: bool, seconds: float) -> bool
 def _read(key: str, seconds: float) -> str | None:
     """Return the value of a key, or None if it is not set within ``seconds``."""
     try:  # a timeout of 0 would wait for ever
-        return str(internals.coordinator().get_config_key_value(key, max(1, int(seconds * 1000))))
+        return str(internals.eager_context().get_config_key_value(key, max(1, int(seconds * 1000))))
     except tf.errors.DeadlineExceededError:
         return None
 

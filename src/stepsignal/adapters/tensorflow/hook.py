@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepsignal.adapters.tensorflow.evaluation import EvaluationRecorder
-from stepsignal.adapters.tensorflow.neighbours import Neighbours
+from stepsignal.adapters.private import refuse_actions, warn_of_lack
+from stepsignal.adapters.tensorflow.base_hook import RecordingHook
+from stepsignal.adapters.tensorflow.estimator.controls import EstimatorControls
+from stepsignal.adapters.tensorflow.estimator.evaluations import EstimatorEvaluation
 from stepsignal.adapters.tensorflow.outfeed import Outfeed
-from stepsignal.adapters.tensorflow.plan import Planner
-from stepsignal.adapters.tensorflow.recorder import Recorder
-from stepsignal.adapters.tensorflow.sessions import RecordingHook
-from stepsignal.adapters.tensorflow.tensors import by_name, check_kind
-from stepsignal.adapters.tensorflow.training import TrainingRecorder
+from stepsignal.adapters.tensorflow.session.controls import SAVING
+from stepsignal.adapters.tensorflow.session.evaluations import EvaluationRecorder
+from stepsignal.adapters.tensorflow.session.hook_controls import HookControls
+from stepsignal.adapters.tensorflow.session.neighbours import Neighbours
+from stepsignal.adapters.tensorflow.session.plan import Planner
+from stepsignal.adapters.tensorflow.session.recorder import Recorder
+from stepsignal.adapters.tensorflow.session.tensors import by_name, check_kind
+from stepsignal.adapters.tensorflow.session.training import TrainingRecorder
+from stepsignal.core.phases import Phases
 from stepsignal.rows.names import refuse_reserved
 from stepsignal.rows.window import PHASES
 from stepsignal.support import checks
@@ -51,12 +57,20 @@ class TrackerHook(RecordingHook):
         self._steps_per_epoch = checks.optional_whole_number("steps_per_epoch", steps_per_epoch, 1)
 
     def _make_recorder(self, planner: Planner, neighbours: Neighbours) -> Recorder:
-        phase = self._phase or planner.default_phase
+        tracker, phase = self.tracker, self._phase or planner.default_phase
         if planner.ring is not None:
             refuse_reserved(planner.ring.buffers)
+        if neighbours.lack:
+            refuse_actions(tracker, neighbours.lack, "scale", *SAVING)
+            lost = "an Estimator's metrics and the state beside checkpoints are left out"
+            warn_of_lack(tracker, neighbours.lack, lost)
         if phase == "train":
             planner.require_ring()
-            return TrainingRecorder(self.tracker, planner, neighbours, self._steps_per_epoch)
-        if phase in ("eval", "test"):
-            return EvaluationRecorder(self.tracker, planner, neighbours, phase)
-        return Recorder(self.tracker, planner, neighbours, phase)
+            Phases.of(tracker).move(tracker, None, None)  # shows the total before any graph runs
+            controls = EstimatorControls if neighbours.estimator_arguments else HookControls
+            return TrainingRecorder(tracker, planner, neighbours, self._steps_per_epoch, controls)
+        if phase not in ("eval", "test"):
+            return Recorder(tracker, planner, neighbours, phase)
+        if neighbours.estimator_arguments or isinstance(tracker.controls, EstimatorControls):
+            return EstimatorEvaluation(tracker, planner, neighbours, phase)
+        return EvaluationRecorder(tracker, planner, neighbours, phase)

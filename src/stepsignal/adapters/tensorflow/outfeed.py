@@ -2,15 +2,51 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from stepsignal.adapters.tensorflow.graph import v1
-from stepsignal.adapters.tensorflow.ring import Ring, rings_in
+from stepsignal.adapters.tensorflow.graph import follows_skippable_update, v1
 from stepsignal.rows.names import flatten
 from stepsignal.support import checks
 from stepsignal.tracker import Tracker
+
+
+class Ring(NamedTuple):
+    """A ring-buffer variable for each name, and a variable that counts the writes."""
+
+    capacity: int
+    written: Any  # counts all writes, so that several readers can each keep their own cursor
+    buffers: dict[str, Any]
+    #: A buffer of the global step at each write, if a loss scaler may skip the update before it.
+    steps: Any
+
+    def slots(self, first: int, count: int) -> Any:
+        """Return the places of the writes from number ``first`` on that are not overwritten."""
+        return np.arange(first + max(0, count - self.capacity), first + count) % self.capacity
+
+    def record(self, tracker: Tracker, fetched: dict[str, Any], slots: Any, count: int) -> None:
+        """Record ``count`` steps, of which the last have their values in ``slots``."""
+        if count > len(slots):
+            tracker.record_loop(count - len(slots))
+        tracker.record_loop(len(slots), each={name: kept[slots] for name, kept in fetched.items()})
+
+    def check_fit(self, count: int) -> None:
+        if count > self.capacity:
+            raise ValueError(
+                f"one call ran {count} steps, but Outfeed({self.capacity}) kept the values of "
+                f"only the last {self.capacity}; give it a capacity of at least {count}"
+            )
+
+
+def rings_in(graph: Any, outfeed: object) -> list[Ring]:
+    """Return the list that holds the outfeed's ring in this graph, or is empty if it has none.
+
+    The graph owns the list, so each graph has its own ring, which is freed with the graph.
+    """
+    rings: list[Ring] = graph.get_collection_ref(outfeed)
+    return rings
 
 
 class Outfeed:
@@ -34,7 +70,11 @@ class Outfeed:
                     f"{name!r} needs a fixed shape, got {tensor.shape}; reduce or pad it"
                 )
         with tf.init_scope():
-            ring = self._ring() or self._make_ring(tensors)
+            global_step = None if tf.executing_eagerly() else v1.train.get_global_step()
+        step = None if global_step is None else global_step.read_value()
+        may_skip = step is not None and follows_skippable_update(step)
+        with tf.init_scope():
+            ring = self._ring() or self._make_ring(tensors, may_skip)
         kept = {name: (buffer.dtype, buffer.shape[1:]) for name, buffer in ring.buffers.items()}
         given = {name: (tensor.dtype.base_dtype, tensor.shape) for name, tensor in tensors.items()}
         if kept != given:
@@ -42,12 +82,11 @@ class Outfeed:
 
         with tf.control_dependencies(list(tensors.values())):  # an unfinished step writes nothing
             slot = tf.reshape(ring.written.read_value() % self.capacity, [1])
-        writes = [
-            tf.raw_ops.ResourceScatterUpdate(
-                resource=ring.buffers[name].handle, indices=slot, updates=tensor[tf.newaxis]
-            )
-            for name, tensor in tensors.items()
-        ]
+        pairs = [(ring.buffers[name], tensor) for name, tensor in tensors.items()]
+        if ring.steps is not None:
+            pairs.append((ring.steps, tf.cast(step, tf.int64)))
+        scatter = tf.raw_ops.ResourceScatterUpdate
+        writes = [scatter(resource=to.handle, indices=slot, updates=new[None]) for to, new in pairs]
         with tf.control_dependencies([slot, *writes]):
             return ring.written.assign_add(1, read_value=False)
 
@@ -65,25 +104,25 @@ class Outfeed:
         count = self._eagerly_read - first
         if count:
             buffers = {name: buffer.numpy() for name, buffer in ring.buffers.items()}
-            ring.record(tracker, buffers, first, count)
+            ring.record(tracker, buffers, ring.slots(first, count), count)
             ring.check_fit(count)
         return count
 
     def _rings(self) -> list[Ring]:
         """Return the list that holds the ring, if any, of eager execution or the current graph."""
-        return (
-            self._eager_ring if tf.executing_eagerly() else rings_in(v1.get_default_graph(), self)
-        )
+        graph = v1.get_default_graph()
+        return self._eager_ring if tf.executing_eagerly() else rings_in(graph, self)
 
     def _ring(self) -> Ring | None:
         return next(iter(self._rings()), None)
 
-    def _make_ring(self, tensors: dict[str, Any]) -> Ring:
+    def _make_ring(self, tensors: dict[str, Any], may_skip: bool) -> Ring:
         buffers = {
             name: _local_variable([self.capacity, *tensor.shape.as_list()], tensor.dtype.base_dtype)
             for name, tensor in tensors.items()
         }
-        self._rings().append(Ring(self.capacity, _local_variable([], tf.int64), buffers))
+        steps = _local_variable([self.capacity], tf.int64) if may_skip else None
+        self._rings().append(Ring(self.capacity, _local_variable([], tf.int64), buffers, steps))
         return self._rings()[0]
 
 

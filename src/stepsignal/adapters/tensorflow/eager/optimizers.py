@@ -24,22 +24,22 @@ def variables_of(item: Any) -> Sequence[Any]:
     return variables() if callable(variables) else variables  # a method in older optimizers
 
 
-def _inner(optimizer: Any) -> Any:
+def inner_of(optimizer: Any) -> Any:
     """Return the optimizer that a loss scaler wraps, or else the optimizer itself."""
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def setting_of(optimizer: Any, key: str) -> Any:
     """Return a setting as it was given (a variable, number, schedule or function), or None."""
-    inner = _inner(optimizer)
+    inner = inner_of(optimizer)
     return internals.given_rate(inner) if key == "learning_rate" else getattr(inner, key, None)
 
 
 def reader_of(optimizer: Any, key: str) -> Callable[[], Any]:
     """Return a function that reads the value which the last update used, without a host copy."""
-    count = internals.update_count(_inner(optimizer))
+    count = internals.update_count(inner_of(optimizer))
     # Keras's legacy optimizers reduce the rate by `decay`, but Nadam uses that name differently.
-    has_decay = key == "learning_rate" and type(_inner(optimizer)).__name__ != "Nadam"
+    has_decay = key == "learning_rate" and type(inner_of(optimizer)).__name__ != "Nadam"
     has_decay &= setting_of(optimizer, "decay") is not None
 
     def done_before() -> Any:
@@ -50,7 +50,7 @@ def reader_of(optimizer: Any, key: str) -> Callable[[], Any]:
         if callable(value):
             value = value(done_before()) if hasattr(value, "get_config") else value()
         if has_decay:
-            value = value / (1 + _inner(optimizer).decay * tf.cast(done_before(), tf.float32))
+            value = value / (1 + inner_of(optimizer).decay * tf.cast(done_before(), tf.float32))
         return tf.convert_to_tensor(value) if is_variable(value) else value
 
     return read
@@ -66,19 +66,19 @@ def kept_by_rollback(optimizer: Any) -> list[Any]:
 
     The count is kept because schedules read it. Adam reads it too, which `fit_moments` corrects.
     """
-    count = internals.update_count(_inner(optimizer))
+    count = internals.update_count(inner_of(optimizer))
     settings = list(setting_variables(optimizer).values())
     return [count, *settings] if is_variable(count) else settings
 
 
 def count_of(optimizer: Any) -> int:
-    count = internals.update_count(_inner(optimizer))
+    count = internals.update_count(inner_of(optimizer))
     return int(count.numpy()) if is_variable(count) else 0
 
 
 def fit_moments(optimizer: Any, saved_count: int) -> None:
     """Correct Adam's moments, restored from ``saved_count``, for the current update count."""
-    inner = _inner(optimizer)
+    inner = inner_of(optimizer)
     fit_moments_to_count(inner, internals.update_count(inner), saved_count)
 
 
@@ -87,7 +87,7 @@ def start_afresh(optimizer: Any, weights: Sequence[Any]) -> None:
 
     A rollback needs this when its checkpoint was saved before the optimizer had any state.
     """
-    inner = _inner(optimizer)
+    inner = inner_of(optimizer)
     if is_variable(internals.update_count(inner)):
         internals.update_count(inner).assign(0)
     kept = set(map(id, kept_by_rollback(optimizer)))

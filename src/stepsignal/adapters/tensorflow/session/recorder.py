@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, Collection
 
 import numpy as np
 
 from stepsignal.adapters.base import record_steps
-from stepsignal.adapters.tensorflow.neighbours import Neighbours
-from stepsignal.adapters.tensorflow.plan import Plan, Planner
-from stepsignal.adapters.tensorflow.reads import BUFFERS, STEP, WRITTEN
+from stepsignal.adapters.tensorflow.session.neighbours import Neighbours
+from stepsignal.adapters.tensorflow.session.plan import Plan, Planner
+from stepsignal.adapters.tensorflow.session.reads import BUFFERS, STEP, WRITTEN, WRITTEN_AT
+from stepsignal.core.progress import Warner
 from stepsignal.support.errors import attempt, raise_first
 from stepsignal.tracker import Tracker
 
@@ -33,8 +33,7 @@ class Recorder:
         self._phase = phase
         self._running: Plan | None = None  # the plan of the run that is under way
         self._results: Any = None  # that run's results, once it has returned
-        self._runs = self._records = 0
-        self._unseen_names_warned = False
+        self._runs = 0
 
     def open(self, session: Any) -> None:
         tracker = self.tracker
@@ -93,13 +92,12 @@ class Recorder:
         self._note_missing(plan.missing)
 
     def _note_missing(self, names: Collection[str]) -> None:
-        if names and not self._unseen_names_warned:
-            self._unseen_names_warned = True
-            warnings.warn(
+        if names:
+            Warner.of(self.tracker).warn_once(
+                f"unseen {sorted(names)}",
                 f"{sorted(names)} are not recorded: they need "
                 "a feed, an input batch or a train op that the step's own run does not have; "
                 "fetch or feed that in the same run, or leave them out",
-                stacklevel=2,
             )
 
     def hold(self, results: Any) -> None:
@@ -152,31 +150,38 @@ class Recorder:
         return int(step) - self.tracker.step
 
     def _record(self, count: int, values: dict[str, Any]) -> None:
-        self._records += 1
         record_steps(self.tracker, count, values)
+
+    def _note_record(self) -> None:
+        """Note that an outfeed's steps are about to be recorded."""
 
     def _record_outfeed(self, values: dict[Any, Any], cut_short: bool) -> None:
         ring = self.planner.ring
         assert ring is not None
         first, self._written = self._written, int(values[WRITTEN])
-        written = self._written - first
+        count = written = self._written - first
+        slots = ring.slots(first, count)
         steps = self._steps_done(values, otherwise=written)
+        if steps < written and WRITTEN_AT in values:  # leave out the writes of skipped updates
+            ring.check_fit(count)
+            slots = slots[np.diff([self.tracker.step, *values[WRITTEN_AT][slots]]) > 0]
+            written = len(slots)
         # If the loop was cut short, its last step may have done only the write or the increment.
         if abs(steps - written) > cut_short:
             if steps:
                 self._record(steps, {})
             raise ValueError(
                 f"the outfeed was written {written} times while the global step rose by {steps}; "
-                "run its write once in each step, as a dependency of the loop, and in the "
-                "update's own branch if that can be skipped"
+                "run its write once in each step, as a dependency of the loop, and after the update"
             )
         if min(steps, written):
-            self._records += 1
+            self._note_record()
             buffers = {self.outfeed_prefix + name: values[BUFFERS, name] for name in ring.buffers}
-            ring.record(self.tracker, buffers, first, min(steps, written))
+            whole = slots[:-1] if written > steps else slots
+            ring.record(self.tracker, buffers, whole, min(steps, written))
         if steps > written:
             self._record(1, {})
-        ring.check_fit(written)
+        ring.check_fit(count)
 
     def _record_failed_run(self) -> None:
         """Record the steps that a loop completed before its run raised."""

@@ -12,8 +12,10 @@ from stepsignal.adapters.settings import SHORT_NAMES, constant_setting, unknown_
 from stepsignal.adapters.tensorflow import internals
 from stepsignal.adapters.tensorflow.graph import (
     ancestors,
+    data_ancestors,
     increments_of,
     is_fetchable,
+    is_input,
     is_optimizer_op,
     variables_in,
 )
@@ -41,9 +43,7 @@ def _adjustable(graph: Any) -> dict[Any, Any]:
         op: variable
         for op, variable in variables_in(graph, "variables").items()
         if op not in trainable
-        and (
-            variable.dtype.is_floating and variable.shape.ndims == 0 and not increments_of(variable)
-        )
+        if variable.dtype.is_floating and variable.shape.ndims == 0 and not increments_of(variable)
     }
 
 
@@ -55,8 +55,14 @@ def variables_behind(graph: Any, name: str) -> list[Any]:
     wanted = _ALIASES.get(name, name)
     if wanted not in inputs and wanted not in named:
         raise unknown_setting(name, {*inputs, *named})
-    uses = [ancestors([tensor]).intersection(adjustable) for tensor in set(inputs[wanted])]
+    # A control dependency, as on the loss, says nothing of where a value comes from.
+    uses = [data_ancestors([one.op]).intersection(adjustable) for one in set(inputs[wanted])]
     if not all(uses):
+        if any(map(is_input, data_ancestors(one.op for one in inputs[wanted]))):
+            raise ValueError(
+                f"{name!r} is fed, so it cannot decay; give the optimizer the placeholder times a "
+                "tf.Variable(1.0, trainable=False)"
+            )
         raise constant_setting(name, "give the optimizer a tf.Variable(..., trainable=False)")
     if all(named.get(wanted) in use for use in uses):
         return [adjustable[named[wanted]]]
@@ -72,10 +78,10 @@ def given_settings(graph: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     constants, variables = {}, {}
     adjustable = _adjustable(graph)
     for setting, tensors in setting_inputs(graph.get_operations()).items():
-        behind = sorted(ancestors(tensors).intersection(adjustable), key=lambda op: op.name)
+        behind = data_ancestors(tensor.op for tensor in tensors).intersection(adjustable)
         for op in behind:
             variables[f"{op.name}.{setting}" if len(behind) > 1 else setting] = adjustable[op]
-        values = [tf.get_static_value(tensor) for tensor in dict.fromkeys(tensors)]
+        values = map(_constant, dict.fromkeys(tensors))
         known = sorted({float(value) for value in values if value is not None and not value.shape})
         if known and not behind:
             constants[setting] = known if len(known) > 1 else known[0]
@@ -96,12 +102,38 @@ def sources_of(graph: Any, name: str) -> dict[Any, Any]:
         for tensor in setting_inputs(_with_inner(op))[wanted][:1]:
             sources[op] = _outside(tensor, graph, variables)
     if not sources or any(source is None for source in sources.values()):
+        lack = next(filter(None, map(internals.lack_for_inner_graphs, graph.get_operations())), "")
         raise ValueError(
             f"{name!r} cannot be read, since no op of tf.train's optimizers takes it from outside "
             f"a loop or a branch; give its tensor to the hook, as in tensors={{{name!r}: ...}}, "
-            "or write it to an Outfeed"
+            f"or write it to an Outfeed. {lack}".strip()
         )
     return sources
+
+
+def fixed_source_of(graph: Any, name: str) -> Any:
+    """Return a setting's tensor or constant, if a run of its own gives what the last step used."""
+    source, variables = (
+        next(iter(sources_of(graph, name).values())),
+        variables_in(graph, "variables"),
+    )
+    if not tf.is_tensor(source) or _constant(source) is not None:
+        return _constant(source) if tf.is_tensor(source) else source
+    source = _origin(source)  # the optimizer's own read may wait for the loss
+    needed = ancestors([source])
+    if any(is_input(op) or (op in variables and increments_of(variables[op])) for op in needed):
+        raise ValueError(f"{name!r} is fed or scheduled; fetch it in the step's run, and record it")
+    return variables.get(source.op, source)
+
+
+def _origin(tensor: Any) -> Any:
+    return _origin(tensor.op.inputs[0]) if _PASSES_ON.match(tensor.op.type) else tensor
+
+
+def _constant(tensor: Any) -> Any:
+    """Return a constant's value, or None. ``tf.get_static_value`` would forbid feeding it."""
+    op = _origin(tensor).op
+    return tf.make_ndarray(op.get_attr("value"))[()] if op.type == "Const" else None
 
 
 def _with_inner(op: Any) -> Iterator[Any]:
@@ -114,9 +146,9 @@ def _with_inner(op: Any) -> Iterator[Any]:
 
 def _outside(tensor: Any, graph: Any, variables: dict[Any, Any]) -> Any:
     """Follow a tensor out of loops and branches to a fetchable one or a constant, or give None."""
-    while not (is_fetchable(tensor, graph) and graph.is_fetchable(tensor)):
+    while not is_fetchable(tensor, graph):
         if tensor.op.type == "Const":
-            return tf.get_static_value(tensor)
+            return _constant(tensor)
         captures = getattr(tensor.graph, "captures", ())
         outer = [outer for outer, inner in captures if inner is tensor]
         if not (outer or _PASSES_ON.match(tensor.op.type)):

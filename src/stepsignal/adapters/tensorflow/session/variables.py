@@ -6,10 +6,21 @@ import re
 from typing import Any
 
 from stepsignal.adapters.tensorflow.graph import data_ancestors, variables_in, writers_of
-from stepsignal.adapters.tensorflow.settings import setting_inputs
+from stepsignal.adapters.tensorflow.session.settings import setting_inputs
 
+_SAVEABLE = "saveable_objects"
 _STATISTICS = re.compile(r"moving_(mean|variance)$|/ExponentialMovingAverage$")
 _COUNTS_UPDATES = re.compile(r"beta\d_power|loss_scale|good_steps|ExponentialMovingAverage")
+
+
+def saved_state_of(graph: Any) -> dict[Any, Any]:
+    """Return all that a ``Saver`` saves by default: the variables, iterators and tables."""
+    return dict(enumerate(graph.get_collection("variables") + graph.get_collection(_SAVEABLE)))
+
+
+def iterators_of(graph: Any) -> dict[Any, Any]:
+    saveable = graph.get_collection(_SAVEABLE)
+    return {one.name: one for one in saveable if one.specs[0].tensor.op.type == "SerializeIterator"}
 
 
 def weights_of(graph: Any) -> dict[Any, Any]:

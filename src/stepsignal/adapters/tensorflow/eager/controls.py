@@ -22,9 +22,10 @@ from stepsignal.adapters.settings import (
     settings_in_config,
     unknown_setting,
 )
-from stepsignal.adapters.tensorflow import group, internals, optimizers, workers
+from stepsignal.adapters.tensorflow import group, internals
+from stepsignal.adapters.tensorflow.eager import optimizers, workers
+from stepsignal.adapters.tensorflow.eager.optimizers import is_variable, setting_of, variables_of
 from stepsignal.adapters.tensorflow.graph import draws_at_random
-from stepsignal.adapters.tensorflow.optimizers import is_variable, setting_of, variables_of
 from stepsignal.replay.randomness import generator_state, set_generator_state
 from stepsignal.support.errors import logger
 
@@ -39,9 +40,7 @@ class TensorFlowControls(ReplayingControls):
 
     def __init__(self, **objects: Any) -> None:
         if not tf.executing_eagerly():
-            raise RuntimeError(
-                "TensorFlowControls needs eager execution; in a session, use the hook"
-            )
+            raise RuntimeError("TensorFlowControls needs eager execution; use SessionControls")
         super().__init__(objects)
         self._checkpoint = tf.train.Checkpoint(**self._objects)  # refuses what it cannot save
         named = self._objects.items()
@@ -98,10 +97,7 @@ class TensorFlowControls(ReplayingControls):
         variables = self._setting_variables()
         found = {name: float(variable.numpy()) for name, variable in variables.items()}
         for name, optimizer in self._optimizers.items():
-            found = {
-                **settings_in_config(name, getattr(optimizer, "inner_optimizer", optimizer)),
-                **found,
-            }
+            found = {**settings_in_config(name, optimizers.inner_of(optimizer)), **found}
         return found
 
     def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
@@ -144,7 +140,7 @@ class TensorFlowControls(ReplayingControls):
 
     def _is_read_together(self) -> bool:
         """Return whether a save would read a variable that all workers must read together."""
-        if not internals.has_coordinator():
+        if not internals.may_have_workers():
             return False
         saved = tf.train.TrackableView(self._checkpoint).descendants()
         held = (variable for item in self._objects.values() for variable in variables_of(item))
@@ -188,12 +184,14 @@ class TensorFlowControls(ReplayingControls):
 
     def _functions_that_draw(self) -> list[str]:
         """Return the names of the traced functions whose random state no checkpoint holds."""
+        lack = internals.lack_for_functions()
+        if lack is not None:
+            return [f"which cannot be listed: {lack}"]
         functions = internals.traced_functions()
         for name in functions.keys() - self._draws.keys():
             with suppress(tf.errors.NotFoundError):  # the function was garbage-collected
-                self._draws[name] = any(
-                    draws_at_random(node.op) for node in functions[name]().node_def
-                )
+                nodes = functions[name]().node_def
+                self._draws[name] = any(draws_at_random(node.op) for node in nodes)
         drawing = filter(self._draws.get, functions)
         return sorted({re.sub(r"^__inference_|_\d+$", "", name) for name in drawing})
 
@@ -231,19 +229,15 @@ class TensorFlowControls(ReplayingControls):
                     raise
 
     def roll_back(self, path: str) -> None:
-        objects = {
-            name: getattr(
-                self._checkpoint, name
-            )  # the checkpoint wraps a list, so it has `variables`
-            for name in self._objects.keys() - self._per_rank_objects.keys()
-        }
+        names = self._objects.keys() - self._per_rank_objects.keys()
+        # The checkpoint has wrapped each list, which so has `variables`.
+        objects = {name: getattr(self._checkpoint, name) for name in names}
         kept: list[Any] = []
         for optimizer in self._optimizers.values():
             kept += optimizers.kept_by_rollback(optimizer)
         for name in objects.keys() - self._optimizers.keys():
-            kept += filter(
-                partial(_survives_rollback, name in self._weights), variables_of(objects[name])
-            )
+            survives = partial(_survives_rollback, name in self._weights)
+            kept += filter(survives, variables_of(objects[name]))
         weights = [weight for model in self._weights.values() for weight in variables_of(model)]
         with _preserving(kept):
             try:
@@ -258,28 +252,30 @@ class TensorFlowControls(ReplayingControls):
             optimizers.fit_moments(optimizer, saved_count)
 
     def why_unable(self, operation: str) -> str | None:
-        if operation in ("scale", "get", "gradient_norms") or self._weights:
-            return super().why_unable(operation)
-        return "no model was given; pass model=..."
+        if operation not in ("scale", "get", "gradient_norms") and not self._weights:
+            return "no model was given; pass model=..."
+        inner = list(map(optimizers.inner_of, self._optimizers.values()))
+        lacks = [] if operation == "save" else list(map(internals.lack_for_settings, inner))
+        if operation in ("save", "load"):
+            lacks.append(internals.lack_for_seeds())
+        if operation == "roll_back":
+            lacks += map(internals.lack_for_averages, inner)
+        return next(filter(None, lacks), None) or super().why_unable(operation)
 
     def keeps_position(self, data: Any) -> bool:
         return any(item is data for item in self._objects.values())
 
     def _seeds(self) -> list[Any]:
         """Return the seed variables of Keras's random layers, such as dropout."""
-        variables = (
-            variable for model in self._weights.values() for variable in variables_of(model)
-        )
+        variables = (one for model in self._weights.values() for one in variables_of(model))
         return [variable for variable in variables if variable.name == "seed_generator_state"]
 
     def _random_state(self) -> dict[str, Any]:
         generator = tf.random.get_global_generator()
         states = [variable.numpy().tolist() for variable in (generator.state, *self._seeds())]
-        eager = internals.eager_seeds()
-        seeded = None
-        if eager is not None:
-            seed, op_seeds = eager
-            seeded = [seed, generator_state(op_seeds)]
+        # Each pass asks for this state, even in a run that saves nothing.
+        eager = None if internals.lack_for_seeds() else internals.eager_seeds()
+        seeded = None if eager is None else [eager[0], generator_state(eager[1])]
         return {**super()._random_state(), "states": states, "seeded": seeded}
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
@@ -290,8 +286,7 @@ class TensorFlowControls(ReplayingControls):
         if state["seeded"] is not None:
             seed, position = state["seeded"]
             tf.random.set_seed(seed)  # also drops the kernels, which count their own calls
-            eager = internals.eager_seeds()
-            _, op_seeds = eager or (None, None)
+            _, op_seeds = internals.eager_seeds() or (None, None)
             set_generator_state(op_seeds, position)
 
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import sys
 import threading
+from contextlib import ExitStack
 from typing import Any, Callable, TypeVar
 
 import tensorflow as tf
 
-from stepsignal.adapters.tensorflow import internals
+from stepsignal.adapters.hooking import replace
+from stepsignal.adapters.tensorflow.estimator.loss import estimators_loss
 from stepsignal.adapters.tensorflow.graph import v1
-from stepsignal.adapters.tensorflow.neighbours import Neighbours, Relay
-from stepsignal.adapters.tensorflow.plan import Planner
-from stepsignal.adapters.tensorflow.recorder import Recorder
-from stepsignal.adapters.tensorflow.tensors import listed
+from stepsignal.adapters.tensorflow.session.neighbours import Neighbours, Relay
+from stepsignal.adapters.tensorflow.session.plan import Planner
+from stepsignal.adapters.tensorflow.session.recorder import Recorder
+from stepsignal.adapters.tensorflow.session.tensors import listed
 
 _Self = TypeVar("_Self", bound="RecordingHook")
 _RECOVERABLE = (tf.errors.AbortedError, tf.errors.UnavailableError)
@@ -44,7 +46,7 @@ class RecordingHook(tf.compat.v1.train.SessionRunHook):
     def __init__(self, tensors: Any, dependencies: Any) -> None:
         self._wanted = tensors
         self._dependencies = [] if dependencies is None else listed(dependencies)
-        self._starting: tuple[Planner, Neighbours] | None = None
+        self._starting: Recorder | None = None
         self._recorders: list[Recorder] = []  # innermost last
         self._recovering: Recorder | None = None
         self._closed: dict[Recorder, BaseException | None] = {}
@@ -62,15 +64,12 @@ class RecordingHook(tf.compat.v1.train.SessionRunHook):
     def begin(self) -> None:
         if self._recovering is not None:  # its session never came back
             self._close(self._recovering, RuntimeError("the session was lost"))
-        graph = v1.get_default_graph()
-        internals.check(graph)
-        neighbours = Neighbours(self)
-        if self._starting is not None:
-            _, earlier = self._starting
-            if earlier.is_of_same_session(neighbours):
-                return  # the hook is in the list twice
-        planner = Planner(graph, self._wanted, self._dependencies, neighbours.under_estimator)
-        self._starting = planner, neighbours
+        graph, neighbours = v1.get_default_graph(), Neighbours(self)
+        if self._starting is not None and self._starting.neighbours.is_of_same_session(neighbours):
+            return  # the hook is in the list twice
+        loss = estimators_loss(graph) if neighbours.estimator_arguments else None
+        planner = Planner(graph, self._wanted, self._dependencies, loss)
+        self._starting = self._make_recorder(planner, neighbours)
         neighbours.relay_early(Relay(before_run=self._before_run, after_run=self._hold))
         neighbours.relay_late(Relay(end=self._end))
 
@@ -80,7 +79,7 @@ class RecordingHook(tf.compat.v1.train.SessionRunHook):
         recorder, self._recovering = self._recovering, None
         if recorder is None:
             assert self._starting is not None
-            recorder = self._make_recorder(*self._starting)
+            recorder = self._starting
             recorder.open(session)
             self._recorders.append(recorder)
         else:
@@ -162,4 +161,4 @@ def _obey_stops(coordinator: Any, recorder: Recorder) -> None:
             return False
         return recorder.must_stop()
 
-    coordinator.should_stop = should_stop
+    replace(ExitStack(), coordinator, "should_stop", should_stop)  # it ends with its session

@@ -7,12 +7,10 @@ from typing import Any, Collection, Mapping, NamedTuple, Sequence
 import tensorflow as tf
 
 from stepsignal.adapters.tensorflow import graph as structure
-from stepsignal.adapters.tensorflow.graph import ancestors, op_of, v1
-from stepsignal.adapters.tensorflow.outfeed import Outfeed
-from stepsignal.adapters.tensorflow.reads import GATE, SETTING, Reads
-from stepsignal.adapters.tensorflow.ring import rings_in
-from stepsignal.adapters.tensorflow.tensors import find, graph_loss, resolve_all
-from stepsignal.adapters.tensorflow.training_ops import TrainingOps
+from stepsignal.adapters.tensorflow.graph import ancestors, elements_of, op_of, v1
+from stepsignal.adapters.tensorflow.outfeed import Outfeed, rings_in
+from stepsignal.adapters.tensorflow.session.reads import GATE, SETTING, Reads, TrainingOps
+from stepsignal.adapters.tensorflow.session.tensors import find, graph_loss, resolve_all
 
 _MAX_PLANS = 1000
 
@@ -39,7 +37,7 @@ class Planner:
     """
 
     def __init__(
-        self, graph: Any, tensors: Any, dependencies: Sequence[Any], under_estimator: bool
+        self, graph: Any, tensors: Any, dependencies: Sequence[Any], trainers_loss: Any
     ) -> None:
         self.graph = graph
         self._has_outfeed = isinstance(tensors, Outfeed)
@@ -47,10 +45,10 @@ class Planner:
         self.ops = TrainingOps(graph, self.ring)
         self.names_its_loss = isinstance(tensors, dict) and "loss" in tensors
         if tensors is None:
-            loss = graph_loss(graph, under_estimator)
+            loss = graph_loss(graph) if trainers_loss is None else trainers_loss
             tensors = {} if loss is None else {"loss": loss}
         named = {} if self._has_outfeed else tensors
-        self.sources = resolve_all(named, graph, under_estimator)
+        self.sources = resolve_all(named, graph, trainers_loss)
         first = [op_of(find(item, graph)) for item in dependencies]
         self.reads = Reads(graph, self.sources, first, self.ops, self.ring)
         self._plans: dict[Any, tuple[Plan, Any]] = {}
@@ -91,25 +89,11 @@ class Planner:
         if known is None:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
-            fed = {element.name for element in self._elements(list(feeds))}
-            plan = self._make_plan(ancestors(self._elements(wanted), fed), fed, training)
+            fed = {element.name for element in elements_of(self.graph, feeds)}
+            plan = self._make_plan(ancestors(elements_of(self.graph, wanted), fed), fed, training)
             # The entry keeps the fetches and feeds alive, so that their ids are not reused.
             known = self._plans[key] = plan, [*wanted, *feeds]
         return known[0]
-
-    def _elements(self, items: Sequence[Any]) -> list[Any]:
-        found = []
-        for item in items:
-            try:
-                found.append(self.graph.as_graph_element(item))
-            except (
-                TypeError,
-                ValueError,
-                KeyError,
-            ):  # sparse, or an error for the session to raise
-                parts = tf.nest.flatten(item, expand_composites=True)
-                found += [part for part in parts if isinstance(part, tf.Tensor)]
-        return found
 
     def _make_plan(self, reached: set[Any], fed: set[str], training: bool) -> Plan:
         inputs = set(filter(structure.is_input, reached))

@@ -11,7 +11,21 @@ from stepsignal.core.progress import Progress
 from stepsignal.layers.resumes import Resumes
 from stepsignal.sinks.jsonlines import JsonLines
 from stepsignal.support.errors import logger
+from stepsignal.support.part import LazyPart
 from stepsignal.tracker import Tracker
+
+
+class LastValidation(LazyPart):
+    """What a tracker's sessions must remember of the last validation."""
+
+    def __init__(self) -> None:
+        self.step: int | None = None
+        #: The name that ``Estimator.evaluate`` was given.
+        self.name: str | None = None
+        #: The step of a state that an evaluation has loaded.
+        self.loaded_step: int | None = None
+        #: The step and the names of its report, if a checkpoint's save began it.
+        self.of_checkpoint: tuple[int | None, list[str]] = (None, [])
 
 
 def suffix_of(number: int) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, Callable
 
 import tensorflow as tf
@@ -29,16 +28,12 @@ class Neighbours:
 
     def __init__(self, hook: Any) -> None:
         self._hook = hook
-        self.monitored, estimator_locals = internals.starting_session()
-        self.under_estimator = bool(estimator_locals)
-        folder = str(estimator_locals.get("output_dir") or "")
-        self.checkpoint = str(estimator_locals.get("checkpoint_path") or "")
-        #: A list that holds the Estimator's input function, if there is one.
-        self.data = [estimator_locals["input_fn"]] if "input_fn" in estimator_locals else []
-        #: The ``name`` that ``Estimator.evaluate`` was given.
-        self.evaluation_name = os.path.basename(folder).partition("_")[2]
-        self.hooks = [] if self.monitored is None else internals.hooks_of(self.monitored)
-        self.saver = next(iter(self.of_kind(_SAVER)), None)
+        #: The arguments are those of the Estimator's method, by name, and otherwise empty.
+        self.monitored, self.estimator_arguments = internals.starting_session()
+        #: Why the hooks cannot be seen, or None.
+        self.lack = self.monitored and internals.lack_for_hooks(self.monitored)
+        self.hooks = internals.hooks_of(self.monitored) if self.monitored and not self.lack else []
+        self.saver = next(map(internals.SaverHook, self.of_kind(_SAVER)), None)
         self.has_early_relay = False
         self.has_late_relay = False
 
@@ -86,10 +81,3 @@ class Neighbours:
         """
         limits = map(internals.last_step_of, self.of_kind(v1.train.StopAtStepHook))
         return any(limit is not None and step >= limit for limit in limits)
-
-    def metrics(self) -> dict[str, Any]:
-        """Return the metrics that an Estimator's evaluation is about to return."""
-        hooks = self.of_kind(_RESULTS) if self.under_estimator else []
-        results = dict(hooks[-1].final_ops_values or {}) if hooks else {}
-        results.pop(v1.GraphKeys.GLOBAL_STEP, None)
-        return results

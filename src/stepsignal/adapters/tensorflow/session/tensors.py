@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from stepsignal.adapters.tensorflow.graph import ancestors, handle_of, is_fetchable, v1, writers_of
+from stepsignal.adapters.tensorflow.graph import ancestors, handle_of, is_fetchable, v1
 from stepsignal.rows.names import flatten
 
 
@@ -43,7 +43,7 @@ def check_kind(item: Any) -> None:
         raise TypeError(f"expected a tensor, a variable or the name of one, got {item!r}")
 
 
-def resolve_all(items: Mapping[str, Any], graph: Any, under_estimator: bool) -> dict[str, Any]:
+def resolve_all(items: Mapping[str, Any], graph: Any, trainers_loss: Any) -> dict[str, Any]:
     """Return fetchable tensors, or the variable itself where that is what is meant."""
     keys = v1.GraphKeys.LOCAL_VARIABLES, v1.GraphKeys.GLOBAL_VARIABLES
     variables = {
@@ -52,9 +52,8 @@ def resolve_all(items: Mapping[str, Any], graph: Any, under_estimator: bool) -> 
     resolved = {}
     for name, item in items.items():
         is_loss = isinstance(item, str) and item in ("loss", "loss:0")
-        if is_loss and under_estimator and _named_loss(graph) is None:
-            loss = graph_loss(graph, under_estimator)  # only its summary may have that name
-            item = item if loss is None else loss
+        if is_loss and trainers_loss is not None and _named_loss(graph) is None:
+            item = trainers_loss  # only its summary may have that name
         resolved[name] = _resolve(item, graph, variables)
     return resolved
 
@@ -114,20 +113,12 @@ def _inside_a_loop(name: str) -> ValueError:
     )
 
 
-def graph_loss(graph: Any, under_estimator: bool) -> Any:
+def graph_loss(graph: Any) -> Any:
     """Return the graph's loss, or None if it has none that can be identified."""
-    if graph.get_collection(v1.GraphKeys.EVAL_STEP):
-        loss = _estimators_evaluation_loss(graph)
-        if loss is not None:
-            return loss
-    losses = [
-        term for term in graph.get_collection(v1.GraphKeys.LOSSES) if is_fetchable(term, graph)
-    ]
-    # Estimator puts the total loss last and, like many scripts, writes a summary of it.
+    losses = [term for term in graph.get_collection("losses") if is_fetchable(term, graph)]
+    # Many scripts put the total loss last, and write a summary of it.
     summaries = [summary.op for summary in graph.get_collection(v1.GraphKeys.SUMMARIES)]
-    summarized = [op.inputs[-1] for op in summaries if op.name == "loss"]
-    is_estimator_training = under_estimator and not graph.get_collection(v1.GraphKeys.EVAL_STEP)
-    if losses and (is_estimator_training or any(tensor is losses[-1] for tensor in summarized)):
+    if losses and any(op.inputs[-1] is losses[-1] for op in summaries if op.name == "loss"):
         return losses[-1]
     named = _named_loss(graph)
     if named is not None:
@@ -144,14 +135,4 @@ def _named_loss(graph: Any) -> Any:
     named = [op.outputs[0] for op in graph.get_operations() if op.name == "loss" and op.outputs]
     if named and named[0].dtype.is_floating and is_fetchable(named[0], graph):
         return named[0]
-    return None
-
-
-def _estimators_evaluation_loss(graph: Any) -> Any:
-    """Return the input of the last metric, which is Estimator's ``mean`` of the loss."""
-    for total in graph.get_collection(v1.GraphKeys.METRIC_VARIABLES)[-2:-1]:
-        for op in writers_of(total):
-            is_mean = total.op.name.startswith("mean") and op.type.startswith("AssignAdd")
-            if is_mean and op.inputs[1].op.type == "Sum":
-                return op.inputs[1].op.inputs[0]
     return None

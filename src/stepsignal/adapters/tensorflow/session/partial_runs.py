@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from stepsignal.adapters.base import coming_step
-from stepsignal.adapters.tensorflow.plan import Plan, Planner
-from stepsignal.adapters.tensorflow.reads import GATE
+from stepsignal.adapters.tensorflow.session.plan import Plan, Planner
+from stepsignal.adapters.tensorflow.session.reads import GATE
 from stepsignal.core.progress import Warner
 from stepsignal.rows.rules import combine, why_uncombinable
 from stepsignal.tracker import Tracker

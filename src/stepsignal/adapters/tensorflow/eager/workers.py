@@ -21,13 +21,8 @@ def is_read_together(variable: Any) -> bool:
         isinstance(variable, tf.Variable)
         and variable.synchronization == tf.VariableSynchronization.ON_READ
         and variable.aggregation != tf.VariableAggregation.ONLY_FIRST_REPLICA
-        and _worker_count(strategy) > 1
+        and internals.rank_and_size(strategy)[1] > 1
     )
-
-
-def _worker_count(strategy: Any) -> int:
-    _, count = internals.rank_and_size(strategy)
-    return count
 
 
 def pack(random_state: bytes, objects: Mapping[str, Any]) -> bytes:

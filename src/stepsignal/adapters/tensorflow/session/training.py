@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import warnings
-from contextlib import ExitStack
 from typing import Any
 
 import tensorflow as tf
 
-from stepsignal.adapters.base import coming_step
+from stepsignal.adapters.base import Adapter, coming_step
 from stepsignal.adapters.hooking import wrap
+from stepsignal.adapters.loop import TrainerLoop
+from stepsignal.adapters.private import refuse_actions, warn_of_lack
 from stepsignal.adapters.tensorflow import internals
-from stepsignal.adapters.tensorflow.checkpoints import Checkpoints
 from stepsignal.adapters.tensorflow.graph import v1
-from stepsignal.adapters.tensorflow.neighbours import Neighbours
-from stepsignal.adapters.tensorflow.partial_runs import PartialRuns
-from stepsignal.adapters.tensorflow.plan import Plan, Planner
-from stepsignal.adapters.tensorflow.recorder import Recorder
-from stepsignal.adapters.tensorflow.reports import Reports
-from stepsignal.adapters.tensorflow.session_controls import SessionControls
+from stepsignal.adapters.tensorflow.session.checkpoints import Checkpoints
+from stepsignal.adapters.tensorflow.session.controls import SAVING
+from stepsignal.adapters.tensorflow.session.hook_controls import HookControls
+from stepsignal.adapters.tensorflow.session.neighbours import Neighbours
+from stepsignal.adapters.tensorflow.session.partial_runs import PartialRuns
+from stepsignal.adapters.tensorflow.session.plan import Plan, Planner
+from stepsignal.adapters.tensorflow.session.recorder import Recorder
+from stepsignal.adapters.tensorflow.session.restarts import LastValidation
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.progress import Progress
 from stepsignal.layers.data import DataPosition
-from stepsignal.layers.drivers import Drivers
 from stepsignal.layers.epochs import EpochPlan
 from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.protocols import rolls_back_training
+from stepsignal.layers.repeats import Repeats
+from stepsignal.layers.rest import Rest
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.weights import WeightHistory
 from stepsignal.support.errors import attempt, raise_first
@@ -44,44 +47,60 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         planner: Planner,
         neighbours: Neighbours,
         steps_per_epoch: int | None,
+        controls_class: type[HookControls],
     ) -> None:
         super().__init__(tracker, planner, neighbours, "train")
-        self._steps_per_epoch = steps_per_epoch
+        self._steps_per_epoch, self._controls_class = steps_per_epoch, controls_class
         self._progress = Progress.of(tracker)
+        self._adapter = Adapter(tracker)
+        self._loop = TrainerLoop(self._adapter)
         self._partial = PartialRuns(tracker, planner)
         self._checkpoints: Checkpoints | None = None
-        self._undo = ExitStack()
-        self._epoch_is_open = False
-        self._repeats_a_session = False
-        self._records_finished = 0
+        self._has_stepped = self._is_step_unfinished = False
+        self._check_private_names()
+
+    def _check_private_names(self) -> None:
+        """Refuse the actions that this release of TensorFlow cannot serve."""
+        tracker, neighbours, saver = self.tracker, self.neighbours, self.neighbours.saver
+        refuse_actions(tracker, internals.lack_for_reopening(self.planner.graph), *SAVING)
+        if neighbours.of_kind(v1.train.StopAtStepHook):
+            refuse_actions(tracker, internals.lack_for_last_step(), "load")
+        if saver:
+            lack = saver.lack_for_listening or saver.lack_for_saving
+            refuse_actions(tracker, lack, "scale", *SAVING)
+        if saver and saver.lack_for_listening:
+            warn_of_lack(tracker, saver.lack_for_listening, "no state is kept beside checkpoints")
 
     def _begin(self, position: dict[str, Any]) -> None:
-        tracker, neighbours = self.tracker, self.neighbours
-        self._reports = Reports.of(tracker)
-        self._reports.is_muted = False
-        if neighbours.saver is not None and self.planner.ops.follows_global_step:
+        tracker, neighbours, undo = self.tracker, self.neighbours, self._adapter.undo
+        saver, per_epoch = neighbours.saver, self._steps_per_epoch
+        if saver and not saver.lack_for_listening and self.planner.ops.follows_global_step:
             number = neighbours.number_of(tracker)
-            self._checkpoints = Checkpoints(tracker, neighbours.saver, self.session, number)
+            self._checkpoints = Checkpoints(tracker, saver, self.session, number)
             self._checkpoints.load_state(position["step"])
         has_same_epochs = position.get("epoch", tracker.epoch) - tracker.epoch in (0, 1)
         is_just_resumed = Resumes.of(tracker).is_just_resumed
         if is_just_resumed and tracker.step == position.get("step") and has_same_epochs:
             position = {}  # keep the resumed position, whose epoch may have yet to end
-        self._controls = SessionControls(
-            self.session, self.planner, self._checkpoints, neighbours.under_estimator
+        self._controls = self._controls_class(self.session, self.planner, self._checkpoints)
+        states = [self._checkpoints] if self._checkpoints else []
+        self._adapter.begin_training(
+            self.session, trainer_states=states, controls=self._controls, **position
         )
-        tracker.begin("train", controls=self._controls, **position)
-        Drivers.of(tracker).declare_safe_points()
+        if per_epoch:
+            self._adapter.count_epochs_with(lambda: tracker.step / per_epoch)
+        # What a loop with no epoch left reports has been counted by the start that finished it.
+        self._progress.training.steers = not EpochPlan.of(tracker).has_no_epoch_left
         self._repeats_a_session = self._is_epochs_session_done()
         if not self._repeats_a_session:
             DataPosition.of(tracker).set_pass_size(None)
         if self._checkpoints is not None:
-            self._catch_up()
-            internals.listen_first(self._undo, neighbours.saver, self)
+            self._checkpoints.catch_up()
+            self._checkpoints.hook.listen_first(undo, self)
         rolls_back = any(map(rolls_back_training, Dispatcher.of(tracker).callbacks))
         if rolls_back and tracker.group.size == 1:  # other ranks could not follow a flush
             for hook in neighbours.of_kind(v1.train.NanTensorHook):
-                wrap(self._undo, hook, "after_run", self._check_for_nan)
+                wrap(undo, hook, "after_run", self._check_for_nan)
 
     def _check_for_nan(self, check: Any, run_context: Any, run_values: Any) -> None:
         """Run a ``NanTensorHook``'s check, but give a `Rollback` its chance before it raises."""
@@ -113,13 +132,13 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         return epochs.has_no_epoch_left or 0 < saved.items == saved.shape.size
 
     def suspend(self) -> None:
-        self._epoch_is_open = False
+        self._loop.is_in_epoch = False
         self._partial.clear()
         coming_step(self.tracker).clear()
         super().suspend()
 
     def reopen(self, session: Any) -> None:
-        self._controls.session = session
+        self._controls.use_session(session)
         super().reopen(session)
 
     def _position_at(self, step: int) -> dict[str, int]:
@@ -128,9 +147,8 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
 
     def _begin_step(self) -> None:
         self.finish_step()
-        if self._steps_per_epoch and not self._epoch_is_open:
-            self._epoch_is_open = True
-            self.tracker.begin_epoch()
+        if self._steps_per_epoch:
+            self._loop.begin_epoch()
         self.tracker.begin_step()
 
     def _record_run(self, plan: Plan, values: dict[Any, Any]) -> None:
@@ -145,27 +163,32 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
             self._note_missing(plan.missing.keys() - values.keys() - {"loss" if has_loss else ""})
         self._record(count, values)
 
-    def finish_step(self) -> None:
-        """End the epochs that are complete, and declare a safe point after a new step.
+    def _record(self, count: int, values: dict[str, Any]) -> None:
+        self._has_stepped = self._is_step_unfinished = True
+        self._loop.end_batch(values, count)
 
-        This is called as late as possible, so that other hooks and the loop's validation come
-        first.
+    def _note_record(self) -> None:
+        self._has_stepped = self._is_step_unfinished = True
+        self._loop.leave_rest()
+
+    def finish_step(self) -> None:
+        """Come to rest after a new step: end the epochs that are complete, and offer a safe point.
+
+        This comes as late as possible, so that other hooks and the loop's validation come first.
         """
         tracker, per_epoch = self.tracker, self._steps_per_epoch
+        is_new_step, self._is_step_unfinished = self._is_step_unfinished, False
         while per_epoch and tracker.phase == "train" and tracker.step // per_epoch > tracker.epoch:
-            if not self._epoch_is_open:  # one on-device loop has run through several epochs
-                tracker.begin_epoch()
-            self._epoch_is_open = False
-            tracker.end_epoch()
-        if self._records_finished != self._records:
-            self._records_finished = self._records
-            tracker.safe_point()
+            self._loop.at_rest(is_safe_point=False)
+            self._loop.end_epoch()
+        if is_new_step:
+            self._loop.at_rest()
 
     def must_stop(self) -> bool:
         self.finish_step()
         if self._progress.must_end:
             return True
-        if self._records or not Resumes.of(self.tracker).is_just_resumed:
+        if self._has_stepped or not Resumes.of(self.tracker).is_just_resumed:
             return False
         return self._repeats_a_session or self.neighbours.is_last_step(self.tracker.step)
 
@@ -179,19 +202,19 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
     def after_save(self, session: Any, global_step_value: Any) -> None:
         assert self._checkpoints is not None
         self._checkpoints.remove_orphans()
-        self.tracker.at_safe_point(self._catch_up)
-
-    def _catch_up(self) -> None:
-        if self._checkpoints is not None:
-            self._checkpoints.catch_up(self._controls.session)
+        self.tracker.at_safe_point(self._checkpoints.catch_up)
 
     def _finish(self) -> None:
         self.finish_step()
         if EpochPlan.of(self.tracker).planned is not None:
             # Note that this pass is complete, so that a restart does not train on it again.
             DataPosition.of(self.tracker).set_pass_size(self.tracker.batch)
-        self._reports.expect_again(self.tracker)
-        if self._runs > 1 and not self._records:
+        # `train_and_evaluate` scores its last checkpoint again, even if nothing has trained.
+        last = LastValidation.of(self.tracker)
+        (step, names), last.of_checkpoint = last.of_checkpoint, (None, [])
+        if names and step == self.tracker.step:
+            Repeats.of(self.tracker).expect(names)
+        if self._runs > 1 and not self._has_stepped:
             warnings.warn(
                 f"none of {self._runs} runs was a training step; if they were not meant to be, "
                 "pass phase='eval' or phase='predict'",
@@ -203,9 +226,10 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         attempt(errors, super().close, error)
         if error is None and not errors and self._checkpoints is not None:
             self._checkpoints.is_finished = Interruptions.of(self.tracker).signal is None
-            attempt(errors, self._catch_up)
+            attempt(errors, self._checkpoints.catch_up)
             if self._progress.is_training:
-                self.tracker.at_safe_point(self._catch_up)  # for what the loop does next
-        self._controls.session = None
-        self._undo.close()
+                self.tracker.at_safe_point(self._checkpoints.catch_up)  # for the loop's next work
+        self._controls.use_session(None)
+        self._adapter.undo.close()
+        Rest.of(self.tracker).is_awaited = False  # a failed session never comes to rest
         raise_first(errors, unless=error)

@@ -1,4 +1,4 @@
-"""Builds the ops by which the hook reads the user's tensors and variables."""
+"""Finds the ops that train, and builds those by which the hook reads values after them."""
 
 from __future__ import annotations
 
@@ -7,11 +7,32 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import tensorflow as tf
 
 from stepsignal.adapters.tensorflow import graph as structure
-from stepsignal.adapters.tensorflow.graph import ancestors
-from stepsignal.adapters.tensorflow.training_ops import TrainingOps
+from stepsignal.adapters.tensorflow.graph import ancestors, op_of, v1
 
 # The keys of the hook's own fetches. The user's names are strings, so the two cannot collide.
-STEP, WRITTEN, BUFFERS, GATE, SETTING = range(5)
+STEP, WRITTEN, WRITTEN_AT, BUFFERS, GATE, SETTING = range(6)
+
+
+class TrainingOps:
+    """The ops that make a run a step. ``ring`` is that of the hook's `Outfeed`, or None."""
+
+    def __init__(self, graph: Any, ring: Any) -> None:
+        self.global_step = step = v1.train.get_global_step(graph)
+        increments = set() if step is None else structure.increments_of(step)
+        #: Whether the graph counts its own steps. If not, each run that trains is one step.
+        self.follows_global_step = bool(increments)
+        #: The ops that set the global step to some value, as a restore does.
+        self.setters = set() if step is None else structure.writers_of(step) - increments
+        self.ring_writes = structure.increments_of(ring.written) if ring else set()
+        declared = set(map(op_of, graph.get_collection(v1.GraphKeys.TRAIN_OP)))
+        #: A run that reaches one of these is a step.
+        self.of_steps = increments or declared | self.ring_writes
+        if step is None and not declared:
+            self.of_steps.update(*map(structure.increments_of, graph.get_collection("variables")))
+        #: The conditions under which the global step rises.
+        self.gates = [] if ring else structure.gates_of(increments, graph)
+        #: All ops that train. The hook must never add one of them to a run.
+        self.all = self.of_steps | declared
 
 
 class _ReadsAfter(NamedTuple):
@@ -50,6 +71,8 @@ class Reads:
         if ring is not None:
             variables[WRITTEN] = ring.written
             variables.update({(BUFFERS, name): buffer for name, buffer in ring.buffers.items()})
+            if ring.steps is not None:
+                variables[WRITTEN_AT] = ring.steps
 
         def read_all(after: Sequence[Any]) -> dict[Any, Any]:
             with tf.name_scope("stepsignal"), tf.control_dependencies(after):

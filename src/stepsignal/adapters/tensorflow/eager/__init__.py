@@ -1,0 +1,1 @@
+"""Training in an eager or ``tf.function`` loop: the controls."""

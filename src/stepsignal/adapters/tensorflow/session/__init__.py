@@ -1,0 +1,1 @@
+"""Training in a session: the recorders behind the hook, and the controls."""

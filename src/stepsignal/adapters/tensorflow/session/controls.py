@@ -1,0 +1,169 @@
+"""Saves, loads and steers the variables of a session."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager, suppress
+from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
+
+import tensorflow as tf
+
+from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
+from stepsignal.adapters.tensorflow import internals
+from stepsignal.adapters.tensorflow.graph import v1, variables_in
+from stepsignal.adapters.tensorflow.session import resume, settings, variables
+from stepsignal.layers.protocols import ChecksCompleteness
+
+#: The operations that need a ``Saver``.
+SAVING = ("save", "load", "load_weights", "roll_back")
+
+
+class GraphControls(ReplayingControls):
+    """What the controls of a plain session share with those that the hook brings."""
+
+    def __init__(self, session: Any, **generators: Any) -> None:
+        super().__init__(generators)
+        self.session = session
+        self._graph = session.graph
+        self._savers: dict[tuple[int, ...], Any] = {}
+        self._settings: tuple[int, dict[str, Any], dict[str, Any]] = (-1, {}, {})
+
+    def _opened(self, to_change: bool = False) -> ContextManager[Any]:
+        """Return a context that gives a session with the model, in whose graph ops may be made."""
+        raise NotImplementedError
+
+    def scale(self, name: str, factor: float) -> None:
+        behind = settings.variables_behind(self._graph, name)
+        with self._opened(to_change=factor != 1) as session:
+            for variable in behind:
+                _assign(session, variable, session.run(variable) * factor)
+
+    def snapshot_file_name(self) -> str:
+        return "model.ckpt"
+
+    def learning_rates(self) -> Sequence[float]:
+        rates: list[Any] = []
+        with suppress(ValueError):  # a constant rate is in no snapshot, so the script's value holds
+            rates = sorted(settings.variables_behind(self._graph, "lr"), key=lambda rate: rate.name)
+        with self._opened() as session:
+            return [float(rate) for rate in session.run(rates)]
+
+    def optimizer_settings(self) -> Mapping[str, Any]:
+        constants, adjustable = self._given_settings()
+        with self._opened() as session:
+            values = session.run(adjustable)
+        return {**constants, **{name: float(value) for name, value in values.items()}}
+
+    def set_optimizer_settings(self, settings: Mapping[str, Any]) -> None:
+        """Assign the settings that are variables. No constant is in a snapshot."""
+        _, adjustable = self._given_settings()
+        with self._opened(to_change=True) as session:
+            for name in adjustable.keys() & settings.keys():
+                _assign(session, adjustable[name], settings[name])
+
+    def _given_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        if self._settings[0] != self._graph.version:
+            self._settings = self._graph.version, *settings.given_settings(self._graph)
+        return self._settings[1:]
+
+    def find_non_finite(self) -> Mapping[str, float]:
+        trained = {op.name: one for op, one in variables.trained_state_of(self._graph).items()}
+        with self._opened() as session:
+            return non_finite_among(session.run(trained).items())
+
+    def save(self, path: str) -> None:
+        with self._opened() as session:
+            saver = self._saver(variables.saved_state_of)
+            saver.save(session, path, write_meta_graph=False, write_state=False)
+        self._save_random(path)
+
+    def load(self, path: str) -> None:
+        with self._opened(to_change=True) as session:
+            self._saver(variables.saved_state_of).restore(session, path)
+            resume.restart_inputs(session)
+        resume.warn_of_random_ops(self._graph)
+        self._load_random(path)
+
+    def load_weights(self, path: str) -> None:
+        with self._opened(to_change=True) as session:
+            self._saver(variables.weights_of).restore(session, path)
+
+    def roll_back(self, path: str) -> None:
+        with self._opened(to_change=True) as session:
+            self._saver(variables.running_state_of).restore(session, path)
+            # No checkpoint holds local variables, but they may hold sums of bad gradients.
+            for local in variables_in(self._graph, v1.GraphKeys.LOCAL_VARIABLES).values():
+                with suppress(tf.errors.FailedPreconditionError):  # it has not been initialized
+                    if non_finite_among([(local.name, session.run(local))]):
+                        session.run(local.initializer)
+
+    def _saver(self, choose: Callable[[Any], Mapping[Any, Any]]) -> Any:
+        """Return a saver of what ``choose`` picks. Only a run with snapshots gets its ops."""
+        chosen = list(choose(self._graph).values())
+        key = tuple(map(id, chosen))
+        if key not in self._savers:
+            with internals.reopened(self._graph):
+                self._savers[key] = v1.train.Saver(chosen, max_to_keep=None, name=resume.OWN_SCOPE)
+        return self._savers[key]
+
+
+class SessionControls(GraphControls, ChecksCompleteness):
+    """Controls for a loop over a plain ``tf.Session``.
+
+    Open the tracker once the variables are initialized, and any pretrained weights are restored.
+    Pass by name any generators of Python or NumPy, apart from the global ones, that the loop uses.
+    """
+
+    def __init__(self, session: Any, **generators: Any) -> None:
+        if not hasattr(session, "sess_str"):
+            raise TypeError(f"expected a tf.Session, got {session!r}; a monitored one takes a hook")
+        super().__init__(session, **generators)
+        if self._objects:
+            raise TypeError(f"{sorted(self._objects)} must be random generators of Python or NumPy")
+        self._is_checked = False
+        self._loaded_path: str | None = None
+
+    @contextmanager
+    def _opened(self, to_change: bool = False) -> Iterator[Any]:
+        if not self._graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES):
+            raise ValueError(f"the session's graph has no variables; {resume.REMEDY}")
+        try:
+            with self._graph.as_default():
+                yield self.session
+        except tf.errors.FailedPreconditionError as error:
+            cause = error.message.splitlines()[0]
+            raise ValueError(f"the session cannot be read ({cause}); {resume.REMEDY}") from error
+
+    def check_complete(self) -> None:
+        if not self._is_checked:
+            self.find_non_finite()  # raises for a variable that has not been initialized
+            resume.refuse_late_weights(self.session)
+            self._is_checked = True
+
+    def get(self, name: str) -> Any:
+        source = settings.fixed_source_of(self._graph, name)
+        with self._opened() as session:
+            return session.run(source) if tf.is_tensor(source) else source
+
+    def has_loss_scaler(self) -> bool:
+        return any("loss_scale" in op.name for op in variables_in(self._graph, "variables"))
+
+    def load(self, path: str) -> None:
+        super().load(path)
+        self._loaded_path = path
+
+    def after_skipping(self) -> None:
+        """Put the saveable iterators back, which the resumed epoch may have initialized again."""
+        super().after_skipping()
+        path, self._loaded_path = self._loaded_path, None
+        if path is not None and variables.iterators_of(self._graph):
+            with self._opened() as session:
+                self._saver(variables.iterators_of).restore(session, path)
+
+    def why_unable(self, operation: str) -> str | None:
+        must_reopen = operation in SAVING and self._graph.finalized
+        lack = internals.lack_for_reopening(self._graph) if must_reopen else None
+        return lack or super().why_unable(operation)
+
+
+def _assign(session: Any, variable: Any, value: Any) -> None:
+    session.run(variable.initializer, {variable.initializer.inputs[1]: value})
