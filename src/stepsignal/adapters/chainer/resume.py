@@ -37,9 +37,8 @@ def follow_resume(extension: Adapter, trainer: Any, file: TrainerFile) -> None:
         message = "the trainer's data starts again; give its iterator a serialize method"
         warnings.warn(message, stacklevel=2)
     for path in () if file.has_stopped else file.attributes.lost:
-        logger.warning(
-            "%s was made in training, and is not restored; make it in a serialize method", path
-        )
+        message = "%s was made in training, and is not restored; make it in a serialize method"
+        logger.warning(message, path)
     devices = ", ".join(sorted(weights.accelerators(trainer)))
     if devices:  # neither cuRAND nor cuDNN lets its random state be read
         message = "the random state on %s, as of dropout, is not restored; draw from NumPy"
@@ -81,4 +80,5 @@ def _draw_again(adapter: Adapter, file: TrainerFile) -> None:
             iterator.next()
     if not target % 1 or start.get("epoch") == int(target):
         attributes.lost = {path: False for path, cursor in attributes.lost.items() if not cursor}
-    adapter.after_skipping()
+    if start:  # the tracker has taken the random state back to the start of this pass
+        adapter.after_skipping()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import product
 from typing import Any
 
 import chainer
@@ -55,10 +56,10 @@ def load_link(saved: Any, prefix: str, link: Any, may_be_newer: bool = False) ->
     is reset.
     """
     parts = {f"{prefix[:-1]}{path}".rstrip("/"): part for path, part in link.namedlinks()}
-    for path, _, name in (key.rpartition("/") for key in saved):
-        if getattr(parts.get(path), name, False) is None:  # Chainer 6 registers statistics late
-            setattr(parts[path], name, None)
-            parts[path].register_persistent(name)
+    for (path, part), name in product(parts.items(), ("avg_mean", "avg_var")):
+        if f"{path}/{name}" in saved and getattr(part, name, False) is None:
+            setattr(part, name, None)
+            part.register_persistent(name)  # Chainer 6 does that only at the first batch
     before = state_of(link, prefix)
     unset = [key for key in before if key not in saved and (before[key] is None or may_be_newer)]
     NpzDeserializer(saved, prefix, ignore_names=unset).load(link)
