@@ -21,13 +21,14 @@ def hold(tensor: Any) -> Any:
     if on_host and not tensor.ndim and tensor.dtype != ms.string:
         return tensor.item()
     if tensor.dtype == ms.bfloat16:  # NumPy cannot be relied on to have it
-        tensor = tensor.astype(ms.float32)
+        tensor = tensor.float()
     if on_host:
         return numpy_arrays.hold(tensor.asnumpy())  # a copy, as asnumpy() shares memory
     return hold_on_device(tensor)
 
 
 def hold_on_device(tensor: Any) -> Pending:
-    # In MindSpore 2.7, Tensor.copy rounds integers by passing them through float32.
-    copy = ms.Tensor.copy if tensor.is_floating_point() else ms.ops.deepcopy
-    return Pending(copy(tensor), tensor.shape, tensor.nbytes, _fetch)
+    # Tensor.clone has a kernel only on Ascend, and the other ways to copy are marked for removal.
+    is_bool = tensor.dtype == ms.bool_
+    copy = ms.ops.logical_or(tensor, tensor) if is_bool else ms.ops.mul(tensor, 1)
+    return Pending(copy, tensor.shape, tensor.nbytes, _fetch)

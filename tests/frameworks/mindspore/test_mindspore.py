@@ -210,32 +210,6 @@ def test_under_sinking_an_accumulation_counts_its_updates(job, mode, sink_on_the
     assert (callback.tracker.epoch, callback.tracker.total_steps) == (4, 6)
 
 
-def test_a_resume_at_a_sinks_end_warns_that_the_data_starts_again(job, sink_on_the_cpu):
-    def train(epochs):
-        path = job.folder / "last"
-        callback, history = tracked(ss.Resume(path), ss.Snapshot(path, (1, "epoch")))
-        data = dataset(job.batches)
-        model_for(job).train(epochs, data, [callback], dataset_sink_mode=True, sink_size=2)
-        return history.window().steps[-1]
-
-    sink_on_the_cpu()
-    train(1)
-    with pytest.warns(UserWarning, match="the data starts again"):
-        assert train(3) == 6
-    assert train(4) == 8  # no warning, since the data has just ended
-
-
-def test_a_resume_warns_of_a_shuffled_order(job):
-    def train(epochs):
-        path = job.folder / "last"
-        callback, _ = tracked(ss.Resume(path), ss.Snapshot(path, (1, "epoch")))
-        model_for(job).train(epochs, dataset(job.batches).shuffle(3), [callback])
-
-    train(1)
-    with pytest.warns(UserWarning, match="shuffled MindSpore dataset is not restored"):
-        train(2)
-
-
 def test_outputs_with_no_loss_need_a_function(job):
     def train(callback):
         data = dataset([1, 2]).batch(2)
@@ -261,12 +235,24 @@ def test_tensors_are_values():
     assert window["array"].dtype == np.float32
 
 
-@pytest.mark.parametrize("values", [[1.0, 2.0], [1, 123456789]])
-def test_a_parameter_is_recorded_as_it_was(values):
-    history, weight = ss.History(), ms.Parameter(ms.Tensor(values))
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([1.0, 2.0], ms.float32),
+        ([0.5, 2.0], ms.float16),
+        ([0.1, 2.0], ms.float64),
+        ([1, 123456789], ms.int32),
+        ([1, 2**62 + 1], ms.int64),
+        ([1, 255], ms.uint8),
+        ([True, False], ms.bool_),
+    ],
+)
+def test_a_parameter_is_recorded_as_it_was(values, dtype):
+    history, weight = ss.History(), ms.Parameter(ms.Tensor(values, dtype))
     with ss.Tracker([history]) as tracker:
         tracker.record(at_once=weight, as_on_a_device=hold_on_device(weight))
-        ops.assign(weight, weight * 2)
+        ops.assign(weight, ops.zeros_like(weight))
+    assert history.window()["as_on_a_device"].dtype == weight.asnumpy().dtype
     assert [history.window()[name].tolist() for name in history.window().names] == [[values]] * 2
 
 

@@ -110,16 +110,33 @@ def test_two_networks_with_the_same_names_stay_apart(tmp_path):
     assert (first.weight.item(), second.weight.item()) == (1, 2)
 
 
-def test_a_shuffled_order_is_warned_of_at_the_resume(tmp_path):
-    def train():
-        network, path = Scale(1.0), tmp_path / "s"
-        model = ms.Model(network, nn.MSELoss(), nn.SGD(network.trainable_params()))
-        tracker = ss.Tracker([ss.Resume(path), ss.Snapshot(path, ss.At(1))])
-        model.train(1, dataset([1] * 4).shuffle(4), [TrackerCallback(tracker)])
+def test_a_parameter_tuple_is_a_model_and_a_path_needs_no_ending(tmp_path):
+    def controls_of(weight):
+        weights = ms.ParameterTuple(Scale(weight).trainable_params())
+        return weights[0], MindSporeControls(weights=weights)
 
-    train()
-    with pytest.warns(UserWarning, match="order of a shuffled"):
-        train()
+    controls_of(7.0)[1].save(str(tmp_path / "model"))
+    for operation in ("load", "load_weights", "roll_back"):
+        weight, controls = controls_of(0.0)
+        getattr(controls, operation)(str(tmp_path / "model"))
+        assert weight.item() == 7
+
+
+@pytest.mark.parametrize("kind", [nn.SGD, optim.SGD])
+def test_a_rate_that_is_a_tensor_is_changed_in_place(kind, tmp_path):
+    def rate_of(optimizer):
+        return optimizer.learning_rate if kind is nn.SGD else optimizer.param_groups[0]["lr"]
+
+    def start(rate):
+        optimizer, path = kind(Scale(1.0).trainable_params(), ms.Tensor(rate)), tmp_path / "s"
+        given, resume = rate_of(optimizer), ss.Resume(path, accept_changes=["lr"])
+        callbacks = [resume, ss.Snapshot(path, ss.AtEnd()), ss.Decay("lr", 0.5, ss.At(1))]
+        with ss.Tracker(callbacks, controls=MindSporeControls(optimizer=optimizer)) as tracker:
+            tracker.record(loss=1.0)
+        assert rate_of(optimizer) is given
+        return given.item()
+
+    assert [start(0.5), start(0.5), start(0.125)] == [0.25, 0.25, 0.0625]
 
 
 def losses(make_optimizer, *callbacks):

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mindspore as ms
@@ -16,7 +15,6 @@ import stepsignal as ss
 from group_contract import GroupContract, free_port, run_all
 from helpers import timeless
 from stepsignal.adapters.mindspore import DistributedGroup, MindSporeControls
-from stepsignal.adapters.mindspore.roll_call import roll_call
 
 HERE = Path(__file__).parent
 LOSSES = [0.25**step for step in range(10)]  # rank 0's; each step halves the weight
@@ -91,9 +89,15 @@ def test_what_rank_0_does_alone_neither_hangs_nor_harms_the_gradients(job, name)
     assert job[1][1][name]["weight"] == pytest.approx(0.5**10, rel=1e-5)
 
 
-def test_a_tracker_on_the_chief_alone_says_that_it_is_alone(job):
-    assert any("not all 2 workers began with one" in text for text in job[1][0]["warnings"])
+def test_a_tracker_on_the_chief_alone_records_its_own_values(job):
     assert ss.read_run(job[0] / "chief.jsonl")["loss"].tolist() == pytest.approx(LOSSES, rel=1e-5)
+
+
+def test_steering_without_a_group_is_refused_before_anything_is_written(job):
+    for error, rows in (rank["ungrouped"] for rank in job[1]):
+        assert re.search(r"has no group.*group=DistributedGroup\(\).*adapters.mindspore", error)
+        assert rows == 0
+    assert not (job[0] / "ungrouped").exists()
 
 
 def test_a_model_parallel_network_is_refused_before_the_first_step(job):
@@ -141,12 +145,3 @@ def test_a_group_is_one_process_without_a_launcher_and_needs_init_with_one(monke
     monkeypatch.setenv("MS_WORKER_NUM", "2")
     with pytest.raises(RuntimeError, match=r"call mindspore.communication.init\(\)"):
         ss.Tracker(group=DistributedGroup()).begin("train")
-
-
-def test_a_roll_call_reaches_all_or_none_and_leaves_no_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    assert [roll_call("job", rank, 2, "late", 0.05) for rank in (0, 1)] == [None, None]
-    with ThreadPoolExecutor(3) as pool:
-        heard = [*pool.map(lambda rank: roll_call("job", rank, 3, "abc"[rank], 60), range(3))]
-    assert heard == [["a", "b", "c"]] * 3
-    assert not [*tmp_path.iterdir()]

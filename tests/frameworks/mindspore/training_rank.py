@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import sys
-import warnings
 from pathlib import Path
 
 import mindspore as ms
@@ -12,7 +11,7 @@ import numpy as np
 from mindspore import communication, nn
 
 import stepsignal as ss
-from stepsignal.adapters.mindspore import TrackerCallback, joining
+from stepsignal.adapters.mindspore import DistributedGroup, TrackerCallback
 
 communication.init("mccl")
 RANK = communication.get_rank()
@@ -45,9 +44,10 @@ def data():
     return ms.dataset.NumpySlicesDataset(columns, ["x", "y"], shuffle=False).batch(1)
 
 
-def train(*callbacks, tracked=True, validation=None, beside=None, **options):
+def train(*callbacks, grouped=True, tracked=True, validation=None, beside=None, **options):
     np.random.seed(RANK)
-    network, tracker = Scale(**options), ss.Tracker(callbacks, flush_every=2)
+    group = {"group": DistributedGroup()} if grouped else {}
+    network, tracker = Scale(**options), ss.Tracker(callbacks, flush_every=2, **group)
     optimizer = nn.SGD(network.trainable_params(), 0.1)
     model = ms.Model(network, nn.MSELoss(), optimizer, metrics={"mae"})
     own = [TrackerCallback(tracker)] if tracked else []
@@ -70,10 +70,10 @@ class EvaluatesOnRank0(ms.train.Callback):
             self.model.eval(data(), callbacks=[self.callback])
 
 
-def refusal():
+def refusal(*callbacks, **options):
     history = ss.History()
     try:
-        train(history, ss.Snapshot("slices", ss.AtEnd()), layerwise_parallel=True)
+        train(history, *callbacks, **options)
     except ValueError as error:
         return str(error), len(history.window())
 
@@ -85,19 +85,16 @@ def plain():
         "after stop": resumable("stop"),
         "after signal": resumable("signal"),
         "validated": train(ss.JsonLines("validated.jsonl"), validation=data()),
-        "refusal": refusal(),
-        "own paths": train(ss.JsonLines("own.{rank}.jsonl")),
-        "formatted paths": train(ss.JsonLines(f"formatted.{RANK}.jsonl")),
-        "rank 0 validates": train(validation=None if RANK else data()),
-        "rank 0 evaluates": train(beside=EvaluatesOnRank0),
+        "refusal": refusal(ss.Snapshot("slices", ss.AtEnd()), layerwise_parallel=True),
+        "ungrouped": refusal(*ss.defaults("ungrouped"), grouped=False),
+        "own paths": train(ss.JsonLines("own.{rank}.jsonl"), grouped=False),
+        "formatted paths": train(ss.JsonLines(f"formatted.{RANK}.jsonl"), grouped=False),
+        "rank 0 validates": train(validation=None if RANK else data(), grouped=False),
+        "rank 0 evaluates": train(beside=EvaluatesOnRank0, grouped=False),
+        "chief": train(ss.JsonLines("chief.jsonl"), grouped=False, tracked=RANK == 0),
     }
     ms.set_context(mode=ms.GRAPH_MODE)
     found["graph"] = resumable("graph")
-    joining.WAIT_SECONDS = 0.2
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        found["chief"] = train(ss.JsonLines("chief.jsonl"), tracked=RANK == 0)
-    found["warnings"] = [str(one.message) for one in caught]
     Path(f"plain.{RANK}.json").write_text(json.dumps(found))
 
 

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepsignal.adapters.mindspore import internals
+from stepsignal.adapters.mindspore import internals, outputs
+from stepsignal.adapters.private import refuse_actions, warn_of_lack
+from stepsignal.tracker import Tracker
 
 
 class Accumulation:
     """A copy on the host of the network's batch counter, which is on the device."""
 
-    def __init__(self, network: Any) -> None:
-        self._cell, self.size, self._counter = internals.accumulator(network)
+    def __init__(self, tracker: Tracker, network: Any) -> None:
+        cells = [cell for _, cell in network.cells_and_names()]
+        self.size, self._counter, lack = internals.accumulator(cells)
+        if lack is not None:
+            refuse_actions(tracker, lack, "save", "load", "roll_back")
+            warn_of_lack(tracker, lack, "each batch counts as a step, though gradients accumulate")
         #: The batches that await an update, some of which the network may have left out.
         self.pending = 0
         #: The values and the overflow flag of each batch that the network may have left out.
@@ -21,19 +27,23 @@ class Accumulation:
     def read(self) -> None:
         """Fetch the network's counter. This waits for the device."""
         if self.size > 1:
-            self.pending, self._unconfirmed = int(getattr(self._cell, self._counter).asnumpy()), []
+            self.pending, self._unconfirmed = int(self._counter.asnumpy()), []
 
-    def count(self, batches: int, values: Any, overflow: Any) -> tuple[int, list[Any]]:
+    def updates_after(self, batches: int) -> int:
+        """Return the updates that so many more batches will complete."""
+        return int(self.pending + batches) // self.size
+
+    def count(self, batches: int, values: Any, net_outputs: Any) -> tuple[int, list[Any]]:
         """Add batches. Return the updates that they complete, and the values known to count.
 
-        A network with an ``overflow`` flag may leave a batch out, and only its own counter shows
+        A network with an overflow flag may leave a batch out, and only its own counter shows
         that. The counter is read only once enough batches for an update have come.
         """
         gathered = self.pending = self.pending + batches
-        if overflow is None:
+        if not outputs.is_loss_scaled(net_outputs):
             self.pending %= self.size
             return gathered // self.size, [values]
-        self._unconfirmed.append((values, overflow))
+        self._unconfirmed.append((values, net_outputs[1]))
         if gathered < self.size:
             return 0, []
         unconfirmed = self._unconfirmed

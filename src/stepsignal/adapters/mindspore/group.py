@@ -1,4 +1,4 @@
-"""A process group built on MindSpore's own communication, which has only collectives."""
+"""A job's workers: their group, built on MindSpore's collectives, and whether they hold slices."""
 
 from __future__ import annotations
 
@@ -8,13 +8,17 @@ from typing import Any, Callable
 
 import mindspore as ms
 import numpy as np
-from mindspore import communication, mint
+from mindspore import communication, mint, nn
+from mindspore.parallel.auto_parallel import AutoParallel
 
+from stepsignal.adapters.ranks import check_ungrouped
 from stepsignal.groups.group import Group
+from stepsignal.tracker import Tracker
 
 _MAGIC = 0x53746570  # tells our header apart from the data of some other collective
 _CONNECTING = -1  # sent in place of a message's length by a rank that is connecting
 _GONE = "another rank has failed or left the run"
+_SLICING_MODES = (ms.ParallelMode.SEMI_AUTO_PARALLEL, ms.ParallelMode.AUTO_PARALLEL)
 
 
 class DistributedGroup(Group):
@@ -65,6 +69,36 @@ class DistributedGroup(Group):
             return [tensor.asnumpy() for tensor in gathered]
         except RuntimeError as error:
             raise RuntimeError(f"{_GONE}: {error}") from error
+
+
+def check_workers(tracker: Tracker) -> None:
+    """Refuse to steer one of several workers whose trackers have no group."""
+    if _workers() > 1:
+        check_ungrouped(tracker, communication.get_rank(), "mindspore")
+
+
+def why_sharded(cells: list[Any], parameters: dict[str, Any]) -> str | None:
+    """Return the reason why the workers may hold different slices, or None.
+
+    It judges by the settings, since MindSpore slices only when it compiles the first step.
+    """
+    are_several = max(_workers(), ms.get_auto_parallel_context("device_num")) > 1
+    for parameter in parameters.values():
+        if parameter.layerwise_parallel:
+            return f"the parameter {parameter.name!r} is layerwise_parallel"
+    for cell in cells:
+        if isinstance(cell, nn.Optimizer) and cell.use_parallel:
+            return "enable_parallel_optimizer spreads the optimizer's state over the workers"
+        if isinstance(cell, AutoParallel) and are_several:
+            return "AutoParallel may slice the network"
+    mode = ms.get_auto_parallel_context("parallel_mode")
+    if mode in _SLICING_MODES and are_several:
+        return f"the parallel mode {mode!r} may slice the network"
+    return None
+
+
+def _workers() -> int:
+    return int(communication.get_group_size()) if communication.GlobalComm.INITED else 1
 
 
 def _is_initialized() -> bool:

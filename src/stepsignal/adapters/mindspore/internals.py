@@ -1,115 +1,180 @@
-"""The private names of MindSpore that the adapter relies on."""
+"""The private names of MindSpore that the adapter uses. Recording can do without each of them."""
 
 from __future__ import annotations
 
+import inspect
 import math
 import sys
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Iterator
 
 import mindspore
-from mindspore import boost
-from mindspore.dataset.engine import iterators
-from mindspore.train import callback
+from mindspore import boost, nn
+from mindspore.train import callback, serialization
 
-from stepsignal.adapters.private import require_names
-from stepsignal.support.callers import find_caller, find_local
+from stepsignal.adapters import private
+from stepsignal.support.callers import find_caller
+from stepsignal.tracker import Tracker
 
 _TESTED = "2.7 and 2.10"
+lacking = partial(private.lacking, mindspore, _TESTED)
+_lack_of = partial(private.lack_of, mindspore, _TESTED)
+_ITERATORS: Any = sys.modules.get("mindspore.dataset.engine.iterators")
+_WAITS = "_wait_async_thread_save_ckpt", "_wait_async_process_save_ckpt"
+#: For each of these operations of the controls, the attribute of an optimizer that it reads.
+_OPTIMIZER_NAMES = {"get": "global_step", "roll_back": "global_step", "save": "use_parallel"}
+#: For each callback that acts every so many steps, its interval and the step at which it last did.
+_INTERVALS = {
+    callback.ModelCheckpoint: ("_config", "_last_triggered_step"),
+    callback.LossMonitor: ("_per_print_times", "_last_print_time"),
+}
+_PATIENCE = {
+    callback.EarlyStopping: ("best", "wait"),
+    callback.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
+}
+#: For each cell that accumulates gradients, its batches per update, its counter and its sums.
+_ACCUMULATORS = {
+    boost.GradientAccumulation: "_max_accumulation_step _accumulation_step _grad_accumulation",
+    boost.BoostTrainOneStepCell: "max_accumulation_step accumulation_step grad_accumulation",
+}
 
 
-def check(callbacks: list[Any]) -> None:
-    require_names(mindspore, _TESTED, callback, "_CallbackManager")
-    require_names(mindspore, _TESTED, iterators, "ITERATORS_LIST")
-    for listener in callbacks:
-        if isinstance(listener, callback.ModelCheckpoint):
-            require_names(mindspore, _TESTED, listener, "_config", "_last_triggered_step")
-        elif isinstance(listener, callback.LossMonitor):
-            require_names(mindspore, _TESTED, listener, "_per_print_times", "_last_print_time")
+def _listed(table: dict[Any, Any], objects: Any) -> list[tuple[Any, Any]]:
+    """Return each of the objects whose class is in the table, with its names."""
+    return [(one, table[kind]) for one in objects for kind in table if isinstance(one, kind)]
 
 
-def callback_manager() -> Any:
+def callback_manager(tracker: Tracker) -> Any:
     """Return the object that is calling each callback in turn, or None if there is none."""
-    return find_caller(callback._CallbackManager)
+    lack = lacking(callback, "_CallbackManager")
+    if lack is None:
+        return find_caller(callback._CallbackManager)
+    private.refuse_actions(tracker, lack, "save", "load", "load_weights", "roll_back", "get")
+    private.warn_of_lack(tracker, lack, "TrackerCallback must be the last of the callbacks")
+    return None
 
 
-def validation_frequency() -> Any:
-    """Return how often the running ``fit`` validates, or None if it does not.
+def refuse_unable_actions(tracker: Tracker, params: Any, manager: Any) -> None:
+    """Raise if an action needs the other callbacks saved or the data moved, and they cannot be."""
+    callbacks, data = params.get("list_callback") or [], params.train_dataset
+    for one, names in _listed(_PATIENCE, callbacks):
+        private.refuse_actions(tracker, lacking(one, *names), "save", "load")
+    private.refuse_actions(tracker, lacking(serialization, *_WAITS), "save")
+    if not private.actions_needing(tracker, "load"):
+        return
+    lacks = [lacking(one, *names) for one, names in _listed(_INTERVALS, callbacks)]
+    lacks.append(lacking(manager, "_stack") if manager else "no Model is calling TrackerCallback")
+    if not params.get("dataset_sink_mode"):
+        lack = lacking(_ITERATORS, "ITERATORS_LIST")
+        if lack is None and _iterator_of(data) is None:
+            lack = _lack_of("an iterator whose _Iterator__ori_dataset is the training data")
+        lacks.append(lack or lacking(_iterator_of(data), "_reset"))
+    elif "_dataset_helper" not in inspect.getsource(sys.modules[mindspore.Model.__module__]):
+        lacks.append(_lack_of("a built dataset's _dataset_helper"))
+    else:
+        lacks.append(lacking(mindspore.DatasetHelper, "_reset"))
+    private.refuse_actions(tracker, next(filter(None, lacks), None), "load")
 
-    ``Model`` shows callbacks neither the data nor the frequency before the first validation.
+
+def lack_for(operation: str, cells: list[Any]) -> str | None:
+    """Return which private name an operation of the controls needs and the cells lack, if any."""
+    name = _OPTIMIZER_NAMES.get(operation)
+    lacks = [lacking(one, name) for one in cells if name and isinstance(one, nn.Optimizer)]
+    if operation == "roll_back":
+        lacks += [lacking(cell, *names) for cell, names in _accumulating(cells)]
+    return next(filter(None, lacks), None)
+
+
+def with_patience(params: Any) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+    """Yield each callback that has patience, between its label and the names of its state."""
+    for one, names in _listed(_PATIENCE, params.get("list_callback") or []):
+        yield f"{type(one).__name__}({one.monitor})", one, names
+
+
+def wait_for_checkpoints() -> None:
+    """Wait until the checkpoints that are being saved with ``async_save`` are written."""
+    for name in _WAITS:
+        getattr(serialization, name)()
+
+
+def end_training(manager: Any, run_context: Any) -> None:
+    """Leave ``Model``'s loop, which would obey a stop only after all of an epoch's hooks.
+
+    The error that does it is swallowed before any callback's ``__exit__`` could see it.
     """
-    data, frequency, *_ = find_local("valid_infos") or (None, None)
-    return None if data is None else frequency
+    manager.on_train_end(run_context)
+    manager._stack.enter_context(suppress(StopIteration))
+    raise StopIteration
 
 
-def skip_batches(dataset: Any, count: int) -> None:
-    """Advance the running iterator over ``dataset`` by ``count`` batches.
-
-    ``Model`` makes that iterator before any callback runs and does not expose it, so it is looked
-    up in MindSpore's list of iterators.
-    """
-    for reference in reversed(iterators.ITERATORS_LIST):
-        iterator = reference()
-        if getattr(iterator, "_Iterator__ori_dataset", None) is dataset:
-            next(islice(iterator, count, count), None)
-            return
-    raise RuntimeError("cannot resume inside an epoch with this dataset; snapshot at epochs' ends")
+def _iterator_of(data: Any) -> Any:
+    """Return the iterator over the data, which ``Model`` makes before any callback runs."""
+    live = [reference() for reference in reversed(_ITERATORS.ITERATORS_LIST)]
+    return next((one for one in live if getattr(one, "_Iterator__ori_dataset", None) is data), None)
 
 
-def skip_intervals(listener: Any, params: Any) -> None:
-    """Tell a callback that acts every so many steps when it would last have acted.
+def place_iterator(data: Any, passes: int, batches: int) -> None:
+    """Move the running iterator past whole passes and further batches, in its shuffled order."""
+    iterator, size = _iterator_of(data), data.get_dataset_size()
+    if not mindspore.dataset.config.get_debug_mode():  # which has no reset
+        placed = min(batches, size - 1)  # one more would already be the start of the next pass
+        iterator._reset(data.get_init_step() + passes * size + placed, size)
+        batches -= placed
+    next(islice(iterator, batches, batches), None)
+
+
+def place_sink(data: Any, batches: int, undo: ExitStack) -> None:
+    """Make a data sink begin so many batches later, also if ``Model.build`` has started it."""
+    undo.callback(data.set_init_step, data.get_init_step())
+    data.set_init_step(data.get_init_step() + batches)
+    if batches and hasattr(data, "_dataset_helper"):
+        data._dataset_helper._reset(data.get_init_step(), data.get_dataset_size())
+
+
+def skip_intervals(params: Any, has_finished: bool) -> None:
+    """Tell each callback that acts every so many steps when it would last have acted.
 
     Otherwise it would act at once after a resume, and count its intervals from there.
     """
     is_graph = mindspore.get_context("mode") == mindspore.GRAPH_MODE
     stride = params.batch_num if is_graph and params.get("dataset_sink_mode") else 1
-
-    def last_multiple(period: int) -> int:
-        return int(
-            params.cur_step_num - params.cur_step_num % (math.ceil(period / stride) * stride)
-        )
-
-    if isinstance(listener, callback.ModelCheckpoint) and listener._config.save_checkpoint_steps:
-        listener._last_triggered_step = last_multiple(listener._config.save_checkpoint_steps)
-    elif isinstance(listener, callback.LossMonitor) and listener._per_print_times:
-        listener._last_print_time = last_multiple(listener._per_print_times)
+    for one, (interval_name, last_name) in _listed(_INTERVALS, params.get("list_callback") or []):
+        interval = getattr(one, interval_name)
+        interval = 1 if has_finished else getattr(interval, "save_checkpoint_steps", interval)
+        if interval:
+            since = params.cur_step_num % (math.ceil(interval / stride) * stride)
+            setattr(one, last_name, params.cur_step_num - since)
 
 
-def accumulator(network: Any) -> tuple[Any, int, str]:
-    """Return the cell that accumulates gradients, its batches per update and its counter's name."""
-    for _, cell in network.cells_and_names():
-        if isinstance(cell, boost.GradientAccumulation):
-            names = "_max_accumulation_step", "_accumulation_step", "_grad_accumulation"
-            require_names(mindspore, _TESTED, cell, *names)
-            return cell, cell._max_accumulation_step, "_accumulation_step"
-        if isinstance(cell, boost.BoostTrainOneStepCell):
-            require_names(mindspore, _TESTED, cell, "max_accumulation_step", "accumulation_step")
-            if cell.max_accumulation_step > 1 and not cell.freeze:
-                return cell, cell.max_accumulation_step, "accumulation_step"
-    return None, 1, ""
+def _accumulating(cells: list[Any]) -> Iterator[tuple[Any, list[str]]]:
+    """Yield each cell that is not known to update after every batch, with its three names."""
+    for cell, names in _listed(_ACCUMULATORS, cells):
+        if getattr(cell, names.split()[0], None) != 1:
+            yield cell, names.split()
+
+
+def accumulator(cells: list[Any]) -> tuple[int, Any, str | None]:
+    """Return the batches in an update, and the parameter that counts them, or what is lacking."""
+    for cell, (size, counter, _) in _accumulating(cells):
+        lack = lacking(cell, size, counter)
+        if lack is not None:
+            return 1, None, lack
+        if not isinstance(getattr(cell, "optimizer", None), boost.FreezeOpt):  # that never gathers
+            return getattr(cell, size), getattr(cell, counter), None
+    return 1, None, None
 
 
 def gathered_gradients(cells: list[Any]) -> tuple[list[Any], list[Any]]:
     """Return the sums of gradients that await an update, and the counters of their batches."""
-    sums: list[Any] = []
-    counters = []
-    for cell in cells:
-        if isinstance(cell, (boost.GradientAccumulation, boost.BoostTrainOneStepCell)):
-            prefix = "_" if isinstance(cell, boost.GradientAccumulation) else ""
-            sums += getattr(cell, f"{prefix}grad_accumulation", ())
-            counters.append(getattr(cell, f"{prefix}accumulation_step"))
-    return sums, counters
+    found = list(_accumulating(cells))
+    sums = [total for cell, names in found for total in getattr(cell, names[2])]
+    return sums, [getattr(cell, names[1]) for cell, names in found]
 
 
 def has_seeded_ops() -> bool:
-    """Return whether a random op other than an initializer has taken a seed and advanced it."""
+    """Return whether a random op other than an initializer may have advanced its seed."""
     seeds = sys.modules[mindspore.set_seed.__module__]  # a function hides the module's name
-    require_names(mindspore, _TESTED, seeds, "_KERNEL_SEED")
-    counts = seeds._KERNEL_SEED.items()
-    return any(kernel != "init" and now != first for (kernel, first), now in counts)
-
-
-def persistent_buffers(cell: Any) -> list[str]:
-    """Return the names of a cell's own buffers that its ``state_dict`` has."""
-    transient = getattr(cell, "_non_persistent_buffers_set", ())
-    return [name for name, _ in cell.named_buffers(recurse=False) if name not in transient]
+    counts = getattr(seeds, "_KERNEL_SEED", None)
+    return counts is None or any(op != "init" and n != seed for (op, seed), n in counts.items())

@@ -1,88 +1,58 @@
-"""Resumes the other callbacks of a ``Model``, and refuses an action that they would undo."""
+"""Saves what a ``Model``'s other callbacks need after a resume, and refuses what they undo."""
 
 from __future__ import annotations
 
 import json
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
-import mindspore as ms
-from mindspore import ops
-from mindspore.train import EarlyStopping, LearningRateScheduler, ReduceLROnPlateau
+from mindspore.train import LearningRateScheduler
 
-from stepsignal.adapters.hooking import add_to_snapshots, wrap_controls
-from stepsignal.adapters.mindspore import internals
-
-_PATIENCE = ("best", "wait", "cooldown_counter")
+from stepsignal.adapters.mindspore import internals, outputs
+from stepsignal.layers.protocols import TrainerState
 
 
-class Neighbours:
-    """The other callbacks of one training."""
+class Neighbours(TrainerState):
+    """The other callbacks of one training, and what ``Model`` shows them."""
 
-    def __init__(self, params: Any) -> None:
-        self._params = params
-        self._callbacks = params.get("list_callback") or []
-        kinds = (EarlyStopping, ReduceLROnPlateau)
-        with_patience = [callback for callback in self._callbacks if isinstance(callback, kinds)]
-        self._with_patience = {
-            f"{type(callback).__name__}({callback.monitor})": callback for callback in with_patience
-        }
+    def __init__(self, run_context: Any, manager: Any, epoch_size: int) -> None:
+        self.run_context, self.manager, self.epoch_size = run_context, manager, epoch_size
+        self.params = run_context.original_args()
+        #: Whether they have had the end of the epoch that the tracker is still in.
+        self.have_ended_epoch = False
+        #: The epochs by which a resume has put them ahead of ``Model``'s own loop.
+        self.epochs_skipped = 0
 
-    def attach(self, controls: Any, undo: ExitStack) -> None:
-        """Make the controls save the callbacks' patience, and refuse to scale a scheduled rate."""
-        wrap_controls(undo, controls, scale=self._scale)
-        if self._with_patience:
-            add_to_snapshots(undo, controls, save=self._save_patience, load=self.load_patience)
-
-    def _scale(self, original: Callable[[str, float], None], name: str, factor: float) -> None:
-        is_scheduled = any(
-            isinstance(callback, LearningRateScheduler) for callback in self._callbacks
-        )
+    def check_decay(self, name: str) -> None:
+        callbacks = self.params.get("list_callback") or []
+        is_scheduled = any(isinstance(one, LearningRateScheduler) for one in callbacks)
         if is_scheduled and name.rpartition(".")[2] in ("lr", "learning_rate"):
             raise ValueError(
                 f"LearningRateScheduler would overwrite {name!r}; put the decay into its function"
             )
-        original(name, factor)
-
-    def _save_patience(self, path: str) -> None:
-        states = {
-            label: {
-                name: float(getattr(callback, name))
-                for name in _PATIENCE
-                if hasattr(callback, name)
-            }
-            for label, callback in self._with_patience.items()
-        }
-        _patience_file(path).write_text(json.dumps(states))
-
-    def load_patience(self, path: str) -> None:
-        file = _patience_file(path)
-        states = json.loads(file.read_text()) if file.exists() else {}
-        for label, callback in self._with_patience.items():
-            for name in states.get(label, {}).keys() & _PATIENCE:
-                convert = float if name == "best" else int
-                setattr(callback, name, convert(states[label][name]))
-
-    def skip_to(self, batches: int) -> None:
-        """Set MindSpore's and the callbacks' step counts as if ``batches`` had been trained on."""
-        self._params.cur_step_num = batches
-        for callback in self._callbacks:
-            internals.skip_intervals(callback, self._params)
 
     @contextmanager
-    def keeping_rate(self) -> Iterator[None]:
-        """Restore the learning rate after the block.
-
-        A resumed epoch begins for the second time, and a scheduler has already changed the rate for
-        it.
-        """
-        rate = getattr(self._params.get("optimizer"), "learning_rate", None)
-        before = ms.Tensor(rate.asnumpy().copy()) if isinstance(rate, ms.Parameter) else None
+    def saving(self, path: str) -> Iterator[None]:
         yield
-        if before is not None:
-            ops.assign(rate, before)
+        internals.wait_for_checkpoints()  # a resume from here would not save them again
+        patience = {
+            label: {name: float(getattr(callback, name)) for name in names}
+            for label, callback, names in internals.with_patience(self.params)
+        }
+        last = self.params.get("net_outputs") if self.params.get("mode") != "eval" else None
+        loop = {"outputs": outputs.encoded(last), "epoch_ended": self.have_ended_epoch}
+        if patience:
+            Path(f"{path}.patience.json").write_text(json.dumps(patience))
+        Path(f"{path}.loop.json").write_text(json.dumps(loop))
 
-
-def _patience_file(path: str) -> Path:
-    return Path(f"{path}.patience.json")
+    def restore(self, operation: str, path: str) -> None:
+        if operation != "load":
+            return
+        files = (Path(f"{path}.{name}.json") for name in ("patience", "loop"))
+        patience, loop = (json.loads(one.read_text() if one.exists() else "{}") for one in files)
+        self.params.net_outputs = outputs.decoded(loop.get("outputs"))
+        self.have_ended_epoch = loop.get("epoch_ended", False)
+        for label, callback, names in internals.with_patience(self.params):
+            for name in patience.get(label, {}).keys() & names:
+                setattr(callback, name, (float if name == "best" else int)(patience[label][name]))

@@ -1,10 +1,13 @@
-"""Names the outputs of the networks that ``Model`` builds."""
+"""Names the outputs of the networks that ``Model`` builds, and stores them."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import mindspore as ms
+import numpy as np
+
+from stepsignal.adapters.mindspore.tensors import read
 
 
 def training_values(outputs: Any) -> dict[str, Any]:
@@ -37,6 +40,21 @@ def evaluation_values(outputs: Any) -> dict[str, Any]:
     """
     first = _parts(outputs)[0]
     return {"loss": first} if isinstance(first, ms.Tensor) and not first.ndim else {}
+
+
+def encoded(outputs: Any) -> Any:
+    """Return a tensor, or a tuple of them, as JSON's types. Any other or large part gives None."""
+    if isinstance(outputs, (tuple, list)):
+        return [encoded(part) for part in outputs]
+    if not (isinstance(outputs, ms.Tensor) and outputs.size <= 10_000) or outputs.is_complex():
+        return None
+    return {"dtype": read(outputs).dtype.name, "values": read(outputs).tolist()}
+
+
+def decoded(saved: Any) -> Any:
+    if isinstance(saved, list):
+        return tuple(map(decoded, saved))
+    return None if saved is None else ms.Tensor(np.array(saved["values"], saved["dtype"]))
 
 
 def _parts(outputs: Any) -> Any:
