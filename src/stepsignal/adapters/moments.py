@@ -41,6 +41,14 @@ def fit_moments_to_count(optimizer: Any, count: Any, saved_count: int) -> None:
                 moment.assign(moment * factor)
 
 
+def names_of_moments(optimizer: Any) -> list[str]:
+    """Return the private names that `fit_moments_to_count` needs, unless this is a legacy one."""
+    kinds = {kind.__name__ for kind in type(optimizer).__mro__}
+    if kinds.isdisjoint({"Adam", "Lamb", "Nadam", "AdamW"}):
+        return []
+    return [names[0] for names in _MOMENTS[: 3 if getattr(optimizer, "amsgrad", False) else 2]]
+
+
 def _moments_of(optimizer: Any, attribute: str, slot: str) -> Sequence[Any]:
     slots = getattr(optimizer, "_slots", None)
     if slots is None:

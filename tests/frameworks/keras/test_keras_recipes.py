@@ -31,8 +31,7 @@ from keras_model import (
     tracked,
     with_multi_optimizer,
 )
-from stepsignal.adapters.keras import TrackerCallback
-from stepsignal.adapters.keras import data as resumed_data
+from stepsignal.adapters.keras import TrackerCallback, resume
 from stepsignal.testing import Job
 
 on_tensorflow = pytest.mark.skipif(BACKEND != "tensorflow", reason="needs TensorFlow")
@@ -324,14 +323,15 @@ def test_weights_that_are_restored_during_a_swap_are_trained_on(tmp_path):
     assert history.window()["loss"][6] == pytest.approx(history.window("report")["eval/loss"][0])
 
 
-def test_a_score_that_an_earlier_callback_adds_is_reported(tmp_path):
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_score_that_another_callback_adds_is_reported(order, tmp_path):
     class Scores(keras.callbacks.Callback):
         def on_test_end(self, logs=None):
             logs["f1"] = 0.5
 
     job, (callback, history) = Job(tmp_path, 1), tracked()
-    fit(model_for(job), job, Scores(), callback, validation_data=data([1]))
-    assert (callback.tracker.latest["eval/f1"], len(history.window("report"))) == (0.5, 2)
+    fit(model_for(job), job, *[Scores(), callback][::order], validation_data=data([1]))
+    assert (callback.tracker.latest["eval/f1"], len(history.window("report"))) == (0.5, 1)
 
 
 # Data, and the other loops
@@ -345,7 +345,7 @@ def test_passing_over_endless_data_is_given_up_in_the_end(tmp_path, monkeypatch)
         return history.window().steps.tolist()
 
     run(2)
-    monkeypatch.setattr(resumed_data, "_PATIENCE_SECONDS", -1)
+    monkeypatch.setattr(resume, "_SECONDS_TO_PASS_OVER_DATA", -1)
     with pytest.warns(UserWarning, match="2 epochs.*given up"):
         assert run(3) == [7, 8, 9]
 
@@ -452,15 +452,6 @@ def test_data_that_the_script_has_placed_is_not_passed_over(tmp_path, caplog):
     run(1, 0)
     run(2, 1)
     assert "passing over" not in caplog.text
-
-
-def test_a_private_name_that_has_moved_is_named_before_any_step(tmp_path, monkeypatch):
-    job, (callback, _) = Job(tmp_path), tracked()
-    backup = keras.callbacks.BackupAndRestore
-    monkeypatch.delattr(backup, "_backup" if IS_KERAS_2 else "_save_model")
-    with pytest.raises(RuntimeError, match=f"{keras.__version__} lacks; it is tested with Keras"):
-        fit(model_for(job), job, callback, backup(str(tmp_path)))
-    assert callback.tracker.step == 0
 
 
 def test_the_score_of_another_model_saves_no_best_model(tmp_path):

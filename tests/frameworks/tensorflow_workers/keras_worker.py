@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import stepsignal as ss
-from stepsignal.adapters.keras import TrackerCallback, workers
+from stepsignal.adapters.keras import TrackerCallback, group
 from stepsignal.process.rank import process_rank
 from tf_cluster import two_replicas
 
@@ -80,8 +80,24 @@ def goes_on_from_a_backup():
     assert (losses, tracker.step) == (pytest.approx(expected(8).expected[4:], rel=1e-5), 8), losses
 
 
+class Halves(keras.callbacks.Callback):
+    def on_test_begin(self, logs=None):
+        self.model.set_weights([weight / 2 for weight in self.model.get_weights()])
+
+    def on_test_end(self, logs=None):
+        self.model.set_weights([weight * 2 for weight in self.model.get_weights()])
+
+
+def resumes_the_trained_weights_of_a_best_snapshot():
+    for first in (0, 4):
+        best = ss.Snapshot("best", ss.Improved("eval/loss", mode="max"))
+        losses = fit(best, ss.Resume("best"), others=[Halves()])[0]
+        assert losses == pytest.approx(expected(8).expected[first:], rel=1e-5), losses
+    assert os.path.exists("best/model.weights.h5.trained.npz")
+
+
 def the_chief_alone_is_not_kept_waiting():
-    workers._ROLL_CALL_SECONDS = 0.5
+    group._ROLL_CALL_SECONDS = 0.5
     losses, tracker = fit(is_tracked=rank == 0)
     assert (losses[:1], tracker.group.size) == ([2.5] * (rank == 0), 1), losses
 
@@ -92,4 +108,5 @@ if not hasattr(keras, "ops"):  # Keras 3 itself fails at this
 stops_and_resumes()
 if "TF_CONFIG" in os.environ:
     goes_on_from_a_backup()
+    resumes_the_trained_weights_of_a_best_snapshot()
     the_chief_alone_is_not_kept_waiting()

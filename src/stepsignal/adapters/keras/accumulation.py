@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from stepsignal.adapters.keras.library import Library
-from stepsignal.adapters.keras.optimizers import Optimizers
+from stepsignal.adapters.keras.optimizers.collection import Optimizers
+from stepsignal.support.errors import logger
 
 
 class MicroBatches:
@@ -22,6 +23,14 @@ class MicroBatches:
         """
         self.per_step, taken = self._optimizers.accumulation()
         self._losses: list[Any] = [None] * taken
+
+    def warn_of_skips(self) -> None:
+        if self.per_step > 1 and self._optimizers.may_skip():
+            logger.warning(
+                "a step is %d batches, but once the loss scaler has skipped one, the update falls "
+                "inside the step; a fixed loss_scale_factor keeps them together",
+                self.per_step,
+            )
 
     def forget_losses(self) -> None:
         self._losses = [None] * len(self._losses)

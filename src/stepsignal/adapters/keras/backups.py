@@ -5,20 +5,17 @@ from __future__ import annotations
 import json
 import shutil
 import warnings
-from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Callable
 
-from stepsignal.adapters import beside
-from stepsignal.adapters.hooking import replace
+from stepsignal.adapters import beside, hooking, private, ranks
 from stepsignal.adapters.keras import internals
-from stepsignal.adapters.keras.controls import KerasControls
 from stepsignal.adapters.keras.library import Library
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.weights import WeightHistory
 from stepsignal.replay.replay import Replay
-from stepsignal.tracker import Tracker
 
 _STATE, _POSITION = "tracker.json", "backup.json"
 
@@ -26,56 +23,47 @@ _STATE, _POSITION = "tracker.json", "backup.json"
 class Backups:
     """Saves and restores the tracker's state together with each backup that Keras makes.
 
-    A backup is deferred until all callbacks have run, so that it and the tracker's state describe
-    the same moment.
+    A backup is deferred until the model is at rest, so that it and the tracker's state describe
+    the same moment, and an epoch's backup comes after the report of its validation.
     """
 
-    def __init__(
-        self, library: Library, backup: Any, tracker: Tracker, controls: KerasControls
-    ) -> None:
-        self._library, self._backup = library, backup
-        self._tracker, self._controls = tracker, controls
+    def __init__(self, adapter: Any, controls: Any, backup: Any) -> None:
+        """Restore. Do so before the tracker begins, so that a newer snapshot can override this."""
+        self._tracker, self._controls, library = adapter.tracker, controls, Library(backup.model)
+        self._due: Callable[[], object] | None = None
+        method = "_backup" if library.is_keras_2 else "_save_model"
+        needs = chain([(backup, method)], internals.needs_of_resume(library, backup.model))
+        obstacle = internals.lack(library, needs) or controls.lack_for("load")
+        private.refuse_actions(self._tracker, obstacle, "scale", "save", "load_weights")
+        if "://" in str(backup.backup_dir):
+            obstacle = f"{backup.backup_dir} is remote; give BackupAndRestore a local folder"
+        elif controls.workers.are_several and self._tracker.group.size == 1:
+            obstacle = "not every worker has a TrackerCallback"
+        if obstacle is not None:
+            lost = "the tracker's state cannot be kept with the backup, so patience starts afresh"
+            private.warn_of_lack(self._tracker, obstacle, lost)
+            return
         # Our folders are inside the one that Keras removes when training is over.
         inside = Path(backup.backup_dir, "chief" if library.is_keras_2 else "")
         self._folder, self._next = inside / "stepsignal", inside / "stepsignal.next"
-        self._due: Callable[[], object] | None = None
+        hooking.wrap(adapter.undo, backup, method, self._defer)
+        self._restore(adapter, backup)
 
-    def restore(self, undo: ExitStack, has_begun: bool) -> None:
-        """Restore the backup and the tracker's state, and start deferring Keras's backups.
-
-        Call it before the tracker begins training, so that a newer snapshot can override the
-        backup. ``has_begun`` is True if Keras has already called the backup's ``on_train_begin``.
-        """
-        backup, tracker, controls = self._backup, self._tracker, self._controls
-        if "://" in str(backup.backup_dir):
-            warnings.warn(
-                f"the tracker's state cannot be kept in {backup.backup_dir}, so patience and best "
-                "scores start afresh after a restart; give BackupAndRestore a local folder",
-                stacklevel=2,
-            )
-            return
-        if controls.workers.are_several and tracker.group.size == 1:
-            warnings.warn(
-                "the tracker's state cannot be kept with the backup unless every worker has a "
-                "TrackerCallback, so patience and best scores start afresh after a restart",
-                stacklevel=2,
-            )
-            return
-        replay = Replay.of(tracker)
-        replay.keep_host_state()
-        internals.intercept_saves(self._library, undo, backup, self._defer)
-        newest_first = (self._next, self._folder)
-        folder = next((path for path in newest_first if (path / _STATE).exists()), None)
+    def _restore(self, adapter: Any, backup: Any) -> None:
+        tracker, controls, listed = self._tracker, self._controls, self._controls.neighbours.listed
+        Replay.of(tracker).keep_host_state()
+        folder = next(
+            (path for path in (self._next, self._folder) if (path / _STATE).exists()), None
+        )
         if folder is not None:
             controls.build_for(str(folder / _STATE))
-        if folder is not None or not has_begun:
+        if folder is not None or adapter not in listed[listed.index(backup) :]:
             backup.on_train_begin()
-            replace(undo, backup, "on_train_begin", lambda logs=None: None)
+            hooking.replace(adapter.undo, backup, "on_train_begin", lambda logs=None: None)
         if folder is None:
             return
         position = json.loads((folder / _POSITION).read_bytes())
-        updates = controls.optimizers.updates(held_only=True)
-        saved_updates = position["updates"]
+        updates, saved_updates = controls.optimizers.updates(held_only=True), position["updates"]
         if updates != saved_updates:
             warnings.warn(
                 f"{folder} is of update {saved_updates}, and the backup of update {updates}, so "
@@ -87,29 +75,28 @@ class Backups:
         if updates >= saved_updates:
             beside.load_state(tracker, str(folder / _STATE), position["step"])
         if updates == saved_updates:
-            replay.load(position["replay"])
+            Replay.of(tracker).load(position["replay"])
             controls.load_beside(str(folder / _STATE))
             Resumes.of(tracker).note_resume()
 
     def _defer(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._due = partial(original, *args, **kwargs)
 
-    def save_if_due(self) -> None:
+    def save_if_due(self, loop: Any) -> None:
         """Make the deferred backup, if there is one and the loss has not spiked."""
         due, self._due = self._due, None
         if due is None:
             return
-        self._tracker.flush()  # actions that the pending rows trigger belong in the backup
-        history = WeightHistory.of(self._tracker)
-        history.hasten_rollback(self._tracker)  # a rollback that is due comes before the backup
-        if history.has_spiked:
+        loop.at_rest(is_safe_point=False)
+        loop.flush_and_roll_back()  # what the pending rows trigger belongs in the backup
+        if WeightHistory.of(self._tracker).has_spiked:
             return
         due()
         workers = self._controls.workers
         if workers.is_first:
             self._save_beside()
         elif workers.are_several:
-            with workers.own_path(_STATE) as own:
+            with ranks.path_on_worker(_STATE, is_first=False) as own:
                 self._controls.save_beside(own)
 
     def _save_beside(self) -> None:

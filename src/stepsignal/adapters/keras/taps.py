@@ -6,12 +6,12 @@ A tap adds no variable to the model, so whatever is saved meanwhile is unchanged
 from __future__ import annotations
 
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.keras import internals
-from stepsignal.adapters.keras.data import batches_per_call
-from stepsignal.adapters.keras.library import Library
+from stepsignal.adapters.keras.library import Library, batches_per_call
 
 LOSS = "stepsignal/loss"
 
@@ -34,19 +34,19 @@ class Tap:
     def __init__(self, library: Library, model: Any, kind: str, undo: ExitStack) -> None:
         self._library, self._model = library, model
         self._size = batches_per_call(model)
-        self._seen: list[Any] | None = None  # a list only while a step runs or is traced
-        for metric in internals.all_metrics(library, model):
+        self._thread: Any = SimpleNamespace()  # its `seen` is a list while a step runs or is traced
+        for metric in library.metrics_of(model):
             if metric.name == "loss" and isinstance(metric, library.keras.metrics.Mean):
                 wrap(undo, metric, "update_state", self._update_state)
-        self._step_name = f"{kind}_step"
-        name = f"{kind}_function"
+        self._step_name = "train_step" if kind == "train" else "test_step"
+        name = internals.FUNCTIONS[kind]
         self._own_step = self._tapped(getattr(model, self._step_name))
         with ExitStack() as building:
             replace(building, model, self._step_name, self._own_step)
-            for made in filter(vars(model).__contains__, (name, f"{kind}_tf_function")):
+            for made in filter(vars(model).__contains__, (name, "train_tf_function")):
                 building.callback(setattr, model, made, getattr(model, made))
             self._prepare(building)
-            getattr(model, f"make_{name}")(force=True)
+            (model.make_train_function if kind == "train" else model.make_test_function)(force=True)
             self._function = getattr(model, name)
 
     def _prepare(self, building: ExitStack) -> None:
@@ -68,8 +68,9 @@ class Tap:
                 own[name] = before
 
     def _update_state(self, original: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._seen is not None:
-            self._seen.append(self._noted(values, args[0] if args else kwargs.get("sample_weight")))
+        seen = getattr(self._thread, "seen", None)
+        if seen is not None:
+            seen.append(self._noted(values, args[0] if args else kwargs.get("sample_weight")))
         return original(values, *args, **kwargs)
 
     def _noted(self, values: Any, weight: Any) -> Any:
@@ -78,9 +79,9 @@ class Tap:
 
     def _call(self, step: Any, *args: Any) -> tuple[Any, Any]:
         """Return the step's result, and its loss if it has shown one."""
-        self._seen = []
+        self._thread.seen = []
         result = step(*args)
-        seen, self._seen = self._seen, None
+        seen, self._thread.seen = self._thread.seen, None
         return result, self._loss_among(seen, args[-1]) if seen else None
 
     def _loss_among(self, seen: list[Any], batch: Any) -> Any:
@@ -108,13 +109,9 @@ class TorchTap(Tap):
     def run(self, *args: Any) -> Execution:
         each = [dict(self._execute([batch])) for batch in args[0]]
         losses = [logs.pop(LOSS) for logs in each if LOSS in logs]
-        stack = self._library.ops.stack
-        if len(losses) < len(each):
-            joined = None
-        elif each[1:]:
-            joined = stack(losses)
-        else:
-            joined = losses[0]
+        joined = None
+        if len(losses) == len(each):
+            joined = self._library.ops.stack(losses) if each[1:] else losses[0]
         return Execution(each[-1], each[-1], len(each), joined)
 
 
@@ -122,7 +119,8 @@ class JaxTap(Tap):
     """The tap for JAX. The losses leave the compiled function among its logs."""
 
     def _prepare(self, building: ExitStack) -> None:
-        internals.keep_every_steps_logs(building, self._model)
+        if self._size > 1:
+            internals.keep_every_steps_logs(building, self._model)
 
     def _step(self, original: Any, *args: Any) -> Any:
         (logs, state), loss = self._call(original, *args)

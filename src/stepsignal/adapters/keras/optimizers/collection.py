@@ -1,17 +1,22 @@
-"""Finds the optimizers that may train a model: the compiled one, and any in its ``train_step``."""
+"""Finds, saves and rolls back the compiled optimizer, and any in the model's ``train_step``."""
 
 from __future__ import annotations
 
 import inspect
 import math
+import warnings
 from collections.abc import Mapping
+from contextlib import contextmanager
 from functools import reduce
+from itertools import chain
 from typing import Any, Iterable, Iterator
 
 import numpy as np
 
-from stepsignal.adapters.keras import internals
+from stepsignal.adapters.keras.internals import Need, layers_of
 from stepsignal.adapters.keras.library import Library
+from stepsignal.adapters.keras.optimizers import internals
+from stepsignal.adapters.moments import fit_moments_to_count
 from stepsignal.adapters.settings import LONG_NAMES, chosen_optimizers
 
 
@@ -31,7 +36,7 @@ class Optimizers:
         held = [("optimizer", model.optimizer)]
         named: list[tuple[str, Any]] = []
         if self.has_own_step:
-            parts = internals.layers_of(model)
+            parts = layers_of(model)
             held += _flattened(item for part in parts for item in vars(part).items())
             named += _flattened(_outer_variables(step))
         kinds = self._kinds()
@@ -39,14 +44,8 @@ class Optimizers:
         #: The optimizers that are attributes of the model, and so may be in Keras's own files.
         self._held = _unique(one for _, one in held if isinstance(one, kinds))
         self._all = _unique(one for _, one in self._named)
-        #: Whether ``train_step`` has an optimizer of ``torch.optim``.
-        self.has_torch_optimizer = any(
-            kind.__module__ == "torch.optim.optimizer"
-            for _, one in held + named
-            for kind in type(one).__mro__
-        )
-        for one in self.leaves():
-            internals.check_optimizer(library, one)
+        modules = (kind.__module__ for _, one in held + named for kind in type(one).__mro__)
+        self.has_torch_optimizer = "torch.optim.optimizer" in modules
 
     def _kinds(self) -> tuple[type, ...]:
         keras = self._library.keras
@@ -69,7 +68,7 @@ class Optimizers:
         return leaves, LONG_NAMES.get(setting, setting)
 
     def batches_of(self, leaf: Any) -> int:
-        return int(self._library.to_numpy(internals.batch_count(leaf)))
+        return int(self._library.to_numpy(batch_count(leaf)))
 
     def updates(self, held_only: bool = False) -> int:
         """Return the number of updates so far, as the lowest count that is not zero.
@@ -102,77 +101,73 @@ class Optimizers:
     def variables(self) -> list[Any]:
         return [variable for optimizer in self._all for variable in self._variables_of(optimizer)]
 
-    def counts_and_rates(self) -> list[Any]:
-        counts = map(internals.batch_count, map(_unscaled, self._all + self.leaves()))
-        return [*counts, *self.rates()]
+    def with_parts(self, optimizers: list[Any] | None = None) -> list[Any]:
+        """Return these optimizers, or all, together with the ones that they wrap."""
+        outer = self._all if optimizers is None else optimizers
+        return _unique([*outer, *map(_unscaled, outer), *_leaves(outer)])
 
-    def sizes(self) -> list[int]:
+    def needs(self, operation: str) -> Iterator[Need]:
+        for one in _unique(map(_unscaled, self.with_parts())):
+            yield from internals.needs_of_optimizer(self._library, one, operation)
+        if self._library.is_keras_2 and operation not in ("scale", "get"):
+            yield from internals.needs_of_keras_2(self._all, self._model.weights)
+
+    # Saving and loading
+
+    def save(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return how each optimizer is built, and the variables that Keras's file lacks."""
+        unsaved = self._unsaved_by_keras([])
+        arrays = {key: self._library.to_storable(unsaved[key]) for key in unsaved}
+        return {"optimizers": self._layout(), "sizes": self._sizes()}, arrays
+
+    def load(self, saved: dict[str, Any], arrays: dict[str, Any]) -> None:
+        """Load what `save` returned, after Keras has loaded its file."""
+        for key, variable in self._unsaved_by_keras(self.changed_since(saved)).items():
+            self._library.assign(variable, arrays[key])
+        if saved.get("swapped"):  # release 0.2 may have saved the averages as the weights
+            self.begin_averages()
+            for weight, average in chain(*map(self._averages, self.leaves())):
+                scored, trained = map(self._library.to_numpy, (weight, average))
+                weight.assign(trained)
+                average.assign(scored)
+
+    def changed_since(self, saved: dict[str, Any]) -> list[Any]:
+        """Return the optimizers, with their parts, that are not built as they were saved."""
+        before = list(zip(saved.get("optimizers", ()), saved.get("sizes", ())))
+        now = enumerate(zip(self._layout(), self._sizes()) if saved else ())
+        return self.with_parts([self._all[n] for n, built in now if before[n : n + 1] != [built]])
+
+    def warn_if_changed(self, saved: dict[str, Any]) -> None:
+        changed = self.changed_since(saved)
+        # Keras may build the compiled optimizer, even one that never trains.
+        is_unused = saved["optimizers"][:1] == [[]]
+        if any(one in changed for one in self._all[1 if is_unused else 0 :]):
+            problem = "the optimizers have changed, so not all is restored"
+            remedy = "give them the weights that they had, or use another folder"
+            warnings.warn(f"{problem}; {remedy}", stacklevel=2)
+
+    def _sizes(self) -> list[int]:
         """Return each optimizer's number of variables. One that is not built yet has fewer."""
         return [len(self._variables_of(optimizer)) for optimizer in self._all]
 
-    def variables_unsaved_by_keras(self, sizes: list[int] | None = None) -> dict[str, Any]:
-        """Return the optimizers' variables that Keras's file lacks, by their keys in our file.
+    def _layout(self) -> list[list[int]]:
+        """Return, for each optimizer, the indices of its weights among the model's weights."""
+        return [self._indices_of(_unscaled(optimizer)) for optimizer in self._all]
 
-        With ``sizes``, leave out the optimizers whose number of variables has changed.
-        """
+    def _indices_of(self, optimizer: Any) -> list[int]:
+        places = internals.places(self._library, optimizer, self._model.weights)
+        return [place for place in places if place is not None]
+
+    def _unsaved_by_keras(self, left_out: list[Any]) -> dict[str, Any]:
+        """Return the optimizers' variables that Keras's file lacks, by their keys in our file."""
         known = self._library.keras.optimizers.Optimizer
-        now = self.sizes()
-        saved = {
-            id(v)
-            for optimizer in self._held
-            if isinstance(optimizer, known)
-            for v in optimizer.variables
-        }
+        saved = {id(v) for one in self._held if isinstance(one, known) for v in one.variables}
         return {
             f"optimizer.{number}.{index}": variable
-            for number, (optimizer, size) in enumerate(zip(self._all, sizes or now))
+            for number, optimizer in enumerate(self._all)
             for index, variable in enumerate(self._variables_of(optimizer))
-            if size == now[number] and id(variable) not in saved
+            if optimizer not in left_out and id(variable) not in saved
         }
-
-    def changed_since(self, sizes: list[int]) -> list[Any]:
-        """Return the optimizers that a snapshot with these ``sizes`` cannot restore.
-
-        The optimizers that they wrap are included.
-        """
-        now = enumerate(zip(self._all, self.sizes()))
-        changed = [one for number, (one, size) in now if sizes[number : number + 1] != [size]]
-        return _unique([*changed, *map(_unscaled, changed), *_leaves(changed)])
-
-    def reinitialize(self, optimizers: list[Any]) -> None:
-        """Give these optimizers the state of new ones, but keep their learning rates."""
-        weights = self._model.weights
-        for optimizer in optimizers:
-            if hasattr(optimizer, "dynamic_scale"):
-                self._library.assign(optimizer.dynamic_scale, optimizer.initial_scale)
-        for leaf in _leaves(optimizers):
-            fresh = internals.unbuilt_copy(leaf)
-            indices = internals.trained_indices(leaf, weights)
-            internals.build(fresh, [weights[index] for index in indices])
-            for variable, initial in zip(
-                self._state_without_rate(leaf), self._state_without_rate(fresh)
-            ):
-                variable.assign(initial)
-
-    def _state_without_rate(self, leaf: Any) -> list[Any]:
-        rate = internals.rate_variable(leaf)
-        return [variable for variable in self._variables_of(leaf) if variable is not rate]
-
-    def drop_gradients(self) -> None:
-        for leaf in self.leaves():
-            for accumulator in internals.accumulators(leaf):
-                self._library.assign(accumulator, np.zeros(accumulator.shape))
-
-    def begin_averages(self) -> None:
-        """Set an optimizer's moving averages to the weights, if they are still all zero.
-
-        In Keras 3 they are zero until the first update, which a rollback does not repeat.
-        """
-        for leaf in self.leaves():
-            pairs = internals.weights_and_averages(leaf)
-            if not any(self._library.to_numpy(average).any() for _, average in pairs):
-                for weight, average in pairs:
-                    average.assign(self._library.to_numpy(weight))
 
     def _variables_of(self, optimizer: Any) -> list[Any]:
         if not self._library.is_keras_2:
@@ -181,11 +176,6 @@ class Optimizers:
         found = [inner.iterations, *inner.variables(), internals.rate_variable(inner)]
         found += internals.loss_scale_variables(optimizer)
         return _unique(variable for variable in found if variable is not None)
-
-    def layout(self) -> list[list[int]]:
-        """Return, for each optimizer, the indices of its weights among the model's weights."""
-        weights = self._model.weights
-        return [internals.trained_indices(_unscaled(optimizer), weights) for optimizer in self._all]
 
     def build_compiled(self) -> None:
         """Build the compiled optimizer, unless the model has its own ``train_step``.
@@ -202,15 +192,67 @@ class Optimizers:
         """
         model, weights = self._model, self._model.weights
         with self._library.scope_of(model):
-            for number, (optimizer, built) in enumerate(zip(self._all, self.layout())):
+            for number, (optimizer, built) in enumerate(zip(self._all, self._layout())):
                 if layout is not None and number < len(layout):
                     own = [weights[index] for index in layout[number] if index < len(weights)]
                 else:
                     own = model.trainable_variables if optimizer is model.optimizer else []
                 if own and not built:
-                    internals.build(
-                        _unscaled(optimizer) if self._library.is_keras_2 else optimizer, own
-                    )
+                    is_keras_2 = self._library.is_keras_2
+                    internals.build(_unscaled(optimizer) if is_keras_2 else optimizer, own)
+
+    # Rolling back
+
+    @contextmanager
+    def rolling_back(self, stateless: list[Any]) -> Iterator[None]:
+        """Keep the counts and the rates while the block loads, and fit all else to them."""
+        kept = [*map(batch_count, map(_unscaled, self.with_parts())), *self.rates()]
+        with self._library.keeping(kept):
+            yield
+            self._reinitialize(stateless)
+            saved_counts = [(leaf, self.batches_of(leaf)) for leaf in self.leaves()]
+        for leaf, saved_count in saved_counts:
+            fit_moments_to_count(leaf, batch_count(leaf), saved_count)
+            for accumulator in internals.accumulators(leaf):
+                self._library.assign(accumulator, np.zeros(accumulator.shape))
+        self.begin_averages()
+
+    def _reinitialize(self, optimizers: list[Any]) -> None:
+        """Give these optimizers the state of new ones, but keep their learning rates."""
+        weights = self._model.weights
+        for optimizer in optimizers:
+            if hasattr(optimizer, "dynamic_scale"):
+                self._library.assign(optimizer.dynamic_scale, optimizer.initial_scale)
+        for leaf in _leaves(optimizers):
+            fresh = internals.unbuilt_copy(leaf)
+            internals.build(fresh, [weights[index] for index in self._indices_of(leaf)])
+            for variable, initial in zip(self._running_state(leaf), self._running_state(fresh)):
+                variable.assign(initial)
+
+    def _running_state(self, leaf: Any) -> list[Any]:
+        return [one for one in self._variables_of(leaf) if one is not internals.rate_variable(leaf)]
+
+    def begin_averages(self, again: bool = False) -> None:
+        """Set each optimizer's moving averages to the weights: ``again``, or if they are all zero.
+
+        In Keras 3 they are zero until the first update, which a rollback does not repeat.
+        """
+        for pairs in map(self._averages, self.leaves()):
+            if again or not any(self._library.to_numpy(average).any() for _, average in pairs):
+                for weight, average in pairs:
+                    average.assign(self._library.to_numpy(weight))
+
+    def _averages(self, leaf: Any) -> list[tuple[Any, Any]]:
+        """Return each weight that has a moving average, with that average."""
+        weights = self._model.weights
+        pairs = zip(internals.places(self._library, leaf, weights), internals.averages(leaf))
+        return [(weights[n], mean) for n, mean in pairs if n is not None and mean is not None]
+
+
+def batch_count(leaf: Any) -> Any:
+    """Return the variable that counts batches. Under accumulation ``iterations`` counts updates."""
+    is_accumulating = getattr(leaf, "gradient_accumulation_steps", None)
+    return leaf.variables[0] if is_accumulating else leaf.iterations
 
 
 def _unscaled(optimizer: Any) -> Any:
@@ -219,9 +261,7 @@ def _unscaled(optimizer: Any) -> Any:
 
 def _leaves(optimizers: Iterable[Any]) -> list[Any]:
     inner = map(_unscaled, optimizers)
-    return _unique(
-        leaf for optimizer in inner for leaf in getattr(optimizer, "optimizers", [optimizer])
-    )
+    return _unique(leaf for one in inner for leaf in getattr(one, "optimizers", [one]))
 
 
 def _unique(items: Iterable[Any]) -> list[Any]:

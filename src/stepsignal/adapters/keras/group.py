@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 from contextlib import ExitStack, contextmanager
-from typing import Any, ContextManager, Iterator
+from typing import Any, Iterator
 
 from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.keras.library import Library
-from stepsignal.adapters.ranks import check_ungrouped, path_on_worker
+from stepsignal.adapters.ranks import check_ungrouped
 from stepsignal.groups.group import Group
 from stepsignal.process.rank import process_rank
 from stepsignal.support.errors import logger
@@ -100,13 +100,6 @@ class Workers:
                 undo.callback(module.set_distribution, module.distribution())
                 module.set_distribution(None)
             yield
-
-    def own_path(self, path: str) -> ContextManager[str]:
-        """Return a context with the path to save to, which is temporary except on worker 0.
-
-        All workers go through a save together, but only what the first one writes is kept.
-        """
-        return path_on_worker(path, self.is_first)
 
 
 def _process_count(backend: str) -> int:
