@@ -3,54 +3,44 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from functools import partial
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Mapping, TypeVar
 
 import torch
 
-from stepsignal.actions.stored import SnapshotManager
 from stepsignal.adapters.base import Adapter
+from stepsignal.adapters.loop import TrainerLoop
+from stepsignal.adapters.private import actions_needing, refuse_actions, warn_of_lack
 from stepsignal.adapters.torch import shards
 from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.states import floats_in, plain
+from stepsignal.core.callback import Sink
+from stepsignal.core.dispatch import Dispatcher
 from stepsignal.layers.attached import remade_later
 from stepsignal.layers.resumes import Resumes
-from stepsignal.layers.weights import WeightHistory
+from stepsignal.layers.signals import Signals
 from stepsignal.support.checks import length_or_none
 from stepsignal.support.errors import logger
+from stepsignal.support.json_safe import decode
 from stepsignal.tracker import Tracker
 
 # These are keys in a snapshot.
 _OF_TRAINER = "stepsignal.trainer"  # the result of `trainer_state`
 _TRAINED = "stepsignal.trained"  # the trained weights, if the model's entry holds others
-_SWAPPED = "stepsignal.swapped"  # present if the trained weights were not there to be saved
 
 _PLAIN = (bool, int, float, str, type(None), torch.Tensor, torch.nn.Parameter)
-_SAMPLE_SIZE = 1024
 _Controls = TypeVar("_Controls", bound="TrainerControls")
 
 
 class TrainerControls(TorchControls):
-    """Controls that also save a trainer's callbacks, and handle weights that one of them swaps.
-
-    A validation's report may come before or after the trained weights are swapped back. So a
-    snapshot for that report gets a copy of the scored weights, and weights that an action restores
-    are loaded again after the swap back.
-    """
+    """Controls that also save a trainer's callbacks, and the weights that one of them swaps in."""
 
     def __init__(self, **objects: Any) -> None:
         super().__init__(**objects)
         self._model = self._objects["model"]
         #: The name of what shards the model, if the controls can then reach only the settings.
         self._unsupported_sharding: str | None = None
-        #: Up to two parameters, each with a copy of its first trained values.
-        self._samples: list[tuple[Any, Any]] = []
-        #: A copy of the weights that the validation has scored, if they were swapped in.
-        self._scored: dict[str, Any] | None = None
-        #: The adapter sets it if a callback may swap the weights. `finish_validation` clears it.
-        self.may_be_swapped = False
-        #: The loads to repeat once the trained weights are swapped back.
-        self._redo: list[Callable[[], None]] = []
+        #: A copy of the weights that were swapped in for a validation, until it has been reported.
+        self.scored_weights: dict[str, Any] | None = None
         #: A copy of the trained weights, if the trainer has replaced them at the end of training.
         self._final_trained_weights: dict[str, Any] | None = None
 
@@ -58,6 +48,20 @@ class TrainerControls(TorchControls):
         if self._unsupported_sharding is None or operation in ("scale", "get"):
             return super().why_unable(operation)
         return shards.refusal(self._unsupported_sharding)
+
+    def trained_weights(self) -> list[Any]:
+        """Return the optimizers' weights that need gradients, if those are within reach.
+
+        Subclasses of ``Parameter`` are left out, because they may be lazy or packed.
+        """
+        optimizers = [] if self._unsupported_sharding else self._optimizers
+        weights = (one for optimizer in optimizers for one in shards.tensors_of(optimizer))
+        return [
+            weight
+            for weight in weights
+            if weight.requires_grad
+            and (type(weight) is torch.nn.Parameter or shards.is_dtensor(weight))
+        ]
 
     def check_complete(self) -> None:
         """Check nothing, because the trainer has listed all its schedulers."""
@@ -71,7 +75,7 @@ class TrainerControls(TorchControls):
 
     def _callbacks_with_averages(self) -> dict[str, Any]:
         """Return the entries of `trainer_state` with a tensor shaped like a trained weight."""
-        shapes = {tensor.shape for tensor in _trained_weights(self._optimizers)}
+        shapes = {tensor.shape for tensor in self.trained_weights()}
         return {
             name: state
             for name, state in self.trainer_state().items()
@@ -81,12 +85,8 @@ class TrainerControls(TorchControls):
     def _states(self, names: list[str]) -> dict[str, Any]:
         saved = super()._states(names)
         if "model" in names:
-            if self._scored is not None:
-                if self.has_swapped_weights():
-                    saved[_SWAPPED] = True
-                else:
-                    saved[_TRAINED] = saved["model"]
-                saved["model"] = self._scored
+            if self.scored_weights is not None:
+                saved[_TRAINED], saved["model"] = saved["model"], self.scored_weights
             if self._final_trained_weights is not None:
                 saved[_TRAINED] = self._final_trained_weights
             states = plain(self.trainer_state())
@@ -117,15 +117,6 @@ class TrainerControls(TorchControls):
         """Load the trained weights, if the snapshot's model entry holds other ones."""
         if _TRAINED in saved:
             self._model.load_state_dict(saved[_TRAINED])
-        elif _SWAPPED in saved:
-            logger.warning(
-                "training goes on from weights that were swapped in for a score, since the "
-                "snapshot was taken before the swap back; swap back before TrackerCallback's turn"
-            )
-
-    def roll_back(self, path: str) -> None:
-        # Weights that are NaN hide a swap, so a swap that is possible counts as one.
-        self._restore(partial(super().roll_back, path), self.may_be_swapped)
 
     def _roll_back_to(self, saved: dict[str, Any], names: list[str]) -> None:
         for name, optimizer in self._named_optimizers.items():
@@ -152,43 +143,9 @@ class TrainerControls(TorchControls):
         else:
             self.load_trainer_state({name: saved if floats_in(saved) else current})
 
-    def load_weights(self, path: str) -> None:
-        self._restore(partial(super().load_weights, path), self._scored is not None)
-
-    def _restore(self, load: Callable[[], None], is_swapped: bool) -> None:
-        """Call ``load``, and queue it to run again if a swap back may overwrite what it loaded."""
-        load()
-        if is_swapped or self._redo:
-            self._redo.append(load)
-        elif self._samples:
-            self.note_trained_weights()
-
-    def note_trained_weights(self) -> None:
-        """Sample the trained weights, so that a swap can be detected later.
-
-        Call it before any callback can swap them. It does not wait for the device.
-        """
-        sampled = [weight for weight, _ in self._samples]
-        if not sampled and self._unsupported_sharding is None:
-            weights = _trained_weights(self._optimizers)
-            sampled = weights[:1] + weights[-1:]
-        self._samples = [(weight, _sample_of(weight).clone()) for weight in sampled]
-        self._scored, self._redo = None, []
-
-    def has_swapped_weights(self) -> bool:
-        pairs = ((_sample_of(weight), sample) for weight, sample in self._samples)
-        return not all(torch.allclose(*pair, rtol=0, atol=0, equal_nan=True) for pair in pairs)
-
-    def note_scored_weights(self) -> None:
-        """Copy the weights if they are swapped. Call it after a validation's last batch."""
-        self._scored = _on_host(self._model) if self.has_swapped_weights() else None
-
-    def finish_validation(self) -> None:
-        """Repeat any restore that the swap back to the trained weights may have overwritten."""
-        redo, self._scored, self._redo = self._redo, None, []
-        self.may_be_swapped = False
-        for load in redo:
-            self._restore(load, is_swapped=False)
+    def keep_scored_weights(self) -> None:
+        """Copy the weights that are being scored, for a snapshot to have as its model."""
+        self.scored_weights = _on_host(self._model)
 
     def keep_trained_weights(self) -> None:
         """Copy the trained weights, before the trainer replaces them at the end of training.
@@ -217,24 +174,39 @@ def before_final_weights(adapter: Adapter, original: Any, *arguments: Any) -> No
     """
     tracker = adapter.tracker
     if adapter.is_running:
-        flush_and_roll_back(tracker)
+        TrainerLoop(adapter).flush_and_roll_back()
         tracker.safe_point()
-        if isinstance(tracker.controls, TrainerControls) and uses_snapshots(tracker):
+        if isinstance(tracker.controls, TrainerControls) and actions_needing(tracker, "save"):
             tracker.controls.keep_trained_weights()
         elif Resumes.of(tracker).templates:  # the user's controls cannot save both sets of weights
             adapter.end_phases()
     original(*arguments)
 
 
-def flush_and_roll_back(tracker: Tracker) -> None:
-    """Deliver all rows, and undo a spike among them before the trainer scores or saves it."""
-    tracker.flush()
-    WeightHistory.of(tracker).hasten_rollback(tracker)
+def has_only_sinks(tracker: Tracker) -> bool:
+    """Return whether nothing can steer or save the run, so that the trainer's hooks are enough."""
+    callbacks = Dispatcher.of(tracker).callbacks
+    are_sinks = all(isinstance(callback, Sink) for callback in callbacks)
+    return are_sinks and not Signals.of(tracker).guard.acts_at_end
 
 
-def uses_snapshots(tracker: Tracker) -> bool:
-    """Return whether the run saves or loads snapshots. That is known once training has begun."""
-    return SnapshotManager.find(tracker) is not None
+def can_reach_rest(tracker: Tracker, lack: str | None) -> bool:
+    """Return whether nothing lacks to tell when the trainer is at rest. Else refuse, or warn."""
+    refuse_actions(tracker, lack, "save", "load", "load_weights", "roll_back")
+    warn_if(tracker, lack, "safe points come before the trainer's later callbacks")
+    return lack is None
+
+
+def warn_if(tracker: Tracker, lack: str | None, consequence: str) -> None:
+    """Warn once of the consequence, if a private name is lacking."""
+    if lack is not None:
+        warn_of_lack(tracker, lack, consequence)
+
+
+def report_saved(tracker: Tracker, state: Mapping[str, Any]) -> None:
+    """Report the validation that still waited when the trainer saved this state, if one did."""
+    for values in state.get("unreported", ()):
+        tracker.report(decode(values))
 
 
 def warn_of_stream(tracker: Tracker, loader: Any) -> None:
@@ -251,24 +223,6 @@ def warn_of_stream(tracker: Tracker, loader: Any) -> None:
             type(data).__name__,
             tracker.epoch,
         )
-
-
-def _trained_weights(optimizers: list[Any]) -> list[Any]:
-    """Return the optimizers' weights that need gradients.
-
-    Subclasses of ``Parameter`` are left out, because they may be lazy or packed.
-    """
-    weights = (
-        weight
-        for optimizer in optimizers
-        for weight in shards.tensors_of(optimizer)
-        if weight.requires_grad
-    )
-    return [
-        weight
-        for weight in weights
-        if type(weight) is torch.nn.Parameter or shards.is_dtensor(weight)
-    ]
 
 
 def _fill_from(model: Any, averages: list[Any]) -> bool:
@@ -292,11 +246,6 @@ def _on_host(model: Any) -> Any:
         if isinstance(value, torch.Tensor):
             state[name] = value.to("cpu", copy=True)
     return state
-
-
-def _sample_of(weight: Any) -> Any:
-    local = weight.detach().to_local() if shards.is_dtensor(weight) else weight.detach()
-    return local.reshape(-1)[:_SAMPLE_SIZE]
 
 
 def _is_plain(state: Any) -> bool:

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import stepsignal as ss
 from lightning_model import pl
-from stepsignal.adapters.lightning import TrackerCallback
+from renaming import renamed
 
 RANK, SIZE = int(os.environ.get("PLACE", 0)), int(os.environ.get("SIZE", 1))
 ENVIRONMENTS = importlib.import_module(f"{pl.__name__}.plugins.environments")
@@ -69,6 +69,8 @@ class Module(pl.LightningModule):
 
 def fit(name, callbacks, epochs=3, signals=(), strategy="auto", environment=None, flush_every=None):
     """An epoch has 5 steps."""
+    from stepsignal.adapters.lightning import TrackerCallback
+
     is_sharded = isinstance(strategy, pl.strategies.ModelParallelStrategy)
     data = torch.randn(20, 3, generator=torch.Generator().manual_seed(0))
     tracker = ss.Tracker([ss.JsonLines(f"{name}/run.jsonl"), *callbacks], flush_every=flush_every)
@@ -159,12 +161,27 @@ def first_fsdp():
             print(f"{error}\n", end="", flush=True)
 
 
+def renamed_names():
+    for name in ("_signal_connector", "_sigterm_notifier_fn"):
+        with renamed(name):
+            fit(name, [], 1, strategy="ddp")
+            try:
+                fit("unsaved", resumable("unsaved", ss.AtEnd()), strategy="ddp")
+            except ValueError as error:
+                print(f"{error}\n", end="", flush=True)
+    with renamed("_get_default_store"):
+        for sent in (SIGTERMS["in a validation"], {}):
+            saving = resumable("without a store", ss.AtEnd())
+            fit("without a store", saving, signals=sent, strategy="ddp", flush_every=4)
+
+
 def two():
     sigterm()
     steered("cut", 1, sharding())
     for signals in (SIGTERMS["a step apart"], {}):
         steered("preempted", 3, sharding(), signals)
     first_fsdp()
+    renamed_names()
     slurm()
 
 

@@ -46,6 +46,7 @@ def ends(folder, name):
         ("to rank 0", {8}),
         ("to rank 1", {8}),
         ("in a validation", {5}),
+        ("without a store", {5, 6, 7, 8}),  # the ranks cannot meet in the validation
         ("at an epoch's end", {5, 6, 7, 8}),
     ],
 )
@@ -127,3 +128,11 @@ def test_the_first_fsdp_decays_and_is_refused_a_snapshot_by_name(two):
     output = (two / "output").read_text()
     for label in ("Snapshot", "Resume", "GradientNorms"):
         assert output.count(f"{label} cannot work: no rank holds all that FSDPStrategy") == 2
+
+
+@pytest.mark.parametrize("name", ["_signal_connector", "_sigterm_notifier_fn"])
+def test_without_the_handler_of_sigterm_ranks_record_and_are_refused_a_snapshot(two, name):
+    rows, whole = (ss.read_run(two / one / "run.jsonl") for one in (name, "whole"))
+    assert rows["loss"].tolist() == whole["loss"][:5].tolist()
+    refusals = re.findall(f"Snapshot cannot work: .*{name}_gone", (two / "output").read_text())
+    assert (len(refusals), (two / "unsaved").exists()) == (2, False)

@@ -184,15 +184,6 @@ def test_an_unused_callback_can_be_copied(tmp_path):
     assert (callback.tracker.step, original.tracker.step) == (6, 0)
 
 
-def test_a_private_name_that_has_moved_is_refused_before_training(tmp_path):
-    job = Job(tmp_path)
-    trainer = trainer_for(job, TrackerCallback(ss.Tracker()))
-    del trainer.fit_loop.epoch_loop._batches_that_stepped
-    with pytest.raises(RuntimeError, match=r"_batches_that_stepped, which \w*lightning 2\."):
-        trainer.fit(Scale(job), loader(job.batches))
-    assert job.steps_begun == 0
-
-
 class Noisy(Scale):
     signal_in = None
 
@@ -417,17 +408,6 @@ def test_a_later_callback_can_pickle_and_copy_the_module(checkpoints, tmp_path):
     owners = [*copies, *tracker.native.callbacks]
     assert tracker.epoch == 2
     assert not any("on_train_epoch_end" in vars(one) for one in owners)
-
-
-def test_a_resume_from_the_snapshot_of_a_score_trains_on_from_the_trained_weights(tmp_path):
-    def run(epochs):
-        job, best = Job(tmp_path, epochs, validation=(1.0,)), tmp_path / "best"
-        swap = Swap("on_validation_epoch_start", "on_validation_epoch_end")
-        keep = ss.Snapshot(best, ss.Improved("eval/loss"))
-        return fit(Scale(job), keep, ss.Resume(best), others=[swap])[0].window()["loss"].tolist()
-
-    run(1)
-    assert run(2) == pytest.approx([*map(Job(tmp_path).loss_of, (4, 5, 6))])
 
 
 @pytest.mark.parametrize("order", [1, -1])

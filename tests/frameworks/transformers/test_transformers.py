@@ -133,12 +133,6 @@ def test_an_unused_callback_can_be_copied(tmp_path):
     assert (callback.tracker.step, original.tracker.step) == (6, 0)
 
 
-def test_a_private_name_that_has_moved_is_refused_before_training(tmp_path, monkeypatch):
-    monkeypatch.delattr(transformers.Trainer, "_load_rng_state")
-    with pytest.raises(RuntimeError, match=r"_load_rng_state, which transformers [45]\."):
-        trainer_for(Job(tmp_path), TrackerCallback(ss.Tracker())).train()
-
-
 def test_a_resume_does_not_evaluate_on_start_again(tmp_path):
     def reports():
         job, history, path = Job(tmp_path, validation=(1.0,)), ss.History(), tmp_path / "s"
@@ -251,20 +245,6 @@ def test_a_setback_restores_the_swapped_weights_that_were_best(adapter_first, tm
     restore = ss.RestoreWeights(best, ss.Stalled("eval/loss", mode="max"))
     trainer_for(job, TrackerCallback(ss.Tracker([history, keep, restore]))).train()
     assert history.window()["loss"][6] == pytest.approx((job.weight_after(3) + 1) ** 2 / 4)
-
-
-@pytest.mark.parametrize("adapter_first", [False, True])
-def test_a_resume_from_a_score_has_the_trained_weights_or_says_so(adapter_first, tmp_path, caplog):
-    def run(epochs):
-        job = Job(tmp_path, epochs, validation=(1.0,), recipe="swapped weights")
-        job.adapter_first, history, best = adapter_first, ss.History(), tmp_path / "best"
-        keep = ss.Snapshot(best, ss.Improved("eval/loss"))
-        trainer_for(job, TrackerCallback(ss.Tracker([history, keep, ss.Resume(best)]))).train()
-        return history.window()["loss"].tolist()
-
-    run(1)
-    is_exact = run(2) == pytest.approx([*map(Job(tmp_path).loss_of, (4, 5, 6))])
-    assert (is_exact, "swapped in" in caplog.text) == (not adapter_first, adapter_first)
 
 
 def test_the_trainers_best_checkpoint_and_patience_go_on_after_a_resume(tmp_path):

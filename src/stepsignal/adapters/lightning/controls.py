@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,7 +25,7 @@ def controls_for(trainer: Any) -> LightningControls:
     for index, config in enumerate(trainer.lr_scheduler_configs):
         objects[f"scheduler_{index}"] = config.scheduler
     objects["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
-    for index, loader in enumerate(internals.train_loaders(trainer)):
+    for index, loader in enumerate(train_loaders(trainer)):
         objects[f"generator_{index}"] = getattr(loader, "generator", None)
     # A Timer's limit applies to one launch only, and the average is saved in an entry of its own.
     excluded = callbacks_of(trainer, "Timer", "WeightAveraging")
@@ -58,19 +57,11 @@ def callbacks_of(trainer: Any, *class_names: str) -> list[Any]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kinds)]
 
 
-def keep_swa_rates(original: Any, trainer: Any, module: Any) -> None:
-    """Run ``StochasticWeightAveraging``'s hook for an epoch's start, keeping the learning rates.
-
-    After a resume that hook makes its scheduler again, which would reset them.
-    """
-    groups = trainer.optimizers[0].param_groups
-    saved = [dict(group) for group in groups] if _is_averaging(trainer) else []
-    original(trainer, module)
-    for group, settings in zip(groups, saved):
-        group.update(settings)
+def train_loaders(trainer: Any) -> list[Any]:
+    return list(package_of(trainer).utilities.CombinedLoader(trainer.train_dataloader).flattened)
 
 
-def _is_averaging(trainer: Any) -> bool:
+def is_averaging(trainer: Any) -> bool:
     return any("swa_lr" in optimizer.param_groups[0] for optimizer in trainer.optimizers)
 
 
@@ -83,6 +74,7 @@ class LightningControls(TrainerControls):
         self._unsupported_sharding = _unsupported_sharding(trainer)
         #: Each optimizer's settings at the loss scaler's step, by name, until the step is recorded.
         self.settings_at_step: dict[str, Any] = {}
+        self.patience_before_validation: dict[str, Any] = {}
 
     def note_settings(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Wrap a loss scaler's ``step``, to keep the optimizer's settings at that moment.
@@ -101,28 +93,13 @@ class LightningControls(TrainerControls):
             *chosen_optimizers(name, {**self._named_optimizers, **self.settings_at_step})
         )
 
-    def validate_watching_swaps(self, validate: Any) -> Any:
-        """Run a validation, noting whether a callback swaps in other weights to be scored."""
+    def note_patience(self) -> None:
+        """Keep the state of ``EarlyStopping`` from before a validation, for its score's snapshot.
 
-        def after_scoring(hooks: Any) -> None:
-            self.note_scored_weights()
-            hooks()
-
-        self.note_trained_weights()
-        self.may_be_swapped = True
-        with ExitStack() as undo:
-            internals.wrap_scoring_end(undo, self._trainer, after_scoring)
-            outputs = validate()
-        self.finish_validation()
-        return outputs
-
-    def swap_back(self) -> bool:
-        """Put the trained weights back in mid-validation. Return False if that fails."""
-        if not (self.may_be_swapped and self.has_swapped_weights()):
-            return True
-        for averaging in callbacks_of(self._trainer, "WeightAveraging"):
-            averaging.on_validation_epoch_end(self._trainer, self._trainer.lightning_module)
-        return not self.has_swapped_weights()
+        A resume from that snapshot runs the validation again.
+        """
+        stoppers = callbacks_of(self._trainer, "EarlyStopping")
+        self.patience_before_validation = {one.state_key: one.state_dict() for one in stoppers}
 
     def _find_schedulers(self) -> None:
         """List the schedulers again, since ``StochasticWeightAveraging`` adds one in mid-run.
@@ -133,22 +110,23 @@ class LightningControls(TrainerControls):
 
     def scale(self, name: str, factor: float) -> None:
         self._find_schedulers()
-        awaits_swa_scheduler = not self._schedulers and _is_averaging(self._trainer)
+        awaits_swa_scheduler = not self._schedulers and is_averaging(self._trainer)
         is_probe = (name, factor) == ("lr", 1)  # a resumed `Decay` checks that it can scale
         if not (awaits_swa_scheduler and is_probe):
             super().scale(name, factor)
 
     def trainer_state(self) -> dict[str, Any]:
         states = {callback.state_key: callback.state_dict() for callback in self._callbacks}
+        states.update(self.patience_before_validation)
         # A safe point comes before a plateau scheduler's step, so a resume needs its metric.
-        metrics = internals.last_metrics(self._trainer)
+        metrics = internals.value_at(self._trainer, internals.LAST_METRICS)
         configs = self._trainer.lr_scheduler_configs
         monitors = {config.monitor for config in configs if config.interval == "step"}
         states[_MONITORED] = {name: metrics[name] for name in monitors if name in metrics}
         return {key: state for key, state in states.items() if state}
 
     def load_trainer_state(self, saved: dict[str, Any]) -> None:
-        internals.last_metrics(self._trainer).update(saved.get(_MONITORED, {}))
+        internals.value_at(self._trainer, internals.LAST_METRICS).update(saved.get(_MONITORED, {}))
         for callback in self._callbacks:
             if callback.state_key in saved:
                 callback.load_state_dict(saved[callback.state_key])
@@ -179,7 +157,7 @@ class _AveragedControls(LightningControls):
         self._averaging = callbacks_of(trainer, "WeightAveraging")[0]
         self._hook_arguments = trainer, trainer.lightning_module
 
-    def note_scored_weights(self) -> None:
+    def keep_scored_weights(self) -> None:
         """Do nothing: the callback keeps the averaged weights, so they need no copy."""
 
     def _checkpoint(self) -> dict[str, Any]:

@@ -1,131 +1,110 @@
-"""The private parts of Lightning that the adapter relies on: its loops, and its logged results."""
+"""The private parts of Lightning: its loops, its logged results and its signal handlers.
+
+Each constant is a path of attributes from the trainer, or a tuple of such paths. Recording needs
+none of them, so whatever does need one asks `lacking_in` first.
+"""
 
 from __future__ import annotations
 
 import sys
 from contextlib import ExitStack
 from dataclasses import fields
-from typing import Any, Callable, Iterator, Mapping
+from operator import attrgetter
+from typing import Any, Callable, Iterator
 
 from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.lightning.packages import package_of
-from stepsignal.adapters.private import require_names
+from stepsignal.adapters.private import lack_of, lacking
 
-Wrapper = Callable[..., Any]
 _TESTED = "2.4 and 2.6"
+_EPOCH_LOOP = "fit_loop.epoch_loop"
+
+#: An optimizer's closure calls this for ``training_step``. Its result has a ``loss``.
+FORWARD = f"{_EPOCH_LOOP}.automatic_optimization._training_step"
+#: This comes after all hooks of an epoch's end, and before plateau schedulers.
+LOGGED_EPOCH = "_logger_connector.on_epoch_end"
+#: This comes after a batch's callbacks, and runs a validation if one is due.
+FINISH_BATCH = f"{_EPOCH_LOOP}.on_advance_end"
+VALIDATE = f"{_EPOCH_LOOP}.val_loop.run"
+FINISH_EPOCH = "fit_loop.on_advance_end"
+BEFORE_FETCH, AFTER_FETCH = f"{_EPOCH_LOOP}._on_before_fetch", f"{_EPOCH_LOOP}._on_after_fetch"
+#: This comes just before the first epoch's loaders are opened, and before ``on_train_start``.
+BEFORE_LOADERS = "fit_loop._load_combined_loader_states"
+START_PASS = f"{_EPOCH_LOOP}.on_run_start"
+#: Unlike ``trainer.callback_metrics``, this computes nothing, which might call the other ranks.
+LAST_METRICS = "_logger_connector._callback_metrics"
+CLUSTER = "_accelerator_connector.cluster_environment"
+ON_SIGTERM = "_signal_connector._sigterm_notifier_fn"
+#: Once this is true, Lightning's loops raise after the batch, or the epoch, that they are in.
+HAS_SIGTERM = "_signal_connector.received_sigterm"
+ON_REQUEUE = "_signal_connector._slurm_sigusr_handler_fn"
+FIT_VALIDATION_DATA = f"{_EPOCH_LOOP}.val_loop._data_source.instance"
+VALIDATION_DATA = "validate_loop._data_source.instance"
+_FOR_MOVING = (
+    "fit_loop._restarting",
+    "fit_loop.epoch_progress.total.completed",
+    "fit_loop._data_fetcher.done",
+    "fit_loop._data_fetcher.teardown",
+    f"{_EPOCH_LOOP}._batches_that_stepped",
+    f"{_EPOCH_LOOP}.batch_progress.current",
+    f"{_EPOCH_LOOP}.batch_progress.is_last_batch",
+    f"{_EPOCH_LOOP}.automatic_optimization.optim_progress.optimizer.step",
+    f"{_EPOCH_LOOP}.manual_optimization.optim_step_progress",
+)
 
 
-def check(trainer: Any) -> None:
-    """Raise an error if this version of Lightning lacks a private name that is used here."""
-
-    def require(owner: Any, names: str) -> None:
-        require_names(root, _TESTED, owner, *names.split())
-
-    root = sys.modules[package_of(trainer).__name__.partition(".")[0]]
-    require(trainer, "_results _logger_connector _signal_connector _accelerator_connector")
-    require(trainer._signal_connector, "_sigterm_notifier_fn _slurm_sigusr_handler_fn")
-    require(trainer._signal_connector, "received_sigterm")
-    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-    require(trainer._logger_connector, "on_epoch_end")
-    require(fit_loop, "on_advance_end epoch_progress _restarting")
-    require(fit_loop, "_combined_loader _load_combined_loader_states")
-    require(epoch_loop, "on_run_start on_advance_end val_loop batch_progress")
-    require(epoch_loop, "_results _batches_that_stepped _num_ready_batches_reached")
-    require(epoch_loop, "_on_before_fetch _on_after_fetch")
-    require(epoch_loop, "automatic_optimization manual_optimization")
-    require(epoch_loop.automatic_optimization, "_training_step")
-    require(epoch_loop.val_loop, "_on_evaluation_epoch_end")
-    require(epoch_loop._results, "_get_cache _forked_name")
-    result = sys.modules[type(epoch_loop._results).__module__]
-    require(result, "_ResultMetric _Metadata")
-    metric = result._ResultMetric(result._Metadata("training_step", "name"), is_tensor=True)
-    require(metric, "_forward_cache has_reset")
+def _root_of(trainer: Any) -> Any:
+    return sys.modules[package_of(trainer).__name__.partition(".")[0]]
 
 
-def wrap_loops(
-    undo: ExitStack,
-    trainer: Any,
-    *,
-    start_pass: Wrapper,
-    finish_batch: Wrapper,
-    validate: Wrapper,
-    finish_epoch: Wrapper,
-) -> None:
-    """Wrap the start of an epoch's data, the end of a batch, a validation and the end of an epoch.
-
-    The end of a batch comes after its callbacks, and runs a validation if one is due.
-    """
-    epoch_loop = trainer.fit_loop.epoch_loop
-    wrap(undo, epoch_loop, "on_run_start", start_pass)
-    wrap(undo, epoch_loop, "on_advance_end", finish_batch)
-    wrap(undo, epoch_loop.val_loop, "run", validate)
-    wrap(undo, trainer.fit_loop, "on_advance_end", finish_epoch)
+def lacking_in(trainer: Any, *paths: str) -> str | None:
+    """Return a sentence about the first name on these paths that Lightning lacks, or None."""
+    for path in paths:
+        owner = trainer
+        for name in path.split("."):
+            if not hasattr(owner, name):
+                return lacking(_root_of(trainer), _TESTED, owner, name)
+            owner = getattr(owner, name)
+    return None
 
 
-def around_fetch(undo: ExitStack, trainer: Any, before: Wrapper, after: Wrapper) -> None:
-    """Call ``before`` and ``after`` around the fetch of each training batch from its loader."""
-    wrap(undo, trainer.fit_loop.epoch_loop, "_on_before_fetch", lambda hook: (hook(), before()))
-    wrap(undo, trainer.fit_loop.epoch_loop, "_on_after_fetch", lambda hook: (after(), hook()))
+def lack_in_error(trainer: Any, error: AttributeError) -> str:
+    """Return that sentence for a name which can be checked only by reading it."""
+    return lack_of(_root_of(trainer), _TESTED, str(error).rpartition(" ")[2].strip("'"))
 
 
-def wrap_before_loaders(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
-    """Wrap a call that comes just before the first epoch's loaders are opened.
-
-    It comes before any callback hears that training has started.
-    """
-    wrap(undo, trainer.fit_loop, "_load_combined_loader_states", wrapper)
+def value_at(trainer: Any, path: str) -> Any:
+    return attrgetter(path)(trainer)
 
 
-def wrap_scoring_end(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
-    """Wrap the call that follows a validation's last batch and runs the hooks of its end."""
-    wrap(undo, trainer.fit_loop.epoch_loop.val_loop, "_on_evaluation_epoch_end", wrapper)
-
-
-def wrap_training_step(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
-    """Wrap each call of ``training_step`` by an optimizer's closure. Its result has a ``loss``."""
-    wrap(undo, trainer.fit_loop.epoch_loop.automatic_optimization, "_training_step", wrapper)
-
-
-def wrap_logged_epoch(undo: ExitStack, trainer: Any, wrapper: Wrapper) -> None:
-    """Wrap a call that comes after all hooks of an epoch's end, and before plateau schedulers."""
-    wrap(undo, trainer._logger_connector, "on_epoch_end", wrapper)
-
-
-def wrap_signal_handlers(undo: ExitStack, trainer: Any, sigterm: Wrapper, requeue: Wrapper) -> None:
-    wrap(undo, trainer._signal_connector, "_sigterm_notifier_fn", sigterm)
-    wrap(undo, trainer._signal_connector, "_slurm_sigusr_handler_fn", requeue)
-
-
-def logged_hyperparameters(owner: Any) -> Mapping[str, Any]:
-    """Return a module's or data module's hyperparameters, unless it keeps them from loggers."""
-    return owner.hparams if getattr(owner, "_log_hyperparams", False) else {}
-
-
-def validation_source(trainer: Any) -> list[Any]:
-    """Return the loaders that the running call validates on, or the module that makes them."""
-    is_fit = trainer.state.fn == "fit"
-    loop = trainer.fit_loop.epoch_loop.val_loop if is_fit else trainer.validate_loop
-    source = getattr(getattr(loop, "_data_source", None), "instance", None)
-    if isinstance(source, (list, tuple, dict)):
-        return list(source.values() if isinstance(source, dict) else source)
-    return [] if source is None else [source]
-
-
-def cluster_environment(trainer: Any) -> Any:
-    return trainer._accelerator_connector.cluster_environment
+def wrap_at(undo: ExitStack, trainer: Any, path: str, wrapper: Callable[..., Any]) -> str | None:
+    """Wrap the method at this path, or else return what `lacking_in` says of it."""
+    lack, (owner, _, name) = lacking_in(trainer, path), path.rpartition(".")
+    if lack is None:
+        wrap(undo, value_at(trainer, owner), name, wrapper)
+    return lack
 
 
 def note_sigterm(trainer: Any) -> None:
-    """Make Lightning's loops raise after the batch, or the epoch, that they are in."""
     trainer._signal_connector.received_sigterm = True
 
 
-def train_loaders(trainer: Any) -> list[Any]:
-    return list(getattr(trainer.fit_loop._combined_loader, "flattened", ()))
+def logs_hyperparameters(owner: Any) -> bool:
+    return bool(owner._log_hyperparams)
 
 
-def has_seen_all_batches(trainer: Any) -> bool:
-    return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
+def has_restart_stages(trainer: Any) -> bool:
+    """Return whether Lightning knows where in its loops a checkpoint was saved, as from 2.5 on.
+
+    An earlier release runs a checkpoint's validation again.
+    """
+    return tuple(map(int, _root_of(trainer).__version__.split(".")[:2])) >= (2, 5)
+
+
+def lacking_to_move(trainer: Any) -> str | None:
+    """Return a sentence about a name that `move_loops` or `skip_batches` would miss, or None."""
+    newer = ["fit_loop.on_iteration_done"] if has_restart_stages(trainer) else []
+    return lacking_in(trainer, *_FOR_MOVING, *newer)
 
 
 def move_loops(trainer: Any, step: int, epoch: int, batch: int) -> None:
@@ -149,7 +128,7 @@ def move_loops(trainer: Any, step: int, epoch: int, batch: int) -> None:
     epoch_loop._batches_that_stepped = step if is_automatic else before_this_epoch + batch
     for loop in (fit_loop, epoch_loop, epoch_loop.val_loop):
         loop._restarting = False  # cancel any restart from one of Lightning's own checkpoints
-        if hasattr(loop, "on_iteration_done"):  # from 2.5 on, this clears more restart flags
+        if has_restart_stages(trainer):
             loop.on_iteration_done()
 
 
@@ -166,15 +145,6 @@ def _advance(progress: Any, count: int) -> None:
     for counts in (progress.total, progress.current):
         for field in fields(counts):
             setattr(counts, field.name, getattr(counts, field.name) + count)
-
-
-def finish_batch(trainer: Any, fetcher: Any) -> None:
-    trainer.fit_loop.epoch_loop.on_advance_end(fetcher)
-
-
-def last_metrics(trainer: Any) -> dict[str, Any]:
-    """Return ``callback_metrics`` without computing any, which might call the other ranks."""
-    return trainer._logger_connector._callback_metrics  # type: ignore[no-any-return]
 
 
 def step_metrics(trainer: Any) -> Iterator[tuple[str, Any, Any]]:

@@ -17,8 +17,11 @@ from time import monotonic, sleep
 from typing import Any
 
 from stepsignal.adapters.lightning import internals
+from stepsignal.adapters.lightning.packages import package_of
+from stepsignal.adapters.private import refuse_actions
 from stepsignal.adapters.torch.group import is_distributed
 from stepsignal.adapters.torch.internals import default_store
+from stepsignal.adapters.torch_trainers import warn_if
 from stepsignal.core.progress import Progress
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.signals import Signals
@@ -33,29 +36,32 @@ _POLL_SECONDS = 0.02
 class TrainerSignals:
     """Decides when Lightning's handlers for SIGTERM and for Slurm's requeue signal may run."""
 
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
-        self._trainer: Any = None
+    def __init__(self, tracker: Tracker, trainer: Any) -> None:
+        self._tracker, self._trainer = tracker, trainer
         self._rendezvous: _Rendezvous | None = None
         #: Until training begins, the signals that Lightning's handlers have been called for.
-        self._early_signals: list[int] | None = None
+        self._early_signals: list[int] | None = []
         self._tries = 0
-        #: The name of the signal by which Slurm announces the time limit, if Lightning handles one.
-        self.requeue_signal: str | None = None
+        #: The signal by which Slurm announces the time limit, if Lightning handles one.
+        self.requeue_signal: signal.Signals | None = None
+        lack = internals.lacking_in(trainer, internals.CLUSTER)
+        cluster: Any = None if lack else internals.value_at(trainer, internals.CLUSTER)
+        if getattr(cluster, "auto_requeue", False) and cluster.requeue_signal:
+            self.requeue_signal = signal.Signals(cluster.requeue_signal)
+        elif "SLURM_JOB_ID" in os.environ:
+            warn_if(tracker, lack, "Slurm's notice does not wait for the end of a step")
 
-    def intercept(self, undo: ExitStack, trainer: Any) -> None:
+    def intercept(self, undo: ExitStack) -> None:
         """Wrap Lightning's handlers. Call it before Lightning registers them."""
-        self._trainer = trainer
-        self._early_signals = []
-        internals.wrap_signal_handlers(undo, trainer, self._on_sigterm, self._on_requeue)
-        environment = internals.cluster_environment(trainer)
-        numbers = [signal.SIGTERM]
-        self.requeue_signal = None
-        if getattr(environment, "auto_requeue", False) and environment.requeue_signal:
-            requeue = signal.Signals(environment.requeue_signal)
-            numbers.append(requeue)
-            self.requeue_signal = requeue.name
-        Signals.of(self._tracker).hold_for_adapter(*numbers)
+        tracker, trainer = self._tracker, self._trainer
+        if trainer.world_size > 1:
+            lack = internals.lacking_in(trainer, internals.HAS_SIGTERM)
+            lack = lack or internals.wrap_at(undo, trainer, internals.ON_SIGTERM, self._on_sigterm)
+            refuse_actions(tracker, lack, "save")
+        if self.requeue_signal is not None:
+            lack = internals.wrap_at(undo, trainer, internals.ON_REQUEUE, self._on_requeue)
+            warn_if(tracker, lack, "Slurm's notice is held back only during training")
+        Signals.of(tracker).hold_for_adapter(*filter(None, (signal.SIGTERM, self.requeue_signal)))
 
     def begin(self, undo: ExitStack) -> None:
         """Send again the signals that came before training, for the tracker to handle.
@@ -63,21 +69,15 @@ class TrainerSignals:
         Call it once training has begun on every rank.
         """
         processes = Ranks.of(self._tracker).processes
-        self._rendezvous = None
-        self._tries = 0
         undo.callback(Signals.of(self._tracker).hold_for_adapter)
         if processes.is_together and is_distributed():
-            self._rendezvous = _Rendezvous(
-                processes.broadcast(uuid.uuid4().hex), self._trainer.world_size
-            )
+            self._rendezvous = _Rendezvous(self._tracker, processes.broadcast(uuid.uuid4().hex))
         early, self._early_signals = self._early_signals or [], None
         for number in early:
             os.kill(os.getpid(), number)
 
     def _on_sigterm(self, original: Any, number: int, frame: Any) -> None:
-        if self._trainer.world_size == 1:
-            original(number, frame)
-        elif self._early_signals is not None:
+        if self._early_signals is not None:
             self._early_signals.append(number)
         elif self._rendezvous is None:
             original(number, frame)
@@ -90,35 +90,51 @@ class TrainerSignals:
         elif Progress.of(self._tracker).is_training:  # after training, nothing is left to requeue
             original(number, frame)
 
-    def cause_in_validation(self) -> str | None:
+    def meet_in_validation(self) -> str | None:
         """Return the name of a pending signal, if all ranks have it and are in the validation.
 
-        Call it before each batch of a validation.
+        The requeue signal is passed on here, since Lightning's handler saves by itself.
         """
-        cause = SHUTDOWN.cause if Progress.of(self._tracker).is_training else None
-        if cause is None or self._rendezvous is None:
-            return cause
-        # Ranks may have different numbers of validation batches, so some may never arrive.
-        self._tries += 1
-        if self._tries <= _TRIES and self._rendezvous.all_arrive(f"{cause}/{self._tracker.step}"):
+        cause = SHUTDOWN.cause
+        if cause is not None and self._rendezvous is not None:
+            # Ranks may have different numbers of validation batches, so some may never arrive.
+            self._tries += 1
+            name = f"{cause}/{self._tracker.step}"
+            if self._tries > _TRIES or not self._rendezvous.all_arrive(name):
+                return None
             self._tries = 0
-            return cause
-        return None
+        if self.requeue_signal is not None and cause == self.requeue_signal.name:
+            Signals.of(self._tracker).pass_on_unsaved(cause)
+        return cause
+
+
+def exit_on_sigterm(trainer: Any) -> None:
+    """Raise Lightning's exception if its SIGTERM handler has run.
+
+    The handler runs after the run is saved, so any further training would be lost.
+    """
+    if trainer.received_sigterm:
+        raise package_of(trainer).utilities.exceptions.SIGTERMException
 
 
 class _Rendezvous:
     """A barrier with a timeout. It uses the distributed store, and no collective call."""
 
-    def __init__(self, token: str, size: int) -> None:
-        default_store()  # if PyTorch has moved this, fail here and not when a signal comes
-        self._prefix, self._size = f"stepsignal/{token}", size
+    def __init__(self, tracker: Tracker, token: str) -> None:
+        self._prefix, self._size, self._store = f"stepsignal/{token}", tracker.group.size, None
+        try:
+            self._store = default_store()
+        except RuntimeError as lack:
+            warn_if(tracker, str(lack), "a signal in a validation waits for its end")
 
     def all_arrive(self, name: str) -> bool:
         """Wait briefly for the other ranks, and return True if all of them reach this barrier.
 
         The last rank to arrive, or the first to time out, decides the answer for all.
         """
-        store = default_store()
+        store = self._store
+        if store is None:
+            return False
         # Each attempt has a key for its outcome. Join the first attempt that is still undecided.
         keys = (f"{self._prefix}/{name}/{number}" for number in count())
         outcome_key = next(key for key in keys if not store.check([key]))

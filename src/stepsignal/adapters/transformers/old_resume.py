@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import logging
 from contextlib import ExitStack
-from functools import partial, wraps
 from itertools import islice
 from typing import Any, Iterator
 
@@ -17,7 +16,7 @@ from transformers import trainer as trainer_module
 
 from stepsignal.adapters.hooking import replace, wrap
 from stepsignal.adapters.transformers import internals
-from stepsignal.adapters.transformers.epochs import Epochs
+from stepsignal.adapters.transformers.resume import Epochs
 
 
 class OldEpochs(Epochs):
@@ -27,33 +26,8 @@ class OldEpochs(Epochs):
         #: It undoes the patches that last only for the resumed epoch.
         self._resumed_epoch = undo.enter_context(ExitStack())
         self._remaining_batches: Iterator[Any] | None = None
-        self._depth = self._padding = 0
+        self._padding = 0
         wrap(undo, trainer.callback_handler, "call_event", self._event)
-        # No single method runs an epoch, so errors are caught in each method that the loop calls.
-        for owner, name in (
-            (trainer, "get_batch_samples"),
-            (trainer, "training_step"),
-            (trainer, internals.AFTER_CALLBACKS),
-            (trainer, internals.EVALUATE),
-            (trainer.callback_handler, "call_event"),
-            (trainer.accelerator, "clip_grad_norm_"),
-            (trainer.optimizer, "step"),
-        ):
-            # `wraps` keeps the attribute that a scheduler sets on `step` and later looks for.
-            original = getattr(owner, name)
-            replace(undo, owner, name, wraps(original)(partial(self._end_on_error, original)))
-
-    def _end_on_error(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Call ``original``, and end the phases if an error leaves the outermost such call."""
-        self._depth += 1
-        try:
-            return original(*args, **kwargs)
-        except BaseException as error:
-            if self._depth == 1:  # in a nested call, the code in between may still catch it
-                self._adapter.end_phases(error)
-            raise
-        finally:
-            self._depth -= 1
 
     def _event(
         self, original: Any, event: str, args: Any, state: Any, control: Any, **parts: Any

@@ -1,13 +1,14 @@
-"""Begins each of the Trainer's epochs, and continues a resumed one where the snapshot left it."""
+"""Notes the random state for each epoch's order, and continues a resumed epoch where it was."""
 
 from __future__ import annotations
 
-import math
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.hooking import replace, wrap
+from stepsignal.adapters.loop import TrainerLoop
+from stepsignal.adapters.private import actions_needing, refuse_actions
 from stepsignal.adapters.torch_trainers import warn_of_stream
 from stepsignal.adapters.transformers import internals
 
@@ -15,31 +16,38 @@ from stepsignal.adapters.transformers import internals
 class Epochs:
     """The epochs of transformers 5, which runs each in a method that can skip batches."""
 
-    def __init__(self, adapter: Adapter, trainer: Any, loader: Any) -> None:
-        self._adapter, self._trainer, self._loader = adapter, trainer, loader
+    def __init__(
+        self, adapter: Adapter, trainer: Any, loop: TrainerLoop, loader: Any, size: int | None
+    ) -> None:
+        self._adapter, self._trainer, self._loop, self._loader = adapter, trainer, loop, loader
         self._batches_per_step = trainer.args.gradient_accumulation_steps
         #: The number of steps in an epoch, or None if the data has no length.
-        self.size: int | None = None
+        self.size = size
         #: True from a `Resume` until the resumed epoch begins.
         self.is_resuming = False
-        with suppress(TypeError):
-            self.size = max(1, math.ceil(len(loader) / self._batches_per_step))
+        self._is_needed = bool(actions_needing(adapter.tracker, "save", "load"))
+        if self._is_needed:
+            refuse_actions(adapter.tracker, internals.lack_for_resuming(trainer), "load")
+            if internals.HAS_EPOCH_METHOD:
+                lack = internals.lack_in(trainer, internals.RUN_EPOCH)
+                refuse_actions(adapter.tracker, lack, "save")
 
-    def follow(self, resumed: bool) -> None:
+    def follow(self, is_resumed: bool) -> None:
         """Move the trainer to where a `Resume` has put the tracker. Call it as training begins."""
-        adapter, tracker, state = self._adapter, self._adapter.tracker, self._trainer.state
-        self.is_resuming = resumed
-        # The epoch at which the Trainer would start by itself, as after one of its own checkpoints.
-        self._first_epoch = state.global_step // self.size if self.size else 0
-        adapter.batches_done(self.size)
-        if resumed:
+        tracker, state = self._adapter.tracker, self._trainer.state
+        self.is_resuming = is_resumed
+        self._until_first_epoch = self._adapter.undo.enter_context(ExitStack())
+        if is_resumed:
+            # The epoch at which the Trainer would start by itself, after its own checkpoint.
+            self._first_epoch = state.global_step // self.size if self.size else 0
             state.global_step, state.epoch = tracker.step, float(tracker.epoch)
             internals.move_counters(self._trainer, state.global_step)
+            # The run has had that evaluation before it was saved.
+            replace(self._until_first_epoch, self._trainer.args, "eval_on_start", False)
             if not self._is_training_over():
                 warn_of_stream(tracker, self._loader)
-        elif self.size:
-            adapter.set_batch(state.global_step % self.size, with_next_record=False)
-        self._attach()
+        if self._is_needed:
+            self._attach()
 
     def _attach(self) -> None:
         wrap(self._adapter.undo, self._trainer, internals.RUN_EPOCH, self._run_epoch)
@@ -57,15 +65,13 @@ class Epochs:
         """Begin an epoch. If batches must be skipped, rewind the random state for its order."""
         if self.is_resuming and self._first_epoch > self._adapter.tracker.epoch:
             raise ValueError("resume_from_checkpoint is ahead of Resume's snapshot; use one")
-        skipping = (
-            self.is_resuming
-            and self._adapter.tracker.batch > 0
-            and not self._has_done_all_batches()
-        )
+        self._until_first_epoch.close()
+        is_in_mid_epoch = self._adapter.tracker.batch > 0 and not self._has_done_all_batches()
+        skipping = self.is_resuming and is_in_mid_epoch
         if self.is_resuming and not skipping:
             self._adapter.after_skipping()
         self.is_resuming = False
-        self._adapter.tracker.begin_epoch()
+        self._loop.begin_epoch()
         self._adapter.before_pass(skipping)
 
     def _run_epoch(self, original: Any, **arguments: Any) -> None:
@@ -76,18 +82,12 @@ class Epochs:
             return
         if self.is_resuming and arguments["epoch"] < tracker.epoch:
             return
-        try:
-            with ExitStack() as undo:
-                if self.is_resuming:
-                    # Act as if the Trainer had loaded a checkpoint, but supply the random state.
-                    load = internals.LOAD_RANDOM_STATE
-                    replace(undo, trainer, load, lambda path: adapter.after_skipping())
-                    position = tracker.epoch, tracker.batch * self._batches_per_step
-                    arguments.update(
-                        internals.mid_epoch_arguments(trainer.args.output_dir, *position)
-                    )
-                self._begin()
-                original(**arguments)
-        except BaseException as error:  # the Trainer does not tell its callbacks of errors
-            adapter.end_phases(error)
-            raise
+        with ExitStack() as undo:
+            if self.is_resuming:
+                # Act as if the Trainer had loaded a checkpoint, but supply the random state.
+                load = internals.LOAD_RANDOM_STATE
+                replace(undo, trainer, load, lambda path: adapter.after_skipping())
+                position = tracker.epoch, tracker.batch * self._batches_per_step
+                arguments.update(internals.mid_epoch_arguments(trainer.args.output_dir, *position))
+            self._begin()
+            original(**arguments)
