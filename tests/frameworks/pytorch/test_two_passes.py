@@ -84,3 +84,38 @@ def test_weights_that_cannot_be_sampled_do_not_stop_the_recording():
         hook.add(loss=3.0)
         optimizer.step()
     assert history.window()["loss"].tolist() == [2]
+
+
+class Wrapper(torch.optim.Optimizer):
+    """It shares its groups with a base optimizer, and inherits a `state_dict` that lacks that."""
+
+    def __init__(self, weights, shares_state):
+        super().__init__(weights, {"lr": 0.1})
+        self.base = torch.optim.Adam(self.param_groups)
+        self.param_groups = self.base.param_groups
+        if shares_state:
+            self.state = self.base.state
+
+    def step(self):
+        self.base.step()
+
+
+@pytest.mark.parametrize("shares_state", [False, True])
+def test_a_wrapped_optimizer_resumes_with_its_momentum_and_still_decays(tmp_path, shares_state):
+    def train(folder, steps):
+        torch.manual_seed(0)
+        model, criterion = nn.Linear(2, 1), nn.MSELoss()
+        optimizer = Wrapper(model.parameters(), shares_state)
+        callbacks = [*ss.defaults(tmp_path / folder), ss.Decay("lr", 0.1, ss.At(4))]
+        tracker = ss.Tracker(callbacks, total_steps=steps)
+        with TrackerHook(tracker, optimizer, model=model, criterion=criterion):
+            for _ in tracker.steps():
+                optimizer.zero_grad()
+                criterion(model(torch.ones(2)), torch.zeros(1)).backward()
+                optimizer.step()
+        return model.weight.tolist(), optimizer.base.param_groups[0]["lr"]
+
+    train("cut", 3)
+    weights, rate = train("cut", 6)
+    assert (weights, rate) == train("whole", 6)
+    assert rate == pytest.approx(0.01)

@@ -15,6 +15,7 @@ from stepsignal.adapters.torch.gradients import Norms, before_each_update
 from stepsignal.adapters.torch.group import is_distributed
 from stepsignal.adapters.torch.loading import load_tensors
 from stepsignal.adapters.torch.replay import TorchReplay
+from stepsignal.adapters.torch.wrappers import load_state, state_of
 from stepsignal.arrays.torch_devices import allocated_bytes, random_source
 from stepsignal.layers.protocols import ChecksCompleteness, KnowsWeights
 from stepsignal.support.errors import logger
@@ -137,7 +138,7 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
             self._has_checked_loading = True
 
     def _states(self, names: list[str]) -> dict[str, Any]:
-        saved = {name: states.plain(self._objects[name].state_dict()) for name in names}
+        saved = {name: states.plain(state_of(self._objects[name])) for name in names}
         for name in self._parts.schedulers.keys() & names:
             scheduler = self._parts.schedulers[name]
             saved[name] = internals.without_annealing_functions(saved[name])
@@ -196,7 +197,7 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
     def _load_objects(self, saved: dict[str, Any], names: list[str]) -> None:
         """Load the named objects from a snapshot's contents, and the random state with them."""
         for name in names:
-            self._objects[name].load_state_dict(saved[name])
+            load_state(self._objects[name], saved[name])
         self._loaders_are_unread = bool(self._parts.loaders)
         # A rank must never take the random state of another.
         if _RANDOM in saved and saved[_RANDOM].get("rank", 0) == _rank():
@@ -209,7 +210,7 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
 
     def _roll_back_to(self, saved: dict[str, Any], names: list[str]) -> None:
         for name in names:
-            self._objects[name].load_state_dict(saved[name])
+            load_state(self._objects[name], saved[name])
 
     def rank_state(self) -> bytes:
         buffer, parts = io.BytesIO(), self._parts
