@@ -3,7 +3,6 @@
 import json
 import runpy
 from contextlib import nullcontext
-from queue import SimpleQueue
 from types import SimpleNamespace
 
 import chainer
@@ -30,11 +29,11 @@ class Cut(Exception):
 def train(folder, cut_at=None, extend=lambda trainer: None, nested=False):
     """``cut_at`` counts this start's batches."""
     trainer, model, optimizer = speech.make_trainer(str(folder))
-    losses = SimpleQueue()  # a resume would restore a list
+    losses = []
 
     def note(trainer):
-        losses.put(trainer.observation["main/loss"])
-        if losses.qsize() == cut_at:
+        losses.append(trainer.observation["main/loss"])
+        if len(losses) == cut_at:
             raise Cut
 
     trainer.extend(note, trigger=lambda trainer: True, priority=500)
@@ -47,7 +46,7 @@ def train(folder, cut_at=None, extend=lambda trainer: None, nested=False):
     with tracker if nested else nullcontext():
         trainer.run(show_loop_exception_msg=False)
     assert "save" not in vars(tracker.controls)
-    return outcome(folder, model), [losses.get() for _ in range(losses.qsize())]
+    return outcome(folder, model), losses
 
 
 def log_of(folder, name="log"):

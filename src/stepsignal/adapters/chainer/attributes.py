@@ -87,6 +87,8 @@ class Attributes:
             for name, value in _members(owner).items():
                 if id(value) in skipped or id(value) in visited:
                     continue
+                if _is_log_of_script(path, owner, value):
+                    continue
                 if path[0] in trusted:
                     if hasattr(value, "__dict__") or isinstance(value, abc.Iterator):
                         yield (*path, name), _Leaf(value, None, [])
@@ -162,6 +164,12 @@ def _is_watched(name: str, part: Any) -> bool:
         return not home.startswith(("chainer.iterators", "chainermn."))
     is_inherited = home.startswith("chainer.") and not type(part).__module__.startswith("chainer.")
     return is_inherited or not home
+
+
+def _is_log_of_script(path: tuple[Any, ...], owner: Any, value: Any) -> bool:
+    """Return whether this is a list of the script's, in which an extension function collects."""
+    is_extension = len(path) == 1 and path[0].startswith("extensions/")
+    return is_extension and isinstance(owner, FunctionType) and isinstance(value, list)
 
 
 def _is_open(value: Any) -> bool:

@@ -28,7 +28,7 @@ class ChainerRig(Rig):
             device or ("@cupy:0" if chainer.cuda.available else "@numpy")
         )
         self._device.use()
-        self.device_name = self._device.name
+        self.device_name = str(self._device)
 
     def put(self, array: Any) -> Any:
         return self._device.send(np.array(array))
