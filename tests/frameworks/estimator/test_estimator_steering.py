@@ -328,3 +328,20 @@ def test_what_the_loop_reports_of_an_earlier_starts_checkpoint_does_not_steer(tm
         return steps
 
     assert (start(2), start(3)) == ([4], [6])
+
+
+def test_after_sigterm_at_the_last_step_the_evaluation_belongs_to_the_same_run(tmp_path):
+    preempt = ss.when(ss.At(2))(lambda tracker: os.kill(os.getpid(), signal.SIGTERM))
+    trackers = [ss.Tracker([*ss.defaults(tmp_path), preempt]) for _ in range(2)]
+
+    def start(tracker):
+        hooks = [TrackerHook(tracker)]
+        model = estimator(tmp_path / "model").train(lambda: ones(-1), hooks, max_steps=2)
+        model.evaluate(lambda: ones(1), hooks=hooks)
+
+    with ending_by_sigterm():
+        start(trackers[0])
+    start(trackers[1])
+    assert trackers[0].run_id == trackers[1].run_id
+    assert ss.read_run(tmp_path / "run.jsonl")["loss"].tolist() == [1, 1 / 4]
+    assert ss.read_run(tmp_path / "run.jsonl", "report")["eval/output"].tolist() == [1 / 4]

@@ -35,7 +35,8 @@ def test_recording_goes_on_and_the_action_is_refused(name, tmp_path, caplog):
                 train(action_called("Resume", tmp_path), action_called("Snapshot", tmp_path))
             assert caplog.text.count(gone(name)) == 1
         else:
-            lacking = "_seed" if name == "context" else gone(name)
+            said = {"context": "_seed", "_index_dict": "_trainable_variables_indices"}
+            lacking = said.get(name, gone(name))
             with pytest.raises(ValueError, match=f"{action} cannot work.*{lacking}"):
                 train(action_called(action, tmp_path))
             assert not list(tmp_path.iterdir())

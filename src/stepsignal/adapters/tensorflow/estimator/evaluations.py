@@ -74,7 +74,9 @@ class EstimatorEvaluation(EvaluationRecorder):
         path = checkpoint + restarts.suffix_of(self.neighbours.number_of(tracker))
         is_newest = v1.train.latest_checkpoint(os.path.dirname(checkpoint)) == checkpoint
         saved = beside.read_state(path, step) if is_newest else None
-        if saved is None or saved.get("validated") is None or restarts.change_since(tracker, saved):
+        # A signal may have ended the script after its last step, and before its first evaluation.
+        is_own = saved and (saved.get("validated") is not None or saved.get("interrupted"))
+        if saved is None or not is_own or restarts.change_since(tracker, saved):
             return False  # this is a separate evaluator, which keeps its own scores
         if tracker.phase is None:
             tracker.load_state_dict(saved)

@@ -12,11 +12,7 @@ import tensorflow as tf
 from stepsignal.adapters import beside
 from stepsignal.adapters.tensorflow.graph import v1
 from stepsignal.adapters.tensorflow.internals import SaverHook
-from stepsignal.adapters.tensorflow.session.restarts import (
-    LastValidation,
-    state_to_resume_from,
-    suffix_of,
-)
+from stepsignal.adapters.tensorflow.session import restarts
 from stepsignal.core.progress import Warner
 from stepsignal.layers.epochs import EpochPlan
 from stepsignal.layers.interruptions import Interruptions
@@ -33,7 +29,7 @@ class Checkpoints(TrainerState):
         self.tracker, self.hook = tracker, hook
         #: The training session, or None once it has closed.
         self.session = session
-        self.prefix, self._suffix = hook.prefix(), suffix_of(number)
+        self.prefix, self._suffix = hook.prefix(), restarts.suffix_of(number)
         #: The step of the newest checkpoint, and that from which the hook counts to its next one.
         self.step = self._scheduled_step = 0
         #: Whether an action has changed variables since the newest checkpoint was saved.
@@ -53,11 +49,11 @@ class Checkpoints(TrainerState):
         if not self._can_have_state():
             return
         path = self._state_file()
-        saved = state_to_resume_from(tracker, path, step)
+        saved = restarts.state_to_resume_from(tracker, path, step)
         if saved:
             tracker.load_state_dict(saved)
             Resumes.of(tracker).note_resume()
-            LastValidation.of(tracker).step = saved.get("validated")
+            restarts.LastValidation.of(tracker).step = saved.get("validated")
             self._scheduled_step = saved.get("scheduled", step)
             if self._scheduled_step != step and not self.hook.lack_for_saving:
                 self.hook.count_from(self._scheduled_step)  # so that its saves keep their steps
@@ -81,7 +77,8 @@ class Checkpoints(TrainerState):
         if self.tracker.step == self.step and self._can_have_state():
             self.tracker.flush()  # outside the `try`, which must not catch a callback's error
             notes = {"finished": self.is_finished, "scheduled": self._scheduled_step}
-            validated = LastValidation.of(self.tracker).step
+            notes["interrupted"] = Interruptions.of(self.tracker).signal is not None
+            validated = restarts.LastValidation.of(self.tracker).step
             try:
                 beside.save_state(self.tracker, self._state_file(), validated=validated, **notes)
             except (TypeError, ValueError) as problem:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import contextmanager, suppress
-from typing import Any, Callable, ContextManager, Iterator, Mapping, Sequence
+from typing import Any, ContextManager, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -72,33 +72,38 @@ class GraphControls(ReplayingControls):
 
     def save(self, path: str) -> None:
         with self._opened() as session:
-            saver = self._saver(variables.saved_state_of)
+            saver = self._saver(variables.saved_state_of(self._graph))
             saver.save(session, path, write_meta_graph=False, write_state=False)
         self._save_random(path)
 
     def load(self, path: str) -> None:
+        left_alone = set(map(id, self._iterators_to_leave(path)))
+        chosen = [one for one in variables.saved_state_of(self._graph) if id(one) not in left_alone]
         with self._opened(to_change=True) as session:
-            self._saver(variables.saved_state_of).restore(session, path)
+            self._saver(chosen).restore(session, path)
             resume.restart_inputs(session)
         resume.warn_of_random_ops(self._graph)
         self._load_random(path)
 
+    def _iterators_to_leave(self, path: str) -> Iterable[Any]:
+        return ()
+
     def load_weights(self, path: str) -> None:
         with self._opened(to_change=True) as session:
-            self._saver(variables.weights_of).restore(session, path)
+            self._saver(variables.weights_of(self._graph).values()).restore(session, path)
 
     def roll_back(self, path: str) -> None:
         with self._opened(to_change=True) as session:
-            self._saver(variables.running_state_of).restore(session, path)
+            self._saver(variables.running_state_of(self._graph).values()).restore(session, path)
             # No checkpoint holds local variables, but they may hold sums of bad gradients.
             for local in variables_in(self._graph, v1.GraphKeys.LOCAL_VARIABLES).values():
                 with suppress(tf.errors.FailedPreconditionError):  # it has not been initialized
                     if non_finite_among([(local.name, session.run(local))]):
                         session.run(local.initializer)
 
-    def _saver(self, choose: Callable[[Any], Mapping[Any, Any]]) -> Any:
-        """Return a saver of what ``choose`` picks. Only a run with snapshots gets its ops."""
-        chosen = list(choose(self._graph).values())
+    def _saver(self, saveables: Iterable[Any]) -> Any:
+        """Return a saver of these. It is built at first use, so other runs get no such ops."""
+        chosen = list(saveables)
         key = tuple(map(id, chosen))
         if key not in self._savers:
             with internals.reopened(self._graph):
@@ -121,6 +126,8 @@ class SessionControls(GraphControls, ChecksCompleteness):
             raise TypeError(f"{sorted(self._objects)} must be random generators of Python or NumPy")
         self._is_checked = False
         self._loaded_path: str | None = None
+        #: The handles of the iterators that the script has initialized before its first update.
+        self._restarted: set[Any] = set()
 
     @contextmanager
     def _opened(self, to_change: bool = False) -> Iterator[Any]:
@@ -136,7 +143,7 @@ class SessionControls(GraphControls, ChecksCompleteness):
     def check_complete(self) -> None:
         if not self._is_checked:
             self.find_non_finite()  # raises for a variable that has not been initialized
-            resume.refuse_late_weights(self.session)
+            resume.watch_until_update(self.session, self._restarted)
             self._is_checked = True
 
     def get(self, name: str) -> Any:
@@ -152,12 +159,14 @@ class SessionControls(GraphControls, ChecksCompleteness):
         self._loaded_path = path
 
     def after_skipping(self) -> None:
-        """Put the saveable iterators back, which the resumed epoch may have initialized again."""
+        """Put back the saveable iterators that the resumed epoch has initialized again."""
         super().after_skipping()
         path, self._loaded_path = self._loaded_path, None
-        if path is not None and variables.iterators_of(self._graph):
+        iterators = variables.iterators_of(self._graph)
+        restarted = [iterators[handle] for handle in iterators if handle in self._restarted]
+        if path is not None and restarted:
             with self._opened() as session:
-                self._saver(variables.iterators_of).restore(session, path)
+                self._saver(restarted).restore(session, path)
 
     def why_unable(self, operation: str) -> str | None:
         must_reopen = operation in SAVING and self._graph.finalized

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import contextmanager, nullcontext
-from typing import Any, ContextManager, Iterator
+from typing import Any, ContextManager, Iterable, Iterator
 
 import tensorflow as tf
 
@@ -12,6 +12,8 @@ from stepsignal.adapters.tensorflow.session.checkpoints import Checkpoints
 from stepsignal.adapters.tensorflow.session.controls import GraphControls
 from stepsignal.adapters.tensorflow.session.plan import Planner
 from stepsignal.adapters.tensorflow.session.settings import sources_of
+from stepsignal.adapters.tensorflow.session.variables import iterators_of
+from stepsignal.support.errors import logger
 
 _CLOSED = "its training session is closed"
 
@@ -44,6 +46,18 @@ class HookControls(GraphControls):
             yield session
             if to_change and self._checkpoints is not None:
                 self._checkpoints.is_outdated = True
+
+    def _iterators_to_leave(self, path: str) -> Iterable[Any]:
+        """Return those that the session has restored. In 1.15, a second restore corrupts them."""
+        iterators = iterators_of(self._graph).values()
+        if not (iterators and self._checkpoints and tf.__version__.startswith("1.")):
+            return ()
+        step = self._checkpoints.step
+        if tf.train.load_variable(path, self._planner.ops.global_step.op.name) == step:
+            return iterators
+        if step:
+            logger.warning("the input's position is not restored, and stays that of step %d", step)
+        return iterators if step else ()
 
     def get(self, name: str) -> Any:
         """Return a setting's value. After the first call, each step's own run fetches it."""

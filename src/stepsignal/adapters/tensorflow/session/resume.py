@@ -13,6 +13,7 @@ from stepsignal.adapters.tensorflow.data import curricula_in
 from stepsignal.adapters.tensorflow.session.variables import iterators_of
 from stepsignal.support.errors import logger
 
+_ASSIGNS = ("Assign", "AssignVariableOp")
 OWN_SCOPE = "stepsignal_saver"
 REMEDY = "build, initialize and restore the model and its iterators before the tracker opens"
 
@@ -44,11 +45,12 @@ def warn_of_random_ops(graph: Any) -> None:
         )
 
 
-def refuse_late_weights(session: Any) -> None:
+def watch_until_update(session: Any, restarted: set[Any]) -> None:
     """Raise in place of the first update, if the script has replaced weights between now and then.
 
     An initializer or the script's own ``Saver`` would undo a resume, and would leave the first
     snapshot with weights that were never trained. The session is watched only until that update.
+    Meanwhile, ``restarted`` gets the handle of each iterator that is initialized.
     """
     graph, undo = session.graph, ExitStack()
     weights = structure.variables_in(graph, "trainable_variables")
@@ -61,14 +63,16 @@ def refuse_late_weights(session: Any) -> None:
             return run(fetches, *arguments, **options)
         seen.add(wanted)
         reached = structure.ancestors(wanted)
+        restarted.update(op.inputs[1].op for op in reached if op.type == "MakeIterator")
         writers = set().union(*map(structure.writers_of, weights.values()))
         writes = [op for op in reached & writers if not op.name.startswith(OWN_SCOPE)]
-        if any(structure.is_optimizer_op(op) or "gradient" in op.name for op in reached) and writes:
+        sources = structure.data_ancestors(op.inputs[-1].op for op in writes)
+        if sources.isdisjoint(weights) and all(op.type in _ASSIGNS for op in writes):
+            replaced.extend(op.name for op in writes)
+        elif any(structure.is_optimizer_op(op) or "gradient" in op.name for op in reached):
             undo.close()
             if replaced:
                 raise ValueError(f"{replaced[0]!r} would overwrite a resumed model; {REMEDY}")
-        elif structure.data_ancestors(op.inputs[-1].op for op in writes).isdisjoint(weights):
-            replaced.extend(op.name for op in writes)
         return run(fetches, *arguments, **options)
 
     wrap(undo, session, "run", watch)

@@ -13,14 +13,15 @@ _STATISTICS = re.compile(r"moving_(mean|variance)$|/ExponentialMovingAverage$")
 _COUNTS_UPDATES = re.compile(r"beta\d_power|loss_scale|good_steps|ExponentialMovingAverage")
 
 
-def saved_state_of(graph: Any) -> dict[Any, Any]:
+def saved_state_of(graph: Any) -> list[Any]:
     """Return all that a ``Saver`` saves by default: the variables, iterators and tables."""
-    return dict(enumerate(graph.get_collection("variables") + graph.get_collection(_SAVEABLE)))
+    return [*graph.get_collection("variables"), *graph.get_collection(_SAVEABLE)]
 
 
 def iterators_of(graph: Any) -> dict[Any, Any]:
-    saveable = graph.get_collection(_SAVEABLE)
-    return {one.name: one for one in saveable if one.specs[0].tensor.op.type == "SerializeIterator"}
+    """Return the saveable iterators, keyed by the op of each one's handle."""
+    found = ((one.specs[0].tensor.op, one) for one in graph.get_collection(_SAVEABLE))
+    return {op.inputs[0].op: one for op, one in found if op.type == "SerializeIterator"}
 
 
 def weights_of(graph: Any) -> dict[Any, Any]:
