@@ -216,3 +216,16 @@ def test_averages_leave_out_a_name_that_the_adapter_will_report_at_rest():
         tracker.report({"eval/loss": 2.0})
     reports = history.window("report")
     assert (reports["eval/loss"].tolist(), reports["eval/hits"].tolist()) == ([2.0], [3.0])
+
+
+def test_a_trainer_that_has_failed_keeps_no_action_waiting(tmp_path):
+    model, path = Model(), tmp_path / "first"
+    callbacks = [ss.Snapshot(path, ss.At(1)), ss.RestoreWeights(path, ss.Above("score", 0))]
+    with ss.Tracker(callbacks, controls=model) as tracker:
+        with pytest.raises(FloatingPointError), training(tracker) as (_, loop):
+            step(loop, model)
+            loop.at_rest()
+            step(loop, model)
+            raise FloatingPointError
+        tracker.report(score=1.0)
+        assert model.weight == 1

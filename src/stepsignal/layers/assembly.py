@@ -86,7 +86,7 @@ def add_layers(
     # Signals, other ranks, and the work that waits for a safe point.
     acts_at_end = any(overrides(trigger, Trigger, "at_end") for trigger in dispatcher.triggers)
     signals = add(Signals(Guard(handle_signals, grace_seconds, acts_at_end), dispatcher.policy))
-    rest = add(Rest(dispatcher))
+    rest = add(Rest(dispatcher, interruptions))
     unfinished = add(UnfinishedCalls(dispatcher, interruptions, rest))
     waiting = add(WaitingWork(dispatcher, signals))
     ranks = add(Ranks(progress, schedule, identity, signals, waiting))

@@ -15,11 +15,14 @@ from typing import Any
 from stepsignal.core.calls import Call
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.layer import Layer
+from stepsignal.core.progress import Phase
+from stepsignal.layers.interruptions import Interruptions
 
 
 class Rest(Layer):
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, interruptions: Interruptions) -> None:
         self._dispatcher = dispatcher
+        self._interruptions = interruptions
         #: Whether a trainer's callbacks are at work. It is never true in a loop of the user's own.
         self.is_awaited = False
         #: The calls of ``on_trigger`` that wait. A checkpoint of the trainer's saves them as due.
@@ -28,15 +31,17 @@ class Rest(Layer):
     def postpone(self, callback: object) -> bool:
         """Arrange to repeat the callback's current ``on_trigger`` once the trainer is at rest.
 
-        Return False if it was other code that made the call, since that cannot be repeated.
+        Return False if other code has made the call, since that cannot be repeated, or if a signal
+        has, since the trainer will not come to rest before the run is saved.
         """
         dispatcher = self._dispatcher
-        for queue in dispatcher.running[-1:]:
-            call = queue.current
-            if call.stage == "on_trigger" and dispatcher.callbacks[call.owner] is callback:
-                self.calls.append(call)
-                return True
-        return False
+        if not dispatcher.running or self._interruptions.signal is not None:
+            return False
+        call = dispatcher.running[-1].current
+        if call.stage != "on_trigger" or dispatcher.callbacks[call.owner] is not callback:
+            return False
+        self.calls.append(call)
+        return True
 
     def reach(self, tracker: Any) -> None:
         """Note that the trainer is at rest, and make the calls that have waited."""
@@ -51,4 +56,8 @@ class Rest(Layer):
         self.reach(tracker)
 
     def training_ended(self, succeeded: bool) -> None:
-        self.is_awaited, self.calls = False, []
+        self.calls = []
+
+    def phase_leaving(self, phase: Phase) -> None:
+        if phase.trains:  # this is also the end of a trainer's training inside ``with tracker:``
+            self.is_awaited = False

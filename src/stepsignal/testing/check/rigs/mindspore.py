@@ -20,13 +20,13 @@ class MindSporeRig(Rig):
         self.device_name = ms.get_context("device_target")
 
     def put(self, array: Any) -> Any:
-        return ms.ops.deepcopy(ms.Tensor(array))  # a new tensor stays on the host until an op runs
+        return ms.ops.Identity()(ms.Tensor(array))  # a tensor stays on the host until an op runs
 
     def variable(self, array: Any) -> Any:
         return ms.Parameter(ms.Tensor(array))
 
     def overwrite(self, variable: Any) -> Any:
-        ms.ops.assign(variable, variable + 1)
+        ms.ops.Assign()(variable, variable + 1)
         return variable
 
     def seeded(self, seed: int) -> tuple[Controls, Callable[[], Any]]:
