@@ -51,10 +51,13 @@ def record_steps(tracker: Tracker, count: int, last: Mapping[str, Any]) -> None:
     phase = Progress.of(tracker).current
     if phase is not None and "loss" in phase.added.row:
         last = {name: value for name, value in last.items() if name != "loss"}
-    if count == 1:
-        tracker.record(last)  # this does the same as `record_loop`, and is cheaper
-    else:
+    # All three calls do the same, and each is cheaper than the one before it.
+    if count != 1:
         tracker.record_loop(count, last=last)
+    elif len(last) != 1 or "loss" not in last:
+        tracker.record(last)
+    else:
+        tracker.record(loss=last["loss"])
 
 
 def add_micro_batch(tracker: Tracker, held: Values) -> None:
@@ -108,8 +111,13 @@ class Adapter:
     def __init__(self, tracker: Tracker) -> None:
         checks.instance("tracker", tracker, Tracker)
         self.tracker = tracker
+        # Every step uses these, so they are kept within one look-up.
+        self._progress, self._drivers = Progress.of(tracker), Drivers.of(tracker)
         #: Undoes the adapter's changes to the trainer. It closes when the outermost phase ends.
         self.undo = ExitStack()
+        #: The values of the reports that wait for the trainer to come to rest. If it fails first,
+        #: they are still written, but no trigger reads them.
+        self.waiting_reports: list[Mapping[str, Any]] = []
         #: For each open phase, what ``tracker.native`` was before it began.
         self._outer_natives: list[Any] = []
         #: For each open ``with`` block, how many phases were open when it was entered.
@@ -166,7 +174,7 @@ class Adapter:
         except BaseException:
             attached.trainer_states = ()
             raise
-        Drivers.of(self.tracker).declare_safe_points()
+        self._drivers.declare_safe_points()
         return Resumes.of(self.tracker).is_just_resumed
 
     def _catch_up_with_actions(self, trainer_states: Sequence[TrainerState]) -> bool:
@@ -248,7 +256,7 @@ class Adapter:
         is_other_model = validation_data.is_other_model(self.tracker, weights)
         self.begin_phase("test" if is_other_model else phase, native)
         if is_muted:
-            Progress.of(self.tracker).mute_evaluation(is_test=False)
+            self._progress.mute_evaluation(is_test=False)
 
     def set_batch(self, batches: int, with_next_record: bool = True) -> None:
         """Set ``tracker.batch``, for a trainer whose batches are not its steps.
@@ -265,22 +273,31 @@ class Adapter:
         end, saving waits for the end itself: a resumed trainer that has nothing left to train would
         not run the last validation.
         """
-        progress = Progress.of(self.tracker)
+        progress = self._progress
         if self._stopping_at is None and progress.must_end:
             self._stopping_at = progress.step
         if self._stopping_at != progress.step:
             self.tracker.safe_point()
-        Drivers.of(self.tracker).note_idle()
+        self._drivers.note_idle()
 
     def end_phase(self, error: BaseException | None = None) -> None:
         outer = self._outer_natives.pop()
         try:
+            if error is not None and not self._outer_natives:
+                attempt([], self._write_waiting_reports)  # the trainer's error is the one to raise
             self.tracker.end(error)
         finally:
             if self._outer_natives:
                 self.tracker.native = outer
             else:
                 self.undo.close()
+
+    def _write_waiting_reports(self) -> None:
+        while self.waiting_reports:
+            values = self.recordable(flatten(self.waiting_reports.pop(0)))
+            if self.tracker.group.size == 1:  # the other ranks would not join this exchange
+                report = Report(values, steers=False, is_of_evaluation=False)
+                Windows.of(self.tracker).flush(self.tracker, is_collective=True, report=report)
 
     def end_phases(self, error: BaseException | None = None, keep: int = 0) -> None:
         """End the phases that this adapter has begun, except for the ``keep`` outermost."""
@@ -295,7 +312,7 @@ class Adapter:
 
     def report_evaluation(self, metrics: Mapping[str, Any]) -> None:
         """Report each metric as ``eval/<name>``, or during a test as `report_test` does."""
-        phase = Progress.of(self.tracker).current
+        phase = self._progress.current
         if phase is not None and phase.is_test:
             self.report_test(metrics)
         else:
@@ -308,7 +325,7 @@ class Adapter:
         """
         values = self.recordable(flatten({"test": without_prefix("test", flatten(metrics))}))
         # This also keeps what `Averages` reports from the triggers.
-        Progress.of(self.tracker).mute_evaluation(is_test=True)
+        self._progress.mute_evaluation(is_test=True)
         report = Report(values, steers=False, is_of_evaluation=False)
         Phases.of(self.tracker).require("report")
         Windows.of(self.tracker).flush(self.tracker, is_collective=True, report=report)

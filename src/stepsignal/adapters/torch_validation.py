@@ -32,7 +32,7 @@ class Validation:
     def __init__(self, adapter: Adapter, controls: TrainerControls, model: Any) -> None:
         self._adapter, self._controls, tracker = adapter, controls, adapter.tracker
         #: The values of each report that waits, under their full names.
-        self.reports: list[dict[str, Any]] = []
+        self.reports = adapter.waiting_reports
         #: Give these to `Adapter.begin_training`. They serve controls that are the user's own.
         self.trainer_states: list[ScoredWeights] = []
         self._is_saved = bool(actions_needing(tracker, "save"))

@@ -118,7 +118,7 @@ class SafePoints(Layer):
 
     def declare(self, tracker: Any) -> None:
         """Carry out a call of `Tracker.safe_point` in training."""
-        if not (self._drivers.has(SafePointCalls) or self._dispatcher.running):
+        if not (SafePointCalls in self._drivers.stack or self._dispatcher.running):
             is_saved_too_early = self._is_saved_in_record
             self._drivers.declare_safe_points()
             if is_saved_too_early:

@@ -346,3 +346,17 @@ def test_a_script_of_several_fits_resumes_in_the_right_one(cut_at, is_one_run, t
         start()
         losses = ss.read_run(tmp_path / "run.jsonl")["loss"].tolist()
         assert losses == pytest.approx([*map(Job(None).loss_of, range(1, 16))], rel=1e-4)
+
+
+@pytest.mark.parametrize("hook", ["on_test_end", "on_epoch_end"])
+def test_a_validation_is_recorded_but_saves_nothing_if_a_later_callback_fails(tmp_path, hook):
+    def fail(*arguments):
+        raise FloatingPointError
+
+    job = Job(tmp_path, validation=(1.0,))
+    callback, history = tracked(ss.Snapshot(tmp_path / "best", ss.Improved("eval/loss")))
+    fails = type("Fails", (keras.callbacks.Callback,), {hook: fail})()
+    with pytest.raises(FloatingPointError), callback:
+        fit(model_for(job), job, callback, fails, validation_data=data(job.validation))
+    assert history.window("report")["eval/loss"] == pytest.approx([job.weight_after(3) ** 2])
+    assert not (tmp_path / "best").exists()

@@ -160,3 +160,16 @@ def test_a_best_snapshot_of_release_0_2_is_resumed(key, tmp_path):
     if key != "swapped":
         whole = fit(Scale(job), others=[other()])[0].window("report")["eval/loss"]
         assert history.window("report")["eval/loss"][-1] == pytest.approx(whole[-1])
+
+
+def test_a_validation_is_recorded_but_saves_nothing_if_a_later_callback_fails(tmp_path):
+    class Fails(pl.Callback):
+        def on_validation_end(self, trainer, module):
+            raise FloatingPointError
+
+    job, history = Job(tmp_path, validation=(1.0,)), ss.History()
+    best = ss.Snapshot(tmp_path / "best", ss.Improved("eval/loss"))
+    with pytest.raises(FloatingPointError):
+        fit(Scale(job), history, best, others=[Fails()], num_sanity_val_steps=0)
+    assert history.window("report")["eval/loss"] == pytest.approx([job.weight_after(3) ** 2])
+    assert not (tmp_path / "best").exists()

@@ -123,3 +123,18 @@ def test_a_callback_that_saves_the_model_ends_no_epoch_early(event, tmp_path):
     trainer.train()
     scores = [row["epoch"] for row in history.window("report").rows() if "eval/loss" in row]
     assert (scores, tracker.epoch) == ([0, 1], 2)
+
+
+def test_a_validation_is_recorded_but_saves_nothing_if_a_later_callback_fails(tmp_path):
+    class Fails(transformers.TrainerCallback):
+        def on_evaluate(self, *arguments, **parts):
+            raise FloatingPointError
+
+    job, history = Job(tmp_path, validation=(1.0,)), ss.History()
+    best = ss.Snapshot(tmp_path / "best", ss.Improved("eval/loss"))
+    trainer = trainer_for(job, TrackerCallback(ss.Tracker([history, best])))
+    trainer.add_callback(Fails())
+    with pytest.raises(FloatingPointError):
+        trainer.train()
+    assert history.window("report")["eval/loss"] == pytest.approx([job.weight_after(3) ** 2])
+    assert not (tmp_path / "best").exists()

@@ -67,16 +67,22 @@ class Evaluation:
         if self._is_validation:
             phase = Phases.of(self._tracker).require("on_test_end")
             phase.promised_names.update(f"eval/{name}" for name in self._logs or ())
+            if self._logs:
+                self._adapter.waiting_reports.append({"eval": self._logs})
             self._adapter.end_phase()
         elif self.callback_list is None:
             self._around_test_end(lambda: None)
 
     def _around_test_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        self.report()
+        try:
+            original(*args, **kwargs)
+        finally:
+            self.report()
         self._adapter.end_phase()
 
     def report(self) -> None:
+        if self._is_validation:
+            self._adapter.waiting_reports.clear()
         if self._logs:
             with self._scored.in_snapshots_of(self._tracker):
                 self._adapter.report_evaluation(self._logs)

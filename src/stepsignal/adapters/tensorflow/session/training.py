@@ -29,7 +29,6 @@ from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.protocols import rolls_back_training
 from stepsignal.layers.repeats import Repeats
-from stepsignal.layers.rest import Rest
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.weights import WeightHistory
 from stepsignal.support.errors import attempt, raise_first
@@ -146,7 +145,8 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
         return {"step": step} if per_epoch is None else {"step": step, "epoch": step // per_epoch}
 
     def _begin_step(self) -> None:
-        self.finish_step()
+        if self._is_step_unfinished or self._steps_per_epoch:
+            self.finish_step()
         if self._steps_per_epoch:
             self._loop.begin_epoch()
         self.tracker.begin_step()
@@ -185,7 +185,8 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
             self._loop.at_rest()
 
     def must_stop(self) -> bool:
-        self.finish_step()
+        if self._is_step_unfinished or self._steps_per_epoch:
+            self.finish_step()
         if self._progress.must_end:
             return True
         if self._has_stepped or not Resumes.of(self.tracker).is_just_resumed:
@@ -231,5 +232,4 @@ class TrainingRecorder(Recorder, tf.compat.v1.train.CheckpointSaverListener):
                 self.tracker.at_safe_point(self._checkpoints.catch_up)  # for the loop's next work
         self._controls.use_session(None)
         self._adapter.undo.close()
-        Rest.of(self.tracker).is_awaited = False  # a failed session never comes to rest
         raise_first(errors, unless=error)
