@@ -293,11 +293,13 @@ class Adapter:
                 self.undo.close()
 
     def _write_waiting_reports(self) -> None:
-        while self.waiting_reports:
-            values = self.recordable(flatten(self.waiting_reports.pop(0)))
-            if self.tracker.group.size == 1:  # the other ranks would not join this exchange
-                report = Report(values, steers=False, is_of_evaluation=False)
-                Windows.of(self.tracker).flush(self.tracker, is_collective=True, report=report)
+        waiting = [*self.waiting_reports]
+        self.waiting_reports.clear()
+        if self.tracker.group.size > 1:
+            return  # the other ranks would not join this exchange
+        for values in waiting:
+            report = Report(self.recordable(flatten(values)), steers=False, is_of_evaluation=False)
+            Windows.of(self.tracker).flush(self.tracker, is_collective=True, report=report)
 
     def end_phases(self, error: BaseException | None = None, keep: int = 0) -> None:
         """End the phases that this adapter has begun, except for the ``keep`` outermost."""

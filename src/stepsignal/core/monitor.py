@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Callable, Sequence
 
 from stepsignal.core.callback import Callback
 from stepsignal.core.layer import Layers
+from stepsignal.core.progress import Progress
 from stepsignal.core.protocols import label_of
 from stepsignal.rows.finite import are_finite, is_finite
 from stepsignal.rows.names import refuse_reserved
@@ -49,6 +50,11 @@ class Monitor(Callback):
         if has_overflow and Layers.of(tracker).ask("skips_updates", tracker):
             return {index for index, value in enumerate(values) if not is_finite(value)}
         return set()
+
+    def promised_names(self, tracker: Tracker) -> set[str]:
+        """Return the names that an adapter will report for this evaluation after it has ended."""
+        phase = Progress.of(tracker).current
+        return set() if phase is None else set(phase.promised_names)
 
     def add(self, tracker: Tracker, values: Mapping[str, Any]) -> None:
         """Add values to the step from ``on_step_end``, as `Tracker.add` does.

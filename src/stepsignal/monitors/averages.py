@@ -7,7 +7,6 @@ from typing import Any, Dict, List
 import numpy as np
 
 from stepsignal.core.monitor import Monitor
-from stepsignal.core.phases import Phases
 from stepsignal.monitors.columns import checked_names
 from stepsignal.rows.rules import Weighted
 from stepsignal.rows.window import Window
@@ -107,8 +106,7 @@ class Averages(Monitor):
             # An adapter may learn that an evaluation is a test only when it reports it.
             names = (name for name in parts if f"test/{name}" not in self._reported)
             values = {f"{tracker.phase}/{n}": _result(tracker, n, parts[n]) for n in names}
-            promised = Phases.of(tracker).require("on_epoch_end").promised_names
-            taken = self._reported | self._left_to_loop | promised
+            taken = self._reported | self._left_to_loop | self.promised_names(tracker)
             values = {name: values[name] for name in values if name not in taken}
             self._given_at = dict.fromkeys(values)
         else:
