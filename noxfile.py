@@ -28,7 +28,7 @@ NEWEST = {
         *("torch", "torchdata", "schedulefree", "lightning", "transformers", "accelerate"),
         *("jax", "orbax-checkpoint", "flax", "keras"),
     ),
-    "tensorflow": ("tensorflow-cpu", "keras"),
+    "tensorflow": ("tensorflow-cpu", "keras", "numpy<2.6"),  # on NumPy 2.6 its import fails
     "mindspore": ("mindspore", "numpy<2"),
 }
 
