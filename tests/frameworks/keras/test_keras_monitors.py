@@ -269,6 +269,7 @@ def test_averages_add_nothing_to_a_test(tmp_path):
     assert history.window("report")["test/loss"].tolist() == pytest.approx([validated[0] / 4])
 
 
+@pytest.mark.varies
 @pytest.mark.parametrize("save_freq", ["epoch", 2])
 def test_the_speed_leaves_out_validation_and_checkpoints(save_freq, tmp_path):
     now = [0.0]

@@ -16,6 +16,7 @@ from stepsignal.adapters.keras.scored import ScoredModel
 from stepsignal.adapters.loop import TrainerLoop
 from stepsignal.adapters.private import actions_needing, refuse_actions
 from stepsignal.layers.data import DataPosition
+from stepsignal.rows.timing import Stopwatch
 from stepsignal.support.part import LazyPart
 
 
@@ -85,12 +86,20 @@ class Training:
             wrap(adapter.undo, self.callback_list, "on_epoch_end", self.around_epoch_end)
         for saver in self._controls.neighbours.named("ModelCheckpoint"):
             hook = "on_epoch_end" if saver.save_freq == "epoch" else "on_train_batch_end"
-            leave_untimed(adapter, saver, hook)
+            is_timed = Stopwatch.find(adapter.tracker) is not None
+            if is_timed and saver.save_freq != "epoch" and hasattr(saver, "_save_model"):
+                wrap(adapter.undo, saver, "_save_model", self._flush_and_save)
+            else:  # on a device, a window that a long save interrupts then gets no speed
+                leave_untimed(adapter, saver, hook)
         # The validation data is remembered only when the fit ends, because the fit's own
         # evaluations receive that data wrapped in other objects.
         given = getattr(internals.running(Library(self._model), "fit"), "validation_data", None)
         pair = given[:2] if isinstance(given, (tuple, list)) else [given]
         adapter.undo.callback(validation_data.remember, adapter.tracker, evaluations.parts_of(pair))
+
+    def _flush_and_save(self, save: Any, *args: Any, **kwargs: Any) -> Any:
+        self._adapter.tracker.flush()  # so that the time of the save counts towards no step
+        return save(*args, **kwargs)
 
     def _drop_earlier_total(self) -> None:
         """Clear the previous ``fit``'s total, which data of unknown length would not replace."""
