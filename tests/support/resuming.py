@@ -100,6 +100,7 @@ class Resuming:
 
         @ss.when(ss.At(6))
         def signal_all(tracker):
+            time.sleep(0.5)  # one worker may have served six batches while another is starting
             workers = set(multiprocessing.active_children()) - others
             for pid in (*(worker.pid for worker in workers), os.getpid()):
                 os.kill(pid, signal.SIGTERM)
