@@ -19,6 +19,8 @@ aten = torch.ops.aten
 
 #: The operation behind each read, in order.
 reads = []
+#: The stream behind each wait for unfinished work. Work is finished only once it is waited for.
+waits = []
 #: Every operation that has run on the device.
 operations = []
 _captures = []
@@ -66,8 +68,13 @@ class Event:
     def __init__(self, stream, time):
         self._stream, self._time = stream, time
 
+    def query(self):
+        return self._time <= self._stream.finished_at
+
     def synchronize(self):
         stream = self._stream
+        if not self.query():
+            waits.append(stream)
         stream.finished_at = max(stream.finished_at, self._time)
         while stream.copies and stream.copies[0][0] < self._time:
             _, target, source = stream.copies.pop(0)
