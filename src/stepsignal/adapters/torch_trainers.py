@@ -13,6 +13,7 @@ from stepsignal.adapters.private import actions_needing, refuse_actions, warn_of
 from stepsignal.adapters.torch import shards
 from stepsignal.adapters.torch.controls import TorchControls
 from stepsignal.adapters.torch.states import floats_in, plain
+from stepsignal.adapters.torch.wrappers import load_state, state_of
 from stepsignal.core.callback import Sink
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.layers.attached import remade_later
@@ -64,7 +65,8 @@ class TrainerControls(TorchControls):
         ]
 
     def check_complete(self) -> None:
-        """Check nothing, because the trainer has listed all its schedulers."""
+        """Look for no schedulers, because the trainer has listed them all."""
+        self._watch_frozen_weights()
 
     def trainer_state(self) -> dict[str, Any]:
         """Return, by name, what the trainer's checkpoints hold besides the controls' objects."""
@@ -116,7 +118,7 @@ class TrainerControls(TorchControls):
     def _load_trained_weights(self, saved: dict[str, Any]) -> None:
         """Load the trained weights, if the snapshot's model entry holds other ones."""
         if _TRAINED in saved:
-            self._model.load_state_dict(saved[_TRAINED])
+            load_state(self._model, saved[_TRAINED])
 
     def _roll_back_to(self, saved: dict[str, Any], names: list[str]) -> None:
         for name, optimizer in self._named_optimizers.items():
@@ -145,14 +147,18 @@ class TrainerControls(TorchControls):
 
     def keep_scored_weights(self) -> None:
         """Copy the weights that are being scored, for a snapshot to have as its model."""
-        self.scored_weights = _on_host(self._model)
+        self.scored_weights = self._copy_of_weights(is_on_all_ranks=False)
 
     def keep_trained_weights(self) -> None:
         """Copy the trained weights, before the trainer replaces them at the end of training.
 
         A last snapshot has the replacements as its model, and this copy to resume from.
         """
-        self._final_trained_weights = self._final_trained_weights or _on_host(self._model)
+        if self._final_trained_weights is None:
+            self._final_trained_weights = self._copy_of_weights(is_on_all_ranks=True)
+
+    def _copy_of_weights(self, is_on_all_ranks: bool) -> Any:
+        return on_host(state_of(self._model, is_on_all_ranks))
 
 
 def remade_from_trainer(make: Callable[[Any], _Controls], trainer: Any, model: Any) -> _Controls:
@@ -240,8 +246,8 @@ def _fill_from(model: Any, averages: list[Any]) -> bool:
     return False
 
 
-def _on_host(model: Any) -> Any:
-    state = model.state_dict()
+def on_host(state: Any) -> Any:
+    """Replace each tensor in a model's state with a copy on the host, and return the state."""
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
             state[name] = value.to("cpu", copy=True)

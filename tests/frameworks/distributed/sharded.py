@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import stepsignal as ss
-from stepsignal.adapters.torch import DistributedGroup, TorchControls, TrackerHook
+from stepsignal.adapters.torch import DistributedGroup, TorchControls, TrackerHook, Trainable
 
 RANK, SIZE = int(os.environ.get("PLACE", 0)), int(os.environ.get("SIZE", 1))
 
@@ -24,9 +24,12 @@ def train(
     group=DistributedGroup,
     controls=TorchControls,
     only_resumes=False,
+    is_frozen=False,
 ):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.Linear(7, 1))
+    if is_frozen:
+        Trainable(model)[0].requires_grad_(False)
     if distributed.is_initialized():
         fully_shard(model, mesh=init_device_mesh("cpu", (SIZE,)))
     optimizer = torch.optim.Adam(model.parameters(), 0.05)
@@ -46,6 +49,9 @@ def train(
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
+            if is_frozen and step == 1 and RANK == SIZE - 1:
+                bias = model[0].bias.data
+                (bias.to_local() if SIZE > 1 else bias)[-1] += 1
             if step + 1 == poisoned and RANK == SIZE - 1:
                 weight = model[0].weight.detach()
                 (weight.to_local() if SIZE > 1 else weight).fill_(math.nan)
@@ -53,11 +59,13 @@ def train(
 
 def first():
     train("cut", 5)
+    train("frozen", 5, is_frozen=True)
     train("rolled back", 8, ss.Rollback("rolled back/{step}", ss.Spike()), poisoned=1)
     train("broken", 8, poisoned=8)
     os.environ["RANK"] = str(RANK)
     for total in (5, 8):
         train("apart {rank}", total, group=ss.Group)
+        train("frozen apart {rank}", total, group=ss.Group, is_frozen=True)
     distributed.barrier()
     for name in (f"alone {RANK}", "apart 0"):
         try:
@@ -78,6 +86,7 @@ def death():
 
 def resume():
     train("cut", 8)
+    train("frozen", 8, is_frozen=True)
 
 
 if __name__ == "__main__":

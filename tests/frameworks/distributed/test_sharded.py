@@ -36,16 +36,27 @@ def check_same_rows(folder, plain):
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_what_two_ranks_saved_resumes_on_another_number(first, size, tmp_path):
-    shutil.copytree(first[0] / "cut", tmp_path / "cut")
+    for name in ("cut", "frozen"):
+        shutil.copytree(first[0] / name, tmp_path / name)
     if size == 1:
         train_plainly(tmp_path / "cut")
+        train_plainly(tmp_path / "frozen", is_frozen=True)
     else:
         codes, output = run_all(ranks_of(SCRIPT, "resume", size=size), tmp_path)
         assert not any(codes), output
-    train_plainly(tmp_path / "whole")
-    check_same_rows(tmp_path / "cut", tmp_path / "whole")
-    times = [ss.read_run(one / "cut/run.jsonl").times[3] for one in (first[0], tmp_path)]
-    assert times[0] == times[1], "it started afresh"
+    for name in ("cut", "frozen"):
+        train_plainly(tmp_path / f"whole {name}", is_frozen=name == "frozen")
+        check_same_rows(tmp_path / name, tmp_path / f"whole {name}")
+        times = [ss.read_run(one / name / "run.jsonl").times[3] for one in (first[0], tmp_path)]
+        assert times[0] == times[1], "it started afresh"
+
+
+def test_a_frozen_weight_is_left_out_unless_some_rank_has_changed_its_part(first):
+    saved = torch.load(first[0] / "frozen/4/model.pt")["model"]
+    assert ("0.weight" in saved, "0.bias" in saved) == (False, True)
+    other = torch.nn.Sequential(torch.nn.Linear(3, 7), torch.nn.Tanh(), torch.nn.Linear(7, 1))
+    with pytest.raises(ValueError, match="other frozen weights.* 0.weight"):
+        ss.load_snapshot(first[0] / "frozen/4", TorchControls(model=other))
 
 
 def test_what_two_ranks_of_release_0_2_saved_resumes(tmp_path):
@@ -75,6 +86,8 @@ def test_with_a_path_of_its_own_each_rank_saves_alone_and_loads_no_others(first,
     train_plainly(tmp_path)
     check_same_rows(first[0] / "apart 1", tmp_path)
     assert first[1].count("holds only another rank's part") == 1
+    train_plainly(tmp_path / "frozen", is_frozen=True)
+    check_same_rows(first[0] / "frozen apart 1", tmp_path / "frozen")
 
 
 def test_a_rank_that_dies_in_a_save_leaves_the_last_good_one(tmp_path):

@@ -5,7 +5,7 @@ from torch import nn
 import stepsignal as ss
 from fake_torch_device import DEVICE, capturing, operations, reads
 from sharpness import OWN_LOSSES, WAYS, losses_of
-from stepsignal.adapters.torch import TorchControls, TrackerHook
+from stepsignal.adapters.torch import TorchControls, TrackerHook, Trainable
 from torch_values import TensorValues
 
 
@@ -73,6 +73,22 @@ def test_a_loop_with_one_loss_a_step_pays_one_copy_for_it():
     with TrackerHook(ss.Tracker(flush_every=9), training.optimizer, criterion=training.criterion):
         training.step()
         assert count_operations() - alone <= 2  # a detach and a copy
+
+
+def test_a_frozen_base_stays_on_its_device_and_has_the_fingerprint_of_the_cpu(tmp_path):
+    def controls_on(device):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(100, 100) for _ in range(5))).requires_grad_(False)
+        return TorchControls(model=Trainable(model.to(device)))
+
+    controls = controls_on(DEVICE)
+    reads.clear()
+    controls.check_complete()
+    assert len(reads) == 1  # all checksums
+    controls.save(tmp_path / "model.pt")
+    assert len(reads) == 2  # whether each sample has changed
+    assert (tmp_path / "model.pt").stat().st_size < 4 * 100 * 100
+    controls_on("cpu").load_weights(tmp_path / "model.pt")
 
 
 def test_a_nested_mapping_is_not_read():

@@ -37,6 +37,7 @@ OF_ACTIONS = {
 }
 OF_SHARDED_SNAPSHOTS = ["_get_layout", "_StorageInfo", "_MEM_FORMAT_ENCODING"]
 OF_THE_GROUPS_TIMEOUT = ["_device_types", "_get_backend", "_timeout"]
+OF_FROZEN_WEIGHTS = ["_version"]
 OF_LIGHTNINGS_SIGNALS = ["_get_default_store"]
 OF_CLEARER_ERRORS = ["_C", "_is_tracing", "_functorch", "is_functorch_wrapped_tensor"]
 OF_LOADER_WORKERS = ["_utils", "signal_handling", "_set_worker_signal_handlers"]
@@ -142,6 +143,17 @@ def test_this_release_has_the_names_that_only_groups_use(one_rank):
         assert internals.default_timeout() == torch.distributed.constants.default_pg_timeout
     assert internals.default_store() is not None
     assert adapter().TorchControls().why_unable("save_part") is None
+
+
+@pytest.mark.parametrize("name", OF_FROZEN_WEIGHTS)
+def test_without_the_count_of_writes_the_sample_shows_a_changed_frozen_weight(name):
+    with renamed(name):
+        model = adapter().Trainable(nn.Linear(2, 2).requires_grad_(False))
+        controls = adapter().TorchControls(model=model)
+        controls.save("before.pt")
+        model.bias += 1
+        controls.save("after.pt")
+    assert {"weight", "bias"} & set(torch.load("after.pt")["model"]) == {"bias"}
 
 
 @pytest.mark.parametrize("name", OF_LIGHTNINGS_SIGNALS)

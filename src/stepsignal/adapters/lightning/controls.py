@@ -11,7 +11,7 @@ from stepsignal.adapters.lightning import internals
 from stepsignal.adapters.lightning.packages import package_of
 from stepsignal.adapters.settings import chosen_optimizers
 from stepsignal.adapters.torch.settings import get_setting
-from stepsignal.adapters.torch_trainers import TrainerControls
+from stepsignal.adapters.torch_trainers import TrainerControls, on_host
 
 #: Lightning's callbacks that act on a score. It runs them after all other callbacks.
 SCORE_CALLBACKS = ("EarlyStopping", "Checkpoint")
@@ -149,7 +149,8 @@ class _AveragedControls(LightningControls):
     """The controls of a trainer that has a ``WeightAveraging`` callback.
 
     As in Lightning's own checkpoints, the model's entry in a snapshot holds the averaged weights,
-    which are the ones that are validated.
+    which are the ones that are validated. A frozen base is saved too, since the callback averages
+    that as well, and rounding changes it.
     """
 
     def __init__(self, trainer: Any, callbacks: list[Any], objects: dict[str, Any]) -> None:
@@ -159,6 +160,9 @@ class _AveragedControls(LightningControls):
 
     def keep_scored_weights(self) -> None:
         """Do nothing: the callback keeps the averaged weights, so they need no copy."""
+
+    def _copy_of_weights(self, is_on_all_ranks: bool) -> Any:
+        return on_host(self._model.state_dict())
 
     def _checkpoint(self) -> dict[str, Any]:
         """Return the averaged and the trained weights, as Lightning's own checkpoints hold them."""
@@ -193,6 +197,7 @@ class _AveragedControls(LightningControls):
             )
 
     def load_weights(self, path: str) -> None:
-        weights = self._read(path, ["model"])["model"]
+        super().load_weights(path)
+        weights = self._model.state_dict()
         both = {"state_dict": weights, "current_model_state": weights}
         self._averaging.on_load_checkpoint(*self._hook_arguments, {**self._checkpoint(), **both})

@@ -5,7 +5,8 @@ from stepsignal.support.extras import require
 require("torch", extra="torch")
 
 from stepsignal.adapters.torch.controls import TorchControls
+from stepsignal.adapters.torch.frozen import Trainable
 from stepsignal.adapters.torch.group import DistributedGroup
 from stepsignal.adapters.torch.hook import TrackerHook
 
-__all__ = ["DistributedGroup", "TorchControls", "TrackerHook"]
+__all__ = ["DistributedGroup", "TorchControls", "TrackerHook", "Trainable"]

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterable, Mapping, Sequence
 import torch
 
 from stepsignal.adapters.settings import chosen_optimizers
-from stepsignal.adapters.torch import internals, schedules, settings, shards, states
+from stepsignal.adapters.torch import frozen, internals, schedules, settings, shards, states
 from stepsignal.adapters.torch.gradients import Norms, before_each_update
 from stepsignal.adapters.torch.group import is_distributed
 from stepsignal.adapters.torch.loading import load_tensors
@@ -42,6 +42,8 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
         #: Each optimizer and its schedulers, as they were before the last load.
         self._setups: list[schedules.ScriptsSetup] = []
         self._has_checked_loading = False
+        #: Whether the ranks take their states together, and so can agree on what to leave out.
+        self._saves_jointly = False
 
     @property
     def _optimizers(self) -> list[Any]:
@@ -89,6 +91,7 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
             setup.apply(settings)
 
     def check_complete(self) -> None:
+        self._watch_frozen_weights()
         strays = schedules.stray_schedulers(self._optimizers, self._schedulers)
         if strays:
             raise ValueError(
@@ -96,6 +99,9 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
                 "run would begin its schedule again; pass scheduler=... to TrackerHook or "
                 "TorchControls"
             )
+
+    def _watch_frozen_weights(self) -> None:
+        frozen.watch(self._parts.modules.values(), self._optimizers)
 
     def weight_objects(self) -> Iterable[object]:
         return [each for one in self._parts.weights().values() for each in shards.tensors_of(one)]
@@ -126,6 +132,7 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
         self._write(shards.unspread(self._states(list(self._objects))), path)
 
     def save_part(self, path: str) -> None:
+        self._saves_jointly = True
         unsharded = shards.save(self._states(list(self._objects)), path)
         if _rank() == 0:
             self._write(unsharded, path)
@@ -137,8 +144,11 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
             self._read(path, [])
             self._has_checked_loading = True
 
+    def _state_of(self, name: str) -> Any:
+        return state_of(self._objects[name], self._saves_jointly)
+
     def _states(self, names: list[str]) -> dict[str, Any]:
-        saved = {name: states.plain(state_of(self._objects[name])) for name in names}
+        saved = {name: states.plain(self._state_of(name)) for name in names}
         for name in self._parts.schedulers.keys() & names:
             scheduler = self._parts.schedulers[name]
             saved[name] = internals.without_annealing_functions(saved[name])
@@ -227,7 +237,7 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
         weights = self._parts.weights()
         saved = self._read(path, list(weights))
         for name, owner in weights.items():
-            owner.load_state_dict(saved[name])
+            load_state(owner, saved[name])
 
     def _read(self, path: str, names: list[str]) -> Any:
         with open(path, "rb") as file:
@@ -237,7 +247,10 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
         if missing:
             present = sorted(set(saved) - {_RANDOM, _SCHEDULERS})
             raise ValueError(f"{path} lacks {missing}; it has {present}")
-        return shards.load(saved, path, self._owners_of(saved, names))
+        owners = self._owners_of(saved, names)
+        for name in filter(lambda name: frozen.lacks_base(saved[name]), owners):
+            frozen.check_base(owners[name], saved[name], path)
+        return shards.load(saved, path, owners)
 
     def _owners_of(self, saved: dict[str, Any], names: list[str]) -> dict[str, Any]:
         """Return, for each entry that is to be loaded, the object whose sharding it follows."""

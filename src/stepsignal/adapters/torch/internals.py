@@ -64,6 +64,11 @@ def uncompiled(module: Any) -> Any:
     return getattr(module, "_orig_mod", None)
 
 
+def count_of_writes(tensor: Any) -> int | None:
+    """Return how often the tensor has been written to in place, not counting through ``.data``."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
 def norm_of_each(tensors: list[Any]) -> Sequence[Any]:
     """Return the norm of each tensor in one call, as ``clip_grad_norm_`` does."""
     return torch._foreach_norm(tensors)  # type: ignore[no-any-return]

@@ -1,6 +1,7 @@
-"""Saves the momentum of an optimizer that another wraps, as sharpness-aware optimizers do.
+"""Saves and loads an object, also where its own ``state_dict`` has too little or too much.
 
-Such a wrapper mostly inherits PyTorch's ``state_dict``, which knows nothing of the base optimizer.
+An optimizer that wraps another, as sharpness-aware optimizers do, mostly inherits PyTorch's
+``state_dict``, which knows nothing of the base optimizer. A model's has all its frozen weights.
 """
 
 from __future__ import annotations
@@ -9,17 +10,24 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from stepsignal.adapters.torch import frozen
+
 _BASES = "stepsignal.bases"
 
 
-def state_of(owner: Any) -> Any:
-    """Return the ``state_dict`` of any object. A wrapper's also has its base optimizers' states."""
+def state_of(owner: Any, is_on_all_ranks: bool = False) -> Any:
+    """Return what a snapshot holds of any object. A wrapper's has its base optimizers' states."""
+    if frozen.has_base(owner):
+        return frozen.state_without_base(owner, is_on_all_ranks)
     bases = {name: base.state_dict() for name, base in _bases_of(owner).items()}
     return {**owner.state_dict(), _BASES: bases} if bases else owner.state_dict()
 
 
 def load_state(owner: Any, state: Any) -> None:
     """Load what `state_of` returned. What a base shared with its wrapper stays shared."""
+    if frozen.lacks_base(state):
+        frozen.load_onto_base(owner, state)
+        return
     bases = _bases_of(owner)
     shared = [
         (base, attribute)
