@@ -26,7 +26,7 @@ QUICK = ("-m", "not exhaustive")
 NEWEST = {
     "torch": (
         *("torch", "torchdata", "schedulefree", "lightning", "transformers", "accelerate"),
-        *("jax", "orbax-checkpoint", "flax", "keras"),
+        *("jax", "orbax-checkpoint", "flax", "keras", "peft", "trl"),
     ),
     "tensorflow": ("tensorflow-cpu", "keras", "numpy<2.6"),  # on NumPy 2.6 its import fails
     "mindspore": ("mindspore", "numpy<2"),
@@ -80,7 +80,8 @@ def core(session):
 @nox.session
 def torch(session):
     """PyTorch, JAX, and the trainers that install beside them."""
-    install(session, "test", "torch", "loaders", "jax", "keras", "lightning", "transformers", "mpi")
+    trainers = ("keras", "lightning", "transformers", "peft")
+    install(session, "test", "torch", "loaders", "jax", *trainers, "mpi")
     folders = ("pytorch", "jax", "lightning", "transformers", "distributed")
     pytest(session, *(f"tests/frameworks/{name}" for name in folders))
     # A backend, or a registered device, is for the whole process, so each gets its own.
@@ -223,12 +224,13 @@ def bench_tensorflow(session):
 
 @nox.session(default=False, tags=["bench"])
 def bench_torch(session):
-    install(session, "keras", "lightning", "peers")
+    install(session, "keras", "lightning", "peft", "peers")
     session.run("python", "benchmarks/per_step.py")
     for script in ("steering", "jax_values", "reading", "memory", "import_time", "live_progress"):
         session.run("python", f"benchmarks/{script}.py")
     session.run("python", "benchmarks/compare.py")
     session.run("python", "benchmarks/snapshots.py")
+    session.run("python", "benchmarks/lora.py")
     session.run("python", "benchmarks/growth.py")
     session.run("python", "benchmarks/bytecodes.py")
     session.run("python", "benchmarks/monitors.py")

@@ -32,6 +32,8 @@ OF_4 = {
     "current_gradient_accumulation_steps": "Resume",
     "skip_first_batches": "Resume",
 }
+#: Without it, only the count of tokens that TRL logs starts afresh at a resume.
+OF_TRL = ["_total_train_tokens"]
 #: For each name, the first of `actions` that is refused without it.
 REFUSED = {**OF_BOTH, **(OF_4 if IS_OLD else OF_5)}
 
@@ -105,7 +107,7 @@ def test_without_its_variable_the_first_batch_of_an_evaluation_has_no_loss(tmp_p
 def test_the_table_has_every_private_name():
     found = private_names_in("transformers", "torch_trainers.py", "torch_validation.py")
     ours = {"_Controls", "_holds_reports", "_is_standalone", "_runtime"}
-    assert found - ours <= {*OF_BOTH, *OF_4, *OF_5}
+    assert found - ours <= {*OF_BOTH, *OF_4, *OF_5, *OF_TRL}
 
 
 def test_the_manual_says_that_recording_needs_none():

@@ -9,6 +9,7 @@ import torch
 from transformers.trainer_callback import ExportableState
 
 from stepsignal.adapters.torch_trainers import TrainerControls
+from stepsignal.adapters.transformers.internals import TOKENS_OF_TRL
 
 # The fields of `TrainerState` that a snapshot holds. The first three tell the Trainer which of its
 # own checkpoints to keep.
@@ -69,11 +70,14 @@ class TransformersControls(TrainerControls):
             name: callback.state().get("attributes", {})
             for name, callback in self._callbacks().items()
         }
+        if hasattr(self._trainer, TOKENS_OF_TRL):
+            saved["Trainer"] = {TOKENS_OF_TRL: getattr(self._trainer, TOKENS_OF_TRL)}
         state = self._trainer.state
         return {**saved, "TrainerState": {name: getattr(state, name) for name in _STATE_FIELDS}}
 
     def load_trainer_state(self, saved: dict[str, Any]) -> None:
-        for name, owner in {**self._callbacks(), "TrainerState": self._trainer.state}.items():
+        own = {"Trainer": self._trainer, "TrainerState": self._trainer.state}
+        for name, owner in {**self._callbacks(), **own}.items():
             vars(owner).update(saved.get(name, {}))
         state = self._trainer.state
         if state.best_model_checkpoint and not os.path.isdir(state.best_model_checkpoint):

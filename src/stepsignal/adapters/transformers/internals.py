@@ -15,6 +15,8 @@ RUN_EPOCH = "_run_epoch"
 AFTER_CALLBACKS = "_maybe_log_save_evaluate"
 LOAD_RANDOM_STATE = "_load_rng_state"
 LOAD_BEST = "_load_best_model"
+#: The count behind the ``num_tokens`` that TRL's trainers log.
+TOKENS_OF_TRL = "_total_train_tokens"
 #: Before transformers 5, one method holds all of training.
 HAS_EPOCH_METHOD = int(transformers.__version__.partition(".")[0]) >= 5
 #: The start of the warning that the Trainer logs when an epoch has no batch.
