@@ -8,7 +8,7 @@ import os
 import reprlib
 from contextlib import suppress
 from functools import lru_cache, reduce
-from itertools import groupby, takewhile
+from itertools import takewhile
 from operator import mul
 from typing import Any, Iterator, Sequence
 
@@ -25,6 +25,7 @@ NUMBERS = frozenset({int, float, bool})
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _short = reprlib.repr
 _ITEMS_AT_ONCE = 2**16
+_START_OF_NULL, _QUOTE = b'n"'  # a search for an integer is quicker than one for bytes
 
 
 def superseded_path(run_path: str) -> str:
@@ -36,34 +37,36 @@ def encode_window(window: Window) -> tuple[bytes, list[ValueError]]:
     """Return the lines, and an error for each value that is past a limit and was left out."""
     refused: list[ValueError] = []
     with suppress(ValueError):
-        lines = _format_rows(window)
-        text = b"".join(lines)
-        if len(text) <= limits.LINE_BYTES or max(map(len, lines)) <= limits.LINE_BYTES:
+        text = _format_rows(window)
+        if len(text) <= limits.LINE_BYTES or max(map(len, text.split(b"\n"))) < limits.LINE_BYTES:
             return text, refused
     return b"".join(_format_what_fits(row, refused) for row in window.rows()), refused
 
 
-def _format_rows(window: Window) -> list[bytes]:
-    """Format all rows with one template, so that names and types are looked at once."""
+def _format_rows(window: Window) -> bytes:
+    """Format all rows column by column, so that names and types are looked at once."""
     steps, epochs, times, columns = window.table
-    template = [
-        b'{"step":%%d,"epoch":%d,"phase":"%b","time":%%b' % (epochs[0], window.phase.encode())
-    ]
-    fields: list[Sequence[Any]] = [steps, _encode_column(times)]
-    for is_full, names in groupby(columns, lambda name: len(columns[name].rows) == len(steps)):
-        if is_full:
-            for name in names:
-                template.append(_key(name).replace(b"%", b"%%") + b"%b")
-                fields.append(_encode_column(columns[name].values))
+    # A line is each key in turn, followed by that row's item of the key's field.
+    keys = [LINE_START, b',"epoch":%d,"phase":"%b","time":' % (epochs[0], window.phase.encode())]
+    fields: list[list[Any]] = [_encode_column(steps), _encode_column(times)]
+    for name, (values, rows) in columns.items():
+        if len(rows) == len(steps):
+            keys.append(_key(name))
+            fields.append(_encode_column(values))
             continue
-        shared: list[list[bytes]] = [[] for _ in steps]  # a field each would cost rows times names
-        for name in names:
-            key, (values, rows) = _key(name), columns[name]
-            for row, text in zip(rows, _encode_column(values)):
-                shared[row].append(key + text)
-        template.append(b"%b")
-        fields.append([*map(b"".join, shared)])
-    return [*map((b"".join(template) + b"}\n").__mod__, zip(*fields))]
+        if keys[-1]:  # names that some rows lack share a field: one each would cost rows x names
+            keys.append(b"")
+            fields.append([bytearray() for _ in steps])
+        key, shared = _key(name), fields[-1]
+        for row, text in zip(rows, _encode_column(values)):
+            shared[row] += key + text
+    width = 2 * len(keys) + 1
+    line = [b"}\n"] * width
+    line[:-1:2] = keys
+    parts = line * len(steps)
+    for index, field in enumerate(fields):
+        parts[2 * index + 1 :: width] = field
+    return b"".join(parts)
 
 
 def _format_what_fits(row: dict[str, Any], refused: list[ValueError]) -> bytes:
@@ -101,10 +104,12 @@ def _encode_column(values: Sequence[Any]) -> list[bytes]:
     orjson encodes a column of plain numbers. It would write NaN as null and refuses a long integer,
     so other columns are encoded value by value.
     """
-    with suppress(orjson.JSONEncodeError):
+    try:
         text = b'"' if isinstance(values[0], str) else orjson.dumps(values)
-        if b"n" not in text and b'"' not in text:
-            return text[1:-1].split(b",")
+    except orjson.JSONEncodeError:
+        text = b'"'
+    if _START_OF_NULL not in text and _QUOTE not in text:
+        return text[1:-1].split(b",")
     if max(map(_size_of, values)) > _ITEMS_AT_ONCE:
         raise ValueError("a large value goes row by row, where the room that is left is known")
     return [_encode(value, limits.LINE_BYTES) for value in values]
