@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import cupy
 
 from stepsignal.arrays.numpy import fetch_in_turn
-from stepsignal.arrays.pending import Pending
+from stepsignal.arrays.pending import Pending, Started
 
 
 def holder_for(kind: type) -> Any:
@@ -17,7 +17,7 @@ def holder_for(kind: type) -> Any:
 def hold(array: Any) -> Pending:
     with array.device:  # otherwise the copy would be made on the current device
         held = array.copy(), cupy.cuda.get_current_stream()
-    return Pending(held, array.shape, array.nbytes, _fetch)
+    return Pending(held, array.shape, array.nbytes, _fetch, _start)
 
 
 def _read(held: Any) -> Any:
@@ -28,3 +28,24 @@ def _read(held: Any) -> Any:
 
 
 _fetch = fetch_in_turn(_read)
+
+
+def _start(held: Sequence[Any]) -> Started:
+    """Mark the work that is queued so far. The arrays are read once that work is done."""
+    events, side_streams = [], {}
+    for device, stream in {(copy.device.id, stream) for copy, stream in held}:
+        with cupy.cuda.Device(device):
+            events.append(stream.record())
+            # On a stream of its own, a read does not queue behind the steps that have come since.
+            side_streams[device] = cupy.cuda.Stream(non_blocking=True)
+
+    def read(copy: Any) -> Any:
+        with copy.device, side_streams[copy.device.id]:
+            return copy.get()
+
+    def finish() -> list[Any]:
+        for event in events:
+            event.synchronize()
+        return [read(copy) for copy, _ in held]
+
+    return finish, lambda: all(event.done for event in events)

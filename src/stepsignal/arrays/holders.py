@@ -5,13 +5,13 @@ from __future__ import annotations
 import importlib
 import reprlib
 from collections.abc import Mapping
-from typing import Any, Callable, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Iterable, List, Optional, Sequence, Tuple
 
 import numpy as np
 
 from stepsignal.arrays import numpy as numpy_arrays
 from stepsignal.arrays import protocols
-from stepsignal.arrays.pending import Deferred, Fetch, Pending, Start, UnsupportedValueError
+from stepsignal.arrays.pending import Deferred, Fetch, Pending, Started, UnsupportedValueError
 from stepsignal.support import checks
 
 Holder = Callable[[Any], Any]
@@ -44,14 +44,20 @@ _registered: dict[type, Holder] = {}
 
 
 def register_array_type(
-    kind: type, *, copy: Callable[[Any], Any], fetch: Fetch, start: Start | None = None
+    kind: type,
+    *,
+    copy: Callable[[Any], Any],
+    fetch: Fetch,
+    start: Callable[[Sequence[Any]], Callable[[], list[Any]] | Started] | None = None,
 ) -> None:
     """Let instances of ``kind``, which need ``shape`` and ``dtype.itemsize``, be recorded.
 
     Args:
         copy: Returns a copy that later changes cannot reach, without waiting for the device.
         fetch: Turns a list of such copies into a list of NumPy arrays, with one wait.
-        start: For ``overlap``: begins that transfer, and returns the function that completes it.
+        start: Begins that transfer without waiting, and returns the function that completes it.
+            It may return a pair instead: that function, and one that says whether the transfer
+            is done. A window that the clock closes then does not wait for these arrays.
     """
     checks.instance("kind", kind, type)
     for name, function in (("copy", copy), ("fetch", fetch), ("start", start or fetch)):
@@ -60,9 +66,10 @@ def register_array_type(
     def fetch_all(copies: Sequence[Any]) -> list[Any]:
         return _copy_fetched(fetch(copies), copies)
 
-    def start_all(copies: Sequence[Any]) -> Callable[[], list[Any]]:
-        finish = start(copies) if start else lambda: fetch(copies)
-        return lambda: _copy_fetched(finish(), copies)
+    def start_all(copies: Sequence[Any]) -> Started:
+        started = start(copies) if start else lambda: fetch(copies)
+        finish, is_done = (started, None) if callable(started) else started
+        return lambda: _copy_fetched(finish(), copies), is_done
 
     def hold(array: Any) -> Pending:
         shape = tuple(array.shape)
@@ -73,6 +80,7 @@ def register_array_type(
     for known in [known for known in HOLDERS if issubclass(known, kind)]:
         del HOLDERS[known]
         BATCH_HOLDERS.pop(known, None)
+        NUMBER_READERS.pop(known, None)
 
 
 def _copy_fetched(fetched: Sequence[Any], copies: Sequence[Any]) -> list[Any]:
@@ -125,6 +133,8 @@ def _find_holder(kind: type) -> Holder | None:
             holder: Holder | None = module.holder_for(kind)
             if hasattr(module, "hold_batch") and holder is module.hold:
                 BATCH_HOLDERS[kind] = module.hold_batch
+            if hasattr(module, "read_numbers") and holder is module.hold:
+                NUMBER_READERS[kind] = module.read_numbers
             return holder
     return protocols.holder_for(kind)  # type: ignore[no-any-return]
 
@@ -147,3 +157,5 @@ HOLDERS: dict[type, Holder] = {
     np.float64: float,
 }
 BATCH_HOLDERS: dict[type, BatchHolder] = {}
+#: Functions that read values which are expected to be scalars on the host, or else return None.
+NUMBER_READERS: dict[type, Callable[[Iterable[Any]], list[Any] | None]] = {}

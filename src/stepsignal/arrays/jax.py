@@ -11,7 +11,14 @@ import jax
 import numpy as np
 
 from stepsignal.arrays import protocols
-from stepsignal.arrays.pending import Pending, Stacked, UnsupportedValueError, items_of, size_of
+from stepsignal.arrays.pending import (
+    Pending,
+    Stacked,
+    Started,
+    UnsupportedValueError,
+    items_of,
+    size_of,
+)
 
 # Arrays are immutable, but the caller may donate this one's buffer to the next step.
 _copy = jax.jit(lambda array: jax.numpy.copy(_require_reduced(array)))
@@ -73,17 +80,23 @@ def holder_for(kind: type) -> Any:
 def hold(array: Any) -> Pending:
     """Copy an array on its device.
 
-    This reads few of the array's attributes: after a step the caches are cold, and each call
-    counts.
+    A scalar takes as few calls as it can. After a step the caches are cold, and on the CPU the
+    step's own threads compete with this one.
     """
-    if array.aval.shape and not (array.is_fully_addressable or array.is_fully_replicated):
+    aval = array.aval
+    if aval.shape and not (array.is_fully_addressable or array.is_fully_replicated):
         raise UnsupportedValueError("an array spread over several processes; reduce it first")
     try:
-        return _to_pending(on_its_devices(_copy, array), array)
+        copy = on_its_devices(_copy, array)
     except (RuntimeError, ValueError):
         if not array.is_deleted():
             raise
-    raise UnsupportedValueError("a deleted array; record it before its buffer is donated")
+        raise UnsupportedValueError(
+            "a deleted array; record it before its buffer is donated"
+        ) from None
+    if aval.shape or type(copy) is not type(array):
+        return _to_pending(copy, array)
+    return Pending(copy, (), aval.dtype.itemsize, _fetch, _start)
 
 
 def _hold_ref(ref: Any) -> Any:
@@ -159,11 +172,19 @@ def _refuse_key(array: Any) -> None:
 
 
 def _fetch(arrays: Sequence[Any]) -> list[Any]:
-    # device_get starts every copy before it waits for the first.
-    return [np.array(array) for array in jax.device_get(list(arrays))]
+    finish, _ = _start(arrays)
+    return finish()
 
 
-def _start(arrays: Sequence[Any]) -> Callable[[], list[Any]]:
-    for array in arrays:
-        array.copy_to_host_async()
-    return lambda: [np.array(array) for array in arrays]
+def _start(arrays: Sequence[Any]) -> Started:
+    """Start each array's copy. It follows the work that computes the array, and no later work."""
+    if jax.default_backend() != "cpu":  # there, NumPy reads the array's own memory
+        with jax.transfer_guard_device_to_host("allow"):
+            for array in arrays:
+                array.copy_to_host_async()
+
+    def finish() -> list[Any]:
+        with jax.transfer_guard_device_to_host("allow"):
+            return [*map(np.array, arrays)]
+
+    return finish, lambda: all(array.is_ready() for array in reversed(arrays))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from itertools import repeat
-from typing import Any, Callable, Dict, Iterable, Iterator, List, Sequence
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 Fetch = Callable[[Sequence[Any]], List[Any]]
-Start = Callable[[Sequence[Any]], Callable[[], List[Any]]]
+#: A copy to the host that is under way: the function that completes it, and the function that says
+#: whether it is done. The second never waits, and is None if the library cannot tell.
+Started = Tuple[Callable[[], List[Any]], Optional[Callable[[], bool]]]
+Start = Callable[[Sequence[Any]], Started]
 
 
 class UnsupportedValueError(TypeError):
@@ -45,7 +48,7 @@ class Pending(Deferred):
     """A private copy of an array that is still on its device.
 
     Values with the same ``fetch`` are read by one call to it, which returns NumPy arrays.
-    ``start`` begins that copy without waiting, and returns the function that completes it.
+    ``start`` begins that copy without waiting.
     """
 
     __slots__ = ("array", "fetch", "nbytes", "shape", "start")

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from collections import defaultdict
 from operator import attrgetter
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from stepsignal.arrays import torch_devices
 from stepsignal.arrays.numpy import to_host_value
-from stepsignal.arrays.pending import Pending, Stacked, UnsupportedValueError, items_of, size_of
+from stepsignal.arrays.pending import (
+    Pending,
+    Stacked,
+    Started,
+    UnsupportedValueError,
+    items_of,
+    size_of,
+)
 
 _NUMPY_NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
@@ -60,15 +67,26 @@ def hold(tensor: Any) -> Any:
     return _hold_copy(tensor)
 
 
+def read_numbers(tensors: Iterable[Any]) -> list[Any] | None:
+    """Return the values of scalars, or None if any is something else."""
+    if _is_jit_tracing():
+        return None
+    try:
+        numbers = [*map(_tolist, tensors)]
+        sum(numbers)  # the quickest way to check that every tensor was a scalar
+    except (RuntimeError, TypeError):
+        return None
+    return numbers
+
+
 def hold_batch(tensors: list[Any], expects_numbers: bool) -> tuple[Any, int] | None:
     """Hold several tensors. The scalars of one device and dtype are copied by one operation."""
     if _is_jit_tracing():
         return None
     try:
         if expects_numbers or (all(map(_is_on_cpu, tensors)) and not any(map(_dim, tensors))):
-            numbers = [*map(_tolist, tensors)]
-            sum(numbers)  # the quickest way to check that every tensor was a scalar
-            return numbers, 0
+            numbers = read_numbers(tensors)
+            return None if numbers is None else (numbers, 0)
         return _hold_by_group(tensors)
     except (RuntimeError, TypeError):
         return None  # `hold` meets a bad tensor again, at a point where its name is known
@@ -116,11 +134,12 @@ def _hold_copy(tensor: Any, is_private: bool = False) -> Any:
 
 
 def _fetch(held: Sequence[Any]) -> list[Any]:
-    return _start(held, overlap=False)()
+    finish, _ = _start(held, is_blocking=True)
+    return finish()
 
 
-def _start(held: Sequence[Any], overlap: bool = True) -> Callable[[], list[Any]]:
-    """Pack the tensors for their transfer, and return the function that completes it."""
+def _start(held: Sequence[Any], is_blocking: bool = False) -> Started:
+    """Pack the tensors, and start their transfer unless a blocking copy is to follow at once."""
     for device, stream in {(tensor.device, stream) for tensor, stream in held}:
         torch_devices.follow(device, stream)
         torch_devices.warn_if_lazy(device.type)
@@ -129,19 +148,19 @@ def _start(held: Sequence[Any], overlap: bool = True) -> Callable[[], list[Any]]
         device = tensor.device
         # A device that cannot view tensors as bytes needs one transfer for each dtype.
         groups[device, torch_devices.can_view_bytes(device) or tensor.dtype].append(tensor)
-    transfers = [_Transfer(tensors, overlap) for tensors in groups.values()]
+    transfers = [_Transfer(tensors, is_blocking) for tensors in groups.values()]
 
     def finish() -> list[Any]:
         arrays = {key: array for transfer in transfers for key, array in transfer.finish()}
         return [arrays[id(tensor)] for tensor, _ in held]
 
-    return finish
+    return finish, lambda: all(one.is_done() for one in transfers if one.is_done)
 
 
 class _Transfer:
     """A copy of one device's tensors to the host, as raw bytes: a common dtype would round some."""
 
-    def __init__(self, tensors: Sequence[Any], overlap: bool) -> None:
+    def __init__(self, tensors: Sequence[Any], is_blocking: bool) -> None:
         by_dtype = defaultdict(list)
         for tensor in tensors:
             by_dtype[tensor.dtype].append(tensor)
@@ -152,7 +171,8 @@ class _Transfer:
         whole, *others = [part for part in packed if part.numel()] or packed[:1]
         if others:
             whole = torch.cat([part.view(torch.uint8) for part in (whole, *others)])
-        self._on_host = torch_devices.start_copy(whole) if overlap else whole.cpu
+        self._on_host = whole.cpu if is_blocking else torch_devices.start_copy(whole)
+        self.is_done = None if is_blocking else torch_devices.watch_queued_work(whole.device)
 
     def finish(self) -> Iterator[tuple[int, Any]]:
         """Wait for the copy, and yield each tensor's ``id`` with its NumPy array."""

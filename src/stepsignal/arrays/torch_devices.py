@@ -55,6 +55,15 @@ def start_copy(tensor: Any) -> Callable[[], Any]:
     return finish
 
 
+def watch_queued_work(device: Any) -> Callable[[], bool] | None:
+    """Return a function that says, without waiting, whether the work queued so far is done.
+
+    Return None for a device without streams, which cannot tell.
+    """
+    stream = current_stream(device)
+    return None if stream is None else stream.record_event().query
+
+
 @lru_cache(maxsize=None)  # so that it warns once for each kind
 def warn_if_lazy(kind: str) -> None:
     """Warn if this kind of device runs its work only when the loop marks a step's end."""

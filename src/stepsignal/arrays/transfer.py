@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any, Callable, Iterable, Sequence
 
 from stepsignal.arrays.numpy import to_host_value
-from stepsignal.arrays.pending import Deferred, Fetch, Fetched, Pending
+from stepsignal.arrays.pending import Deferred, Fetch, Fetched, Pending, Started
 
 
 class Transfer:
@@ -29,7 +29,7 @@ class Transfer:
                 by_library[source.fetch][source] = None
         self._batches = list(map(list, by_library.values()))
         self.has_arrays = bool(self._batches)
-        self._started: dict[int, Callable[[], list[Any]]] = {}
+        self._started: dict[int, Started] = {}
 
     def start(self) -> None:
         """Begin the copies without waiting for them, for the libraries that can."""
@@ -39,11 +39,18 @@ class Transfer:
                 with suppress(Exception):  # `finish` meets the fault again, and reports it
                     self._started[index] = start([pending.array for pending in batch])
 
+    def is_running(self) -> bool:
+        """Return True if a copy that `start` began is known to be unfinished. This never waits."""
+        with suppress(Exception):  # `finish` meets the fault again, and reports it
+            return any(is_done and not is_done() for _, is_done in self._started.values())
+        return False
+
     def finish(self) -> tuple[Fetched, Exception | None]:
         """Return all that can be read, and the device's error if it has failed."""
         fetched, fault = Fetched(), None
         for index, batch in enumerate(self._batches):
-            error = _read_into(fetched, batch, self._started.get(index))
+            finish, _ = self._started.get(index, (None, None))
+            error = _read_into(fetched, batch, finish)
             if error is not None:
                 fault = fault or error
                 for pending in batch:  # the steps before the fault may still be readable

@@ -23,6 +23,7 @@ from stepsignal.core.phases import Phases
 from stepsignal.core.progress import Phase, Progress, Warner
 from stepsignal.core.windows import Windows, report_in
 from stepsignal.rows.rules import Rule, Rules
+from stepsignal.rows.schedule import Due
 from stepsignal.rows.values import ABSENT, hold_loop, hold_packed, hold_row
 from stepsignal.rows.window import PHASES
 from stepsignal.support import checks
@@ -240,6 +241,10 @@ class Recorder:
         if phase is None or ATTENTION.is_requested:
             phase = self._phases.require("record")
             self._schedule.slow_path_at_next_step()
+        if loss is ABSENT and type(__mapping) is dict and len(__mapping) == 1 and not values:
+            loss = __mapping.get("loss", ABSENT)  # so that it takes the shortcut for a loss alone
+            if loss is not ABSENT:
+                __mapping = None
         if phase.added.is_used:
             row: Any
             row, nbytes = phase.added.finish(*hold_row(__mapping, loss, values))
@@ -304,8 +309,14 @@ class Recorder:
             # In training this checks the step triggers too, and calls `on_trigger` if one fires.
             previous_step = self._progress.step - steps
             self._dispatcher.stage("on_step_end", self, phase.trains > 0, (previous_step,))
-        if is_collective or schedule.is_due(phase.recorded, self._rows, nbytes, now):
-            self._windows.flush(self, bool(is_collective), on_schedule=True)
+        if schedule.copying_rows:
+            self._windows.deliver_arrived(self)
+        due = is_collective or schedule.why_due(phase.recorded, self._rows, nbytes, now)
+        if due:
+            if due is Due.CLOCK and not self._windows.queue.overlap:
+                self._windows.deliver_arrived(self, closes_window=True)
+            else:
+                self._windows.flush(self, bool(is_collective), on_schedule=True)
             schedule.plan_slow_path(phase.recorded, 0, last_row)
             self._layers.call("window_was_due")
         # What is left is to say when the slow path is needed again.

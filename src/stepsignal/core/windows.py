@@ -3,6 +3,10 @@
 The rows of a window wait on the device until it closes. `Windows.flush` then copies them to the
 host, merges them with those of other processes, lets the monitors add their values, shows them to
 the value triggers, and hands them to the callbacks.
+
+A flush waits for the device. A window that the clock closes does not, since with slow steps that
+would leave the device idle after every few of them. It only starts its copy, and each later step
+calls `Windows.deliver_arrived`, until that or a flush has delivered it.
 """
 
 from __future__ import annotations
@@ -85,16 +89,43 @@ class Windows(Part):
             self.stopwatch.note_idle(progress.training.recorded)
         if is_collective and peers.is_together:
             attempt(errors, peers.merge, "flush" if report is None else "report", closed)
-        for error in errors:
-            attributed(error)
-        self._deliver(tracker, [one for one in closed if not one.is_empty_report], errors)
+        self._deliver(tracker, closed, errors)
         self.reschedule(phase)
         self.skip_idle_time()
+        raise_first(errors)
+
+    def deliver_arrived(self, tracker: Any, closes_window: bool = False) -> None:
+        """Deliver the windows that the clock has closed and whose copies are done.
+
+        Args:
+            closes_window: The open window's time is up, so it is closed first.
+        """
+        self._layers.protection.run(self._deliver_arrived, tracker, closes_window)
+
+    def _deliver_arrived(self, tracker: Any, closes_window: bool) -> None:
+        phase, queue, schedule = self._progress.current, self.queue, self.schedule
+        if phase is None:
+            return
+        self.monitors.refuse_flush_in_measure()
+        if closes_window:
+            epoch = self._progress.epoch
+            queue.close_by_clock(phase.name, epoch, phase.recorded, schedule.array_bytes)
+            self.reschedule(phase)
+        closed = queue.take_arrived(phase.recorded, self._layers.peers.is_together)
+        errors = queue.fetch(closed, on_schedule=True)
+        if closed:
+            began = time()
+            self._deliver(tracker, closed, errors)
+            schedule.leave_out(began, time())
+        schedule.count_copying(*queue.size_of_copying(), self._dispatcher.rows_wanted(phase.name))
         raise_first(errors)
 
     def _deliver(
         self, tracker: Any, closed: list[ClosedWindow], errors: list[BaseException]
     ) -> None:
+        for error in errors:
+            attributed(error)
+        closed = [one for one in closed if not one.is_empty_report]
         self._layers.call("screen_windows", tracker, closed)
         self.serial += len(closed)
         windows = [self._measure(tracker, one, errors) for one in closed]

@@ -39,6 +39,8 @@ class ClosedWindow:
         self.is_of_evaluation = False
         #: Whether it is a report that the triggers have already counted, before a resume.
         self.is_repeat = False
+        #: Whether the clock has closed it, so that its copy is watched and not waited for.
+        self.is_closed_by_clock = False
         self.table = Table(steps, (epoch,) * len(steps), as_unix_times(times), {})
         #: When its last row was recorded, by the loop's clock.
         self.last_time: float = times[-1]
@@ -78,6 +80,10 @@ class ClosedWindow:
     def start_copy(self) -> None:
         if self._transfer is not None:
             self._transfer.start()
+
+    def is_copying(self) -> bool:
+        """Return True if the copy that `start_copy` began is known to be unfinished."""
+        return self._transfer is not None and self._transfer.is_running()
 
     @property
     def is_on_device(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from enum import Enum
 
 from stepsignal.rows.closed import ITEMS_PER_ROW, Rows
 from stepsignal.rows.values import count_values
@@ -19,11 +20,20 @@ _MOST_FAST_STEPS = 256
 _TIMER_SECONDS = 0.02
 
 
+class Due(Enum):
+    """Why a window must close."""
+
+    FULL = "it has its steps, its rows or its bytes"
+    CLOCK = "its time is up"
+
+
 class Schedule:
     """The steps, rows, time and bytes at which the open window closes.
 
-    A step of plain numbers need not call `is_due` before step ``slow_path_at`` or the time
+    A step of plain numbers need not call `why_due` before step ``slow_path_at`` or the time
     ``slow_path_time``. Steps are counted as in ``Phase.recorded``.
+
+    Windows that the clock has closed count towards the rows and bytes until they are delivered.
     """
 
     def __init__(self, flush_every: int | None) -> None:
@@ -39,10 +49,23 @@ class Schedule:
         """
         self._due_recorded = recorded + self.every - position % self.every
         self._due_rows = rows_wanted
-        self._array_bytes = 0
+        #: The size of the open window's arrays.
+        self.array_bytes = 0
+        #: The rows of the windows that the clock has closed, and that are on their way to the host.
+        self.copying_rows = self._copying_bytes = 0
         self._array_byte_limit: float = BYTE_LIMIT
         self.slow_path_time = self._due_time = now + self._seconds
         self.slow_path_at: float = 0
+
+    def count_copying(self, rows: int, nbytes: int, rows_wanted: float) -> None:
+        """Note what is still on its way to the host, and the rows that callbacks want next."""
+        self.copying_rows, self._copying_bytes, self._due_rows = rows, nbytes, rows_wanted
+        self.slow_path_at = 0
+
+    def leave_out(self, start: float, end: float) -> None:
+        """Keep this time from the open window's, or a slow sink would make every window short."""
+        self._due_time = min(self._due_time + end - start, end + self._seconds)
+        self.slow_path_time = self._due_time
 
     def slow_path_at_next_step(self) -> None:
         self.slow_path_at = 0
@@ -54,7 +77,7 @@ class Schedule:
         self.slow_path_time = min(self._due_time, now + _TIMER_SECONDS)
 
     def add_bytes(self, nbytes: int) -> None:
-        self._array_bytes += nbytes
+        self.array_bytes += nbytes
 
     def is_at_multiple(self, recorded: int) -> bool:
         return recorded >= self._due_recorded
@@ -64,22 +87,25 @@ class Schedule:
 
         The window has ``rows`` rows so far. Those to come are assumed to be like ``typical_row``.
         """
+        rows += self.copying_rows
         ahead = min(self._due_recorded - recorded, self._due_rows - rows, _MOST_FAST_STEPS)
-        self.slow_path_at = recorded + int(ahead)
+        self.slow_path_at = 0 if self.copying_rows else recorded + int(ahead)
         self._array_byte_limit = BYTE_LIMIT - (rows + ahead) * (
             _ROW_BYTES + _VALUE_BYTES * count_values(typical_row)
         )
 
-    def is_due(self, recorded: int, buffer: Rows, nbytes: int, now: float) -> bool:
-        """Count a step's ``nbytes`` of arrays, and return whether the window must close.
+    def why_due(self, recorded: int, buffer: Rows, nbytes: int, now: float) -> Due | None:
+        """Count a step's ``nbytes`` of arrays, and return why the window must close, or None.
 
         If it stays open, this also plans the next step that takes the slow path.
         """
         rows = len(buffer) // ITEMS_PER_ROW
-        if recorded >= self._due_recorded or rows >= self._due_rows or now >= self._due_time:
-            return True
+        if recorded >= self._due_recorded or rows + self.copying_rows >= self._due_rows:
+            return Due.FULL
         if recorded >= self.slow_path_at and rows:
             self.plan_slow_path(recorded, rows, buffer[-1])
-        self._array_bytes += nbytes
-        # The window closes if one more step like this one would not fit.
-        return self._array_bytes + nbytes > self._array_byte_limit
+        self.array_bytes += nbytes
+        # The window is full if one more step like this one would not fit.
+        if self._copying_bytes + self.array_bytes + nbytes > self._array_byte_limit:
+            return Due.FULL
+        return Due.CLOCK if now >= self._due_time else None

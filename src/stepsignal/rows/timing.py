@@ -5,11 +5,15 @@ a fetch makes it wait, the device has just finished that window, and the time be
 is the device's. After a flush that leaves nothing queued, the clock is paused until training
 continues, which leaves out evaluations and snapshots. A window whose time is unknown gets no
 timing.
+
+The host does not wait for a window that the clock has closed. It knows only that the device has
+finished it between two steps: the last that found it unfinished, and the first that found it done.
+Such a window gets the mean speed of enough steps to make that doubt small.
 """
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, NamedTuple, TypeVar
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, TypeVar
 
 from stepsignal.rows.closed import ClosedWindow
 from stepsignal.rows.window import Timing
@@ -32,6 +36,11 @@ class _Lap(NamedTuple):
     drawing: float | None
     #: The part of ``host`` after the last step, if that was long: an evaluation, most likely.
     tail: float
+    last_step: int
+    #: When the window closed, or when the device was last found not to have finished it.
+    unfinished_at: float
+    #: Whether a step after its last one has found it unfinished.
+    is_behind: bool = False
 
 
 class Stopwatch(Part):
@@ -40,7 +49,7 @@ class Stopwatch(Part):
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._laps: dict[ClosedWindow, _Lap] = {}
-        self._closed_at, self._step_seconds, self._draw_began = 0, 0.0, 0.0
+        self._last_step, self._step_seconds, self._draw_began = 0, 0.0, 0.0
         self._times_data = False
         self._tails_in_a_row = 0
         self._pauses: list[tuple[float, float]] = []  # start and end, by the loop's clock
@@ -51,11 +60,23 @@ class Stopwatch(Part):
         self._idle_at = recorded
         self.skip_idle_time(recorded)
 
+    def note_unfinished(self, windows: Iterable[ClosedWindow], recorded: int) -> None:
+        """Note that the device has yet to finish these closed windows."""
+        now = self._clock()
+        for window in filter(self._laps.__contains__, windows):
+            lap = self._laps[window]
+            self._laps[window] = lap._replace(unfinished_at=now, is_behind=recorded > lap.last_step)
+
     def skip_idle_time(self, recorded: int) -> None:
         """Leave out the time since `note_idle`, unless a step has been recorded since."""
         if recorded == self._idle_at:
-            self._lap_began = self._caught_up_at = self._clock()
-            self._data_seconds, self._steps_behind, self._paused = 0.0, 0, 0.0
+            self._lap_began, self._data_seconds, self._has_kept_up = self._clock(), 0.0, False
+            self._catch_up(self._lap_began, 0.0)
+
+    def _catch_up(self, moment: float, doubt: float) -> None:
+        """Note when the device finished the windows fetched so far, give or take ``doubt``."""
+        self._caught_up_at, self._doubt = moment, doubt
+        self._steps_behind, self._paused = 0, 0.0
 
     def call_untimed(self, work: Callable[..., Item], *args: Any, **kwargs: Any) -> Item:
         """Call ``work``, which is not training, and leave its time out of the open window's."""
@@ -92,12 +113,14 @@ class Stopwatch(Part):
         pauses, self._pauses = self._pauses, []
         tail -= sum(end - start for start, end in pauses if start >= window.last_time)
         self._laps[window] = _Lap(
-            steps=recorded - self._closed_at,
+            steps=recorded - self._last_step,
             host=host,
             drawing=self._data_seconds if self._times_data else None,
             tail=tail if _NOTABLE_SHARE * host < tail < host else 0.0,
+            last_step=recorded,
+            unfinished_at=now,
         )
-        self._closed_at, self._lap_began, self._data_seconds = recorded, now, 0.0
+        self._last_step, self._lap_began, self._data_seconds = recorded, now, 0.0
 
     def _has_tail(self) -> bool:
         """Return whether notable time has passed after the last step of the newest closed window.
@@ -130,12 +153,21 @@ class Stopwatch(Part):
         # An upper bound: these steps' share of the time since the device last caught up.
         at_most = (now - self._caught_up_at) * lap.steps / self._steps_behind
         self._count_tail(has_tail and is_on_device and not has_waited)
-        if is_on_device and self._paused > _NOTABLE_SHARE * (now - self._caught_up_at):
+        is_watched = window.is_closed_by_clock and is_on_device and not has_waited
+        # The device keeps up if it finishes each window before the host's next step ends.
+        had_kept_up = self._has_kept_up
+        self._has_kept_up = is_watched and not lap.is_behind
+        doubt = (now - lap.unfinished_at) / 2 if is_watched else 0.0
+        mean = self._share_of_time(lap, now - doubt, doubt)
+        is_paused = is_on_device and self._paused > _NOTABLE_SHARE * (now - self._caught_up_at)
+        if is_paused:
             seconds = 0.0  # the device may have spent any part of the pause on these steps
         elif has_waited:
-            seconds = at_most
+            seconds = mean
         elif has_tail and is_on_device:
             seconds = 0.0  # the device may have spent any part of the tail on them
+        elif is_watched:
+            seconds = lap.host if had_kept_up and self._has_kept_up else mean
         elif is_on_device and self._laps and at_most > (1 + _NOTABLE_SHARE) * lap.host:
             # With overlap, the device finished this window at some unknown time before the fetch.
             # Only the speed of an earlier window can tell when.
@@ -146,12 +178,21 @@ class Stopwatch(Part):
             )
         else:
             seconds = lap.host + wait - (lap.tail if has_tail else 0.0)
-        if has_waited or not self._laps:
-            self._caught_up_at, self._steps_behind, self._paused = now, 0, 0.0
+        if is_watched:
+            if mean or is_paused or doubt < self._doubt / 2:
+                self._catch_up(now - doubt, doubt)
+        elif has_waited or not self._laps:
+            self._catch_up(now, 0.0)
         if seconds > 0:
             self._step_seconds = seconds / lap.steps
             window.timing = Timing(lap.steps, seconds, lap.drawing)
         return fault
+
+    def _share_of_time(self, lap: _Lap, finished_at: float, doubt: float) -> float:
+        """Return a lap's share of the time since the device caught up, or 0 if that is in doubt."""
+        span = finished_at - self._caught_up_at
+        is_known = doubt + self._doubt <= _NOTABLE_SHARE * span
+        return span * lap.steps / self._steps_behind if is_known else 0.0
 
     def _count_tail(self, hides_the_time: bool) -> None:
         """Warn when work after the last step has hidden the time of several windows in a row."""

@@ -7,7 +7,13 @@ from typing import Any, Sequence, Tuple
 
 import numpy as np
 
-from stepsignal.arrays.holders import BATCH_HOLDERS, HOLDERS, hold, is_array_or_scalar
+from stepsignal.arrays.holders import (
+    BATCH_HOLDERS,
+    HOLDERS,
+    NUMBER_READERS,
+    hold,
+    is_array_or_scalar,
+)
 from stepsignal.arrays.pending import (
     MEDIA_IN_USE,
     Deferred,
@@ -57,19 +63,11 @@ class Layout:
         #: True while the values of every row have been held as plain numbers.
         self.has_only_numbers = True
         #: How many more rows may be assumed to be plain numbers before one is checked again.
-        self._rows_to_trust = 0
-        self._keys = names
-
-    def read_numbers(self, row: Values) -> Any:
-        """Read a row as plain numbers without checking its types, if it is like the previous one.
-
-        Return the numbers and their size, or None if the row needs the full checks.
-        """
-        hold_batch = BATCH_HOLDERS.get(self._only_kind)
-        if hold_batch and self._rows_to_trust and self.has_only_numbers and (*row,) == self._keys:
-            self._rows_to_trust -= 1
-            return hold_batch([*row.values()], True)
-        return None
+        self.rows_to_trust = 0
+        #: The names as they were given.
+        self.keys = names
+        #: If all the values are of one library, its function that reads such a row unchecked.
+        self.read_numbers = NUMBER_READERS.get(self._only_kind)
 
     def hold(self, values: list[Any]) -> tuple[Any, int]:
         """Return a row's held values and their size in bytes.
@@ -88,13 +86,13 @@ class Layout:
                 raise PastLimitError(_TOO_MANY_DIGITS).named(self.names[index])
         # Asking a tensor for its device and shape costs half as much as reading it, so most rows
         # are assumed to be like the last. A wrong guess costs some waits, once, but loses no value.
-        expects_numbers = self.has_only_numbers and self._rows_to_trust > 0
-        self._rows_to_trust = self._rows_to_trust - 1 if expects_numbers else _UNCHECKED_ROWS
+        expects_numbers = self.rows_to_trust > 0
+        self.rows_to_trust = self.rows_to_trust - 1 if expects_numbers else _UNCHECKED_ROWS
         hold_batch = BATCH_HOLDERS.get(self._only_kind)
         held = hold_batch and hold_batch(values, expects_numbers)
         held = held or self._hold_by_type(values, expects_numbers)
-        if held[1]:
-            self.has_only_numbers = False
+        if held[1] or not self.has_only_numbers:
+            self.has_only_numbers, self.rows_to_trust = False, 0
         return held
 
     def _hold_by_type(self, values: list[Any], expects_numbers: bool) -> tuple[list[Any], int]:
@@ -147,9 +145,11 @@ def hold_packed(mapping: Any, loss: Any, values: Values) -> tuple[Packed, int]:
     elif mapping is not None:
         row = flatten(mapping, row)
     layout = _latest_layout[0]
-    numbers = layout.read_numbers(row)
-    if numbers:
-        return (layout, numbers[0]), 0
+    if layout.rows_to_trust and layout.read_numbers and (*row,) == layout.keys:
+        layout.rows_to_trust -= 1
+        numbers = layout.read_numbers(row.values())
+        if numbers:
+            return (layout, numbers), 0
     given = [*row.values()]
     layout = _layout_of((*row,), (*map(type, given),))
     if not layout.is_plain:

@@ -7,6 +7,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from stepsignal.arrays.holders import register_array_type
+from stepsignal.arrays.pending import Started
 from stepsignal.support import checks
 from stepsignal.testing.ascend_runtime import PrecisionRule
 from stepsignal.tracker import Tracker
@@ -61,6 +62,31 @@ class FakeArray:
         return f"<FakeArray of shape {self.shape}, {self.dtype}>"
 
 
+class _Copy:
+    """A copy to the host that is under way. Calling it waits, and returns the NumPy arrays."""
+
+    def __init__(
+        self, device: FakeDevice, results: list[_Result], arrives_at: float, fault_at: int | None
+    ) -> None:
+        self._device, self._results = device, results
+        self._arrives_at, self._fault_at = arrives_at, fault_at
+        self._is_known_done = False
+
+    def is_done(self) -> bool:
+        self._is_known_done = self._device.now >= self._arrives_at
+        return self._is_known_done
+
+    def __call__(self) -> list[Any]:
+        device = self._device
+        if not self._is_known_done:
+            device.waits += 1
+            device.now = max(device.now, self._arrives_at)
+        if any(result.failed for result in self._results):
+            raise DeviceFault(f"the fake device failed at step {self._fault_at}")
+        device.transfers += len(self._results)
+        return [result.data.copy() for result in self._results]
+
+
 def _falling_loss(step: int) -> Mapping[str, Any]:
     return {"loss": 1 / step}
 
@@ -80,7 +106,7 @@ class FakeDevice:
     Attributes:
         step: Steps queued so far.
         now: The host's virtual clock.
-        waits: Times that the host has stopped to read.
+        waits: Times that the host has stopped to read, other than a copy that it knew was done.
         transfers: Arrays that the host has read.
         idle_seconds: Time between steps in which the queue was empty.
         precision: The dtype that the device pretends to compute in.
@@ -150,20 +176,10 @@ class FakeDevice:
         """Read arrays with one wait. Like a blocking copy, this waits for all queued steps."""
         return self.start_fetch(arrays)()
 
-    def start_fetch(self, arrays: Sequence[FakeArray]) -> Callable[[], list[Any]]:
+    def start_fetch(self, arrays: Sequence[FakeArray]) -> _Copy:
         """Queue the copy, and return the function that waits for it."""
         arrives_at = max(self.now, self._busy_until or 0.0) + self._transfer_seconds
-        results = [array.result for array in arrays]
-
-        def finish() -> list[Any]:
-            self.waits += 1
-            self.now = max(self.now, arrives_at)
-            if any(result.failed for result in results):
-                raise DeviceFault(f"the fake device failed at step {self._fault_at}")
-            self.transfers += len(results)
-            return [result.data.copy() for result in results]
-
-        return finish
+        return _Copy(self, [array.result for array in arrays], arrives_at, self._fault_at)
 
     def train(self, tracker: Tracker, steps: int) -> None:
         """Run a training loop of ``steps`` more steps under ``tracker``, or until it stops."""
@@ -180,8 +196,8 @@ class FakeDevice:
                     tracker.record_loop(count, each=self.run(count))
 
 
-def _start_copies(arrays: Sequence[FakeArray]) -> Callable[[], list[Any]]:
-    """Start one copy on each device, and return a function that waits for the arrays' values."""
+def _start_copies(arrays: Sequence[FakeArray]) -> Started:
+    """Start one copy on each of the arrays' devices."""
     devices = dict.fromkeys(array.device for array in arrays)
     started = {
         device: device.start_fetch([array for array in arrays if array.device is device])
@@ -192,12 +208,12 @@ def _start_copies(arrays: Sequence[FakeArray]) -> Callable[[], list[Any]]:
         arrived = {device: iter(complete()) for device, complete in started.items()}
         return [next(arrived[array.device]) for array in arrays]
 
-    return finish
+    return finish, lambda: all(copy.is_done() for copy in started.values())
 
 
 register_array_type(
     FakeArray,
     copy=FakeArray.copy,
-    fetch=lambda arrays: _start_copies(arrays)(),
+    fetch=lambda arrays: _start_copies(arrays)[0](),
     start=_start_copies,
 )

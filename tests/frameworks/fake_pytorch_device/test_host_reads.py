@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import stepsignal as ss
-from fake_torch_device import DEVICE, capturing, operations, reads
+from fake_torch_device import DEVICE, capturing, operations, reads, waits
 from sharpness import OWN_LOSSES, WAYS, losses_of
 from stepsignal.adapters.torch import TorchControls, TrackerHook, Trainable
 from torch_values import TensorValues
@@ -52,6 +52,26 @@ def test_100_steps_in_windows_of_25_cost_4_waits(micro_batches, overlap, tmp_pat
     assert len(reads) == 4
     assert ss.read_run(path)["loss"].tolist() == expected
     assert expected[-1] < expected[0] / 2
+
+
+def test_nothing_in_the_defaults_waits_when_the_clock_closes_a_window(monkeypatch, tmp_path):
+    monkeypatch.setattr("stepsignal.rows.schedule.DEFAULT_SECONDS", 0)  # each step closes one
+    on_cpu = Training("cpu")
+    expected = [on_cpu.step().item() for _ in range(7)]
+    training, history = Training(DEVICE), ss.History()
+    monitors = ss.OptimizerSettings(), ss.GradientNorms(), ss.Memory()
+    tracker = ss.Tracker([history, *monitors, *ss.defaults(tmp_path)])
+    options = {"model": training.model, "criterion": training.criterion}
+    with TrackerHook(tracker, training.optimizer, **options):
+        training.step()
+        tracker.flush()
+        for done in (1, 4):
+            torch.fake.synchronize()
+            waits.clear()
+            for _ in range(3):
+                training.step()
+                assert (history.window()["loss"].tolist(), waits) == (expected[:done], [])
+    assert history.window()["loss"].tolist() == expected
 
 
 @pytest.mark.parametrize("way", WAYS[:4])  # the last replaces the data, which this device ignores

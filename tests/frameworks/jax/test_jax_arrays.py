@@ -28,6 +28,18 @@ def test_a_donated_buffer_keeps_its_recorded_value():
     assert history.window()["weight"].tolist() == [[1], [0.5], [0.25]]
 
 
+@pytest.mark.parametrize("name", ["loss", "other"])
+def test_so_does_a_lone_scalar(name):
+    halve, history = jax.jit(lambda loss: loss / 2, donate_argnums=0), ss.History()
+    loss = jnp.ones(())
+    with ss.Tracker([history]) as tracker:
+        for _ in range(3):
+            tracker.record({name: loss})
+            donated, loss = loss, halve(loss)
+            assert donated.is_deleted()
+    assert history.window()[name].tolist() == [1, 0.5, 0.25]
+
+
 def test_what_has_no_value_is_refused():
     constant = jnp.ones(())
     for function in (

@@ -70,6 +70,32 @@ def test_a_scan_with_donated_state_gives_every_step(overlap, tmp_path):
     assert window["state"][:, 0].tolist() == pytest.approx([*map(job.weight_after, (3, 6, 9, 12))])
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 5), reason="on the CPU, it waits for each step")
+def test_a_window_that_the_clock_closes_does_not_wait(monkeypatch, tmp_path):
+    monkeypatch.setattr("stepsignal.rows.schedule.DEFAULT_SECONDS", 0)  # each step closes one
+    history, small, large = ss.History(), jnp.ones((1, 1)), jnp.ones((1024, 1024))
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(count, ones):
+        for _ in range(16):
+            ones = ones @ ones / len(ones)
+        return count + ones.min()
+
+    with ss.Tracker([history, *ss.defaults(tmp_path, snapshot=None)]) as tracker:
+        count = step(jnp.float32(0), small)
+        tracker.record(loss=count, again=count)  # this compiles what holds the values
+        tracker.flush()
+        count = step(count, large)  # far more work than the host has until the assertions
+        tracker.record(loss=count, again=count)
+        tracker.record(loss=0.0)
+        assert not count.is_ready()
+        assert history.window()["loss"].tolist() == [1]
+        step(count, small)
+        jax.block_until_ready([one for one in jax.live_arrays() if not one.is_deleted()])
+        tracker.record(loss=9.0)
+        assert history.window()["loss"].tolist() == [1, 2, 0, 9]
+
+
 @pytest.mark.own_process
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("jax", tmp_path)

@@ -72,6 +72,25 @@ class TestCuda(TensorValues):
             assert not torch.cuda.current_stream().query()
         assert history.window()["loss"].tolist() == [0, 1]
 
+    def test_a_window_that_the_clock_closes_does_not_wait(self, monkeypatch, tmp_path):
+        monkeypatch.setattr("stepsignal.rows.schedule.DEFAULT_SECONDS", 0)  # each step closes one
+        history, loss = ss.History(), torch.ones((), device="cuda")
+        with ss.Tracker([history, *ss.defaults(tmp_path, snapshot=None)]) as tracker:
+            for _ in range(3):  # a first use may wait for its memory and its kernels
+                tracker.record(loss=loss * 7)
+            tracker.flush()
+            torch.cuda._sleep(2 * 10**9)
+            for step in range(2):
+                tracker.record(loss=loss * step)
+            assert not torch.cuda.current_stream().query()
+            assert len(history.window()) == 3
+            torch.cuda.synchronize()
+            torch.cuda._sleep(2 * 10**9)
+            tracker.record(loss=loss * 2)
+            assert not torch.cuda.current_stream().query()
+            assert history.window()["loss"].tolist() == [7, 7, 7, 0, 1]
+        assert history.window()["loss"].tolist() == [7, 7, 7, 0, 1, 2]
+
     def test_a_value_from_a_side_stream_is_complete(self):
         side = torch.cuda.Stream()
         for value in (3.0, 7.0):  # the first may wait for its memory and its kernels
