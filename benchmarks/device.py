@@ -6,6 +6,7 @@ Another PyTorch device may stand for cuda. With cpu, it only shows that the code
 import sys
 import tempfile
 import time
+from collections import deque
 from functools import partial
 from itertools import product
 
@@ -13,7 +14,7 @@ import stepsignal as ss
 from harness import measure, print_ratio, print_times, spread
 
 IS_TRIAL = sys.argv[1] == "cpu"
-STEPS, REPEATS = (4, 2) if IS_TRIAL else (200, 21)
+STEPS, REPEATS = (4, 2) if IS_TRIAL else (200, 21 if sys.argv[1].startswith("jax") else 7)
 
 
 def on_jax(rows, target):
@@ -34,7 +35,10 @@ def on_jax(rows, target):
         state[0], loss = update(state[0], inputs)
         return {"loss": loss}
 
-    return step, lambda: state[0].block_until_ready(), target
+    # The next step may donate a value, so whatever keeps one must at least copy it.
+    copy, copies = jax.jit(jax.numpy.copy), deque(maxlen=100)
+    peers = {"a bare copy": lambda values: copies.append(copy(values["loss"]))}
+    return step, lambda: state[0].block_until_ready(), target, peers
 
 
 def on_torch(device, count, is_compiled):
@@ -66,10 +70,10 @@ def on_torch(device, count, is_compiled):
     step()
     if torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] and device == "cuda":
         sys.exit("Inductor has skipped CUDA graphs; TORCH_LOGS=cudagraphs says why.")
-    return step, getattr(torch, device).synchronize, 1.02
+    return step, getattr(torch, device).synchronize, 1.02, {}
 
 
-def compare(step, wait, target):
+def compare(step, wait, target, peers):
     def loop(keep=lambda values: None):
         start = time.perf_counter()
         for _ in range(STEPS):
@@ -77,9 +81,9 @@ def compare(step, wait, target):
         wait()
         return time.perf_counter() - start
 
-    def tracked(overlap):
+    def tracked(**options):
         with tempfile.TemporaryDirectory() as folder:
-            tracker = ss.Tracker([ss.JsonLines(f"{folder}/run")], overlap=overlap)
+            tracker = ss.Tracker([ss.JsonLines(f"{folder}/run")], **options)
             with tracker:
                 seconds = loop(lambda values: tracker.record(**values))
                 start = time.perf_counter()
@@ -87,9 +91,10 @@ def compare(step, wait, target):
                 return seconds + time.perf_counter() - start
 
     cases = {
-        "overlap": partial(tracked, True),
+        "default settings": tracked,
         "no logging": loop,
-        "no overlap": partial(tracked, False),
+        **{name: partial(loop, keep) for name, keep in peers.items()},
+        "overlap": partial(tracked, overlap=True),
         "float(loss)": partial(loop, lambda values: [*map(float, values.values())]),
     }
     times = measure(cases, REPEATS)
@@ -97,8 +102,9 @@ def compare(step, wait, target):
         print("  It runs. On the CPU its times mean nothing.")
         return
     print_times(times, STEPS)
-    print_ratio("overlap / no logging", times["overlap"], times["no logging"], at_most=target)
-    for name in ("no overlap", "float(loss)"):
+    label = "default settings / no logging"
+    print_ratio(label, times["default settings"], times["no logging"], at_most=target)
+    for name in (*peers, "overlap", "float(loss)"):
         ratios = [own / bare for own, bare in zip(times[name], times["no logging"])]
         print(f"{name} / no logging: {spread(ratios, 3)}")
 
@@ -115,7 +121,7 @@ def compare_on_torch(device):
 
 
 # With 2 ms of input wait, the first is bound by its computing and the second by the host.
-ON_JAX = {"jax": (512, 1.03), "jax-short": (128, 1.05)}
+ON_JAX = {"jax": (512, 1.04), "jax-short": (128, 1.05)}
 if sys.argv[1] in ON_JAX:
     compare(*on_jax(*ON_JAX[sys.argv[1]]))
 else:

@@ -22,17 +22,16 @@ logging.disable(logging.WARNING)
 warnings.simplefilter("ignore")
 
 
-def _record(steps, sinks):
-    with ss.Tracker(sinks) as tracker:
+def history(steps, callbacks, folder):
+    with ss.Tracker([ss.History() for _ in range(callbacks)]) as tracker:
         record_each(tracker, steps)
 
 
-def history(steps, callbacks, folder):
-    _record(steps, [ss.History() for _ in range(callbacks)])
-
-
 def json_lines(steps, callbacks, folder):
-    _record(steps, [ss.JsonLines(f"{folder}/{index}") for index in range(callbacks)])
+    """Even a lone value is given in a mapping here, as `by_hand` gets it."""
+    with ss.Tracker([ss.JsonLines(f"{folder}/{index}") for index in range(callbacks)]) as tracker:
+        for values in steps:
+            tracker.record(values)
 
 
 def by_hand(steps, callbacks, folder, every=1):

@@ -37,9 +37,8 @@ for name, keeps, function, _ in PEERS:
     cells = (spread(micros, digits=int(min(micros) < 20)) for micros in times)
     print(f"| {name} | {keeps} |", " | ".join(cells), "|")
 for (values, _), times in zip(SHAPES[:3], columns):
-    print_ratio(
-        f"{values}: JsonLines / by hand", times["json_lines"], times["by_hand"], at_most=0.6
-    )
+    label = f"{values} in a mapping: JsonLines / by hand"
+    print_ratio(label, times["json_lines"], times["by_hand"], at_most=0.6)
 print_ratio("1: Ignite / History", columns[0]["ignite"], columns[0]["history"], at_least=6)
 for values, times, target in ((10, columns[1], 0.6), (100, columns[2], 1.1)):
     print_ratio(f"{values}: History / Ignite", times["history"], times["ignite"], at_most=target)

@@ -44,7 +44,7 @@ def measure_cost(rig: Rig) -> dict[str, str]:
 
 def _time_with_tracker(rig: Rig, work: Work, steps: int) -> float:
     with TemporaryDirectory() as folder:
-        tracker = Tracker([JsonLines(f"{folder}/run.jsonl")], overlap=True)
+        tracker = Tracker([JsonLines(f"{folder}/run.jsonl")])
         with tracker:
             start = perf_counter()
             rig.time(work, steps, lambda loss: tracker.record(loss=loss))
