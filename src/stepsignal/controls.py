@@ -29,8 +29,10 @@ class Controls:
         load_weights: Callable[[str], object] | None = None,
         get: Callable[[str], Any] | None = None,
         roll_back: Callable[[str], object] | None = None,
+        stage: Callable[[], Callable[[str], object]] | None = None,
     ) -> None:
-        for name, function in zip(OPERATIONS, (scale, save, load, load_weights, get, roll_back)):
+        given = dict(zip(OPERATIONS, (scale, save, load, load_weights, get, roll_back)))
+        for name, function in {**given, "stage": stage}.items():
             if function is not None:
                 checks.function(name, function)
                 setattr(self, name, function)
@@ -42,6 +44,15 @@ class Controls:
     def save(self, path: str) -> None:
         """Write model and optimizer: to a file or folder at ``path``, or to files beside it."""
         raise NotImplementedError(self.why_unable("save"))
+
+    def stage(self) -> Callable[[str], object]:
+        """Copy what `save` would write now, and return a function that writes the copy at a path.
+
+        That function is called once, on another thread, while training continues. It has returned
+        before this is called again, so the copies may reuse their memory. Without this method, the
+        loop waits for `save`.
+        """
+        raise NotImplementedError(self.why_unable("stage"))
 
     def load(self, path: str) -> None:
         """Restore everything that `save` wrote."""
@@ -209,7 +220,8 @@ def as_controls(given: Any) -> Controls | None:
     controls = Controls()
     for name in _METHODS:
         method = getattr(given, name, None)
-        if method is not None:
+        # A trainer may well have an attribute named ``stage`` that means something else.
+        if method is not None and (name != "stage" or callable(method)):
             checks.function(name, method)
             setattr(controls, name, method)
     return controls

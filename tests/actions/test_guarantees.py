@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import stepsignal as ss
-from helpers import ROOT, DictControls
+from helpers import ROOT, DictControls, settle
 from stepsignal.storage.snapshots import folder
 from systems import IS_WINDOWS, needs_links
 
@@ -39,7 +39,9 @@ def run(callbacks, scores, at=None, crash_at=None, **state):
             for _ in tracker.steps(range(10), skip_done=True):
                 controls.state["weight"] = tracker.step + 1
                 tracker.record(loss=1.0)
-                (at or {}).get(tracker.step, lambda state: None)(controls.state)
+                if tracker.step in (at or {}):
+                    settle(tracker)
+                    at[tracker.step](controls.state)
                 if tracker.step == crash_at:
                     raise InterruptedError
             controls.state["weight"] = scores[epoch]
@@ -178,6 +180,12 @@ def test_what_another_callback_of_release_0_2_kept_for_good_stays():
     assert listing() == ["28", "5"]
 
 
+def is_whole(path):
+    with contextlib.suppress(folder.DamagedSnapshotError):
+        folder.Folder(path).verify()
+        return True
+
+
 @pytest.mark.parametrize("damaged", [20, 30])
 @pytest.mark.parametrize("content", ["", '{"weight": 99}'])
 def test_a_damaged_snapshot_does_not_count_as_kept(damaged, content, recwarn):
@@ -187,7 +195,7 @@ def test_a_damaged_snapshot_does_not_count_as_kept(damaged, content, recwarn):
     run(callbacks(), [1, 1, 1], crash_at=31)
     Path(f"s/{damaged}/model").write_text(content)
     run(callbacks(), [1, 1, 1, 1])
-    whole = [name for name in listing() if folder.Folder(f"s/{name}").is_whole()]
+    whole = [name for name in listing() if is_whole(f"s/{name}")]
     assert whole == (["10", "30", "40"] if damaged == 20 else ["20", "30", "40"])
 
 
@@ -384,6 +392,7 @@ def test_a_tracker_that_loads_another_runs_state_does_not_take_itself_for_a_riva
     def step():
         tracker.record()
         tracker.safe_point()
+        settle(tracker)
 
     with tracker:
         step()

@@ -10,7 +10,7 @@ import signal
 import pytest
 
 import stepsignal as ss
-from helpers import DictControls, check_page, timeless
+from helpers import DictControls, check_page, settle, timeless
 from systems import IS_WINDOWS, needs_signals
 
 
@@ -129,6 +129,7 @@ def test_it_stops_the_run_when_it_cannot_help(options, rollbacks, reason, tmp_pa
 def test_a_damaged_snapshot_gives_way_to_an_older_one(tmp_path):
     def damage(tracker):
         if tracker.step == 41:
+            settle(tracker)
             (tmp_path / "snapshots/40/model").write_text("")
 
     with pytest.warns(UserWarning, match="damaged snapshot"):

@@ -124,7 +124,7 @@ def test_weights_are_replaced_only_once_the_trained_ones_are_back(tmp_path, kind
         "own action": [Reloads(path)],
         "rollback": [ss.Rollback(path, ss.Above("loss", 1)), Reads()],
     }[kind]
-    tracker = ss.Tracker([ss.Snapshot(path, ss.At(1)), *actions], flush_every=1)
+    tracker = ss.Tracker([ss.Snapshot(path, ss.At(1), background=False), *actions], flush_every=1)
     with training(tracker, model) as (_, loop):
         for loss in (1.0, 1.0):
             step(loop, model, loss)

@@ -4,7 +4,8 @@ import stepsignal as ss
 from helpers import DictControls, Stages, firings
 from stepsignal.testing import DeviceFault, FakeDevice
 
-STAGES = [name for name in vars(ss.Callback) if name.startswith("on_") and name != "on_trigger"]
+OCCASIONAL = ("on_trigger", "on_snapshot")
+STAGES = [name for name in vars(ss.Callback) if name.startswith("on_") and name not in OCCASIONAL]
 
 
 def failing(stage, base=ss.Callback):

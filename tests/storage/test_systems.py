@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import stepsignal as ss
-from helpers import DictControls, recorded
+from helpers import DictControls, recorded, settle
 from stepsignal.cli.follow import Follower
 from stepsignal.sinks import jsonlines
 from stepsignal.storage import local
@@ -23,6 +23,7 @@ from stepsignal.storage.runfile import source
 from stepsignal.storage.runfile.meta import read_status
 from stepsignal.storage.runfile.reader import iter_rows
 from stepsignal.storage.runfile.writer import RunWriter
+from stepsignal.storage.snapshots.request import Owner
 from systems import IS_WINDOWS, lacking_on_windows
 
 RUN = "run.jsonl"
@@ -171,6 +172,7 @@ def train(callbacks, steps, at):
     controls = DictControls(weight=0)
     with ss.Tracker(callbacks, controls=controls) as tracker:
         for _ in tracker.steps(range(steps), skip_done=True):
+            settle(tracker)
             at.get(tracker.step, lambda: None)()  # that step's snapshot has been saved
             controls.state["weight"] += 1
             tracker.record(loss=1.0)
@@ -239,7 +241,8 @@ def test_a_snapshot_from_after_a_spike_is_set_aside_once_it_can_be(monkeypatch, 
     store = ss.Snapshot("s/{step}", ss.Every(1))
 
     def give_up():
-        store._retained.discard_steps(2, 2)
+        second = store._saver.storage.find(os.path.abspath("s/2"))
+        store._saver.discard_steps(Owner(second.run_id, inherits=False), 2, 2)
 
     train([store], 4, {2: give_up, 3: refusing.clear})
     assert sorted(os.listdir("s")) == ["1", "2.kept-1", "3", "4"]

@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import stepsignal as ss
+from stepsignal.layers.saves import Saves
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -81,6 +82,11 @@ class DictControls(ss.Controls):
 
     def load_weights(self, path):
         self.state["weight"] = json.loads(Path(path).read_text())["weight"]
+
+
+def settle(tracker):
+    """Wait until the snapshot that is being written is whole, to look at its files mid-run."""
+    Saves.of(tracker).settle(tracker)
 
 
 def remote_array_type():

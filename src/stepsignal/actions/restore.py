@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 
-from stepsignal.actions.stored import StoreAction
+from stepsignal.actions.stored import StoreAction, owner_of
 from stepsignal.controls import Controls
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger, parts_of
 from stepsignal.layers.interruptions import Interruptions
@@ -33,25 +33,23 @@ class RestoreWeights(StoreAction):
         if Interruptions.of(tracker).is_paused:
             return  # a signal only interrupts training, which will continue from these weights
         score_names = [getattr(part, "name", None) for part in parts_of(self.trigger)]
-        folder = None
+        finder, owner, folder = self._finder(tracker), owner_of(tracker), None
         # A `Snapshot` at this path knows its folders, which saves reading every manifest. But in a
         # group only rank 0's does, and all ranks must choose alike.
-        if Ranks.of(tracker).size == 1:
-            retained = self._manager.retained.get(self._store.template.key)
-            if retained is not None:
-                folder = retained.best(tracker.step, score_names)
+        saver = self._manager.savers.get(self._template.key)
+        if saver is not None and Ranks.of(tracker).size == 1:
+            folder = saver.best(owner, tracker.step, score_names)
         if folder is None:
-            folder = self._store.best(self._is_own, tracker.step, score_names)
+            folder = finder.best(owner, tracker.step, score_names)
         if folder is None:
-            where = self._store.template.text
+            where = self._template.text
             message = f"there is no snapshot at {where} to restore yet; save one there earlier"
             warnings.warn(message, stacklevel=2)
         else:
             self._load_model(tracker, controls, "load_weights", folder)
             WeightHistory.of(tracker).note(tracker, Replacement.RESTORE)
-            for retained in self._manager.retained.values():
-                retained.note_weights_replaced()
-            whose = "" if self._is_own(folder) else ", which is another run's,"
+            for saver in self._manager.savers.values():
+                saver.note_weights_replaced()
+            whose = "" if owner.owns(folder) else ", which is another run's,"
             log = logger.warning if whose else logger.info
             log("restored the weights of %s%s at step %d", shown(folder.path), whose, tracker.step)
-        self._check_all_ranks_found(folder, tracker)

@@ -23,7 +23,7 @@ from typing import Any, Iterable, NamedTuple
 
 from stepsignal.actions import experiment
 from stepsignal.actions.experiment import Change, Experiment, SavedExperiments
-from stepsignal.actions.stored import SavingAction
+from stepsignal.actions.stored import SavingAction, reader_of
 from stepsignal.controls import Controls
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.progress import Progress
@@ -142,16 +142,17 @@ class Resume(SavingAction):
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
         super().prepare(tracker, controls)
         script = self._manager.experiments.read_script(tracker, controls)
-        Resumes.of(tracker).note_template(self._store.template.key)
-        folder = self._store.newest()
+        Resumes.of(tracker).note_template(self._template.key)
+        finder = self._finder(tracker)
+        folder = finder.newest()
         self._refusal_if_it_trains = None
-        self._check_all_ranks_found(folder, tracker)
         has_trained = self._reached is not None and self._reached.progress is Progress.of(tracker)
         if folder is None:
             if self._start_from is None:
-                self._store.warn_of_near_misses()
+                finder.warn_of_near_misses()
             elif not has_trained:
-                self._branch(find_snapshot(self._start_from), script, tracker, controls)
+                parent = find_snapshot(self._start_from, reader_of(tracker))
+                self._branch(parent, script, tracker, controls)
         elif not has_trained or self._should_load_again(tracker, folder.position[0]):
             self._resume(folder, script, tracker, controls)
 
@@ -225,7 +226,7 @@ class Resume(SavingAction):
         if saved.has_only_rates and script.settings:  # an old snapshot knows no other settings
             script = script._replace(settings=dict(Controls.optimizer_settings(controls)))
         is_ungrouped_rank = process_rank() and Ranks.of(tracker).size == 1
-        if is_ungrouped_rank and "{rank" not in self._store.template.text:
+        if is_ungrouped_rank and "{rank" not in self._template.text:
             # The snapshot has rank 0's config, in which a key such as local_rank differs.
             script = script._replace(config={})
         return script
@@ -262,7 +263,6 @@ class Resume(SavingAction):
         self, parent: Folder, script: Experiment, tracker: Tracker, controls: Controls
     ) -> None:
         """Begin a new run from another run's snapshot, with the script's own settings."""
-        self._check_all_ranks_found(parent, tracker)
         state = state_for_branch(tracker, parent.manifest["tracker"])
         self._load_model(tracker, controls, "load", parent)
         controls.set_optimizer_settings(script.settings)

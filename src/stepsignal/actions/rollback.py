@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from stepsignal.actions.decay import Decay
 from stepsignal.actions.snapshot import Snapshot
-from stepsignal.actions.stored import StoreAction
+from stepsignal.actions.stored import StoreAction, owner_of
 from stepsignal.controls import Controls, read_setting
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.trigger import Trigger, TriggerLike, as_trigger
 from stepsignal.layers.callback_states import CallbackStates
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.safe_points import SafePoints
+from stepsignal.layers.saves import Saves
 from stepsignal.layers.stopping import StopRequests
 from stepsignal.layers.weights import Replacement, WeightHistory
 from stepsignal.rows.names import is_log
@@ -75,7 +76,7 @@ class Rollback(StoreAction):
         super().prepare(tracker, controls)
         if not self._others_on_template(tracker, Snapshot):
             raise ValueError(
-                f"no Snapshot saves to {self._store.template.text}, where Rollback looks for one; "
+                f"no Snapshot saves to {self._template.text}, where Rollback looks for one; "
                 "give both the same path"
             )
         if Resumes.of(tracker).is_just_resumed:
@@ -118,21 +119,22 @@ class Rollback(StoreAction):
         if self._spike_row is None:
             return
         tracker.flush()  # so that every row which comes later is of the restored weights
+        Saves.of(tracker).settle(tracker)
         row, self._spike_row = self._spike_row, None
         weights = WeightHistory.of(tracker)
         if not weights.has_spiked and weights.rolled_back_at == tracker.step:
             return  # another Rollback has done it
-        folder, ruined_from = self._choose_snapshot(row)
-        self._check_all_ranks_found(folder, tracker)
-        for retained in self._manager.retained.values():
-            retained.note_weights_replaced()
+        folder, ruined_from = self._choose_snapshot(tracker, row)
+        savers = self._manager.savers
+        for saver in savers.values():
+            saver.note_weights_replaced()
         # Neither a later rollback nor a restart may load the ruined snapshots.
-        templates = {self._store.template.key, *Resumes.of(tracker).templates}
-        for key in templates & set(self._manager.retained):
-            self._manager.retained[key].discard_steps(ruined_from, tracker.step)
+        templates = {self._template.key, *Resumes.of(tracker).templates}
+        for key in templates & set(savers):
+            savers[key].discard_steps(owner_of(tracker), ruined_from, tracker.step)
         fired = f"{self.trigger!r} fired at step {row['step']}"
         if folder is None:
-            where = self._store.template.text
+            where = self._template.text
             self._give_up(tracker, f"{fired}, and {where} has no snapshot to roll back to")
         elif self._times_in_a_row >= self.max_times:
             self._give_up(tracker, f"{fired}, after max_times={self.max_times} rollbacks in a row")
@@ -142,10 +144,10 @@ class Rollback(StoreAction):
             )
             self._restore(tracker, controls, folder)
 
-    def _choose_snapshot(self, row: dict[str, Any]) -> tuple[Folder | None, int]:
+    def _choose_snapshot(self, tracker: Tracker, row: dict[str, Any]) -> tuple[Folder | None, int]:
         """Return the snapshot to go back to, and the first step whose snapshots are discarded."""
         last = self._last_attempt
-        newest = self._snapshot_before(row["step"])
+        newest = self._snapshot_before(tracker, row["step"])
         if last is None:
             self._times_in_a_row = 0  # a state of release 0.2 counts the whole run's rollbacks
             return newest, row["step"]
@@ -156,14 +158,14 @@ class Rollback(StoreAction):
         if steps_lasted <= (_AT_ONCE_STEPS if has_saved_since else _SOON_STEPS):
             # The last rollback has failed. Try an older snapshot, or else the same one again.
             for ruined_from in (last.to_step, last.to_step + 1):
-                older = self._snapshot_before(ruined_from)
+                older = self._snapshot_before(tracker, ruined_from)
                 if older is not None:
                     return older, ruined_from
         return newest, row["step"]
 
-    def _snapshot_before(self, step: int) -> Folder | None:
+    def _snapshot_before(self, tracker: Tracker, step: int) -> Folder | None:
         try:
-            return self._store.newest_before(self._is_own, step)
+            return self._finder(tracker).newest_before(owner_of(tracker), step)
         except DamagedSnapshotError as error:
             logger.warning("%s", error)
             return None

@@ -9,19 +9,26 @@ from stepsignal.actions.experiment import Experiments
 from stepsignal.controls import Controls
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.progress import Progress
+from stepsignal.groups.process_group import SingleProcess
 from stepsignal.layers.attached import Attached
 from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.protocols import ChecksCompleteness
 from stepsignal.layers.ranks import Ranks
+from stepsignal.layers.saves import Saves
 from stepsignal.layers.stages import Stages
 from stepsignal.process.rank import process_rank
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.replay.replay import Replay
-from stepsignal.storage.snapshots.folder import Folder, clear_pending_stop
-from stepsignal.storage.snapshots.retention import RetainedSnapshots
-from stepsignal.storage.snapshots.store import Store
+from stepsignal.staging.buffers import HostBuffers
+from stepsignal.storage.snapshots.finding import Finder
+from stepsignal.storage.snapshots.folder import ALONE, Folder, Reader, clear_pending_stop
+from stepsignal.storage.snapshots.local import LocalStorage
+from stepsignal.storage.snapshots.request import Owner
+from stepsignal.storage.snapshots.saver import Saver
+from stepsignal.storage.snapshots.template import Template
+from stepsignal.storage.snapshots.worker import wait_for_saves
 from stepsignal.support.part import LazyPart
 from stepsignal.tracker import Tracker
 
@@ -30,8 +37,12 @@ class SnapshotManager(LazyPart):
     """The state that all of a tracker's actions on snapshots share."""
 
     def __init__(self) -> None:
-        #: Each `Snapshot`'s writer, by its path template. Only rank 0 has any, during a run.
-        self.retained: dict[str, RetainedSnapshots] = {}
+        #: Each `Snapshot`'s saver, by its path template. Only rank 0 has any, during a run.
+        self.savers: dict[str, Saver] = {}
+        #: The memory that holds the copy of a save in the background. It is empty between runs.
+        self.buffers = HostBuffers()
+        #: The bytes of the last snapshot, as an estimate of what the next copy will take.
+        self.last_size: int | None = None
         #: The snapshots that this process has written, or whose checksums it has compared.
         self.verified: set[str] = set()
         #: Up to this step, the weights of the last rollback may yet turn out to be ruined.
@@ -43,33 +54,58 @@ class SnapshotManager(LazyPart):
         self.resumed_from: str | None = None
 
 
+class _RankReader(Reader):
+    """A rank that loads a snapshot together with the others of its group."""
+
+    def __init__(self, processes: SingleProcess, size: int) -> None:
+        self._processes, self.rank, self.size = processes, processes.rank, size
+
+    def agree(self, folder: Folder | None, damage: str | None) -> str | None:
+        position = None if folder is None else folder.position
+        what = "the snapshot that they see (step, epoch), so its folder must be a shared one"
+        self._processes.check_same(position, what)
+        first = next(filter(None, self._processes.gather(damage)), None)
+        return self._processes.broadcast(first)  # type: ignore[no-any-return]
+
+
+def reader_of(tracker: Tracker) -> Reader:
+    ranks = Ranks.of(tracker)
+    return _RankReader(ranks.processes, ranks.size) if ranks.is_together else ALONE
+
+
+def owner_of(tracker: Tracker) -> Owner:
+    identity = RunIdentity.of(tracker)
+    return Owner(identity.run_id, identity.inherits)
+
+
 class StoreAction(Action):
     """An action on the snapshots at one path template, such as ``run/step-{step}``."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._store = Store(path)
+        self._template = Template(path)
 
     def prepare(self, tracker: Tracker, controls: Controls) -> None:
-        self._identity = RunIdentity.of(tracker)
         self._manager = SnapshotManager.of(tracker)
         # A group has one snapshot, which is rank 0's.
-        self._store.template.use_rank(0 if Ranks.of(tracker).size > 1 else process_rank())
+        self._template.use_rank(0 if Ranks.of(tracker).size > 1 else process_rank())
 
     def _others_on_template(self, tracker: Tracker, kind: type) -> list[object]:
         """Return the tracker's other callbacks of a kind that have the same path."""
-        template = self._store.template
+        template = self._template
         return [
             other
             for other in Dispatcher.of(tracker).callbacks
             if isinstance(other, StoreAction)
             and isinstance(other, kind)
             and other is not self
-            and template.is_same(other._store.template)  # noqa: SLF001
+            and template.is_same(other._template)  # noqa: SLF001
         ]
 
-    def _is_own(self, folder: Folder) -> bool:
-        """Return whether a snapshot belongs to this run."""
-        return self._identity.owns(folder.run_id)
+    def _finder(self, tracker: Tracker) -> Finder:
+        """Wait until no snapshot is being written, and return what searches this path."""
+        Saves.of(tracker).settle(tracker)
+        wait_for_saves(self._template.full_text)  # those of other trackers
+        return Finder(LocalStorage(self._template), reader_of(tracker))
 
     @staticmethod
     def _load_model(tracker: Tracker, controls: Controls, operation: str, folder: Folder) -> None:
@@ -77,13 +113,6 @@ class StoreAction(Action):
         getattr(controls, operation)(folder.model_path)
         for state in Attached.of(tracker).trainer_states:
             state.restore(operation, folder.model_path)
-
-    @staticmethod
-    def _check_all_ranks_found(folder: Folder | None, tracker: Tracker) -> None:
-        """Raise unless all ranks have found a snapshot of one position, or all found none."""
-        position = None if folder is None else folder.position
-        what = "the snapshot that they see (step, epoch), so its folder must be a shared one"
-        Ranks.of(tracker).processes.check_same(position, what)
 
 
 class SavingAction(StoreAction):

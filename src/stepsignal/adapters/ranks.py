@@ -15,7 +15,7 @@ from stepsignal.actions.stop import StopOnNonFinite, StopWhen
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.monitor import Monitor
 from stepsignal.core.progress import Warner
-from stepsignal.storage.snapshots.store import Store
+from stepsignal.storage.snapshots.template import Template
 from stepsignal.tracker import Tracker
 
 
@@ -51,8 +51,8 @@ def paths_of(tracker: Tracker) -> list[str]:
     """Return the paths of the files and folders that the tracker's callbacks use."""
     paths = []
     for callback in Dispatcher.of(tracker).callbacks:
-        stores = [part for part in vars(callback).values() if isinstance(part, Store)]
-        paths += [os.path.abspath(store.template.text) for store in stores]
+        templates = [part for part in vars(callback).values() if isinstance(part, Template)]
+        paths += [os.path.abspath(template.text) for template in templates]
         sink = getattr(callback, "sink", callback)
         candidates = (getattr(sink, name, None) for name in ("path", "directory"))
         paths += [os.fspath(path) for path in candidates if isinstance(path, (str, os.PathLike))]

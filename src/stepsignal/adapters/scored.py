@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
@@ -44,14 +45,12 @@ class ScoredWeights(TrainerState):
         self.scored = {}
 
     @contextmanager
-    def saving(self, path: str) -> Iterator[None]:
+    def saving(self, path: str) -> Iterator[Callable[[], object] | None]:
         trained = self._exchange(self.scored)
         try:
-            yield
+            yield partial(np.savez, _trained_file(path), **trained) if trained else None
         finally:
             self._exchange(trained)
-        if trained:
-            np.savez(_trained_file(path), **trained)
 
     def restore(self, operation: str, path: str) -> None:
         if operation != "load_weights" and os.path.exists(_trained_file(path)):

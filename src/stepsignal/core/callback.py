@@ -60,6 +60,9 @@ class Callback:
     def on_end(self, tracker: Tracker) -> None:
         """Called when ``tracker.phase`` ends, for whatever reason."""
 
+    def on_snapshot(self, tracker: Tracker, path: str) -> None:
+        """Called once a snapshot is whole in the folder ``path``, which may be some steps later."""
+
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs, as dicts, lists, numbers and strings."""
         return {}

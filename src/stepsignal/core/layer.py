@@ -108,7 +108,7 @@ class Layer(Part):
     def training_ended(self, succeeded: bool) -> None:
         """The callbacks have had the ``on_end`` of training, whether it failed or not."""
 
-    def phase_ending(self, phase: Phase, error: BaseException | None) -> None:
+    def phase_ending(self, tracker: Any, phase: Phase, error: BaseException | None) -> None:
         """The callbacks have had a phase's ``on_end``, and its last rows."""
 
     def was_interrupted(self) -> bool:

@@ -26,6 +26,7 @@ _TRIGGER_METHODS = {
     "on_window": "after_row",
     "on_epoch_end": "after_epoch",
     "on_end": "at_end",
+    "on_snapshot": None,
 }
 STAGES = tuple(_TRIGGER_METHODS)
 

@@ -157,7 +157,7 @@ class Phases(Part):
         else:
             self._end_evaluation(tracker, phase, error, errors)
         attempt(errors, self._windows.flush, tracker)  # for what `on_end` has reported
-        self._layers.call_all(errors, "phase_ending", phase, error)
+        self._layers.call_all(errors, "phase_ending", tracker, phase, error)
         if phase.trains and error is None and not errors:
             attempt(errors, self._check_training, tracker)
         self._leave(phase)

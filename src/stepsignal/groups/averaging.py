@@ -37,6 +37,8 @@ class Message(NamedTuple):
     cause: str | None = None
     #: How many steps may pass before the next exchange.
     steps_until_heartbeat: float = math.inf
+    #: Whether a snapshot is being written in the background.
+    is_writing: bool = False
     warnings: dict[str, str] = {}  # by kind; only the merged message has any
 
 
@@ -96,6 +98,7 @@ def merge_messages(rules: Rules, messages: list[Message]) -> Message | str:
         stop=foremost(message.stop for message in messages),
         cause=next(filter(None, (message.cause for message in messages)), None),
         steps_until_heartbeat=min(message.steps_until_heartbeat for message in messages),
+        is_writing=any(message.is_writing for message in messages),
         warnings=warnings,
     )
 

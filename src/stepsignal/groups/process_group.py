@@ -80,11 +80,13 @@ class ProcessGroup(SingleProcess):
         stop: Stop | None,
         run_id: str,
         cause: str | None,
+        is_writing: bool,
     ) -> Message:
         """Merge every rank's values into the windows, and return what the ranks have agreed on.
 
         ``position`` is the name of the call and the step, which must be the same on all ranks. The
-        result has any rank's stop, any rank's cause for a save, and rank 0's run id.
+        result has any rank's stop, any rank's cause for a save, rank 0's run id, and whether any
+        rank is writing a snapshot.
         """
         tables = [(window.phase, window.table) for window in windows]
         seconds = monotonic() - self._began
@@ -92,7 +94,9 @@ class ProcessGroup(SingleProcess):
         blocks = pack(shared)
         rules = repr(self._rules)
         silence = self._interval.steps_until_heartbeat(steps_done)
-        message = Message(position, shared, stop, seconds, run_id, rules, blocks, cause, silence)
+        message = Message(
+            position, shared, stop, seconds, run_id, rules, blocks, cause, silence, is_writing
+        )
         merged: Message | str = self._group.exchange(message, partial(merge_messages, self._rules))
         if isinstance(merged, str):
             raise RuntimeError(merged)

@@ -34,6 +34,7 @@ from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.reuse import Reuse
 from stepsignal.layers.safe_points import SafePoints
 from stepsignal.layers.saved import SavedState
+from stepsignal.layers.saves import Saves
 from stepsignal.layers.scores import Scores
 from stepsignal.layers.signals import Signals
 from stepsignal.layers.stages import Stages
@@ -91,9 +92,19 @@ def add_layers(
     waiting = add(WaitingWork(dispatcher, signals))
     ranks = add(Ranks(progress, schedule, identity, signals, waiting))
     add(StopRequests(dispatcher, outcome, ranks))
+    saves = add(Saves(progress, dispatcher, schedule, interruptions, signals, waiting, ranks))
     emergency = add(
         EmergencySaves(
-            progress, dispatcher, resumes, interruptions, drivers, data, signals, waiting, ranks
+            progress,
+            dispatcher,
+            resumes,
+            interruptions,
+            drivers,
+            data,
+            signals,
+            waiting,
+            ranks,
+            saves,
         )
     )
     safe_points = add(
@@ -134,5 +145,5 @@ def add_layers(
     # Saving all of that, and closing it from outside.
     add(CallbackStates(dispatcher))
     add(SavedState())
-    add(ForcedEnd(progress, dispatcher, interruptions, signals, ranks))
+    add(ForcedEnd(progress, dispatcher, interruptions, signals, ranks, saves))
     Layers.of(tracker).use(layers, peers=ranks, protection=signals)

@@ -22,6 +22,7 @@ from stepsignal.layers.interruptions import Interruptions, Unscheduled
 from stepsignal.layers.protocols import SavesRun
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.resumes import Resumes
+from stepsignal.layers.saves import Saves
 from stepsignal.layers.signals import FAILED_SINK, Signals
 from stepsignal.layers.waiting import WaitingWork, do_nothing
 from stepsignal.process.shutdown import SHUTDOWN
@@ -43,6 +44,7 @@ class EmergencySaves(Layer):
         signals: Signals,
         waiting: WaitingWork,
         ranks: Ranks,
+        saves: Saves,
     ) -> None:
         self._progress = progress
         self._dispatcher = dispatcher
@@ -53,6 +55,7 @@ class EmergencySaves(Layer):
         self._signals = signals
         self._waiting = waiting
         self._ranks = ranks
+        self._saves = saves
         self._has_snapshots = any(isinstance(one, SavesRun) for one in dispatcher.callbacks)
         self._after_saves: list[Callable[[Any], object]] = []
         self._next_precaution = -math.inf
@@ -120,6 +123,7 @@ class EmergencySaves(Layer):
             if self._progress.is_training and not self._resumes.is_rerunning_finished:
                 with SHUTDOWN.saving():
                     attempt(errors, self._fire_end_triggers, tracker, Callback)
+            attempt(errors, self._saves.settle, tracker)  # if no new save has waited for it
             attempt(errors, tracker.flush)
         for error in errors:
             if not isinstance(error, Exception):

@@ -2,7 +2,8 @@
 
 If the signal will end the process, the run is closed, so that sinks write their last rows. If it
 goes on to a handler, the rows are only delivered. The interpreter's exit closes runs too. This may
-run in another thread, and in the middle of a step, so it never saves.
+run in another thread, and in the middle of a step, so it never begins a save. It does wait for
+one that is under way.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from stepsignal.core.windows import Windows
 from stepsignal.layers.interruptions import Interruptions, Unscheduled
 from stepsignal.layers.protocols import WorksInBackground
 from stepsignal.layers.ranks import Ranks
+from stepsignal.layers.saves import Saves
 from stepsignal.layers.signals import Signals
 from stepsignal.process.guard import RunHandle, Terminated
 from stepsignal.process.shutdown import SHUTDOWN
@@ -33,12 +35,14 @@ class ForcedEnd(Layer):
         interruptions: Interruptions,
         signals: Signals,
         ranks: Ranks,
+        saves: Saves,
     ) -> None:
         self._progress = progress
         self._dispatcher = dispatcher
         self._interruptions = interruptions
         self._signals = signals
         self._ranks = ranks
+        self._saves = saves
 
     def _deliver(self, tracker: Any) -> None:
         with self._outside_the_loop(str(SHUTDOWN.cause)):
@@ -46,6 +50,7 @@ class ForcedEnd(Layer):
             for callback in self._dispatcher.callbacks:
                 if isinstance(callback, WorksInBackground):
                     callback.wait_until_idle()
+            self._saves.wait_for_worker()
 
     def _close(self, tracker: Any, cause: str) -> None:
         with self._outside_the_loop(cause):
@@ -74,7 +79,7 @@ class ForcedEnd(Layer):
             self._signals.guard, RunHandle(close, deliver, self._dispatcher.running_sink_call)
         )
 
-    def phase_ending(self, phase: Phase, error: BaseException | None) -> None:
+    def phase_ending(self, tracker: Any, phase: Phase, error: BaseException | None) -> None:
         """Log the error that ends the run, since a waiting signal may leave no time to show it."""
         signal = SHUTDOWN.cause if SHUTDOWN.requested else None
         if error is None or signal is None or self._progress.depth > 1:

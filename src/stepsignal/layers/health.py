@@ -7,7 +7,7 @@ divergence they are not finite either. They are looked at only then, and before 
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from stepsignal.controls import Controls
 from stepsignal.core.layer import Layer
@@ -43,8 +43,14 @@ class WeightCheck(Layer):
 
     def find_broken(self, controls: Controls | None) -> Mapping[str, float] | None:
         """Return what is not finite, by name; or None if the controls cannot tell."""
+        return None if controls is None else self.broken_by(controls.find_non_finite)
+
+    def broken_by(
+        self, find_non_finite: Callable[[], Mapping[str, float] | None]
+    ) -> Mapping[str, float] | None:
+        """Return what that check finds, without the masks. Any thread may call this."""
         try:
-            found = None if controls is None else controls.find_non_finite()
+            found = find_non_finite()
         except Exception:
             logger.info("the weights could not be checked, so the loss decides", exc_info=True)
             return None

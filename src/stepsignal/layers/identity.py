@@ -35,7 +35,3 @@ class RunIdentity(Part):
 
     def note_parent(self, path: str, run_id: str | None, step: int) -> None:
         self.parent = {"path": path, "run_id": run_id, "step": step}
-
-    def owns(self, run_id: str | None) -> bool:
-        """Return whether a snapshot with that id is one of this run's."""
-        return self.inherits if run_id is None else run_id == self.run_id

@@ -69,6 +69,11 @@ class Interruptions(Layer):
         return self._unscheduled is Unscheduled.MID_STEP
 
     @property
+    def is_emergency(self) -> bool:
+        """Whether the run is being saved for a signal or for a sink's trouble."""
+        return self.signal is not None or self._unscheduled is not None
+
+    @property
     def is_paused(self) -> bool:
         """Whether a signal interrupts a training that will continue, here or after a restart."""
         return self.signal is not None and (self._may_continue or bool(self._resumes.templates))

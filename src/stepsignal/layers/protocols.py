@@ -6,10 +6,11 @@ None of it is promised to users. core/protocols.py has what the core asks.
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Any, ContextManager, Iterable
+from typing import Any, Callable, ContextManager, Iterable
 
 from stepsignal.core.calls import Call
 from stepsignal.core.dispatch import Dispatcher
+from stepsignal.groups.process_group import SingleProcess
 
 
 class UsesControls:
@@ -42,6 +43,34 @@ class SavesRun:
 
     #: Whether a score decides what it saves.
     saves_best = False
+
+
+class PendingSave:
+    """A save whose state has been captured, as layers/saves.py sees it."""
+
+    #: Whether it is of a sharded model, and rank 0 has yet to hear that all parts are written.
+    awaits_parts: bool
+    has_score: bool
+
+    def start(self, in_background: bool) -> None:
+        """Begin to write, on a worker or else in this thread."""
+        raise NotImplementedError
+
+    def is_busy(self) -> bool:
+        """Return whether this process's worker is at work."""
+        raise NotImplementedError
+
+    def wait(self) -> None:
+        """Wait for this process's worker."""
+        raise NotImplementedError
+
+    def join_parts(self, processes: SingleProcess) -> None:
+        """On all ranks, wait for this rank's part, and have rank 0 begin to commit."""
+        raise NotImplementedError
+
+    def finish(self, processes: SingleProcess) -> str | None:
+        """On all ranks, once the worker is done: raise its error, or return the snapshot's path."""
+        raise NotImplementedError
 
 
 class WorksInBackground:
@@ -85,8 +114,12 @@ class TrainerState:
     the state goes into files beside it.
     """
 
-    def saving(self, path: str) -> ContextManager[None]:
-        """Return a context in which the controls save. It may write before or after them."""
+    def saving(self, path: str) -> ContextManager[Callable[[], object] | None]:
+        """Return a context in which the controls save or copy their state.
+
+        It may write small files before or after them. For a large one it gives a function that
+        writes from a copy, and which the worker calls later.
+        """
         return nullcontext()
 
     def restore(self, operation: str, path: str) -> None:

@@ -1,13 +1,13 @@
 """Keeps the ranks of a group in agreement: on their rows, their stop, and when they save.
 
-The ranks *exchange* a message at each collective flush. It carries the rows, and also any rank's
-stop or signal. If windows are far apart, they exchange a *heartbeat* without rows in between, so
-that all hear of a signal within about a second.
+The ranks *exchange* a message at each collective flush. It carries the rows, any rank's stop or
+signal, and whether any is still writing a snapshot. If windows are far apart, they exchange a
+*heartbeat* without rows in between, so that all hear of a signal within about a second.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 from stepsignal.core.layer import Layer, Opener, Peers
 from stepsignal.core.progress import Phase, Progress, Warner
@@ -44,6 +44,9 @@ class Ranks(Layer, Peers):
         self._agreed_cause: str | None = None
         #: This rank's stop, which takes effect on all ranks once it has been exchanged.
         self._own_stop: Stop | None = None
+        #: Returns whether this rank is writing a snapshot. It is None while no save is under way.
+        self._is_worker_busy: Callable[[], bool] | None = None
+        self._was_any_worker_busy = False
 
     @property
     def rank(self) -> int:
@@ -62,6 +65,18 @@ class Ranks(Layer, Peers):
 
     def forget_cause(self) -> None:
         self._agreed_cause = None
+
+    def watch_worker(self, is_busy: Callable[[], bool] | None) -> None:
+        """Tell the other ranks at each exchange what that function returns. None ends this."""
+        self._is_worker_busy, self._was_any_worker_busy = is_busy, is_busy is not None
+
+    @property
+    def is_any_worker_busy(self) -> bool:
+        """Whether a snapshot is being written. In a group, this is as of the last exchange."""
+        return self._was_any_worker_busy if self.is_together else self._is_own_worker_busy()
+
+    def _is_own_worker_busy(self) -> bool:
+        return self._is_worker_busy is not None and self._is_worker_busy()
 
     def leave(self) -> None:
         """Continue as a single process. Ranks that still wait for this one get an error."""
@@ -94,12 +109,14 @@ class Ranks(Layer, Peers):
                 stop=None if call == HEARTBEAT else self._own_stop,
                 run_id=self._identity.run_id,
                 cause=self._signals.cause,
+                is_writing=self._is_own_worker_busy(),
             )
         except BaseException:
             self.leave()
             raise
         self._identity.adopt(agreed.run_id)
         self._agreed_cause = agreed.cause
+        self._was_any_worker_busy = agreed.is_writing
         if agreed.cause == FAILED_SINK:
             self._waiting.add(do_nothing)  # this rank's next safe point must not be passed by
         elif agreed.cause is not None:

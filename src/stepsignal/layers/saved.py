@@ -22,6 +22,7 @@ from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.repeats import Repeats
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.reuse import Reuse
+from stepsignal.layers.saves import Saves
 from stepsignal.layers.stages import Stages
 from stepsignal.layers.unfinished import UnfinishedCalls
 from stepsignal.layers.validations import Validations
@@ -43,6 +44,8 @@ class SavedState(Layer):
     def save(self, tracker: Any) -> dict[str, Any]:
         Reuse.of(tracker).borrow_learners()
         Windows.of(tracker).flush(tracker)
+        # A state that has a best score must not be stored before the snapshot with that score is.
+        Saves.of(tracker).wait_for_worker(only_for_score=True)
         data = DataPosition.of(tracker).save(is_for_score=tracker.trigger_row is not None)
         optional = {
             "run_id": tracker.run_id,

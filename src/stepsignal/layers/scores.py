@@ -92,7 +92,7 @@ class Scores(Layer):
         if self._is_check_due and phase.trains:
             self._warn_of_missing()
 
-    def phase_ending(self, phase: Phase, error: BaseException | None) -> None:
+    def phase_ending(self, tracker: Any, phase: Phase, error: BaseException | None) -> None:
         is_inside_training = self._progress.is_training and not phase.trains
         if self._is_check_due and error is None and not is_inside_training:
             self._warn_of_missing()

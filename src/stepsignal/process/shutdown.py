@@ -75,6 +75,8 @@ class Shutdown:
         #: The threads that are inside `_deliver_or_close`. They pass the signal on themselves.
         self._closing_threads: set[int] = set()
         self._open_saves, self._next_listen = 0, 0.0
+        #: Whether a second signal has come, so that a run which it ends must wait for nothing.
+        self.is_hurried = False
         #: By thread, the signal mask to restore after its fork.
         self._masks_before_fork: dict[int, Any] = {}
 
@@ -97,7 +99,7 @@ class Shutdown:
 
     def add(self, guard: Guard, run: RunHandle) -> None:
         """Register a run that is opening, and listen for its signals."""
-        self._runs[guard], self._next_listen = run, 0.0
+        self._runs[guard], self._next_listen, self.is_hurried = run, 0.0, False
         # Registered anew, to run before the exit hooks of libraries that the run has loaded.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
@@ -177,7 +179,7 @@ class Shutdown:
             takeover.pass_on(frame)
         elif is_ctrl_c and request.is_known_to_handler:
             # A Ctrl-C that follows another signal takes effect at once.
-            request.pending[takeover.number] = takeover
+            request.pending[takeover.number], self.is_hurried = takeover, True
             self._pass_on(request, takeover, frame)
         elif self._is_plain_ctrl_c(takeover):
             # The listener's thread must not begin a request for this one later. So it skips what
@@ -203,6 +205,7 @@ class Shutdown:
         if request.arrived_at is None:
             request.arrived_at = now
         elif takeover.number == signal.SIGINT or now - request.arrived_at > SAME_REQUEST_SECONDS:
+            self.is_hurried = True
             self._pass_on(request, takeover, None)
 
     def _is_plain_ctrl_c(self, takeover: Takeover) -> bool:

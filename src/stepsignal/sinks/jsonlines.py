@@ -15,7 +15,7 @@ from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.repeats import Repeats
 from stepsignal.process.rank import with_rank
 from stepsignal.rows.window import Window
-from stepsignal.storage.local import RefusedError
+from stepsignal.storage.local import RefusedError, put_off_sync
 from stepsignal.storage.runfile.final_rows import FinalRows
 from stepsignal.storage.runfile.format import encode_window
 from stepsignal.storage.runfile.media import without_media, write_images
@@ -130,7 +130,9 @@ class JsonLines(Sink):
             with contextlib.suppress(OSError, ValueError):  # a full disk is reported by the writes
                 if self._next_try:
                     self._try_writing_backlog(is_urgent=True)
-                self._writer.sync()  # after a power cut, no snapshot is ahead of the file
+                # After a power cut, no snapshot may be ahead of the file.
+                if not put_off_sync(self._writer.path):
+                    self._writer.sync()
         replays_from = self._repeats.replays_from if self._repeats else None
         spans = self._final_rows.spans(before=replays_from)
         return {"settled": spans} if spans else {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from itertools import repeat
-from typing import Any, Sequence
+from typing import Any, List, Optional, Sequence, Tuple
 
 from stepsignal.core.protocols import Labelled, ScansColumn, WatchesName
 from stepsignal.core.trigger import Trigger
@@ -17,6 +17,9 @@ from stepsignal.support.words import direction_of
 from stepsignal.tracker import Tracker
 
 _REAL = frozenset({float, int, bool})
+
+#: The best score of an `Improved`, and its ``top`` best ones.
+Standing = Tuple[Optional[float], List[float]]
 
 
 class OnValue(Trigger, Labelled, ScansColumn, WatchesName):
@@ -175,7 +178,7 @@ class Improved(_AgainstBest):
         super().__init__(name, mode=mode, min_delta=min_delta)
         self.top = checks.whole_number("top", top, 1)
         self._top_values: list[float] = []  # best first
-        self._at_last_save: tuple[float | None, list[float]] = (None, [])
+        self._at_last_save: Standing = (None, [])
 
     def _firing_indices(self, values: Sequence[float]) -> list[int]:
         new_bests = self._new_bests(values)
@@ -191,16 +194,19 @@ class Improved(_AgainstBest):
                 indices.append(index)
         return indices
 
-    def note_save(self, succeeded: bool) -> None:
-        """Note whether the snapshot for the latest score was saved.
+    @property
+    def standing(self) -> Standing:
+        return self.best, self._top_values
 
-        If it was not, that score is forgotten, so the next one must beat only those that were
-        saved.
+    def note_save(self, saved: Standing | None) -> None:
+        """Note the `standing` at which a snapshot was saved, or None if the save has failed.
+
+        After a failure that score is forgotten, so the next must beat only those that were saved.
         """
-        if succeeded:
-            self._at_last_save = self.best, self._top_values
-        else:
+        if saved is None:
             self.best, self._top_values = self._at_last_save
+        else:
+            self._at_last_save = saved
 
     def score_in(self, row: dict[str, Any]) -> float | None:
         """Return the row's value if it is one of the best, and otherwise None."""

@@ -12,9 +12,8 @@ import torch
 from stepsignal.adapters.settings import chosen_optimizers
 from stepsignal.adapters.torch import frozen, internals, schedules, settings, shards, states
 from stepsignal.adapters.torch.gradients import Norms, before_each_update
-from stepsignal.adapters.torch.group import is_distributed
 from stepsignal.adapters.torch.loading import load_tensors
-from stepsignal.adapters.torch.replay import TorchReplay
+from stepsignal.adapters.torch.saving import TorchSaving, own_rank
 from stepsignal.adapters.torch.wrappers import load_state, state_of
 from stepsignal.arrays.torch_devices import allocated_bytes, random_source
 from stepsignal.layers.protocols import ChecksCompleteness, KnowsWeights
@@ -25,7 +24,7 @@ _RANDOM = "stepsignal.random"
 _SCHEDULERS = "stepsignal.schedulers"
 
 
-class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
+class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
     """Controls over anything with a ``state_dict``, each by name.
 
     It also takes random generators, tensors, and dicts of tensors and numbers, and restores
@@ -41,9 +40,6 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
         self._norms = Norms(self._parts.modules)
         #: Each optimizer and its schedulers, as they were before the last load.
         self._setups: list[schedules.ScriptsSetup] = []
-        self._has_checked_loading = False
-        #: Whether the ranks take their states together, and so can agree on what to leave out.
-        self._saves_jointly = False
 
     @property
     def _optimizers(self) -> list[Any]:
@@ -106,13 +102,6 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
     def weight_objects(self) -> Iterable[object]:
         return [each for one in self._parts.weights().values() for each in shards.tensors_of(one)]
 
-    def snapshot_file_name(self) -> str:
-        return "model.pt"
-
-    def find_non_finite(self) -> Mapping[str, float] | None:
-        trained = self._parts.trained_state()
-        return None if trained is None else states.find_non_finite(trained)
-
     def has_loss_scaler(self) -> bool:
         scalers = self._parts.scalers.values()
         return any(not hasattr(one, "is_enabled") or one.is_enabled() for one in scalers)
@@ -128,22 +117,6 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
             return shards.refusal("DeepSpeed")
         return next(filter(None, map(shards.why_unsupported, objects)), None)
 
-    def save(self, path: str) -> None:
-        self._write(shards.unspread(self._states(list(self._objects))), path)
-
-    def save_part(self, path: str) -> None:
-        self._saves_jointly = True
-        unsharded = shards.save(self._states(list(self._objects)), path)
-        if _rank() == 0:
-            self._write(unsharded, path)
-
-    def _write(self, saved: dict[str, Any], path: str) -> None:
-        """Write the file. The first time, read it back to make sure that it can be loaded."""
-        torch.save(saved, path)
-        if not self._has_checked_loading:
-            self._read(path, [])
-            self._has_checked_loading = True
-
     def _state_of(self, name: str) -> Any:
         return state_of(self._objects[name], self._saves_jointly)
 
@@ -157,7 +130,7 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
                 "position": schedules.position(scheduler),
             }
             saved.setdefault(_SCHEDULERS, {})[name] = summary
-        return {**saved, _RANDOM: {**self._random.save(), "rank": _rank()}}
+        return {**saved, _RANDOM: {**self._random.save(), "rank": own_rank()}}
 
     def load(self, path: str) -> None:
         saved = self._read(path, list(self._objects))
@@ -210,7 +183,7 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
             load_state(self._objects[name], saved[name])
         self._loaders_are_unread = bool(self._parts.loaders)
         # A rank must never take the random state of another.
-        if _RANDOM in saved and saved[_RANDOM].get("rank", 0) == _rank():
+        if _RANDOM in saved and saved[_RANDOM].get("rank", 0) == own_rank():
             self._random.load(saved[_RANDOM])
 
     def roll_back(self, path: str) -> None:
@@ -270,7 +243,3 @@ class TorchControls(TorchReplay, KnowsWeights, ChecksCompleteness):
             return None if self._optimizers else "TorchControls was given no optimizer"
         has_model = parts.weights() or (parts.in_place and operation != "load_weights")
         return None if has_model else "no model was given; pass model=..."
-
-
-def _rank() -> int:
-    return int(torch.distributed.get_rank()) if is_distributed() else 0

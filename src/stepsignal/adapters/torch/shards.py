@@ -74,10 +74,13 @@ def refusal(name: str) -> str:
     return f"no rank holds all that {name} shards; use fully_shard, or its own checkpoints"
 
 
-def save(state: Any, path: str) -> Any:
-    """Write the DTensors, and return the state with a placeholder instead of each."""
-    from torch.distributed import checkpoint
+def folder_of(path: str) -> str:
+    """Return the folder of the DTensors that belong to the model's file at ``path``."""
+    return f"{path}.shards"
 
+
+def split(state: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the state with a placeholder instead of each DTensor, and the DTensors by name."""
     found = {}
 
     def replaced(where: tuple[Any, ...], leaf: Any) -> Any:
@@ -86,9 +89,7 @@ def save(state: Any, path: str) -> Any:
         found[repr(where)] = _summed(leaf)
         return {_PLACEHOLDER: repr(where), "shape": list(leaf.shape), "dtype": leaf.dtype}
 
-    unsharded = mapped(replaced, state)
-    checkpoint.save(found, checkpoint_id=f"{path}.shards")
-    return unsharded
+    return mapped(replaced, state), found
 
 
 def unspread(state: Any) -> Any:
@@ -139,7 +140,7 @@ def load(saved: dict[str, Any], path: str, objects: Mapping[str, Any]) -> dict[s
         with warnings.catch_warnings():
             # PyTorch warns that a single process is loading everything.
             warnings.filterwarnings("ignore", "torch.distributed is")
-            checkpoint.load(found, storage_reader=reader_of_shards(f"{path}.shards"), **options)
+            checkpoint.load(found, storage_reader=reader_of_shards(folder_of(path)), **options)
     return {**saved, **filled}
 
 

@@ -136,12 +136,19 @@ def find_non_finite(states: Mapping[str, Any]) -> dict[str, float]:
     return found
 
 
-def _real_values(tensor: Any) -> Any:
-    """Return a tensor's local values as dense real floats, or None if it has no floats."""
-    if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+def local_values(leaf: Any) -> Any:
+    """Return the part of a tensor that this rank holds, or None if the leaf has no such values."""
+    if not isinstance(leaf, torch.Tensor) or torch.nn.parameter.is_lazy(leaf) or leaf.is_meta:
         return None
-    tensor = tensor.detach()
-    tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    tensor = leaf.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _real_values(leaf: Any) -> Any:
+    """Return a tensor's local values as dense real floats, or None if it has no floats."""
+    tensor = local_values(leaf)
+    if tensor is None:
+        return None
     if tensor.layout is not torch.strided:
         tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
     if tensor.is_complex():

@@ -6,10 +6,9 @@ import contextlib
 import json
 import os
 import zlib
-from functools import partial
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Iterable
+from typing import Any, Dict, Iterable, Sequence
 
 from stepsignal.storage.local import check_removable, sync
 from stepsignal.support.paths import shown
@@ -24,10 +23,28 @@ UNPLACED = "snapshot.unplaced"
 #: Ends the name of a snapshot that could not take the place of the one before it.
 WAITING = ".stepsignal-waiting"
 _FIELDS = {"template": str, "model": str, "files": dict, "latest": dict, "tracker": dict}
+#: Reading in large blocks lets the worker take Python's lock from the loop less often.
+_BLOCK_BYTES = 8 * 2**20
+
+#: The size and the checksum of some files, by their paths within a snapshot.
+Fingerprints = Dict[str, Dict[str, int]]
 
 
 class DamagedSnapshotError(ValueError):
     """A snapshot is not as it was written."""
+
+
+class Reader:
+    """One of the processes that load a snapshot together. This base class is a single process."""
+
+    rank, size = 0, 1
+
+    def agree(self, folder: Folder | None, damage: str | None) -> str | None:
+        """Raise unless all readers have come to this snapshot. Return the damage that any found."""
+        return damage
+
+
+ALONE = Reader()
 
 
 class Folder:
@@ -54,6 +71,8 @@ class Folder:
         manifest = self.manifest
         if any(type(manifest[name]) is not kind for name, kind in _FIELDS.items()):
             raise TypeError("a field has the wrong type")
+        if not all(type(entry["bytes"]) is int for entry in manifest["files"].values()):
+            raise TypeError("a file has no size")
         for name in (manifest["model"], *manifest["files"]):
             if os.path.isabs(name) or ".." in Path(name).parts:
                 raise ValueError(f"{name} is outside the snapshot")
@@ -65,7 +84,14 @@ class Folder:
         self.inherits = self.run_id is None or bool(manifest["tracker"].get("inherits"))
         #: Under release 0.2, one of several callbacks on its template may have had no ``keep``.
         self.is_kept_for_good = not all(dict(manifest.get("holders", {})).values())
+        #: The files that ranks other than 0 have written, each with that rank.
+        self.writers = {name: int(rank) for name, rank in dict(manifest.get("writers", {})).items()}
         self.scores: dict[str, float] = dict(manifest.get("scores", {}))
+
+    @property
+    def size(self) -> int:
+        """The bytes of all its files."""
+        return sum(entry["bytes"] for entry in self.manifest["files"].values())
 
     @property
     def is_stopping(self) -> bool:
@@ -77,11 +103,16 @@ class Folder:
         """True if a clean end of training saved the snapshot, and that end ran to completion."""
         return Path(self.path, _ENDED).exists()
 
-    def verify(self) -> None:
-        """Raise `DamagedSnapshotError` unless every listed file has its size and checksum."""
+    def verify(self, reader: Reader = ALONE) -> None:
+        """Raise `DamagedSnapshotError` unless every listed file has its size and checksum.
+
+        Of several readers, each checks all sizes, and the checksums of the files that it wrote.
+        """
         for name, expected in self.manifest["files"].items():
             file = Path(self.path, name)
-            if not file.is_file() or _fingerprint(file) != expected:
+            is_own = self.writers.get(name, 0) % reader.size == reader.rank
+            has_size = file.is_file() and file.stat().st_size == expected["bytes"]
+            if not has_size or (is_own and _fingerprint(file) != expected):
                 raise DamagedSnapshotError(
                     f"{shown(str(file))} is missing, or is not as it was written"
                 )
@@ -94,13 +125,6 @@ class Folder:
                 Path(self.path, name).stat().st_size == entry["bytes"] for name, entry in listed
             )
         return False
-
-    def is_whole(self) -> bool:
-        try:
-            self.verify()
-        except DamagedSnapshotError:
-            return False
-        return True
 
     def remove(self) -> None:
         """Remove what the manifest lists, and no file that somebody has added or linked."""
@@ -131,16 +155,33 @@ def newest_first(folders: Iterable[Folder]) -> list[Folder]:
     return sorted(by_path, key=attrgetter("position"), reverse=True)
 
 
-def seal(path: str, **fields: Any) -> None:
-    """Add the manifest to a folder, and sync all its files to the disk."""
-    files = sorted(file for file in Path(path).rglob("*") if file.is_file())
-    listed = {file.relative_to(path).as_posix(): _fingerprint(file) for file in files}
+def sync_and_fingerprint(path: str, files: Iterable[str | Path]) -> Fingerprints:
+    """Sync some files of the folder ``path`` to the disk, and return their fingerprints."""
+    found = {}
+    for file in map(Path, files):
+        found[file.relative_to(path).as_posix()] = _fingerprint(file)
+        sync(file)
+    return found
+
+
+def seal(path: str, parts: Sequence[Fingerprints], **fields: Any) -> None:
+    """Add the manifest to a folder, and sync it all to the disk.
+
+    ``parts`` has, for each rank, the files that have been through `sync_and_fingerprint`.
+    """
+    listed = {name: part[name] for part in parts for name in part}
+    files = [file for file in Path(path).rglob("*") if file.is_file()]
+    others = [file for file in files if file.relative_to(path).as_posix() not in listed]
+    listed.update(sync_and_fingerprint(path, others))
+    writers = {name: rank for rank, part in enumerate(parts) for name in part if rank}
+    if writers:
+        fields["writers"] = writers
     manifest = Path(path, MANIFEST)
-    text = json.dumps({"version": VERSION, **fields, "files": listed}, indent=1)
-    manifest.write_bytes(text.encode())
+    content = {"version": VERSION, **fields, "files": dict(sorted(listed.items()))}
+    manifest.write_bytes(json.dumps(content, indent=1).encode())
     if fields["stop"] is not None:
         Path(path, _STOPPING).touch()
-    for written in (*files, manifest, *{Path(path), *(file.parent for file in files)}):
+    for written in (manifest, *{Path(path), *(file.parent for file in files)}):
         sync(written)
 
 
@@ -162,7 +203,8 @@ def mark_ended(path: str) -> None:
 
 def _fingerprint(file: Path) -> dict[str, int]:
     checksum = 0
-    with file.open("rb") as content:
-        for block in iter(partial(content.read, 2**20), b""):
-            checksum = zlib.crc32(block, checksum)
+    with file.open("rb", buffering=0) as content:
+        block = memoryview(bytearray(min(os.fstat(content.fileno()).st_size + 1, _BLOCK_BYTES)))
+        for length in iter(lambda: content.readinto(block), 0):
+            checksum = zlib.crc32(block[:length], checksum)
         return {"bytes": content.tell(), "crc32": checksum}

@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from stepsignal.controls import Controls, as_controls
-from stepsignal.storage.snapshots.folder import MANIFEST, Folder, current
-from stepsignal.storage.snapshots.store import Store, is_unplaced
+from stepsignal.storage.snapshots.finding import Finder
+from stepsignal.storage.snapshots.folder import (
+    ALONE,
+    MANIFEST,
+    DamagedSnapshotError,
+    Folder,
+    Reader,
+    current,
+)
+from stepsignal.storage.snapshots.local import LocalStorage
+from stepsignal.storage.snapshots.renames import is_unplaced
+from stepsignal.storage.snapshots.template import Template
+from stepsignal.storage.snapshots.worker import wait_for_saves
 from stepsignal.support.config import differences
 from stepsignal.support.errors import logger
 from stepsignal.support.json_safe import decode
@@ -28,14 +39,14 @@ def load_snapshot(
 
     ``path`` is a snapshot's folder or a template. From a template the best snapshot is loaded, or
     the newest if none has a score. The result has its ``step``, ``epoch``, ``latest`` values and
-    ``path``.
+    ``path``. If a run of this process is still writing a snapshot, this waits for it.
     """
     operation = "load_weights" if weights_only else "load"
     checked = as_controls(controls) or Controls()
     obstacle = checked.why_unable(operation)
     if obstacle is not None:
         raise ValueError(f"load_snapshot cannot work: {obstacle}")
-    folder = find_snapshot(path)
+    folder = find_snapshot(path, is_on_all_ranks=checked.is_sharded)
     before = {} if weights_only else dict(checked.optimizer_settings())
     getattr(checked, operation)(folder.model_path)
     replaced = differences(before, checked.optimizer_settings()) if before else []
@@ -49,14 +60,22 @@ def load_snapshot(
     return LoadedSnapshot(*folder.position, decode(folder.manifest["latest"]), folder.path)
 
 
-def find_snapshot(given: str | os.PathLike[str]) -> Folder:
+def find_snapshot(
+    given: str | os.PathLike[str],
+    reader: Reader = ALONE,
+    is_on_all_ranks: Callable[[], bool] = lambda: False,
+) -> Folder:
     """Return the snapshot in a folder, or a template's best one, or without scores its newest."""
+    wait_for_saves(absolute(given), is_on_all_ranks)
     full = current(absolute(given).rstrip("/" + os.sep))
     if os.path.isfile(os.path.join(full, MANIFEST)) and not is_unplaced(full):
         exact = Folder(full)
-        exact.verify()
+        storage = LocalStorage(Template(full.replace("{", "{{").replace("}", "}}")))
+        damage = Finder(storage, reader).find_damage(exact)
+        if damage is not None:
+            raise DamagedSnapshotError(damage)
         return exact
-    folder = Store(given).best_of_any_run()
+    folder = Finder(LocalStorage(Template(given)), reader).best_of_any_run()
     if folder is None:
         raise FileNotFoundError(
             f"there is no snapshot at {os.fspath(given)}; give a snapshot's own folder, or the "

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any, Optional, Sequence, Tuple
-
-#: The library's JSON-safe state of a rank, and the bytes from `Controls.rank_state`.
-RankState = Tuple[Any, Optional[bytes]]
+from typing import Any
 
 
-def write_ranks(folder: str, states: Sequence[RankState]) -> None:
-    for rank, (library_state, controls_state) in enumerate(states):
-        Path(folder, f"rank-{rank}.json").write_text(json.dumps(library_state))
-        if controls_state is not None:
-            Path(folder, f"rank-{rank}.bin").write_bytes(controls_state)
+def files_of_rank(rank: int, library_state: Any, controls_state: bytes | None) -> dict[str, bytes]:
+    """Return the contents of a rank's files, by name.
+
+    ``library_state`` is JSON-safe, and ``controls_state`` comes from `Controls.rank_state`.
+    """
+    files = {f"rank-{rank}.json": json.dumps(library_state).encode()}
+    if controls_state is not None:
+        files[f"rank-{rank}.bin"] = bytes(controls_state)
+    return files
 
 
-def read_rank(folder: str, rank: int) -> RankState:
+def read_rank(folder: str, rank: int) -> tuple[Any, bytes | None]:
+    """Return the two states that `files_of_rank` was given, or None for one that is missing."""
     library_file = Path(folder, f"rank-{rank}.json")
     controls_file = Path(folder, f"rank-{rank}.bin")
     return (

@@ -26,6 +26,7 @@ class Template:
         #: The part after the fixed folder. It stays the same if that is moved or spelled otherwise.
         self.identity = self.text[len(given_folder) :].lstrip("/\\")
         self._root = os.path.normpath(absolute(given_folder))
+        self.full_text = os.path.join(self._root, self.identity)
         try:
             self.use_rank(process_rank())
         except (ValueError, KeyError, OverflowError) as error:

@@ -1,0 +1,235 @@
+"""One save, from the moment that the state has been captured until all ranks know how it went.
+
+For a model that each rank has whole, rank 0's worker does everything in one job: it checks the copy
+for NaN, writes it, and has the `Saver` commit and prune.
+
+A sharded model takes two jobs. In the first, every rank checks, writes and checksums its own part.
+The training threads then send the results to rank 0 (`Save.join_parts`), whose second job commits.
+So no worker ever talks to another rank.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from contextlib import suppress
+from functools import partial
+from time import sleep
+from typing import Callable, NamedTuple
+
+from stepsignal.groups.process_group import SingleProcess
+from stepsignal.layers.protocols import PendingSave
+from stepsignal.staging.controls import Staged, WrittenPart
+from stepsignal.storage.local import RefusedError
+from stepsignal.storage.snapshots.folder import UNPLACED, Fingerprints, sync_and_fingerprint
+from stepsignal.storage.snapshots.request import Request
+from stepsignal.storage.snapshots.saver import Saver
+from stepsignal.storage.snapshots.template import Template
+from stepsignal.storage.snapshots.worker import SAVES_UNDER_WAY, Job, UnderWay
+from stepsignal.support.errors import logger, naming_path
+from stepsignal.support.paths import shown
+
+_POLL_SECONDS = 0.01
+
+
+class Target(NamedTuple):
+    """Where a snapshot goes. It is the same on all ranks."""
+
+    template: Template
+    path: str
+    #: The folder in which it is written, and the model's path in that.
+    staging: str
+    model_path: str
+
+
+class Writing(NamedTuple):
+    """What a rank has to write."""
+
+    staged: Staged
+    #: Returns why the state must not be saved after all, or None.
+    find_obstacle: Callable[[], str | None]
+
+
+class Result(NamedTuple):
+    """How a job has gone. At most one of the first three fields is set."""
+
+    #: Where the snapshot is, now that it is whole.
+    path: str | None = None
+    #: Why it is not saved, if training can continue.
+    obstacle: str | None = None
+    #: The text of an error.
+    failure: str | None = None
+    #: The bytes of the whole snapshot.
+    size: int | None = None
+    #: What this rank has written of a sharded model.
+    files: Fingerprints = {}
+    note: bytes = b""
+
+
+class Save(PendingSave, UnderWay):
+    """Every rank makes one of these for each save.
+
+    Args:
+        writing: None on a rank that writes nothing.
+        commit: The saver and its request, which only rank 0 has.
+        on_result: Is called in the training thread, before an error is raised.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        processes: SingleProcess,
+        is_sharded: bool,
+        writing: Writing | None,
+        commit: tuple[Saver, Request] | None,
+        on_result: Callable[[Result], object],
+    ) -> None:
+        self._target, self._processes, self._commit = target, processes, commit
+        self._writing, self._on_result = writing, on_result
+        self._finish_parts = None if writing is None else writing.staged.finish
+        self.awaits_parts = is_sharded
+        self.has_score = commit is not None and bool(commit[1].scores)
+        self._in_background = False
+        self._job: Job | None = None
+        self._result = Result()
+        self._error: BaseException | None = None
+
+    # The training thread
+
+    def start(self, in_background: bool) -> None:
+        self._in_background = in_background
+        SAVES_UNDER_WAY.append(self)
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            self._run(partial(self._write_part if self.awaits_parts else self._write, writing))
+
+    def _run(self, work: Callable[[], Result]) -> None:
+        if self._in_background:
+            self._job = Job(partial(self._attempt, work, BaseException))
+            self._job.start()
+        else:
+            self._attempt(work, Exception)
+
+    def is_busy(self) -> bool:
+        return self._job is not None and self._job.is_busy
+
+    def wait(self) -> None:
+        if self._job is not None:
+            self._job.wait()
+
+    def join_parts(self, processes: SingleProcess) -> None:
+        self.wait()
+        self.awaits_parts = False
+        if not processes.is_together:
+            # Other ranks may still be writing, so the next start deletes the parts.
+            self._result = Result(obstacle="training has failed before all ranks had written it")
+            return
+        parts = processes.gather(self._result)
+        if self._commit is not None:
+            self._run(partial(self._commit_parts, parts))
+
+    def finish(self, processes: SingleProcess) -> str | None:
+        self._leave_list()
+        result: Result = processes.broadcast(self._result)
+        error, self._error = self._error, None
+        self._on_result(result)
+        if result.failure is not None or error is not None:
+            raise error or RuntimeError(result.failure)
+        for message in self._job.warnings if self._job else ():
+            warnings.warn(message, stacklevel=2)
+        return result.path
+
+    def close_after(self, close: Callable[[], object]) -> None:
+        """End a save that may not have finished, and call ``close`` once the worker is done.
+
+        If training has stopped waiting for the worker, that happens in the background.
+        """
+
+        def end(job: Job | None) -> None:
+            try:
+                if job is not None:
+                    job.wait()
+                close()
+            finally:
+                self._leave_list()
+
+        self.awaits_parts = False
+        if self.is_busy():
+            logger.warning("%s is still being written", shown(self._target.path))
+            self._job = Job(partial(end, self._job))
+            self._job.start()
+        else:
+            end(None)
+
+    def _leave_list(self) -> None:
+        with suppress(ValueError):
+            SAVES_UNDER_WAY.remove(self)
+
+    def wait_until_readable(self, path: str, is_on_all_ranks: Callable[[], bool]) -> None:
+        target = self._target
+        if self.awaits_parts:
+            spellings = (target.path, target.template.full_text)
+            if os.path.realpath(path) not in map(os.path.realpath, spellings):
+                return
+            if not is_on_all_ranks():
+                raise RuntimeError(
+                    f"the ranks are still writing {shown(target.path)}; load it in on_snapshot or "
+                    "after training, or give its Snapshot background=False"
+                )
+            self.join_parts(self._processes)
+        self.wait()
+        # Another rank cannot ask rank 0, but it sees the folder go when the snapshot is committed.
+        while self._commit is None and os.path.isdir(target.staging):
+            if os.path.exists(os.path.join(target.staging, UNPLACED)):
+                break
+            sleep(_POLL_SECONDS)
+
+    # The worker
+
+    def _attempt(self, work: Callable[[], Result], caught: type[BaseException]) -> None:
+        try:
+            self._result = work()
+        except RefusedError as error:
+            self._result = Result(obstacle=f"the system refuses it for now: {error}")
+        except caught as error:
+            self._error = error
+            rank, path = self._processes.rank, shown(self._target.path)
+            self._result = Result(failure=f"rank {rank} could not write {path}: {error!r}")
+
+    def _write(self, writing: Writing) -> Result:
+        assert self._commit is not None
+        saver, request = self._commit
+        try:
+            result = self._write_part(writing)
+        except BaseException:
+            saver.storage.discard(request.path)
+            raise
+        return self._commit_parts([result])
+
+    def _write_part(self, writing: Writing) -> Result:
+        obstacle = writing.find_obstacle()
+        if obstacle is not None:
+            return Result(obstacle=obstacle)
+        target = self._target
+        with naming_path(target.path):
+            part = writing.staged.write(target.model_path)
+            if not isinstance(part, WrittenPart):
+                return Result()
+            return Result(files=sync_and_fingerprint(target.staging, part.files), note=part.note)
+
+    def _commit_parts(self, parts: list[Result]) -> Result:
+        assert self._commit is not None
+        (saver, request), target = self._commit, self._target
+        failed = [part for part in parts if part.failure] or [one for one in parts if one.obstacle]
+        try:
+            if not failed and self._finish_parts is not None:
+                with naming_path(target.path):
+                    self._finish_parts(target.model_path, [part.note for part in parts])
+        except BaseException:
+            saver.storage.discard(request.path)
+            raise
+        if failed:
+            saver.storage.discard(request.path)
+            return failed[0]
+        folder = saver.commit(request, target.staging, [part.files for part in parts])
+        return Result() if folder is None else Result(folder.path, size=folder.size)

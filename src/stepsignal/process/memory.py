@@ -1,0 +1,72 @@
+"""Tells how much memory this process holds, and how much more it may use."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Iterator
+
+#: A control group's files for its limits and its use, and the key of its files' cached bytes that
+#: can be dropped. The first entry is for version 2, and the second for version 1.
+_CGROUP_NAMES = (
+    (("memory.max", "memory.high"), "memory.current", "inactive_file"),
+    (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def resident_bytes() -> int:
+    """Return the size of this process's resident set."""
+    if sys.platform == "linux":
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
+def available_bytes() -> float:
+    """Return the bytes that this process can still take, on its machine and in its container."""
+    if sys.platform == "linux":
+        return available_on_linux(Path("/"))
+    import psutil
+
+    return int(psutil.virtual_memory().available)
+
+
+def available_on_linux(root: Path) -> float:
+    """Return `available_bytes` by the kernel's files, which lie below ``root``."""
+    of_machine = _numbers_in(root / "proc/meminfo").get("MemAvailable:", math.inf) * 1024
+    return min([of_machine, *(room for group in _control_groups(root) for room in _room_in(group))])
+
+
+def _control_groups(root: Path) -> Iterator[Path]:
+    """Yield the folders of this process's control groups for memory, and of those around them.
+
+    A container may see its own group as the top folder, so some of these may not exist.
+    """
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers == "" or "memory" in controllers.split(","):
+                own = Path(name.lstrip("/"))
+                for folder in (own, *own.parents):
+                    yield root / "sys/fs/cgroup" / controllers / folder
+
+
+def _room_in(group: Path) -> Iterator[float]:
+    """Yield the bytes that are left below each limit that a control group has."""
+    for limit_files, use_file, cache_key in _CGROUP_NAMES:
+        for limit_file in limit_files:
+            with suppress(OSError, ValueError):  # without a limit, the file says "max"
+                room = int((group / limit_file).read_text()) - int((group / use_file).read_text())
+                yield room + _numbers_in(group / "memory.stat").get(cache_key, 0)
+
+
+def _numbers_in(path: Path) -> dict[str, float]:
+    """Read a file that has a key and a number on each line. A missing file has none."""
+    with suppress(OSError):
+        rows = map(str.split, path.read_text().splitlines())
+        return {key: int(number) for key, number, *_ in rows}
+    return {}
