@@ -61,7 +61,12 @@ class ReplayingControls(Controls):
         self._random.load(json.loads(state))
 
     def _save_random(self, path: str) -> None:
-        _random_file(path).write_text(json.dumps(self._random.save()))
+        self._copy_random()(path)
+
+    def _copy_random(self) -> Callable[[str], object]:
+        """Return a function that writes the present random state beside a model's path."""
+        text = json.dumps(self._random.save())
+        return lambda path: _random_file(path).write_text(text)
 
     def _load_random(self, path: str) -> None:
         if _random_file(path).exists():  # release 0.1 wrote none
