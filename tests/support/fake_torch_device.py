@@ -1,17 +1,21 @@
 """Two PyTorch devices that compute on the CPU and count host reads. Importing registers them.
 
-``torch.fake`` has an accelerator's streams, events, generators and memory. A read that would race
-on real hardware raises, or gives junk. PyTorch can run a backward pass only on the first device.
+``torch.fake`` has an accelerator's streams, events, generators and pinned memory. A read that would
+race on real hardware raises, or gives junk. PyTorch can run a backward pass only on the first
+device.
 """
 
 import weakref
 from contextlib import contextmanager, nullcontext
 from itertools import count
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from stepsignal.adapters.torch.copying import PLAIN_TYPES
 
 _setup_privateuseone_for_python_backend("fake")
 DEVICE, SECOND = torch.device("fake:0"), torch.device("fake:1")
@@ -23,6 +27,8 @@ reads = []
 waits = []
 #: Every operation that has run on the device.
 operations = []
+#: The size of each range of host memory that is pinned, by its address.
+pinned = {}
 _captures = []
 _clock = count(1)
 _alive = weakref.WeakValueDictionary()
@@ -111,7 +117,15 @@ def _memory_allocated(device=None):
     return sum({one.data_ptr(): one.nbytes for one in hosts}.values())
 
 
+def _pin(address, size, flags):
+    pinned[address] = size
+    return 0
+
+
+_runtime = SimpleNamespace(cudaHostRegister=_pin, cudaHostUnregister=pinned.pop)
 vars(torch.fake).update(
+    cudart=lambda: _runtime,
+    device=lambda device: nullcontext(),
     Stream=Stream,
     stream=_on_stream,
     current_stream=lambda device=None: _streams[_index(device)],
@@ -140,6 +154,9 @@ class OnDevice(torch.Tensor):
     def __repr__(self):
         return f"OnDevice({self.host})"
 
+    def data_ptr(self):
+        return self.host.data_ptr()
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -161,6 +178,9 @@ class OnDevice(torch.Tensor):
             result = op(*host_args, **host_kwargs)
         if target.type == "cpu" or isinstance(result, (bool, int, float, complex)):
             reads.append(op)
+            if op is aten.copy_.default:
+                is_non_blocking = kwargs.get("non_blocking", any(args[2:]))
+                return _into_host(result, _streams[source.index], is_non_blocking)
             return _on_host(result, _streams[source.index], kwargs.get("non_blocking"))
         if op is aten._foreach_norm.Scalar:
             return [cls(norm, one.device) for norm, one in zip(result, inputs)]
@@ -185,6 +205,17 @@ def _on_host(result, stream, non_blocking):
     return junk
 
 
+def _into_host(target, stream, non_blocking):
+    """As with CUDA, a copy into memory that is not pinned makes the host wait."""
+    address = target.data_ptr()
+    if non_blocking and any(0 <= address - start < size for start, size in pinned.items()):
+        stream.copies.append((next(_clock), target.detach(), target.clone()))
+        target.fill_(77)
+    else:
+        stream.synchronize()
+    return target
+
+
 def _empty(size, dtype=None, device=None, **ignored):
     return OnDevice(torch.empty(size, dtype=dtype), device)
 
@@ -199,6 +230,7 @@ def _copy_from(source, target, non_blocking=False):
     return target
 
 
+PLAIN_TYPES.add(OnDevice)  # a real device's tensors have no class of their own
 _kernels = torch.library.Library("aten", "IMPL")
 _kernels.impl("empty.memory_format", _empty, "PrivateUse1")
 _kernels.impl("empty_strided", _empty_strided, "PrivateUse1")

@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Iterator
 
-#: A control group's files for its limits and its use, and the key of its files' cached bytes that
-#: can be dropped. The first entry is for version 2, and the second for version 1.
+#: A control group's files for its limits and its use, and how the keys begin that count its cached
+#: files, which the system can drop. The entries are for version 2 and version 1.
 _CGROUP_NAMES = (
-    (("memory.max", "memory.high"), "memory.current", "inactive_file"),
-    (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file"),
+    (("memory.max", "memory.high"), "memory.current", ""),
+    (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
 )
 
 
@@ -57,11 +57,14 @@ def _control_groups(root: Path) -> Iterator[Path]:
 
 def _room_in(group: Path) -> Iterator[float]:
     """Yield the bytes that are left below each limit that a control group has."""
-    for limit_files, use_file, cache_key in _CGROUP_NAMES:
+    for limit_files, use_file, prefix in _CGROUP_NAMES:
         for limit_file in limit_files:
             with suppress(OSError, ValueError):  # without a limit, the file says "max"
                 room = int((group / limit_file).read_text()) - int((group / use_file).read_text())
-                yield room + _numbers_in(group / "memory.stat").get(cache_key, 0)
+                use = _numbers_in(group / "memory.stat")
+                yield room + sum(
+                    use.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive")
+                )
 
 
 def _numbers_in(path: Path) -> dict[str, float]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
@@ -85,6 +86,22 @@ class ControlsContract:
         expected = self._noisy_run(whole, trigger, None)
         self._noisy_run(cut, trigger, crash_at=5)
         assert self._noisy_run(cut, trigger, None) == {n: expected[n] for n in range(first, 10)}
+
+    def test_a_staged_copy_is_not_changed_by_later_steps(self, tmp_path: Path) -> None:
+        job = Job(tmp_path, momentum=0.5)
+        controls, step, _ = self.make(job)
+        step(job.batch_of(1))
+        try:
+            write = controls.stage()
+        except NotImplementedError:
+            pytest.skip("these controls have no stage, so the loop waits for their save")
+        expected = [float(step(job.batch_of(number))) for number in (2, 3, 4)]
+        path = str(tmp_path / controls.snapshot_file_name())
+        with ThreadPoolExecutor() as worker:
+            worker.submit(write, path).result()
+        controls, step, _ = self.make(job)
+        controls.load(path)
+        assert [float(step(job.batch_of(number))) for number in (2, 3, 4)] == expected
 
     def test_a_decay_shows(self, tmp_path: Path) -> None:
         job = Job(tmp_path)
