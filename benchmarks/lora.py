@@ -73,5 +73,6 @@ waits = [one.seconds[1 : SAVES + 1] for one in (snapshot, trainer)]  # the first
 print(f"  reading the frozen base, once before training: {first_reading[0]:.2f} s")
 for label, size, seconds in zip(("a snapshot", "the Trainer's checkpoint"), (ours, theirs), waits):
     print(f"  {label}: {size:,} bytes; the loop waits {spread([s * 1e3 for s in seconds], 1)} ms")
-print_ratio("a LoRA snapshot's bytes / the checkpoint's", [ours], [theirs], at_most=1.2)
+verdict = "met" if ours <= 1.2 * theirs else "MISSED"
+print(f"a snapshot's bytes / the checkpoint's: {ours / theirs:.3f}; target at most 1.2: {verdict}")
 print_ratio("the loop's wait for it / for the checkpoint", *waits, at_most=1)

@@ -20,7 +20,8 @@ class Tuned(pl.LightningModule):
         torch.manual_seed(0)
         base = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8))
         torch.manual_seed(seed)
-        self.net = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["0"]))
+        self.peft_config = peft.LoraConfig(r=2, target_modules=["0"])  # PEFT's models have one too
+        self.net = peft.get_peft_model(base, self.peft_config)
         self.head = nn.Linear(8, 1, bias=False).requires_grad_(False)
 
     def training_step(self, x):

@@ -111,8 +111,9 @@ def test_a_frozen_weight_that_changes_is_saved(write, tmp_path):
 
 def test_a_snapshot_from_before_a_frozen_weight_was_overwritten_is_refused(tmp_path):
     model = new_model()
-    train(model, tmp_path, 2, before_step=lambda model, step: model[0].bias.add_(1))
-    with pytest.raises(ValueError, match="0.bias, which this process has overwritten"):
+    train(model, tmp_path, 2)
+    model[2].weight.data[0, 1] += 1  # the sample lacks this element
+    with pytest.raises(ValueError, match="2.weight, which this process has overwritten"):
         ss.load_snapshot(tmp_path / "0", TorchControls(model=model))
 
 
@@ -196,12 +197,11 @@ def test_a_quantized_layers_buffers_belong_to_the_base(tmp_path):
         train(make(False, scale=0.2), tmp_path / "cut", 6)
 
 
-def test_the_base_is_read_whole_once(tmp_path, monkeypatch):
+def test_no_save_reads_the_base_whole(tmp_path, monkeypatch):
     names, read = [], fingerprints.read
     monkeypatch.setattr(fingerprints, "read", lambda some: names.extend(some) or read(some))
-    for steps in (3, 6):
-        train(new_model(), tmp_path, steps, ss.RestoreWeights(tmp_path / "{step}", ss.At(5)))
-    assert names == ["0.weight", "0.bias", "2.weight", "2.bias"] * 2
+    train(new_model(), tmp_path, 5, ss.RestoreWeights(tmp_path / "{step}", ss.At(3)))
+    assert names == ["0.weight", "0.bias", "2.weight", "2.bias"] * 2  # at the start and the load
 
 
 def test_the_model_is_freed_after_the_run(tmp_path):
@@ -239,6 +239,7 @@ ON_GPU = pytest.param(
 @pytest.mark.parametrize("device", ["cpu", ON_GPU])
 def test_a_checksum_depends_on_the_values_alone(device, monkeypatch):
     monkeypatch.setattr(fingerprints, "_BLOCK_SIZE", 16)
+    monkeypatch.setattr(fingerprints, "_BLOCK_SIZE_ON_CPU", 16)
     for dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.bool):
         for shape in ((), (0, 3), (50,), (7, 9), (3, 1, 20, 2)):
             tensor = torch.randn(shape).to(dtype)

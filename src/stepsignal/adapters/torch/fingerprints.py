@@ -22,8 +22,8 @@ from stepsignal.adapters.torch.shards import is_dtensor
 _INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MULTIPLIER = 0x2545F4914F6CDD1D
 _MODULUS = 2**64
-#: The number of elements that are widened to 64 bits at a time.
-_BLOCK_SIZE = 2**22
+#: How many elements are widened to 64 bits at a time. A CPU is quickest if they fit in its cache.
+_BLOCK_SIZE, _BLOCK_SIZE_ON_CPU = 2**22, 2**17
 _SMALLEST_SAMPLE = 4096
 _LARGEST_SAMPLE_OF_VECTOR = 2**16
 
@@ -155,9 +155,10 @@ def _checksum(tensor: Any) -> Any:
 
 def _sum_of_block(bits: Any, offsets: Sequence[int]) -> Any:
     """Return the checksum of the block that begins at these offsets in its tensor."""
-    if bits.numel() > _BLOCK_SIZE:
+    largest = _BLOCK_SIZE_ON_CPU if bits.is_cpu else _BLOCK_SIZE
+    if bits.numel() > largest:
         axis = next(axis for axis, size in enumerate(bits.shape) if size > 1)
-        length = max(1, _BLOCK_SIZE * bits.shape[axis] // bits.numel())
+        length = max(1, largest * bits.shape[axis] // bits.numel())
         return sum(
             _sum_of_block(
                 block, [*offsets[:axis], offsets[axis] + n * length, *offsets[axis + 1 :]]

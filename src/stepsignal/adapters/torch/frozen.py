@@ -1,9 +1,9 @@
 """Leaves a model's frozen base out of its snapshots, and checks that a load finds the same base.
 
 The **base** is what is frozen, in a PEFT model or a `Trainable` one, when a run first prepares to
-save or load that model. It is read whole just then. The script is expected to make it again, so a
-snapshot has only a fingerprint of each of its tensors, for as long as that tensor is unchanged. A
-tensor that has been unfrozen or written to is saved like any other.
+save or load that model. It is read whole then, and at each load. The script is expected to make it
+again, so a snapshot has only a fingerprint of each of its tensors, for as long as that tensor is
+unchanged. A tensor that has been unfrozen or written to is saved like any other.
 
 An older snapshot lacks such a tensor. So before an optimizer or a load changes one, its
 **original** is copied to the host, and a rollback puts that back.
@@ -155,14 +155,15 @@ class _Base:
     def why_not(self, tensors: Mapping[str, Any], expected: Mapping[str, str]) -> str | None:
         """Return why these tensors, or their originals, do not have the expected fingerprints."""
         readable = {name: one for name, one in tensors.items() if fingerprints.can_read(one)}
-        known = {k: one for k, one in self.tensors_in(readable).items() if k not in self.originals}
-        changed = {
-            name
-            for name in known.keys() - fingerprints.find_unchanged(known, self.readings)
-            if not fingerprints.is_only_rounded(known[name], self.readings[name])
-        }
-        unknown = {k: one for k, one in readable.items() if k in changed or k not in self.readings}
-        readings = {**self.readings, **fingerprints.read(unknown)}
+        readings, changed = dict(self.readings), set()
+        now = fingerprints.read({k: one for k, one in readable.items() if k not in self.originals})
+        for name, reading in now.items():
+            first = self.readings.get(name, reading)
+            if reading.checksum != first.checksum:
+                if fingerprints.is_only_rounded(tensors[name], first):
+                    continue
+                changed.add(name)
+            readings[name] = reading
         found = _fingerprints_of(readable, readings)
         wrong = [name for name in expected if found.get(name) != expected[name]]
         if not wrong:

@@ -13,11 +13,17 @@ _HARMLESS_INITIALISATIONS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 def peft_models_in(module: Any) -> list[Any]:
     """Return the modules in this one that PEFT has wrapped, or has put adapters into."""
-    wrapper = getattr(sys.modules.get("peft"), "PeftModel", None)
-    if wrapper is None:
+    peft = sys.modules.get("peft")
+    if peft is None:
         return []
+
+    def has_adapters(part: Any) -> bool:
+        configs: Any = vars(part).get("peft_config")  # a user's own module may have one too
+        is_by_name = isinstance(configs, dict) and bool(configs)
+        return is_by_name and all(isinstance(one, peft.PeftConfig) for one in configs.values())
+
     parts = module.modules()
-    return [part for part in parts if isinstance(part, wrapper) or "peft_config" in vars(part)]
+    return [part for part in parts if isinstance(part, peft.PeftModel) or has_adapters(part)]
 
 
 def tensors_to_save(model: Any) -> Iterator[Any]:
