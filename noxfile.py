@@ -26,7 +26,8 @@ QUICK = ("-m", "not exhaustive")
 NEWEST = {
     "torch": (
         *("torch", "torchdata", "schedulefree", "lightning", "transformers", "accelerate"),
-        *("jax", "orbax-checkpoint", "flax", "keras", "peft", "trl"),
+        *("jax", "orbax-checkpoint", "flax", "keras"),
+        *("peft", "trl", "pyarrow<25"),  # datasets cannot map with pyarrow 27
     ),
     "tensorflow": ("tensorflow-cpu", "keras", "numpy<2.6"),  # on NumPy 2.6 its import fails
     "mindspore": ("mindspore", "numpy<2"),
