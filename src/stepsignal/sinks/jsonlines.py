@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections import deque
 from time import monotonic, time
-from typing import Any, Iterator, NamedTuple
+from typing import Any, NamedTuple
 
 from stepsignal.arrays.pending import MEDIA_IN_USE
 from stepsignal.core.callback import Sink
@@ -121,8 +121,10 @@ class JsonLines(Sink):
             self._meta.start["last_step"] = tracker.step
             self._meta.describe(tracker.run_id, tracker.config, self._has_trained)
         if tracker.phase == "train" and self._writer is not None and self._writer.is_in_place():
-            with self._retrying_later_if_refused():
+            try:
                 self._writer.supersede_repeats(self._final_rows)
+            except RefusedError as refusal:
+                self._retry_later(refusal)
 
     def state_dict(self) -> dict[str, Any]:
         """Sync the file to disk, and return which of its last rows no resume will repeat."""
@@ -155,21 +157,19 @@ class JsonLines(Sink):
             parent = RunIdentity.of(tracker).parent
             self._meta.write(total_steps=total, **({"parent": parent} if parent else {}))
 
-    @contextlib.contextmanager
-    def _retrying_later_if_refused(self) -> Iterator[None]:
-        try:
-            yield
-        except RefusedError as error:
-            if not self._next_try:
-                logger.warning("new rows wait until %s can be changed: %s", self.path, error)
-            self._next_try = monotonic() + RETRY_SECONDS
+    def _retry_later(self, refusal: RefusedError) -> None:
+        if not self._next_try:
+            logger.warning("new rows wait until %s can be changed: %s", self.path, refusal)
+        self._next_try = monotonic() + RETRY_SECONDS
 
     def _try_writing_backlog(self, is_urgent: bool = False) -> None:
         """Write the backlog. After a refusal, wait for the next try unless it is urgent."""
         if is_urgent or monotonic() >= self._next_try:
-            with self._retrying_later_if_refused():
+            try:
                 self._write_backlog()
                 self._next_try = 0.0
+            except RefusedError as refusal:
+                self._retry_later(refusal)
 
     def _spill_backlog(self) -> None:
         """Append the rows that the run file could not take to a file beside it."""

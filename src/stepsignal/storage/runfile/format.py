@@ -46,27 +46,36 @@ def encode_window(window: Window) -> tuple[bytes, list[ValueError]]:
 def _format_rows(window: Window) -> bytes:
     """Format all rows column by column, so that names and types are looked at once."""
     steps, epochs, times, columns = window.table
-    # A line is each key in turn, followed by that row's item of the key's field.
-    keys = [LINE_START, b',"epoch":%d,"phase":"%b","time":' % (epochs[0], window.phase.encode())]
-    fields: list[list[Any]] = [_encode_column(steps), _encode_column(times)]
+    time_key = b',"epoch":%d,"phase":"%b","time":' % (epochs[0], window.phase.encode())
+    full = [values for values, _ in columns.values() if len(values) == len(steps)]
+    if len(full) == len(columns) and NUMBERS.issuperset([type(values[0]) for values in full]):
+        numbers = _dump_numbers(_interleaved([steps, times, *full]))
+        if numbers is not None:  # each comma between two numbers gives way to a key
+            keys = (time_key, *map(_key, columns), b"}\n" + LINE_START) * len(steps)
+            return b"%b%b}\n" % (LINE_START, numbers.replace(b",", b"%b") % keys[:-1])
+    fields: list[Sequence[Any]] = [[LINE_START] * len(steps), _encode_column(steps)]
+    fields += [time_key] * len(steps), _encode_column(times)
+    shared: list[bytearray] = []
     for name, (values, rows) in columns.items():
+        key, texts = _key(name), _encode_column(values)
         if len(rows) == len(steps):
-            keys.append(_key(name))
-            fields.append(_encode_column(values))
+            fields += [key] * len(steps), texts
             continue
-        if keys[-1]:  # names that some rows lack share a field: one each would cost rows x names
-            keys.append(b"")
-            fields.append([bytearray() for _ in steps])
-        key, shared = _key(name), fields[-1]
-        for row, text in zip(rows, _encode_column(values)):
+        if fields[-1] is not shared:  # a field for each such name would cost rows times names
+            shared = [bytearray() for _ in steps]
+            fields.append(shared)
+        for row, text in zip(rows, texts):
             shared[row] += key + text
-    width = 2 * len(keys) + 1
-    line = [b"}\n"] * width
-    line[:-1:2] = keys
-    parts = line * len(steps)
+    return b"".join(_interleaved([*fields, [b"}\n"] * len(steps)]))
+
+
+def _interleaved(fields: Sequence[Sequence[Any]]) -> list[Any]:
+    """Return the first item of each field, then the second item of each, and so on."""
+    width = len(fields)
+    items: list[Any] = [None] * (width * len(fields[0]))
     for index, field in enumerate(fields):
-        parts[2 * index + 1 :: width] = field
-    return b"".join(parts)
+        items[index::width] = field
+    return items
 
 
 def _format_what_fits(row: dict[str, Any], refused: list[ValueError]) -> bytes:
@@ -98,18 +107,23 @@ def _key(name: str) -> bytes:
     return f",{_dumps(name)}:".encode()
 
 
-def _encode_column(values: Sequence[Any]) -> list[bytes]:
-    """Return the text of each value.
+def _dump_numbers(values: Sequence[Any]) -> bytes | None:
+    """Return the values' texts with commas between them, or None unless all are plain numbers.
 
-    orjson encodes a column of plain numbers. It would write NaN as null and refuses a long integer,
-    so other columns are encoded value by value.
+    orjson would write NaN as null, and refuses a long integer.
     """
     try:
-        text = b'"' if isinstance(values[0], str) else orjson.dumps(values)
+        text = orjson.dumps(values)
     except orjson.JSONEncodeError:
-        text = b'"'
-    if _START_OF_NULL not in text and _QUOTE not in text:
-        return text[1:-1].split(b",")
+        return None
+    return None if _START_OF_NULL in text or _QUOTE in text else text[1:-1]
+
+
+def _encode_column(values: Sequence[Any]) -> list[bytes]:
+    """Return the text of each value."""
+    numbers = None if isinstance(values[0], str) else _dump_numbers(values)
+    if numbers is not None:
+        return numbers.split(b",")
     if max(map(_size_of, values)) > _ITEMS_AT_ONCE:
         raise ValueError("a large value goes row by row, where the room that is left is known")
     return [_encode(value, limits.LINE_BYTES) for value in values]

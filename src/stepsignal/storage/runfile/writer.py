@@ -48,7 +48,7 @@ class RunWriter:
 
     def is_in_place(self) -> bool:
         """Return False once another program has replaced, removed or cut the file."""
-        size = None if self._file.closed else os.fstat(self._file.fileno()).st_size
+        size = None if self._file.closed else self._file.seek(0, os.SEEK_END)
         return size == self._size and lock.is_at(self._file, self.path)
 
     def abandon(self) -> None:
