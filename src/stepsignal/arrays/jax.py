@@ -25,6 +25,7 @@ _copy = jax.jit(lambda array: jax.numpy.copy(_require_reduced(array)))
 # A call that JAX refuses takes milliseconds, so the shardings that it has refused are remembered.
 _outside_mesh: set[Any] = set()
 _unstackable: set[tuple[Any, ...]] = set()
+_SCALAR_BYTES = 8  # near enough for the limit on a window's size
 
 
 def _require_reduced(array: Any) -> Any:
@@ -83,20 +84,21 @@ def hold(array: Any) -> Pending:
     A scalar takes as few calls as it can. After a step the caches are cold, and on the CPU the
     step's own threads compete with this one.
     """
-    aval = array.aval
-    if aval.shape and not (array.is_fully_addressable or array.is_fully_replicated):
+    if not (_outside_mesh or array.aval.shape):
+        try:
+            copy = _copy(array)
+            if type(copy) is type(array):
+                return Pending(copy, (), _SCALAR_BYTES, _fetch, _start)
+        except (RuntimeError, ValueError):
+            pass  # the general path leaves the mesh, or names the problem
+    if array.aval.shape and not (array.is_fully_addressable or array.is_fully_replicated):
         raise UnsupportedValueError("an array spread over several processes; reduce it first")
     try:
-        copy = on_its_devices(_copy, array)
+        return _to_pending(on_its_devices(_copy, array), array)
     except (RuntimeError, ValueError):
         if not array.is_deleted():
             raise
-        raise UnsupportedValueError(
-            "a deleted array; record it before its buffer is donated"
-        ) from None
-    if aval.shape or type(copy) is not type(array):
-        return _to_pending(copy, array)
-    return Pending(copy, (), aval.dtype.itemsize, _fetch, _start)
+    raise UnsupportedValueError("a deleted array; record it before its buffer is donated")
 
 
 def _hold_ref(ref: Any) -> Any:
