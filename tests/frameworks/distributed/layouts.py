@@ -12,7 +12,7 @@ from torch.distributed.tensor import parallel
 import stepsignal as ss
 from stepsignal.adapters.torch import DistributedGroup, TorchControls, TrackerHook
 
-LAYOUTS = ("tied", "tensor parallel", "factored", "compiled")
+LAYOUTS = ("tied", "tensor parallel", "factored", "compiled", "replicated")
 
 
 class Factored(torch.optim.SGD):
@@ -32,13 +32,17 @@ def build(layout):
     layers = [nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 3), nn.Linear(3, 3), nn.Linear(3, 3)]
     model = nn.Sequential(*layers)
     model.register_buffer("calls", torch.zeros(()))
-    if layout == "tied":
+    if layout == "tied":  # and a weight of which some ranks have nothing
+        model.append(nn.Linear(3, 1))
         model[4].weight = model[3].weight
     if distributed.is_initialized():
         mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
         if layout == "tensor parallel":
             plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
             parallel.parallelize_module(model, mesh, plan)
+        elif layout == "replicated":  # as in hybrid sharding, several ranks have each shard
+            names = ("replicate", "shard")
+            fully_shard(model, mesh=init_device_mesh("cpu", (mesh.size(), 1), mesh_dim_names=names))
         else:
             fully_shard(model, mesh=mesh)
     weights = list(model.parameters())

@@ -1,9 +1,12 @@
 """A run goes from 2 ranks to 1 and on to 3, against one with a plain model that nothing stops."""
 
+import json
 import runpy
 from pathlib import Path
 
 import pytest
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import stepsignal as ss
 from group_contract import ranks_of, run_all
@@ -21,13 +24,30 @@ def moved(tmp_path_factory):
     return folder, outputs
 
 
-@pytest.mark.parametrize("layout", ["tied", "tensor parallel", "factored", "compiled"])
+@pytest.mark.parametrize("layout", ["tied", "tensor parallel", "factored", "compiled", "replicated"])
 def test_it_goes_on_whatever_the_layout(moved, layout, tmp_path):
     runpy.run_path(str(SCRIPT))["train"](layout, 9, tmp_path)
     found, whole = (ss.read_run(one / f"{layout}.jsonl") for one in (moved[0], tmp_path))
     assert found["calls"].tolist() == [1, 2, 3, 4, 5, 6, 7, 3, 4]
     for name in ("loss", "grad/norm", "average"):
         assert found[name].tolist() == pytest.approx(whole[name].tolist(), 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["tied", "replicated"])
+@pytest.mark.parametrize(("name", "ranks"), [("early", 2), ("last", 3)])
+def test_each_rank_has_written_and_checksummed_a_file(moved, layout, name, ranks):
+    """The early snapshot was written in the background, and the last one in the loop."""
+    manifest = json.loads((moved[0] / layout / name / "snapshot.json").read_text())
+    expected = {f"model.pt.shards/__{rank}_0.distcp": rank for rank in range(1, ranks)}
+    assert manifest["writers"] == expected
+
+
+def test_pytorchs_own_tools_read_the_shards(moved, tmp_path):
+    dcp_to_torch_save(moved[0] / "replicated/early/model.pt.shards", tmp_path / "whole.pt")
+    runpy.run_path(str(SCRIPT))["train"]("replicated", 2, tmp_path)
+    expected = torch.load(tmp_path / "replicated/early/model.pt")["model"]["0.weight"]
+    found = torch.load(tmp_path / "whole.pt")[repr(("model", "0.weight"))]
+    torch.testing.assert_close(found, expected)
 
 
 def test_no_start_was_afresh(moved):
