@@ -1,6 +1,8 @@
 """Windows that the clock closes. The tracker's clock is the fake device's, so nothing sleeps."""
 
 import math
+import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -197,6 +199,34 @@ def test_a_snapshot_holds_the_rows_that_were_on_their_way(run, tmp_path):
     assert list(whole.values()) == [pytest.approx(sum(1 / step for step in range(1, 13)))]
     assert train(12) == pytest.approx(whole)
     assert run.stages.windows[-2].steps[0] == 8
+
+
+def test_a_spike_in_several_windows_on_their_way_is_rolled_back_once(monkeypatch, tmp_path):
+    loads, path = [], tmp_path / "{step}"
+    run = Run(monkeypatch, model=lambda step: {"loss": 9.0 if step > 4 and not loads else 1.0})
+    controls = ss.Controls(save=lambda path: Path(path).touch(), roll_back=loads.append)
+    steering = ss.Snapshot(path, ss.At(2)), ss.Rollback(path, ss.Above("loss", 5))
+    with run.open(*steering, controls=controls) as tracker:
+        run.train(30)
+    assert run.column("loss").count(9) > 3
+    assert (len(loads), run.column("rollback/to_step"), tracker.step) == (1, [2], 30)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="there SIGTERM calls no handler")
+def test_a_signal_delivers_them_before_it_takes_effect(run, tmp_path):
+    seen, controls = [], ss.Controls(save=lambda path: Path(path).touch())
+    before = signal.signal(signal.SIGTERM, lambda *_: seen.append(sum(run.stages.lengths)))
+    try:
+        with run.open(ss.Snapshot(tmp_path / "{step}", ss.AtEnd()), controls=controls) as tracker:
+            for step in tracker.steps(range(1, 9)):
+                run.step()
+                if step == 7:
+                    assert not run.stages.lengths
+                    os.kill(os.getpid(), signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert seen == [7]
+    assert (tmp_path / "7").is_dir()
 
 
 CALLS = ["step"] * 8 + ["pause", "flush", "report", "epoch", "eval", "state"]
