@@ -241,8 +241,8 @@ def test_a_snapshot_from_after_a_spike_is_set_aside_once_it_can_be(monkeypatch, 
     store = ss.Snapshot("s/{step}", ss.Every(1))
 
     def give_up():
-        second = store._saver.storage.find(os.path.abspath("s/2"))
-        store._saver.discard_steps(Owner(second.run_id, inherits=False), 2, 2)
+        second = store._series._saver.storage.find(os.path.abspath("s/2"))
+        store._series._saver.discard_steps(Owner(second.run_id, inherits=False), 2, 2)
 
     train([store], 4, {2: give_up, 3: refusing.clear})
     assert sorted(os.listdir("s")) == ["1", "2.kept-1", "3", "4"]

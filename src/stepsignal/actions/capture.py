@@ -61,13 +61,18 @@ def _write_all(write: Callable[[str], Any], others: list[Callable[[], object]], 
     return result
 
 
+def save_whole(controls: Controls, path: str) -> Staged | None:
+    """Save the whole state without a copy."""
+    controls.save(path)
+    return None
+
+
 def take_whole(
     controls: Controls, path: str, buffers: HostBuffers, last_size: int | None
 ) -> Staged | None:
     """Copy the whole state, or else save it. ``last_size`` is that of the last snapshot, if any."""
     staged = None
     with suppress(NoRoomError):
-        buffers.check_room(0)
         if _is_newest(controls, "copy_state", "save", "stage"):
             assert isinstance(controls, StagingControls)
             staged = controls.begin_save(path, buffers)
@@ -79,9 +84,7 @@ def take_whole(
                 raise TypeError(
                     f"Controls.stage must return a function of a path, got {staged.write!r}"
                 )
-    if staged is None:
-        controls.save(path)
-    return staged
+    return staged or save_whole(controls, path)
 
 
 def take_part(controls: Controls, path: str, buffers: HostBuffers) -> Staged | None:

@@ -17,8 +17,8 @@ from functools import partial
 from time import sleep
 from typing import Callable, NamedTuple
 
-from stepsignal.groups.process_group import SingleProcess
 from stepsignal.layers.protocols import PendingSave
+from stepsignal.layers.ranks import Ranks
 from stepsignal.staging.controls import Staged, WrittenPart
 from stepsignal.storage.local import RefusedError
 from stepsignal.storage.snapshots.folder import UNPLACED, Fingerprints, sync_and_fingerprint
@@ -47,7 +47,7 @@ class Writing(NamedTuple):
 
     staged: Staged
     #: Returns why the state must not be saved after all, or None.
-    find_obstacle: Callable[[], str | None]
+    find_obstacle: Callable[[], str | None] | None = None
 
 
 class Result(NamedTuple):
@@ -66,6 +66,14 @@ class Result(NamedTuple):
     note: bytes = b""
 
 
+#: This stands for a job's result while it runs, and stays if it is interrupted or cannot start.
+_CUT_OFF = Result(obstacle="its write was cut off")
+
+
+def why_refused(error: RefusedError) -> str:
+    return f"the system refuses it for now: {error}"
+
+
 class Save(PendingSave, UnderWay):
     """Every rank makes one of these for each save.
 
@@ -78,17 +86,19 @@ class Save(PendingSave, UnderWay):
     def __init__(
         self,
         target: Target,
-        processes: SingleProcess,
+        ranks: Ranks,
         is_sharded: bool,
         writing: Writing | None,
         commit: tuple[Saver, Request] | None,
         on_result: Callable[[Result], object],
     ) -> None:
-        self._target, self._processes, self._commit = target, processes, commit
+        self._target, self._ranks, self._commit = target, ranks, commit
         self._writing, self._on_result = writing, on_result
         self._finish_parts = None if writing is None else writing.staged.finish
         self.awaits_parts = is_sharded
         self.has_score = commit is not None and bool(commit[1].scores)
+        #: Where the snapshot is, once `conclude` has found it whole.
+        self.saved_path: str | None = None
         self._in_background = False
         self._job: Job | None = None
         self._result = Result()
@@ -104,6 +114,7 @@ class Save(PendingSave, UnderWay):
             self._run(partial(self._write_part if self.awaits_parts else self._write, writing))
 
     def _run(self, work: Callable[[], Result]) -> None:
+        self._result = _CUT_OFF
         if self._in_background:
             self._job = Job(partial(self._attempt, work, BaseException))
             self._job.start()
@@ -113,34 +124,42 @@ class Save(PendingSave, UnderWay):
     def is_busy(self) -> bool:
         return self._job is not None and self._job.is_busy
 
-    def wait(self) -> None:
+    def wait(self, gives_up: Callable[[], bool] = lambda: False) -> None:
         if self._job is not None:
-            self._job.wait()
+            self._job.wait(gives_up)
 
-    def join_parts(self, processes: SingleProcess) -> None:
+    def join_parts(self) -> None:
         self.wait()
-        self.awaits_parts = False
-        if not processes.is_together:
+        if self._ranks.is_together:
+            parts = self._ranks.processes.gather(self._result)
+            self.awaits_parts = False
+            if self._commit is not None:
+                self._run(partial(self._commit_parts, parts))
+        else:
             # Other ranks may still be writing, so the next start deletes the parts.
+            self.awaits_parts = False
             self._result = Result(obstacle="training has failed before all ranks had written it")
-            return
-        parts = processes.gather(self._result)
-        if self._commit is not None:
-            self._run(partial(self._commit_parts, parts))
 
-    def finish(self, processes: SingleProcess) -> str | None:
+    def wait_on_all_ranks(self) -> None:
+        if self.awaits_parts:
+            self.join_parts()
+        self.wait()
+        self._result = self._ranks.processes.broadcast(self._result)
+
+    def conclude(self) -> str | None:
         self._leave_list()
-        result: Result = processes.broadcast(self._result)
-        error, self._error = self._error, None
+        self._finish_parts = None  # it may hold the copy, and the next save makes another
+        result, error, self._error = self._result, self._error, None
         self._on_result(result)
-        if result.failure is not None or error is not None:
-            raise error or RuntimeError(result.failure)
         for message in self._job.warnings if self._job else ():
             warnings.warn(message, stacklevel=2)
+        if error is not None or result.failure is not None:
+            raise error or RuntimeError(result.failure)
+        self.saved_path = result.path
         return result.path
 
     def close_after(self, close: Callable[[], object]) -> None:
-        """End a save that may not have finished, and call ``close`` once the worker is done.
+        """End a save that may not have been concluded, and call ``close`` once the worker is done.
 
         If training has stopped waiting for the worker, that happens in the background.
         """
@@ -149,6 +168,8 @@ class Save(PendingSave, UnderWay):
             try:
                 if job is not None:
                     job.wait()
+                if self._error is not None:
+                    logger.error("%s", self._result.failure, exc_info=self._error)
                 close()
             finally:
                 self._leave_list()
@@ -165,6 +186,8 @@ class Save(PendingSave, UnderWay):
         with suppress(ValueError):
             SAVES_UNDER_WAY.remove(self)
 
+    # A reader, in any thread
+
     def wait_until_readable(self, path: str, is_on_all_ranks: Callable[[], bool]) -> None:
         target = self._target
         if self.awaits_parts:
@@ -176,12 +199,10 @@ class Save(PendingSave, UnderWay):
                     f"the ranks are still writing {shown(target.path)}; load it in on_snapshot or "
                     "after training, or give its Snapshot background=False"
                 )
-            self.join_parts(self._processes)
+            self.join_parts()
         self.wait()
         # Another rank cannot ask rank 0, but it sees the folder go when the snapshot is committed.
-        while self._commit is None and os.path.isdir(target.staging):
-            if os.path.exists(os.path.join(target.staging, UNPLACED)):
-                break
+        while self._commit is None and self._ranks.is_together and _is_staged(target.staging):
             sleep(_POLL_SECONDS)
 
     # The worker
@@ -190,10 +211,10 @@ class Save(PendingSave, UnderWay):
         try:
             self._result = work()
         except RefusedError as error:
-            self._result = Result(obstacle=f"the system refuses it for now: {error}")
+            self._result = Result(obstacle=why_refused(error))
         except caught as error:
             self._error = error
-            rank, path = self._processes.rank, shown(self._target.path)
+            rank, path = self._ranks.rank, shown(self._target.path)
             self._result = Result(failure=f"rank {rank} could not write {path}: {error!r}")
 
     def _write(self, writing: Writing) -> Result:
@@ -207,7 +228,7 @@ class Save(PendingSave, UnderWay):
         return self._commit_parts([result])
 
     def _write_part(self, writing: Writing) -> Result:
-        obstacle = writing.find_obstacle()
+        obstacle = None if writing.find_obstacle is None else writing.find_obstacle()
         if obstacle is not None:
             return Result(obstacle=obstacle)
         target = self._target
@@ -233,3 +254,8 @@ class Save(PendingSave, UnderWay):
             return failed[0]
         folder = saver.commit(request, target.staging, [part.files for part in parts])
         return Result() if folder is None else Result(folder.path, size=folder.size)
+
+
+def _is_staged(staging: str) -> bool:
+    """Return whether a folder is still to be committed or discarded."""
+    return os.path.isdir(staging) and not os.path.exists(os.path.join(staging, UNPLACED))

@@ -5,29 +5,28 @@ from __future__ import annotations
 import json
 import os
 from functools import partial
-from typing import Callable, Mapping, NamedTuple
+from typing import Callable, NamedTuple
 
 from stepsignal.actions.capture import (
     capture,
     copy_limit,
     may_check_copy,
+    save_whole,
     take_part,
     take_whole,
 )
-from stepsignal.actions.save import Result, Save, Target, Writing
+from stepsignal.actions.obstacles import FiniteCheck, why_weights_are_replaced
+from stepsignal.actions.save import Result, Save, Target, Writing, why_refused
 from stepsignal.actions.stored import SnapshotManager, owner_of
 from stepsignal.controls import Controls
 from stepsignal.core.progress import Progress
 from stepsignal.layers.attached import Attached
-from stepsignal.layers.health import WeightCheck
 from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.stages import Stages
-from stepsignal.layers.weights import Replacement, WeightHistory
+from stepsignal.layers.weights import WeightHistory
 from stepsignal.replay.replay import Replay
-from stepsignal.rows.finite import is_finite
-from stepsignal.rows.names import names_of_losses
 from stepsignal.staging.controls import Staged
 from stepsignal.storage.local import RefusedError, collecting_syncs
 from stepsignal.storage.snapshots.ranks import files_of_rank
@@ -38,11 +37,6 @@ from stepsignal.support.errors import naming_path
 from stepsignal.support.json_safe import encode, encode_scalars
 from stepsignal.support.stops import Stop
 from stepsignal.tracker import Tracker
-
-_SCORED_WEIGHTS_REPLACED = (
-    "RestoreWeights has replaced the weights that were scored; "
-    "to save them first, set that Snapshot's priority to 1"
-)
 
 
 class Order(NamedTuple):
@@ -66,45 +60,64 @@ def prepare_save(
 
     Every rank calls this, and all get the same kind of answer.
     """
-    processes, saver = Ranks.of(tracker).processes, order.saver
-    if order.is_sharded and not processes.is_together:
+    ranks = Ranks.of(tracker)
+    if order.is_sharded and not ranks.is_together:
         return "the model is sharded, and the ranks save together only during training"
-    writes = order.is_sharded or saver is not None
+    writes = order.is_sharded or order.saver is not None
     # A score's trigger must know at once whether its weights count, so their check cannot wait.
-    checks_copy = order.background is not False and not order.scores and may_check_copy(controls)
-    find_obstacle = _obstacle_finder(tracker)
-    obstacle = _why_weights_are_replaced(tracker, order.scores) if saver is not None else None
-    if writes and not checks_copy:
-        obstacle = find_obstacle(controls.find_non_finite) if obstacle is None else obstacle
+    checks_later = order.background is not False and not order.scores and may_check_copy(controls)
 
-    # Rank 0 gets what each rank has for itself, such as its random state, and decides.
-    processes.check_same(tracker.step, "the step that they save")
-    gathered = processes.gather((_own_files(tracker, controls), obstacle))
-    path = order.template.fill(tracker.step, tracker.epoch)
-    staging = commit = None
-    if saver is not None:
-        obstacle = next(filter(None, (found for _, found in gathered)), None)
-        if obstacle is None:
-            rank_files = {name: files[name] for files, _ in gathered for name in files}
-            commit = saver, _request(tracker, controls, order, path, rank_files)
-            try:
-                staging = saver.storage.stage(path)
-            except RefusedError as error:
-                obstacle = f"the system refuses it for now: {error}"
-    obstacle, path, staging = processes.broadcast((obstacle, path, staging))
-    if obstacle is not None:
-        return str(obstacle)
+    own_obstacle = None
+    if writes and not checks_later:
+        own_obstacle = FiniteCheck(tracker).why_not_finite(controls.find_non_finite)
+    target, request = _agree(tracker, controls, order, own_obstacle)
+    if isinstance(target, str):
+        return target
 
-    model_path = os.path.join(staging, controls.snapshot_file_name())
-    target, writing = Target(order.template, path, staging, model_path), None
+    writing = None
     if writes:
         staged = _capture(tracker, controls, order, target)
-        if checks_copy and staged.find_non_finite is not None:
-            writing = Writing(staged, partial(find_obstacle, staged.find_non_finite))
-        else:
-            obstacle = find_obstacle(controls.find_non_finite) if checks_copy else None
-            writing = Writing(staged, lambda: obstacle)
-    return Save(target, processes, order.is_sharded, writing, commit, on_result)
+        writing = _with_check(tracker, controls, staged) if checks_later else Writing(staged)
+    commit = None if order.saver is None or request is None else (order.saver, request)
+    return Save(target, ranks, order.is_sharded, writing, commit, on_result)
+
+
+def _agree(
+    tracker: Tracker, controls: Controls, order: Order, own_obstacle: str | None
+) -> tuple[Target | str, Request | None]:
+    """Send rank 0 what each rank has for itself, such as its random state, and let it decide.
+
+    Return where the snapshot goes, or why it is not saved. Rank 0 also gets its request.
+    """
+    processes = Ranks.of(tracker).processes
+    processes.check_same(tracker.step, "the step that they save")
+    gathered = processes.gather((_own_files(tracker, controls), own_obstacle))
+    path = order.template.fill(tracker.step, tracker.epoch)
+    obstacle = request = staging = None
+    if order.saver is not None:
+        replaced = why_weights_are_replaced(tracker, bool(order.scores))
+        obstacle = replaced or next((found for _, found in gathered if found), None)
+        if obstacle is None:
+            rank_files = {name: files[name] for files, _ in gathered for name in files}
+            request = _request(tracker, controls, order, path, rank_files)
+            try:
+                staging = order.saver.storage.stage(path)
+            except RefusedError as error:
+                obstacle = why_refused(error)
+    obstacle, path, staging = processes.broadcast((obstacle, path, staging))
+    if obstacle is not None:
+        return obstacle, None
+    model_path = os.path.join(staging, controls.snapshot_file_name())
+    return Target(order.template, path, staging, model_path), request
+
+
+def _with_check(tracker: Tracker, controls: Controls, staged: Staged) -> Writing:
+    """Leave the check for NaN to the worker. If the state has no copy to check, make it now."""
+    check = FiniteCheck(tracker)
+    if staged.find_non_finite is not None:
+        return Writing(staged, partial(check.why_not_finite, staged.find_non_finite))
+    obstacle = check.why_not_finite(controls.find_non_finite)
+    return Writing(staged, lambda: obstacle)
 
 
 def _own_files(tracker: Tracker, controls: Controls) -> dict[str, bytes]:
@@ -118,9 +131,13 @@ def _capture(tracker: Tracker, controls: Controls, order: Order, target: Target)
     manager, size = SnapshotManager.of(tracker), Ranks.of(tracker).size
     writers = size if order.is_sharded else 1
     manager.buffers.limit = partial(copy_limit, order.background, writers if size > 1 else None)
-    take = partial(take_whole, controls, target.model_path, manager.buffers, manager.last_size)
     if order.is_sharded:
         take = partial(take_part, controls, target.model_path, manager.buffers)
+    elif order.background is False:
+        manager.buffers.release()
+        take = partial(save_whole, controls, target.model_path)
+    else:
+        take = partial(take_whole, controls, target.model_path, manager.buffers, manager.last_size)
     states = Attached.of(tracker).trainer_states if order.saver is not None else ()
     try:
         with naming_path(target.path):
@@ -166,39 +183,3 @@ def _request(
 def stop_to_save(tracker: Tracker) -> Stop | None:
     """Return the final stop, unless the run has diverged, so that a restart may try again."""
     return None if RunOutcome.of(tracker).has_diverged else Progress.of(tracker).final_stop
-
-
-def _why_weights_are_replaced(tracker: Tracker, scores: dict[str, float]) -> str | None:
-    """Return a reason not to save if the weights have been replaced, or are about to be."""
-    weights, row = WeightHistory.of(tracker), tracker.trigger_row
-    is_rolled_back = weights.has_spiked
-    if scores and row is not None:
-        if weights.were_replaced_since_firing(tracker, Replacement.RESTORE):
-            return _SCORED_WEIGHTS_REPLACED
-        is_row_older = weights.were_replaced_since_firing(tracker, Replacement.ROLLBACK)
-        is_rolled_back = is_row_older or weights.is_undone(row["phase"], row["step"])
-    return "its training is rolled back" if is_rolled_back else None
-
-
-def _obstacle_finder(
-    tracker: Tracker,
-) -> Callable[[Callable[[], Mapping[str, float] | None]], str | None]:
-    """Return a function that says why a state of this step must not be saved, or gives None.
-
-    That function takes the state's check for NaN. It does not read the tracker, so the worker may
-    call it. If the check cannot tell, the latest training losses decide.
-    """
-    weight_check = WeightCheck.of(tracker)
-    is_just_rolled_back = WeightHistory.of(tracker).rolled_back_at == tracker.step
-    latest = {} if is_just_rolled_back else tracker.latest
-    step_names = [name for name in latest if not name.startswith(("eval/", "test/", "epoch/"))]
-    has_bad_loss = not all(is_finite(latest[name]) for name in names_of_losses(step_names))
-    has_bad_value = has_bad_loss or RunOutcome.of(tracker).has_diverged
-
-    def find_obstacle(find_non_finite: Callable[[], Mapping[str, float] | None]) -> str | None:
-        broken = weight_check.broken_by(find_non_finite)
-        if broken is None:
-            return "a value is not finite" if has_bad_value else None
-        return next((f"{name} holds {value}" for name, value in broken.items()), None)
-
-    return find_obstacle

@@ -105,6 +105,8 @@ class StoreAction(Action):
         """Wait until no snapshot is being written, and return what searches this path."""
         Saves.of(tracker).settle(tracker)
         wait_for_saves(self._template.full_text)  # those of other trackers
+        # After an error, rank 0 may have been writing for longer than the others have waited.
+        Ranks.of(tracker).processes.check_same(None, "waiting for the snapshots")
         return Finder(LocalStorage(self._template), reader_of(tracker))
 
     @staticmethod

@@ -123,7 +123,9 @@ class EmergencySaves(Layer):
             if self._progress.is_training and not self._resumes.is_rerunning_finished:
                 with SHUTDOWN.saving():
                     attempt(errors, self._fire_end_triggers, tracker, Callback)
-            attempt(errors, self._saves.settle, tracker)  # if no new save has waited for it
+            # An earlier save may still be under way. A second Ctrl-C does not wait for it.
+            if all(isinstance(error, Exception) for error in errors):
+                attempt(errors, self._saves.settle, tracker)
             attempt(errors, tracker.flush)
         for error in errors:
             if not isinstance(error, Exception):

@@ -10,7 +10,6 @@ from typing import Any, Callable, ContextManager, Iterable
 
 from stepsignal.core.calls import Call
 from stepsignal.core.dispatch import Dispatcher
-from stepsignal.groups.process_group import SingleProcess
 
 
 class UsesControls:
@@ -60,16 +59,20 @@ class PendingSave:
         """Return whether this process's worker is at work."""
         raise NotImplementedError
 
-    def wait(self) -> None:
-        """Wait for this process's worker."""
+    def wait(self, gives_up: Callable[[], bool] = lambda: False) -> None:
+        """Wait for this process's worker, unless that function returns True first."""
         raise NotImplementedError
 
-    def join_parts(self, processes: SingleProcess) -> None:
+    def join_parts(self) -> None:
         """On all ranks, wait for this rank's part, and have rank 0 begin to commit."""
         raise NotImplementedError
 
-    def finish(self, processes: SingleProcess) -> str | None:
-        """On all ranks, once the worker is done: raise its error, or return the snapshot's path."""
+    def wait_on_all_ranks(self) -> None:
+        """On all ranks, wait until the save is over, and learn from rank 0 how it has gone."""
+        raise NotImplementedError
+
+    def conclude(self) -> str | None:
+        """After that, raise its error, or return the snapshot's path if one was saved."""
         raise NotImplementedError
 
 

@@ -7,13 +7,14 @@ signal, and whether any is still writing a snapshot. If windows are far apart, t
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any
 
 from stepsignal.core.layer import Layer, Opener, Peers
 from stepsignal.core.progress import Phase, Progress, Warner
 from stepsignal.groups.process_group import HEARTBEAT, ProcessGroup, SingleProcess
 from stepsignal.groups.sync_interval import SyncInterval
 from stepsignal.layers.identity import RunIdentity
+from stepsignal.layers.protocols import PendingSave
 from stepsignal.layers.signals import FAILED_SINK, Signals
 from stepsignal.layers.waiting import WaitingWork, do_nothing
 from stepsignal.process.shutdown import SHUTDOWN
@@ -44,8 +45,8 @@ class Ranks(Layer, Peers):
         self._agreed_cause: str | None = None
         #: This rank's stop, which takes effect on all ranks once it has been exchanged.
         self._own_stop: Stop | None = None
-        #: Returns whether this rank is writing a snapshot. It is None while no save is under way.
-        self._is_worker_busy: Callable[[], bool] | None = None
+        #: The save that is under way, if any.
+        self._save: PendingSave | None = None
         self._was_any_worker_busy = False
 
     @property
@@ -66,9 +67,9 @@ class Ranks(Layer, Peers):
     def forget_cause(self) -> None:
         self._agreed_cause = None
 
-    def watch_worker(self, is_busy: Callable[[], bool] | None) -> None:
-        """Tell the other ranks at each exchange what that function returns. None ends this."""
-        self._is_worker_busy, self._was_any_worker_busy = is_busy, is_busy is not None
+    def follow_save(self, save: PendingSave | None) -> None:
+        """Tell the other ranks at each exchange whether that save is busy. None ends this."""
+        self._save, self._was_any_worker_busy = save, save is not None
 
     @property
     def is_any_worker_busy(self) -> bool:
@@ -76,7 +77,7 @@ class Ranks(Layer, Peers):
         return self._was_any_worker_busy if self.is_together else self._is_own_worker_busy()
 
     def _is_own_worker_busy(self) -> bool:
-        return self._is_worker_busy is not None and self._is_worker_busy()
+        return self._save is not None and self._save.is_busy()
 
     def leave(self) -> None:
         """Continue as a single process. Ranks that still wait for this one get an error."""
@@ -111,18 +112,28 @@ class Ranks(Layer, Peers):
                 cause=self._signals.cause,
                 is_writing=self._is_own_worker_busy(),
             )
+            self._note_workers(agreed.is_writing)
         except BaseException:
             self.leave()
             raise
         self._identity.adopt(agreed.run_id)
         self._agreed_cause = agreed.cause
-        self._was_any_worker_busy = agreed.is_writing
         if agreed.cause == FAILED_SINK:
             self._waiting.add(do_nothing)  # this rank's next safe point must not be passed by
         elif agreed.cause is not None:
             SHUTDOWN.hold_for_other_rank(agreed.cause)
         if agreed.stop is not None:
             progress.stop(agreed.stop)
+
+    def _note_workers(self, is_any_busy: bool) -> None:
+        """After an exchange, have rank 0 commit a sharded snapshot if all its parts are written.
+
+        That does not wait for a safe point, which in some loops is a whole epoch away.
+        """
+        self._was_any_worker_busy = is_any_busy
+        if self._save is not None and self._save.awaits_parts and not is_any_busy:
+            self._save.join_parts()
+            self._was_any_worker_busy = True
 
     # Hooks
 

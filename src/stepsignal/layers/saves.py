@@ -4,6 +4,9 @@ The training thread looks at the worker at each safe point. Once the worker is d
 its error is raised, or else the callbacks get ``on_snapshot``. Whatever needs the snapshots to be
 whole calls `Saves.settle`, which waits for that.
 
+The model comes first. If the run is about to be saved for the last time, as at its end or for a
+signal, an earlier write's error is *held* until that has been done.
+
 The ranks of a group must all do this at the same point. So they go by the last exchange, in which
 each has said whether its worker was busy.
 """
@@ -47,23 +50,51 @@ class Saves(Layer):
         self._waiting = waiting
         self._ranks = ranks
         self._pending: PendingSave | None = None
-        #: The errors of a write that came to light as training ended. The last save comes first.
-        self._late_errors: list[BaseException] = []
+        self._held: list[BaseException] = []
+
+    @property
+    def is_last_chance(self) -> bool:
+        """Whether training is over or about to be, or must be saved for a signal or a sink."""
+        progress = self._progress
+        is_ending = not progress.is_training or progress.is_closing or progress.must_end
+        return is_ending or self._interruptions.is_emergency or self._ranks.cause is not None
+
+    # Beginning a save
 
     def begin(self, tracker: Any, save: PendingSave, in_background: bool) -> None:
         """Carry a save out, either now or in the background. No other may be under way."""
         if in_background:
             self._signals.run(self._start, tracker, save)  # so that no Ctrl-C orphans the worker
-        else:
-            self._pending = save
-            save.start(in_background=False)
-            self.settle(tracker)
+            return
+        self._follow(save)
+        save.start(in_background=False)
+        errors: list[BaseException] = []
+        self._finish(tracker, errors)
+        raise_first(errors)
 
     def _start(self, tracker: Any, save: PendingSave) -> None:
-        self._pending = save
-        self._ranks.watch_worker(save.is_busy)
-        save.start(in_background=True)
+        SHUTDOWN.forget_haste()
+        self._follow(save)
         self._look_at_next_safe_point(tracker)
+        save.start(in_background=True)
+
+    def _follow(self, save: PendingSave | None) -> None:
+        self._pending = save
+        self._ranks.follow_save(save)
+
+    # Waiting for it
+
+    def settle(self, tracker: Any) -> None:
+        """Wait until no save is under way, and raise or hold its error. All ranks must call it."""
+        self._finish_all(tracker)
+        self._raise_or_hold(tracker)
+
+    def wait_for_worker(self, only_for_score: bool = False) -> None:
+        """Wait for this process's own worker, and leave its result to `settle`."""
+        save = self._pending
+        if save is not None and (save.has_score or not only_for_score):
+            with SHUTDOWN.saving():
+                save.wait()
 
     def _look_at_next_safe_point(self, tracker: Any) -> None:
         # Methods that are bound alike are equal, so this waits once however often it is added.
@@ -72,29 +103,40 @@ class Saves(Layer):
 
     def _look(self, tracker: Any) -> None:
         """At a safe point, finish the save if that needs no wait."""
-        save, ranks = self._pending, self._ranks
-        if save is None or self._progress.is_closing:
-            return
-        # An error must not come before the save for a signal or for a failed sink.
-        if save.awaits_parts or ranks.is_any_worker_busy or ranks.cause is not None:
+        if not self._ranks.is_any_worker_busy:
+            self._finish(tracker, self._held)
+        if self._pending is not None:
             self._look_at_next_safe_point(tracker)
-        else:
-            self.settle(tracker)
+        self._raise_or_hold(tracker)
 
-    def settle(self, tracker: Any) -> None:
-        """Wait until no save is under way, and raise its error. All ranks must call this."""
+    def _raise_or_hold(self, tracker: Any) -> None:
+        if self._held and self.is_last_chance:
+            self._look_at_next_safe_point(tracker)  # training may continue after all
+        else:
+            errors, self._held = self._held, []
+            raise_first(errors)
+
+    def _finish_all(self, tracker: Any) -> None:
+        while self._pending is not None:  # ``on_snapshot`` may begin another save
+            self._finish(tracker, self._held)
+
+    def _finish(self, tracker: Any, errors: list[BaseException]) -> None:
+        """Wait for the save on all ranks, and add its error or that of a callback to ``errors``."""
         with self._signals.guard.lock:
-            while self._pending is not None:  # ``on_snapshot`` may begin another
-                save = self._pending
+            save = self._pending
+            if save is not None:
                 with SHUTDOWN.saving():  # a signal's time limit does not cut the write off
-                    if save.awaits_parts:
-                        save.join_parts(self._ranks.processes)
-                    save.wait()
-                self._pending = None
-                self._ranks.watch_worker(None)
-                path = save.finish(self._ranks.processes)
-                if path is not None and not self._interruptions.is_mid_step:
-                    self._announce(tracker, path)
+                    save.wait_on_all_ranks()
+                self._signals.run(self._conclude, tracker, save, errors)
+
+    def _conclude(self, tracker: Any, save: PendingSave, errors: list[BaseException]) -> None:
+        self._follow(None)
+        try:
+            path = save.conclude()
+            if path is not None and not self._interruptions.is_mid_step:
+                self._announce(tracker, path)
+        except Exception as error:
+            errors.append(error)
 
     def _announce(self, tracker: Any, path: str) -> None:
         dispatcher = self._dispatcher
@@ -104,43 +146,26 @@ class Saves(Layer):
         ]
         dispatcher.run_calls("on_snapshot", calls, tracker)
 
-    def wait_for_worker(self, only_for_score: bool = False) -> None:
-        """Wait for this process's own worker, and leave its result to `settle`."""
-        save = self._pending
-        if save is not None and (save.has_score or not only_for_score):
-            with SHUTDOWN.saving():
-                save.wait()
-
     # Hooks
 
-    def after_step_end(self, tracker: Any, phase: Phase, steps: int) -> None:
-        """Have rank 0 commit a sharded snapshot once all parts are written.
-
-        This does not wait for a safe point, which in some loops is a whole epoch away.
-        """
-        save, ranks = self._pending, self._ranks
-        if save is not None and save.awaits_parts and phase.trains and not ranks.is_any_worker_busy:
-            self._signals.run(save.join_parts, ranks.processes)
-            ranks.watch_worker(save.is_busy)
-
     def training_finishing(self, tracker: Any) -> None:
-        attempt(self._late_errors, self.settle, tracker)
-        if not all(isinstance(error, Exception) for error in self._late_errors):
-            self._raise_late_errors()
+        self.settle(tracker)
 
     def training_succeeded(self, tracker: Any) -> None:
         self.settle(tracker)  # inside ``with tracker:``, this is all that a trainer's end brings
 
     def phase_ending(self, tracker: Any, phase: Phase, error: BaseException | None) -> None:
-        """Wait for the worker even after an error, unless a second Ctrl-C has asked for haste."""
-        if not phase.trains:
-            return
-        if not (SHUTDOWN.is_hurried and isinstance(error, (KeyboardInterrupt, SystemExit))):
-            attempt(self._late_errors, self.settle, tracker)
-        self._pending = None
-        self._ranks.watch_worker(None)
-        self._raise_late_errors()
+        if phase.trains:
+            attempt(self._held, self._finish_unless_hurried, tracker)
+            self._follow(None)
+            errors, self._held = self._held, []
+            raise_first(errors)
 
-    def _raise_late_errors(self) -> None:
-        errors, self._late_errors = self._late_errors, []
-        raise_first(errors)
+    def _finish_unless_hurried(self, tracker: Any) -> None:
+        """Wait for the worker even after an error, unless a second signal asks for haste."""
+        save = self._pending
+        if save is not None:
+            with SHUTDOWN.saving():
+                save.wait(gives_up=lambda: SHUTDOWN.is_hurried)
+            if not save.is_busy():
+                self._finish_all(tracker)

@@ -75,8 +75,7 @@ class Shutdown:
         #: The threads that are inside `_deliver_or_close`. They pass the signal on themselves.
         self._closing_threads: set[int] = set()
         self._open_saves, self._next_listen = 0, 0.0
-        #: Whether a second signal has come, so that a run which it ends must wait for nothing.
-        self.is_hurried = False
+        self.forget_haste()
         #: By thread, the signal mask to restore after its fork.
         self._masks_before_fork: dict[int, Any] = {}
 
@@ -99,7 +98,7 @@ class Shutdown:
 
     def add(self, guard: Guard, run: RunHandle) -> None:
         """Register a run that is opening, and listen for its signals."""
-        self._runs[guard], self._next_listen, self.is_hurried = run, 0.0, False
+        self._runs[guard], self._next_listen = run, 0.0
         # Registered anew, to run before the exit hooks of libraries that the run has loaded.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
@@ -162,6 +161,12 @@ class Shutdown:
             self._request.last_save = monotonic()
             self._open_saves -= 1
 
+    def forget_haste(self) -> None:
+        """Count the signals afresh, because a write begins in the background."""
+        #: Whether a second signal has come, so that a run which ends must not wait for that write.
+        self.is_hurried = False
+        self._has_had_plain_ctrl_c = False
+
     # Hearing a signal
 
     def hold_for_other_rank(self, cause: str) -> None:
@@ -186,6 +191,8 @@ class Shutdown:
             # is in its pipe, up to a mark that is written there now (listener.py).
             self._listener.forget_until_mark()
             self._listener.write_mark()
+            self.is_hurried |= self._has_had_plain_ctrl_c
+            self._has_had_plain_ctrl_c = True
             interrupts.on_ctrl_c(takeover, frame)
         else:
             request.is_known_to_handler = True

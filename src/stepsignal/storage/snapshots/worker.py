@@ -17,6 +17,7 @@ class Job(threading.Thread):
         super().__init__(name="stepsignal-snapshot", daemon=True)
         self._work: Callable[[], object] | None = work
         self._done = threading.Event()
+        self._process = os.getpid()
         #: The warnings of the work, which the training thread is to give.
         self.warnings: list[str] = []
 
@@ -31,11 +32,13 @@ class Job(threading.Thread):
 
     @property
     def is_busy(self) -> bool:
-        return self.ident is not None and not self._done.is_set()
+        has_started = self.ident is not None and self._process == os.getpid()  # not in a fork
+        return has_started and not self._done.is_set()
 
-    def wait(self) -> None:
+    def wait(self, gives_up: Callable[[], bool] = lambda: False) -> None:
         """Wait until the work is done. Unlike with ``join``, a Ctrl-C can safely end the wait."""
-        while self.is_busy:
+        # The work itself may read a snapshot, and must then not wait for itself.
+        while self.is_busy and threading.get_ident() != self.ident and not gives_up():
             self._done.wait(_POLL_SECONDS)
 
 
