@@ -25,8 +25,13 @@ class State(ss.Controls):
             raise ValueError(f"only 'lr' can decay, got {name!r}")
         self.lr *= factor
 
+    def stage(self):
+        """Copy the state, since the next call donates it, and return what writes the copy later."""
+        copy = jax.tree.map(np.array, {"lr": self.lr, **self.params})
+        return lambda path: np.savez(path + ".npz", **copy)
+
     def save(self, path):
-        np.savez(path + ".npz", lr=self.lr, **self.params)
+        self.stage()(path)
 
     def load_weights(self, path):
         with np.load(path + ".npz") as saved:

@@ -1,13 +1,21 @@
-"""jax.distributed on loopback. As a script: a sharded array is saved, and resumed."""
+"""jax.distributed on loopback. As a script: sharded arrays are saved in several ways."""
 
+import json
 import os
 import sys
+import threading
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
+import pytest
 
 import stepsignal as ss
 from stepsignal.adapters.jax import DistributedGroup, JaxControls
+from stepsignal.storage.snapshots.worker import Job
 
 
 def start():
@@ -25,18 +33,118 @@ def start():
     )
 
 
+double = jax.jit(lambda weights: weights * 2, donate_argnums=0)
+
+
+def spread(values, *axes):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ["data"])
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes))
+    array = np.array(values, "f4")
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def train(path, trigger, total, values=(0, 1, 2, 3), kind=JaxControls, after_step=None):
+    """Double the weights at each step. Return the step at which this training began."""
+    state = {"params": spread(values, "data"), "everywhere": spread([1] * 4)}
+    state.update(key=jax.random.key(0), lr=1.0)
+    callbacks = [ss.Resume(path), ss.Snapshot(path, trigger)]
+    options = {"controls": kind(state), "group": DistributedGroup()}
+    with ss.Tracker(callbacks, total_steps=total, **options) as tracker:
+        first = tracker.step
+        for _ in tracker.steps():
+            state.update({name: double(state[name]) for name in ("params", "everywhere")})
+            tracker.record(loss=state["params"].sum())
+            if after_step is not None:
+                after_step(tracker)
+    own = np.array(values).reshape(2, 2)[jax.process_index()]
+    assert tracker.latest["loss"] == sum(values) * 2**total
+    assert state["params"].addressable_data(0).tolist() == (own * 2**total).tolist()
+    assert state["everywhere"].addressable_data(0).tolist() == [2**total] * 4
+    return first
+
+
+def on_rank_1(target, replacement):
+    return mock.patch(target, replacement) if jax.process_index() == 1 else nullcontext()
+
+
+def save_at_the_end():
+    assert [train("last", ss.AtEnd(), total) for total in (2, 5)] == [0, 2]
+
+
+def train_on_while_rank_1_is_held_back():
+    def after_step(tracker):
+        assert not os.path.exists("held")
+        if tracker.step == 5:
+            release.set()
+
+    release, run = threading.Event(), Job.run
+    with on_rank_1(f"{Job.__module__}.Job.run", lambda job: (release.wait(60), run(job))):
+        train("held", ss.At(2), 5, after_step=after_step)
+    assert train("held", ss.At(2), 5) == 2
+    manifest = json.loads(Path("held/snapshot.json").read_text())
+    of_rank_1 = {name: 1 for name in manifest["files"] if "ocdbt.process_1" in name}
+    assert of_rank_1
+    assert manifest["writers"] == of_rank_1
+
+
+def save_shards_of_an_odd_length_that_exceed_a_chunk():
+    values = np.arange(60, dtype="f4").reshape(10, 6)
+    state = {"params": spread(values, "data")}
+    with mock.patch("stepsignal.adapters.jax.writer._CHUNK_BYTES", 48):
+        JaxControls(state).save_part(os.path.abspath("model"))
+    state = {"params": spread(0 * values)}
+    JaxControls(state).load(os.path.abspath("model"))
+    assert state["params"].addressable_data(0).tolist() == values.tolist()
+
+
+def have_no_room_on_rank_1():
+    with on_rank_1("stepsignal.actions.capture.available_bytes", lambda: 0):
+        assert [train("tight", ss.At(2), 3) for _ in range(2)] == [0, 2]
+
+
+def overflow_on_rank_1():
+    state = {"params": spread([0] * 4, "data")}
+    options = {"controls": JaxControls(state), "group": DistributedGroup()}
+    with ss.Tracker([ss.Snapshot("broken", ss.At(1))], **options) as tracker:
+        for _ in tracker.steps(range(2)):
+            state["params"] = spread([0, 0, 0, np.inf], "data")
+            tracker.record()
+    assert not os.path.exists("broken")
+
+
+class OwnPart(JaxControls):
+    """Its parts are written from the loop, since it has its own `save_part`."""
+
+    def save_part(self, path):
+        super().save_part(path)
+
+
+def save_through_a_subclass():
+    assert [train("own", ss.At(2), 3, kind=OwnPart) for _ in range(2)] == [0, 2]
+
+
+def fail_to_write_on_rank_1():
+    full = mock.Mock(side_effect=OSError("the disk is full"))
+    failing = partial(pytest.raises, (OSError, RuntimeError), match="disk is full|failed to write")
+    with on_rank_1("stepsignal.adapters.jax.writer.write_part", full):
+        for trigger, kind in (
+            (ss.At(1), JaxControls),
+            (ss.AtEnd(), JaxControls),
+            (ss.At(1), OwnPart),
+        ):
+            with failing():
+                train("full", trigger, 3, kind=kind)
+        with on_rank_1("stepsignal.actions.capture.available_bytes", lambda: 0), failing():
+            train("full", ss.At(1), 3)
+    assert not os.path.exists("full")
+
+
 if __name__ == "__main__":
     start()
-    mesh = jax.sharding.Mesh(np.array(jax.devices()), ["data"])
-    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
-    for total in (2, 5):
-        weights = jax.make_array_from_callback((4,), sharding, np.arange(4.0).__getitem__)
-        state = {"params": weights, "key": jax.random.key(0), "lr": 1.0}
-        callbacks = [ss.Resume("last"), ss.Snapshot("last", ss.AtEnd())]
-        options = {"controls": JaxControls(state), "group": DistributedGroup()}
-        with ss.Tracker(callbacks, total_steps=total, **options) as tracker:
-            for _ in tracker.steps():
-                state["params"] *= 2
-                tracker.record(loss=state["params"].sum())
-    assert tracker.latest["loss"] == 6 * 2**5
-    assert state["params"].addressable_data(0)[1] == (2 * jax.process_index() + 1) * 2**5
+    save_at_the_end()
+    train_on_while_rank_1_is_held_back()
+    save_shards_of_an_odd_length_that_exceed_a_chunk()
+    have_no_room_on_rank_1()
+    overflow_on_rank_1()
+    save_through_a_subclass()
+    fail_to_write_on_rank_1()

@@ -1,6 +1,7 @@
 """Run by test_jax_arrays.py, since the number of devices is for a whole process."""
 
 import contextlib
+import os
 
 import jax
 import numpy as np
@@ -32,6 +33,22 @@ for scope in (contextlib.nullcontext, *[lambda: jax.set_mesh(first)] * has_set_m
         "lr": [1, 0.5, 0.25],
     }
     assert state["lr"].devices() == {devices[3]}
+
+# Arrays that are split, replicated or made by pmap are saved, and loaded onto another layout.
+grid, whole = Mesh(np.reshape(devices, (2, 2)), ("x", "y")), np.arange(32.0).reshape(4, 8)
+specs = [PartitionSpec(*axes) for axes in (("x", "y"), (None, "y"), ())]
+arrays = [jax.device_put(whole, NamedSharding(grid, spec)) for spec in specs]
+state = {"params": [*arrays, jax.pmap(lambda row: row)(whole)]}
+with jax.set_mesh(grid) if has_set_mesh else contextlib.nullcontext():
+    write = JaxControls(state).stage()
+write(os.path.abspath("model"))
+sharding = NamedSharding(second, PartitionSpec("x"))
+state = {"params": [jax.device_put(0 * whole, sharding)] * 4}
+controls = JaxControls(state)
+controls.load(os.path.abspath("model"))
+assert [(one.sharding, one.tolist()) for one in state["params"]] == [(sharding, whole.tolist())] * 4
+state["params"] = jax.device_put(np.array([np.nan, np.inf]), sharding)
+assert np.isnan(controls.find_non_finite()["['params']"])
 
 if has_set_mesh:
     ref, history = jax.new_ref(jax.device_put(1.5, devices[2])), ss.History()

@@ -109,3 +109,16 @@ def test_a_snapshot_of_release_0_2_resumes(tmp_path):
     controls = JaxControls({"model": model, "optimizer": optimizer})
     with ss.Tracker(ss.defaults(tmp_path / "run"), controls=controls):
         assert [update(model, optimizer).item() for _ in range(2)] == pytest.approx(expected[2:])
+
+
+def test_a_snapshot_has_its_own_step_although_the_modules_change_in_place(release, tmp_path):
+    model, optimizer = with_optimizer(sequential(0))
+    controls, losses = JaxControls({"model": model, "optimizer": optimizer}), []
+    with ss.Tracker([ss.Snapshot(tmp_path / "s", ss.At(1))], controls=controls) as tracker:
+        for _ in tracker.steps(range(4)):
+            losses.append(update(model, optimizer).item())
+            tracker.record()
+            if tracker.step == 4:
+                release.set()
+    ss.load_snapshot(tmp_path / "s", controls, weights_only=False)
+    assert [update(model, optimizer).item() for _ in range(3)] == losses[1:]

@@ -14,6 +14,8 @@ from stepsignal.arrays import holders
 OF_THE_GROUP = ["_src", "distributed", "global_state", "client"]
 OF_THE_CLIENT = ["key_value_set_bytes", "blocking_key_value_get_bytes", "key_value_delete"]
 OF_HOLDING_WITHOUT_A_WAIT = ["aval"]
+#: These only look like private names. They are files of Orbax's format.
+FILES = {"_CHECKPOINT_METADATA"}
 
 
 class Client:
@@ -33,7 +35,7 @@ def train(adapter):
 
 
 def test_the_tables_have_every_private_name():
-    assert private_names_in("jax", "../arrays/jax.py") <= {*OF_THE_GROUP, *OF_THE_CLIENT}
+    assert private_names_in("jax", "../arrays/jax.py") - FILES <= {*OF_THE_GROUP, *OF_THE_CLIENT}
 
 
 def test_the_manual_lists_what_a_group_needs():

@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import MutableMapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, Callable, Mapping, Sequence
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from stepsignal.adapters.jax import storage
-from stepsignal.adapters.jax.trees import is_key, is_spread, leaf_at, names_in, updated
-from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
+from stepsignal.adapters.jax.leaves import find_non_finite, local_shards
+from stepsignal.adapters.jax.trees import is_key, leaf_at, names_in, updated
+from stepsignal.adapters.replaying import ReplayingControls
 from stepsignal.adapters.settings import SCHEDULED, SHORT_NAMES, chosen_optimizers, unknown_setting
 from stepsignal.arrays.jax import on_its_devices
+from stepsignal.staging.buffers import HostBuffers
+from stepsignal.staging.controls import Staged, StagingControls, WrittenPart
 from stepsignal.support.extras import require
+from stepsignal.support.memory import NoRoomError
 
 _WEIGHTS = ("params", "model", "weights", "variables", "batch_stats")
 
 
-class JaxControls(ReplayingControls):
+class JaxControls(ReplayingControls, StagingControls):
     """Controls over ``state``: a dict of pytrees, which the loop reads and writes at each step.
 
     Modules and optimizers of Flax NNX are changed in place, so the loop may keep its own names.
@@ -123,32 +130,63 @@ class JaxControls(ReplayingControls):
         }
 
     def find_non_finite(self) -> Mapping[str, float]:
-        found = self._all_non_finite().items()
-        return {name: value for name, value in found if name not in self._placeholders}
+        return _without(self._placeholders, self._all_non_finite)
 
     def _all_non_finite(self) -> Mapping[str, float]:
-        return non_finite_among(
-            (jax.tree_util.keystr(path), part)
+        return find_non_finite(
+            (path, local_shards(leaf))
             for path, leaf in self._leaves()
             if hasattr(leaf, "dtype") and not is_key(leaf)
-            for part in (
-                [shard.data for shard in leaf.addressable_shards] if is_spread(leaf) else [leaf]
-            )
         )
 
     def is_sharded(self) -> bool:
-        # Orbax needs every process, even if nothing is sharded.
+        # Orbax restores on all processes together, even if nothing is sharded.
         return bool(jax.process_count() > 1)
 
     def save(self, path: str) -> None:
-        if self.is_sharded():
-            raise ValueError("JAX's processes must save together; pass group=DistributedGroup()")
+        self._check_alone()
         self.save_part(path)
 
+    def copy_state(self, buffers: HostBuffers) -> Staged | None:
+        self._check_alone()
+        if type(self).save_part is not JaxControls.save_part:
+            return None  # `save` calls that method, which may write more than the copy has
+        staged = self._copy_part(buffers)
+
+        def write(path: str) -> None:
+            staged.write(path)
+            storage.finish(path)
+
+        return Staged(write, staged.find_non_finite)
+
+    def _check_alone(self) -> None:
+        if self.is_sharded():
+            raise ValueError("JAX's processes must save together; pass group=DistributedGroup()")
+
     def save_part(self, path: str) -> None:
-        storage.save(self._trees(), path)
-        if jax.process_index() == 0:
-            self._save_random(path)
+        _run_together(partial(self._write_part_now, path))
+        _run_together(lambda: storage.finish(path) if jax.process_index() == 0 else None)
+
+    def begin_save_part(self, path: str, buffers: HostBuffers) -> Staged:
+        try:
+            with suppress(NoRoomError):
+                return self._copy_part(buffers)
+            written = self._write_part_now(path)
+        except Exception as error:
+            # All ranks raise an error of the write together. If this one left now, the others
+            # would wait for it in the next step's collectives.
+            return Staged(partial(_raise, error))
+        return Staged(lambda path: written, finish=storage.finish)
+
+    def _copy_part(self, buffers: HostBuffers) -> Staged:
+        saving = storage.Saving(self._trees())
+        saving.copy_into(buffers)
+        write = partial(_write_part, saving, self._copy_random())
+        check = partial(_without, self._placeholders, saving.find_non_finite)
+        return Staged(write, check, storage.finish)
+
+    def _write_part_now(self, path: str) -> WrittenPart:
+        return _write_part(storage.Saving(self._trees()), self._copy_random(), path)
 
     def _restore(self, path: str, is_wanted: Callable[[Any, Any], bool]) -> None:
         """Load the leaves that ``is_wanted`` accepts. It is given a path and the present leaf."""
@@ -201,11 +239,43 @@ class JaxControls(ReplayingControls):
     def why_unable(self, operation: str) -> str | None:
         if operation == "gradient_norms":
             return super().why_unable(operation)
+        if operation == "save":
+            storage.writer()  # so that Orbax is imported before training, and not during a save
         if operation != "load_weights" or any(self._is_weight(path) for path, _ in self._leaves()):
             return None
         return (
             f"the state has none of {sorted(self._weights)}; pass JaxControls(state, weights=...)"
         )
+
+
+def _write_part(
+    saving: storage.Saving, write_random: Callable[[str], object], path: str
+) -> WrittenPart:
+    files = saving.write(path)
+    if jax.process_index() == 0:
+        write_random(path)
+    return WrittenPart(files)
+
+
+def _raise(error: Exception, path: str) -> None:
+    raise error
+
+
+def _run_together(work: Callable[[], object]) -> None:
+    """Do the work on all processes, and wait for them. If it fails on one, all raise."""
+    is_done = np.array(False)
+    try:
+        work()
+        is_done = np.array(True)
+    finally:
+        if jax.process_count() > 1:
+            is_done = multihost_utils.process_allgather(is_done)
+    if not is_done.all():
+        raise RuntimeError("another rank has failed to write its part of the model")
+
+
+def _without(names: set[str], find: Callable[[], Mapping[str, float]]) -> dict[str, float]:
+    return {name: value for name, value in find().items() if name not in names}
 
 
 def _scaled(leaf: Any, factor: float) -> Any:

@@ -3,22 +3,60 @@
 from __future__ import annotations
 
 import json
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
 import jax
 import numpy as np
-from jax.tree_util import keystr, tree_leaves, tree_leaves_with_path, tree_map, tree_map_with_path
+from jax.tree_util import (
+    keystr,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_leaves_with_path,
+    tree_map_with_path,
+)
 
+from stepsignal.adapters.jax.leaves import Leaf, copy_shards, find_non_finite
 from stepsignal.adapters.jax.trees import is_key, is_spread, without_nnx_lists
+from stepsignal.staging.buffers import HostBuffers
 
 
-def save(trees: Any, path: str) -> None:
-    with _checkpointer() as checkpointer:  # closing it waits for the write to finish
-        checkpointer.save(path, without_nnx_lists(tree_map(_savable, trees)))
-    if jax.process_index() == 0:
-        kinds = {keystr(where): _kind_of(leaf) for where, leaf in tree_leaves_with_path(trees)}
-        _kinds_file(path).write_text(json.dumps(kinds))
+class Saving:
+    """What this process writes of the trees. It reads their arrays until `copy_into` is called."""
+
+    def __init__(self, trees: Any) -> None:
+        pairs, self._structure = tree_flatten_with_path(trees)
+        self._leaves = [Leaf(where, value) for where, value in pairs]
+
+    def copy_into(self, buffers: HostBuffers) -> None:
+        copy_shards(self._leaves, buffers)
+
+    def find_non_finite(self) -> dict[str, float]:
+        numbers = (leaf for leaf in self._leaves if leaf.library != "python")
+        return find_non_finite((leaf.where, leaf.shards) for leaf in numbers)
+
+    def write(self, path: str) -> list[str]:
+        """Write this process's part without talking to any other, and return its files."""
+        tree = without_nnx_lists(self._structure.unflatten(self._leaves))
+        files: list[str] = writer().write_part(tree, path)
+        if jax.process_index() == 0:
+            kinds = {
+                keystr(leaf.where): _Kind(leaf.library, leaf.dtype.name, leaf.shape)
+                for leaf in self._leaves
+            }
+            _kinds_file(path).write_text(json.dumps(kinds))
+        return files
+
+
+def finish(path: str, notes: Sequence[bytes] = ()) -> None:
+    """Make the checkpoint whole. Process 0 calls this once all processes have written."""
+    writer().finish(path)
+
+
+def writer() -> Any:
+    """Return the module that writes. It imports Orbax, which takes seconds."""
+    return import_module("stepsignal.adapters.jax.writer")
 
 
 def load(trees: Any, path: str) -> dict[Any, Any]:
@@ -58,8 +96,8 @@ def _kinds_file(path: str) -> Path:
     return Path(path).with_name("kinds.json")
 
 
-def _savable(leaf: Any) -> Any:
-    """Return the leaf in a form that Orbax can save.
+def _restorable(leaf: Any) -> Any:
+    """Return the leaf in a form that Orbax can restore.
 
     With several processes, Orbax accepts an array that is local to one only as a NumPy array.
     """
@@ -68,16 +106,9 @@ def _savable(leaf: Any) -> Any:
     return leaf if stays_jax else np.asarray(leaf)
 
 
-def _kind_of(leaf: Any) -> _Kind:
-    kinds = {"jax": jax.Array, "array": np.ndarray, "scalar": np.generic, "python": object}
-    array = _savable(leaf)
-    library = next(name for name, kind in kinds.items() if isinstance(leaf, kind))
-    return _Kind(library, array.dtype.name, array.shape)
-
-
 def _target(leaf: Any, kind: _Kind) -> Any:
     """Return the description from which Orbax learns how to restore this leaf."""
-    array, dtype = _savable(leaf), jax.numpy.dtype(kind.dtype)
+    array, dtype = _restorable(leaf), jax.numpy.dtype(kind.dtype)
     if isinstance(array, jax.Array) and kind.library == "jax":
         return jax.ShapeDtypeStruct(array.shape, dtype, sharding=array.sharding)
     return np.empty(array.shape or kind.shape, dtype)
