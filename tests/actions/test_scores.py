@@ -197,6 +197,15 @@ def test_a_time_limit_may_come_before_the_score():
     assert not os.path.exists("run/best")
 
 
+def test_a_score_that_came_only_with_a_spike_is_not_said_to_be_missing(recwarn):
+    with new_tracker(ss.Rollback("run/snapshots/{step}", ss.Above("loss", 9))) as tracker:
+        for loss in tracker.steps([1.0, 10.0, 1.0]):
+            tracker.record(loss=loss)
+            if loss == 10:
+                tracker.report({"eval/loss": 0.5})
+    assert (tracker.step, os.path.exists("run/best"), list(recwarn)) == (3, False, [])
+
+
 def test_a_training_without_any_validation_says_so(caplog):
     with new_tracker() as tracker:
         tracker.record(loss=1.0)

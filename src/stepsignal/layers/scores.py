@@ -78,7 +78,8 @@ class Scores(Layer):
         return [
             f"{type(trigger).__name__} watches {trigger.name!r}, which has not appeared{seen}"
             for trigger in self._waiting
-            if not trigger.has_had_score
+            # A report that came while a rollback waited was kept from the triggers.
+            if not trigger.has_had_score and trigger.name not in self._reported
         ]
 
     # Hooks
