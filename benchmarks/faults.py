@@ -1,7 +1,7 @@
 """Signals and kills at seeded random moments, then a resume: faults.py ROUNDS [FIRST_SEED].
 
 After Ctrl-C or SIGTERM the file must hold every recorded step. In the end it must equal the file
-of an uninterrupted run.
+of an uninterrupted run. Snapshots are written in the background, often for many steps.
 """
 
 import io
@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 
 import stepsignal as ss
@@ -27,7 +28,14 @@ context = multiprocessing.get_context("fork")
 def train(folder, seed, progress, started):
     logging.disable(logging.WARNING)
     options, model = random.Random(seed), {"weight": 0.3}
+    write_seconds = options.choice([0, 0.002, 0.02])
+
+    def write_slowly(weight, path):
+        time.sleep(write_seconds)
+        Path(path).write_text(repr(weight))
+
     controls = ss.Controls(
+        stage=lambda: partial(write_slowly, model["weight"]),
         save=lambda path: Path(path).write_text(repr(model["weight"])),
         load=lambda path: model.update(weight=float(Path(path).read_text())),
     )

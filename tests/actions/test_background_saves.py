@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import gc
+import itertools
 import json
 import math
 import os
@@ -17,13 +18,13 @@ import numpy as np
 import pytest
 
 import stepsignal as ss
-from helpers import DictControls
+from helpers import ROOT, DictControls, run_python
 from slow_writes import Gates
 from stepsignal.actions import capture
 from stepsignal.actions.stored import SnapshotManager
 from stepsignal.staging.controls import Staged, StagingControls
 from stepsignal.storage.snapshots.worker import SAVES_UNDER_WAY, Job
-from systems import needs_fork, needs_signals, press_ctrl_c
+from systems import interrupted_at_line, needs_fork, needs_signals, press_ctrl_c
 
 PATH = "s/{step}"
 
@@ -328,6 +329,49 @@ def test_a_second_ctrl_c_does_not_wait_and_the_next_start_does(saves_at_end, gat
     gates.release(gates.jobs[0])
     with make(*callbacks()) as tracker:
         assert tracker.step == 1
+
+
+@pytest.mark.exhaustive
+def test_a_ctrl_c_at_lines_all_through_a_save_loses_no_snapshot_and_no_call(monkeypatch):
+    """The safe point waits for the save of step 1, and begins that of step 2."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    found = set()
+    for line in itertools.count(1, int(os.environ.get("STRIDE", 17))):
+        heard = Heard()
+        tracker = make(ss.Snapshot(f"{line}/{{step}}", ss.Every(1), background=True), heard)
+        with contextlib.suppress(KeyboardInterrupt), tracker:
+            tracker.safe_point()
+            tracker.record()
+            tracker.safe_point()
+            tracker.record()
+            interrupted_at_line(line, tracker.safe_point)
+            break
+        assert [int(name) for _, name in heard.calls] == whole(str(line))
+        found.add(tuple(whole(str(line))))
+    assert {(1,)} <= found <= {(1,), (1, 2)}
+
+
+@pytest.mark.parametrize(
+    "end",
+    ["pass", pytest.param("os.kill(os.getpid(), 15); time.sleep(60)", marks=needs_signals)],
+    ids=["the interpreter's exit", "SIGTERM in a stuck step"],
+)
+def test_a_run_that_is_closed_from_outside_waits(end, tmp_path):
+    code = f"""
+    import os, sys, time
+    sys.path.insert(0, {str(ROOT / "tests" / "support")!r})
+    import helpers, slow_writes, stepsignal as ss
+
+    slow_writes.Gates()
+    saving = ss.Snapshot("s/{{step}}", ss.At(1) | ss.AtEnd())
+    tracker = ss.Tracker([saving], controls=helpers.DictControls(), grace_seconds=0)
+    tracker.begin("train")
+    tracker.record()
+    tracker.record()
+    {end}
+    """
+    result = run_python(code, tmp_path)
+    assert (result.returncode, os.listdir("s")) == (0 if end == "pass" else -15, ["1"])
 
 
 @needs_fork

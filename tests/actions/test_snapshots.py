@@ -5,13 +5,14 @@ import json
 import os
 import shutil
 import signal
+import traceback
 import warnings
 from pathlib import Path
 
 import pytest
 
 import stepsignal as ss
-from helpers import ROOT, DictControls, run_python
+from helpers import ROOT, DictControls, run_python, settle
 from systems import needs_fork, needs_signals
 
 
@@ -143,7 +144,7 @@ SCRIPT = f"""
 import os, signal, sys
 sys.path.insert(0, {str(ROOT / "tests" / "support")!r})
 import stepsignal as ss
-from helpers import DictControls
+from helpers import DictControls, settle
 
 def train(callbacks, at_step_3):
     controls = DictControls(weight=0)
@@ -151,6 +152,7 @@ def train(callbacks, at_step_3):
         for _ in range(4):
             controls.state["weight"] += 1
             if tracker.step == 2:
+                settle(tracker)
                 at_step_3()
             tracker.record()
 """
@@ -189,7 +191,10 @@ def test_after_a_kill_in_any_save_the_best_is_no_worse_and_a_whole_one_exists(be
         calls = itertools.count(1)
 
         def fatal(function):
-            return lambda *given: os._exit(9) if next(calls) == fatal_call else function(*given)
+            def call(*given, **named):
+                return os._exit(9) if next(calls) == fatal_call else function(*given, **named)
+
+            return call
 
         callbacks = [*save_every(2, f"{folder}/s/{{step}}", keep=1)]
         callbacks.append(ss.Snapshot(f"{folder}/{best}", ss.Improved("x", mode="min"), keep=1))
@@ -198,6 +203,7 @@ def test_after_a_kill_in_any_save_the_best_is_no_worse_and_a_whole_one_exists(be
                 tracker.controls.state["weight"] = score
                 tracker.record()
                 tracker.report(x=score)
+                settle(tracker)
                 Path(folder, "seen").write_text(str(min(scores[: tracker.step])))
                 for name in ("rename", "remove", "rmdir", "fsync") * (tracker.step == 3):
                     setattr(os, name, fatal(getattr(os, name)))
@@ -209,6 +215,7 @@ def test_after_a_kill_in_any_save_the_best_is_no_worse_and_a_whole_one_exists(be
                 attempt(*arguments)
                 os._exit(0)
             finally:
+                traceback.print_exc()
                 os._exit(1)
         status = os.WEXITSTATUS(os.waitpid(child, 0)[1])
         assert status in (0, 9)

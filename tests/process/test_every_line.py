@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from faults import LIBRARY, SCRIPT, resumed, uninterrupted
+from faults import LIBRARY, SCRIPT, WORKER, resumed, uninterrupted
 from programs import Program
 
 if not hasattr(os, "fork"):
@@ -72,6 +72,20 @@ def test_sigterm_in_a_group_with_overlap_and_around_a_rollback(change):
 @pytest.mark.parametrize("fault", ["SIGTERM", "Ctrl-C", "SIGKILL"])
 def test_at_lines_all_through_the_library(fault):
     assert lines_that_differ(replace(BUSY, saves=("step",)), LIBRARY, fault, count=100) == []
+
+
+@pytest.mark.parametrize("fault", ["SIGTERM", "SIGKILL", "an error"])
+def test_at_lines_all_through_the_worker(fault):
+    program = replace(LOOPS["epochs"], saves=("step",), validations=())
+    assert lines_that_differ(program, WORKER, fault, count=30) == []
+
+
+@pytest.mark.parametrize(
+    ("files", "fault"), [(SCRIPT, "SIGTERM"), (WORKER, "SIGKILL")], ids=["script", "worker"]
+)
+def test_while_the_ranks_write_their_parts(files, fault):
+    program = replace(LOOPS["epochs"], ranks=2, is_sharded=True, saves=("step",), flush_every=1)
+    assert lines_that_differ(program, files, fault, count=25) == []
 
 
 @pytest.mark.filterwarnings("ignore:.*safe_point")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from faults import FAULTS, LIBRARY, SCRIPT, resumed, uninterrupted
+from faults import FAULTS, LIBRARY, SCRIPT, WORKER, resumed, uninterrupted
 from programs import PLACES, Program
 
 if not hasattr(os, "fork"):
@@ -37,6 +37,8 @@ def within_the_promise(program):
         program = replace(program, **lists, spike_at=0)
     if program.ranks > 1:  # a stop takes effect at the next exchange, and a save makes one
         program = replace(program, stops=())
+    else:
+        program = replace(program, is_sharded=False)
     if "score" in program.saves:  # the report must be all the work of its stretch of the loop
         program = replace(program, validations=program.validations[:1], schedules=False, updates=1)
         if program.loop == "bare_epochs" or program.validations == ("before the step",):
@@ -65,7 +67,11 @@ programs = st.builds(
     background=st.booleans(),
     spike_at=st.one_of(st.just(0), st.just(0), st.integers(1, 6)),
     ranks=rarely(2, 1),
+    is_sharded=st.booleans(),
+    copies=rarely(False, True),
+    write_steps=st.sampled_from([0, 1, 2, 5, 100]),
 ).map(within_the_promise)
+FILES = {"script": SCRIPT, "library": LIBRARY, "worker": WORKER}
 strikes = st.tuples(st.sampled_from(FAULTS), st.integers(0, 10**6))
 
 
@@ -75,19 +81,26 @@ strikes = st.tuples(st.sampled_from(FAULTS), st.integers(0, 10**6))
         batches=4, epochs=2, flush_every=4, decays=("rising loss",), saves=("step", "rising loss")
     ),
     [("SIGKILL", 150)],
-    False,
+    "script",
 )
-@example(Program(updates=3, flush_every=2, decays=("rising loss",)), [("a failing sink", 0)], False)
 @example(
-    Program(loop="while", flush_every=1, validations=("body",), spike_at=2), [("SIGTERM", 0)], False
+    Program(updates=3, flush_every=2, decays=("rising loss",)), [("a failing sink", 0)], "script"
 )
-@given(programs, st.lists(strikes, min_size=1, max_size=3), st.booleans())
-def test_a_resumed_program_equals_an_uninterrupted_one(program, strikes, in_the_library):
-    files = LIBRARY if in_the_library else SCRIPT
-    expected, lines = uninterrupted(program, files)
+@example(
+    Program(loop="while", flush_every=1, validations=("body",), spike_at=2),
+    [("SIGTERM", 0)],
+    "script",
+)
+@given(programs, st.lists(strikes, min_size=1, max_size=3), st.sampled_from(list(FILES)))
+def test_a_resumed_program_equals_an_uninterrupted_one(program, strikes, place):
+    expected, lines = uninterrupted(program, FILES[place])
+    # An exception comes from the script's own code, or from a write. A write that fails just before
+    # the last save loses its snapshot for good, so none may be needed later.
+    needs_each_snapshot = program.validations or program.spike_at
+    may_raise = place == "script" or (place == "worker" and not needs_each_snapshot)
+    # Later attempts have less left to do.
     faults = [
-        # An exception comes from the script's own code; later attempts have less left to do.
-        ("SIGKILL" if in_the_library and fault == "an error" else fault, 1 + at % most)
-        for (fault, at), most in zip(strikes, (lines, lines // 3 + 1, lines // 6 + 1))
+        ("SIGKILL" if fault == "an error" and not may_raise else fault, 1 + at % (most + 1))
+        for (fault, at), most in zip(strikes, (max(lines - 1, 0), lines // 3, lines // 6))
     ]
-    assert resumed(program, files, faults) == expected
+    assert resumed(program, FILES[place], faults) == expected

@@ -5,23 +5,33 @@ import functools
 import io
 import json
 import logging
+import math
 import multiprocessing
 import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 import warnings
 from pathlib import Path
 
 import programs
+import slow_writes
 import stepsignal as ss
+from stepsignal.actions import capture
 from stepsignal.groups.point_to_point import PointToPointGroup
 from stepsignal.process import shutdown
+from stepsignal.storage.snapshots.worker import Job
 
 SCRIPT = programs.__file__
 LIBRARY = (SCRIPT, os.path.dirname(ss.__file__))
+#: The files with which a worker writes. If a strike is given these, it counts only workers' lines.
+WORKER = (
+    slow_writes.__file__,
+    *(str(path) for path in Path(LIBRARY[1], "storage").rglob("*.py") if path.stem != "worker"),
+)
 #: After these the run is saved at a safe point, so that no finished step is lost.
 GENTLE = (
     "SIGTERM",
@@ -52,6 +62,9 @@ class Strike(ss.Sink):
     def __enter__(self):
         if not self.files:
             return
+        if self.files == WORKER:
+            threading.settrace(self.trace_worker)
+            return
         frame = sys._getframe()
         while frame is not None:
             frame.f_trace, frame = self.trace(frame, "call", None), frame.f_back
@@ -63,6 +76,10 @@ class Strike(ss.Sink):
     def on_window(self, tracker, window):
         if self.is_broken:
             raise Planned
+
+    def trace_worker(self, frame, event, argument):
+        is_at_work = frame.f_code.co_name != "run" and isinstance(threading.current_thread(), Job)
+        return self.trace(frame, event, argument) if is_at_work else None
 
     def trace(self, frame, event, argument):
         if not frame.f_code.co_filename.startswith(self.files):
@@ -143,6 +160,8 @@ def run_rank(program, folder, strike, group):
         signal.signal(signal.SIGTERM, lambda *_: sys.exit() if "exits" in fault else None)
     watchers = [strike, OnOneRank(Strike(()))] if is_first else [Strike(()), OnOneRank(strike)]
     script = programs.Script(program, folder, *watchers, group=group)
+    capture.available_bytes = lambda: math.inf  # reading the kernel's files would take longest
+    slow_writes.delay_by_steps(script.tracker, program.write_steps)
     strike.note_step = lambda: (folder / "struck").write_text(str(script.tracker.step))
     with quiet():
         script.run()
@@ -153,7 +172,10 @@ def run_rank(program, folder, strike, group):
 def attempt(program, folder, files=(), fault=None, at_line=0):
     """Return the outcome and how many lines it took, or None if the fault has ended the script."""
     ends, children = multiprocessing.Pipe(), []
-    struck_rank = 0 if fault in (None, "a failing sink") else at_line % program.ranks
+    is_for_rank_0 = fault in (None, "a failing sink") or (
+        files == WORKER and not program.is_sharded
+    )
+    struck_rank = 0 if is_for_rank_0 else at_line % program.ranks
     for rank in range(program.ranks):
         children.append(os.fork())
         if children[-1]:
@@ -166,7 +188,8 @@ def attempt(program, folder, files=(), fault=None, at_line=0):
             )
         except BaseException as error:
             is_expected = isinstance(error, (Planned, KeyboardInterrupt, SystemExit))
-            if not (fault and (is_expected or "another rank has failed" in str(error))):
+            is_of_other_rank = "another rank has failed" in str(error) or "Planned" in str(error)
+            if not (fault and (is_expected or is_of_other_rank)):
                 traceback.print_exc()
                 os._exit(1)
         os._exit(0)

@@ -7,9 +7,9 @@ import json
 import random
 from dataclasses import dataclass
 from itertools import count
-from pathlib import Path
 
 import stepsignal as ss
+from slow_writes import ToyCopying, ToyWriting
 
 SCORES = (5, 3, 4, 2, 6, 7, 1, 8, 9, 9)
 
@@ -35,6 +35,9 @@ class Program:
     background: bool = False
     spike_at: int = 0  # the step that is rolled back, if any
     ranks: int = 1
+    is_sharded: bool = False
+    copies: bool = True  # the controls can copy their state, and so need not write it in the loop
+    write_steps: int = 2  # how many steps a write in the background takes, unless it is awaited
 
     @property
     def last_step(self):
@@ -44,10 +47,11 @@ class Program:
 PLACES = ("before the step", "body", "callback", "epoch's body", "epoch's callback", "end")
 
 
-class Model(ss.Controls):
+class Model(ToyWriting):
     """It shuffles and drops out with a generator of its own, as a framework does."""
 
-    def __init__(self):
+    def __init__(self, program, rank):
+        super().__init__(rank, program.is_sharded)
         self.state = {"weight": 0.3, "velocity": 0.0, "lr": 1.0, "schedule": 0}
         self.gradient, self.random = 0.0, random.Random(0)
         self.at_pass = self.loaded = None
@@ -72,7 +76,7 @@ class Model(ss.Controls):
         self.state[name] *= factor
 
     def roll_back(self, path):
-        saved = json.loads(Path(path).read_text())[0]
+        saved = json.loads(self.read(path))[0]
         self.state.update(weight=saved["weight"], velocity=saved["velocity"])
 
     def rank_state(self):
@@ -82,11 +86,11 @@ class Model(ss.Controls):
         self.loaded, self.at_pass = json.loads(state)
         self.after_skipping()
 
-    def save(self, path):
-        Path(path).write_text(json.dumps([self.state, self.random.getstate(), self.at_pass]))
+    def dump(self):
+        return json.dumps([self.state, self.random.getstate(), self.at_pass])
 
     def load(self, path):
-        self.state, self.loaded, self.at_pass = json.loads(Path(path).read_text())
+        self.state, self.loaded, self.at_pass = json.loads(self.read(path))
         self.after_skipping()
 
     def before_pass(self, skipping):
@@ -99,6 +103,10 @@ class Model(ss.Controls):
 
     def _set_random(self, state):
         self.random.setstate((state[0], tuple(state[1]), state[2]))
+
+
+class CopyingModel(ToyCopying, Model):
+    pass
 
 
 class Loader:
@@ -114,7 +122,8 @@ class Loader:
 
 class Script:
     def __init__(self, program, folder, *more_callbacks, group=None):
-        self.program, self.folder, self.model = program, folder, Model()
+        model = (CopyingModel if program.copies else Model)(program, group.rank if group else 0)
+        self.program, self.folder, self.model = program, folder, model
         self.tracker = ss.Tracker(
             [*self.callbacks(), *more_callbacks],
             controls=self.model,

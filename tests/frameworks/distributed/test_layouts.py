@@ -24,7 +24,9 @@ def moved(tmp_path_factory):
     return folder, outputs
 
 
-@pytest.mark.parametrize("layout", ["tied", "tensor parallel", "factored", "compiled", "replicated"])
+@pytest.mark.parametrize(
+    "layout", ["tied", "tensor parallel", "factored", "compiled", "replicated"]
+)
 def test_it_goes_on_whatever_the_layout(moved, layout, tmp_path):
     runpy.run_path(str(SCRIPT))["train"](layout, 9, tmp_path)
     found, whole = (ss.read_run(one / f"{layout}.jsonl") for one in (moved[0], tmp_path))

@@ -16,7 +16,10 @@ class Job(threading.Thread):
     def __init__(self, work: Callable[[], object]) -> None:
         super().__init__(name="stepsignal-snapshot", daemon=True)
         self._work: Callable[[], object] | None = work
-        self._done = threading.Event()
+        self._is_done = False
+        # A plain lock wakes a waiting thread. A Ctrl-C could leave an Event's inner lock taken.
+        self._wake_up = threading.Lock()
+        self._wake_up.acquire()
         self._process = os.getpid()
         #: The warnings of the work, which the training thread is to give.
         self.warnings: list[str] = []
@@ -28,18 +31,19 @@ class Job(threading.Thread):
             work()
         finally:
             del work  # it may hold a copy of the model, which must be gone when the job is done
-            self._done.set()
+            self._is_done = True
+            self._wake_up.release()
 
     @property
     def is_busy(self) -> bool:
         has_started = self.ident is not None and self._process == os.getpid()  # not in a fork
-        return has_started and not self._done.is_set()
+        return has_started and not self._is_done
 
     def wait(self, gives_up: Callable[[], bool] = lambda: False) -> None:
         """Wait until the work is done. Unlike with ``join``, a Ctrl-C can safely end the wait."""
         # The work itself may read a snapshot, and must then not wait for itself.
         while self.is_busy and threading.get_ident() != self.ident and not gives_up():
-            self._done.wait(_POLL_SECONDS)
+            self._wake_up.acquire(timeout=_POLL_SECONDS)
 
 
 def warn(message: str) -> None:
