@@ -326,7 +326,6 @@ def test_a_second_ctrl_c_does_not_wait_and_the_next_start_does(saves_at_end, gat
         with pytest.raises(KeyboardInterrupt):
             train(make(*callbacks()), 3, {2: press_ctrl_c})
         assert (whole(), presses) == ([], [])
-    gates.release(gates.jobs[0])
     with make(*callbacks()) as tracker:
         assert tracker.step == 1
 
@@ -523,7 +522,8 @@ def test_a_copy_is_gone_before_the_next_is_made_and_nothing_outlasts_the_run():
     saving = ss.Snapshot(PATH, ss.Every(2)), ss.Snapshot("t", ss.At(3))
     gc.disable()
     try:
-        tracker = train(make(*saving, controls=Counting()), 5)
+        # Python 3.7's own signal module makes reference cycles.
+        tracker = train(make(*saving, controls=Counting(), handle_signals=False), 5)
         assert SnapshotManager.of(tracker).buffers._block.size == 0
         controls = weakref.ref(tracker.controls)
         del tracker
