@@ -1,7 +1,9 @@
 """Snapshots that are written in the background, from a copy, while the loop donates its arrays."""
 
+import gc
 import math
 import threading
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -96,12 +98,12 @@ def test_a_resume_from_a_background_snapshot_equals_an_uninterrupted_run(tmp_pat
 
 
 def test_each_save_reuses_the_buffers_unless_it_is_pinned(memory, monkeypatch, tmp_path):
-    def noting_copy(buffers, arrays):
-        copies.append(copy(buffers, arrays))  # they stay alive, so no address is used by chance
+    def noting_take(buffers, arrays):
+        copies.append(take(buffers, arrays))  # they stay alive, so no address is used by chance
         return copies[-1]
 
-    copies, copy, state = [], HostBuffers.copy, new_state()
-    monkeypatch.setattr(HostBuffers, "copy", noting_copy)
+    copies, take, state = [], HostBuffers.take_like, new_state()
+    monkeypatch.setattr(HostBuffers, "take_like", noting_take)
     snapshot = ss.Snapshot(tmp_path / "{step}", ss.Every(1))
     with ss.Tracker([snapshot], controls=JaxControls(state)) as tracker:
         for _ in range(2):
@@ -111,6 +113,24 @@ def test_each_save_reuses_the_buffers_unless_it_is_pinned(memory, monkeypatch, t
     assert [np.shares_memory(*pair) for pair in zip(*copies)] == [True] * len(copies[0])
     assert len(copies[0]) == {"buffers": 5, "pinned": 2}[memory]
     assert [loaded(tmp_path / name) for name in "12"] == [values_after(1), values_after(2)]
+
+
+def test_a_copy_is_freed_once_it_is_written_and_needs_no_garbage_collection(monkeypatch, tmp_path):
+    def noting_write(tree, path):
+        shards.extend(weakref.ref(leaf.shards[0]) for leaf in jax.tree.leaves(tree))
+        return write_part(tree, path)
+
+    shards, write_part = [], writer.write_part
+    monkeypatch.setattr(writer, "write_part", noting_write)
+    snapshot = ss.Snapshot(tmp_path / "s", ss.At(1))
+    with ss.Tracker([snapshot], controls=JaxControls(new_state())) as tracker:
+        gc.disable()
+        try:
+            tracker.record()
+            settle(tracker)
+            assert [shard() for shard in shards] == [None] * 5
+        finally:
+            gc.enable()
 
 
 def test_a_state_that_does_not_fit_twice_is_written_from_the_loop(memory, monkeypatch, tmp_path):
@@ -126,6 +146,23 @@ def test_a_state_that_does_not_fit_twice_is_written_from_the_loop(memory, monkey
             step(state)
             run.record()
     assert (threads, loaded(tmp_path / "s")) == ([threading.current_thread()], values_after(1))
+
+
+@pytest.mark.skipif(not HAS_PINNED_MEMORY, reason="the device has no pinned memory")
+def test_the_buffers_take_the_copy_if_the_pinned_memory_is_full(monkeypatch, tmp_path):
+    def full(*arguments):
+        raise RuntimeError("RESOURCE_EXHAUSTED")
+
+    state = new_state()
+    controls = JaxControls(state)
+    with monkeypatch.context() as patch:
+        patch.setattr(leaves, "_is_accelerator", lambda device: True)
+        patch.setattr(jax, "device_put", full)
+        write = controls.stage()
+    step(state)
+    write(str(tmp_path / "model"))
+    controls.load(str(tmp_path / "model"))
+    assert values_of(state) == values_after(0)
 
 
 def test_the_copy_is_checked_as_the_state_is(memory):

@@ -7,6 +7,7 @@ accelerator they go into JAX's pool of pinned memory, since JAX cannot fill a bu
 
 from __future__ import annotations
 
+import itertools
 from contextlib import suppress
 from typing import Any, Iterable
 
@@ -54,12 +55,14 @@ def copy_shards(leaves: list[Leaf], buffers: HostBuffers) -> None:
     """Replace each shard by a copy in host memory, which no later step can change or donate."""
     buffers.check_room(size_of(leaves))
     shards = [shard for leaf in leaves for shard in leaf.shards]
-    pinned = _pinned(shards)
-    others = [np.asarray(shard) for place, shard in enumerate(shards) if place not in pinned]
-    buffered = iter(buffers.copy(others))
-    copies = (pinned[place] if place in pinned else next(buffered) for place in range(len(shards)))
+    copies = _pinned(shards)
+    others = [place for place in range(len(shards)) if place not in copies]
+    for place, buffer in zip(others, buffers.take_like([shards[place] for place in others])):
+        np.copyto(buffer, on_host(shards[place]))
+        copies[place] = buffer
+    places = itertools.count()
     for leaf in leaves:
-        leaf.shards = [next(copies) for _ in leaf.shards]
+        leaf.shards = [copies[next(places)] for _ in leaf.shards]
 
 
 def on_host(shard: Any) -> Any:
