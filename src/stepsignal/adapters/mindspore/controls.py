@@ -10,19 +10,22 @@ import numpy as np
 from mindspore import boost, nn, ops
 
 from stepsignal.adapters.mindspore import group, internals, optimizers
+from stepsignal.adapters.mindspore.checkpoint import copies_of, entries_of, write_checkpoint
 from stepsignal.adapters.mindspore.optimizers import each_setting, is_optimizer, settings_named
 from stepsignal.adapters.mindspore.tensors import assign_saved, parameters_of, read, write
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.scored import ScoredWeights
 from stepsignal.adapters.settings import constant_setting
 from stepsignal.layers.protocols import KnowsWeights
+from stepsignal.staging.buffers import HostBuffers
+from stepsignal.staging.controls import Staged, StagingControls
 from stepsignal.support.errors import logger
 
 _OWN_SEEDS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _NOT_RESTORED = "the random state of nn.Dropout and of mindspore.ops is not restored; use NumPy's"
 
 
-class MindSporeControls(ReplayingControls, KnowsWeights):
+class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights):
     """Controls over cells, optimizers, parameters and random generators, each given by name.
 
     It also accepts a ``ParameterTuple``, and any object that keeps its state in parameters, such
@@ -99,24 +102,40 @@ class MindSporeControls(ReplayingControls, KnowsWeights):
         return self._weights().values()
 
     def find_non_finite(self) -> Mapping[str, float]:
+        return non_finite_among((name, read(one)) for name, one in self._trained().items())
+
+    def _trained(self) -> dict[str, Any]:
+        """Return the trained weights and the optimizers' parameters, by name."""
         of_optimizers = {id(one) for cell in self._optimizers for one in parameters_of(cell)}
-        return non_finite_among(
-            (name, read(parameter))
-            for name, parameter in self._parameters().items()
-            if parameter.requires_grad or id(parameter) in of_optimizers
-        )
+        named = self._parameters().items()
+        return {name: one for name, one in named if one.requires_grad or id(one) in of_optimizers}
 
     def has_loss_scaler(self) -> bool:
         kinds = nn.TrainOneStepWithLossScaleCell, ms.amp.LossScaler
         return any(isinstance(one, kinds) for one in (*self._cells, *self._objects.values()))
 
     def save(self, path: str) -> None:
-        buffers = {name: getattr(*place) for name, place in self._buffers().items()}
-        named = {**self._parameters(), **buffers}.items()
-        ms.save_checkpoint([{"name": name, "data": one} for name, one in named], _with_ending(path))
-        # MindSpore makes the file read-only, and Windows neither syncs nor deletes such files.
-        os.chmod(_with_ending(path), 0o600)
+        write_checkpoint(_with_ending(path), entries_of(self._tensors()))
         self._save_random(path)
+
+    def copy_state(self, buffers: HostBuffers) -> Staged:
+        copies, write_random = copies_of(self._tensors(), buffers), self._copy_random()
+        trained_names = set(self._trained())
+
+        def write_copy(path: str) -> None:
+            write_checkpoint(_with_ending(path), copies)
+            write_random(path)
+
+        def check_copy() -> Mapping[str, float]:
+            trained = (entry for entry in copies if entry.name in trained_names)
+            return non_finite_among((entry.name, entry.floats()) for entry in trained)
+
+        return Staged(write_copy, check_copy)
+
+    def _tensors(self) -> dict[str, Any]:
+        """Return all that a checkpoint holds, by name."""
+        buffers = {name: getattr(*place) for name, place in self._buffers().items()}
+        return {**self._parameters(), **buffers}
 
     def load(self, path: str) -> None:
         self._tables = [

@@ -96,7 +96,10 @@ def with_patience(params: Any) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
 def wait_for_checkpoints() -> None:
     """Wait until the checkpoints that are being saved with ``async_save`` are written."""
     for name in _WAITS:
-        getattr(serialization, name)()
+        # A thread that training is just starting cannot be joined. MindSpore starts it only after
+        # the one before it has finished, and it saves a later step.
+        with suppress(RuntimeError):
+            getattr(serialization, name)()
 
 
 def end_training(manager: Any, run_context: Any) -> None:

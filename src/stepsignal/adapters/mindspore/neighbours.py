@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from mindspore.train import LearningRateScheduler
 
@@ -33,9 +33,8 @@ class Neighbours(TrainerState):
             )
 
     @contextmanager
-    def saving(self, path: str) -> Iterator[None]:
-        yield
-        internals.wait_for_checkpoints()  # a resume from here would not save them again
+    def saving(self, path: str) -> Iterator[Callable[[], object]]:
+        yield internals.wait_for_checkpoints  # a resume from here would not save them again
         patience = {
             label: {name: float(getattr(callback, name)) for name in names}
             for label, callback, names in internals.with_patience(self.params)
