@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from chainer_model import run, run_with_restarts
 from helpers import ROOT, timeless
 from stepsignal.adapters.chainer import TrackerExtension
 from stepsignal.adapters.torch import TorchControls
+from stepsignal.storage.snapshots.worker import Job
 
 EXAMPLE = str(ROOT / "examples" / "speech_chainer.py")
 speech = SimpleNamespace(**runpy.run_path(EXAMPLE))
@@ -156,6 +158,30 @@ def test_a_trainer_inside_the_trackers_block_resumes_too(whole, tmp_path):
         train(tmp_path, cut_at=20, nested=True)
     assert train(tmp_path, nested=True)[0] == whole[0]
     assert train(tmp_path, nested=True) == (whole[0], [])
+
+
+def test_a_resume_from_a_snapshot_that_was_written_late_is_exact(tmp_path, monkeypatch):
+    def start():
+        trainer, model, optimizer = speech.make_trainer(str(tmp_path))
+        saving = ss.Resume(path), ss.Snapshot(path, ss.At(2))
+        callbacks = *saving, ss.when(ss.At(7))(release), ss.StopWhen(ss.At(8))
+        history = run(trainer, *callbacks, controls=TorchControls(model=model, optimizer=optimizer))
+        return history.window()["loss"].tolist(), weights_of(model.state_dict())
+
+    def run_late(job):
+        has_trained_on.wait(60)
+        run_job(job)
+
+    def release(tracker):
+        written.extend(tmp_path.rglob("model*"))
+        has_trained_on.set()
+
+    path, written, has_trained_on, run_job = tmp_path / "s", [], threading.Event(), Job.run
+    monkeypatch.setattr(Job, "run", run_late)
+    losses, weights = start()
+    assert not written
+    assert (path / "model.pt.trainer.npz").exists()
+    assert start() == (losses[2:], weights)
 
 
 def test_a_trainer_that_cannot_be_serialized_is_refused_at_once(tmp_path):

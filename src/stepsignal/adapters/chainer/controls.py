@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 import chainer
@@ -10,6 +11,7 @@ import numpy as np
 
 from stepsignal.adapters.chainer import internals, weights
 from stepsignal.adapters.chainer.gradients import gradient_norms
+from stepsignal.adapters.chainer.npz import as_arrays, write_npz
 from stepsignal.adapters.chainer.saving import TrainerFile
 from stepsignal.adapters.chainer.weights import hyperparameters, is_chainer_optimizer, numbers_of
 from stepsignal.adapters.private import actions_needing, refuse_actions
@@ -19,6 +21,8 @@ from stepsignal.adapters.settings import chosen_optimizers, plain_settings, unkn
 from stepsignal.controls import OPERATIONS, Controls
 from stepsignal.layers.attached import Attached, remade_later
 from stepsignal.layers.protocols import KnowsWeights
+from stepsignal.staging.buffers import HostBuffers
+from stepsignal.staging.controls import Staged, StagingControls
 from stepsignal.tracker import Tracker
 
 
@@ -36,7 +40,7 @@ def checked_controls(tracker: Tracker, trainer: Any, file: TrainerFile) -> Contr
     return remade_later(ChainerControls(trainer, file), ChainerControls, trainer=trainer)
 
 
-class ChainerControls(Controls, KnowsWeights):
+class ChainerControls(StagingControls, KnowsWeights):
     """The controls of a whole trainer. With PyTorch's optimizers, they can only read."""
 
     def __init__(self, trainer: Any, file: TrainerFile | None = None) -> None:
@@ -181,18 +185,27 @@ class ChainerControls(Controls, KnowsWeights):
         return [parameter for model in models for parameter in model.params()]
 
     def find_non_finite(self) -> Mapping[str, float]:
+        trained = self._trained_state().items()
+        return non_finite_among((key, weights.on_host(value)) for key, value in trained)
+
+    def _trained_state(self) -> dict[str, Any]:
+        """Return the weights and the optimizers' state by name, without a copy."""
         state: dict[str, Any] = {}
         for name, optimizer in self._optimizers.items():
             for path, weight in optimizer.target.namedparams(include_uninit=False):
                 state[f"model:{name}{path}"] = weight.array
             state.update(weights.state_of(optimizer, f"optimizer:{name}/"))
-        return non_finite_among((key, weights.on_host(value)) for key, value in state.items())
+        return as_arrays(state)
 
     def has_loss_scaler(self) -> bool:
         return any(map(internals.loss_scaling_names, self._optimizers.values()))
 
     def save(self, path: str) -> None:
         self._file.save(path)
+
+    def copy_state(self, buffers: HostBuffers) -> Staged:
+        whole, trained = self._file.copy(buffers, self._trained_state())
+        return Staged(partial(write_npz, arrays=whole), partial(non_finite_among, trained.items()))
 
     def load(self, path: str) -> None:
         if self._why_foreign():

@@ -13,6 +13,7 @@ from typing import Any, Callable
 import chainer
 import numpy as np
 
+from stepsignal.actions.stored import SnapshotManager
 from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.chainer import position
 from stepsignal.adapters.chainer.controls import checked_controls
@@ -100,6 +101,10 @@ class TrackerExtension(Adapter, chainer.training.Extension):
         tracker, updater = self.tracker, trainer.updater
         controls = checked_controls(tracker, trainer, self._file)
         beside = [] if Attached.of(tracker).own_controls is None else [self._file]
+        # The trainer's copy gets the limit that each save sets for the controls' copy.
+        run_buffers = SnapshotManager.of(tracker).buffers
+        self._file.buffers.limit = lambda held: run_buffers.limit(held)
+        self.undo.callback(self._file.buffers.release)
         unreported, self._unreported = self._unreported, None
         # Chainer's snapshots are saved before the tracker ends their epoch.
         is_epoch_loaded = unreported is not None and tracker.step == updater.iteration

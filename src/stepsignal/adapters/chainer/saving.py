@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import numpy as np
 from chainer.serializers import NpzDeserializer
@@ -14,10 +14,14 @@ from chainer.training.triggers import EarlyStoppingTrigger, IntervalTrigger
 from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.chainer import internals, weights
 from stepsignal.adapters.chainer.attributes import MAIN_ITERATOR, Attributes, saved_attributes
+from stepsignal.adapters.chainer.npz import as_arrays, copies_of, write_npz
 from stepsignal.adapters.chainer.observations import scalars
 from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.loop import TrainerLoop
 from stepsignal.layers.protocols import TrainerState
+from stepsignal.staging.buffers import HostBuffers
+from stepsignal.storage.local import collecting_syncs
+from stepsignal.support.memory import NoRoomError
 
 TRACKER_KEY = "stepsignal_tracker"
 _SETTINGS, _RANDOM, _STOP = "stepsignal/settings/", "stepsignal/random/", "stepsignal/stop/"
@@ -33,6 +37,8 @@ class TrainerFile(TrainerState):
     def __init__(self, trainer: Any, loop: TrainerLoop | None = None) -> None:
         self._trainer, self._stop_trigger, self._loop = trainer, trainer.stop_trigger, loop
         self.attributes = Attributes(trainer)
+        #: Holds the trainer's copy beside other controls, which use up the run's own buffers.
+        self.buffers = HostBuffers()
         #: Whether the stop trigger has fired, in this process and in the one that saved. A trigger
         #: that has a state may not fire a second time.
         self.has_stopped = self.had_stopped = False
@@ -49,9 +55,16 @@ class TrainerFile(TrainerState):
             adapter.before_pass(skipping=False)
 
     @contextmanager
-    def saving(self, path: str) -> Iterator[None]:
-        yield
-        self.save(f"{path}.trainer.npz")
+    def saving(self, path: str) -> Iterator[Callable[[], object]]:
+        """Copy the trainer after the controls' turn. If no copy may be made, write it at once."""
+        path = f"{path}.trainer.npz"
+        copies: list[dict[str, Any]] = []
+        yield lambda: write_npz(path, copies.pop()) if copies else None
+        try:
+            self.buffers.check_room(0)
+            copies += self.copy(self.buffers)
+        except NoRoomError:
+            self.save(path)
 
     def restore(self, operation: str, path: str) -> None:
         if operation != "load_weights" and os.path.exists(f"{path}.trainer.npz"):
@@ -62,7 +75,7 @@ class TrainerFile(TrainerState):
         found: dict[str, Any] = {}
         try:
             self._serialize(weights.Collector(found))
-            _plain({key: one for key, one in found.items() if not hasattr(one, "device")})
+            as_arrays({key: one for key, one in found.items() if not hasattr(one, "device")})
         except (AttributeError, NotImplementedError, TypeError, ValueError) as error:
             return (
                 f"the trainer cannot be serialized: {error!r}; store only numbers, text and "
@@ -71,6 +84,17 @@ class TrainerFile(TrainerState):
         return None
 
     def save(self, path: str) -> None:
+        write_npz(path, self._state())
+
+    def copy(self, buffers: HostBuffers, *others: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return a copy of the arrays that `save` writes, and then one of each of the others."""
+        # The trainer holds the tracker's state, for which the loop would have to wait until the run
+        # file is on the disk. A snapshot's worker syncs that file in any case.
+        with collecting_syncs():
+            return copies_of(buffers, self._state(), *others)
+
+    def _state(self) -> dict[str, Any]:
+        """Return the file's arrays by key. They may share their memory with the trainer."""
         # The observation is saved for the stop trigger, which has yet to see it.
         found = {_OBSERVED + key: one for key, one in scalars(self._trainer.observation).items()}
         found.update((key, getattr(owner, name)) for key, owner, name in self._settings())
@@ -78,8 +102,7 @@ class TrainerFile(TrainerState):
         self._serialize(weights.Collector(found))
         if "stop_trigger" in self._save_rank(found) and self.has_stopped:
             found[_STOPPED] = self.attributes.settings_of("stop_trigger")
-        with open(path, "wb") as file:
-            np.savez(file, **_plain(found))
+        return as_arrays(found)
 
     def load(self, path: str) -> None:
         trainer = self._trainer
@@ -113,7 +136,7 @@ class TrainerFile(TrainerState):
         for name, iterator in internals.iterators(self._trainer.updater).items():
             found.update(weights.state_of(iterator, f"{name}/"))
         self._save_rank(found)
-        np.savez(file, **_plain(found))
+        write_npz(file, as_arrays(found))
         return file.getvalue()
 
     def load_rank_state(self, data: bytes) -> None:
@@ -172,15 +195,6 @@ def catch_up(trainer: Any, part: Any) -> None:
     for one in (part, *getattr(part, "__dict__", {}).values()):
         if isinstance(one, IntervalTrigger):
             one(trainer)
-
-
-def _plain(found: dict[str, Any]) -> dict[str, Any]:
-    """Return the values as NumPy arrays. None is left out, since only pickle could read it back."""
-    arrays = {key: weights.on_host(value) for key, value in found.items() if value is not None}
-    pickled = [key for key, array in arrays.items() if array.dtype == object]
-    if pickled:
-        raise TypeError(f"{pickled} are no plain arrays, and loading them could run code")
-    return arrays
 
 
 def _roll_back_optimizer(saved: Any, name: str, optimizer: Any) -> None:
