@@ -230,18 +230,23 @@ def bench_torch(session):
     for script in ("steering", "jax_values", "reading", "memory", "import_time", "live_progress"):
         session.run("python", f"benchmarks/{script}.py")
     session.run("python", "benchmarks/compare.py")
-    session.run("python", "benchmarks/snapshots.py")
+    session.run("python", "benchmarks/late_resume.py")
     session.run("python", "benchmarks/lora.py")
+    for device in ("cpu", "cuda"):
+        session.run("python", "benchmarks/background.py", device)
     session.run("python", "benchmarks/growth.py")
     session.run("python", "benchmarks/bytecodes.py")
     session.run("python", "benchmarks/monitors.py")
     session.run("python", "benchmarks/defaults.py")
     session.run("python", "benchmarks/ranks.py")
     launcher = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "4"]
-    session.run(*launcher, "benchmarks/ranks.py", env={"GLOO_SOCKET_IFNAME": "lo"})
+    for script in ("ranks", "shares"):
+        session.run(*launcher, f"benchmarks/{script}.py", env={"GLOO_SOCKET_IFNAME": "lo"})
     session.run("python", "benchmarks/lightning_logger.py")
     for device in ("jax", "jax-short", "cuda"):
         session.run("python", "benchmarks/device.py", device)
+    for device in ("jax", "cuda"):
+        session.run("python", "benchmarks/slow_steps.py", device)
     session.run("python", "benchmarks/lag.py", "torch")
 
 

@@ -7,7 +7,7 @@ from time import perf_counter
 import torch
 
 from harness import measure, print_ratio, spread
-from peers import PEERS
+from peers import PEERS, by_hand, json_lines
 
 SHAPES = [(1, 1), (10, 1), (100, 1), (1, 10), (10, 10), (100, 10)]  # values, callbacks
 
@@ -39,6 +39,9 @@ for name, keeps, function, _ in PEERS:
 for (values, _), times in zip(SHAPES[:3], columns):
     label = f"{values} in a mapping: JsonLines / by hand"
     print_ratio(label, times["json_lines"], times["by_hand"], at_most=0.6)
+renamed = [{"accuracy": value} for value in torch.rand(50_000)]  # a lone loss has a shortcut
+times = measure({one: partial(seconds_a_step, one, renamed, 1) for one in (json_lines, by_hand)})
+print_ratio("1 that is not the loss", times[json_lines], times[by_hand], at_most=0.6)
 print_ratio("1: Ignite / History", columns[0]["ignite"], columns[0]["history"], at_least=6)
 for values, times, target in ((10, columns[1], 0.6), (100, columns[2], 1.1)):
     print_ratio(f"{values}: History / Ignite", times["history"], times["ignite"], at_most=target)
