@@ -11,7 +11,7 @@ import threading
 import pytest
 
 import stepsignal as ss
-from helpers import DictControls, run_python
+from helpers import DictControls, run_python, settle
 from stepsignal.storage.runfile.meta import read_status
 from systems import needs_signals, press_ctrl_c
 
@@ -145,6 +145,7 @@ def test_ctrl_c_saves_first_unless_it_is_pressed_again(presses, saved, tmp_path)
     tracker = ss.Tracker(ss.defaults(tmp_path), controls=DictControls())
     with pytest.raises(KeyboardInterrupt), tracker:
         for step in tracker.steps(range(9)):
+            settle(tracker)  # a second Ctrl-C would not wait for the snapshot of the start
             for _ in range(presses * (step == 2)):
                 press_ctrl_c()
             tracker.record(loss=1.0)
@@ -233,6 +234,7 @@ def test_asyncios_handlers_run_once_each_and_that_of_sigterm_after_the_save(
 ):
     code = f"""
     import asyncio
+    from stepsignal.layers.saves import Saves
 
     def add_handlers():
         for number in (signal.SIGTERM, signal.SIGUSR2):
@@ -251,6 +253,7 @@ def test_asyncios_handlers_run_once_each_and_that_of_sigterm_after_the_save(
             {is_added_later} and add_handlers()
             for step in tracker.steps(range(9)):
                 if step == 2:
+                    Saves.of(tracker).settle(tracker)
                     await send(signal.SIGUSR2)
                 if step == 4:
                     await send(signal.SIGTERM)

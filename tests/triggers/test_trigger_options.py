@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import stepsignal as ss
-from helpers import DictControls, firings
+from helpers import DictControls, firings, settle
 
 
 @pytest.mark.parametrize("flush_every", [1, 4, 100])
@@ -49,6 +49,7 @@ def test_at_start_fires_for_a_new_run_alone(controls_come_late, tmp_path):
         callbacks = [callback, ss.Resume(path), ss.Snapshot(path, trigger)]
         with ss.Tracker(callbacks, controls=None if controls_come_late else controls) as tracker:
             tracker.begin("train", controls=controls)
+            settle(tracker)
             assert (tmp_path / "0").exists()
             for _ in range(steps):
                 tracker.record()
