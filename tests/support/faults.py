@@ -32,6 +32,7 @@ WORKER = (
     slow_writes.__file__,
     *(str(path) for path in Path(LIBRARY[1], "storage").rglob("*.py") if path.stem != "worker"),
 )
+GATE = "run_when_released"  # this function comes before the work, where nothing can fail
 #: After these the run is saved at a safe point, so that no finished step is lost.
 GENTLE = (
     "SIGTERM",
@@ -78,7 +79,7 @@ class Strike(ss.Sink):
             raise Planned
 
     def trace_worker(self, frame, event, argument):
-        is_at_work = frame.f_code.co_name != "run" and isinstance(threading.current_thread(), Job)
+        is_at_work = isinstance(threading.current_thread(), Job) and frame.f_code.co_name != GATE
         return self.trace(frame, event, argument) if is_at_work else None
 
     def trace(self, frame, event, argument):
