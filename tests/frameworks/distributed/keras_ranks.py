@@ -4,11 +4,13 @@ import os
 import sys
 import warnings
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import stepsignal as ss
+from held_saves import held_until
 
 backend = os.environ["KERAS_BACKEND"] = sys.argv[1]
 rank = int(os.environ["PLACE"])
@@ -51,6 +53,18 @@ def stops_and_resumes(name, **options):
     assert rank or ss.read_run(f"{name}.jsonl")["loss"].tolist() == pytest.approx(LOSSES, rel=1e-5)
 
 
+def resumes_from_a_background_snapshot():
+    def saving():
+        return ss.Resume("early/s"), ss.Snapshot("early/s", ss.At(1))
+
+    # Only rank 0 can tell that no file came early, since it is the one that releases the writer.
+    with nullcontext(ss.Callback()) if rank else held_until(3, Path("early")) as held:
+        fit(*saving(), held, group=DistributedGroup())
+    history = ss.History()
+    fit(*saving(), history, group=DistributedGroup())
+    assert rank or history.window()["loss"].tolist() == pytest.approx(LOSSES[1:], rel=1e-5)
+
+
 def works_without_a_group():
     assert fit(*[ss.JsonLines("chief.jsonl"), ss.Snapshot("chief", ss.At(1))] * (rank == 0)) in (
         0,
@@ -71,6 +85,7 @@ if backend == "jax":
     spread.set_distribution(spread.DataParallel(auto_shard_dataset=False))
 works_without_a_group()
 stops_and_resumes("whole")
+resumes_from_a_background_snapshot()
 
 layouts = spread.LayoutMap(spread.DeviceMesh((1, 2), ["batch", "model"], spread.list_devices()))
 layouts[".*kernel"] = (None, "model")

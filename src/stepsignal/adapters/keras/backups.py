@@ -14,6 +14,7 @@ from stepsignal.adapters import beside, hooking, private, ranks
 from stepsignal.adapters.keras import internals
 from stepsignal.adapters.keras.library import Library
 from stepsignal.layers.resumes import Resumes
+from stepsignal.layers.saves import Saves
 from stepsignal.layers.weights import WeightHistory
 from stepsignal.replay.replay import Replay
 
@@ -91,6 +92,9 @@ class Backups:
         loop.flush_and_roll_back()  # what the pending rows trigger belongs in the backup
         if WeightHistory.of(self._tracker).has_spiked:
             return
+        # The tracker's state would wait for a best snapshot anyway. If that came after Keras's
+        # backup, a kill during the wait would leave the backup without its state.
+        Saves.of(self._tracker).wait_for_worker(only_for_score=True)
         due()
         workers = self._controls.workers
         if workers.is_first:

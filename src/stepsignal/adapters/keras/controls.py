@@ -5,17 +5,20 @@ from __future__ import annotations
 import json
 import warnings
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
+from stepsignal.actions.capture import capture, take_whole
 from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.keras import internals
 from stepsignal.adapters.keras.accumulation import MicroBatches
+from stepsignal.adapters.keras.copying import Copier
 from stepsignal.adapters.keras.group import Workers
-from stepsignal.adapters.keras.library import Library
+from stepsignal.adapters.keras.library import Library, storable
 from stepsignal.adapters.keras.means import RunningMeans
 from stepsignal.adapters.keras.neighbours import Neighbours
 from stepsignal.adapters.keras.optimizers.settings import OUT_OF_REACH, SettingControls
@@ -23,6 +26,8 @@ from stepsignal.adapters.ranks import path_on_worker
 from stepsignal.adapters.replaying import non_finite_among
 from stepsignal.layers.attached import remade_later
 from stepsignal.layers.protocols import KnowsWeights, TrainerState
+from stepsignal.staging.buffers import HostBuffers
+from stepsignal.staging.controls import Staged, StagingControls
 from stepsignal.support.json_safe import decode, encode
 
 _SEEDS, _STATE, _ARRAYS = "seeds.json", "keras.json", "keras.npz"
@@ -33,7 +38,7 @@ def controls_of(model: Any, callbacks: Sequence[Any] = ()) -> KerasControls:
     return remade_later(KerasControls(Library(model), model, callbacks), controls_of, model=model)
 
 
-class KerasControls(SettingControls, KnowsWeights):
+class KerasControls(SettingControls, StagingControls, KnowsWeights):
     """The controls for a Keras model, its optimizers, and the state of Keras's own callbacks."""
 
     #: What every rank adds to its part of a snapshot. The tracker's own list is for rank 0 alone.
@@ -45,6 +50,7 @@ class KerasControls(SettingControls, KnowsWeights):
         self.means = RunningMeans(library, model)
         self.neighbours = Neighbours(library, model, callbacks)
         self.workers = Workers(library, model)
+        self._copier = Copier(library, model, self.optimizers)
         self._lacks: dict[str, str | None] = {}
 
     def lack_for(self, operation: str) -> str | None:
@@ -77,11 +83,19 @@ class KerasControls(SettingControls, KnowsWeights):
         return [self._unsynced, *self._unsynced.weights]
 
     def find_non_finite(self) -> Mapping[str, float]:
+        return self._non_finite_among(self._trained())
+
+    def _non_finite_among(self, variables: Mapping[str, Any]) -> Mapping[str, float]:
+        to_numpy = self._library.ops.convert_to_numpy
+        return non_finite_among((name, to_numpy(one)) for name, one in variables.items())
+
+    def _trained(self) -> dict[str, Any]:
+        """Return the trainable weights and the optimizers' variables, by name."""
         weights = enumerate(self._model.weights)  # Keras's names vary between processes
         trained = set(map(id, self._model.trainable_weights))
         found = [(f"weights[{n}]", weight) for n, weight in weights if id(weight) in trained]
         found += [(f"optimizer[{n}]", one) for n, one in enumerate(self.optimizers.variables())]
-        return non_finite_among((name, self._library.ops.convert_to_numpy(v)) for name, v in found)
+        return dict(found)
 
     def has_loss_scaler(self) -> bool:
         return self.optimizers.may_skip()
@@ -92,14 +106,46 @@ class KerasControls(SettingControls, KnowsWeights):
             self._model.save_weights(path)
         self.save_beside(path)
 
+    def copy_state(self, buffers: HostBuffers) -> Staged | None:
+        self.optimizers.build_compiled()
+        trained = self._trained()
+        state, unsaved = self.optimizers.save()
+        with self.workers.saving():
+            copy = self._copier.copy([*unsaved.values()], buffers)
+        if copy is None:
+            return None
+        write_weights, copies = copy
+        write_beside = self._copy_beside(state, {key: copies[id(unsaved[key])] for key in unsaved})
+        # The file lacks a variable that its layer saves in another form, as it does LoRA's factors.
+        uncopied = {name: one for name, one in trained.items() if id(one) not in copies}
+        found = self._non_finite_among(uncopied)
+        copied = [(name, copies[id(one)]) for name, one in trained.items() if id(one) in copies]
+
+        def write(path: str) -> None:
+            write_weights(path)
+            write_beside(path)
+
+        return Staged(write, lambda: {**non_finite_among(copied), **found})
+
     def is_sharded(self) -> bool:
         return self.workers.save_together()
 
     def save_part(self, path: str) -> None:
-        with path_on_worker(path, self.workers.is_first) as own, ExitStack() as contexts:
-            for state in self.trainer_states:
-                contexts.enter_context(state.saving(own))
-            self.save(own)
+        with path_on_worker(path, self.workers.is_first) as own:
+            capture(self.trainer_states, own, partial(self.save, own)).write(own)
+
+    def begin_save_part(self, path: str, buffers: HostBuffers) -> Staged | None:
+        """Let the first of JAX's processes copy the model, which each of them has whole.
+
+        They need each other only to make or assign a variable. On the other backends, they also
+        have to read the variables together.
+        """
+        if self._library.backend != "jax" or self.trainer_states:
+            return None
+        self.optimizers.build_compiled()
+        if not self.workers.is_first:
+            return Staged(write=lambda path: None, find_non_finite=dict)
+        return capture((), path, partial(take_whole, self, path, buffers, None))
 
     def load(self, path: str) -> None:
         self._load_file(path, left_out=self.build_for(path))
@@ -141,13 +187,20 @@ class KerasControls(SettingControls, KnowsWeights):
 
     def save_beside(self, path: str) -> None:
         """Save the random state, metrics and other state that Keras's file at ``path`` lacks."""
-        self._save_random(path)
-        _write(path, _SEEDS, [self._library.to_numpy(seed).tolist() for seed in self._seeds()])
+        state, unsaved = self.optimizers.save()
+        arrays = {key: self._library.to_numpy(variable) for key, variable in unsaved.items()}
+        self._copy_beside(state, arrays)(path)
+
+    def _copy_beside(self, state: dict[str, Any], arrays: dict[str, Any]) -> Callable[[str], None]:
+        """Add the rest to the optimizers' state and arrays. Return the function that writes all."""
+        seeds = [self._library.to_numpy(seed).tolist() for seed in self._seeds()]
+        # ``EarlyStopping`` replaces the weights that it keeps, so those need no copy.
         callbacks, kept_weights = self.neighbours.save()
-        state, variables = self.optimizers.save()
-        np.savez(Path(path).with_name(_ARRAYS), **kept_weights, **variables, **self.means.save())
-        state.update(callbacks=callbacks, micro_batches=self.micro_batches.save())
-        _write(path, _STATE, state)
+        state = {**state, "callbacks": callbacks, "micro_batches": self.micro_batches.save()}
+        values = {_SEEDS: seeds, _STATE: state}
+        texts = {name: json.dumps(encode(value, name)) for name, value in values.items()}
+        arrays = {**kept_weights, **arrays, **self.means.save()}
+        return partial(_write_beside, self._copy_random(), texts, arrays)
 
     def load_beside(self, path: str) -> None:
         """Load what `save_beside` has saved."""
@@ -194,8 +247,13 @@ class KerasControls(SettingControls, KnowsWeights):
         return random_state, random_state.devices_of(one.value for one in self._unsynced.weights)
 
 
-def _write(path: str, name: str, value: Any) -> None:
-    Path(path).with_name(name).write_text(json.dumps(encode(value, name)))
+def _write_beside(
+    write_random: Callable[[str], object], texts: dict[str, str], arrays: dict[str, Any], path: str
+) -> None:
+    write_random(path)
+    np.savez(Path(path).with_name(_ARRAYS), **{key: storable(arrays[key]) for key in arrays})
+    for name, text in texts.items():
+        Path(path).with_name(name).write_text(text)
 
 
 def _read(path: str, name: str, default: Any) -> Any:

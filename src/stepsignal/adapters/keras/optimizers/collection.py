@@ -116,9 +116,7 @@ class Optimizers:
 
     def save(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return how each optimizer is built, and the variables that Keras's file lacks."""
-        unsaved = self._unsaved_by_keras([])
-        arrays = {key: self._library.to_storable(unsaved[key]) for key in unsaved}
-        return {"optimizers": self._layout(), "sizes": self._sizes()}, arrays
+        return {"optimizers": self._layout(), "sizes": self._sizes()}, self._unsaved_by_keras([])
 
     def load(self, saved: dict[str, Any], arrays: dict[str, Any]) -> None:
         """Load what `save` returned, after Keras has loaded its file."""
