@@ -24,15 +24,18 @@ from stepsignal.adapters.settings import (
 )
 from stepsignal.adapters.tensorflow import group, internals
 from stepsignal.adapters.tensorflow.eager import optimizers, workers
+from stepsignal.adapters.tensorflow.eager.copying import copy_checkpoint
 from stepsignal.adapters.tensorflow.eager.optimizers import is_variable, setting_of, variables_of
 from stepsignal.adapters.tensorflow.graph import draws_at_random
 from stepsignal.replay.randomness import generator_state, set_generator_state
+from stepsignal.staging.buffers import HostBuffers
+from stepsignal.staging.controls import Staged, StagingControls
 from stepsignal.support.errors import logger
 
 _BUILD_FIRST = "call the model once before training begins"
 
 
-class TensorFlowControls(ReplayingControls):
+class TensorFlowControls(ReplayingControls, StagingControls):
     """Controls for an eager or ``tf.function`` loop.
 
     Pass each object by name: anything that ``tf.train.Checkpoint`` takes, and random generators.
@@ -120,12 +123,15 @@ class TensorFlowControls(ReplayingControls):
         return "model.ckpt"
 
     def find_non_finite(self) -> Mapping[str, float]:
-        return non_finite_among(
-            (f"{name}.{index}", variable.numpy())
+        return non_finite_among((name, one.numpy()) for name, one in self._trained().items())
+
+    def _trained(self) -> dict[str, Any]:
+        return {
+            f"{name}.{index}": variable
             for name, owner in {**self._weights, **self._optimizers}.items()
             for index, variable in enumerate(variables_of(owner))
             if name in self._optimizers or variable.trainable
-        )
+        }
 
     def has_loss_scaler(self) -> bool:
         return any(hasattr(optimizer, "inner_optimizer") for optimizer in self._optimizers.values())
@@ -159,15 +165,40 @@ class TensorFlowControls(ReplayingControls):
         super().load_rank_state(workers.unpack(state, self._per_rank_objects))
 
     def save(self, path: str) -> None:
+        self._check_read_alone()
+        self._write(path)
+
+    def copy_state(self, buffers: HostBuffers) -> Staged | None:
+        self._check_read_alone()
+        copy = copy_checkpoint(self._checkpoint, buffers)
+        if copy is None:
+            return None
+        write_tensors, copies = copy
+        write_beside = self._copy_beside()
+        checked = [
+            (name, copies[id(variable)] if id(variable) in copies else variable.numpy())
+            for name, variable in self._trained().items()
+        ]
+
+        def write(path: str) -> None:
+            write_tensors(path)
+            write_beside(path)
+
+        return Staged(write, partial(non_finite_among, checked))
+
+    def _check_read_alone(self) -> None:
         if self._saves_without_workers and self._is_read_together():
             raise RuntimeError(
                 "a variable that the workers must read together was made after training began, "
                 "so this save would wait for ever; make all metrics and layers before that"
             )
-        self._write(path)
 
     def _write(self, path: str) -> None:
         self._checkpoint.write(path)
+        self._copy_beside()(path)
+
+    def _copy_beside(self) -> Callable[[str], None]:
+        """Return a function that writes the state which the checkpoint lacks, as it is now."""
         for name, model in self._weights.items():
             if not variables_of(model):
                 logger.warning("%s has no weights to save yet; %s", name, _BUILD_FIRST)
@@ -176,11 +207,15 @@ class TensorFlowControls(ReplayingControls):
             for name, item in self._objects.items()
             if hasattr(item, "dynamic_scale")
         }
-        _scales_file(path).write_text(json.dumps(scales))
-        self._save_random(path)
-        drawing = self._functions_that_draw()
-        if drawing:  # `load` warns of these, and a resumed script has not traced them by then
-            _functions_file(path).write_text(json.dumps(drawing))
+        write_random, drawing = self._copy_random(), self._functions_that_draw()
+
+        def write(path: str) -> None:
+            _scales_file(path).write_text(json.dumps(scales))
+            write_random(path)
+            if drawing:  # `load` warns of these, and a resumed script has not traced them by then
+                _functions_file(path).write_text(json.dumps(drawing))
+
+        return write
 
     def _functions_that_draw(self) -> list[str]:
         """Return the names of the traced functions whose random state no checkpoint holds."""

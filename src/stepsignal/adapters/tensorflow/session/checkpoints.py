@@ -108,7 +108,7 @@ class Checkpoints(TrainerState):
     def saving(self, path: str) -> Iterator[None]:
         yield
         if Interruptions.of(self.tracker).signal is not None:
-            self.tracker.at_safe_point(self._save_for_signal)  # once the snapshot is whole
+            self.tracker.at_safe_point(self._save_for_signal)  # the snapshot comes first
 
     def _save_for_signal(self) -> None:
         """Save a checkpoint of this step, without the hook's listeners, which may evaluate."""

@@ -11,13 +11,16 @@ from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.tensorflow import internals
 from stepsignal.adapters.tensorflow.graph import v1, variables_in
 from stepsignal.adapters.tensorflow.session import resume, settings, variables
+from stepsignal.adapters.tensorflow.session.copying import Copier, fetch_in_parts
 from stepsignal.layers.protocols import ChecksCompleteness
+from stepsignal.staging.buffers import HostBuffers
+from stepsignal.staging.controls import Staged, StagingControls
 
 #: The operations that need a ``Saver``.
 SAVING = ("save", "load", "load_weights", "roll_back")
 
 
-class GraphControls(ReplayingControls):
+class GraphControls(ReplayingControls, StagingControls):
     """What the controls of a plain session share with those that the hook brings."""
 
     def __init__(self, session: Any, **generators: Any) -> None:
@@ -25,6 +28,7 @@ class GraphControls(ReplayingControls):
         self.session = session
         self._graph = session.graph
         self._savers: dict[tuple[int, ...], Any] = {}
+        self._copiers: dict[Any, Copier] = {}
         self._settings: tuple[int, dict[str, Any], dict[str, Any]] = (-1, {}, {})
 
     def _opened(self, to_change: bool = False) -> ContextManager[Any]:
@@ -68,13 +72,32 @@ class GraphControls(ReplayingControls):
     def find_non_finite(self) -> Mapping[str, float]:
         trained = {op.name: one for op, one in variables.trained_state_of(self._graph).items()}
         with self._opened() as session:
-            return non_finite_among(session.run(trained).items())
+            return non_finite_among(fetch_in_parts(session, trained))
 
     def save(self, path: str) -> None:
         with self._opened() as session:
             saver = self._saver(variables.saved_state_of(self._graph))
             saver.save(session, path, write_meta_graph=False, write_state=False)
         self._save_random(path)
+
+    def copy_state(self, buffers: HostBuffers) -> Staged | None:
+        if self.session is None:  # an Estimator's model is in its checkpoint, and no step waits
+            return None
+        with self._opened() as session:
+            saver = self._saver(variables.saved_state_of(self._graph))
+            if saver not in self._copiers:
+                trained = variables.trained_state_of(self._graph)
+                self._copiers[saver] = Copier(self._graph, saver, trained)
+            staged = self._copiers[saver].copy(session, buffers)
+        if staged is None:
+            return None
+        write_variables, write_random = staged.write, self._copy_random()
+
+        def write(path: str) -> None:
+            write_variables(path)
+            write_random(path)
+
+        return staged._replace(write=write)
 
     def load(self, path: str) -> None:
         left_alone = set(map(id, self._iterators_to_leave(path)))
