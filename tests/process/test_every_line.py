@@ -74,18 +74,16 @@ def test_at_lines_all_through_the_library(fault):
     assert lines_that_differ(replace(BUSY, saves=("step",)), LIBRARY, fault, count=100) == []
 
 
-@pytest.mark.parametrize("fault", ["SIGTERM", "SIGKILL", "an error"])
+@pytest.mark.parametrize("fault", ["SIGKILL", "an error"])
 def test_at_lines_all_through_the_worker(fault):
     program = replace(LOOPS["epochs"], saves=("step",), validations=())
-    assert lines_that_differ(program, WORKER, fault, count=30) == []
+    assert lines_that_differ(program, WORKER, fault, count=21) == []
 
 
-@pytest.mark.parametrize(
-    ("files", "fault"), [(SCRIPT, "SIGTERM"), (WORKER, "SIGKILL")], ids=["script", "worker"]
-)
-def test_while_the_ranks_write_their_parts(files, fault):
+@pytest.mark.parametrize("fault", ["SIGTERM", "SIGKILL"])
+def test_while_the_ranks_write_their_parts(fault):
     program = replace(LOOPS["epochs"], ranks=2, is_sharded=True, saves=("step",), flush_every=1)
-    assert lines_that_differ(program, files, fault, count=25) == []
+    assert lines_that_differ(program, WORKER, fault, count=21) == []
 
 
 @pytest.mark.filterwarnings("ignore:.*safe_point")

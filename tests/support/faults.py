@@ -92,6 +92,7 @@ class Strike(ss.Sink):
         return self.trace
 
     def strike(self):
+        sys.settrace(None)  # the later lines need not be counted
         self.note_step()
         if self.fault == "an error":
             raise Planned
