@@ -1,6 +1,7 @@
 """Holds the workers of background saves back, and toy controls that write in each possible way."""
 
-import threading
+import queue
+from contextlib import suppress
 from pathlib import Path
 
 from stepsignal.staging.controls import Staged, StagingControls, WrittenPart
@@ -19,11 +20,12 @@ class Gates:
 
         def start_held(job):
             self.jobs.append(job)
-            self._gates[job] = threading.Event()
+            self._gates[job] = queue.SimpleQueue()  # a Ctrl-C could leave an Event locked
             start(job)
 
         def run_when_released(job):
-            self._gates[job].wait(_MOST_SECONDS)
+            with suppress(queue.Empty):
+                self._gates[job].get(timeout=_MOST_SECONDS)
             run(job)
 
         def wait(job, *arguments):
@@ -37,7 +39,7 @@ class Gates:
         self.release(job)
 
     def release(self, job):
-        self._gates[job].set()
+        self._gates[job].put(None)
 
     def finish(self):
         """Let the workers do all that they have, without telling the library."""
