@@ -214,6 +214,7 @@ def bench_logger(session, framework):
     install(session, framework)
     session.run("python", f"benchmarks/{framework}_logger.py")
     session.run("python", "benchmarks/lag.py", framework)
+    session.run("python", "benchmarks/trainer_snapshots.py", framework)
 
 
 @nox.session(default=False, tags=["bench"])
@@ -221,6 +222,9 @@ def bench_tensorflow(session):
     install(session, "tensorflow")
     session.run("python", "benchmarks/session_hook.py")
     session.run("python", "benchmarks/lag.py", "tensorflow")
+    for way in ("session", "eager", "keras"):
+        script = "benchmarks/keras_tensorflow_snapshots.py"
+        session.run("python", script, way, env={"KERAS_BACKEND": "tensorflow"})
 
 
 @nox.session(default=False, tags=["bench"])
@@ -234,6 +238,10 @@ def bench_torch(session):
     session.run("python", "benchmarks/lora.py")
     for device in ("cpu", "cuda"):
         session.run("python", "benchmarks/background.py", device)
+    session.run("python", "benchmarks/jax_snapshots.py")
+    for backend in ("torch", "jax"):
+        script = "benchmarks/keras_tensorflow_snapshots.py"
+        session.run("python", script, "keras", env={"KERAS_BACKEND": backend})
     session.run("python", "benchmarks/growth.py")
     session.run("python", "benchmarks/bytecodes.py")
     session.run("python", "benchmarks/monitors.py")

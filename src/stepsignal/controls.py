@@ -220,8 +220,13 @@ def as_controls(given: Any) -> Controls | None:
     controls = Controls()
     for name in _METHODS:
         method = getattr(given, name, None)
-        # A trainer may well have an attribute named ``stage`` that means something else.
-        if method is not None and (name != "stage" or callable(method)):
+        if method is not None and (name != "stage" or _stage_stands_for_save(given)):
             checks.function(name, method)
             setattr(controls, name, method)
     return controls
+
+
+def _stage_stands_for_save(given: Any) -> bool:
+    """Return False if ``stage`` is no method, or was written for a ``save`` that is overridden."""
+    is_as_new = checks.depth_of(given, "stage") <= checks.depth_of(given, "save")
+    return callable(given.stage) and is_as_new

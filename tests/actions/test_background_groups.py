@@ -178,6 +178,22 @@ def test_one_ranks_failed_write_is_raised_on_all_with_its_cause(is_sharded, fail
     assert sorted(os.listdir("s")) == (["1", "9"] if is_last else ["1"])
 
 
+def test_an_error_of_rank_0s_copy_is_raised_on_all_ranks_at_one_step():
+    """Otherwise the others would wait for rank 0 in the collectives of their next step."""
+
+    class Uncopyable(Checked):
+        def copy_state(self, buffers):
+            raise OSError("the device is lost")
+
+    def script(rank):
+        at = dict.fromkeys(range(3, 9), rank.gates.finish)
+        return rank.train([ss.Snapshot(PATH, ss.At(2))], 9, at), rank.tracker.step
+
+    errors, steps = zip(*on_ranks(script, is_sharded=False, model=Uncopyable))
+    assert (["the device is lost" in error for error in errors], steps) == ([True] * 2, (4, 4))
+    assert os.listdir("s") == []
+
+
 def test_nan_in_one_ranks_copy_keeps_the_snapshot_from_being_saved(caplog):
     def script(rank):
         at = {4: lambda: setattr(rank.model, "weight", math.nan)} if rank.number else {}

@@ -222,6 +222,21 @@ def test_a_subclass_that_overrides_save_is_not_bypassed(base):
     assert Path("s/1/model.more").exists()
 
 
+def test_a_wrapper_that_forwards_stage_and_has_its_own_save_is_not_bypassed():
+    class Wrapper:
+        inner = Buffered()
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def save(self, path):
+            Path(path + ".more").touch()
+
+    with ss.Tracker([ss.Snapshot(PATH, ss.At(1))], controls=Wrapper()) as tracker:
+        tracker.record()
+    assert Path("s/1/model.more").exists()
+
+
 def test_the_worker_refuses_a_copy_with_nan_and_prunes_nothing(caplog):
     heard, controls = Heard(), Buffered()
     tracker = make(ss.Snapshot(PATH, ss.Every(2), keep=1), heard, controls=controls)

@@ -125,6 +125,17 @@ def test_each_save_goes_by_the_memory_that_is_free(background, expected, tmp_pat
     assert ways_with(free, tmp_path, monkeypatch, background=background) == expected
 
 
+def test_a_stage_that_cannot_copy_this_state_gives_way_to_save(tmp_path):
+    def stage():
+        raise NotImplementedError
+
+    controls = ss.Controls(save=Weights().save, stage=stage)
+    saving = ss.Snapshot(tmp_path / "s", ss.At(1), background=True)
+    with ss.Tracker([saving], controls=controls) as tracker:
+        tracker.record()
+    assert (tmp_path / "s/model").stat().st_size == 2**20
+
+
 def test_the_ranks_of_one_machine_share_its_memory(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert ways_with([7, 9], tmp_path, monkeypatch) == ["loop", "copy"]

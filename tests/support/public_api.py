@@ -22,6 +22,12 @@ INTERNAL = {
     "wait_until_idle",
     "weight_objects",
     "check_complete",
+    # Nor is what staging/controls.py declares, or what a `Snapshot` tells its trigger.
+    "copy_state",
+    "begin_save",
+    "begin_save_part",
+    "note_save",
+    "standing",
 }
 
 

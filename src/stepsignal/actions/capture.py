@@ -10,10 +10,11 @@ from typing import Any, Callable, Sequence
 
 from stepsignal.controls import Controls
 from stepsignal.layers.protocols import TrainerState
-from stepsignal.process.memory import available_bytes, resident_bytes
+from stepsignal.process.memory import available_bytes
 from stepsignal.staging.buffers import HostBuffers
 from stepsignal.staging.controls import Staged, StagingControls
-from stepsignal.support.memory import NoRoomError
+from stepsignal.support.checks import depth_of
+from stepsignal.support.memory import NoRoomError, resident_bytes
 
 #: A copy may take this part of the free memory. Training may yet need more than it has so far.
 _SHARE_OF_FREE_MEMORY = 0.5
@@ -79,12 +80,18 @@ def take_whole(
         elif _has_own_stage(controls):
             # The state cannot be larger than all that the process holds.
             buffers.check_room(last_size or resident_bytes() + (controls.device_bytes() or 0))
-            staged = Staged(controls.stage())
-            if not callable(staged.write):
-                raise TypeError(
-                    f"Controls.stage must return a function of a path, got {staged.write!r}"
-                )
+            staged = _own_stage(controls)
     return staged or save_whole(controls, path)
+
+
+def _own_stage(controls: Controls) -> Staged | None:
+    try:
+        write = controls.stage()
+    except NotImplementedError:  # it has called a built-in one, which cannot copy this state
+        return None
+    if not callable(write):
+        raise TypeError(f"Controls.stage must return a function of a path, got {write!r}")
+    return Staged(write)
 
 
 def take_part(controls: Controls, path: str, buffers: HostBuffers) -> Staged | None:
@@ -110,16 +117,10 @@ def _is_newest(controls: Controls, method: str, *others: str) -> bool:
     """
     if not isinstance(controls, StagingControls):
         return False
-    return all(_depth(controls, method) <= _depth(controls, other) for other in others)
+    return all(depth_of(controls, method) <= depth_of(controls, other) for other in others)
 
 
 def _has_own_stage(controls: Controls) -> bool:
     inherited = (Controls.stage, StagingControls.stage)
     is_own = callable(controls.stage) and getattr(controls.stage, "__func__", None) not in inherited
-    return is_own and _depth(controls, "stage") <= _depth(controls, "save")
-
-
-def _depth(controls: Controls, name: str) -> int:
-    """Return where a method is defined: 0 on the object, 1 in its class, and more in the bases."""
-    places = [vars(controls), *map(vars, type(controls).__mro__)]
-    return next(depth for depth, place in enumerate(places) if name in place)
+    return is_own and depth_of(controls, "stage") <= depth_of(controls, "save")

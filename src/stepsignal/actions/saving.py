@@ -27,7 +27,7 @@ from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.stages import Stages
 from stepsignal.layers.weights import WeightHistory
 from stepsignal.replay.replay import Replay
-from stepsignal.staging.controls import Staged
+from stepsignal.staging.controls import Staged, failed_write
 from stepsignal.storage.local import RefusedError, collecting_syncs
 from stepsignal.storage.snapshots.ranks import files_of_rank
 from stepsignal.storage.snapshots.request import Request
@@ -134,7 +134,6 @@ def _capture(tracker: Tracker, controls: Controls, order: Order, target: Target)
     if order.is_sharded:
         take = partial(take_part, controls, target.model_path, manager.buffers)
     elif order.background is False:
-        manager.buffers.release()
         take = partial(save_whole, controls, target.model_path)
     else:
         take = partial(take_whole, controls, target.model_path, manager.buffers, manager.last_size)
@@ -142,7 +141,9 @@ def _capture(tracker: Tracker, controls: Controls, order: Order, target: Target)
     try:
         with naming_path(target.path):
             return capture(states, target.model_path, take)
-    except BaseException:
+    except BaseException as error:
+        if size > 1 and not order.is_sharded and isinstance(error, Exception):
+            return failed_write(error)
         if order.saver is not None:
             order.saver.storage.discard(target.path)
         raise

@@ -89,6 +89,7 @@ class Series:
         saves = Saves.of(tracker)
         if saves.is_last_chance:
             background = False  # no step follows, so a copy would gain nothing
+            SnapshotManager.of(tracker).buffers.release()
         order = Order(
             self._template, self._saver, scores, is_for_score, self.is_sharded, background
         )

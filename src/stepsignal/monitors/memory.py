@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from stepsignal.core.monitor import Monitor
-from stepsignal.process.memory import resident_bytes
 from stepsignal.rows.window import Window
+from stepsignal.support.memory import resident_bytes
 from stepsignal.tracker import Tracker
 
 

@@ -1,9 +1,8 @@
-"""Tells how much memory this process holds, and how much more it may use."""
+"""Tells how much more memory this process may use."""
 
 from __future__ import annotations
 
 import math
-import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -15,15 +14,6 @@ _CGROUP_NAMES = (
     (("memory.max", "memory.high"), "memory.current", ""),
     (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
 )
-
-
-def resident_bytes() -> int:
-    """Return the size of this process's resident set."""
-    if sys.platform == "linux":
-        return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    import psutil
-
-    return int(psutil.Process().memory_info().rss)
 
 
 def available_bytes() -> float:

@@ -36,6 +36,19 @@ class Staged(NamedTuple):
     finish: Callable[[str, Sequence[bytes]], object] | None = None
 
 
+def failed_write(error: Exception) -> Staged:
+    """Return a write that raises this error, which one rank has met while it took its state.
+
+    All ranks raise a write's error together. If that one rank left at once, the others would wait
+    for it in the collectives of their next step.
+    """
+
+    def write(path: str) -> None:
+        raise error
+
+    return Staged(write)
+
+
 class StagingControls(Controls):
     """The base of controls whose file can be written from a copy in host memory."""
 

@@ -67,6 +67,15 @@ def overrides(instance: object, base: type, name: str) -> bool:
     return getattr(getattr(instance, name), "__func__", None) is not getattr(base, name)
 
 
+def depth_of(instance: object, name: str) -> int:
+    """Return where a method is defined: 0 on the object, 1 in its class, and more in the bases.
+
+    One that the object only forwards to another comes after all of those.
+    """
+    places = [getattr(instance, "__dict__", {}), *map(vars, type(instance).__mro__)]
+    return next((depth for depth, place in enumerate(places) if name in place), len(places))
+
+
 def length_or_none(iterable: Any) -> int | None:
     try:
         return len(iterable)

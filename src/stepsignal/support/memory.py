@@ -1,8 +1,11 @@
-"""Allocates large blocks of host memory."""
+"""Allocates large blocks of host memory, and tells how much this process holds."""
 
 from __future__ import annotations
 
 import mmap
+import os
+import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,3 +24,12 @@ def shared_block(size: int) -> Any:
         return np.frombuffer(mmap.mmap(-1, max(size, 1)), np.uint8)
     except OSError as error:
         raise NoRoomError(f"{size} bytes cannot be allocated: {error}") from None
+
+
+def resident_bytes() -> int:
+    """Return the size of this process's resident set."""
+    if sys.platform == "linux":
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)

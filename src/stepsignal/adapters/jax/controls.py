@@ -19,7 +19,7 @@ from stepsignal.adapters.replaying import ReplayingControls
 from stepsignal.adapters.settings import SCHEDULED, SHORT_NAMES, chosen_optimizers, unknown_setting
 from stepsignal.arrays.jax import on_its_devices
 from stepsignal.staging.buffers import HostBuffers
-from stepsignal.staging.controls import Staged, StagingControls, WrittenPart
+from stepsignal.staging.controls import Staged, StagingControls, WrittenPart, failed_write
 from stepsignal.support.extras import require
 from stepsignal.support.memory import NoRoomError
 
@@ -173,9 +173,7 @@ class JaxControls(ReplayingControls, StagingControls):
                 return self._copy_part(buffers)
             written = self._write_part_now(path)
         except Exception as error:
-            # All ranks raise an error of the write together. If this one left now, the others
-            # would wait for it in the next step's collectives.
-            return Staged(partial(_raise, error))
+            return failed_write(error)
         return Staged(lambda path: written, finish=storage.finish)
 
     def _copy_part(self, buffers: HostBuffers) -> Staged:
@@ -255,10 +253,6 @@ def _write_part(
     if jax.process_index() == 0:
         write_random(path)
     return WrittenPart(files)
-
-
-def _raise(error: Exception, path: str) -> None:
-    raise error
 
 
 def _run_together(work: Callable[[], object]) -> None:

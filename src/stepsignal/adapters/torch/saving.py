@@ -15,7 +15,7 @@ from stepsignal.adapters.torch.group import is_distributed
 from stepsignal.adapters.torch.loading import load_tensors
 from stepsignal.adapters.torch.replay import TorchReplay
 from stepsignal.staging.buffers import HostBuffers
-from stepsignal.staging.controls import Staged, StagingControls, WrittenPart
+from stepsignal.staging.controls import Staged, StagingControls, WrittenPart, failed_write
 from stepsignal.support.memory import NoRoomError
 
 
@@ -58,9 +58,18 @@ class TorchSaving(TorchReplay, StagingControls):
             torch.save(self._checked(rest), path)
 
     def begin_save_part(self, path: str, buffers: HostBuffers) -> Staged | None:
+        rest, sharded = self._split_state()  # only this talks to the other ranks
+        try:
+            return self._take_part(rest, sharded, path, buffers)
+        except Exception as error:
+            return failed_write(error)
+
+    def _take_part(
+        self, rest: Any, sharded: dict[str, Any], path: str, buffers: HostBuffers
+    ) -> Staged:
+        """Copy this rank's part, or write it now if it cannot be copied."""
         from stepsignal.adapters.torch.shard_writer import OwnShards
 
-        rest, sharded = self._split_state()
         own = OwnShards(sharded)
         state = own.tensors_in(sharded), self._checked(rest) if own_rank() == 0 else None
         with suppress(NoRoomError, NotCopyableError):
