@@ -83,8 +83,10 @@ def compare(step, wait, target, peers):
 
     def tracked(**options):
         with tempfile.TemporaryDirectory() as folder:
-            tracker = ss.Tracker([ss.JsonLines(f"{folder}/run")], **options)
+            tracker = ss.Tracker([ss.JsonLines(f"{folder}/run")], start_step=99, **options)
             with tracker:
+                # This closes the first window, for which a run of any length pays only once.
+                tracker.record(**step())
                 seconds = loop(lambda values: tracker.record(**values))
                 start = time.perf_counter()
                 tracker.flush()

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import stepsignal as ss
 from stepsignal.adapters.torch import DistributedGroup, TorchControls
 
+warnings.filterwarnings("ignore", "the callbacks have changed")
 distributed.init_process_group("gloo")
 rank, size = distributed.get_rank(), distributed.get_world_size()
 model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(8)))
