@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
@@ -13,6 +13,7 @@ from stepsignal.core.trigger import Every
 from stepsignal.monitors.throughput import Throughput
 from stepsignal.sinks.jsonlines import JsonLines
 from stepsignal.sinks.progress_bar import ProgressBar
+from stepsignal.storage.snapshots.loading import LoadedSnapshot
 from stepsignal.support import checks
 from stepsignal.triggers.position import AtEnd
 from stepsignal.triggers.values import Improved
@@ -29,6 +30,7 @@ def defaults(
     mode: str | None = None,
     accept_changes: bool | Iterable[str] = False,
     start_from: str | os.PathLike[str] | None = None,
+    before_load: Callable[[LoadedSnapshot], object] | None = None,
 ) -> list[Callback]:
     """Return new callbacks that show, measure, log, save and resume a run in ``folder``.
 
@@ -41,6 +43,8 @@ def defaults(
         accept_changes: The config keys and optimizer settings that may differ when the run is
             resumed, or True for all. See `Resume`.
         start_from: Another run's snapshot, from which this run begins. See `Resume`.
+        before_load: A function that gives the model the shape that it has in the snapshot which is
+            about to be loaded. See `Resume`.
     """
     checks.one_of("mode", "min" if mode is None else mode, ("min", "max"))
     checks.optional_whole_number("keep", keep, 1)
@@ -52,10 +56,18 @@ def defaults(
         snapshot = Every(_SNAPSHOT_SECONDS, "second", at_start=True) | AtEnd()
     if snapshot is not None:
         path = os.path.join(root, "snapshots", "{step}")
-        resume = Resume(path, keep_stop=True, accept_changes=accept_changes, start_from=start_from)
+        resume = Resume(
+            path,
+            keep_stop=True,
+            accept_changes=accept_changes,
+            start_from=start_from,
+            before_load=before_load,
+        )
         callbacks += resume, Snapshot(path, snapshot, keep)
-    elif accept_changes is not False or start_from is not None:
-        raise ValueError("accept_changes and start_from need snapshots; leave out snapshot=None")
+    elif accept_changes is not False or start_from is not None or before_load is not None:
+        raise ValueError(
+            "accept_changes, start_from and before_load need snapshots; leave out snapshot=None"
+        )
     if best is not None:
         callbacks.append(Snapshot(os.path.join(root, "best"), Improved(best, mode=mode)))
     return callbacks

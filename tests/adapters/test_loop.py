@@ -11,7 +11,7 @@ import stepsignal as ss
 from stepsignal.adapters import Adapter, TrainerLoop
 from stepsignal.adapters.scored import ScoredWeights
 from stepsignal.core.progress import Progress
-from stepsignal.layers.protocols import TrainerState
+from stepsignal.layers.protocols import Branches, TrainerState
 
 
 class Model(ss.Controls):
@@ -229,3 +229,22 @@ def test_a_trainer_that_has_failed_keeps_no_action_waiting(tmp_path):
             raise FloatingPointError
         tracker.report(score=1.0)
         assert model.weight == 1
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_the_controls_and_the_trainers_states_are_told_of_a_branch(tmp_path, is_late):
+    class Branching(Model, Branches):
+        def branch(self, path):
+            self.load(path)
+            self.weight += 0.5
+
+    model, counter = Model(), Counter()
+    with training(ss.Tracker(ss.defaults(tmp_path / "a")), model, counter) as (_, loop):
+        step(loop, model)
+    model, callbacks = (
+        Branching(),
+        ss.defaults(tmp_path / "b", start_from=tmp_path / "a/snapshots/1"),
+    )
+    tracker = ss.Tracker(callbacks, controls=model if is_late else None)
+    with tracker if is_late else nullcontext(), training(tracker, model, counter):
+        assert (model.weight.item(), counter.restores) == (1.5, [("branch", 0)])

@@ -7,7 +7,8 @@ One resume takes this course, as training begins:
    starts afresh or from ``start_from``.
 2. `Resume._resume` compares the script with the snapshot (experiment.py), and raises if it has
    changed in a way that ``accept_changes`` does not allow.
-3. It then loads the model and the optimizer, the tracker's state, and the random state.
+3. It then calls ``before_load``, and loads the model and the optimizer, the tracker's state, and
+   the random state.
 4. `Resume._note_resume` tells the tracker that it has resumed, and whether training had ended.
 
 The tracker's loops then pass over the epochs and batches that are done (layers/data.py).
@@ -19,7 +20,8 @@ it runs through the stages before the snapshot's without taking a step. This is 
 from __future__ import annotations
 
 import os
-from typing import Any, Iterable, NamedTuple
+from contextlib import contextmanager
+from typing import Any, Callable, Iterable, Iterator, NamedTuple
 
 from stepsignal.actions import experiment
 from stepsignal.actions.experiment import Change, Experiment, SavedExperiments
@@ -38,7 +40,7 @@ from stepsignal.process.rank import process_rank
 from stepsignal.replay.replay import Replay
 from stepsignal.rows.window import Window
 from stepsignal.storage.snapshots.folder import Folder
-from stepsignal.storage.snapshots.loading import find_snapshot
+from stepsignal.storage.snapshots.loading import LoadedSnapshot, find_snapshot
 from stepsignal.storage.snapshots.ranks import read_rank
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
@@ -79,6 +81,9 @@ class Resume(SavingAction):
             patterns; or True for all. Such a setting takes the script's value, times any `Decay`.
         start_from: Another run's snapshot. If ``path`` has none yet, a new run begins from that
             one's weights and position, with the script's own settings.
+        before_load: A function that gives the model and its optimizers the shape that they have in
+            the snapshot. It is called before each load, with an object that has the snapshot's
+            ``step``, ``epoch``, ``latest`` values and ``path``.
     """
 
     priority = 1000  # so that the other callbacks begin at the resumed position
@@ -92,8 +97,12 @@ class Resume(SavingAction):
         *,
         accept_changes: bool | Iterable[str] = False,
         start_from: str | os.PathLike[str] | None = None,
+        before_load: Callable[[LoadedSnapshot], object] | None = None,
     ) -> None:
         super().__init__(path)
+        if before_load is not None:
+            checks.function("before_load", before_load)
+        self._before_load = before_load
         checks.instance("keep_stop", keep_stop, bool)
         self.keep_stop = keep_stop
         self._accepted_patterns = experiment.checked_patterns(accept_changes)
@@ -152,7 +161,7 @@ class Resume(SavingAction):
                 finder.warn_of_near_misses()
             elif not has_trained:
                 parent = find_snapshot(self._start_from, reader_of(tracker))
-                self._branch(parent, script, tracker, controls)
+                self._branch(parent, tracker, controls)
         elif not has_trained or self._should_load_again(tracker, folder.position[0]):
             self._resume(folder, script, tracker, controls)
 
@@ -180,13 +189,15 @@ class Resume(SavingAction):
         if folder.position[0] < tracker.step and tracker.step == Resumes.of(tracker).loaded_step:
             return  # a trainer has loaded its own, newer checkpoint, with the tracker's state in it
 
+        # This follows the comparison, which is of the script as it begins with the run as it began.
+        self._reshape_for(folder)
         # Ordinarily the model, the optimizer and the state are loaded as they are. An earlier stage
         # of the script leaves out what belongs to the later stage that saved them.
         if comparison.refusal is None or controls.why_unable("load_weights") is not None:
-            self._load_model(tracker, controls, "load", folder)
+            self._load(tracker, controls, "load", folder)
             self._apply_accepted_settings(saved, comparable, comparison.changes, controls)
         else:
-            self._load_model(tracker, controls, "load_weights", folder)
+            self._load(tracker, controls, "load_weights", folder)
         state = folder.manifest["tracker"]
         tracker.load_state_dict({**state, "config": {}} if comparison.is_earlier_stage else state)
         tracker.latest.clear()
@@ -259,22 +270,32 @@ class Resume(SavingAction):
         else:
             controls.set_optimizer_settings(wanted)
 
-    def _branch(
-        self, parent: Folder, script: Experiment, tracker: Tracker, controls: Controls
-    ) -> None:
+    def _branch(self, parent: Folder, tracker: Tracker, controls: Controls) -> None:
         """Begin a new run from another run's snapshot, with the script's own settings."""
         state = state_for_branch(tracker, parent.manifest["tracker"])
-        self._load_model(tracker, controls, "load", parent)
-        controls.set_optimizer_settings(script.settings)
+        self._reshape_for(parent)
+        settings = experiment.read_settings(controls)  # with any that ``before_load`` has added
+        self._load(tracker, controls, "branch", parent)
+        controls.set_optimizer_settings(settings)
         tracker.load_state_dict(state)
         self._finish_loading(parent, tracker, controls)
         Resumes.of(tracker).note_resume()
         RunIdentity.of(tracker).note_parent(parent.path, parent.run_id, tracker.step)
         logger.info("began from %s at step %d", shown(parent.path), tracker.step)
 
+    def _reshape_for(self, folder: Folder) -> None:
+        if self._before_load is not None:
+            latest = decode(folder.manifest["latest"])
+            self._before_load(LoadedSnapshot(*folder.position, latest, folder.path))
+
+    def _load(self, tracker: Tracker, controls: Controls, operation: str, folder: Folder) -> None:
+        with suggesting_before_load():
+            self._load_model(tracker, controls, operation, folder)
+        for_trainer = "branch" if operation == "branch" else "load"
+        self._manager.resumed_from = for_trainer, folder.model_path
+
     def _finish_loading(self, folder: Folder, tracker: Tracker, controls: Controls) -> None:
         """Load this process's random state, and note which snapshot has been loaded."""
-        self._manager.resumed_from = folder.model_path
         self._load_rank_and_random_state(folder, tracker, controls)
         self._manager.verified.add(folder.path)
         self._reached = _Reached(Progress.of(tracker), tracker.step)
@@ -325,6 +346,27 @@ class Resume(SavingAction):
                 "this run has finished, because %s; to train on, %s", stop.reason, remedy
             )
         return stop
+
+
+@contextmanager
+def suggesting_before_load() -> Iterator[None]:
+    """Add the remedy for a model of another shape to the error of a load in this block.
+
+    Each framework has its own errors for that, so only those of the system are left as they are.
+    """
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        message = (
+            f"{error}\nIf training has changed the shape of the model or of its optimizers, pass "
+            "before_load=function to defaults or Resume, and make the same change in that function."
+        )
+        if error.args != (str(error),):  # its text cannot be changed
+            raise ValueError(f"{type(error).__name__}: {message}") from error
+        error.args = (message,)
+        raise
 
 
 def _is_still_wanted(stop: Stop, manifest: dict[str, Any], tracker: Tracker) -> bool:

@@ -14,7 +14,7 @@ from stepsignal.layers.attached import Attached
 from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.outcome import RunOutcome
-from stepsignal.layers.protocols import ChecksCompleteness
+from stepsignal.layers.protocols import Branches, ChecksCompleteness
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.saves import Saves
 from stepsignal.layers.stages import Stages
@@ -50,8 +50,8 @@ class SnapshotManager(LazyPart):
         self.experiments = Experiments()
         #: The moment, stage and controls of the last `check_complete`.
         self.completeness_checked_at: object = None
-        #: The path that `Resume` last gave to `Controls.load`, for an adapter that comes later.
-        self.resumed_from: str | None = None
+        #: What an adapter that comes after a `Resume` must pass to `TrainerState.restore`.
+        self.resumed_from: tuple[str, str] | None = None
 
 
 class _RankReader(Reader):
@@ -111,8 +111,12 @@ class StoreAction(Action):
 
     @staticmethod
     def _load_model(tracker: Tracker, controls: Controls, operation: str, folder: Folder) -> None:
-        """Run the controls' "load", "load_weights" or "roll_back", and let the trainer follow."""
-        getattr(controls, operation)(folder.model_path)
+        """Run the controls' "load", "load_weights" or "roll_back", and let the trainer follow.
+
+        The operation "branch" is a "load" for controls that have no method for it.
+        """
+        is_plain_load = operation == "branch" and not isinstance(controls, Branches)
+        getattr(controls, "load" if is_plain_load else operation)(folder.model_path)
         for state in Attached.of(tracker).trainer_states:
             state.restore(operation, folder.model_path)
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar
 
 from stepsignal.actions.decay import Decay
+from stepsignal.actions.resume import suggesting_before_load
 from stepsignal.actions.stored import SnapshotManager
 from stepsignal.adapters import validation_data
 from stepsignal.adapters.hooking import wrap
@@ -193,9 +194,10 @@ class Adapter:
         manager = SnapshotManager.find(tracker)
         if not (manager and manager.resumed_from and Resumes.of(tracker).is_just_resumed):
             return False
-        path, manager.resumed_from = manager.resumed_from, None
-        for state in trainer_states:
-            state.restore("load", path)
+        (operation, path), manager.resumed_from = manager.resumed_from, None
+        with suggesting_before_load():
+            for state in trainer_states:
+                state.restore(operation, path)
         return True
 
     def count_epochs_with(self, epochs_done: Callable[[], float]) -> None:

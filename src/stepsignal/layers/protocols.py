@@ -110,6 +110,18 @@ class KnowsWeights:
         raise NotImplementedError
 
 
+class Branches:
+    """Controls whose snapshots hold something that a branch must not inherit, such as patience."""
+
+    def branch(self, path: str) -> None:
+        """Do what `load` does, for a new run that begins from another run's snapshot.
+
+        Best scores, patience and schedules must stay the script's. `set_optimizer_settings` is
+        called next, with all of the script's settings.
+        """
+        raise NotImplementedError
+
+
 class TrainerState:
     """Something of a trainer's that belongs in a snapshot, whoever's controls save the model.
 
@@ -126,7 +138,11 @@ class TrainerState:
         return nullcontext()
 
     def restore(self, operation: str, path: str) -> None:
-        """Follow the controls, which have just run "load", "load_weights" or "roll_back"."""
+        """Follow the controls, which have just run "load", "load_weights" or "roll_back".
+
+        The operation is "branch" if a new run begins from another's snapshot. That is a "load",
+        except that the trainer's best scores, patience and schedules must stay the script's.
+        """
 
     def check_decay(self, name: str) -> None:
         """Raise a ``ValueError`` if the trainer would overwrite a change of this setting."""

@@ -70,6 +70,9 @@ class TrainerFile(TrainerState):
         if operation != "load_weights" and os.path.exists(f"{path}.trainer.npz"):
             getattr(self, operation)(f"{path}.trainer.npz")  # release 0.1 wrote no such file
 
+    def branch(self, path: str) -> None:
+        self.load(path)
+
     def why_unsavable(self) -> str | None:
         """Try to serialize the trainer, without copying its arrays, and return what went wrong."""
         found: dict[str, Any] = {}

@@ -46,12 +46,14 @@ class Neighbours(TrainerState):
         Path(f"{path}.loop.json").write_text(json.dumps(loop))
 
     def restore(self, operation: str, path: str) -> None:
-        if operation != "load":
+        if operation not in ("load", "branch"):
             return
         files = (Path(f"{path}.{name}.json") for name in ("patience", "loop"))
         patience, loop = (json.loads(one.read_text() if one.exists() else "{}") for one in files)
         self.params.net_outputs = outputs.decoded(loop.get("outputs"))
         self.have_ended_epoch = loop.get("epoch_ended", False)
+        if operation == "branch":
+            return
         for label, callback, names in internals.with_patience(self.params):
             for name in patience.get(label, {}).keys() & names:
                 setattr(callback, name, (float if name == "best" else int)(patience[label][name]))
