@@ -66,7 +66,7 @@ class TrainerControls(TorchControls):
 
     def check_complete(self) -> None:
         """Look for no schedulers, because the trainer has listed them all."""
-        self._watch_frozen_weights()
+        self._watch_unsaved_weights()
 
     def trainer_state(self) -> dict[str, Any]:
         """Return, by name, what the trainer's checkpoints hold besides the controls' objects."""
@@ -121,9 +121,7 @@ class TrainerControls(TorchControls):
             load_state(self._model, saved[_TRAINED])
 
     def _roll_back_to(self, saved: dict[str, Any], names: list[str]) -> None:
-        for name, optimizer in self._named_optimizers.items():
-            groups = saved[name]["param_groups"]  # fine-tuning may have added groups since then
-            groups += optimizer.state_dict()["param_groups"][len(groups) :]
+        for optimizer in self._optimizers:
             optimizer.zero_grad()
         super()._roll_back_to(saved, names)
         self._load_trained_weights(saved)

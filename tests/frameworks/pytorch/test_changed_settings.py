@@ -99,12 +99,12 @@ def test_another_kind_of_scheduler_is_refused_and_can_be_accepted(old, new, tmp_
     assert rates[4:] == pytest.approx(expected[:4] if old == "none" else expected[4:])
 
 
-def test_a_parameter_group_that_came_in_mid_run_is_named_as_the_cause(tmp_path):
+def test_an_added_group_of_tensors_that_the_controls_lack_is_refused(tmp_path):
     def add_group(tracker):
         tracker.native.add_param_group({"params": torch.zeros(1, requires_grad=True)})
 
     train(tmp_path, 4, None, ss.when(ss.At(2))(add_group))
-    with pytest.raises(ValueError, match="has 2 parameter groups.*before training begins"):
+    with pytest.raises(ValueError, match="has 2 parameter groups.*cannot be rebuilt.*before_load"):
         train(tmp_path, 6, None)
 
 

@@ -38,6 +38,7 @@ OF_ACTIONS = {
 OF_SHARDED_SNAPSHOTS = ["_get_layout", "_StorageInfo", "_MEM_FORMAT_ENCODING"]
 OF_THE_GROUPS_TIMEOUT = ["_device_types", "_get_backend", "_timeout"]
 OF_FROZEN_WEIGHTS = ["_version"]
+OF_COMPILED_PARTS = ["_metadata"]
 OF_LIGHTNINGS_SIGNALS = ["_get_default_store"]
 OF_CLEARER_ERRORS = ["_C", "_is_tracing", "_functorch", "is_functorch_wrapped_tensor"]
 OF_LOADER_WORKERS = ["_utils", "signal_handling", "_set_worker_signal_handlers"]
@@ -154,6 +155,15 @@ def test_without_the_count_of_writes_the_sample_shows_a_changed_frozen_weight(na
         model.bias += 1
         controls.save("after.pt")
     assert {"weight", "bias"} & set(torch.load("after.pt")["model"]) == {"bias"}
+
+
+@pytest.mark.parametrize("name", OF_COMPILED_PARTS)
+def test_a_compiled_part_loads_without_the_versions_of_the_modules(name):
+    saved, model = nn.Sequential(nn.Linear(1, 1)), nn.Sequential(torch.compile(nn.Linear(1, 1)))
+    with renamed(name):
+        adapter().TorchControls(model=saved).save("plain.pt")
+        adapter().TorchControls(model=model).load("plain.pt")
+    assert model[0].weight == saved[0].weight
 
 
 @pytest.mark.parametrize("name", OF_LIGHTNINGS_SIGNALS)

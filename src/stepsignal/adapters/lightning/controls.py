@@ -10,12 +10,14 @@ from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.lightning import internals
 from stepsignal.adapters.lightning.packages import package_of
 from stepsignal.adapters.settings import chosen_optimizers
+from stepsignal.adapters.torch.compiled import plain_name
 from stepsignal.adapters.torch.settings import get_setting
 from stepsignal.adapters.torch_trainers import TrainerControls, on_host
 
 #: Lightning's callbacks that act on a score. It runs them after all other callbacks.
 SCORE_CALLBACKS = ("EarlyStopping", "Checkpoint")
 _MONITORED = "stepsignal.monitored"
+_TRACKING = "stepsignal.tracking"
 
 
 def controls_for(trainer: Any) -> LightningControls:
@@ -93,6 +95,16 @@ class LightningControls(TrainerControls):
             *chosen_optimizers(name, {**self._named_optimizers, **self.settings_at_step})
         )
 
+    def _handles_of(self, optimizer: str) -> list[Any]:
+        wrappers = self._model.optimizers()
+        wrappers = wrappers if isinstance(wrappers, list) else [wrappers]
+        return [wrappers[list(self._named_optimizers).index(optimizer)]]
+
+    def _finetuned_norms(self) -> dict[str, Any]:
+        """Return the norm layers by name, if fine-tuning may switch their statistics on or off."""
+        parts = self._model.named_modules() if callbacks_of(self._trainer, "BaseFinetuning") else ()
+        return {plain_name(name): one for name, one in parts if "track_running_stats" in vars(one)}
+
     def note_patience(self) -> None:
         """Keep the state of ``EarlyStopping`` from before a validation, for its score's snapshot.
 
@@ -123,10 +135,14 @@ class LightningControls(TrainerControls):
         configs = self._trainer.lr_scheduler_configs
         monitors = {config.monitor for config in configs if config.interval == "step"}
         states[_MONITORED] = {name: metrics[name] for name in monitors if name in metrics}
+        norms = self._finetuned_norms()
+        states[_TRACKING] = {name: norms[name].track_running_stats for name in norms}
         return {key: state for key, state in states.items() if state}
 
     def load_trainer_state(self, saved: dict[str, Any]) -> None:
         internals.value_at(self._trainer, internals.LAST_METRICS).update(saved.get(_MONITORED, {}))
+        for name, norm in self._finetuned_norms().items():
+            norm.track_running_stats = saved.get(_TRACKING, {}).get(name, norm.track_running_stats)
         for callback in self._callbacks:
             if callback.state_key in saved:
                 callback.load_state_dict(saved[callback.state_key])
@@ -181,6 +197,12 @@ class _AveragedControls(LightningControls):
         owners = super()._owners_of(saved, names)
         has_average = "model" in names and "averaging" in saved
         return {**owners, "averaging": self._model} if has_average else owners
+
+    def _with_names_of(self, module: Any, state: Any) -> Any:
+        state, key = super()._with_names_of(module, state), "current_model_state"
+        if key in state:
+            state[key] = super()._with_names_of(module, state[key])
+        return state
 
     def _load_objects(self, saved: dict[str, Any], names: list[str]) -> None:
         super()._load_objects(saved, names)

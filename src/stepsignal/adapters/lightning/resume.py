@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from typing import Any, Iterator
 
@@ -47,6 +48,8 @@ class DataOrder:
         internals.move_loops(trainer, tracker.step, tracker.epoch, batches_done)
         for averaging in callbacks_of(trainer, "StochasticWeightAveraging"):
             wrap(undo, averaging, "on_train_epoch_start", _keep_swa_rates)
+        for finetuning in callbacks_of(trainer, "BaseFinetuning") if batches_done else ():
+            wrap(undo, finetuning, "on_train_epoch_start", partial(_unless_in_epoch, tracker.epoch))
         if Progress.of(tracker).must_end:
             return
         for loader in train_loaders(trainer):
@@ -100,6 +103,12 @@ class DataOrder:
     def set_random_state(self, state: dict[str, Any]) -> None:
         set_random_state(state, self._devices)
         set_host_state(state)
+
+
+def _unless_in_epoch(epoch: int, original: Any, trainer: Any, module: Any) -> None:
+    """Run a hook for an epoch's start, but not for the epoch that had begun before the snapshot."""
+    if trainer.current_epoch != epoch:
+        original(trainer, module)
 
 
 def _keep_swa_rates(original: Any, trainer: Any, module: Any) -> None:

@@ -5,14 +5,25 @@ from __future__ import annotations
 import io
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Any, Callable, Container, Iterable, Mapping, Sequence
 
 import torch
 
 from stepsignal.adapters.settings import chosen_optimizers
-from stepsignal.adapters.torch import frozen, internals, schedules, settings, shards, states
+from stepsignal.adapters.torch import (
+    compiled,
+    frozen,
+    internals,
+    lazy,
+    param_groups,
+    schedules,
+    settings,
+    shards,
+    states,
+)
 from stepsignal.adapters.torch.gradients import Norms, before_each_update
 from stepsignal.adapters.torch.loading import load_tensors
+from stepsignal.adapters.torch.param_groups import SavedOptimizer
 from stepsignal.adapters.torch.saving import TorchSaving, own_rank
 from stepsignal.adapters.torch.wrappers import load_state, state_of
 from stepsignal.arrays.torch_devices import allocated_bytes, random_source
@@ -20,6 +31,7 @@ from stepsignal.layers.protocols import ChecksCompleteness, KnowsWeights
 from stepsignal.support.errors import logger
 
 # These keys of a snapshot are not identifiers, so they cannot collide with an object's name.
+_LAYOUTS = "stepsignal.layouts"
 _RANDOM = "stepsignal.random"
 _SCHEDULERS = "stepsignal.schedulers"
 
@@ -34,6 +46,9 @@ class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
     def __init__(self, **objects: Any) -> None:
         super().__init__(objects)
         self._named_optimizers = self._parts.optimizers
+        self._given_optimizers = {name: objects[name] for name in self._named_optimizers}
+        for optimizer in self._optimizers:
+            param_groups.first_count(optimizer)  # any further group comes during the run
         self._schedulers = list(self._parts.schedulers.values())
         #: The settings that `scale` has changed. A rollback leaves them as they are.
         self._scaled: set[str] = set()
@@ -87,7 +102,7 @@ class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
             setup.apply(settings)
 
     def check_complete(self) -> None:
-        self._watch_frozen_weights()
+        self._watch_unsaved_weights()
         strays = schedules.stray_schedulers(self._optimizers, self._schedulers)
         if strays:
             raise ValueError(
@@ -96,8 +111,10 @@ class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
                 "TorchControls"
             )
 
-    def _watch_frozen_weights(self) -> None:
+    def _watch_unsaved_weights(self) -> None:
+        """Keep the weights that older snapshots lack, and that training is about to change."""
         frozen.watch(self._parts.modules.values(), self._optimizers)
+        lazy.watch(self._parts.modules.values(), self._optimizers)
 
     def weight_objects(self) -> Iterable[object]:
         return [each for one in self._parts.weights().values() for each in shards.tensors_of(one)]
@@ -128,18 +145,28 @@ class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
             summary = {
                 "kind": schedules.kind_of(scheduler),
                 "position": schedules.position(scheduler),
+                "functions": [
+                    *map(param_groups.shared_functions, settings.with_inner([scheduler]))
+                ],
             }
             saved.setdefault(_SCHEDULERS, {})[name] = summary
+        optimizers = {name: one for name, one in self._named_optimizers.items() if name in names}
+        if optimizers:
+            weights = self._parts.named_weights()
+            saved[_LAYOUTS] = {
+                name: param_groups.layout_of(one, weights) for name, one in optimizers.items()
+            }
         return {**saved, _RANDOM: {**self._random.save(), "rank": own_rank()}}
 
     def load(self, path: str) -> None:
         saved = self._read(path, list(self._objects))
-        self._check_groups(saved, path)
         positions = self._unloadable_schedulers(saved)
         self._setups = [
             schedules.ScriptsSetup(name, optimizer, self._parts.schedulers, positions)
             for name, optimizer in self._named_optimizers.items()
         ]
+        self._rebuild_groups(saved, path, positions)
+        saved = self._with_shards(saved, path, list(self._objects))
         with settings.loading(self._optimizers, self._schedulers):
             self._load_objects(saved, [name for name in self._objects if name not in positions])
         for device in self._devices():
@@ -151,16 +178,32 @@ class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
                 device,
             )
 
-    def _check_groups(self, saved: dict[str, Any], path: str) -> None:
-        for name, optimizer in self._named_optimizers.items():
-            saved_count = len(saved[name].get("param_groups", ()))
-            count = len(optimizer.param_groups)
-            if saved_count > count:
-                raise ValueError(
-                    f"{name!r} has {saved_count} parameter groups in {path}, and {count} in the "
-                    "script; add the others before training begins, and freeze those that are not "
-                    "to train yet"
-                )
+    def _saved_optimizers(self, saved: dict[str, Any], path: str) -> dict[str, SavedOptimizer]:
+        layouts, weights = saved.get(_LAYOUTS, {}), self._parts.named_weights()
+        return {
+            name: SavedOptimizer(
+                f"{name!r} in {path}", one, saved[name], layouts.get(name), weights
+            )
+            for name, one in self._named_optimizers.items()
+        }
+
+    def _rebuild_groups(self, saved: dict[str, Any], path: str, unloadable: Container[str]) -> None:
+        """Give the optimizers and their schedulers the parameter groups that came in the run."""
+        for name, optimizer in self._saved_optimizers(saved, path).items():
+            own = self._named_optimizers[name]
+            schedulers = [one for one in self._schedulers if schedules.drives(one, own)]
+            optimizer.rebuild(self._handles_of(name), list(settings.with_inner(schedulers)))
+            optimizer.check_same_layout()
+            saved[name] = optimizer.fitted_state()
+        for name, summary in saved.get(_SCHEDULERS, {}).items():
+            if name in self._parts.schedulers and name not in unloadable:
+                parts = settings.with_inner([self._parts.schedulers[name]])
+                for part, shared in zip(parts, summary.get("functions", ())):
+                    param_groups.extend_functions(f"{name!r} in {path}", part, shared)
+
+    def _handles_of(self, optimizer: str) -> list[Any]:
+        """Return the wrappers through which the script may reach the optimizer of this name."""
+        return [self._given_optimizers[optimizer]]
 
     def _unloadable_schedulers(self, saved: dict[str, Any]) -> dict[str, int]:
         """Return the schedulers whose state cannot be loaded, each with the step count it needs.
@@ -188,8 +231,11 @@ class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
 
     def roll_back(self, path: str) -> None:
         names = [name for name in self._objects if self._parts.is_rolled_back(name)]
+        saved = self._read(path, names)
+        for name, optimizer in self._saved_optimizers(saved, path).items():
+            saved[name] = optimizer.fitted_state()  # the groups that have come since then stay
         with settings.rolling_back(self._optimizers, self._scaled):
-            self._roll_back_to(self._read(path, names), names)
+            self._roll_back_to(self._with_shards(saved, path, names), names)
 
     def _roll_back_to(self, saved: dict[str, Any], names: list[str]) -> None:
         for name in names:
@@ -208,22 +254,33 @@ class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
 
     def load_weights(self, path: str) -> None:
         weights = self._parts.weights()
-        saved = self._read(path, list(weights))
+        saved = self._with_shards(self._read(path, list(weights)), path, list(weights))
         for name, owner in weights.items():
             load_state(owner, saved[name])
 
     def _read(self, path: str, names: list[str]) -> Any:
+        """Return a snapshot's contents, checked for these objects and their bases."""
         with open(path, "rb") as file:
             saved = load_tensors(file, path)
         names = [name for name in names if name in saved or name not in self._parts.schedulers]
         missing = [name for name in names if name not in saved]
         if missing:
-            present = sorted(set(saved) - {_RANDOM, _SCHEDULERS})
+            present = sorted(set(saved) - {_LAYOUTS, _RANDOM, _SCHEDULERS})
             raise ValueError(f"{path} lacks {missing}; it has {present}")
         owners = self._owners_of(saved, names)
-        for name in filter(lambda name: frozen.lacks_base(saved[name]), owners):
-            frozen.check_base(owners[name], saved[name], path)
-        return shards.load(saved, path, owners)
+        for name, owner in owners.items():
+            if isinstance(owner, torch.nn.Module):
+                saved[name] = self._with_names_of(owner, saved[name])
+            if frozen.lacks_base(saved[name]):
+                frozen.check_base(owner, saved[name], path)
+        return saved
+
+    def _with_names_of(self, module: Any, state: Any) -> Any:
+        return compiled.with_names_of(module, state)
+
+    def _with_shards(self, saved: dict[str, Any], path: str, names: list[str]) -> dict[str, Any]:
+        """Return a snapshot's contents with the sharded tensors of these objects in them."""
+        return shards.load(saved, path, self._owners_of(saved, [n for n in names if n in saved]))
 
     def _owners_of(self, saved: dict[str, Any], names: list[str]) -> dict[str, Any]:
         """Return, for each entry that is to be loaded, the object whose sharding it follows."""

@@ -24,7 +24,7 @@ from stepsignal.adapters.torch.gradients import before_each_update
 from stepsignal.support import checks
 
 #: The key, in a module's saved state, of the fingerprints and of the adapters that were merged.
-_FROZEN = "stepsignal.frozen"
+NOTES = "stepsignal.frozen"
 Model = TypeVar("Model")
 
 _MARKED: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -54,7 +54,7 @@ def has_base(owner: Any) -> bool:
 
 def lacks_base(saved: Any) -> bool:
     """Return whether this is a state that `state_without_base` has returned."""
-    return isinstance(saved, dict) and _FROZEN in saved
+    return isinstance(saved, dict) and NOTES in saved
 
 
 def watch(modules: Iterable[Any], optimizers: Sequence[Any]) -> None:
@@ -74,7 +74,7 @@ def state_without_base(module: Any, is_on_all_ranks: bool) -> Any:
 
     Sharded tensors are left out only if all ranks call this together, since they have to agree.
     """
-    base, state = _base_of(module), _entries(module)
+    base, state = _base_of(module), entries(module)
     frozen = {
         name: tensor
         for name, tensor in base.tensors_in(state).items()
@@ -93,7 +93,7 @@ def state_without_base(module: Any, is_on_all_ranks: bool) -> Any:
             del state[name]
         elif torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value):
             state[name] = value.detach()
-    state[_FROZEN] = {
+    state[NOTES] = {
         "fingerprints": _fingerprints_of(left_out, base.readings),
         "merges": peft_models.merges_in(module),
     }
@@ -102,9 +102,9 @@ def state_without_base(module: Any, is_on_all_ranks: bool) -> Any:
 
 def check_base(module: Any, saved: Mapping[str, Any], path: str) -> None:
     """Raise unless `load_onto_base` would give the module the weights that it was saved with."""
-    base, state, expected = _base_of(module), _entries(module), saved[_FROZEN]["fingerprints"]
-    problem = _why_names_differ(set(state), {*saved, *expected} - {_FROZEN})
-    problem = problem or peft_models.why_merges_conflict(module, saved[_FROZEN]["merges"])
+    base, state, expected = _base_of(module), entries(module), saved[NOTES]["fingerprints"]
+    problem = _why_names_differ(set(state), {*saved, *expected} - {NOTES})
+    problem = problem or peft_models.why_merges_conflict(module, saved[NOTES]["merges"])
     problem = problem or base.why_not({name: state[name] for name in expected}, expected)
     if problem is not None:
         raise ValueError(f"{path} cannot be loaded: {problem}")
@@ -113,8 +113,8 @@ def check_base(module: Any, saved: Mapping[str, Any], path: str) -> None:
 def load_onto_base(module: Any, saved: dict[str, Any]) -> None:
     """Load a state that has passed `check_base`."""
     base, state = _base_of(module), copy.copy(saved)  # a module's state has attributes too
-    notes = state.pop(_FROZEN)
-    base.keep_originals({name: one for name, one in _entries(module).items() if name in state})
+    notes = state.pop(NOTES)
+    base.keep_originals({name: one for name, one in entries(module).items() if name in state})
     state.update({k: one for k, one in base.originals.items() if k in notes["fingerprints"]})
     ignored = module.load_state_dict(state, strict=False).unexpected_keys
     if ignored:
@@ -140,7 +140,7 @@ class _Base:
             self.keep_unfrozen(module())
 
     def keep_unfrozen(self, module: Any) -> None:
-        tensors = self.tensors_in(_entries(module)) if module is not None and self.readings else {}
+        tensors = self.tensors_in(entries(module)) if module is not None and self.readings else {}
         self.keep_originals({name: one for name, one in tensors.items() if one.requires_grad})
         self._frozen_weights = [
             weakref.ref(one) for one in tensors.values() if not one.requires_grad
@@ -190,7 +190,7 @@ def _base_of(module: Any) -> _Base:
     return _BASES[module]
 
 
-def _entries(module: Any) -> Any:
+def entries(module: Any) -> Any:
     """Return the module's state with the parameters themselves, which tell whether they train."""
     try:
         return module.state_dict(keep_vars=True)
@@ -203,7 +203,7 @@ def _frozen_tensors(module: Any) -> dict[str, Any]:
 
     Other buffers are always saved, since some change in a frozen layer too, as a batch norm's do.
     """
-    state = {name: one for name, one in _entries(module).items() if fingerprints.can_read(one)}
+    state = {name: one for name, one in entries(module).items() if fingerprints.can_read(one)}
     models = peft_models.peft_models_in(module)
     parts = [part for part in module.modules() if part in _MARKED]
     parts += [part for model in models for part in model.modules()]

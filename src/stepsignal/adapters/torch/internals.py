@@ -12,6 +12,18 @@ from stepsignal.adapters.private import lacking, require_names
 
 #: What a scheduler computes the next learning rate from, besides its optimizer's groups.
 RATES_IN_SCHEDULERS = ("base_lrs", "max_lrs", "eta_min", "_last_lr")
+#: A scheduler's lists that have an entry for each parameter group.
+LISTS_BY_GROUP = (
+    "base_lrs",
+    "max_lrs",
+    "min_lrs",
+    "_last_lr",
+    "lr_lambdas",
+    "base_momentums",
+    "max_momentums",
+)
+#: The name under which a wrapper of ``torch.compile`` has its module.
+WRAPPED = "_orig_mod"
 #: By module, the private names that the index of a sharded snapshot uses.
 NAMES_IN_INDEX = {
     "torch.serialization": "_get_layout",
@@ -46,9 +58,7 @@ def _names_for(operation: str, objects: Any, schedulers: Any) -> Iterator[tuple[
     elif operation == "save_part":
         yield from ((import_module(module), name) for module, name in NAMES_IN_INDEX.items())
     elif operation not in ("scale", "get"):
-        yield from (
-            (one, "_orig_mod") for one in objects if type(one).__name__ == "OptimizedModule"
-        )
+        yield from ((one, WRAPPED) for one in objects if type(one).__name__ == "OptimizedModule")
     for one in schedulers if operation in ("scale", "save", "load") else ():
         if type(one).__module__.startswith("torch.optim."):
             of_decay, of_snapshot = _IN_SCHEDULERS.get(type(one).__name__, _IN_OTHER_SCHEDULERS)
@@ -61,7 +71,17 @@ def inner_schedulers(scheduler: Any) -> Sequence[Any]:
 
 def uncompiled(module: Any) -> Any:
     """Return the module that ``torch.compile`` has wrapped, or None."""
-    return getattr(module, "_orig_mod", None)
+    return getattr(module, WRAPPED, None)
+
+
+def module_versions(state: Any) -> Any:
+    """Return, by name, the version of each module's format that a model's state carries."""
+    return getattr(state, "_metadata", {})
+
+
+def set_module_versions(state: Any, versions: Any) -> None:
+    if versions and hasattr(state, "__dict__"):
+        state._metadata = versions
 
 
 def count_of_writes(tensor: Any) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any, Mapping
 
 import torch
 
-from stepsignal.adapters.torch import internals, states
+from stepsignal.adapters.torch import compiled, frozen, internals, states
 from stepsignal.adapters.torch.random_state import devices_of
 from stepsignal.adapters.torch.shards import tensors_of
 
@@ -32,6 +32,17 @@ class Parts:
         """Return the objects that hold the model's weights."""
         trained = {name: one for name, one in self.in_place.items() if one.is_trained}
         return {**self.modules, **trained}
+
+    def named_weights(self) -> dict[str, Any]:
+        """Return the tensors that an optimizer may train, by names that every start has alike."""
+        found = {}
+        for name, module in self.modules.items():
+            # The state comes first, since taking it makes FSDP put its sharded weights back.
+            for key, value in (*frozen.entries(module).items(), *module.named_parameters()):
+                found[f"{name}.{compiled.plain_name(key)}"] = value
+        for name, one in self.in_place.items():
+            found.update(states.leaves(one.held, name))
+        return {name: value for name, value in found.items() if torch.is_tensor(value)}
 
     def trained_state(self) -> dict[str, Any] | None:
         """Return the trained tensors and the optimizers' state, or None if nothing is trained.

@@ -13,6 +13,7 @@ from torch.optim import lr_scheduler
 
 from stepsignal.adapters.settings import plain_settings
 from stepsignal.adapters.torch import internals
+from stepsignal.adapters.torch.param_groups import first_count
 from stepsignal.adapters.torch.settings import (
     RATES_IN_GROUPS,
     put_setting,
@@ -198,7 +199,8 @@ def _is_scheduler_class(kind: type) -> bool:
 def _named_groups(name: str, optimizer: Any) -> Iterator[tuple[str, dict[str, Any]]]:
     groups = optimizer.param_groups
     for index, group in enumerate(groups):
-        yield f"{name}.{index}" if len(groups) > 1 else name, group
+        # A group keeps its name when others are added during the run.
+        yield f"{name}.{index}" if index or first_count(optimizer) > 1 else name, group
 
 
 def _base_rate(group: Mapping[str, Any]) -> float:

@@ -102,8 +102,9 @@ def mapped(
 
 
 def floats_in(state: Any) -> list[Any]:
+    tensors = (leaf for _, leaf in leaves(state, "") if torch.is_tensor(leaf))
     return [
-        leaf for _, leaf in leaves(state, "") if torch.is_tensor(leaf) and leaf.is_floating_point()
+        one for one in tensors if one.is_floating_point() and not torch.nn.parameter.is_lazy(one)
     ]
 
 

@@ -8,23 +8,35 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch.nn import Module
 from torch.optim import Optimizer
 
-from stepsignal.adapters.torch import frozen
+from stepsignal.adapters.torch import compiled, frozen, lazy
 
 _BASES = "stepsignal.bases"
 
 
 def state_of(owner: Any, is_on_all_ranks: bool = False) -> Any:
     """Return what a snapshot holds of any object. A wrapper's has its base optimizers' states."""
-    if frozen.has_base(owner):
-        return frozen.state_without_base(owner, is_on_all_ranks)
+    if isinstance(owner, Module):
+        has_base = frozen.has_base(owner)
+        state = (
+            frozen.state_without_base(owner, is_on_all_ranks) if has_base else owner.state_dict()
+        )
+        state = compiled.with_plain_names(state)
+        lazy.mark(state)
+        return state
     bases = {name: base.state_dict() for name, base in _bases_of(owner).items()}
     return {**owner.state_dict(), _BASES: bases} if bases else owner.state_dict()
 
 
 def load_state(owner: Any, state: Any) -> None:
-    """Load what `state_of` returned. What a base shared with its wrapper stays shared."""
+    """Load what `state_of` returned. A module's state must have that module's own names.
+
+    What a base optimizer shared with its wrapper stays shared.
+    """
+    if isinstance(owner, Module):
+        lazy.prepare_load(owner, state)
     if frozen.lacks_base(state):
         frozen.load_onto_base(owner, state)
         return
