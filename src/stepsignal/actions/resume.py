@@ -31,9 +31,10 @@ from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.progress import Progress
 from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.outcome import RunOutcome
+from stepsignal.layers.protocols import ExpectsPosition
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.resumes import Resumed, Resumes
-from stepsignal.layers.saved import state_for_branch
+from stepsignal.layers.saved import position_of, state_for_branch
 from stepsignal.layers.stages import Stages
 from stepsignal.layers.stopping import identity_of
 from stepsignal.process.rank import process_rank
@@ -289,6 +290,9 @@ class Resume(SavingAction):
             self._before_load(LoadedSnapshot(*folder.position, latest, folder.path))
 
     def _load(self, tracker: Tracker, controls: Controls, operation: str, folder: Folder) -> None:
+        if isinstance(controls, ExpectsPosition):
+            is_later = Stages.of(tracker).number < folder.manifest.get("stage", 0)
+            controls.expect_position(position_of(folder.manifest["tracker"], is_later))
         with suggesting_before_load():
             self._load_model(tracker, controls, operation, folder)
         for_trainer = "branch" if operation == "branch" else "load"

@@ -6,7 +6,7 @@ None of it is promised to users. core/protocols.py has what the core asks.
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Any, Callable, ContextManager, Iterable
+from typing import Any, Callable, ContextManager, Iterable, NamedTuple
 
 from stepsignal.core.calls import Call
 from stepsignal.core.dispatch import Dispatcher
@@ -107,6 +107,26 @@ class KnowsWeights:
 
     def weight_objects(self) -> Iterable[object]:
         """Return objects that belong to this model alone, and that allow weak references."""
+        raise NotImplementedError
+
+
+class Position(NamedTuple):
+    """Where in its run a snapshot was saved."""
+
+    step: int
+    epoch: int
+    #: How many batches of that epoch were done.
+    batch: int
+    has_epochs: bool
+    #: Whether the script has yet to reach that stage, and so may have other optimizers for now.
+    is_in_later_stage: bool
+
+
+class ExpectsPosition:
+    """Controls that need a snapshot's position to place a schedule which the snapshot lacks."""
+
+    def expect_position(self, position: Position) -> None:
+        """Note the position of the snapshot that `Resume` loads next."""
         raise NotImplementedError
 
 

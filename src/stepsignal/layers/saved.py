@@ -19,6 +19,7 @@ from stepsignal.layers.data import DataPosition, PassShape, SavedPosition
 from stepsignal.layers.drivers import Drivers
 from stepsignal.layers.epochs import EpochPlan
 from stepsignal.layers.identity import RunIdentity
+from stepsignal.layers.protocols import Position
 from stepsignal.layers.repeats import Repeats
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.reuse import Reuse
@@ -110,6 +111,12 @@ class SavedState(Layer):
 
     def run_opening(self, tracker: Any, phase_name: str, opener: Opener) -> None:
         self._first_keys.update(tracker.state)
+
+
+def position_of(saved: Mapping[str, Any], is_in_later_stage: bool) -> Position:
+    _check(saved)
+    has_epochs = bool(saved["epoch"] or saved.get("midway", {}).get("in_epoch"))
+    return Position(saved["step"], saved["epoch"], saved["batch"], has_epochs, is_in_later_stage)
 
 
 def state_for_branch(tracker: Any, parent: Mapping[str, Any]) -> dict[str, Any]:
