@@ -22,6 +22,8 @@ INTERNAL = {
     "wait_until_idle",
     "weight_objects",
     "check_complete",
+    "branch",
+    "expect_position",
     # Nor is what staging/controls.py declares, or what a `Snapshot` tells its trigger.
     "copy_state",
     "begin_save",

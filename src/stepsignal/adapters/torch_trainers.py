@@ -17,6 +17,7 @@ from stepsignal.adapters.torch.wrappers import load_state, state_of
 from stepsignal.core.callback import Sink
 from stepsignal.core.dispatch import Dispatcher
 from stepsignal.layers.attached import remade_later
+from stepsignal.layers.protocols import Position
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.signals import Signals
 from stepsignal.support.checks import length_or_none
@@ -74,6 +75,13 @@ class TrainerControls(TorchControls):
 
     def load_trainer_state(self, saved: dict[str, Any]) -> None:
         raise NotImplementedError
+
+    def state_for_branch(self, saved: dict[str, Any], position: Position | None) -> dict[str, Any]:
+        """Return a saved `trainer_state` without best scores, patience and paths of checkpoints."""
+        raise NotImplementedError
+
+    def _prepare_branch(self, saved: dict[str, Any], position: Position | None) -> None:
+        saved[_OF_TRAINER] = self.state_for_branch(saved.get(_OF_TRAINER, {}), position)
 
     def _callbacks_with_averages(self) -> dict[str, Any]:
         """Return the entries of `trainer_state` with a tensor shaped like a trained weight."""

@@ -56,6 +56,24 @@ def test_fine_tuning_resumes_within_any_epoch(kind, tmp_path):
     assert run("cut") == run("whole")
 
 
+@pytest.mark.parametrize("name", ["WeightAveraging", "StochasticWeightAveraging"])
+def test_an_average_of_a_compiled_part_resumes_in_the_plain_model(name, tmp_path):
+    if not hasattr(pl.callbacks, name):
+        pytest.skip(f"this Lightning has no {name}")
+
+    def run(folder, crash=None):
+        module = Tuned()
+        del module.backbone[1]
+        if crash:
+            module.head = torch.compile(module.head, backend="eager")
+            module.head.forward = module.head._orig_mod.forward  # compiling would take long
+        arguments = () if name == "WeightAveraging" else (0.01, 1)
+        return fit(module, tmp_path / folder, [getattr(pl.callbacks, name)(*arguments)], crash)
+
+    run("cut", 5)
+    assert run("cut") == run("whole")
+
+
 def test_a_pruned_model_resumes_once_before_load_has_given_it_masks(tmp_path):
     def run(name, crash=None, has_remedy=True):
         module = Tuned()

@@ -95,8 +95,7 @@ def test_another_kind_of_scheduler_is_refused_and_can_be_accepted(old, new, tmp_
     advised = json.loads(re.search(r"accept_changes=(\[.*\])", str(refusal.value))[1])
     train(tmp_path, 6, KINDS[new], accepted=advised)
     rates, _ = train(tmp_path, 8, KINDS[new])
-    expected = curve(8, KINDS[new])  # with no scheduler before it, the new one starts afresh
-    assert rates[4:] == pytest.approx(expected[:4] if old == "none" else expected[4:])
+    assert rates[4:] == pytest.approx(curve(8, KINDS[new])[4:])
 
 
 def test_an_added_group_of_tensors_that_the_controls_lack_is_refused(tmp_path):

@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler as schedulers
 
 import stepsignal as ss
 from frozen_bases import CrashAt, quick_searches, saved_names, weights_of  # noqa: F401
-from stepsignal.adapters.torch import TorchControls, Trainable
+from stepsignal.adapters.torch import TorchControls, TrackerHook, Trainable
 
 pytestmark = pytest.mark.usefixtures("quick_searches")
 
@@ -94,6 +94,52 @@ def test_added_groups_survive_a_rollback_and_start_afresh(options, tmp_path):
     assert seen[5] == seen[2] != seen[4]
     assert [states[run.model[index].weight]["step"] for index in (1, 2)] == [1, 3]
     assert run.rates[5] == [0.1 * halving(5), 0.02 * halving(5)]
+
+
+def test_a_branch_or_an_accepted_rate_has_the_added_groups_follow_the_first(tmp_path):
+    parent = Tuning()
+    weights, snapshot = parent.train(tmp_path / "parent"), tmp_path / "parent/snapshots/4"
+    assert Tuning().train(tmp_path / "same", start_from=snapshot) == weights
+    Tuning().train(tmp_path / "accepted", crash=5)
+    for name, options in (
+        ("branch", {"start_from": snapshot}),
+        ("accepted", {"accept_changes": True}),
+    ):
+        run = Tuning(lr=0.2)
+        run.train(tmp_path / name, **options)
+        assert run.rates[:2] == [
+            pytest.approx([0.2 * halving(n), 0.04 * halving(n)]) for n in (4, 5)
+        ]
+    run = Tuning()
+    run.scheduler = schedulers.LambdaLR(run.optimizer, lambda step: 1 / (step + 1))
+    run.train(tmp_path / "curve", crash=6, start_from=snapshot)
+    assert run.rates == [pytest.approx([0.1 / count, 0.02 / count]) for count in (5, 6)]
+
+
+@pytest.mark.parametrize("adds_group", [False, True])
+def test_a_restart_passes_through_a_stage_that_trains_other_weights(adds_group, tmp_path):
+    def train(folder, crash=None):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+        optimizer = torch.optim.Adam(model[1].parameters(), 0.1)
+        tracker = ss.Tracker([*ss.defaults(folder, snapshot=ss.Every(1)), CrashAt(crash)])
+        for epochs in (1, 2):
+            with TrackerHook(tracker, optimizer, model=model) as hook:
+                for _ in tracker.epochs(epochs):
+                    for _ in tracker.steps(range(3)):
+                        model.zero_grad()
+                        model(torch.randn(2)).square().backward()
+                        hook.add(loss=1.0)
+                        optimizer.step()
+            if epochs == 1 and adds_group:
+                optimizer.add_param_group({"params": model[0].parameters()})
+            else:
+                optimizer = torch.optim.Adam(model[0].parameters(), 0.1)
+        return weights_of(model)
+
+    with pytest.raises(InterruptedError):
+        train(tmp_path / "cut", crash=5)
+    assert train(tmp_path / "cut") == train(tmp_path / "whole")
 
 
 def test_a_group_with_a_function_of_its_own_needs_before_load(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from types import SimpleNamespace
 from typing import Any
@@ -10,13 +11,16 @@ from stepsignal.adapters.base import Adapter
 from stepsignal.adapters.lightning import internals
 from stepsignal.adapters.lightning.packages import package_of
 from stepsignal.adapters.settings import chosen_optimizers
-from stepsignal.adapters.torch.compiled import plain_name
+from stepsignal.adapters.torch.compiled import plain_name, with_names_of
+from stepsignal.adapters.torch.intervals import Interval, note_interval
 from stepsignal.adapters.torch.settings import get_setting
 from stepsignal.adapters.torch_trainers import TrainerControls, on_host
+from stepsignal.layers.protocols import Position
 
 #: Lightning's callbacks that act on a score. It runs them after all other callbacks.
 SCORE_CALLBACKS = ("EarlyStopping", "Checkpoint")
 _MONITORED = "stepsignal.monitored"
+_AVERAGE = "average_model_state"  # a key in the state of StochasticWeightAveraging
 _TRACKING = "stepsignal.tracking"
 
 
@@ -26,6 +30,8 @@ def controls_for(trainer: Any) -> LightningControls:
     }
     for index, config in enumerate(trainer.lr_scheduler_configs):
         objects[f"scheduler_{index}"] = config.scheduler
+        if trainer.lightning_module.automatic_optimization:  # otherwise the module steps it
+            note_interval(config.scheduler, _interval_of(trainer, config))
     objects["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
     for index, loader in enumerate(train_loaders(trainer)):
         objects[f"generator_{index}"] = getattr(loader, "generator", None)
@@ -38,6 +44,26 @@ def controls_for(trainer: Any) -> LightningControls:
     ]
     kind = _AveragedControls if callbacks_of(trainer, "WeightAveraging") else LightningControls
     return kind(trainer, others, objects)
+
+
+def _interval_of(trainer: Any, config: Any) -> Interval:
+    """Return the interval at which Lightning steps a scheduler."""
+    unit, every = config.interval, config.frequency
+    size, batches_per_step = trainer.num_training_batches, trainer.accumulate_grad_batches
+
+    def steps_in(batches: int) -> int:
+        """Return how often it steps in an epoch's first batches. An update must come with it."""
+        counted = range(every, batches + 1, every)
+        return sum(count % batches_per_step == 0 or count == size for count in counted)
+
+    def steps_until(position: Position) -> int:
+        if unit == "epoch":  # it steps with the last batch, before the epoch is counted
+            return int((position.epoch + (position.batch >= size)) // every)
+        if every == 1 or size == math.inf:
+            return int(position.step // every)
+        return position.epoch * steps_in(size) + steps_in(position.batch)
+
+    return Interval(unit if every == 1 else f"{every} {unit}s", steps_until)
 
 
 def _unsupported_sharding(trainer: Any) -> str | None:
@@ -143,9 +169,25 @@ class LightningControls(TrainerControls):
         internals.value_at(self._trainer, internals.LAST_METRICS).update(saved.get(_MONITORED, {}))
         for name, norm in self._finetuned_norms().items():
             norm.track_running_stats = saved.get(_TRACKING, {}).get(name, norm.track_running_stats)
+        for averaging in callbacks_of(self._trainer, "StochasticWeightAveraging"):
+            state = saved.get(averaging.state_key, {})
+            if state.get(_AVERAGE):
+                state[_AVERAGE] = with_names_of(self._model, state[_AVERAGE])
         for callback in self._callbacks:
             if callback.state_key in saved:
                 callback.load_state_dict(saved[callback.state_key])
+
+    def state_for_branch(self, saved: dict[str, Any], position: Position | None) -> dict[str, Any]:
+        averaging = callbacks_of(self._trainer, "StochasticWeightAveraging")
+        for one in averaging:
+            if position and (position.epoch, position.batch) > (one.swa_start, 0):
+                raise ValueError(
+                    f"StochasticWeightAveraging takes over the rate in epoch {one.swa_start}, so a "
+                    "branch must begin before that; start from an earlier "
+                    "snapshot, or give the branch a later swa_epoch_start"
+                )
+        fresh = {one.state_key for one in callbacks_of(self._trainer, *SCORE_CALLBACKS) + averaging}
+        return {name: state for name, state in saved.items() if name not in fresh}
 
     def _roll_back_average(self, name: str, now: Any, saved: Any) -> None:
         score_callbacks = callbacks_of(self._trainer, *SCORE_CALLBACKS)
@@ -155,9 +197,9 @@ class LightningControls(TrainerControls):
             if averaging.state_key == name and averaging.n_averaged is not None:
                 if not (saved and saved["n_averaged"]):
                     # An empty average could become the final model, so start from the weights.
-                    saved = {"n_averaged": 1, "average_model_state": self._model.state_dict()}
+                    saved = {"n_averaged": 1, _AVERAGE: self._model.state_dict()}
                 averaging.n_averaged.fill_(saved["n_averaged"])
-                saved = {**now, "average_model_state": saved["average_model_state"]}
+                saved = {**now, _AVERAGE: saved[_AVERAGE]}
         super()._roll_back_average(name, now, saved)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import torch
 
@@ -14,6 +14,7 @@ from stepsignal.adapters.torch import (
     compiled,
     frozen,
     internals,
+    intervals,
     lazy,
     param_groups,
     schedules,
@@ -25,9 +26,17 @@ from stepsignal.adapters.torch.gradients import Norms, before_each_update
 from stepsignal.adapters.torch.loading import load_tensors
 from stepsignal.adapters.torch.param_groups import SavedOptimizer
 from stepsignal.adapters.torch.saving import TorchSaving, own_rank
+from stepsignal.adapters.torch.scripts_setup import ScriptsSetup
+from stepsignal.adapters.torch.settings import with_inner
 from stepsignal.adapters.torch.wrappers import load_state, state_of
 from stepsignal.arrays.torch_devices import allocated_bytes, random_source
-from stepsignal.layers.protocols import ChecksCompleteness, KnowsWeights
+from stepsignal.layers.protocols import (
+    Branches,
+    ChecksCompleteness,
+    ExpectsPosition,
+    KnowsWeights,
+    Position,
+)
 from stepsignal.support.errors import logger
 
 # These keys of a snapshot are not identifiers, so they cannot collide with an object's name.
@@ -36,7 +45,7 @@ _RANDOM = "stepsignal.random"
 _SCHEDULERS = "stepsignal.schedulers"
 
 
-class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
+class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness, Branches, ExpectsPosition):
     """Controls over anything with a ``state_dict``, each by name.
 
     It also takes random generators, tensors, and dicts of tensors and numbers, and restores
@@ -54,7 +63,9 @@ class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
         self._scaled: set[str] = set()
         self._norms = Norms(self._parts.modules)
         #: Each optimizer and its schedulers, as they were before the last load.
-        self._setups: list[schedules.ScriptsSetup] = []
+        self._setups: list[ScriptsSetup] = []
+        #: Where in the run the snapshot is that a `Resume` is about to load.
+        self._position: Position | None = None
 
     @property
     def _optimizers(self) -> list[Any]:
@@ -142,33 +153,59 @@ class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
         for name in self._parts.schedulers.keys() & names:
             scheduler = self._parts.schedulers[name]
             saved[name] = internals.without_annealing_functions(saved[name])
-            summary = {
-                "kind": schedules.kind_of(scheduler),
-                "position": schedules.position(scheduler),
-                "functions": [
-                    *map(param_groups.shared_functions, settings.with_inner([scheduler]))
-                ],
-            }
-            saved.setdefault(_SCHEDULERS, {})[name] = summary
+            saved.setdefault(_SCHEDULERS, {})[name] = schedules.summary_of(scheduler)
         optimizers = {name: one for name, one in self._named_optimizers.items() if name in names}
         if optimizers:
-            weights = self._parts.named_weights()
+            weights, steered = self._parts.named_weights(), settings.steered_keys(self._scaled)
             saved[_LAYOUTS] = {
-                name: param_groups.layout_of(one, weights) for name, one in optimizers.items()
+                name: param_groups.layout_of(one, weights, steered)
+                for name, one in optimizers.items()
             }
         return {**saved, _RANDOM: {**self._random.save(), "rank": own_rank()}}
 
+    def expect_position(self, position: Position) -> None:
+        self._position = position
+
     def load(self, path: str) -> None:
-        saved = self._read(path, list(self._objects))
-        positions = self._unloadable_schedulers(saved)
-        self._setups = [
-            schedules.ScriptsSetup(name, optimizer, self._parts.schedulers, positions)
+        self._load(path, is_branch=False)
+
+    def branch(self, path: str) -> None:
+        self._load(path, is_branch=True)
+
+    def _load(self, path: str, is_branch: bool) -> None:
+        """Note the script's setup, fit the groups and the saved states together, and load."""
+        names = list(self._objects)
+        saved = self._read(path, names)
+        position, self._position = self._position, None
+        if not (is_branch or _LAYOUTS in saved):
+            position = None  # an earlier release may have left a scheduler out of its snapshots
+        optimizers = self._saved_optimizers(saved, path)
+        setups = {
+            name: ScriptsSetup(name, optimizer, self._parts.schedulers)
             for name, optimizer in self._named_optimizers.items()
-        ]
-        self._rebuild_groups(saved, path, positions)
-        saved = self._with_shards(saved, path, list(self._objects))
+        }
+        unloaded = {name for name in self._parts.schedulers if not self._fits(name, saved)}
+        steps_due = self._steps_due(saved, position, is_branch)
+        for name, optimizer in optimizers.items():
+            setup = setups[name]
+            optimizer.rebuild(self._handles_of(name), [*with_inner([*setup.schedulers.values()])])
+            if not (is_branch or (position and position.is_in_later_stage)):
+                optimizer.check_same_layout()
+            elif not optimizer.is_same_layout():
+                unloaded.update(setup.schedulers)  # their saved lists are of other groups
+            saved[name] = optimizer.fitted_state()
+            setup.unloaded, setup.steps_due = unloaded, steps_due
+        self._extend_functions(saved, path, unloaded)
+        saved = self._with_shards(saved, path, names)
+        if is_branch:
+            self._prepare_branch(saved, position)
         with settings.loading(self._optimizers, self._schedulers):
-            self._load_objects(saved, [name for name in self._objects if name not in positions])
+            self._load_objects(saved, [name for name in names if name not in unloaded])
+        self._setups = list(setups.values())
+        if is_branch:
+            self._setups = []  # this leaves nothing for `set_optimizer_settings` to do
+            for name, setup in setups.items():
+                setup.apply_all(optimizers[name].running_keys)
         for device in self._devices():
             if random_source(device) is not None:
                 continue
@@ -187,37 +224,47 @@ class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
             for name, one in self._named_optimizers.items()
         }
 
-    def _rebuild_groups(self, saved: dict[str, Any], path: str, unloadable: Container[str]) -> None:
-        """Give the optimizers and their schedulers the parameter groups that came in the run."""
-        for name, optimizer in self._saved_optimizers(saved, path).items():
-            own = self._named_optimizers[name]
-            schedulers = [one for one in self._schedulers if schedules.drives(one, own)]
-            optimizer.rebuild(self._handles_of(name), list(settings.with_inner(schedulers)))
-            optimizer.check_same_layout()
-            saved[name] = optimizer.fitted_state()
-        for name, summary in saved.get(_SCHEDULERS, {}).items():
-            if name in self._parts.schedulers and name not in unloadable:
-                parts = settings.with_inner([self._parts.schedulers[name]])
-                for part, shared in zip(parts, summary.get("functions", ())):
-                    param_groups.extend_functions(f"{name!r} in {path}", part, shared)
+    def _extend_functions(self, saved: dict[str, Any], path: str, unloaded: set[str]) -> None:
+        """Give each ``LambdaLR`` the functions of the groups that have been rebuilt."""
+        for name in (self._parts.schedulers.keys() & saved.get(_SCHEDULERS, {})) - unloaded:
+            parts = with_inner([self._parts.schedulers[name]])
+            for part, shared in zip(parts, saved[_SCHEDULERS][name].get("functions", ())):
+                param_groups.extend_functions(f"{name!r} in {path}", part, shared)
 
     def _handles_of(self, optimizer: str) -> list[Any]:
         """Return the wrappers through which the script may reach the optimizer of this name."""
         return [self._given_optimizers[optimizer]]
 
-    def _unloadable_schedulers(self, saved: dict[str, Any]) -> dict[str, int]:
-        """Return the schedulers whose state cannot be loaded, each with the step count it needs.
+    def _prepare_branch(self, saved: dict[str, Any], position: Position | None) -> None:
+        """Take what a branch must not inherit out of a snapshot's contents."""
 
-        The snapshot either lacks such a scheduler, or holds one of another kind under its name.
-        """
+    def _fits(self, scheduler: str, saved: dict[str, Any]) -> bool:
+        """Return whether the snapshot has a scheduler of the same kind under this name."""
+        kind = schedules.kind_of(self._parts.schedulers[scheduler])
+        summary = saved.get(_SCHEDULERS, {}).get(scheduler, {"kind": kind})
+        return scheduler in saved and summary["kind"] == kind
+
+    def _steps_due(
+        self, saved: dict[str, Any], position: Position | None, is_branch: bool
+    ) -> dict[str, int]:
+        """Return how often each scheduler must have stepped, in case its curve is another now."""
         found = {}
         for name, scheduler in self._parts.schedulers.items():
             summary = saved.get(_SCHEDULERS, {}).get(name)
-            if name not in saved:
+            if summary is None and "last_epoch" in saved.get(name, ()):  # as release 0.2 saved it
+                summary = {"kind": [], "position": saved[name]["last_epoch"]}
+            steps = intervals.steps_due(scheduler, summary, position)
+            if steps is not None:
+                found[name] = steps
+            elif is_branch and schedules.can_replay(scheduler):
+                raise ValueError(
+                    f"the branch cannot find its place on the curve of {name!r}: the parent had no "
+                    "such schedule, and the loop may step it after each update or after each "
+                    'epoch. Say which, as in Stepped(scheduler, every="step") or every="epoch"; '
+                    "Stepped is in stepsignal.adapters.torch"
+                )
+            elif not (is_branch or self._fits(name, saved)):
                 logger.warning("%r starts at its beginning, since the snapshot lacks it", name)
-                found[name] = schedules.position(scheduler)
-            elif summary is not None and summary["kind"] != schedules.kind_of(scheduler):
-                found[name] = summary["position"]
         return found
 
     def _load_objects(self, saved: dict[str, Any], names: list[str]) -> None:
@@ -290,7 +337,7 @@ class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness):
         parts, objects = self._parts, self._objects.values()
         if operation not in ("scale", "get") and any(map(shards.is_under_zero, objects)):
             return shards.refusal("DeepSpeed")
-        lack = internals.lack_for(operation, objects, settings.with_inner(self._schedulers))
+        lack = internals.lack_for(operation, objects, with_inner(self._schedulers))
         if operation in ("save_part", "gradient_norms"):
             # The norm of one shard would be mistaken for that of the whole gradient.
             lack = self._why_out_of_reach() or lack

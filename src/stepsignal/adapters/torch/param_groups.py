@@ -3,7 +3,7 @@
 PyTorch knows the weights in an optimizer's state only by their order. So a snapshot also has a
 **layout** of each optimizer: the names of the weights in each group, how many groups the script
 began with, and which weights it has frozen or unfrozen since. From that, a load adds the groups
-that came during the run, and gives each weight its own running state.
+that came during the run, and gives each weight its own running state, even in another group.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ from contextlib import suppress
 from typing import Any, Iterable, Mapping, Sequence
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from stepsignal.adapters.torch import internals
 from stepsignal.adapters.torch.gradients import before_each_update
+from stepsignal.adapters.torch.settings import RATES_IN_GROUPS
 
 #: The keys of a group that list its weights. All others are settings or running state.
 MEMBERS = ("params", "param_names")
@@ -27,18 +29,19 @@ class _Start:
 
     def __init__(self, optimizer: Any) -> None:
         self.trains = [[one.requires_grad for one in weights] for weights in _weights(optimizer)]
+        self.settings = [_plain_values(group) for group in optimizer.param_groups]
         #: The ids of the weights in rebuilt groups, which the script may yet try to add itself.
         self.rebuilt: set[int] = set()
 
 
 #: A start outlives the controls, since a later stage of the script has new ones.
-_STARTS: weakref.WeakKeyDictionary[Any, _Start] = weakref.WeakKeyDictionary()
+_STARTS: Any = WeakIdKeyDictionary()
 
 
 def _start_of(optimizer: Any) -> _Start:
-    if optimizer not in _STARTS:
-        _STARTS[optimizer] = _Start(optimizer)
-    return _STARTS[optimizer]
+    start: _Start = _STARTS.get(optimizer) or _Start(optimizer)
+    _STARTS[optimizer] = start
+    return start
 
 
 def first_count(optimizer: Any) -> int:
@@ -46,8 +49,12 @@ def first_count(optimizer: Any) -> int:
     return len(_start_of(optimizer).trains)
 
 
-def layout_of(optimizer: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the optimizer's layout. A weight that is not among ``weights`` has the name None."""
+def layout_of(optimizer: Any, weights: Mapping[str, Any], steered: set[str]) -> dict[str, Any]:
+    """Return the optimizer's layout. A weight that is not among ``weights`` has the name None.
+
+    Some optimizers keep running state among a group's settings. Those keys are told by having
+    changed, though they are not among the ``steered`` ones that a schedule or a decay changes.
+    """
     names = {id(weights[name]): name for name in reversed(list(weights))}
     start, groups = _start_of(optimizer), _weights(optimizer)
     at_start = {
@@ -55,7 +62,15 @@ def layout_of(optimizer: Any, weights: Mapping[str, Any]) -> dict[str, Any]:
         for group, flags in zip(groups, start.trains)
         for weight, trains in zip(group, flags)
     }
+    changed = {
+        key
+        for group, first in zip(optimizer.param_groups, start.settings)
+        for key, value in _plain_values(group).items()
+        if value != first.get(key)
+    }
     return {
+        "class": type(optimizer).__name__,
+        "running_keys": sorted(changed - steered),
         "first_count": len(start.trains),
         "names": [[names.get(id(weight)) for weight in group] for group in groups],
         "requires_grad": {
@@ -85,6 +100,8 @@ class SavedOptimizer:
         if layout is None:
             names = [[None] * len(group["params"]) for group in self._groups]
             layout = {"first_count": 0, "names": names, "requires_grad": {}}
+        self.running_keys: Sequence[str] = layout.get("running_keys", ())
+        self._class = layout.get("class")
         self._first_count: int = layout["first_count"]
         #: The script's weight for each saved one, or None where the name does not tell.
         self._weights = [[weights.get(name) for name in group] for group in layout["names"]]
@@ -107,7 +124,7 @@ class SavedOptimizer:
         for weight, trains in self._requires_grad:
             weight.requires_grad = trains
         start = _start_of(optimizer)
-        if self._first_count and self._is_same_layout():
+        if self._first_count and self.is_same_layout():
             del start.trains[self._first_count :]  # a trainer's checkpoint may have added them
         added = [one for group in _weights(optimizer)[len(start.trains) :] for one in group]
         start.rebuilt = set(map(id, added))
@@ -146,7 +163,7 @@ class SavedOptimizer:
             for index, group in enumerate(_weights(self._optimizer))
         ]
 
-    def _is_same_layout(self) -> bool:
+    def is_same_layout(self) -> bool:
         """Return whether each group has the same weights as it had, in any order."""
         return list(map(set, self._sources())) == [
             {(index, place) for place in range(len(group))}
@@ -155,7 +172,7 @@ class SavedOptimizer:
 
     def check_same_layout(self) -> None:
         """Raise unless each group has the weights that it had when it was saved."""
-        if self._weights and not self._is_same_layout():
+        if self._weights and not self.is_same_layout():
             saved, own = (list(map(len, one)) for one in (self._weights, _weights(self._optimizer)))
             raise ValueError(
                 f"{self._what} trains other weights than the script's. Its parameter groups have "
@@ -163,8 +180,18 @@ class SavedOptimizer:
                 "run did, or branch off with start_from"
             )
 
+    def _is_of_other_kind(self) -> bool:
+        """Return whether the state is of no use to the script's optimizer, as Adam's is to SGD."""
+        lacking = set(getattr(self._optimizer, "defaults", ())).difference(*self._groups)
+        return bool(lacking) and self._class not in (None, type(self._optimizer).__name__)
+
     def fitted_state(self) -> Any:
         """Return the state in the optimizer's own layout. A weight that it lacks starts afresh."""
+        for state in _optimizer_states(self._state) if self._is_of_other_kind() else ():
+            state["state"], kept = {}, {*self._optimizer.param_groups[0], *RATES_IN_GROUPS}
+            for group in state["param_groups"]:
+                for key in group.keys() - kept:
+                    del group[key]
         sources, sizes = self._sources(), list(map(len, self._weights))
         if sources != [[(index, n) for n in range(size)] for index, size in enumerate(sizes)]:
             for state in _optimizer_states(self._state):
@@ -259,6 +286,10 @@ def _on_device(value: Any, optimizer: Any, key: str) -> Any:
     """Return a saved setting. One that is a tensor goes where the first group has its own."""
     like = optimizer.param_groups[0].get(key)
     return value.to(like.device) if torch.is_tensor(value) and torch.is_tensor(like) else value
+
+
+def _plain_values(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if isinstance(value, (int, float))}
 
 
 def _weights(optimizer: Any) -> list[list[Any]]:

@@ -14,6 +14,11 @@ from stepsignal.adapters.torch import internals
 RATES_IN_GROUPS = ("initial_lr", "max_lr", "min_lr", "swa_lr")
 
 
+def steered_keys(scaled: set[str]) -> set[str]:
+    """Return the keys of a group that a schedule may change, with those that a decay has."""
+    return {*SCHEDULED, *RATES_IN_GROUPS, *scaled, "momentum"}
+
+
 def get_setting(optimizers: Sequence[Any], name: str) -> Any:
     """Return the setting from the first parameter group that has it."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -56,7 +61,7 @@ def rolling_back(optimizers: Sequence[Any], scaled: set[str]) -> Iterator[None]:
     The other keys of a group are loaded, because some optimizers keep running state there.
     """
     modes = [(one, group.get("train_mode")) for one in optimizers for group in one.param_groups[:1]]
-    with loading(optimizers, (), {*SCHEDULED, *RATES_IN_GROUPS, *scaled, "momentum"}):
+    with loading(optimizers, (), steered_keys(scaled)):
         yield
     for optimizer, was_training in modes:
         if was_training is False:

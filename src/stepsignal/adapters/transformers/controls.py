@@ -6,20 +6,17 @@ import os
 from typing import Any
 
 import torch
-from transformers.trainer_callback import ExportableState
+from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 
+from stepsignal.adapters.torch.intervals import EACH_STEP, note_interval
 from stepsignal.adapters.torch_trainers import TrainerControls
 from stepsignal.adapters.transformers.internals import TOKENS_OF_TRL
+from stepsignal.layers.protocols import Position
 
-# The fields of `TrainerState` that a snapshot holds. The first three tell the Trainer which of its
+# The fields of `TrainerState` that a snapshot holds. The best ones tell the Trainer which of its
 # own checkpoints to keep.
-_STATE_FIELDS = (
-    "best_metric",
-    "best_global_step",
-    "best_model_checkpoint",
-    "num_input_tokens_seen",
-    "total_flos",
-)
+_BEST_FIELDS = ("best_metric", "best_global_step", "best_model_checkpoint")
+_STATE_FIELDS = (*_BEST_FIELDS, "num_input_tokens_seen", "total_flos")
 
 
 def _unsupported_sharding(trainer: Any) -> str | None:
@@ -49,6 +46,8 @@ class TransformersControls(TrainerControls):
             scaler=trainer.accelerator.scaler,
         )
         self._trainer = trainer
+        for scheduler in self._schedulers:
+            note_interval(scheduler, EACH_STEP)
         self._unsupported_sharding = _unsupported_sharding(trainer)
         if trainer.args.n_gpu > 1:  # the Trainer wraps the model in DataParallel
             kind = trainer.args.device.type
@@ -74,6 +73,15 @@ class TransformersControls(TrainerControls):
             saved["Trainer"] = {TOKENS_OF_TRL: getattr(self._trainer, TOKENS_OF_TRL)}
         state = self._trainer.state
         return {**saved, "TrainerState": {name: getattr(state, name) for name in _STATE_FIELDS}}
+
+    def state_for_branch(self, saved: dict[str, Any], position: Position | None) -> dict[str, Any]:
+        callbacks = self._callbacks().items()
+        stoppers = [name for name, one in callbacks if isinstance(one, EarlyStoppingCallback)]
+        fields = saved.get("TrainerState", {})
+        return {
+            **{name: state for name, state in saved.items() if name not in stoppers},
+            "TrainerState": {name: fields[name] for name in fields if name not in _BEST_FIELDS},
+        }
 
     def load_trainer_state(self, saved: dict[str, Any]) -> None:
         own = {"Trainer": self._trainer, "TrainerState": self._trainer.state}
