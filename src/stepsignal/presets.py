@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, Callable, Iterable
 
+from stepsignal.actions.branching import SNAPSHOTS, escaped
 from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stop import StopOnNonFinite
@@ -42,7 +43,7 @@ def defaults(
         mode: Whether the best is the "min" or the "max". It may be left out for a loss or an error.
         accept_changes: The config keys and optimizer settings that may differ when the run is
             resumed, or True for all. See `Resume`.
-        start_from: Another run's snapshot, from which this run begins. See `Resume`.
+        start_from: Another run's folder or snapshot, from which this run begins. See `Resume`.
         before_load: A function that gives the model the shape that it has in the snapshot which is
             about to be loaded. See `Resume`.
     """
@@ -50,12 +51,11 @@ def defaults(
     checks.optional_whole_number("keep", keep, 1)
     run_file = JsonLines(os.path.join(folder, "run.jsonl"))
     callbacks: list[Callback] = [ProgressBar(), Throughput(), StopOnNonFinite(), run_file]
-    # A sweep may name its folders after a dict, so all braces but those of {rank} are escaped.
-    root = os.fspath(folder).replace("{", "{{").replace("}", "}}").replace("{{rank}}", "{rank}")
+    root = escaped(folder)
     if snapshot is ...:
         snapshot = Every(_SNAPSHOT_SECONDS, "second", at_start=True) | AtEnd()
     if snapshot is not None:
-        path = os.path.join(root, "snapshots", "{step}")
+        path = os.path.join(root, SNAPSHOTS)
         resume = Resume(
             path,
             keep_stop=True,

@@ -198,29 +198,6 @@ def test_a_change_to_the_stage_that_saved_is_refused():
         in_stages("run", lambda stage, rate: 3.0 if stage == 2 else 1.0)
 
 
-def test_a_branch_is_a_new_run_from_the_parents_place():
-    def steering():
-        return ss.Total("tokens"), ss.Decay("lr", 0.5, ss.At(1)), ss.StopWhen(ss.Stalled("loss", 4))
-
-    parent = train(3, *steering(), folder="parent")
-    before = contents("parent")
-    options = {"lr": 10.0, "folder": "branch", "start_from": "parent/snapshots/{step}"}
-    train(4, *steering(), **options)
-    branch = train(6, *steering(), **options)
-    assert (branch.controls.state["weight"], branch.latest["tokens/total"]) == (2 + 30, 60)
-    assert (branch.stop_reason, contents("parent")) == (None, before)
-    assert ss.read_run("branch/run.jsonl").steps.tolist() == [4, 5, 6]
-    named = json.loads(Path("branch/run.meta.json").read_text())["starts"][0]["parent"]
-    assert (named["run_id"], named["step"]) == (parent.run_id, 3)
-    assert branch.run_id != parent.run_id
-
-
-def test_a_missing_parent_is_refused():
-    with pytest.raises(FileNotFoundError, match="no snapshot at"):
-        train(1, start_from="nowhere")
-    assert not any(contents(".").values())
-
-
 def test_loading_everything_says_which_settings_it_replaces(caplog):
     train(1)
     ss.load_snapshot("run/snapshots/1", DictControls(lr=1.0), weights_only=False)

@@ -149,6 +149,8 @@ class Experiments:
     def __init__(self) -> None:
         self.all: list[Experiment] = []
         self._script = Experiment({}, {})
+        #: How many trainings came before this one. Those within one ``with tracker:`` count too.
+        self.earlier_trainings = 0
         #: The stage, and the id of the controls, for which the script was last read.
         self._read_for: tuple[int, int] | None = None
         #: The settings with which the last training ended, until the next one begins.
@@ -160,6 +162,7 @@ class Experiments:
         if Progress.of(tracker).is_training and self._read_for != stage_and_controls:
             config = Config.of(tracker).of_script()
             if self._settings_at_end is not None:
+                self.earlier_trainings += 1
                 settings = read_settings(controls)
                 self._script = self._later_stage(config, settings, self._settings_at_end)
             elif self._read_for is not None:  # the last training failed, and this one tries again
@@ -222,7 +225,8 @@ class Experiments:
     def manifest_fields(self, controls: Controls) -> dict[str, Any]:
         """Return the entries for a snapshot's manifest."""
         listed = [experiment._asdict() for experiment in self.all]
-        return {"experiments": listed, "settings": read_settings(controls)}
+        fields = {"experiments": listed, "settings": read_settings(controls)}
+        return {**fields, "earlier_trainings": self.earlier_trainings}
 
     def _append(self, experiment: Experiment) -> None:
         self.all = [*(other for other in self.all if other != experiment), experiment]

@@ -4,7 +4,7 @@ One resume takes this course, as training begins:
 
 1. `Action.on_begin` calls `Resume.prepare`. That notes the script's config and optimizer settings,
    before a load can overwrite them, and finds the newest whole snapshot. Without one, the run
-   starts afresh or from ``start_from``.
+   starts afresh, or as a branch of ``start_from`` (branching.py), which skips the next point.
 2. `Resume._resume` compares the script with the snapshot (experiment.py), and raises if it has
    changed in a way that ``accept_changes`` does not allow.
 3. It then calls ``before_load``, and loads the model and the optimizer, the tracker's state, and
@@ -21,13 +21,12 @@ from __future__ import annotations
 
 import os
 from contextlib import contextmanager
-from typing import Any, Callable, Iterable, Iterator, NamedTuple
+from typing import Callable, Iterable, Iterator, NamedTuple
 
-from stepsignal.actions import experiment
+from stepsignal.actions import branching, experiment, saved_stops
 from stepsignal.actions.experiment import Change, Experiment, SavedExperiments
-from stepsignal.actions.stored import SavingAction, reader_of
+from stepsignal.actions.stored import SavingAction
 from stepsignal.controls import Controls
-from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.progress import Progress
 from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.outcome import RunOutcome
@@ -35,20 +34,17 @@ from stepsignal.layers.protocols import ExpectsPosition
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.resumes import Resumed, Resumes
 from stepsignal.layers.saved import position_of, state_for_branch
-from stepsignal.layers.stages import Stages
-from stepsignal.layers.stopping import identity_of
 from stepsignal.process.rank import process_rank
 from stepsignal.replay.replay import Replay
 from stepsignal.rows.window import Window
 from stepsignal.storage.snapshots.folder import Folder
-from stepsignal.storage.snapshots.loading import LoadedSnapshot, find_snapshot
+from stepsignal.storage.snapshots.loading import LoadedSnapshot
 from stepsignal.storage.snapshots.ranks import read_rank
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
 from stepsignal.support.json_safe import decode, update_in_place
 from stepsignal.support.lines import log_resume
 from stepsignal.support.paths import absolute, shown
-from stepsignal.support.stops import Stop, StopKind
 from stepsignal.tracker import Tracker
 
 
@@ -80,8 +76,9 @@ class Resume(SavingAction):
         keep_stop: A run that has had a final stop, as from `StopWhen`, stays stopped.
         accept_changes: The config keys and settings that may differ, as names or ``fnmatch``
             patterns; or True for all. Such a setting takes the script's value, times any `Decay`.
-        start_from: Another run's snapshot. If ``path`` has none yet, a new run begins from that
-            one's weights and position, with the script's own settings.
+        start_from: Another run's snapshot, a template of snapshots, or a folder of `defaults`. If
+            ``path`` has no snapshot yet, a new run begins from that one's weights and position,
+            with the script's own settings and schedules.
         before_load: A function that gives the model and its optimizers the shape that they have in
             the snapshot. It is called before each load, with an object that has the snapshot's
             ``step``, ``epoch``, ``latest`` values and ``path``.
@@ -108,6 +105,8 @@ class Resume(SavingAction):
         self.keep_stop = keep_stop
         self._accepted_patterns = experiment.checked_patterns(accept_changes)
         self._start_from = None if start_from is None else absolute(start_from)
+        #: Whether the run has begun from ``start_from``, and has taken no step yet.
+        self._is_new_branch = False
         # In a script that trains once, none of these three fields has any effect.
         #: How far a tracker has got with this callback, so that a later training is not taken back.
         self._reached: _Reached | None = None
@@ -129,21 +128,28 @@ class Resume(SavingAction):
     def on_first_step(self, tracker: Tracker) -> None:
         super().on_first_step(tracker)
         refusal, self._refusal_if_it_trains = self._refusal_if_it_trains, None
-        if refusal is not None and not Progress.of(tracker).is_closing:
+        if Progress.of(tracker).is_closing:
+            return
+        if refusal is not None:
             RunOutcome.of(tracker).note_refusal()
             raise ValueError(refusal)
+        if self._is_new_branch:
+            self._is_new_branch = False
+            branching.save_after_first_step(tracker)
 
     def on_end(self, tracker: Tracker) -> None:
-        """Tell the user if nothing was trained, because the resumed run had already finished."""
+        """Tell the user if nothing was trained, because the snapshot was already at the end."""
         progress = Progress.of(tracker)
-        if tracker.phase != "train" or not progress.is_ending_cleanly:
+        if tracker.phase != "train" or not progress.is_ending_cleanly or tracker.group.rank:
             return
         is_explained = self._is_passing_through or progress.final_stop is not None
-        if (
-            Resumes.of(tracker).is_rerunning_finished
-            and not is_explained
-            and tracker.group.rank == 0
-        ):
+        if self._is_new_branch:
+            cause = "is of a later stage" if self._is_passing_through else "is past its last step"
+            log_resume(
+                f"this training took no step, since start_from, at step {tracker.step}, {cause}; "
+                "steps and epochs count from the parent's beginning"
+            )
+        elif Resumes.of(tracker).is_rerunning_finished and not is_explained:
             log_resume(
                 f"this run had already finished at step {tracker.step}, so nothing was trained; "
                 "to start a new run, use another folder"
@@ -160,9 +166,8 @@ class Resume(SavingAction):
         if folder is None:
             if self._start_from is None:
                 finder.warn_of_near_misses()
-            elif not has_trained:
-                parent = find_snapshot(self._start_from, reader_of(tracker))
-                self._branch(parent, tracker, controls)
+            elif not has_trained or (self._is_new_branch and self._is_passing_through):
+                self._branch(branching.find_parent(self._start_from, tracker), tracker, controls)
         elif not has_trained or self._should_load_again(tracker, folder.position[0]):
             self._resume(folder, script, tracker, controls)
 
@@ -179,6 +184,7 @@ class Resume(SavingAction):
         self, folder: Folder, script: Experiment, tracker: Tracker, controls: Controls
     ) -> None:
         """Check that the snapshot is of the script's experiment, and load everything from it."""
+        self._is_new_branch = False
         saved = SavedExperiments(folder.manifest)
         path = shown(folder.path)
         comparable = self._comparable_part(script, saved, tracker, controls)
@@ -187,8 +193,8 @@ class Resume(SavingAction):
             raise ValueError(comparison.refusal)
         self._refusal_if_it_trains = comparison.refusal
         self._manager.experiments.continue_from(saved, script, comparison.changes)
-        if folder.position[0] < tracker.step and tracker.step == Resumes.of(tracker).loaded_step:
-            return  # a trainer has loaded its own, newer checkpoint, with the tracker's state in it
+        if _has_newer_checkpoint(tracker, folder):
+            return
 
         # This follows the comparison, which is of the script as it begins with the run as it began.
         self._reshape_for(folder)
@@ -216,14 +222,16 @@ class Resume(SavingAction):
 
     def _note_resume(self, folder: Folder, tracker: Tracker, matches_earlier_stage: bool) -> None:
         """Tell the tracker of the resume, and whether this stage had ended. Renew its stop."""
-        saved_stage = folder.manifest.get("stage", 0)
-        self._is_passing_through = matches_earlier_stage or Stages.of(tracker).number < saved_stage
-        stop = self._stop_of_earlier_stage(folder, tracker)
-        if stop is None:
-            stop = self._stop_of_snapshot(folder, tracker)
+        is_of_later_stage = saved_stops.is_of_later_stage(folder, tracker)
+        self._is_passing_through = matches_earlier_stage or is_of_later_stage
+        stop = saved_stops.stop_of_earlier_stage(folder, tracker)
+        if stop is None and not self._is_new_branch:
+            stop = saved_stops.stop_of_snapshot(folder, tracker, self.keep_stop)
+            if stop is not None and folder.is_stopping:
+                self._paths_with_pending_stop.append(folder.path)
         if self._is_passing_through:
             resumed = Resumed.EARLIER_STAGE
-        elif folder.has_ended:
+        elif not self._is_new_branch and folder.has_ended:
             resumed = Resumed.FINISHED
         else:
             resumed = Resumed.UNFINISHED
@@ -273,15 +281,28 @@ class Resume(SavingAction):
 
     def _branch(self, parent: Folder, tracker: Tracker, controls: Controls) -> None:
         """Begin a new run from another run's snapshot, with the script's own settings."""
+        if _has_newer_checkpoint(tracker, parent):
+            return
         state = state_for_branch(tracker, parent.manifest["tracker"])
+        RunIdentity.of(tracker).note_parent(parent.path, parent.run_id, parent.position[0])
+        trainings = self._manager.experiments.earlier_trainings
+        is_earlier_stage = trainings < parent.manifest.get("earlier_trainings", 0)
+        is_earlier_stage |= saved_stops.is_of_later_stage(parent, tracker)
         self._reshape_for(parent)
         settings = experiment.read_settings(controls)  # with any that ``before_load`` has added
-        self._load(tracker, controls, "branch", parent)
-        controls.set_optimizer_settings(settings)
+        try:
+            self._load(tracker, controls, "branch", parent)
+            controls.set_optimizer_settings(settings)
+        except Exception as error:
+            # A stage that is only passed through need not have the optimizer that was saved.
+            if not is_earlier_stage or controls.why_unable("load_weights") is not None:
+                raise
+            self._refusal_if_it_trains = str(error)
+            self._load(tracker, controls, "load_weights", parent)
         tracker.load_state_dict(state)
         self._finish_loading(parent, tracker, controls)
-        Resumes.of(tracker).note_resume()
-        RunIdentity.of(tracker).note_parent(parent.path, parent.run_id, tracker.step)
+        self._is_new_branch = True
+        self._note_resume(parent, tracker, is_earlier_stage)
         logger.info("began from %s at step %d", shown(parent.path), tracker.step)
 
     def _reshape_for(self, folder: Folder) -> None:
@@ -291,7 +312,7 @@ class Resume(SavingAction):
 
     def _load(self, tracker: Tracker, controls: Controls, operation: str, folder: Folder) -> None:
         if isinstance(controls, ExpectsPosition):
-            is_later = Stages.of(tracker).number < folder.manifest.get("stage", 0)
+            is_later = saved_stops.is_of_later_stage(folder, tracker)
             controls.expect_position(position_of(folder.manifest["tracker"], is_later))
         with suggesting_before_load():
             self._load_model(tracker, controls, operation, folder)
@@ -324,32 +345,10 @@ class Resume(SavingAction):
         if controls_state is not None:
             controls.load_rank_state(controls_state)
 
-    def _stop_of_earlier_stage(self, folder: Folder, tracker: Tracker) -> Stop | None:
-        """Return the final stop that ended this stage, if the snapshot is of a later stage."""
-        stages = Stages.of(tracker)
-        stop = stages.saved_stop()
-        if stop is None or stages.number >= folder.manifest.get("stage", 0):
-            return None
-        return stop if _is_still_wanted(stop, folder.manifest, tracker) else None
 
-    def _stop_of_snapshot(self, folder: Folder, tracker: Tracker) -> Stop | None:
-        """Return the snapshot's final stop if it still holds, and log how to train further."""
-        manifest = folder.manifest
-        if not (manifest.get("stop_lasts") and (self.keep_stop or folder.is_stopping)):
-            return None
-        stop = Stop(manifest["stop"], StopKind.FINAL, manifest.get("stop_owner"))
-        if not _is_still_wanted(stop, manifest, tracker):
-            return None
-        if folder.is_stopping:
-            self._paths_with_pending_stop.append(folder.path)
-        remedy = f"pass start_from={shown(folder.path)!r} with another folder"
-        if stop.owner is not None:
-            remedy = f"change or remove {stop.owner}"
-        if tracker.group.rank == 0:
-            logger.warning(
-                "this run has finished, because %s; to train on, %s", stop.reason, remedy
-            )
-        return stop
+def _has_newer_checkpoint(tracker: Tracker, folder: Folder) -> bool:
+    """Return whether a trainer has loaded its own, newer checkpoint, with the tracker's state."""
+    return folder.position[0] < tracker.step == Resumes.of(tracker).loaded_step
 
 
 @contextmanager
@@ -371,12 +370,3 @@ def suggesting_before_load() -> Iterator[None]:
             raise ValueError(f"{type(error).__name__}: {message}") from error
         error.args = (message,)
         raise
-
-
-def _is_still_wanted(stop: Stop, manifest: dict[str, Any], tracker: Tracker) -> bool:
-    """Return False if the callback that asked for a saved stop has been changed or removed."""
-    callbacks = Dispatcher.of(tracker).callbacks
-    if "stop_owner" in manifest:
-        return stop.owner is None or stop.owner in map(identity_of, callbacks)
-    # Release 0.2 did not name the callback, so its stop lasts until any callback is removed.
-    return set(manifest["tracker"]["callbacks"]) <= set(tracker.state_dict()["callbacks"])

@@ -43,6 +43,10 @@ class Call:
         self._stages.notes[f"call {self._number}"] = [steps, epochs, self._epochs]
         self._stages.notes.pop(f"call {self._number + 1}", None)
 
+    def note_resume(self) -> None:
+        """Note that a resumed call trains on, so that what was noted of later calls is void."""
+        self.note_lead(*self.lead)
+
     @property
     def lead(self) -> tuple[int, int]:
         steps, epochs, _ = self._saved() or (0, 0, 0)

@@ -20,6 +20,9 @@ from stepsignal.support.errors import raise_first
 from stepsignal.support.json_safe import decode, encode, encode_scalars
 from stepsignal.support.part import Part
 
+#: Stands for the state of a callback or a trigger that a load is to leave as it is.
+_UNTOUCHED = object()
+
 
 class CallbackStates(Part):
     def __init__(self, dispatcher: Dispatcher) -> None:
@@ -42,9 +45,9 @@ class CallbackStates(Part):
         for group, owners in self._owners().items():
             gone += [key for key in saved[group] if key not in owners]
             for key, owner in owners.items():
-                if key in saved[group]:
+                if saved[group].get(key, _UNTOUCHED) is not _UNTOUCHED:
                     self._load_one(owner, saved[group][key])
-                elif not may_be_added_later(owner):
+                elif key not in saved[group] and not may_be_added_later(owner):
                     new.append(key)
         if gone or new:
             warnings.warn(
@@ -60,14 +63,14 @@ class CallbackStates(Part):
             raise_first(self._dispatcher.policy.handle(owner, "load_state_dict", error))
 
     def for_branch(self, parent: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-        """Return what `save` does, but with the parent run's monitors and counts of values."""
-        saved = self.save()
-        for group, owners in self._owners().items():
-            for key, owner in owners.items():
-                counts = isinstance(owner, Monitor) or (isinstance(owner, Every) and owner.of)
-                if counts and key in parent[group]:
-                    saved[group][key] = parent[group][key]
-        return saved
+        """Return the entries with which `load` takes only a parent's monitors and counts."""
+        return {
+            group: {
+                key: parent[group].get(key, _UNTOUCHED) if _is_inherited(owner) else _UNTOUCHED
+                for key, owner in owners.items()
+            }
+            for group, owners in self._owners().items()
+        }
 
     def roll_back_to(self, saved: Mapping[str, Any]) -> None:
         """Tell the triggers and monitors that the weights are those of this state's snapshot."""
@@ -98,6 +101,11 @@ class CallbackStates(Part):
     def _owners(self) -> dict[str, dict[str, Any]]:
         callbacks, triggers = self._dispatcher.callbacks, self._dispatcher.triggers
         return {"callbacks": _by_key(callbacks), "triggers": _by_key(triggers)}
+
+
+def _is_inherited(owner: object) -> bool:
+    """Return whether its state follows the weights and the data, so that a branch continues it."""
+    return isinstance(owner, Monitor) or (isinstance(owner, Every) and owner.of is not None)
 
 
 def _by_key(owners: Iterable[object]) -> dict[str, Any]:

@@ -122,10 +122,10 @@ def position_of(saved: Mapping[str, Any], is_in_later_stage: bool) -> Position:
 def state_for_branch(tracker: Any, parent: Mapping[str, Any]) -> dict[str, Any]:
     """Return the state with which a new run begins from another run's state.
 
-    It has that run's position, ``tracker.state`` and monitors. All else is as it is now.
+    It has that run's position and stages, ``tracker.state`` and monitors. All else is as it is now.
     """
     _check(parent)
-    not_inherited = ("stages", "inherits", "config", "midway")
+    not_inherited = ("inherits", "config", "midway")
     return {
         **{name: value for name, value in parent.items() if name not in not_inherited},
         **CallbackStates.of(tracker).for_branch(parent),

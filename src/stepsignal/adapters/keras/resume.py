@@ -73,6 +73,8 @@ class Resumption:
         if steps_ahead and total_steps is not None:
             tracker.total_steps = steps_ahead + total_steps
         first = epochs if is_over else tracker.epoch - epochs_ahead
+        if first < epochs:
+            call.note_resume()
         internals.start_at_epoch(self._library, undo, self._model, first)
         if listed is not None:
             wrap(undo, listed, "on_epoch_begin", self._around_epoch_begin)

@@ -40,6 +40,8 @@ def move_model(
         loop.end_epoch()
         loop.at_rest(is_safe_point=not accumulation.pending)
     is_over = tracker.epoch >= epochs_ahead + epochs or tracker.stop_requested or call.is_over
+    if not is_over:
+        call.note_resume()
     if sinks and tracker.batch and not is_over:
         warnings.warn("a data sink cannot skip batches, so this epoch starts again", stacklevel=2)
         adapter.set_batch(0, with_next_record=False)

@@ -1,0 +1,71 @@
+"""Finds the snapshot that a new run begins from, and frees that run from it.
+
+The new run is a *branch*, and the run that saved the snapshot is its *parent*. resume.py loads it.
+"""
+
+from __future__ import annotations
+
+import os
+
+from stepsignal.actions.snapshot import Snapshot
+from stepsignal.actions.stored import reader_of
+from stepsignal.core.dispatch import Dispatcher
+from stepsignal.core.trigger import Every, as_trigger, parts_of
+from stepsignal.layers.ranks import Ranks
+from stepsignal.process.rank import process_rank
+from stepsignal.storage.snapshots.folder import Folder
+from stepsignal.storage.snapshots.loading import find_snapshot
+from stepsignal.support.paths import shown
+from stepsignal.tracker import Tracker
+
+#: Where `defaults` keeps the snapshots, within a run's folder.
+SNAPSHOTS = os.path.join("snapshots", "{step}")
+
+
+def escaped(folder: str | os.PathLike[str]) -> str:
+    """Return a folder as the start of a template, in which only ``{rank}`` is a field.
+
+    A sweep may name its folders after a dict, and so with braces.
+    """
+    return os.fspath(folder).replace("{", "{{").replace("}", "}}").replace("{{rank}}", "{rank}")
+
+
+def find_parent(start_from: str, tracker: Tracker) -> Folder:
+    """Return the snapshot that ``start_from`` means, or raise if this run cannot begin from it."""
+    rank = 0 if Ranks.of(tracker).size > 1 else process_rank()  # a group's snapshot is rank 0's
+    given = start_from.replace("{rank}", str(rank))
+    # A run's folder comes first, since its name may have braces that are no template's.
+    folder = escaped(given)
+    for path in (os.path.join(folder, SNAPSHOTS), os.path.join(folder, "{step}"), given):
+        try:
+            parent = find_snapshot(path, reader_of(tracker))
+        except FileNotFoundError:
+            continue
+        if parent.run_id == tracker.run_id:
+            raise ValueError(same_run_message(shown(parent.path)))
+        return parent
+    raise FileNotFoundError(
+        f"start_from finds no snapshot at {shown(given)}; give a run's folder, one snapshot's "
+        "folder, or the template that saved it, such as 'snapshots/{step}'"
+    )
+
+
+def same_run_message(parent: str) -> str:
+    return (
+        f"a new run is to begin from {parent}, but the tracker or its trainer is continuing the "
+        "run that saved it; make a new Tracker, and give the trainer a new folder for its own "
+        "checkpoints"
+    )
+
+
+def save_after_first_step(tracker: Tracker) -> None:
+    """Have the snapshots that are due at a run's start saved at the next safe point.
+
+    The parent may then be pruned or deleted. A save before the first step would not do, because a
+    trainer reaches its place in the data, and some optimizers get their state, only on the way.
+    """
+    for callback in Dispatcher.of(tracker).callbacks:
+        if isinstance(callback, Snapshot):
+            parts = parts_of(as_trigger(callback.trigger))
+            if any(isinstance(part, Every) and part.at_start for part in parts):
+                callback.on_trigger(tracker)
