@@ -25,7 +25,7 @@ from stepsignal.adapters.keras.optimizers.settings import OUT_OF_REACH, SettingC
 from stepsignal.adapters.ranks import path_on_worker
 from stepsignal.adapters.replaying import non_finite_among
 from stepsignal.layers.attached import remade_later
-from stepsignal.layers.protocols import KnowsWeights, TrainerState
+from stepsignal.layers.protocols import Branches, KnowsWeights, TrainerState
 from stepsignal.staging.buffers import HostBuffers
 from stepsignal.staging.controls import Staged, StagingControls
 from stepsignal.support.json_safe import decode, encode
@@ -38,7 +38,7 @@ def controls_of(model: Any, callbacks: Sequence[Any] = ()) -> KerasControls:
     return remade_later(KerasControls(Library(model), model, callbacks), controls_of, model=model)
 
 
-class KerasControls(SettingControls, StagingControls, KnowsWeights):
+class KerasControls(SettingControls, StagingControls, KnowsWeights, Branches):
     """The controls for a Keras model, its optimizers, and the state of Keras's own callbacks."""
 
     #: What every rank adds to its part of a snapshot. The tracker's own list is for rank 0 alone.
@@ -148,8 +148,16 @@ class KerasControls(SettingControls, StagingControls, KnowsWeights):
         return capture((), path, partial(take_whole, self, path, buffers, None))
 
     def load(self, path: str) -> None:
-        self._load_file(path, left_out=self.build_for(path))
+        left_out, state = self.build_for(path), _read(path, _STATE, {})
+        with self.optimizers.reading_shifted(state):
+            self._load_file(path, left_out)
         self.load_beside(path)
+        self.optimizers.place_schedules(state)
+
+    def branch(self, path: str) -> None:
+        self._library.synced(self._unsynced)
+        self.optimizers.build_compiled()  # for the weights that this script trains
+        self.load(path)
 
     def load_weights(self, path: str) -> None:
         self._load_file(path, left_out=self.optimizers.with_parts())
@@ -159,7 +167,7 @@ class KerasControls(SettingControls, StagingControls, KnowsWeights):
         self._library.synced(self._unsynced)
         state = _read(path, _STATE, {})
         stateless = self.optimizers.changed_since(state)
-        with self.optimizers.rolling_back(stateless):
+        with self.optimizers.rolling_back(stateless), self.optimizers.reading_shifted(state):
             self._load_file(path, left_out=stateless)
             if state:
                 self.optimizers.load(state, _read_arrays(path))

@@ -25,6 +25,7 @@ class Neighbours(TrainerState):
         self._library, self._model, self.listed = library, model, list(callbacks)
         #: Whether an ``EarlyStopping`` had ended the loaded fit, and is still as impatient.
         self.had_stopped = False
+        self._is_branch = False
         #: Loaded state waits here, because the callbacks reset themselves when training begins.
         self._loaded: tuple[dict[str, Any], dict[str, Any]] | None = None
 
@@ -91,8 +92,15 @@ class Neighbours(TrainerState):
             if counters.get("stopped_epoch") and counters["wait"] >= callback.patience:
                 self.had_stopped = True
 
-    def forget_loaded(self) -> None:
-        self._loaded, self.had_stopped = None, False
+    def restore(self, operation: str, path: str) -> None:
+        if operation == "branch":
+            self._loaded, self.had_stopped, self._is_branch = None, False, True
+
+    def replay_schedulers(self, epochs: range) -> None:
+        """In a branch, run the schedulers for the parent's epochs. A rate may follow the last."""
+        for epoch in epochs if self._is_branch else ():
+            for scheduler in self.named("LearningRateScheduler"):
+                scheduler.on_epoch_begin(epoch)
 
     def apply_loaded(self, undo: ExitStack) -> None:
         """Give the callbacks their loaded state. Call it after their ``on_train_begin``."""

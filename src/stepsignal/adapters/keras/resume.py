@@ -15,7 +15,6 @@ from typing import Any, Iterator
 from stepsignal.adapters.hooking import wrap
 from stepsignal.adapters.keras import internals
 from stepsignal.adapters.keras.library import Library, batches_per_call
-from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.repeats import Repeats
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.stages import Stages
@@ -50,8 +49,6 @@ class Resumption:
         self._adapter, self._model, self._controls, self._size = adapter, model, controls, size
         self._library, tracker = Library(model), adapter.tracker
         self._data_epoch = getattr(internals.running(self._library, "fit"), "initial_epoch", 0)
-        if RunIdentity.of(tracker).parent is not None:
-            controls.neighbours.forget_loaded()  # a branch has its own scores and patience
         is_ended = Stages.of(tracker).notes.pop(_ENDED, False)
         if is_ended and tracker.batch and not Resumes.of(tracker).is_passing_through:
             loop.begin_epoch()
@@ -75,6 +72,8 @@ class Resumption:
         first = epochs if is_over else tracker.epoch - epochs_ahead
         if first < epochs:
             call.note_resume()
+            begun = range(self._data_epoch, first + 1 if self._is_in_epoch else first)
+            self._controls.neighbours.replay_schedulers(begun)
         internals.start_at_epoch(self._library, undo, self._model, first)
         if listed is not None:
             wrap(undo, listed, "on_epoch_begin", self._around_epoch_begin)

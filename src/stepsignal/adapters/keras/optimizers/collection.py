@@ -6,13 +6,14 @@ import inspect
 import math
 import warnings
 from collections.abc import Mapping
-from contextlib import contextmanager
-from functools import reduce
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
 from itertools import chain
 from typing import Any, Iterable, Iterator
 
 import numpy as np
 
+from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.keras.internals import Need, layers_of
 from stepsignal.adapters.keras.library import Library
 from stepsignal.adapters.keras.optimizers import internals
@@ -116,11 +117,18 @@ class Optimizers:
 
     def save(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return how each optimizer is built, and the variables that Keras's file lacks."""
-        return {"optimizers": self._layout(), "sizes": self._sizes()}, self._unsaved_by_keras([])
+        built = {
+            "optimizers": self._layout(),
+            "sizes": self._sizes(),
+            "kinds": list(map(_kind_of, self._all)),
+            "rates": list(map(self._places_of_rates, self._all)),
+            "counts": list(map(self.batches_of, self.leaves())),
+        }
+        return built, self._unsaved_by_keras(built)
 
     def load(self, saved: dict[str, Any], arrays: dict[str, Any]) -> None:
         """Load what `save` returned, after Keras has loaded its file."""
-        for key, variable in self._unsaved_by_keras(self.changed_since(saved)).items():
+        for key, variable in self._unsaved_by_keras(saved).items():
             self._library.assign(variable, arrays[key])
         if saved.get("swapped"):  # release 0.2 may have saved the averages as the weights
             self.begin_averages()
@@ -129,11 +137,52 @@ class Optimizers:
                 weight.assign(trained)
                 average.assign(scored)
 
+    def place_schedules(self, saved: dict[str, Any]) -> None:
+        """Give the saved count of batches to each schedule whose optimizer could not be loaded."""
+        changed = self.changed_since(saved)
+        for leaf, count in zip(self.leaves(), saved.get("counts", ())):
+            if leaf in changed and internals.schedule_of(self._library, leaf) is not None:
+                self._library.assign(batch_count(leaf), count)
+
     def changed_since(self, saved: dict[str, Any]) -> list[Any]:
         """Return the optimizers, with their parts, that are not built as they were saved."""
-        before = list(zip(saved.get("optimizers", ()), saved.get("sizes", ())))
-        now = enumerate(zip(self._layout(), self._sizes()) if saved else ())
-        return self.with_parts([self._all[n] for n, built in now if before[n : n + 1] != [built]])
+        fitting = [optimizer for optimizer, _, _ in self._fitting(saved)] if saved else self._all
+        return self.with_parts([one for one in self._all if one not in fitting])
+
+    def _fitting(self, saved: dict[str, Any]) -> Iterator[tuple[Any, int, dict[int, Any]]]:
+        """Yield each optimizer that can be loaded, its number, and its variables by saved index.
+
+        A fixed rate is one of the variables and a schedule is not, so the indices shift if the
+        script has replaced one with the other. Release 0.2 saved neither "kinds" nor "rates".
+        """
+        layouts = zip(
+            self._all, self._layout(), saved.get("optimizers", ()), saved.get("sizes", ())
+        )
+        for number, (optimizer, layout, saved_layout, size) in enumerate(layouts):
+            variables, rates = self._variables_of(optimizer), self._places_of_rates(optimizer)
+            indices = list(range(size))
+            if "rates" in saved and saved["rates"][number] != rates:
+                variables = [one for index, one in enumerate(variables) if index not in rates]
+                indices = [index for index in indices if index not in saved["rates"][number]]
+            is_same_kind = "kinds" not in saved or saved["kinds"][number] == _kind_of(optimizer)
+            if is_same_kind and layout == saved_layout and len(indices) == len(variables):
+                yield optimizer, number, dict(zip(indices, variables))
+
+    def _places_of_rates(self, optimizer: Any) -> list[int]:
+        rates = set(map(id, self.rates(_leaves([optimizer]))))
+        return [n for n, one in enumerate(self._variables_of(optimizer)) if id(one) in rates]
+
+    @contextmanager
+    def reading_shifted(self, saved: dict[str, Any]) -> Iterator[None]:
+        """In this block, have Keras 3 load each variable from the index that it was saved at."""
+        with ExitStack() as undo:
+            for optimizer, number, variables in self._fitting(saved):
+                rates = self._places_of_rates(optimizer)
+                if "rates" in saved and saved["rates"][number] != rates:
+                    for part in () if self._library.is_keras_2 else self.with_parts([optimizer]):
+                        own = variables if part is optimizer else {}
+                        replace(undo, part, "load_own_variables", partial(_assign_from, own))
+            yield
 
     def warn_if_changed(self, saved: dict[str, Any]) -> None:
         changed = self.changed_since(saved)
@@ -156,15 +205,15 @@ class Optimizers:
         places = internals.places(self._library, optimizer, self._model.weights)
         return [place for place in places if place is not None]
 
-    def _unsaved_by_keras(self, left_out: list[Any]) -> dict[str, Any]:
+    def _unsaved_by_keras(self, saved: dict[str, Any]) -> dict[str, Any]:
         """Return the optimizers' variables that Keras's file lacks, by their keys in our file."""
         known = self._library.keras.optimizers.Optimizer
-        saved = {id(v) for one in self._held if isinstance(one, known) for v in one.variables}
+        in_file = {id(v) for one in self._held if isinstance(one, known) for v in one.variables}
         return {
             f"optimizer.{number}.{index}": variable
-            for number, optimizer in enumerate(self._all)
-            for index, variable in enumerate(self._variables_of(optimizer))
-            if optimizer not in left_out and id(variable) not in saved
+            for _, number, variables in self._fitting(saved)
+            for index, variable in variables.items()
+            if id(variable) not in in_file
         }
 
     def _variables_of(self, optimizer: Any) -> list[Any]:
@@ -251,6 +300,16 @@ def batch_count(leaf: Any) -> Any:
     """Return the variable that counts batches. Under accumulation ``iterations`` counts updates."""
     is_accumulating = getattr(leaf, "gradient_accumulation_steps", None)
     return leaf.variables[0] if is_accumulating else leaf.iterations
+
+
+def _kind_of(optimizer: Any) -> list[str]:
+    """Return what an optimizer's running state means. AdamW's means the same as Adam's."""
+    return [type(leaf).__name__.replace("AdamW", "Adam") for leaf in _leaves([optimizer])]
+
+
+def _assign_from(variables: Mapping[int, Any], store: Any) -> None:
+    for index, variable in variables.items():
+        variable.assign(store[str(index)])
 
 
 def _unscaled(optimizer: Any) -> Any:
