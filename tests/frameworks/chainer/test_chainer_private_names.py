@@ -21,6 +21,7 @@ NEEDED_BY = {
     "_attr": ("Snapshot", "Resume", "Decay"),
     "_optimizer": ("Snapshot", "Resume", "Decay"),
     "_t": ("Snapshot", "Resume"),
+    "_last_value": ("Resume",),
     "_rate": ("Snapshot", "Resume"),
     "_loss_scaling_is_dynamic": (*SAVING, "GradientNorms"),
     "_loss_scale": (*SAVING, "GradientNorms"),

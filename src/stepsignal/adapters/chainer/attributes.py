@@ -14,7 +14,7 @@ from collections import abc, deque
 from contextlib import suppress
 from functools import partial, reduce
 from types import FunctionType, MethodType, SimpleNamespace
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Container, Iterator, NamedTuple
 
 import chainer
 import numpy as np
@@ -127,15 +127,16 @@ class Attributes:
         found[_KEY] = np.frombuffer(text.encode(), np.uint8)
         return {path[0] for path, *_ in changes}
 
-    def load(self, saved: Any, device: Any) -> None:
-        """Restore the changes. Arrays that were not NumPy's go to ``device``."""
+    def load(self, saved: Any, device: Any, left_out: Container[str]) -> None:
+        """Restore the changes of all owners but ``left_out``. Device arrays go to ``device``."""
         self.lost = {}
         damaged: set[str] = set()
         changes = [*enumerate(saved_attributes(saved)["changes"])]
         # A flag may say that an object has been made, so it is left if its owner has lost one.
         for number, change in sorted(changes, key=lambda pair: pair[1][2] in _FLAGS):
             path, is_same_object, text, count, is_cursor = change
-            if path[0] not in self.owners or (text in _FLAGS and path[0] in damaged):
+            is_wanted = path[0] in self.owners and path[0] not in left_out
+            if not is_wanted or (text in _FLAGS and path[0] in damaged):
                 continue
             arrays = [saved[f"{_KEY}/{number}/{index}"] for index in range(count)]
             try:

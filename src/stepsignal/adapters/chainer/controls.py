@@ -20,7 +20,7 @@ from stepsignal.adapters.replaying import non_finite_among
 from stepsignal.adapters.settings import chosen_optimizers, plain_settings, unknown_setting
 from stepsignal.controls import OPERATIONS, Controls
 from stepsignal.layers.attached import Attached, remade_later
-from stepsignal.layers.protocols import KnowsWeights
+from stepsignal.layers.protocols import Branches, KnowsWeights
 from stepsignal.staging.buffers import HostBuffers
 from stepsignal.staging.controls import Staged, StagingControls
 from stepsignal.tracker import Tracker
@@ -40,7 +40,7 @@ def checked_controls(tracker: Tracker, trainer: Any, file: TrainerFile) -> Contr
     return remade_later(ChainerControls(trainer, file), ChainerControls, trainer=trainer)
 
 
-class ChainerControls(StagingControls, KnowsWeights):
+class ChainerControls(StagingControls, KnowsWeights, Branches):
     """The controls of a whole trainer. With PyTorch's optimizers, they can only read."""
 
     def __init__(self, trainer: Any, file: TrainerFile | None = None) -> None:
@@ -207,12 +207,19 @@ class ChainerControls(StagingControls, KnowsWeights):
         whole, trained = self._file.copy(buffers, self._trained_state())
         return Staged(partial(write_npz, arrays=whole), partial(non_finite_among, trained.items()))
 
+    def branch(self, path: str) -> None:
+        self._load_trained_weights(path)
+        self._file.branch(path)
+
     def load(self, path: str) -> None:
+        self._load_trained_weights(path)
+        self._file.load(path)
+
+    def _load_trained_weights(self, path: str) -> None:
         if self._why_foreign():
             raise ValueError(f"cannot load {path}: {self._why_foreign()}")
         # The weights must all be there. The trainer loads leniently, as its extensions may differ.
         self.load_weights(path)
-        self._file.load(path)
 
     def load_weights(self, path: str) -> None:
         with np.load(path, allow_pickle=False) as saved:

@@ -32,13 +32,13 @@ class _WatchedTrigger:
     """Stands in for the stop trigger, which is the one thing that runs between two iterations."""
 
     def __init__(self, original: Any, decide: Callable[[Any], bool]) -> None:
-        self._original, self._decide = original, decide
+        self.original, self._decide = original, decide
 
     def __call__(self, trainer: Any) -> bool:
         return self._decide(trainer)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
+        return getattr(self.original, name)
 
 
 class TrackerExtension(Adapter, chainer.training.Extension):

@@ -32,6 +32,7 @@ def why_unable(trainer: Any, operation: str) -> str | None:
     needs: list[tuple[Any, ...]] = [
         (("save", "load", "scale"), shift, "_attr", "_optimizer"),
         (("save", "load"), shift, "_t", "_rate"),
+        (("load",), shift, "_last_value"),
         ((*saving, "gradient_norms"), scaled, "_loss_scaling_is_dynamic", "_loss_scale"),
         (saving, scaled, "_loss_scaling_isnan_ever"),
         (("gradient_norms",), chainer.Parameter(), "_loss_scale"),
@@ -120,6 +121,12 @@ def shift_again(shift: Any, trainer: Any) -> None:
     if shift._t:
         shift._t -= 1
         shift(trainer)
+
+
+def forget_value_of_shift(part: Any) -> None:
+    """Let a shift load any number. One that began with an int, such as 0, would refuse a float."""
+    if is_shift(part) and hasattr(part, "_last_value"):
+        part._last_value = None
 
 
 def forget_state(rule: Any) -> None:

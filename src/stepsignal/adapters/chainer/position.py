@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Callable
 
 import chainer
+from chainer.training.triggers import IntervalTrigger
 
 _MAX_ITERATIONS_TO_FIRST_UPDATE = 100
 
@@ -70,3 +71,10 @@ def arguments_of(updater: Any) -> dict[str, Any]:
     with suppress(AttributeError, KeyError):  # an updater need not have an iterator
         arguments["batch_size"] = updater.get_iterator("main").batch_size
     return arguments
+
+
+def catch_up(trainer: Any, part: Any) -> None:
+    """Show the part's interval triggers the trainer's new position, lest they fire for the jump."""
+    for one in (part, *getattr(part, "__dict__", {}).values()):
+        if isinstance(one, IntervalTrigger):
+            one(trainer)

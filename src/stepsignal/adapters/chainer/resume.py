@@ -9,10 +9,10 @@ import numpy as np
 from chainer.serializers import NpzDeserializer
 
 from stepsignal.adapters.base import Adapter
-from stepsignal.adapters.chainer import internals, weights
+from stepsignal.adapters.chainer import branching, internals, weights
 from stepsignal.adapters.chainer.attributes import MAIN_ITERATOR
-from stepsignal.adapters.chainer.position import length_of
-from stepsignal.adapters.chainer.saving import TrainerFile, catch_up
+from stepsignal.adapters.chainer.position import catch_up, length_of
+from stepsignal.adapters.chainer.saving import TrainerFile
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.resumes import Resumes
 from stepsignal.support.errors import logger
@@ -23,6 +23,8 @@ def follow_resume(extension: Adapter, trainer: Any, file: TrainerFile) -> None:
     tracker, updater = extension.tracker, trainer.updater
     if updater.iteration != tracker.step:
         _fast_forward(trainer, tracker.step)
+    if file.is_branch:
+        branching.place_new_parts(trainer)
     if tracker.step and tracker.group.size > 1:  # all ranks have loaded the same weights
         internals.skip_first_broadcast(updater)
     if file.is_mid_iteration:

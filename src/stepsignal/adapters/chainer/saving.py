@@ -9,13 +9,14 @@ from typing import Any, Callable, Iterator
 
 import numpy as np
 from chainer.serializers import NpzDeserializer
-from chainer.training.triggers import EarlyStoppingTrigger, IntervalTrigger
+from chainer.training.triggers import EarlyStoppingTrigger
 
 from stepsignal.adapters.base import Adapter
-from stepsignal.adapters.chainer import internals, weights
+from stepsignal.adapters.chainer import branching, internals, weights
 from stepsignal.adapters.chainer.attributes import MAIN_ITERATOR, Attributes, saved_attributes
 from stepsignal.adapters.chainer.npz import as_arrays, copies_of, write_npz
 from stepsignal.adapters.chainer.observations import scalars
+from stepsignal.adapters.chainer.position import catch_up
 from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.loop import TrainerLoop
 from stepsignal.layers.protocols import TrainerState
@@ -46,6 +47,9 @@ class TrainerFile(TrainerState):
         self.pass_start: dict[str, Any] = {}
         #: Whether the extensions after ours had yet to run, as in release 0.2's save for a score.
         self.is_mid_iteration = False
+        #: Whether the last load began a branch, and the names of the parts that it left alone.
+        self.is_branch = False
+        self._not_loaded: set[str] = set()
 
     def note_pass(self, adapter: Adapter) -> None:
         """As an epoch begins, note what resume.py needs to draw its batches again."""
@@ -71,7 +75,7 @@ class TrainerFile(TrainerState):
             getattr(self, operation)(f"{path}.trainer.npz")  # release 0.1 wrote no such file
 
     def branch(self, path: str) -> None:
-        self.load(path)
+        self.load(path, is_branch=True)
 
     def why_unsavable(self) -> str | None:
         """Try to serialize the trainer, without copying its arrays, and return what went wrong."""
@@ -107,24 +111,29 @@ class TrainerFile(TrainerState):
             found[_STOPPED] = self.attributes.settings_of("stop_trigger")
         return as_arrays(found)
 
-    def load(self, path: str) -> None:
-        trainer = self._trainer
+    def load(self, path: str, is_branch: bool = False) -> None:
+        trainer, self.is_branch = self._trainer, is_branch
+        self._not_loaded = branching.parts_that_start_afresh(trainer) if is_branch else set()
         with np.load(path, allow_pickle=False) as saved:
-            deserializer = NpzDeserializer(saved, strict=False, ignore_names=_is_tracker)
+            deserializer = NpzDeserializer(saved, strict=False, ignore_names=self._is_ignored)
             with ExitStack() as undo:  # the script's extensions may differ from the saved ones
                 internals.hide_extensions(undo, trainer)
                 self._serialize(deserializer)
             watched = saved_attributes(saved)["owners"]
             for name, part in internals.extensions_and_triggers(trainer).items():
+                if name in self._not_loaded:
+                    continue
                 if name not in watched:
                     catch_up(trainer, part)
                 if any(key.startswith(f"{name}/") for key in saved) and hasattr(part, "serialize"):
+                    internals.forget_value_of_shift(part)
                     part.serialize(deserializer[name])
             self._load_rank(saved)
             for key, owner, name in self._settings():
-                if key in saved:
+                if key in saved and (not is_branch or name in internals.loss_scaling_names(owner)):
                     setattr(owner, name, saved[key].item())
-            if _under(saved, _STOP) and isinstance(self._stop_trigger, EarlyStoppingTrigger):
+            is_patient = isinstance(self._stop_trigger, EarlyStoppingTrigger)
+            if _under(saved, _STOP) and is_patient and not is_branch:
                 internals.load_patience(self._stop_trigger, deserializer[_STOP])
             trainer.observation = {key: one[()] for key, one in _under(saved, _OBSERVED).items()}
             self.pass_start = {key: one.item() for key, one in _under(saved, _PASS).items()}
@@ -132,6 +141,9 @@ class TrainerFile(TrainerState):
             self.is_mid_iteration = bool(saved.get("stepsignal/mid_iteration"))
         if self.is_mid_iteration and self._loop is not None:
             self._loop.leave_rest()
+
+    def _is_ignored(self, key: str) -> bool:
+        return key.endswith(TRACKER_KEY) or key.partition("/")[0] in self._not_loaded
 
     def rank_state(self) -> bytes:
         """Return what differs between ranks, such as the position in the data."""
@@ -156,7 +168,7 @@ class TrainerFile(TrainerState):
     def _load_rank(self, saved: Any) -> None:
         np.random.set_state(tuple(saved[f"{_RANDOM}{index}"][()] for index in range(5)))
         links = [*weights.trained_links(self._trainer).values()]
-        self.attributes.load(saved, links[-1].device if links else None)
+        self.attributes.load(saved, links[-1].device if links else None, self._not_loaded)
         for link in links:  # new gradients are NaN, and an updater may know that it cleared them
             link.cleargrads()
 
@@ -193,13 +205,6 @@ class TrainerFile(TrainerState):
                 yield f"{_SETTINGS}{key}/{name}", optimizer, name
 
 
-def catch_up(trainer: Any, part: Any) -> None:
-    """Show the part's interval triggers the trainer's new position, lest they fire for the jump."""
-    for one in (part, *getattr(part, "__dict__", {}).values()):
-        if isinstance(one, IntervalTrigger):
-            one(trainer)
-
-
 def _roll_back_optimizer(saved: Any, name: str, optimizer: Any) -> None:
     """Restore an optimizer's model, its update rules and its loss scale.
 
@@ -224,7 +229,3 @@ def _roll_back_optimizer(saved: Any, name: str, optimizer: Any) -> None:
 def _under(saved: Any, prefix: str) -> dict[str, Any]:
     """Return the saved arrays whose keys have this prefix, with the prefix taken off."""
     return {key[len(prefix) :]: saved[key] for key in saved if key.startswith(prefix)}
-
-
-def _is_tracker(key: str) -> bool:
-    return key.endswith(TRACKER_KEY)

@@ -1,0 +1,48 @@
+"""A branch has the script's shifts, and its own patience and best scores."""
+
+import pytest
+from chainer.training import extensions, triggers
+
+import stepsignal as ss
+from chainer_model import run, trainer_for
+from stepsignal.testing import Job
+
+EPOCH = (1, "epoch")
+
+
+def rates_of(folder, epochs, *shifts, lr=0.0625, **options):
+    trainer = trainer_for(Job(folder / "out", epochs, lr=lr))
+    for number, (shift, trigger) in enumerate(shifts):
+        trainer.extend(shift, f"shift {number}", trigger)
+    history = run(trainer, *ss.defaults(folder, **options), ss.OptimizerSettings("lr"))
+    return history.window()["lr"].tolist()
+
+
+@pytest.mark.parametrize("step", [3, 4])
+@pytest.mark.parametrize("has_shift", [False, True])
+def test_the_shifts_are_where_they_would_have_been(tmp_path, has_shift, step):
+    def shifts():
+        return (
+            (extensions.WarmupShift("lr", 0.0, 2, 0.25), (1, "iteration")),
+            (extensions.ExponentialShift("lr", 0.5, 0.25), EPOCH),
+            (extensions.LinearShift("momentum", (0, 0.5), (0, 9)), (1, "iteration")),
+        )
+
+    other = [(extensions.ExponentialShift("lr", 0.9), (2, "iteration"))] if has_shift else []
+    rates_of(tmp_path / "a", 2, *other, snapshot=ss.At(step))
+    rates = rates_of(tmp_path / "b", 3, *shifts(), start_from=tmp_path / "a")
+    assert rates == ([1 / 8] * 3 + [1 / 16] * 3)[step - 3 :]
+    assert rates_of(tmp_path / "b", 4, *shifts(), start_from="gone") == [1 / 32] * 3
+
+
+def test_chainers_own_patience_and_best_score_are_new(tmp_path):
+    def train(name, **options):
+        stop = triggers.EarlyStoppingTrigger(EPOCH, "main/loss", 2, "max")
+        trainer, bests = trainer_for(Job(tmp_path / name), stop=stop), []
+        best = triggers.MaxValueTrigger("main/loss", EPOCH)
+        trainer.extend(lambda trainer: bests.append(trainer.updater.epoch), "best", best)
+        run(trainer, *ss.defaults(tmp_path / name, **options))
+        return trainer.updater.epoch, bests
+
+    assert train("a") == (3, [1])
+    assert train("b", start_from=tmp_path / "a") == (6, [4])
