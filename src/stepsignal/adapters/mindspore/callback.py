@@ -118,7 +118,8 @@ class TrackerCallback(Adapter, Callback):
         begins_again = not self._has_begun and self._begin(run_context, params)
         params.cur_epoch_num += self._neighbours.epochs_skipped
         self._batches_seen = params.cur_step_num
-        with resume.keeping_rate(params) if begins_again else nullcontext():
+        is_rate_current = begins_again and not self._neighbours.is_branch
+        with resume.keeping_rate(params) if is_rate_current else nullcontext():
             self._loop.leave_rest()
             call_all(run_context)
         self._rest(run_context, is_safe_point=False)

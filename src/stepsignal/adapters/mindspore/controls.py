@@ -16,7 +16,7 @@ from stepsignal.adapters.mindspore.tensors import assign_saved, parameters_of, r
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.scored import ScoredWeights
 from stepsignal.adapters.settings import constant_setting
-from stepsignal.layers.protocols import KnowsWeights
+from stepsignal.layers.protocols import Branches, KnowsWeights
 from stepsignal.staging.buffers import HostBuffers
 from stepsignal.staging.controls import Staged, StagingControls
 from stepsignal.support.errors import logger
@@ -25,7 +25,7 @@ _OWN_SEEDS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _NOT_RESTORED = "the random state of nn.Dropout and of mindspore.ops is not restored; use NumPy's"
 
 
-class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights):
+class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights, Branches):
     """Controls over cells, optimizers, parameters and random generators, each given by name.
 
     It also accepts a ``ParameterTuple``, and any object that keeps its state in parameters, such
@@ -42,6 +42,10 @@ class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights):
         self._has_seeded_ops = False
         #: The parameters of the schedules, each with what it held before the last load.
         self._tables: list[tuple[str, Any, Any]] = []
+        plain = (one for one in self._objects.values() if not isinstance(one, nn.Cell))
+        self._schedulers = [one for one in plain if hasattr(one, "optimizer")]
+        #: Each scheduler that a branch has left as the script made it, with the steps that it lags.
+        self._lags: list[tuple[Any, int]] = []
         self._optimizers = [cell for cell in self._cells if is_optimizer(cell)]
         self._named_optimizers = optimizers.by_name(self._objects)
         #: The monitors' functions, and the names that `TrackerCallback` calls them with.
@@ -97,6 +101,10 @@ class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights):
         for name, parameter, table in self._tables:
             if any(key.startswith(f"{name}.") for key in settings):
                 write(parameter, table)
+        while self._lags:  # most schedulers compute each rate from the one before
+            scheduler, steps = self._lags.pop(0)
+            for _ in range(steps):
+                scheduler.step()
 
     def weight_objects(self) -> Iterable[object]:
         return self._weights().values()
@@ -138,17 +146,31 @@ class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights):
         return {**self._parameters(), **buffers}
 
     def load(self, path: str) -> None:
+        self._load(self._parameters(), path)
+
+    def branch(self, path: str) -> None:
+        own = {id(parameter) for one in self._schedulers for parameter in parameters_of(one)}
+        named = self._parameters().items()
+        saved = self._load({name: one for name, one in named if id(one) not in own}, path)
+        self._lags = [(one, optimizers.lag_of(one, saved)) for one in self._schedulers]
+
+    def _load(self, parameters: dict[str, Any], path: str) -> dict[str, Any]:
+        """Load these parameters and the random state, and return all that the checkpoint holds."""
         self._tables = [
             (name, parameter, read(parameter).copy())
             for name, value in each_setting(self._named_optimizers)
             if isinstance(value, nn.Cell)
             for parameter in parameters_of(value)
         ]
-        # If a table of rates has changed in size, the script's table is kept, as any schedule is.
-        self._assign(self._parameters(), path, may_differ=[one for _, one, _ in self._tables])
+        # A setting that has changed in kind or in size keeps the script's value.
+        values = (value for _, value in each_setting(self._named_optimizers))
+        saved = self._assign(
+            parameters, path, [one for own in values for one in parameters_of(own)]
+        )
         self._load_random(path)
         if self._has_seeded_ops or any(isinstance(cell, _OWN_SEEDS) for cell in self._cells):
             logger.warning(_NOT_RESTORED)
+        return saved
 
     def load_weights(self, path: str) -> None:
         self._assign(self._weights(), path)
@@ -161,9 +183,11 @@ class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights):
         for total in sums:
             write(total, ops.zeros_like(total))
 
-    def _assign(self, parameters: dict[str, Any], path: str, may_differ: Any = ()) -> None:
-        """Load these parameters, and all buffers."""
-        saved = ms.load_checkpoint(_with_ending(path))
+    def _assign(
+        self, parameters: dict[str, Any], path: str, may_differ: Any = ()
+    ) -> dict[str, Any]:
+        """Load these parameters and all buffers, and return all that the checkpoint holds."""
+        saved: dict[str, Any] = ms.load_checkpoint(_with_ending(path))
         assign_saved(parameters, saved, path, may_differ)
         for name, (cell, attribute) in self._buffers().items():
             if name not in saved:  # snapshots of release 0.2 have no buffers
@@ -173,6 +197,7 @@ class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights):
             else:
                 value = ms.Tensor(read(saved[name])).to(saved[name].dtype)
                 cell.register_buffer(attribute, value)
+        return saved
 
     def _buffers(self) -> dict[str, tuple[Any, str]]:
         """Return, by name, the cell and attribute of each buffer that ``state_dict`` would have."""
@@ -193,7 +218,7 @@ class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights):
         """Return the parameters of settings, schedules and generators, which a rollback keeps."""
         plain = [one for one in self._objects.values() if not isinstance(one, nn.Cell)]
         owners = [one for one in plain if isinstance(one, ms.Generator)]
-        owners += [one for one in plain if hasattr(one, "optimizer")]  # schedulers
+        owners += self._schedulers
         owners += [value for _, value in each_setting(self._named_optimizers)]
         owners += [getattr(optimizer, "global_step", None) for optimizer in self._optimizers]
         return [parameter for owner in owners for parameter in parameters_of(owner)]

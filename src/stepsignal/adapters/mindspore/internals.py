@@ -136,13 +136,18 @@ def place_sink(data: Any, batches: int, undo: ExitStack) -> None:
         data._dataset_helper._reset(data.get_init_step(), data.get_dataset_size())
 
 
+def stride_of(params: Any) -> int:
+    """Return the number of steps from one call of the callbacks to the next."""
+    is_graph = mindspore.get_context("mode") == mindspore.GRAPH_MODE
+    return params.batch_num if is_graph and params.get("dataset_sink_mode") else 1
+
+
 def skip_intervals(params: Any, has_finished: bool) -> None:
     """Tell each callback that acts every so many steps when it would last have acted.
 
     Otherwise it would act at once after a resume, and count its intervals from there.
     """
-    is_graph = mindspore.get_context("mode") == mindspore.GRAPH_MODE
-    stride = params.batch_num if is_graph and params.get("dataset_sink_mode") else 1
+    stride = stride_of(params)
     for one, (interval_name, last_name) in _listed(_INTERVALS, params.get("list_callback") or []):
         interval = getattr(one, interval_name)
         interval = 1 if has_finished else getattr(interval, "save_checkpoint_steps", interval)

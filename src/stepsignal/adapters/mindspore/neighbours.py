@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
+import numpy as np
 from mindspore.train import LearningRateScheduler
 
-from stepsignal.adapters.mindspore import internals, outputs
+from stepsignal.adapters.mindspore import internals, outputs, tensors
 from stepsignal.layers.protocols import TrainerState
 
 
@@ -23,11 +24,29 @@ class Neighbours(TrainerState):
         self.have_ended_epoch = False
         #: The epochs by which a resume has put them ahead of ``Model``'s own loop.
         self.epochs_skipped = 0
+        #: Whether this training has begun from another run's snapshot.
+        self.is_branch = False
+
+    def _schedulers(self) -> list[Any]:
+        callbacks = self.params.get("list_callback") or []
+        return [one for one in callbacks if isinstance(one, LearningRateScheduler)]
+
+    def replay_schedulers(self) -> None:
+        """In a branch, give the rate the value that the script's schedulers would have reached."""
+        functions = [one.learning_rate_function for one in self._schedulers()]
+        if self.is_branch and functions:
+            parameter, stride = (
+                self.params.optimizer.learning_rate,
+                internals.stride_of(self.params),
+            )
+            rate = float(tensors.read(parameter))
+            for step in range(stride, self.params.cur_step_num + 1, stride):
+                for function in functions:
+                    rate = function(rate, step)
+            tensors.write(parameter, np.full(parameter.shape, rate))
 
     def check_decay(self, name: str) -> None:
-        callbacks = self.params.get("list_callback") or []
-        is_scheduled = any(isinstance(one, LearningRateScheduler) for one in callbacks)
-        if is_scheduled and name.rpartition(".")[2] in ("lr", "learning_rate"):
+        if self._schedulers() and name.rpartition(".")[2] in ("lr", "learning_rate"):
             raise ValueError(
                 f"LearningRateScheduler would overwrite {name!r}; put the decay into its function"
             )
@@ -52,8 +71,9 @@ class Neighbours(TrainerState):
         patience, loop = (json.loads(one.read_text() if one.exists() else "{}") for one in files)
         self.params.net_outputs = outputs.decoded(loop.get("outputs"))
         self.have_ended_epoch = loop.get("epoch_ended", False)
-        if operation == "branch":
-            return
-        for label, callback, names in internals.with_patience(self.params):
+        self.is_branch = operation == "branch"
+        for label, callback, names in (
+            () if self.is_branch else internals.with_patience(self.params)
+        ):
             for name in patience.get(label, {}).keys() & names:
                 setattr(callback, name, (float if name == "best" else int)(patience[label][name]))

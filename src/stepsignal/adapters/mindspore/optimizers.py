@@ -102,6 +102,22 @@ def described(name: str, setting: Any) -> dict[str, Any]:
     return settings.plain_settings(name, {"class": type(setting).__name__, **own})
 
 
+def lag_of(scheduler: Any, saved: Mapping[str, Any]) -> int:
+    """Return how often a new scheduler must step to be where the saved one was.
+
+    MindSpore names a scheduler's count after its class, and the saved class may be another.
+    """
+    own = scheduler.last_epoch
+    names = [own.name] if own.name in saved else [one for one in saved if "last_epoch_" in one]
+    counts, done = {int(read(saved[name])) for name in names}, int(read(own))
+    if len(counts) != 1 and not done:
+        raise ValueError(
+            f"the snapshot does not tell how often {type(scheduler).__name__} should have stepped, "
+            "since the loop may step it after each update or each epoch; step it in before_load"
+        )
+    return counts.pop() - done if len(counts) == 1 else 0
+
+
 def remedy_for_constant(name: str) -> str:
     if name == "learning_rate":
         return "give the optimizer a number instead of a schedule"

@@ -51,6 +51,7 @@ def move_model(
     drawn = passes * size + tracker.batch
     stepped = max(tracker.step - steps_ahead - initial_epoch * size, 0)
     params.cur_step_num = min(stepped if accumulation.size == 1 else drawn, params.epoch_num * size)
+    others.replay_schedulers()
     internals.skip_intervals(params, has_finished=Resumes.of(tracker).is_rerunning_finished)
     if is_over:
         params.cur_epoch_num = min(initial_epoch + passes + (1 if tracker.batch else 0), epochs)
