@@ -12,12 +12,13 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from stepsignal.adapters.jax import storage
+from stepsignal.adapters.jax import schedules, storage
 from stepsignal.adapters.jax.leaves import find_non_finite, local_shards
 from stepsignal.adapters.jax.trees import is_key, leaf_at, names_in, updated
 from stepsignal.adapters.replaying import ReplayingControls
 from stepsignal.adapters.settings import SCHEDULED, SHORT_NAMES, chosen_optimizers, unknown_setting
 from stepsignal.arrays.jax import on_its_devices
+from stepsignal.layers.protocols import ExpectsPosition, Position
 from stepsignal.staging.buffers import HostBuffers
 from stepsignal.staging.controls import Staged, StagingControls, WrittenPart, failed_write
 from stepsignal.support.extras import require
@@ -26,7 +27,7 @@ from stepsignal.support.memory import NoRoomError
 _WEIGHTS = ("params", "model", "weights", "variables", "batch_stats")
 
 
-class JaxControls(ReplayingControls, StagingControls):
+class JaxControls(ReplayingControls, StagingControls, ExpectsPosition):
     """Controls over ``state``: a dict of pytrees, which the loop reads and writes at each step.
 
     Modules and optimizers of Flax NNX are changed in place, so the loop may keep its own names.
@@ -41,6 +42,8 @@ class JaxControls(ReplayingControls, StagingControls):
             raise TypeError(f"state must be a dict of pytrees, got {type(state).__name__}")
         super().__init__(state)
         self.state = state
+        #: The step of the snapshot that is being resumed from.
+        self._step: int | None = None
         self._paths: dict[str, list[Any]] = {}
         self._weights = {weights} if isinstance(weights, str) else set(weights)
         for path, leaf in self._leaves():
@@ -186,13 +189,32 @@ class JaxControls(ReplayingControls, StagingControls):
     def _write_part_now(self, path: str) -> WrittenPart:
         return _write_part(storage.Saving(self._trees()), self._copy_random(), path)
 
-    def _restore(self, path: str, is_wanted: Callable[[Any, Any], bool]) -> None:
-        """Load the leaves that ``is_wanted`` accepts. It is given a path and the present leaf."""
-        saved = storage.load(self._trees(), path)
-        self._update(lambda where, leaf: saved[where] if is_wanted(where, leaf) else leaf)
+    def _restore(self, path: str, is_wanted: Callable[[Any, Any], bool]) -> dict[Any, Any]:
+        """Load the leaves that ``is_wanted`` accepts, and return all that were saved, by path.
+
+        ``is_wanted`` is given a path and the present leaf.
+        """
+        saved = storage.load(self._trees(), path, may_differ=schedules.is_count)
+        self._update(
+            lambda where, leaf: saved[where] if where in saved and is_wanted(where, leaf) else leaf
+        )
+        return saved
+
+    def expect_position(self, position: Position) -> None:
+        self._step = position.step
 
     def load(self, path: str) -> None:
-        self._restore(path, lambda where, leaf: True)
+        step, self._step = self._step, None
+        saved = self._restore(path, lambda where, leaf: True)
+
+        def placed(where: Any, leaf: Any) -> Any:
+            return (
+                leaf
+                if where in saved
+                else _scaled(leaf, 0) + schedules.count_for(where, saved, step)
+            )
+
+        self._update(placed)
         self._load_random(path)
 
     def load_weights(self, path: str) -> None:

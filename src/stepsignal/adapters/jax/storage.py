@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import jax
 import numpy as np
@@ -59,29 +59,40 @@ def writer() -> Any:
     return import_module("stepsignal.adapters.jax.writer")
 
 
-def load(trees: Any, path: str) -> dict[Any, Any]:
+def load(trees: Any, path: str, may_differ: Callable[[str], bool]) -> dict[Any, Any]:
     """Return the saved value of each leaf of the trees, by its path.
 
     Its type may differ from the leaf's: a sum that starts as the int 0 is a float once it is saved.
+    ``may_differ`` takes a path as text, and says whether the trees or the file may lack that leaf.
     """
     kinds = json.loads(_kinds_file(path).read_bytes())
+    present = {keystr(where) for where, _ in tree_leaves_with_path(trees)}
+    lacking = sorted(name for name in present - kinds.keys() if not may_differ(name))
+    if lacking:
+        raise ValueError(f"{path} lacks state{lacking[0]}")
+    differing = present ^ kinds.keys()
+    trees = tree_map_with_path(lambda where, leaf: leaf if keystr(where) in kinds else None, trees)
 
     def kind_at(where: Any) -> _Kind:
-        if keystr(where) not in kinds:
-            raise ValueError(f"{path} lacks state{keystr(where)}")
         return _Kind(*kinds[keystr(where)])
 
     target = tree_map_with_path(lambda where, leaf: _target(leaf, kind_at(where)), trees)
-    with _checkpointer() as checkpointer:
-        values = tree_leaves(checkpointer.restore(path, without_nnx_lists(target)))
+    is_partial = bool(differing) and all(map(may_differ, differing))
+    values = tree_leaves(_restore(path, without_nnx_lists(target), is_partial))
     pairs = zip(tree_leaves_with_path(trees), values)
     return {where: _like(leaf, saved, kind_at(where)) for (where, leaf), saved in pairs}
 
 
-def _checkpointer() -> Any:
-    from orbax.checkpoint import StandardCheckpointer  # it takes seconds to import
+def _restore(path: str, target: Any, is_partial: bool) -> Any:
+    import orbax.checkpoint as ocp  # it takes seconds to import
 
-    return StandardCheckpointer()
+    if not is_partial:
+        with ocp.StandardCheckpointer() as checkpointer:
+            return checkpointer.restore(path, target)
+    # Only with ``transforms`` does Orbax accept an empty node in place of one with leaves.
+    arguments = ocp.checkpoint_utils.construct_restore_args(target)
+    restore = ocp.args.PyTreeRestore(target, restore_args=arguments, transforms={})
+    return ocp.PyTreeCheckpointer().restore(path, args=restore)
 
 
 class _Kind(NamedTuple):
