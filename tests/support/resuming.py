@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import tempfile
 import time
@@ -81,10 +82,16 @@ class Resuming:
         assert losses == pytest.approx([job.loss_of(n, 3, 0.125) for n in (4, 5, 6)], rel=1e-4)
 
     def test_a_branch_has_the_parents_weights_and_the_scripts_rate(self, tmp_path):
+        """It begins inside an epoch, is cut off, and then resumes without its parent."""
         job, slower = Job(None, epochs=1), Job(None, epochs=2, lr=0.015625)
-        self.start(tmp_path, "parent", job, ss.Decay("lr", 0.5, ss.At(3)))
-        losses = self.start(tmp_path, "branch", slower, start_from=tmp_path / "parent/snapshots/3")
-        assert losses == pytest.approx([job.loss_of(n, 3, 0.25) for n in (4, 5, 6)], rel=1e-4)
+        self.start(tmp_path, "parent", job, ss.Decay("lr", 0.5, ss.At(2)), snapshot=ss.At(2))
+        parent = tmp_path / "parent"
+        with pytest.raises(FloatingPointError):
+            self.start(tmp_path, "branch", replace(slower, fail_at=3), start_from=parent)
+        shutil.rmtree(parent)
+        self.start(tmp_path, "branch", slower, start_from=parent)
+        losses = ss.read_run(tmp_path / "branch/run.jsonl")["loss"].tolist()
+        assert losses == pytest.approx([job.loss_of(n, 2, 0.25) for n in (3, 4, 5, 6)], rel=1e-4)
 
     def test_a_tracker_that_has_learned_from_one_model_refuses_another(self, tmp_path):
         tracker = ss.Tracker([ss.StopWhen(ss.Stalled("eval/loss", 9))])

@@ -41,6 +41,8 @@ GROUP_NAMES = [
     "get_config_key_value",
     "delete_config_key_value",
 ]
+#: These are keys in a checkpoint. Without one, a branch to another kind of rate fails to load.
+CHECKPOINT_NAMES = ["_trainable_variables", "_variables"]
 #: These are read from the stack, and are public arguments of `Estimator.evaluate`.
 ESTIMATOR_ARGUMENTS = ["self", "input_fn", "checkpoint_path", "name"]
 

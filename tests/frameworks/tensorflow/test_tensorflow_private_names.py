@@ -10,7 +10,14 @@ import stepsignal as ss
 from helpers import ROOT
 from renaming import gone, listing_patches, private_names_in, renamed
 from tf_model import Model, quartering, run, v1
-from tf_private import EAGER_NAMES, ESTIMATOR_ARGUMENTS, GROUP_NAMES, SESSION_NAMES, action_called
+from tf_private import (
+    CHECKPOINT_NAMES,
+    EAGER_NAMES,
+    ESTIMATOR_ARGUMENTS,
+    GROUP_NAMES,
+    SESSION_NAMES,
+    action_called,
+)
 
 
 def adapter():
@@ -27,7 +34,7 @@ def train(folder, *callbacks):
 
 
 def test_the_tables_have_every_private_name():
-    known = {*SESSION_NAMES, *EAGER_NAMES, *GROUP_NAMES, *ESTIMATOR_ARGUMENTS}
+    known = {*SESSION_NAMES, *EAGER_NAMES, *GROUP_NAMES, *CHECKPOINT_NAMES, *ESTIMATOR_ARGUMENTS}
     assert private_names_in("tensorflow", "ascend.py") <= known
 
 

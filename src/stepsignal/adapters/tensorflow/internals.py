@@ -199,6 +199,18 @@ def update_count(optimizer: Any) -> Any:
     return getattr(optimizer, "iterations", None) if count is None else count
 
 
+#: In a checkpoint, the names that releases of Keras give an optimizer's fixed rate and its count.
+SAVED_RATES = "_learning_rate", "learning_rate"
+SAVED_COUNTS = "_iterations", "iterations", "iter"
+#: The name that Keras 3 gives there to the weights that an optimizer is built for.
+SAVED_WEIGHTS = "_trainable_variables"
+
+
+def as_saved_optimizer(variables: list[Any], **parts: Any) -> Any:
+    """Return an object that a checkpoint takes for an optimizer of Keras 3 with these variables."""
+    return tf.train.Checkpoint(_variables=variables, **parts)
+
+
 def lack_for_averages(optimizer: Any) -> str | None:
     if not getattr(optimizer, "use_ema", False):
         return None

@@ -16,6 +16,7 @@ from stepsignal.adapters.ranks import path_on_worker
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.settings import (
     LONG_NAMES,
+    SCHEDULED,
     SHORT_NAMES,
     chosen_optimizers,
     constant_setting,
@@ -23,7 +24,7 @@ from stepsignal.adapters.settings import (
     unknown_setting,
 )
 from stepsignal.adapters.tensorflow import group, internals
-from stepsignal.adapters.tensorflow.eager import optimizers, workers
+from stepsignal.adapters.tensorflow.eager import optimizers, rates, workers
 from stepsignal.adapters.tensorflow.eager.copying import copy_checkpoint
 from stepsignal.adapters.tensorflow.eager.optimizers import is_variable, setting_of, variables_of
 from stepsignal.adapters.tensorflow.graph import draws_at_random
@@ -113,11 +114,15 @@ class TensorFlowControls(ReplayingControls, StagingControls):
                 variable.assign(settings[name])
 
     def _setting_variables(self) -> dict[str, Any]:
-        return {
+        """Return the optimizers' own, and those that were given under a name such as "lr"."""
+        named = {SHORT_NAMES.get(name, name): item for name, item in self._objects.items()}
+        given = {name: named[name] for name in SCHEDULED if is_variable(named.get(name))}
+        own = {
             f"{name}.{SHORT_NAMES.get(key, key)}": variable
             for name, optimizer in self._optimizers.items()
             for key, variable in optimizers.setting_variables(optimizer).items()
         }
+        return {**{name: one for name, one in given.items() if not len(one.shape)}, **own}
 
     def snapshot_file_name(self) -> str:
         return "model.ckpt"
@@ -232,7 +237,12 @@ class TensorFlowControls(ReplayingControls, StagingControls):
 
     def load(self, path: str) -> None:
         # Variables that only the first step makes, such as an optimizer's slots, are restored then.
-        self._checkpoint.read(path).expect_partial().assert_existing_objects_matched()
+        unlike = rates.with_other_kind_of_rate(self._optimizers, path)
+        others = {name: item for name, item in self._objects.items() if name not in unlike}
+        checkpoint = tf.train.Checkpoint(**others) if unlike else self._checkpoint
+        checkpoint.read(path).expect_partial().assert_existing_objects_matched()
+        for name, optimizer in unlike.items():
+            rates.load_without_rate(name, optimizer, self._weights, path)
         for name, scale in json.loads(_scales_file(path).read_bytes()).items():
             if name in self._objects and not self._objects[name].built:
                 # The first loss is scaled before the optimizer is built and its scale restored.

@@ -9,12 +9,14 @@ from typing import Any, Iterator
 
 import tensorflow as tf
 
+from stepsignal.actions.branching import same_run_message
 from stepsignal.adapters import beside
 from stepsignal.adapters.tensorflow.graph import v1
 from stepsignal.adapters.tensorflow.internals import SaverHook
 from stepsignal.adapters.tensorflow.session import restarts
 from stepsignal.core.progress import Warner
 from stepsignal.layers.epochs import EpochPlan
+from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.interruptions import Interruptions
 from stepsignal.layers.protocols import TrainerState
 from stepsignal.layers.resumes import Resumes
@@ -59,6 +61,14 @@ class Checkpoints(TrainerState):
                 self.hook.count_from(self._scheduled_step)  # so that its saves keep their steps
             if EpochPlan.of(tracker).has_no_epoch_left:
                 logger.warning("no epochs are left; remove %s to count them afresh", path)
+
+    def restore(self, operation: str, path: str) -> None:
+        """Refuse a branch whose session would write its checkpoints among the parent's."""
+        parent = RunIdentity.of(self.tracker).parent
+        if operation == "branch" and parent is not None and self._can_have_state():
+            saved = beside.read_state(self._state_file(), self.step)
+            if saved is not None and saved.get("run_id") == parent["run_id"]:
+                raise ValueError(same_run_message(parent["path"]))
 
     def _can_have_state(self) -> bool:
         """Return whether the newest checkpoint can have a state file. Warn of a remote folder.

@@ -100,7 +100,10 @@ class GraphControls(ReplayingControls, StagingControls):
         return staged._replace(write=write)
 
     def load(self, path: str) -> None:
-        left_alone = set(map(id, self._iterators_to_leave(path)))
+        # A setting that was a constant in the saved graph keeps the script's value.
+        saved = dict(tf.train.list_variables(path))
+        new = [one for one in self._given_settings()[1].values() if one.op.name not in saved]
+        left_alone = set(map(id, [*new, *self._iterators_to_leave(path)]))
         chosen = [one for one in variables.saved_state_of(self._graph) if id(one) not in left_alone]
         with self._opened(to_change=True) as session:
             self._saver(chosen).restore(session, path)
