@@ -87,6 +87,15 @@ def train_from_an_older_snapshot(make_sink):
                 tracker.report(score=step + 1)
 
 
+def train_and_branch(sink):
+    """The parent takes steps 1 and 2, and the branch 3 and 4. One sink serves both."""
+    for name, last, parent in (("parent", 2, None), ("branch", 4, "parent")):
+        callbacks = [*ss.defaults(name, start_from=parent), sink]
+        with ss.Tracker(callbacks, total_steps=last, controls=DictControls()) as tracker:
+            for step in tracker.steps():
+                tracker.record(loss=step + 1)
+
+
 #: By the state in the meta file, how a loop comes to that end.
 ENDINGS = {
     "finished": lambda tracker: None,

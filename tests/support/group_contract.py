@@ -78,6 +78,12 @@ class GroupContract:
         expected = [1, 2, "the config's 'seed' was 1, and is now 2"]
         assert [rank["config"] for rank in run[1]] == [expected] * 2
 
+    def test_each_rank_of_a_branch_has_its_own_random_state_from_the_parent(self, run):
+        whole, branch = (ss.read_run(run[0] / name / "run.jsonl") for name in ("whole", "branch"))
+        assert [rank["branched"] for rank in run[1]] == [[0, 7]] * 2
+        for name in ("loss", "weight"):
+            assert branch[name].tolist() == whole[name][7:].tolist()
+
     def test_a_path_has_the_rank(self, run):
         assert [ss.read_run(run[0] / f"own.{n}.jsonl")["rank"][0] for n in (0, 1)] == [0, 1]
 

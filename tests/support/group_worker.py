@@ -50,13 +50,13 @@ class Worker:
         except (RuntimeError, ZeroDivisionError) as error:
             return str(error)
 
-    def noisy(self, name, signalled=(), step_seconds=0, path=None, **options):
+    def noisy(self, name, signalled=(), step_seconds=0, path=None, start_from=None, **options):
         """Each rank draws its own noise, so the rows show whether both went on from their state."""
         np.random.seed(self.rank)
         controls, path = DictControls(weight=0), path or f"{name}/last"
         callbacks = (
             ss.JsonLines(f"{name}/run.jsonl"),
-            ss.Resume(path),
+            ss.Resume(path, start_from=start_from),
             ss.Snapshot(path, ss.AtEnd()),
         )
         options = {"total_steps": 20, **options}
@@ -91,6 +91,10 @@ class Worker:
             "failure": self.error_of(steps=8, fails=self.rank == 1),
             "failure of 0": self.error_of(steps=8, fails=self.rank == 0),
             "resumed": [self.noisy(name) for name in ("whole", "one", "all")],
+            "branched": [
+                self.noisy("trunk", total_steps=7),
+                self.noisy("branch", start_from="trunk/last"),
+            ],
         }
 
     def signal_to_one(self):

@@ -17,6 +17,7 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 from stepsignal.controls import Controls, named_rates
 from stepsignal.core.progress import Progress
 from stepsignal.layers.config import Config
+from stepsignal.layers.epochs import EpochPlan
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.stages import Stages
 from stepsignal.support.config import as_config, flat_config, without_addresses
@@ -149,7 +150,8 @@ class Experiments:
     def __init__(self) -> None:
         self.all: list[Experiment] = []
         self._script = Experiment({}, {})
-        #: How many trainings came before this one. Those within one ``with tracker:`` count too.
+        #: How many trainings came before this one. Those within one ``with tracker:`` count too,
+        #: unless they are the epochs of `Tracker.epochs`, which a restart leaves out.
         self.earlier_trainings = 0
         #: The stage, and the id of the controls, for which the script was last read.
         self._read_for: tuple[int, int] | None = None
@@ -162,7 +164,8 @@ class Experiments:
         if Progress.of(tracker).is_training and self._read_for != stage_and_controls:
             config = Config.of(tracker).of_script()
             if self._settings_at_end is not None:
-                self.earlier_trainings += 1
+                if EpochPlan.of(tracker).planned is None:
+                    self.earlier_trainings += 1
                 settings = read_settings(controls)
                 self._script = self._later_stage(config, settings, self._settings_at_end)
             elif self._read_for is not None:  # the last training failed, and this one tries again

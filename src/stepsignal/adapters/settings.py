@@ -33,6 +33,11 @@ def chosen_optimizers(name: str, optimizers: Mapping[str, Any]) -> tuple[list[An
     return [optimizers[owner]] if owner else list(optimizers.values()), setting
 
 
+def kind_of_state(optimizer: Any) -> str:
+    """Return a name that optimizers share if one can use the other's running state."""
+    return type(optimizer).__name__.replace("AdamW", "Adam")
+
+
 def plain_settings(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values that are numbers, text or lists of them, named ``<prefix>.<name>``.
 

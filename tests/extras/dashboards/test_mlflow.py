@@ -16,6 +16,7 @@ from dashboard_runs import (
     tracker_for,
     train,
     train_and_be_refused,
+    train_and_branch,
     train_from_an_older_snapshot,
     train_on_tokens,
     train_until,
@@ -225,3 +226,9 @@ def test_it_agrees_with_the_meta_file_on_how_the_run_ended(mlflow, wrap, state, 
 
 def test_a_refused_resume_changes_nothing(mlflow):
     train_and_be_refused(ss.MLflow)
+
+
+def test_a_branch_has_a_run_of_its_own(mlflow):
+    train_and_branch(ss.MLflow())
+    losses = sorted(history(mlflow, run, "loss") for run in runs(mlflow))
+    assert losses == [[(1, 1), (2, 2)], [(3, 3), (4, 4)]]

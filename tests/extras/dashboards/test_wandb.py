@@ -14,6 +14,7 @@ from dashboard_runs import (
     media,
     pixels,
     train,
+    train_and_branch,
     train_from_an_older_snapshot,
     train_on_tokens,
     train_until,
@@ -179,3 +180,9 @@ def test_it_agrees_with_the_meta_file_on_how_the_run_ended(wandb, state, code):
     summary = as_dict(item for record in found for item in record.summary.update)
     codes = [record.exit.exit_code for record in found if record.HasField("exit")]
     assert (codes, summary["stepsignal/state"]) == ([code], state)
+
+
+def test_a_branch_has_a_run_of_its_own(wandb):
+    train_and_branch(ss.WandB())
+    assert len({file.name for file in Path().glob("wandb/offline-run-*/*.wandb")}) == 2
+    assert sorted(series(rows_of(wandb), "loss")) == [(step, step) for step in range(1, 5)]

@@ -1,10 +1,12 @@
 """A branch has the script's shifts, and its own patience and best scores."""
 
+import numpy as np
 import pytest
-from chainer.training import extensions, triggers
+from chainer import optimizers
+from chainer.training import StandardUpdater, Trainer, extensions, triggers
 
 import stepsignal as ss
-from chainer_model import run, trainer_for
+from chainer_model import Scale, iterator, run, trainer_for
 from stepsignal.testing import Job
 
 EPOCH = (1, "epoch")
@@ -46,3 +48,35 @@ def test_chainers_own_patience_and_best_score_are_new(tmp_path):
 
     assert train("a") == (3, [1])
     assert train("b", start_from=tmp_path / "a") == (6, [4])
+
+
+def test_before_load_gives_a_weight_the_shape_that_it_has_grown_to(tmp_path):
+    def train(is_grown=False, has_before_load=False):
+        def grow(found=None):
+            weight.array = None
+            weight.array = np.ones(2, np.float32)
+
+        trainer = trainer_for(Job(tmp_path / "out", 1))
+        weight = trainer.updater.get_optimizer("main").target.weight
+        if is_grown:
+            grow()
+        run(trainer, *ss.defaults(tmp_path, before_load=grow if has_before_load else None))
+        return weight.array.tolist()
+
+    trained = train(is_grown=True)
+    with pytest.raises(ValueError, match="before_load=function"):
+        train()
+    assert train(has_before_load=True) == trained
+
+
+def test_another_optimizer_starts_without_state(tmp_path):
+    def train(name, optimizer, **options):
+        updater = StandardUpdater(iterator([1.0]), optimizer.setup(Scale(Job(None))))
+        trainer = Trainer(updater, (len(name), "iteration"), str(tmp_path))
+        run(trainer, *ss.defaults(tmp_path / name, **options))
+        return optimizer.target.weight.array.item()
+
+    assert train("a", optimizers.Adam(0.5)) == pytest.approx(0.5)
+    assert train("bb", optimizers.MomentumSGD(0.25), start_from=tmp_path / "a") == pytest.approx(
+        0.25
+    )

@@ -345,3 +345,14 @@ def test_after_sigterm_at_the_last_step_the_evaluation_belongs_to_the_same_run(t
     assert trackers[0].run_id == trackers[1].run_id
     assert ss.read_run(tmp_path / "run.jsonl")["loss"].tolist() == [1, 1 / 4]
     assert ss.read_run(tmp_path / "run.jsonl", "report")["eval/output"].tolist() == [1 / 4]
+
+
+def test_a_branch_goes_on_in_its_own_model_dir_with_the_scripts_rate(tmp_path):
+    parent, branch = tmp_path / "a", tmp_path / "b"
+    saving = ss.Snapshot(parent / "last", ss.At(epoch=2))
+    train_in_epochs(parent, 2, ss.Decay("lr", 0.5, ss.At(4)), saving)
+    for epochs in (3, 4):  # it has no snapshot, so the second start has only its model_dir
+        train_in_epochs(branch, epochs, ss.Resume(branch / "last", start_from=parent / "last"))
+    rows = ss.read_run(branch / "run.jsonl")
+    assert rows.steps.tolist() == [5, 6, 7, 8]
+    assert rows["loss"].tolist() == [0.25 ** (step - 1) for step in rows.steps]

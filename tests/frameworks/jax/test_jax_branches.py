@@ -60,3 +60,23 @@ def test_before_load_gives_the_state_a_part_that_training_has_added(tmp_path):
         pass
     with resume(before_load=lambda found: state["params"].update(head=jnp.zeros(2))):
         assert jax.device_get(state["params"]["head"]).tolist() == [1, 1]
+
+
+def test_an_optimizer_of_flax_nnx_takes_a_schedule(tmp_path):
+    nnx = pytest.importorskip("flax.nnx")
+
+    def bias_after(name, rate, steps, **options):
+        model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.adamw(rate, weight_decay=0), wrt=nnx.Param)
+        gradients = jax.tree.map(lambda one: -jnp.ones_like(one), nnx.state(model))
+        controls = JaxControls({"model": model, "optimizer": optimizer})
+        callbacks = ss.defaults(tmp_path / name, snapshot=ss.AtEnd(), **options)
+        with ss.Tracker(callbacks, controls=controls, total_steps=steps) as tracker:
+            for _ in tracker.steps():
+                optimizer.update(model, gradients)
+                tracker.record(loss=1.0)
+        return pytest.approx(model.bias[0].item(), rel=1e-4)
+
+    assert bias_after("a", 1.0, 2) == 2
+    assert bias_after("b", halving, 3, start_from=tmp_path / "a") == 2.25
+    assert bias_after("c", 2.0, 4, start_from=tmp_path / "b") == 4.25

@@ -98,3 +98,11 @@ def test_a_script_in_stages_branches_in_the_fit_that_saved(tmp_path, is_in_one_b
     in_stages("a", RATE)
     weight = in_stages("b", RATE / 2, start_from=tmp_path / "a")
     assert weight == weight_after([0] * 3 + [RATE] + [RATE / 2] * 5)
+
+
+def test_the_error_for_a_model_of_another_shape_names_before_load(tmp_path):
+    train(tmp_path, SGD(RATE), 1)
+    wider = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2, use_bias=False)])
+    wider.compile(SGD(RATE), "mse")
+    with pytest.raises(ValueError, match="before_load=function"):
+        fit(wider, Job(None), TrackerCallback(ss.Tracker(ss.defaults(tmp_path))))

@@ -86,3 +86,21 @@ def test_a_scheduler_steps_up_to_the_parents_or_is_placed_by_before_load(tmp_pat
     with pytest.raises(ValueError, match="step it in before_load"):
         last_rate("b", 3, halving, start_from=tmp_path / "fixed")
     assert last_rate("b", 3, halving, True, start_from=tmp_path / "fixed") == 1 / 8
+
+
+def test_before_load_gives_a_weight_the_shape_that_it_has_grown_to(tmp_path):
+    def grow(found=None):
+        network.weight = ms.Parameter(ms.Tensor([0.0, 0.0] if found else [2.0, 3.0]), name="weight")
+
+    def begun(**options):
+        return ss.Tracker(ss.defaults(tmp_path, **options), controls=MindSporeControls(net=network))
+
+    network = Scale(1.0)
+    with begun() as tracker:
+        grow()
+        tracker.record(loss=1.0)
+    network = Scale(1.0)
+    with pytest.raises(ValueError, match="before_load=function"), begun():
+        pass
+    with begun(before_load=grow):
+        assert network.weight.asnumpy().tolist() == [2, 3]

@@ -39,3 +39,13 @@ def test_the_parents_folder_of_checkpoints_is_refused(tmp_path):
     train(tmp_path / "a", lambda step: 1.0, 2, tmp_path / "own")
     with pytest.raises(ValueError, match="give the trainer a new folder"):
         train(tmp_path / "b", lambda step: 2.0, 3, tmp_path / "own", start_from=tmp_path / "a")
+
+
+def test_the_error_for_a_graph_of_another_shape_names_before_load(tmp_path):
+    def with_another_weight(step):
+        v1.get_variable("new", initializer=0.0)
+        return 1.0
+
+    train(tmp_path, lambda step: 1.0, 1)
+    with pytest.raises(ValueError, match=r"(?s)NotFoundError.*before_load=function"):
+        train(tmp_path, with_another_weight, 2)

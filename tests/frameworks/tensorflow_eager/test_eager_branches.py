@@ -57,3 +57,27 @@ def test_a_rate_that_the_controls_have_by_name_is_the_scripts(tmp_path):
         controls = TensorFlowControls(weight=tf.Variable(1.0), lr=lr)
         with ss.Tracker(ss.defaults(tmp_path / name, start_from=parent), controls=controls):
             assert lr.numpy() == rate
+
+
+def test_before_load_gives_a_weight_the_shape_that_it_has_grown_to(tmp_path):
+    def begun(**options):
+        model.weight = tf.Variable([1.0])
+        return ss.Tracker(
+            ss.defaults(tmp_path, **options), controls=TensorFlowControls(model=model)
+        )
+
+    model = tf.Module()
+    with begun() as tracker:
+        model.weight = tf.Variable([2.0, 3.0])
+        tracker.record(loss=1.0)
+    with pytest.raises(ValueError, match="before_load=function"), begun():
+        pass
+    with begun(before_load=lambda found: setattr(model, "weight", tf.Variable([0.0, 0.0]))):
+        assert model.weight.numpy().tolist() == [2, 3]
+
+
+def test_another_optimizer_starts_without_state_but_at_the_step_of_its_schedule(tmp_path):
+    start, _ = train(tmp_path / "a", optimizers.RMSprop(1.0), 2)
+    halving = optimizers.SGD(optimizers.schedules.ExponentialDecay(1.0, 1, 0.5), 0.5)
+    weights = train(tmp_path / "b", halving, 3, start_from=tmp_path / "a")
+    assert weights == pytest.approx([start + 0.25] * 2)

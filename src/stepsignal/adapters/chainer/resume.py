@@ -32,7 +32,7 @@ def follow_resume(extension: Adapter, trainer: Any, file: TrainerFile) -> None:
     period, unit = length_of(trainer)
     if (updater.epoch_detail if unit == "epoch" else updater.iteration) >= period:
         file.has_stopped = True  # an interval trigger would not notice that
-    if Resumes.of(tracker).is_rerunning_finished:
+    if Resumes.of(tracker).is_rerunning_finished and not file.is_branch:
         file.has_stopped |= Ranks.of(tracker).processes.broadcast(bool(file.had_stopped))
     _draw_again(extension, file)
     if getattr(updater, "epoch", tracker.epoch) < tracker.epoch:

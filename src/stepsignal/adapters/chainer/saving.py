@@ -19,6 +19,7 @@ from stepsignal.adapters.chainer.observations import scalars
 from stepsignal.adapters.chainer.position import catch_up
 from stepsignal.adapters.hooking import replace
 from stepsignal.adapters.loop import TrainerLoop
+from stepsignal.adapters.settings import kind_of_state
 from stepsignal.layers.protocols import TrainerState
 from stepsignal.staging.buffers import HostBuffers
 from stepsignal.storage.local import collecting_syncs
@@ -27,6 +28,7 @@ from stepsignal.support.memory import NoRoomError
 TRACKER_KEY = "stepsignal_tracker"
 _SETTINGS, _RANDOM, _STOP = "stepsignal/settings/", "stepsignal/random/", "stepsignal/stop/"
 _OBSERVED, _PASS, _STOPPED = "stepsignal/observation/", "stepsignal/pass/", "stepsignal/stopped"
+_KINDS = "stepsignal/kinds/"
 
 
 class TrainerFile(TrainerState):
@@ -106,6 +108,7 @@ class TrainerFile(TrainerState):
         found = {_OBSERVED + key: one for key, one in scalars(self._trainer.observation).items()}
         found.update((key, getattr(owner, name)) for key, owner, name in self._settings())
         found.update((_PASS + name, number) for name, number in self.pass_start.items())
+        found.update((_KINDS + name, kind) for name, kind in self._kinds().items())
         self._serialize(weights.Collector(found))
         if "stop_trigger" in self._save_rank(found) and self.has_stopped:
             found[_STOPPED] = self.attributes.settings_of("stop_trigger")
@@ -115,7 +118,7 @@ class TrainerFile(TrainerState):
         trainer, self.is_branch = self._trainer, is_branch
         self._not_loaded = branching.parts_that_start_afresh(trainer) if is_branch else set()
         with np.load(path, allow_pickle=False) as saved:
-            deserializer = NpzDeserializer(saved, strict=False, ignore_names=self._is_ignored)
+            deserializer = NpzDeserializer(saved, strict=False, ignore_names=self._ignored(saved))
             with ExitStack() as undo:  # the script's extensions may differ from the saved ones
                 internals.hide_extensions(undo, trainer)
                 self._serialize(deserializer)
@@ -142,8 +145,22 @@ class TrainerFile(TrainerState):
         if self.is_mid_iteration and self._loop is not None:
             self._loop.leave_rest()
 
-    def _is_ignored(self, key: str) -> bool:
-        return key.endswith(TRACKER_KEY) or key.partition("/")[0] in self._not_loaded
+    def _ignored(self, saved: Any) -> Callable[[str], bool]:
+        """Return a function that says whether a key of the file must be left out of a load."""
+        prefixes = [f"{name}/" for name in self._not_loaded]
+        optimizers = self._trainer.updater.get_all_optimizers()
+        for name, kind in self._kinds().items():
+            if saved.get(_KINDS + name, kind) != kind:  # its "v", for one, means something else
+                rules = weights.update_rules(optimizers[name], f"updater/optimizer:{name}")
+                prefixes += [f"{path}/" for path in rules]
+        starts = tuple(prefixes)
+        return lambda key: key.endswith(TRACKER_KEY) or key.startswith(starts)
+
+    def _kinds(self) -> dict[str, str]:
+        optimizers = self._trainer.updater.get_all_optimizers().items()
+        return {
+            name: kind_of_state(getattr(one, "actual_optimizer", one)) for name, one in optimizers
+        }
 
     def rank_state(self) -> bytes:
         """Return what differs between ranks, such as the position in the data."""

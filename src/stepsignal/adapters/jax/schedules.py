@@ -13,8 +13,11 @@ from jax.tree_util import keystr
 
 
 def is_count(name: str) -> bool:
-    """Return whether a leaf's path, as text, is that of a count in a state of optax."""
-    return name.endswith(".count")
+    """Return whether a leaf's path, as text, is that of a count in a state of optax.
+
+    Under Flax NNX the count is a variable, whose leaf is its ``value``.
+    """
+    return name.endswith((".count", ".count.value"))
 
 
 def count_for(where: Any, saved: Mapping[Any, Any], step: int | None) -> int:

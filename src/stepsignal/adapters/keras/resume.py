@@ -72,8 +72,8 @@ class Resumption:
         first = epochs if is_over else tracker.epoch - epochs_ahead
         if first < epochs:
             call.note_resume()
-            begun = range(self._data_epoch, first + 1 if self._is_in_epoch else first)
-            self._controls.neighbours.replay_schedulers(begun)
+        begun = min(first + 1 if self._is_in_epoch else first, epochs)
+        self._controls.neighbours.replay_schedulers(range(self._data_epoch, begun))
         internals.start_at_epoch(self._library, undo, self._model, first)
         if listed is not None:
             wrap(undo, listed, "on_epoch_begin", self._around_epoch_begin)

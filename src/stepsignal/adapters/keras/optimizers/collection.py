@@ -18,7 +18,7 @@ from stepsignal.adapters.keras.internals import Need, layers_of
 from stepsignal.adapters.keras.library import Library
 from stepsignal.adapters.keras.optimizers import internals
 from stepsignal.adapters.moments import fit_moments_to_count
-from stepsignal.adapters.settings import LONG_NAMES, chosen_optimizers
+from stepsignal.adapters.settings import LONG_NAMES, chosen_optimizers, kind_of_state
 
 
 class Optimizers:
@@ -303,8 +303,7 @@ def batch_count(leaf: Any) -> Any:
 
 
 def _kind_of(optimizer: Any) -> list[str]:
-    """Return what an optimizer's running state means. AdamW's means the same as Adam's."""
-    return [type(leaf).__name__.replace("AdamW", "Adam") for leaf in _leaves([optimizer])]
+    return list(map(kind_of_state, _leaves([optimizer])))
 
 
 def _assign_from(variables: Mapping[int, Any], store: Any) -> None:

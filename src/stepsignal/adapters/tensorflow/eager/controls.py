@@ -24,7 +24,7 @@ from stepsignal.adapters.settings import (
     unknown_setting,
 )
 from stepsignal.adapters.tensorflow import group, internals
-from stepsignal.adapters.tensorflow.eager import optimizers, rates, workers
+from stepsignal.adapters.tensorflow.eager import optimizers, reading, workers
 from stepsignal.adapters.tensorflow.eager.copying import copy_checkpoint
 from stepsignal.adapters.tensorflow.eager.optimizers import is_variable, setting_of, variables_of
 from stepsignal.adapters.tensorflow.graph import draws_at_random
@@ -213,8 +213,10 @@ class TensorFlowControls(ReplayingControls, StagingControls):
             if hasattr(item, "dynamic_scale")
         }
         write_random, drawing = self._copy_random(), self._functions_that_draw()
+        described = reading.described(self._optimizers)
 
         def write(path: str) -> None:
+            reading.optimizers_file(path).write_text(described)
             _scales_file(path).write_text(json.dumps(scales))
             write_random(path)
             if drawing:  # `load` warns of these, and a resumed script has not traced them by then
@@ -236,13 +238,9 @@ class TensorFlowControls(ReplayingControls, StagingControls):
         return sorted({re.sub(r"^__inference_|_\d+$", "", name) for name in drawing})
 
     def load(self, path: str) -> None:
-        # Variables that only the first step makes, such as an optimizer's slots, are restored then.
-        unlike = rates.with_other_kind_of_rate(self._optimizers, path)
-        others = {name: item for name, item in self._objects.items() if name not in unlike}
-        checkpoint = tf.train.Checkpoint(**others) if unlike else self._checkpoint
-        checkpoint.read(path).expect_partial().assert_existing_objects_matched()
-        for name, optimizer in unlike.items():
-            rates.load_without_rate(name, optimizer, self._weights, path)
+        # The checkpoint has wrapped each list and dict, and saves those wrappers.
+        objects = {name: getattr(self._checkpoint, name) for name in self._objects}
+        reading.read(objects, self._optimizers, self._weights, path)
         for name, scale in json.loads(_scales_file(path).read_bytes()).items():
             if name in self._objects and not self._objects[name].built:
                 # The first loss is scaled before the optimizer is built and its scale restored.
