@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Callable, Iterable
+from typing import Any, Iterable
 
 from stepsignal.actions.branching import SNAPSHOTS, escaped
+from stepsignal.actions.reshaping import BeforeLoad
 from stepsignal.actions.resume import Resume
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stop import StopOnNonFinite
@@ -14,7 +15,6 @@ from stepsignal.core.trigger import Every
 from stepsignal.monitors.throughput import Throughput
 from stepsignal.sinks.jsonlines import JsonLines
 from stepsignal.sinks.progress_bar import ProgressBar
-from stepsignal.storage.snapshots.loading import LoadedSnapshot
 from stepsignal.support import checks
 from stepsignal.triggers.position import AtEnd
 from stepsignal.triggers.values import Improved
@@ -31,7 +31,7 @@ def defaults(
     mode: str | None = None,
     accept_changes: bool | Iterable[str] = False,
     start_from: str | os.PathLike[str] | None = None,
-    before_load: Callable[[LoadedSnapshot], object] | None = None,
+    before_load: BeforeLoad | None = None,
 ) -> list[Callback]:
     """Return new callbacks that show, measure, log, save and resume a run in ``folder``.
 

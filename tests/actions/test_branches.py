@@ -99,7 +99,7 @@ def test_a_parent_that_has_stopped_for_good_can_be_branched():
 def test_a_branch_with_no_step_left_says_so(caplog):
     train("parent", 3)
     train("branch", 2, start_from="parent")
-    assert "took no step, since start_from, at step 3, is past its last step" in caplog.text
+    assert "took no step, since start_from, at step 3, is at or past its end" in caplog.text
 
 
 def test_other_callbacks_are_neither_saved_nor_loaded_before_they_begin():

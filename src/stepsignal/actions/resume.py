@@ -4,7 +4,7 @@ One resume takes this course, as training begins:
 
 1. `Action.on_begin` calls `Resume.prepare`. That notes the script's config and optimizer settings,
    before a load can overwrite them, and finds the newest whole snapshot. Without one, the run
-   starts afresh, or as a branch of ``start_from`` (branching.py), which skips the next point.
+   starts afresh, or as a branch of ``start_from`` (branching.py), which is not compared with it.
 2. `Resume._resume` compares the script with the snapshot (experiment.py), and raises if it has
    changed in a way that ``accept_changes`` does not allow.
 3. It then calls ``before_load``, and loads the model and the optimizer, the tracker's state, and
@@ -20,11 +20,11 @@ it runs through the stages before the snapshot's without taking a step. This is 
 from __future__ import annotations
 
 import os
-from contextlib import contextmanager
-from typing import Callable, Iterable, Iterator, NamedTuple
+from typing import Iterable, NamedTuple
 
 from stepsignal.actions import branching, experiment, saved_stops
 from stepsignal.actions.experiment import Change, Experiment, SavedExperiments
+from stepsignal.actions.reshaping import BeforeLoad, reshape_for, suggesting_before_load
 from stepsignal.actions.stored import SavingAction
 from stepsignal.controls import Controls
 from stepsignal.core.progress import Progress
@@ -38,7 +38,6 @@ from stepsignal.process.rank import process_rank
 from stepsignal.replay.replay import Replay
 from stepsignal.rows.window import Window
 from stepsignal.storage.snapshots.folder import Folder
-from stepsignal.storage.snapshots.loading import LoadedSnapshot
 from stepsignal.storage.snapshots.ranks import read_rank
 from stepsignal.support import checks
 from stepsignal.support.errors import logger
@@ -95,7 +94,7 @@ class Resume(SavingAction):
         *,
         accept_changes: bool | Iterable[str] = False,
         start_from: str | os.PathLike[str] | None = None,
-        before_load: Callable[[LoadedSnapshot], object] | None = None,
+        before_load: BeforeLoad | None = None,
     ) -> None:
         super().__init__(path)
         if before_load is not None:
@@ -144,7 +143,7 @@ class Resume(SavingAction):
             return
         is_explained = self._is_passing_through or progress.final_stop is not None
         if self._is_new_branch:
-            cause = "is of a later stage" if self._is_passing_through else "is past its last step"
+            cause = "is of a later stage" if self._is_passing_through else "is at or past its end"
             log_resume(
                 f"this training took no step, since start_from, at step {tracker.step}, {cause}; "
                 "steps and epochs count from the parent's beginning"
@@ -197,7 +196,7 @@ class Resume(SavingAction):
             return
 
         # This follows the comparison, which is of the script as it begins with the run as it began.
-        self._reshape_for(folder)
+        reshape_for(folder, self._before_load)
         # Ordinarily the model, the optimizer and the state are loaded as they are. An earlier stage
         # of the script leaves out what belongs to the later stage that saved them.
         if comparison.refusal is None or controls.why_unable("load_weights") is not None:
@@ -288,7 +287,7 @@ class Resume(SavingAction):
         trainings = self._manager.experiments.earlier_trainings
         is_earlier_stage = trainings < parent.manifest.get("earlier_trainings", 0)
         is_earlier_stage |= saved_stops.is_of_later_stage(parent, tracker)
-        self._reshape_for(parent)
+        reshape_for(parent, self._before_load)
         settings = experiment.read_settings(controls)  # with any that ``before_load`` has added
         try:
             self._load(tracker, controls, "branch", parent)
@@ -304,11 +303,6 @@ class Resume(SavingAction):
         self._is_new_branch = True
         self._note_resume(parent, tracker, is_earlier_stage)
         logger.info("began from %s at step %d", shown(parent.path), tracker.step)
-
-    def _reshape_for(self, folder: Folder) -> None:
-        if self._before_load is not None:
-            latest = decode(folder.manifest["latest"])
-            self._before_load(LoadedSnapshot(*folder.position, latest, folder.path))
 
     def _load(self, tracker: Tracker, controls: Controls, operation: str, folder: Folder) -> None:
         if isinstance(controls, ExpectsPosition):
@@ -349,24 +343,3 @@ class Resume(SavingAction):
 def _has_newer_checkpoint(tracker: Tracker, folder: Folder) -> bool:
     """Return whether a trainer has loaded its own, newer checkpoint, with the tracker's state."""
     return folder.position[0] < tracker.step == Resumes.of(tracker).loaded_step
-
-
-@contextmanager
-def suggesting_before_load() -> Iterator[None]:
-    """Add the remedy for a model of another shape to the error of a load in this block.
-
-    Each framework has its own errors for that, so only those of the system are left as they are.
-    """
-    try:
-        yield
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:
-        message = (
-            f"{error}\nIf training has changed the shape of the model or of its optimizers, pass "
-            "before_load=function to defaults or Resume, and make the same change in that function."
-        )
-        if error.args != (str(error),):  # its text cannot be changed
-            raise ValueError(f"{type(error).__name__}: {message}") from error
-        error.args = (message,)
-        raise

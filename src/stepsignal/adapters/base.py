@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any, Callable, Iterable, Mapping, Sequence, TypeVar
 
 from stepsignal.actions.decay import Decay
-from stepsignal.actions.resume import suggesting_before_load
+from stepsignal.actions.reshaping import suggesting_before_load
 from stepsignal.actions.stored import SnapshotManager
 from stepsignal.adapters import validation_data
 from stepsignal.adapters.hooking import wrap
