@@ -10,7 +10,7 @@ RUN := runs/digits-$(FRAMEWORK)
 PYTHONS := 3.7 3.11
 export PATH := $(CURDIR)/.venvs/bin:$(PATH)
 
-.PHONY: demo check test docs bench pythons clean
+.PHONY: demo check test docs bench pythons rclone clean
 
 demo: .venvs/demo-$(FRAMEWORK)/ready
 	$(DEMO)/python examples/digits_$(FRAMEWORK).py
@@ -22,20 +22,25 @@ check: .venvs/nox/ready
 	$(NOX) -R --parallel $(JOBS) --sessions lint quick
 
 # All installs come first, so that none rewrites the metadata in src/ under a running test.
-test: .venvs/nox/ready pythons
+test: .venvs/nox/ready pythons rclone
 	$(NOX) --install-only --parallel $(JOBS) $(if $(SESSIONS),--sessions $(SESSIONS))
 	$(NOX) -R --parallel $(JOBS) $(if $(SESSIONS),--sessions $(SESSIONS))
 	@for version in $(PYTHONS); do python$$version -c "" 2>/dev/null || echo \
 		"Skipped the sessions that need Python $$version. Install it, pyenv with it, or micromamba."; done
+	@command -v rclone >/dev/null || echo \
+		"Skipped the tests on an S3 server, which need rclone. Install it, or micromamba."
 
 docs: .venvs/nox/ready
 	$(NOX) --sessions docs
 
-bench: .venvs/nox/ready pythons
+bench: .venvs/nox/ready pythons rclone
 	$(NOX) --tags bench
 
 pythons:
 	@for version in $(PYTHONS); do scripts/provide-python $$version || true; done
+
+rclone:
+	@scripts/provide-rclone || true
 
 clean:
 	rm -rf .venvs .nox build

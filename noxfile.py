@@ -73,7 +73,7 @@ def quick(session):
 
 @nox.session
 def core(session):
-    install(session, "test", "extras", "cli", "dashboards")
+    install(session, "test", "extras", "cli", "dashboards", "remote")
     pytest(session)
     pytest(session, "tests/extras")
 
@@ -82,7 +82,7 @@ def core(session):
 def torch(session):
     """PyTorch, JAX, and the trainers that install beside them."""
     trainers = ("keras", "lightning", "transformers", "peft")
-    install(session, "test", "torch", "loaders", "jax", *trainers, "mpi")
+    install(session, "test", "torch", "loaders", "jax", *trainers, "mpi", "remote")
     folders = ("pytorch", "jax", "lightning", "transformers", "distributed")
     pytest(session, *(f"tests/frameworks/{name}" for name in folders))
     # A backend, or a registered device, is for the whole process, so each gets its own.
@@ -126,6 +126,7 @@ def ascend(session):
     pytest(session, *QUICK, ROUNDS="50")
     pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/estimator")
     pytest(session, *CLI_AND_DASHBOARDS, "tests/extras/test_compare.py", "-m", "not newer_python")
+    pytest(session, "tests/extras/remote", *QUICK)
 
 
 @nox.session(python="3.11")

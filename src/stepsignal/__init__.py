@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from stepsignal.sinks.output import Output
     from stepsignal.sinks.progress_bar import ProgressBar
     from stepsignal.storage.runfile.frames import read_runs
-    from stepsignal.storage.runfile.reader import read_run
+    from stepsignal.storage.runfile.windows import read_run
     from stepsignal.storage.snapshots.loading import load_snapshot
     from stepsignal.tracker import Tracker
     from stepsignal.triggers.position import At, AtEnd
@@ -139,7 +139,7 @@ _MODULES = {
     "Output": "sinks.output",
     "ProgressBar": "sinks.progress_bar",
     "load_snapshot": "storage.snapshots.loading",
-    "read_run": "storage.runfile.reader",
+    "read_run": "storage.runfile.windows",
     "read_runs": "storage.runfile.frames",
     "Tracker": "tracker",
     "At": "triggers.position",

@@ -48,9 +48,9 @@ class Controls:
     def stage(self) -> Callable[[str], object]:
         """Copy what `save` would write now, and return a function that writes the copy at a path.
 
-        That function is called once, on another thread, while training continues. It has returned
-        before this is called again, so the copies may reuse their memory. Without this method, the
-        loop waits for `save`.
+        That function is called on another thread, while training continues: once, or again if the
+        disk was full. It has returned before this is called again, so the copies may reuse their
+        memory. Without this method, the loop waits for `save`.
         """
         raise NotImplementedError(self.why_unable("stage"))
 

@@ -172,8 +172,8 @@ def test_one_ranks_failed_write_is_raised_on_all_with_its_cause(is_sharded, fail
         return rank.train([saving], 9, at), rank.tracker.step
 
     errors, steps = zip(*on_ranks(script, is_sharded))
-    assert errors[failing].startswith("OSError(28, 'No space")
-    assert f"rank {failing} could not write s/2: OSError(28" in errors[1 - failing]
+    assert errors[failing].startswith("NoSpaceError(28, 'No space")
+    assert f"rank {failing} could not write s/2: NoSpaceError(28" in errors[1 - failing]
     assert steps == (9 if is_last else 5 if is_sharded else 4,) * 2
     assert sorted(os.listdir("s")) == (["1", "9"] if is_last else ["1"])
 

@@ -10,6 +10,7 @@ import os
 import pickle
 import signal
 import threading
+import traceback
 import weakref
 from functools import partial
 from pathlib import Path
@@ -408,7 +409,7 @@ def test_a_failed_write_is_raised_at_the_next_safe_point_with_its_cause(gates):
     with pytest.raises(OSError, match=r"No space left on device: .*s.{1,2}4") as caught:
         train(tracker, 9, {5: gates.finish})
     assert (tracker.step, os.listdir("s"), heard.calls) == (5, ["2"], [(4, "2")])
-    assert caught.traceback[-1].name == "write"
+    assert traceback.extract_tb(caught.value.__cause__.__traceback__)[-1].name == "write"
 
 
 @pytest.mark.parametrize("kind", [ss.Snapshot, ss.RestoreWeights, ss.Rollback])

@@ -213,7 +213,7 @@ def refusing_folders(monkeypatch):
 
 def test_a_mount_that_renames_no_folder_is_refused_before_the_first_step(monkeypatch):
     refusing_folders(monkeypatch)
-    with pytest.raises(OSError, match="a folder cannot be renamed there.*local disk"):
+    with pytest.raises(OSError, match="a folder cannot be renamed there.*give its URL"):
         run([ss.Snapshot("s/{step}", ss.AtEnd())], [1], at={1: pytest.fail})
     assert listing() == []
 
@@ -345,15 +345,6 @@ def test_paths_are_fixed_when_the_callback_is_made(tmp_path, monkeypatch):
     run(callbacks, [1])
     assert (listing("."), listing("../{a}/s"), weight("../home/s")) == ([], ["10"], 1)
     assert len(ss.read_run("../{a}/run.jsonl")) == len(ss.read_run("../home/run.jsonl")) == 10
-
-
-@pytest.mark.parametrize("path", ["s3://bucket/x", Path("gs://bucket/x")])
-@pytest.mark.parametrize(
-    "make", [ss.JsonLines, ss.Resume, lambda path: ss.Snapshot(path, ss.At(1))]
-)
-def test_a_url_is_refused(make, path):
-    with pytest.raises(ValueError, match="is a URL; give a path"):
-        make(path)
 
 
 @pytest.mark.parametrize("spec", ["x", "#X", "=>6", "+", "b"])

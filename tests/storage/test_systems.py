@@ -19,10 +19,9 @@ from helpers import DictControls, recorded, settle
 from stepsignal.cli.follow import Follower
 from stepsignal.sinks import jsonlines
 from stepsignal.storage import local
-from stepsignal.storage.runfile import source
+from stepsignal.storage.runfile import cutting, locking, source
 from stepsignal.storage.runfile.meta import read_status
 from stepsignal.storage.runfile.reader import iter_rows
-from stepsignal.storage.runfile.writer import RunWriter
 from stepsignal.storage.snapshots.request import Owner
 from systems import IS_WINDOWS, lacking_on_windows
 
@@ -73,7 +72,7 @@ def losses(path=RUN):
 
 
 @pytest.mark.parametrize("late_report", [False, True])
-def test_a_run_resumes_while_its_files_are_open(late_report, hold, caplog):
+def test_a_run_resumes_while_its_files_are_open(late_report, hold):
     with ss.Tracker([ss.JsonLines(RUN)]) as tracker:
         for step in range(1, 5):
             tracker.record(loss=1)
@@ -87,7 +86,6 @@ def test_a_run_resumes_while_its_files_are_open(late_report, hold, caplog):
     assert ss.read_run(RUN, "report")["score"].tolist() == [1, 2, 9][: 2 + late_report]
     assert losses("run.superseded.jsonl") == [(3, 1), (4, 1)]
     assert sorted(os.listdir()) == [RUN, "run.meta.json", "run.superseded.jsonl"]
-    assert "cut in place" in caplog.text
 
 
 def test_a_reader_in_the_rows_that_are_cut_never_goes_on_in_the_new_ones(hold):
@@ -101,7 +99,7 @@ def test_a_reader_in_the_rows_that_are_cut_never_goes_on_in_the_new_ones(hold):
 
 
 @pytest.mark.parametrize("is_held", [False, True])
-def test_watch_follows_a_resume_and_is_not_in_its_way(is_held, hold, caplog):
+def test_watch_follows_a_resume_and_is_not_in_its_way(is_held, hold):
     write(0, 9, 1)
     with contextlib.closing(Follower(RUN, "loss")) as follower:
         follower.catch_up()
@@ -110,7 +108,6 @@ def test_watch_follows_a_resume_and_is_not_in_its_way(is_held, hold, caplog):
         write(2, 10, 2)
         follower.catch_up()
     assert follower.curve.points() == (list(range(1, 13)), [1] * 2 + [2] * 10)
-    assert ("cut in place" in caplog.text) == is_held
 
 
 def test_watch_follows_a_resume_that_writes_a_torn_line_alike():
@@ -125,13 +122,16 @@ def test_watch_follows_a_resume_that_writes_a_torn_line_alike():
 
 
 @pytest.mark.parametrize("is_freed", [True, False])
-def test_rows_wait_while_the_file_can_be_neither_replaced_nor_cut(
-    is_freed, hold, monkeypatch, caplog
-):
+def test_rows_wait_while_the_file_cannot_be_cut(is_freed, hold, monkeypatch, caplog):
     write(0, 3, 1)
     monkeypatch.setattr(jsonlines, "RETRY_SECONDS", 0)
-    monkeypatch.setattr(RunWriter, "_cut_in_place", lambda *_: local.retry_while_in_use(refuse))
     reader = hold(RUN)
+
+    def unless_cut_while_open(action, *arguments):
+        is_refused = action.__name__ == "truncate" and not reader.closed
+        return local.retry_while_in_use(refuse if is_refused else action, *arguments)
+
+    monkeypatch.setattr(cutting, "retry_while_in_use", unless_cut_while_open)
     with ss.Tracker([ss.JsonLines(RUN)], start_step=1, flush_every=1) as tracker:
         for _ in range(3):
             tracker.record(loss=2)
@@ -305,15 +305,35 @@ def test_a_live_writer_keeps_out_writers_alone_and_a_dead_one_nobody():
 
 
 @lacking_on_windows("flock")
-def test_a_writer_of_an_earlier_release_and_ours_exclude_each_other():
+def test_a_writer_of_an_earlier_release_and_ours_exclude_each_other(monkeypatch):
     import fcntl
+
+    monkeypatch.setattr(locking, "STALE_LOCK_SECONDS", 0)
 
     with open(RUN, "a") as earlier:
         with ss.Tracker([ss.JsonLines(RUN)]), pytest.raises(BlockingIOError):
             fcntl.flock(earlier, fcntl.LOCK_EX | fcntl.LOCK_NB)
         fcntl.flock(earlier, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        with pytest.raises(RuntimeError, match="being written by another run"):
+        with pytest.raises(RuntimeError, match="another run has it open, or an NFS .* was lost"):
             write(0, 1, 1)
+
+
+@lacking_on_windows("flock")
+@pytest.mark.parametrize("is_alive", [False, True])
+def test_another_machines_lock_is_waited_for_unless_rows_come(is_alive, monkeypatch, caplog):
+    import fcntl
+
+    write(0, 1, 1)
+    with open(RUN, "a", buffering=1) as other:
+        fcntl.flock(other, fcntl.LOCK_EX)
+        monkeypatch.setattr(
+            locking, "sleep", lambda _: other.write("\n") if is_alive else other.close()
+        )
+        refusal = pytest.raises(RuntimeError, match="being written by another run")
+        with refusal if is_alive else contextlib.nullcontext():
+            write(1, 1, 2)
+    assert losses() == [(1, 1), (2, 2)][: 2 - is_alive]
+    assert "perhaps by a machine that was lost" in caplog.text
 
 
 def test_a_reader_that_a_mandatory_lock_keeps_out_raises(monkeypatch):
@@ -337,7 +357,7 @@ with ss.Tracker([ss.JsonLines("run.jsonl")], start_step=1) as tracker:
 """
     write(0, 3, 1)
     modes = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert (modes, losses()) == (["a+", "a+"], [(1, 1), (2, 2)])  # before and after the rewrite
+    assert (modes, losses()) == (["a+"], [(1, 1), (2, 2)])
 
 
 def test_integers_have_64_bits():

@@ -105,6 +105,15 @@ def take_part(controls: Controls, path: str, buffers: HostBuffers) -> Staged | N
     return staged
 
 
+def size_of_state(controls: Controls) -> int | None:
+    """Return the bytes that a copy of the whole state would take, if known. No copy is made."""
+    buffers = HostBuffers(limit=lambda held: -1)
+    if isinstance(controls, StagingControls):
+        with suppress(Exception):
+            controls.copy_state(buffers)
+    return buffers.last_request
+
+
 def may_check_copy(controls: Controls) -> bool:
     """Return whether a copy's check for NaN can take the place of the controls' own."""
     return _is_newest(controls, "copy_state", "save", "save_part", "stage", "find_non_finite")

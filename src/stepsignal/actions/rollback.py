@@ -119,7 +119,7 @@ class Rollback(StoreAction):
         if self._spike_row is None:
             return
         tracker.flush()  # so that every row which comes later is of the restored weights
-        Saves.of(tracker).settle(tracker)
+        Saves.of(tracker).settle(tracker, with_uploads=False)
         row, self._spike_row = self._spike_row, None
         weights = WeightHistory.of(tracker)
         if not weights.has_spiked and weights.rolled_back_at == tracker.step:

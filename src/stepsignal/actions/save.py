@@ -10,36 +10,47 @@ So no worker ever talks to another rank.
 
 from __future__ import annotations
 
-import os
 import warnings
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from time import sleep
 from typing import Callable, NamedTuple
 
+from stepsignal.actions.room import Commit, Room
 from stepsignal.layers.protocols import PendingSave
 from stepsignal.layers.ranks import Ranks
 from stepsignal.staging.controls import Staged, WrittenPart
 from stepsignal.storage.local import RefusedError
-from stepsignal.storage.snapshots.folder import UNPLACED, Fingerprints, sync_and_fingerprint
-from stepsignal.storage.snapshots.request import Request
-from stepsignal.storage.snapshots.saver import Saver
-from stepsignal.storage.snapshots.template import Template
+from stepsignal.storage.snapshots.folder import Fingerprints, sync_and_fingerprint
+from stepsignal.storage.snapshots.retention import Replacement
+from stepsignal.storage.snapshots.space import NoSpaceError
+from stepsignal.storage.snapshots.storage import Storage
 from stepsignal.storage.snapshots.worker import SAVES_UNDER_WAY, Job, UnderWay
 from stepsignal.support.errors import logger, naming_path
-from stepsignal.support.paths import shown
+from stepsignal.support.paths import resolved, shown
 
 _POLL_SECONDS = 0.01
 
 
 class Target(NamedTuple):
-    """Where a snapshot goes. It is the same on all ranks."""
+    """Where a snapshot goes."""
 
-    template: Template
+    storage: Storage
     path: str
-    #: The folder in which it is written, and the model's path in that.
+    #: The folder in which this rank writes it, and the model's path in that.
     staging: str
     model_path: str
+
+    def is_read_at(self, path: str) -> bool:
+        """Return whether a reader of that folder or template would look for this snapshot."""
+        return resolved(path) in map(resolved, (self.path, self.storage.template.full_text))
+
+    def still_written_error(self) -> RuntimeError:
+        return RuntimeError(
+            f"the ranks are still writing {shown(self.path)}; load it in on_snapshot or "
+            "after training, or give its Snapshot background=False"
+        )
 
 
 class Writing(NamedTuple):
@@ -61,13 +72,19 @@ class Result(NamedTuple):
     failure: str | None = None
     #: The bytes of the whole snapshot.
     size: int | None = None
-    #: What this rank has written of a sharded model.
+    #: What this rank has written of a sharded model. See `WrittenPart`.
     files: Fingerprints = {}
     note: bytes = b""
+    on_demand: tuple[str, ...] = ()
+    #: Whether a full disk is the cause. With an obstacle, room has been made for another try.
+    lacks_room: bool = False
 
 
 #: This stands for a job's result while it runs, and stays if it is interrupted or cannot start.
 _CUT_OFF = Result(obstacle="its write was cut off")
+_MADE_ROOM = Result(
+    obstacle="the disk was full; it is saved again, now that there is room", lacks_room=True
+)
 
 
 def why_refused(error: RefusedError) -> str:
@@ -79,7 +96,7 @@ class Save(PendingSave, UnderWay):
 
     Args:
         writing: None on a rank that writes nothing.
-        commit: The saver and its request, which only rank 0 has.
+        commit: Only rank 0 has one.
         on_result: Is called in the training thread, before an error is raised.
     """
 
@@ -89,14 +106,15 @@ class Save(PendingSave, UnderWay):
         ranks: Ranks,
         is_sharded: bool,
         writing: Writing | None,
-        commit: tuple[Saver, Request] | None,
-        on_result: Callable[[Result], object],
+        commit: Commit | None,
+        room: Room,
+        on_result: Callable[[Target, Result], object],
     ) -> None:
-        self._target, self._ranks, self._commit = target, ranks, commit
+        self.target, self._ranks, self._commit, self._room = target, ranks, commit, room
         self._writing, self._on_result = writing, on_result
         self._finish_parts = None if writing is None else writing.staged.finish
         self.awaits_parts = is_sharded
-        self.has_score = commit is not None and bool(commit[1].scores)
+        self.has_score = commit is not None and bool(commit.request.scores)
         #: Where the snapshot is, once `conclude` has found it whole.
         self.saved_path: str | None = None
         self._in_background = False
@@ -150,13 +168,14 @@ class Save(PendingSave, UnderWay):
         self._leave_list()
         self._finish_parts = None  # it may hold the copy, and the next save makes another
         result, error, self._error = self._result, self._error, None
-        self._on_result(result)
+        self._on_result(self.target, result)
         for message in self._job.warnings if self._job else ():
             warnings.warn(message, stacklevel=2)
-        if error is not None or result.failure is not None:
+        is_retried = result.lacks_room and result.obstacle is not None
+        if (error is not None and not is_retried) or result.failure is not None:
             raise error or RuntimeError(result.failure)
         self.saved_path = result.path
-        return result.path
+        return None if self.target.storage.commits_later else result.path
 
     def close_after(self, close: Callable[[], object]) -> None:
         """End a save that may not have been concluded, and call ``close`` once the worker is done.
@@ -176,7 +195,7 @@ class Save(PendingSave, UnderWay):
 
         self.awaits_parts = False
         if self.is_busy():
-            logger.warning("%s is still being written", shown(self._target.path))
+            logger.warning("%s is still being written", shown(self.target.path))
             self._job = Job(partial(end, self._job))
             self._job.start()
         else:
@@ -189,20 +208,17 @@ class Save(PendingSave, UnderWay):
     # A reader, in any thread
 
     def wait_until_readable(self, path: str, is_on_all_ranks: Callable[[], bool]) -> None:
-        target = self._target
+        target = self.target
         if self.awaits_parts:
-            spellings = (target.path, target.template.full_text)
-            if os.path.realpath(path) not in map(os.path.realpath, spellings):
+            if not target.is_read_at(path):
                 return
             if not is_on_all_ranks():
-                raise RuntimeError(
-                    f"the ranks are still writing {shown(target.path)}; load it in on_snapshot or "
-                    "after training, or give its Snapshot background=False"
-                )
+                raise target.still_written_error()
             self.join_parts()
         self.wait()
         # Another rank cannot ask rank 0, but it sees the folder go when the snapshot is committed.
-        while self._commit is None and self._ranks.is_together and _is_staged(target.staging):
+        is_other_rank = self._commit is None and self._ranks.is_together
+        while is_other_rank and target.storage.is_staged(target.staging):
             sleep(_POLL_SECONDS)
 
     # The worker
@@ -214,16 +230,16 @@ class Save(PendingSave, UnderWay):
             self._result = Result(obstacle=why_refused(error))
         except caught as error:
             self._error = error
-            rank, path = self._ranks.rank, shown(self._target.path)
-            self._result = Result(failure=f"rank {rank} could not write {path}: {error!r}")
+            rank, path = self._ranks.rank, shown(self.target.path)
+            failure = f"rank {rank} could not write {path}: {error!r}"
+            lacks_room = isinstance(error, NoSpaceError) and error.is_disk_full
+            self._result = Result(failure=failure, lacks_room=lacks_room)
 
     def _write(self, writing: Writing) -> Result:
-        assert self._commit is not None
-        saver, request = self._commit
         try:
             result = self._write_part(writing)
         except BaseException:
-            saver.storage.discard(request.path)
+            self.target.storage.discard(self.target.path)
             raise
         return self._commit_parts([result])
 
@@ -231,31 +247,45 @@ class Save(PendingSave, UnderWay):
         obstacle = None if writing.find_obstacle is None else writing.find_obstacle()
         if obstacle is not None:
             return Result(obstacle=obstacle)
-        target = self._target
-        with naming_path(target.path):
-            part = writing.staged.write(target.model_path)
-            if not isinstance(part, WrittenPart):
-                return Result()
-            return Result(files=sync_and_fingerprint(target.staging, part.files), note=part.note)
+        with naming_path(self.target.path):
+            return self._room.write(partial(self._write_files, writing.staged))
+
+    def _write_files(self, staged: Staged) -> Result:
+        target, rank = self.target, self._ranks.rank
+        written = staged.write(target.model_path)
+        part = written if isinstance(written, WrittenPart) else WrittenPart(())
+        files = sync_and_fingerprint(target.staging, part.files)
+        on_demand = tuple(files) if part.is_read_on_demand else ()
+        if rank:
+            files = target.storage.add_part(target.path, target.staging, files, rank)
+        return Result(files=files, note=part.note, on_demand=on_demand)
 
     def _commit_parts(self, parts: list[Result]) -> Result:
         assert self._commit is not None
-        (saver, request), target = self._commit, self._target
+        commit, target = self._commit, self.target
         failed = [part for part in parts if part.failure] or [one for one in parts if one.obstacle]
+        plan = None
         try:
-            if not failed and self._finish_parts is not None:
-                with naming_path(target.path):
-                    self._finish_parts(target.model_path, [part.note for part in parts])
-        except BaseException:
-            saver.storage.discard(request.path)
-            raise
-        if failed:
-            saver.storage.discard(request.path)
-            return failed[0]
-        folder = saver.commit(request, target.staging, [part.files for part in parts])
-        return Result() if folder is None else Result(folder.path, size=folder.size)
+            if not failed:
+                plan = self._seal(commit, parts)
+        finally:
+            if plan is None:
+                target.storage.discard(target.path)
+        if plan is not None:
+            folder = commit.saver.commit(commit.request, plan)
+            return Result(folder.path, size=folder.size)
+        if failed and all(part.lacks_room for part in failed) and commit.make_room():
+            return _MADE_ROOM
+        return failed[0] if failed else Result()
 
-
-def _is_staged(staging: str) -> bool:
-    """Return whether a folder is still to be committed or discarded."""
-    return os.path.isdir(staging) and not os.path.exists(os.path.join(staging, UNPLACED))
+    def _seal(self, commit: Commit, parts: list[Result]) -> Replacement | None:
+        target, room = self.target, self._room._replace(make_room=commit.make_room)
+        files, on_demand = [part.files for part in parts], [part.on_demand for part in parts]
+        fields = {"on_demand": sorted(chain(*on_demand))} if any(on_demand) else {}
+        with naming_path(target.path):
+            if self._finish_parts is not None:
+                notes = [part.note for part in parts]
+                room.write(partial(self._finish_parts, target.model_path, notes))
+            return room.write(
+                partial(commit.saver.seal, commit.request, target.staging, files, **fields)
+            )

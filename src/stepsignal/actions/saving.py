@@ -12,10 +12,12 @@ from stepsignal.actions.capture import (
     copy_limit,
     may_check_copy,
     save_whole,
+    size_of_state,
     take_part,
     take_whole,
 )
 from stepsignal.actions.obstacles import FiniteCheck, why_weights_are_replaced
+from stepsignal.actions.room import Commit, Room
 from stepsignal.actions.save import Result, Save, Target, Writing, why_refused
 from stepsignal.actions.stored import SnapshotManager, owner_of
 from stepsignal.controls import Controls
@@ -28,11 +30,13 @@ from stepsignal.layers.stages import Stages
 from stepsignal.layers.weights import WeightHistory
 from stepsignal.replay.replay import Replay
 from stepsignal.staging.controls import Staged, failed_write
-from stepsignal.storage.local import RefusedError, collecting_syncs
+from stepsignal.storage.local import RefusedError
 from stepsignal.storage.snapshots.ranks import files_of_rank
 from stepsignal.storage.snapshots.request import Request
 from stepsignal.storage.snapshots.saver import Saver
-from stepsignal.storage.snapshots.template import Template
+from stepsignal.storage.snapshots.space import FULL_DISK, NoSpaceError
+from stepsignal.storage.snapshots.storage import Storage
+from stepsignal.support import prerequisites
 from stepsignal.support.errors import naming_path
 from stepsignal.support.json_safe import encode, encode_scalars
 from stepsignal.support.stops import Stop
@@ -42,7 +46,7 @@ from stepsignal.tracker import Tracker
 class Order(NamedTuple):
     """What a `Snapshot` wants saved, and how."""
 
-    template: Template
+    storage: Storage
     #: Only rank 0 has one.
     saver: Saver | None
     scores: dict[str, float]
@@ -54,7 +58,10 @@ class Order(NamedTuple):
 
 
 def prepare_save(
-    tracker: Tracker, controls: Controls, order: Order, on_result: Callable[[Result], object]
+    tracker: Tracker,
+    controls: Controls,
+    order: Order,
+    on_result: Callable[[Target, Result], object],
 ) -> Save | str:
     """Capture the state, and return the save that will write it; or return why there is none.
 
@@ -70,45 +77,74 @@ def prepare_save(
     own_obstacle = None
     if writes and not checks_later:
         own_obstacle = FiniteCheck(tracker).why_not_finite(controls.find_non_finite)
-    target, request = _agree(tracker, controls, order, own_obstacle)
+    target, commit = _agree(tracker, controls, order, own_obstacle)
     if isinstance(target, str):
         return target
 
+    manager = SnapshotManager.of(tracker)
+    # The ranks of a sharded model cannot repeat a write one by one, so they save again together.
+    make_room = None if commit is None or order.is_sharded else commit.make_room
+    room = Room(target.staging, make_room, partial(_needed_bytes, order, manager))
     writing = None
     if writes:
-        staged = _capture(tracker, controls, order, target)
+        staged = _capture(tracker, controls, order, target, room)
         writing = _with_check(tracker, controls, staged) if checks_later else Writing(staged)
-    commit = None if order.saver is None or request is None else (order.saver, request)
-    return Save(target, ranks, order.is_sharded, writing, commit, on_result)
+    return Save(target, ranks, order.is_sharded, writing, commit, room, on_result)
+
+
+def _needed_bytes(order: Order, manager: SnapshotManager) -> int | None:
+    listed = None if order.saver is None else order.saver.last_size
+    return max(manager.last_size or listed or 0, manager.buffers.last_request or 0) or None
 
 
 def _agree(
     tracker: Tracker, controls: Controls, order: Order, own_obstacle: str | None
-) -> tuple[Target | str, Request | None]:
+) -> tuple[Target | str, Commit | None]:
     """Send rank 0 what each rank has for itself, such as its random state, and let it decide.
 
-    Return where the snapshot goes, or why it is not saved. Rank 0 also gets its request.
+    Return where the snapshot goes, or why it is not saved. Rank 0 also gets what it commits with.
     """
     processes = Ranks.of(tracker).processes
     processes.check_same(tracker.step, "the step that they save")
     gathered = processes.gather((_own_files(tracker, controls), own_obstacle))
-    path = order.template.fill(tracker.step, tracker.epoch)
-    obstacle = request = staging = None
+    path = order.storage.template.fill(tracker.step, tracker.epoch)
+    obstacle = commit = staging = None
     if order.saver is not None:
         replaced = why_weights_are_replaced(tracker, bool(order.scores))
         obstacle = replaced or next((found for _, found in gathered if found), None)
         if obstacle is None:
             rank_files = {name: files[name] for files, _ in gathered for name in files}
             request = _request(tracker, controls, order, path, rank_files)
+            savers = SnapshotManager.of(tracker).savers.values()
+            commit = Commit(order.saver, request, [one for one in savers if one is not order.saver])
             try:
-                staging = order.saver.storage.stage(path)
+                staging = _stage(commit)
             except RefusedError as error:
                 obstacle = why_refused(error)
     obstacle, path, staging = processes.broadcast((obstacle, path, staging))
     if obstacle is not None:
         return obstacle, None
+    if order.is_sharded and order.saver is None:
+        staging = order.storage.join(staging)
     model_path = os.path.join(staging, controls.snapshot_file_name())
-    return Target(order.template, path, staging, model_path), request
+    return Target(order.storage, path, staging, model_path), commit
+
+
+def _stage(commit: Commit) -> str:
+    """Return the folder to write in. If the snapshot is unlikely to fit, make room beforehand.
+
+    A disk that is full even for a moment would fail the run file too.
+    """
+    saver = commit.saver
+    try:
+        staging = saver.storage.stage(commit.request.path)
+    except OSError as error:
+        if error.errno not in FULL_DISK or not commit.make_room():
+            raise
+        return _stage(commit)
+    if saver.lacks_room(staging):
+        saver.make_room(commit.request)
+    return staging
 
 
 def _with_check(tracker: Tracker, controls: Controls, staged: Staged) -> Writing:
@@ -126,7 +162,9 @@ def _own_files(tracker: Tracker, controls: Controls) -> dict[str, bytes]:
     return files_of_rank(rank, state, controls.rank_state() if rank else None)
 
 
-def _capture(tracker: Tracker, controls: Controls, order: Order, target: Target) -> Staged:
+def _capture(
+    tracker: Tracker, controls: Controls, order: Order, target: Target, room: Room
+) -> Staged:
     """Copy or write this rank's part of the model. If that fails, rank 0 deletes the folder."""
     manager, size = SnapshotManager.of(tracker), Ranks.of(tracker).size
     writers = size if order.is_sharded else 1
@@ -138,14 +176,19 @@ def _capture(tracker: Tracker, controls: Controls, order: Order, target: Target)
     else:
         take = partial(take_whole, controls, target.model_path, manager.buffers, manager.last_size)
     states = Attached.of(tracker).trainer_states if order.saver is not None else ()
+    if not order.is_sharded:
+        known = room.needed_bytes
+        room = room._replace(needed_bytes=lambda: known() or size_of_state(controls))
     try:
-        with naming_path(target.path):
-            return capture(states, target.model_path, take)
+        # A trainer's state may hold the tracker's, whose prerequisites the request has already.
+        with naming_path(target.path), prerequisites.collecting():
+            return room.write(partial(capture, states, target.model_path, take))
     except BaseException as error:
-        if size > 1 and not order.is_sharded and isinstance(error, Exception):
+        is_raised_together = size > 1 and (not order.is_sharded or isinstance(error, NoSpaceError))
+        if is_raised_together and isinstance(error, Exception):
             return failed_write(error)
         if order.saver is not None:
-            order.saver.storage.discard(target.path)
+            order.storage.discard(target.path)
         raise
 
 
@@ -153,7 +196,7 @@ def _request(
     tracker: Tracker, controls: Controls, order: Order, path: str, rank_files: dict[str, bytes]
 ) -> Request:
     manager, stop = SnapshotManager.of(tracker), stop_to_save(tracker)
-    with collecting_syncs() as files_to_sync:
+    with prerequisites.collecting() as put_off:
         tracker_state = tracker.state_dict()
     fields = {
         "model": controls.snapshot_file_name(),
@@ -175,7 +218,7 @@ def _request(
         scores=dict(order.scores),
         fields=json.dumps(fields),
         rank_files=rank_files,
-        files_to_sync=tuple(files_to_sync),
+        prerequisites=tuple(put_off),
         is_as_resumed=Resumes.of(tracker).loaded_step == tracker.step and not has_other_weights,
         may_prune=is_proven,
     )

@@ -17,12 +17,16 @@ One save takes this course:
 
 A final save makes no copy, and does all of this in the training thread.
 
+At a URL, the commit only queues the upload, which the next save does not wait for. The callbacks
+then get ``on_snapshot`` once it has arrived (arrivals.py).
+
 resume.py reads the snapshot back.
 """
 
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Any
 
 from stepsignal.actions.saving import stop_to_save
@@ -42,7 +46,7 @@ from stepsignal.layers.saves import Saves
 from stepsignal.layers.stages import Stages
 from stepsignal.layers.weights import WeightHistory
 from stepsignal.process.shutdown import SHUTDOWN
-from stepsignal.storage.snapshots.folder import mark_ended
+from stepsignal.storage.snapshots.opening import mark_ended
 from stepsignal.storage.snapshots.retention import Retention
 from stepsignal.storage.snapshots.scores import Score
 from stepsignal.support import checks
@@ -57,9 +61,10 @@ class Snapshot(SavingAction, SavesRun):
     """Saves model, optimizer and tracker state in the folder ``path`` when ``trigger`` fires.
 
     A report's value saves at once, and a step, an epoch or the clock at the next safe point.
-    ``path`` may hold ``{step}`` and ``{epoch}``. With ``keep``, only that many snapshots stay: the
-    best if the trigger is `Improved`, and otherwise the newest. A model whose trained weights or
-    optimizer state are not finite is not saved, and at the end of training that is an error.
+    ``path`` may be a URL, and may hold ``{step}`` and ``{epoch}``. With ``keep``, only that many
+    snapshots stay: the best if the trigger is `Improved`, and otherwise the newest. A model whose
+    trained weights or optimizer state are not finite is not saved, and at the end of training that
+    is an error.
 
     The loop waits only while the state is copied, and the copy is written in the background. The
     callbacks get ``on_snapshot`` once the snapshot is whole. By default a copy is made if it fits
@@ -222,8 +227,9 @@ class Snapshot(SavingAction, SavesRun):
         self._catch_up(tracker, is_score)
         scores, self._pending_scores = self._pending_scores, {}
         has_stop = stop_to_save(tracker) is not None
+        again = partial(tracker.at_safe_point, self._save)
         with SHUTDOWN.saving():  # a signal's time limit does not cut the save off
-            path = self._series.save(tracker, controls, scores, is_score, self.background)
+            path = self._series.save(tracker, controls, scores, is_score, self.background, again)
         # A save with a stop, or at the end, is a final one. So it is whole by now.
         if path is not None and Ranks.of(tracker).rank == 0:
             if has_stop:
@@ -241,7 +247,7 @@ class Snapshot(SavingAction, SavesRun):
             tracker.flush()
             if not is_score:
                 WeightHistory.of(tracker).hasten_rollback(tracker)
-            Saves.of(tracker).settle(tracker)
+            Saves.of(tracker).settle(tracker, with_uploads=False)
         except BaseException:
             # The loop may catch the error, and a later save has other weights than were scored.
             scores, self._pending_scores = self._pending_scores, {}

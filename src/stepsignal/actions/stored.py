@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from stepsignal.actions.action import Action
+from stepsignal.actions.arrivals import Arrivals
 from stepsignal.actions.experiment import Experiments
 from stepsignal.controls import Controls
 from stepsignal.core.dispatch import Dispatcher
@@ -22,9 +23,10 @@ from stepsignal.process.rank import process_rank
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.replay.replay import Replay
 from stepsignal.staging.buffers import HostBuffers
+from stepsignal.storage.remote.uploads import Uploads
 from stepsignal.storage.snapshots.finding import Finder
-from stepsignal.storage.snapshots.folder import ALONE, Folder, Reader, clear_pending_stop
-from stepsignal.storage.snapshots.local import LocalStorage
+from stepsignal.storage.snapshots.folder import ALONE, Folder, Reader
+from stepsignal.storage.snapshots.opening import clear_pending_stop, storage_for
 from stepsignal.storage.snapshots.request import Owner
 from stepsignal.storage.snapshots.saver import Saver
 from stepsignal.storage.snapshots.template import Template
@@ -39,6 +41,8 @@ class SnapshotManager(LazyPart):
     def __init__(self) -> None:
         #: Each `Snapshot`'s saver, by its path template. Only rank 0 has any, during a run.
         self.savers: dict[str, Saver] = {}
+        #: What follows the uploads, during a run that saves to a URL.
+        self.arrivals: Arrivals | None = None
         #: The memory that holds the copy of a save in the background. It is empty between runs.
         self.buffers = HostBuffers()
         #: The bytes of the last snapshot, as an estimate of what the next copy will take.
@@ -53,6 +57,17 @@ class SnapshotManager(LazyPart):
         #: What an adapter that comes after a `Resume` must pass to `TrainerState.restore`.
         self.resumed_from: tuple[str, str] | None = None
 
+    def open_uploads(self, tracker: Tracker) -> Uploads:
+        """Return the one queue of the run's uploads, which all its templates share."""
+        if self.arrivals is None:
+            self.arrivals = Saves.of(tracker).uploads = Arrivals(Ranks.of(tracker))
+        return self.arrivals.uploads
+
+    def close_uploads(self) -> None:
+        arrivals, self.arrivals = self.arrivals, None
+        if arrivals is not None:
+            arrivals.close()
+
 
 class _RankReader(Reader):
     """A rank that loads a snapshot together with the others of its group."""
@@ -62,7 +77,7 @@ class _RankReader(Reader):
 
     def agree(self, folder: Folder | None, damage: str | None) -> str | None:
         position = None if folder is None else folder.position
-        what = "the snapshot that they see (step, epoch), so its folder must be a shared one"
+        what = "the snapshot that they see (step, epoch), so its path must be shared, or a URL"
         self._processes.check_same(position, what)
         first = next(filter(None, self._processes.gather(damage)), None)
         return self._processes.broadcast(first)  # type: ignore[no-any-return]
@@ -80,6 +95,9 @@ def owner_of(tracker: Tracker) -> Owner:
 
 class StoreAction(Action):
     """An action on the snapshots at one path template, such as ``run/step-{step}``."""
+
+    #: Whether it looks for what this very run has saved, and not for what a restart would find.
+    _reads_own_saves = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._template = Template(path)
@@ -103,11 +121,16 @@ class StoreAction(Action):
 
     def _finder(self, tracker: Tracker) -> Finder:
         """Wait until no snapshot is being written, and return what searches this path."""
+        saver = self._manager.savers.get(self._template.key)
+        if saver is not None and self._reads_own_saves and Ranks.of(tracker).size == 1:
+            # This storage knows the snapshots that have yet to be uploaded.
+            Saves.of(tracker).settle(tracker, with_uploads=False)
+            return Finder(saver.storage)
         Saves.of(tracker).settle(tracker)
         wait_for_saves(self._template.full_text)  # those of other trackers
         # After an error, rank 0 may have been writing for longer than the others have waited.
         Ranks.of(tracker).processes.check_same(None, "waiting for the snapshots")
-        return Finder(LocalStorage(self._template), reader_of(tracker))
+        return Finder(storage_for(self._template), reader_of(tracker))
 
     @staticmethod
     def _load_model(tracker: Tracker, controls: Controls, operation: str, folder: Folder) -> None:
@@ -123,6 +146,8 @@ class StoreAction(Action):
 
 class SavingAction(StoreAction):
     """The base of `Snapshot` and `Resume`, which need to know how the script has set things up."""
+
+    _reads_own_saves = False
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)

@@ -8,7 +8,7 @@ from stepsignal.cli.series import Curve, StepRate
 from stepsignal.rows.window import STEERING_PHASES
 from stepsignal.storage.runfile.meta import RUNNING, read_status
 from stepsignal.storage.runfile.reader import as_text, parse_line
-from stepsignal.storage.runfile.source import Source
+from stepsignal.storage.runfile.source import open_source
 
 
 class Follower:
@@ -21,7 +21,7 @@ class Follower:
 
     def _start(self) -> None:
         """Open the file at its beginning, and forget what was read before."""
-        self._source = Source(self.path)
+        self._source = open_source(self.path)
         self._file = as_text(self._source)
         self._unfinished_line = ""
         self._line_number = 0

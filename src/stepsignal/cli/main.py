@@ -7,16 +7,20 @@ import io
 import math
 import os
 import sys
-from typing import Callable, Sequence
+import tempfile
+from typing import Any, Callable, Sequence
 
 from stepsignal import __version__
 from stepsignal.cli.compare import compare
 from stepsignal.cli.export import export
 from stepsignal.cli.plot import plot
-from stepsignal.cli.runs import describe, only_run, print_problems
+from stepsignal.cli.runs import describe, print_problems
 from stepsignal.cli.summary import summary
 from stepsignal.cli.watch import watch
 from stepsignal.rows.window import ROW_PHASES
+from stepsignal.storage.remote import store
+from stepsignal.storage.runfile.finding import only_run
+from stepsignal.support.paths import is_url, local_or_url, resolved
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,9 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if "run" in arguments:
             arguments["run"] = only_run(arguments["run"])
-        runs = arguments.get("runs") or [arguments["run"]]
-        _refuse_to_overwrite(arguments.get("output"), runs)
-        status = arguments.pop("function")(**arguments)
+        else:
+            arguments["runs"] = [local_or_url(run) for run in arguments["runs"]]
+        status = _call(arguments.pop("function"), arguments)
         sys.stdout.flush()
         return status or 0
     except BrokenPipeError:
@@ -44,9 +48,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _refuse_to_overwrite(output: str | None, runs: list[str]) -> None:
-    if output and os.path.exists(output) and any(os.path.samefile(output, run) for run in runs):
+def _call(function: Callable[..., int | None], arguments: dict[str, Any]) -> int | None:
+    """Run a subcommand. If its output is to go to a URL, it writes a local file first."""
+    if "output" not in arguments:
+        return function(**arguments)
+    output = local_or_url(arguments["output"])
+    if any(_is_same_file(output, run) for run in arguments.get("runs") or [arguments["run"]]):
         raise ValueError(f"{output} is the run file itself; choose another output")
+    if not is_url(output):
+        return function(**{**arguments, "output": output})
+    with tempfile.TemporaryDirectory() as folder:
+        file = os.path.join(folder, os.path.basename(output))
+        status = function(**{**arguments, "output": file})
+        if os.path.exists(file):
+            store.upload(file, output)
+    return status
+
+
+def _is_same_file(first: str, second: str) -> bool:
+    are_there = os.path.exists(first) and os.path.exists(second)
+    return os.path.samefile(first, second) if are_there else resolved(first) == resolved(second)
 
 
 def _seconds(text: str) -> float:

@@ -40,14 +40,6 @@ def read_each(
     return results, problems
 
 
-def only_run(path: str) -> str:
-    """Return the run file at a path, which may be a folder that holds exactly one."""
-    first, *others = find_runs([path])
-    if others:
-        raise ValueError(f"{path} holds {len(others) + 1} runs; choose one, such as {first}")
-    return first
-
-
 def missing_name_message(run: str, name: str, option: str, names: Iterable[str]) -> str:
     """Return the message that a run lacks a name, with the closest ``names`` as suggestions."""
     others = sorted(set(names) - RESERVED - {name})

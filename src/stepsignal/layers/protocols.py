@@ -44,27 +44,32 @@ class SavesRun:
     saves_best = False
 
 
-class PendingSave:
-    """A save whose state has been captured, as layers/saves.py sees it."""
+class Work:
+    """Work on snapshots of which the ranks tell each other in their exchanges."""
 
     #: Whether it is of a sharded model, and rank 0 has yet to hear that all parts are written.
-    awaits_parts: bool
+    awaits_parts = False
+
+    def is_busy(self) -> bool:
+        """Return whether this process has yet to finish something that it would report."""
+        raise NotImplementedError
+
+    def join_parts(self) -> None:
+        """On all ranks, wait for this rank's part, and have rank 0 begin to commit."""
+        raise NotImplementedError
+
+
+class PendingSave(Work):
+    """A save whose state has been captured, as layers/saves.py sees it."""
+
     has_score: bool
 
     def start(self, in_background: bool) -> None:
         """Begin to write, on a worker or else in this thread."""
         raise NotImplementedError
 
-    def is_busy(self) -> bool:
-        """Return whether this process's worker is at work."""
-        raise NotImplementedError
-
     def wait(self, gives_up: Callable[[], bool] = lambda: False) -> None:
         """Wait for this process's worker, unless that function returns True first."""
-        raise NotImplementedError
-
-    def join_parts(self) -> None:
-        """On all ranks, wait for this rank's part, and have rank 0 begin to commit."""
         raise NotImplementedError
 
     def wait_on_all_ranks(self) -> None:
@@ -72,7 +77,37 @@ class PendingSave:
         raise NotImplementedError
 
     def conclude(self) -> str | None:
-        """After that, raise its error, or return the snapshot's path if one was saved."""
+        """After that, raise its error, or return the snapshot's path if it is whole."""
+        raise NotImplementedError
+
+
+class PendingUploads(Work):
+    """The saves that are over, except that their snapshots have yet to arrive at their URLs."""
+
+    @property
+    def are_awaited(self) -> bool:
+        """Whether there are any. This is the same on all ranks."""
+        raise NotImplementedError
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether the store has failed this process's latest try."""
+        raise NotImplementedError
+
+    def take_news(self, errors: list[BaseException]) -> list[str]:
+        """On all ranks, return the paths that have arrived, and add any lasting error."""
+        raise NotImplementedError
+
+    def wait_for_scores(self) -> None:
+        """Wait for those that have a score, or have the snapshot that is being taken wait."""
+        raise NotImplementedError
+
+    def wait_on_all_ranks(self, is_final: bool, gives_up: Callable[[], bool]) -> str | None:
+        """On all ranks, wait until all have arrived. Return the cause if some have not."""
+        raise NotImplementedError
+
+    def give_up(self, cause: str) -> Exception | None:
+        """Keep the local copies of those that have not arrived, and return an error naming them."""
         raise NotImplementedError
 
 

@@ -14,7 +14,7 @@ from stepsignal.core.progress import Phase, Progress, Warner
 from stepsignal.groups.process_group import HEARTBEAT, ProcessGroup, SingleProcess
 from stepsignal.groups.sync_interval import SyncInterval
 from stepsignal.layers.identity import RunIdentity
-from stepsignal.layers.protocols import PendingSave
+from stepsignal.layers.protocols import Work
 from stepsignal.layers.signals import FAILED_SINK, Signals
 from stepsignal.layers.waiting import WaitingWork, do_nothing
 from stepsignal.process.shutdown import SHUTDOWN
@@ -45,8 +45,8 @@ class Ranks(Layer, Peers):
         self._agreed_cause: str | None = None
         #: This rank's stop, which takes effect on all ranks once it has been exchanged.
         self._own_stop: Stop | None = None
-        #: The save that is under way, if any.
-        self._save: PendingSave | None = None
+        #: The save that is under way, or else the uploads, if any.
+        self._save: Work | None = None
         self._was_any_worker_busy = False
 
     @property
@@ -67,7 +67,7 @@ class Ranks(Layer, Peers):
     def forget_cause(self) -> None:
         self._agreed_cause = None
 
-    def follow_save(self, save: PendingSave | None) -> None:
+    def follow_save(self, save: Work | None) -> None:
         """Tell the other ranks at each exchange whether that save is busy. None ends this."""
         self._save, self._was_any_worker_busy = save, save is not None
 

@@ -7,6 +7,9 @@ whole calls `Saves.settle`, which waits for that.
 The model comes first. If the run is about to be saved for the last time, as at its end or for a
 signal, an earlier write's error is *held* until that has been done.
 
+A snapshot at a URL is whole only once it has been uploaded. That may take many more saves, so the
+uploads are followed apart from them. Only a save that the loop waits for anyway waits for them.
+
 The ranks of a group must all do this at the same point. So they go by the last exchange, in which
 each has said whether its worker was busy.
 """
@@ -22,7 +25,7 @@ from stepsignal.core.dispatch import Dispatcher
 from stepsignal.core.layer import Layer
 from stepsignal.core.progress import Phase, Progress
 from stepsignal.layers.interruptions import Interruptions
-from stepsignal.layers.protocols import PendingSave
+from stepsignal.layers.protocols import PendingSave, PendingUploads
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.signals import Signals
 from stepsignal.layers.waiting import WaitingWork
@@ -50,19 +53,29 @@ class Saves(Layer):
         self._waiting = waiting
         self._ranks = ranks
         self._pending: PendingSave | None = None
+        #: It is set during a run that saves to a URL.
+        self.uploads: PendingUploads | None = None
         self._held: list[BaseException] = []
 
     @property
     def is_last_chance(self) -> bool:
         """Whether training is over or about to be, or must be saved for a signal or a sink."""
+        return self._is_ending or self._interruptions.is_emergency or self._ranks.cause is not None
+
+    @property
+    def _is_ending(self) -> bool:
         progress = self._progress
-        is_ending = not progress.is_training or progress.is_closing or progress.must_end
-        return is_ending or self._interruptions.is_emergency or self._ranks.cause is not None
+        return not progress.is_training or progress.is_closing or progress.must_end
+
+    @property
+    def _awaited_uploads(self) -> PendingUploads | None:
+        return self.uploads if self.uploads is not None and self.uploads.are_awaited else None
 
     # Beginning a save
 
     def begin(self, tracker: Any, save: PendingSave, in_background: bool) -> None:
         """Carry a save out, either now or in the background. No other may be under way."""
+        SHUTDOWN.forget_haste()
         if in_background:
             self._signals.run(self._start, tracker, save)  # so that no Ctrl-C orphans the worker
             return
@@ -70,23 +83,25 @@ class Saves(Layer):
         save.start(in_background=False)
         errors: list[BaseException] = []
         self._finish(tracker, errors)
+        self._finish_uploads(tracker, errors)
         raise_first(errors)
 
     def _start(self, tracker: Any, save: PendingSave) -> None:
-        SHUTDOWN.forget_haste()
         self._follow(save)
         self._look_at_next_safe_point(tracker)
         save.start(in_background=True)
 
     def _follow(self, save: PendingSave | None) -> None:
         self._pending = save
-        self._ranks.follow_save(save)
+        self._ranks.follow_save(save or self._awaited_uploads)
 
     # Waiting for it
 
-    def settle(self, tracker: Any) -> None:
+    def settle(self, tracker: Any, with_uploads: bool = True) -> None:
         """Wait until no save is under way, and raise or hold its error. All ranks must call it."""
         self._finish_all(tracker)
+        if with_uploads:
+            self._finish_uploads(tracker, self._held)
         self._raise_or_hold(tracker)
 
     def wait_for_worker(self, only_for_score: bool = False) -> None:
@@ -95,6 +110,8 @@ class Saves(Layer):
         if save is not None and (save.has_score or not only_for_score):
             with SHUTDOWN.saving():
                 save.wait()
+        if only_for_score and self.uploads is not None:
+            self.uploads.wait_for_scores()
 
     def _look_at_next_safe_point(self, tracker: Any) -> None:
         # Methods that are bound alike are equal, so this waits once however often it is added.
@@ -105,7 +122,7 @@ class Saves(Layer):
         """At a safe point, finish the save if that needs no wait."""
         if not self._ranks.is_any_worker_busy:
             self._finish(tracker, self._held)
-        if self._pending is not None:
+        if self._pending is not None or self._awaited_uploads is not None:
             self._look_at_next_safe_point(tracker)
         self._raise_or_hold(tracker)
 
@@ -128,28 +145,72 @@ class Saves(Layer):
                 with SHUTDOWN.saving():  # a signal's time limit does not cut the write off
                     save.wait_on_all_ranks()
                 self._signals.run(self._conclude, tracker, save, errors)
+            if self._pending is None and self._awaited_uploads is not None:
+                self._signals.run(self._hear_of_uploads, tracker, errors)
+
+    def _finish_uploads(
+        self, tracker: Any, errors: list[BaseException], is_final: bool = False
+    ) -> None:
+        """Wait for the uploads on all ranks. A store that is down is an error only at the end."""
+        uploads = self.uploads
+        if uploads is None:
+            return
+        is_final = is_final or self._is_ending or self._interruptions.signal is not None
+        with self._signals.guard.lock, SHUTDOWN.saving():
+            cause = uploads.wait_on_all_ranks(is_final, gives_up=lambda: SHUTDOWN.is_hurried)
+        self._signals.run(self._hear_of_uploads, tracker, errors)
+        error = uploads.give_up(cause) if is_final and cause is not None else None
+        if error is not None:
+            errors.append(error)
+        elif self._pending is not None:  # ``on_snapshot`` has begun another save
+            self._finish_all(tracker)
+            self._finish_uploads(tracker, errors, is_final)
+        elif uploads.are_awaited:
+            self._look_at_next_safe_point(tracker)
+
+    def _hear_of_uploads(self, tracker: Any, errors: list[BaseException]) -> None:
+        assert self.uploads is not None
+        paths = self.uploads.take_news(errors)
+        self._follow(self._pending)
+        for path in paths:
+            self._announce(tracker, path, errors)
 
     def _conclude(self, tracker: Any, save: PendingSave, errors: list[BaseException]) -> None:
         self._follow(None)
         try:
             path = save.conclude()
-            if path is not None and not self._interruptions.is_mid_step:
-                self._announce(tracker, path)
         except Exception as error:
             errors.append(error)
+        else:
+            if path is not None:
+                self._announce(tracker, path, errors)
+        finally:
+            self._follow(self._pending)  # a save that has failed leaves no upload to follow
 
-    def _announce(self, tracker: Any, path: str) -> None:
+    def _announce(self, tracker: Any, path: str, errors: list[BaseException]) -> None:
+        if self._interruptions.is_mid_step:
+            return
         dispatcher = self._dispatcher
         calls = [
             Call(owner, stage, partial(dispatcher.callbacks[owner].on_snapshot, tracker, path))
             for owner, stage, *_ in dispatcher.listeners.calls["on_snapshot"]
         ]
-        dispatcher.run_calls("on_snapshot", calls, tracker)
+        try:
+            dispatcher.run_calls("on_snapshot", calls, tracker)
+        except Exception as error:
+            errors.append(error)
 
     # Hooks
 
     def training_finishing(self, tracker: Any) -> None:
-        self.settle(tracker)
+        self.settle(tracker, with_uploads=False)
+        uploads = self._awaited_uploads
+        if uploads is not None:
+            # The callbacks of the end may read the snapshots. But if the store is down, the final
+            # save must not wait for it.
+            with SHUTDOWN.saving():
+                uploads.wait_on_all_ranks(False, gives_up=lambda: uploads.is_failing)
+            self._signals.run(self._hear_of_uploads, tracker, self._held)
 
     def training_succeeded(self, tracker: Any) -> None:
         self.settle(tracker)  # inside ``with tracker:``, this is all that a trainer's end brings
@@ -157,9 +218,18 @@ class Saves(Layer):
     def phase_ending(self, tracker: Any, phase: Phase, error: BaseException | None) -> None:
         if phase.trains:
             attempt(self._held, self._finish_unless_hurried, tracker)
-            self._follow(None)
+            attempt(self._held, self._finish_last_uploads, tracker)
+            self._pending = None
+            self._ranks.follow_save(None)
             errors, self._held = self._held, []
             raise_first(errors)
+
+    def run_closed(self, errors: list[BaseException], error: BaseException | None) -> None:
+        self.uploads = None
+
+    def _finish_last_uploads(self, tracker: Any) -> None:
+        if self._pending is None:
+            self._finish_uploads(tracker, self._held, is_final=True)
 
     def _finish_unless_hurried(self, tracker: Any) -> None:
         """Wait for the worker even after an error, unless a second signal asks for haste."""

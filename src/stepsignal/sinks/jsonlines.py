@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import deque
+from functools import partial
 from time import monotonic, time
 from typing import Any, NamedTuple
 
@@ -13,17 +14,21 @@ from stepsignal.core.callback import Sink
 from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.repeats import Repeats
+from stepsignal.layers.resumes import Resumes
 from stepsignal.process.rank import with_rank
 from stepsignal.rows.window import Window
-from stepsignal.storage.local import RefusedError, put_off_sync
+from stepsignal.storage.local import RefusedError, sync
+from stepsignal.storage.remote.store import require_driver
 from stepsignal.storage.runfile.final_rows import FinalRows
 from stepsignal.storage.runfile.format import encode_window
 from stepsignal.storage.runfile.media import without_media, write_images
 from stepsignal.storage.runfile.meta_writer import MetaWriter
+from stepsignal.storage.runfile.mirror import Mirror
 from stepsignal.storage.runfile.reader import PathLike
 from stepsignal.storage.runfile.writer import RunWriter
-from stepsignal.support.errors import logger, raise_first
-from stepsignal.support.paths import absolute
+from stepsignal.support.errors import attempt, logger, raise_first
+from stepsignal.support.paths import absolute, is_url
+from stepsignal.support.prerequisites import put_off
 from stepsignal.tracker import Tracker
 
 BACKLOG_BYTES = 64 * 2**20
@@ -47,11 +52,18 @@ class JsonLines(Sink):
 
     An existing run file is continued. Rows that new ones supersede move to a sibling file.
     Beside the run file are ``<stem>.meta.json``, and any images in ``<stem>.media``.
+
+    If ``path`` is a URL, the new rows are uploaded about once a minute, with each snapshot, and at
+    the end.
     """
 
     def __init__(self, path: PathLike) -> None:
         self.path = absolute(with_rank(path))
+        if is_url(self.path):
+            require_driver(self.path)
+        # These are set only during a run, and the mirror only for a URL.
         self._writer: RunWriter | None = None
+        self._mirror: Mirror | None = None
         #: The windows that are yet to be written. They pile up while writing fails.
         self._backlog: deque[_Chunk] = deque()
         self._backlog_bytes = 0
@@ -61,8 +73,14 @@ class JsonLines(Sink):
         self._repeats: Repeats | None = None
 
     def __enter__(self) -> JsonLines:
-        self._is_new = not os.path.lexists(self.path)
-        self._writer = RunWriter(self.path)
+        self._mirror = Mirror(self.path) if is_url(self.path) else None
+        self._local_path = self.path if self._mirror is None else self._mirror.path
+        self._is_new = not os.path.lexists(self._local_path)
+        try:
+            self._writer = RunWriter(self._local_path, self.path if self._mirror else None)
+        except BaseException:
+            self._close_mirror(is_refused=True)
+            raise
         self._meta = MetaWriter(self._writer.path)
         self._described: object = None
         self._outcome = self._repeats = None
@@ -72,25 +90,36 @@ class JsonLines(Sink):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        is_refused = self._outcome is None or self._outcome.is_refused
+        errors: list[BaseException] = []
+        attempt(errors, self._try_writing_backlog, True)
+        attempt(errors, self._spill_backlog)
+        attempt(errors, self._close_files, error, is_refused)
+        attempt(errors, self._close_mirror, is_refused)
+        raise_first(errors)
+
+    def _close_files(self, error: BaseException | None, is_refused: bool) -> None:
+        writer, self._writer = self._writer, None
         try:
-            self._try_writing_backlog(is_urgent=True)
-            self._spill_backlog()
-        finally:
-            is_refused = self._outcome is None or self._outcome.is_refused
             if self._outcome is None or is_refused:
                 self._meta.undo_writes()
             else:
                 self._meta.write(**self._outcome.given(error)._asdict(), ended=time())
-            writer, self._writer = self._writer, None
             if self._backlog:
                 rows = sum(chunk.lines.count(b"\n") for chunk in self._backlog)
                 logger.error("%d rows could not be written to %s", rows, self.path)
+        finally:
             if writer is not None:
                 writer.close()
-            if is_refused and self._is_new:
-                with contextlib.suppress(OSError):
-                    if not os.path.getsize(self.path):
-                        os.remove(self.path)
+        if is_refused and self._is_new:
+            with contextlib.suppress(OSError):
+                if not os.path.getsize(self._local_path):
+                    os.remove(self._local_path)
+
+    def _close_mirror(self, is_refused: bool) -> None:
+        mirror, self._mirror = self._mirror, None
+        if mirror is not None:
+            mirror.close(is_refused)
 
     def on_begin(self, tracker: Tracker) -> None:
         self._outcome, self._repeats = RunOutcome.of(tracker), Repeats.of(tracker)
@@ -101,10 +130,13 @@ class JsonLines(Sink):
     def on_window(self, tracker: Tracker, window: Window) -> None:
         steps = window.table.steps
         train_steps = (steps[0], steps[-1]) if window.phase == "train" else None
-        plain, images = without_media(window, self.path) if MEDIA_IN_USE else (window, {})
-        lines, errors = encode_window(plain)
+        plain, images = without_media(window, self._local_path) if MEDIA_IN_USE else (window, {})
+        lines, refused = encode_window(plain)
+        errors: list[BaseException] = [*refused]
         chunk = _Chunk(lines, train_steps, images)
-        self._has_trained |= train_steps is not None
+        if train_steps is not None and not self._has_trained:
+            self._has_trained = True
+            self._warn_of_lost_rows(tracker)
         if train_steps is None:
             self._final_rows.add(window.table.times)
         self._backlog.append(chunk)
@@ -114,13 +146,25 @@ class JsonLines(Sink):
         finally:
             self._bound_backlog()
         self._update_meta(tracker)
+        if self._mirror is not None:
+            attempt(errors, self._mirror.note_window)
         raise_first(errors)
+
+    def _warn_of_lost_rows(self, tracker: Tracker) -> None:
+        """Before the first training rows, warn if the file ends before a resumed snapshot."""
+        resumes = Resumes.of(tracker)
+        if self._writer is None or not resumes.has_resumed or RunIdentity.of(tracker).parent:
+            return
+        last = max(self._writer.last_train_step(), self._meta.branched_at)
+        if last < (resumes.loaded_step or 0):
+            message = "the run resumes at step %d, but %s lacks its rows from step %d to there"
+            logger.warning(message, resumes.loaded_step, self.path, last + 1)
 
     def on_end(self, tracker: Tracker) -> None:
         if tracker.phase == self._meta.start.get("phase"):
             self._meta.start["last_step"] = tracker.step
             self._meta.describe(tracker.run_id, tracker.config, self._has_trained)
-        if tracker.phase == "train" and self._writer is not None and self._writer.is_in_place():
+        if tracker.phase == "train" and self._writer is not None and not self._is_replaced():
             try:
                 self._writer.supersede_repeats(self._final_rows)
             except RefusedError as refusal:
@@ -133,8 +177,11 @@ class JsonLines(Sink):
                 if self._next_try:
                     self._try_writing_backlog(is_urgent=True)
                 # After a power cut, no snapshot may be ahead of the file.
-                if not put_off_sync(self._writer.path):
-                    self._writer.sync()
+                if self._mirror is None:
+                    if not put_off(partial(sync, self._writer.path)):
+                        self._writer.sync()
+                elif not put_off(self._mirror.upload):
+                    self._mirror.upload_soon()
         replays_from = self._repeats.replays_from if self._repeats else None
         spans = self._final_rows.spans(before=replays_from)
         return {"settled": spans} if spans else {}
@@ -174,7 +221,7 @@ class JsonLines(Sink):
     def _spill_backlog(self) -> None:
         """Append the rows that the run file could not take to a file beside it."""
         if self._backlog:
-            spill_path = f"{self.path}.unwritten"
+            spill_path = f"{self._local_path}.unwritten"
             with open(spill_path, "ab") as file:
                 file.writelines(chunk.lines for chunk in self._backlog)
             self._backlog.clear()
@@ -183,8 +230,12 @@ class JsonLines(Sink):
                 "%s could not be changed, so its newest rows are in %s", self.path, spill_path
             )
 
+    def _is_replaced(self) -> bool:
+        """Return whether another program has changed the file. A mirror's file is private."""
+        return self._mirror is None and self._writer is not None and not self._writer.is_in_place()
+
     def _write_backlog(self) -> None:
-        if self._backlog and self._writer is not None and not self._writer.is_in_place():
+        if self._backlog and self._writer is not None and self._is_replaced():
             self._writer.abandon()
             self._writer = RunWriter(self.path)
             self._meta.write()
@@ -192,6 +243,8 @@ class JsonLines(Sink):
         while self._backlog and self._writer is not None:
             lines, train_steps, images = self._backlog[0]
             write_images(images)
+            if images and self._mirror is not None:
+                self._mirror.add_images(images)
             if train_steps is None:
                 self._writer.append(lines)
             else:

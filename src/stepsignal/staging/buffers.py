@@ -26,6 +26,8 @@ class HostBuffers:
 
     def __init__(self, limit: Callable[[int], float] = _no_limit) -> None:
         self.limit = limit
+        #: The bytes that the last copy has asked for, whether or not it got them.
+        self.last_request: int | None = None
         self.release()
 
     def release(self) -> None:
@@ -38,6 +40,7 @@ class HostBuffers:
 
         `take` does this by itself. Call it if the framework allocates the copy.
         """
+        self.last_request = size
         if size > self.limit(self._block.size):
             self.release()
             raise NoRoomError(f"a copy of {size} bytes does not fit well within the free memory")

@@ -19,6 +19,9 @@ class WrittenPart(NamedTuple):
     files: Sequence[str]
     #: What rank 0 must know to finish the model's files, such as where each shard lies.
     note: bytes = b""
+    #: Whether a load calls `fetch_on_demand` for each of these files before it reads it. If so, a
+    #: rank downloads only those that it needs.
+    is_read_on_demand: bool = False
 
 
 class Staged(NamedTuple):
@@ -28,7 +31,7 @@ class Staged(NamedTuple):
     """
 
     #: Writes what `Controls.save` would have written at that path. In a sharded save, it may return
-    #: a `WrittenPart`.
+    #: a `WrittenPart`. It is called again if the disk was full.
     write: Callable[[str], Any]
     #: Returns what `Controls.find_non_finite` would have. Without it, the loop makes that check.
     find_non_finite: Callable[[], Mapping[str, float] | None] | None = None

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import sys
-from contextlib import contextmanager
-from contextvars import ContextVar
 from time import sleep
-from typing import Any, Callable, Iterator, TypeVar
+from typing import Any, Callable, TypeVar
+
+from stepsignal.support.errors import naming_path
 
 if sys.platform == "win32":
     _TO_SYNC = os.O_RDWR | 0x2000  # _O_OBTAIN_DIR
@@ -22,7 +23,6 @@ _Result = TypeVar("_Result")
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EBUSY, errno.ETXTBSY)
 _PAUSES = (0.002, 0.01, 0.04, 0.15, 0.3)  # long enough for most readers and virus scanners
 _FAILED_WRITES = (errno.EIO, errno.ENOSPC)
-_collected_syncs: ContextVar[list[str] | None] = ContextVar("collected_syncs", default=None)
 
 
 class RefusedError(PermissionError):
@@ -53,6 +53,18 @@ def check_removable(path: str) -> None:
     os.rename(path, path)
 
 
+def append_whole(file: io.FileIO, data: bytes, size_on_failure: int) -> None:
+    """Append all of ``data``, or cut the file back to ``size_on_failure`` and raise."""
+    try:
+        written = file.write(data)
+        while written < len(data):
+            written += file.write(data[written:])
+    except BaseException:
+        file.truncate(size_on_failure)
+        with naming_path(str(file.name)):
+            raise
+
+
 def sync_file(descriptor: int) -> None:
     """Wait until an open file's data is on the disk."""
     if sys.platform == "darwin":
@@ -78,22 +90,3 @@ def sync(path: str | os.PathLike[str]) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-@contextmanager
-def collecting_syncs() -> Iterator[list[str]]:
-    """Yield a list of the paths that `put_off_sync` gets meanwhile. The caller must sync them."""
-    paths: list[str] = []
-    token = _collected_syncs.set(paths)
-    try:
-        yield paths
-    finally:
-        _collected_syncs.reset(token)
-
-
-def put_off_sync(path: str) -> bool:
-    """Leave a file's sync to the snapshot that is being taken. Return False if there is none."""
-    paths = _collected_syncs.get()
-    if paths is not None:
-        paths.append(path)
-    return paths is not None

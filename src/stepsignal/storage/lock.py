@@ -71,6 +71,11 @@ def open_exclusively(path: str) -> io.FileIO:
         file.close()  # its last writer replaced or removed it while we were opening it
 
 
+def is_held_here(path: str) -> bool:
+    """Return whether this process has the lock on a file."""
+    return any(not file.closed and is_at(file, path) for file in list(_held))
+
+
 def is_at(file: io.FileIO, path: str) -> bool:
     """Return whether ``path`` still names the open file."""
     try:

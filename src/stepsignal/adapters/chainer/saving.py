@@ -22,7 +22,6 @@ from stepsignal.adapters.loop import TrainerLoop
 from stepsignal.adapters.settings import kind_of_state
 from stepsignal.layers.protocols import TrainerState
 from stepsignal.staging.buffers import HostBuffers
-from stepsignal.storage.local import collecting_syncs
 from stepsignal.support.memory import NoRoomError
 
 TRACKER_KEY = "stepsignal_tracker"
@@ -97,10 +96,7 @@ class TrainerFile(TrainerState):
 
     def copy(self, buffers: HostBuffers, *others: dict[str, Any]) -> list[dict[str, Any]]:
         """Return a copy of the arrays that `save` writes, and then one of each of the others."""
-        # The trainer holds the tracker's state, for which the loop would have to wait until the run
-        # file is on the disk. A snapshot's worker syncs that file in any case.
-        with collecting_syncs():
-            return copies_of(buffers, self._state(), *others)
+        return copies_of(buffers, self._state(), *others)
 
     def _state(self) -> dict[str, Any]:
         """Return the file's arrays by key. They may share their memory with the trainer."""

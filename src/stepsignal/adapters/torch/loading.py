@@ -9,6 +9,7 @@ from typing import IO, Any
 import torch
 
 from stepsignal.adapters.torch.internals import NAMES_IN_INDEX
+from stepsignal.storage.snapshots.downloads import fetch_on_demand
 
 _ZIP = b"PK\x03\x04"
 #: The public names, by module, that a sharded snapshot's index may use, besides dtypes and a path.
@@ -56,7 +57,15 @@ def reader_of_shards(folder: str) -> Any:
         except pickle.UnpicklingError as error:
             raise _unsafe(path) from error
     reader = FileSystemReader(folder)
+    read_data = reader.read_data
+
+    def fetch_and_read(plan: Any, planner: Any) -> Any:
+        for item in plan.items:
+            fetch_on_demand(str(Path(folder, index.storage_data[item.storage_index].relative_path)))
+        return read_data(plan, planner)
+
     reader.read_metadata = lambda *args, **kwargs: index
+    reader.read_data = fetch_and_read
     return reader
 
 

@@ -16,6 +16,7 @@ from stepsignal.storage.runfile.meta import read_meta
 from stepsignal.storage.runfile.reader import PathLike, iter_tables
 from stepsignal.support.config import flat_config
 from stepsignal.support.extras import require
+from stepsignal.support.paths import local_or_url
 
 
 def read_runs(*paths: PathLike) -> Any:
@@ -29,7 +30,7 @@ def read_runs(*paths: PathLike) -> Any:
 
     if not paths or not all(isinstance(path, (str, os.PathLike)) for path in paths):
         raise TypeError(f"read_runs takes paths, as in read_runs(*files); got {paths!r}")
-    given = [os.fspath(path) for path in paths]
+    given = [local_or_url(path) for path in paths]
     frames, labels = [], []
     for run in find_runs(without_superseded(given)):
         try:

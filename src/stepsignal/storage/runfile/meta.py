@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepsignal.storage.local import retry_while_in_use
+from stepsignal.storage.remote import store
+from stepsignal.support.paths import is_url, resolved
 from stepsignal.support.stops import DIVERGED, FAILED, FINISHED, INTERRUPTED
 from stepsignal.support.system import is_alive
 
@@ -37,7 +39,7 @@ class Meta(NamedTuple):
 
 def sibling_path(run_path: str | os.PathLike[str], suffix: str) -> str:
     """Return the run file's path with ``suffix`` in place of its extension."""
-    path = os.path.realpath(run_path)
+    path = resolved(run_path)
     stem, extension = os.path.splitext(path)
     return (stem if extension[1:].isalpha() else path) + suffix  # lr0.1 and lr0.2 share no stem
 
@@ -54,7 +56,7 @@ def hidden_status_path(run_path: str | os.PathLike[str]) -> Path:
 
 def read_meta(run_path: str | os.PathLike[str]) -> Meta:
     """Read a run's meta file. It never raises: what is missing or damaged is left empty."""
-    stored, problem = _load(Path(meta_path(run_path)))
+    stored, problem = _load(meta_path(run_path))
     if stored is not None and stored.get("version") != VERSION:
         stored, problem = None, f"{meta_path(run_path)} is not of version {VERSION}"
     starts = [start for start in _field(stored, "starts", list) if isinstance(start, dict)]
@@ -62,7 +64,7 @@ def read_meta(run_path: str | os.PathLike[str]) -> Meta:
     if starts:
         last: dict[str, Any] | None = last_training(starts, run_id)
     else:
-        last, _ = _load(hidden_status_path(run_path))
+        last = None if is_url(resolved(run_path)) else _load(str(hidden_status_path(run_path)))[0]
     return Meta(run_id, config, starts, _status_of(last), problem)
 
 
@@ -85,10 +87,12 @@ def read_status(run_path: str) -> Status:
     return meta.status or Status(FINISHED)
 
 
-def _load(path: Path) -> tuple[dict[str, Any] | None, str]:
+def _load(path: str) -> tuple[dict[str, Any] | None, str]:
     """Return a file's JSON object or None, and why it could not be read."""
     try:
-        content = retry_while_in_use(path.read_bytes)
+        content = store.read(path) if is_url(path) else retry_while_in_use(Path(path).read_bytes)
+        if content is None:
+            return None, ""
         stored = json.loads(content, parse_constant=str, parse_float=_finite_or_text)
     except (FileNotFoundError, NotADirectoryError):
         return None, ""

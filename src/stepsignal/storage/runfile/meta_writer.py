@@ -52,6 +52,13 @@ class MetaWriter:
         #: What the file held before this start first wrote to it, or [] if it did not exist.
         self._original: list[bytes] | None = None
 
+    @property
+    def branched_at(self) -> int:
+        """The step at which an earlier start began from another run's snapshot, or else 0."""
+        parents = (start.get("parent") for start in reversed(self._starts))
+        steps = (parent.get("step") for parent in parents if isinstance(parent, dict))
+        return next((step for step in steps if isinstance(step, int)), 0)
+
     def describe(self, run_id: str, config: dict[str, Any], has_trained: bool) -> None:
         """Set this start's run id and config.
 

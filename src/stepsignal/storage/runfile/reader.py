@@ -7,12 +7,11 @@ import json
 import os
 from typing import Any, Iterator, TextIO, Union
 
-from stepsignal.rows.table import Table, concatenate
-from stepsignal.rows.window import ROW_PHASES, Window
+from stepsignal.rows.table import Table
 from stepsignal.storage.runfile.chunks import by_phase, decode_chunk, to_table
 from stepsignal.storage.runfile.format import LINE_START, decode_line
-from stepsignal.storage.runfile.source import Source
-from stepsignal.support import checks, limits
+from stepsignal.storage.runfile.source import open_source
+from stepsignal.support import limits
 
 PathLike = Union[str, "os.PathLike[str]"]
 
@@ -21,21 +20,6 @@ _CHUNK_CHARACTERS = 2**17
 
 class RunFileError(ValueError):
     """A file is damaged, or is not a run file."""
-
-
-def read_run(path: PathLike, phase: str = "train") -> Window:
-    """Return a run file's rows of one phase: "train", "eval", "test", "predict" or "report"."""
-    checks.one_of("phase", phase, ROW_PHASES)
-    elsewhere: dict[str, str] = {}
-
-    def own_tables() -> Iterator[Table]:
-        for own, table in iter_tables(path):
-            if own == phase:
-                yield table
-            else:
-                elsewhere.update(dict.fromkeys(table.columns, own))
-
-    return Window(phase, concatenate(own_tables()), elsewhere=elsewhere)
 
 
 class _LimitedLines(io.BufferedReader):
@@ -60,7 +44,7 @@ def line_too_long(path: PathLike, number: int) -> RunFileError:
 
 
 def open_run(path: PathLike) -> TextIO:
-    return as_text(Source(os.fspath(path)))
+    return as_text(open_source(path))
 
 
 def as_text(source: io.RawIOBase) -> TextIO:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import codecs
-import contextlib
 import io
 import math
 import os
-import shutil
 import stat
-from typing import Any, BinaryIO, Iterator
+from typing import Any, Iterator
 
 from stepsignal.storage import lock
-from stepsignal.storage.local import RefusedError, retry_while_in_use, sync_file
+from stepsignal.storage.local import append_whole, sync_file
+from stepsignal.storage.runfile import cutting
 from stepsignal.storage.runfile.final_rows import FinalRows
 from stepsignal.storage.runfile.format import decode_line, superseded_path
+from stepsignal.storage.runfile.locking import open_when_free
 from stepsignal.storage.runfile.reader import (
     RunFileError,
     as_text,
@@ -29,15 +28,19 @@ _BLOCK = 2**16
 
 
 class RunWriter:
-    def __init__(self, path: str) -> None:
+    """Writes the local file ``path``. Messages call it ``name``, if it stands for one at a URL."""
+
+    def __init__(self, path: str, name: str | None = None) -> None:
         if os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode):
             raise RunFileError(f"{path} is not a regular file; give the path of a run file")
         self.path = os.path.realpath(path)
+        self._name = name or self.path
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
-        self._file = lock.open_exclusively(self.path)
+        self._file = open_when_free(self.path)
         self._last_step: int | None = None
         self._has_trained = False
         try:
+            cutting.finish_cut(self._file, self.path)
             self._size = self._file.seek(0, os.SEEK_END)
             self._check_first_line()
             self._repair_last_line()
@@ -68,12 +71,12 @@ class RunWriter:
 
     def append(self, lines: bytes) -> None:
         """Write all the lines or none."""
-        _append_whole(self._file, lines, self._size)
+        append_whole(self._file, lines, self._size)
         self._size += len(lines)
 
     def append_steps(self, lines: bytes, first: int, last: int, final_rows: FinalRows) -> None:
         """Write training rows, in place of any that the file has from step ``first`` on."""
-        if first <= self._last_train_step():
+        if first <= self.last_train_step():
             self._supersede(first, final_rows)
         else:
             self.supersede_repeats(final_rows)
@@ -95,7 +98,7 @@ class RunWriter:
         Where locks are mandatory, as on SMB mounts, no other descriptor can read the file.
         """
         file = io.FileIO(self._file.fileno(), closefd=False)
-        file.name = self.path
+        file.name = self._name
         file.seek(offset)
         return file
 
@@ -103,14 +106,14 @@ class RunWriter:
         """Raise unless the file is empty, or is a run file in UTF-8."""
         with as_text(self._view_from(0)) as file:
             try:
-                any(parse_line(line, self.path, number) for number, line in enumerate(file, 1))
+                any(parse_line(line, self._name, number) for number, line in enumerate(file, 1))
             except RunFileError as error:
                 raise RunFileError(
                     f"{error}. The file is left alone; choose another path"
                 ) from None
         if not file.encoding.startswith("utf-8"):
             raise RunFileError(
-                f"{self.path} is {file.encoding.upper()} text, and new rows are UTF-8; "
+                f"{self._name} is {file.encoding.upper()} text, and new rows are UTF-8; "
                 "save it as UTF-8, or choose another path"
             )
 
@@ -120,12 +123,12 @@ class RunWriter:
         if line.endswith(b"\n"):
             return
         if _row_or_none(line) is None and is_torn(line):
-            logger.warning("%s ended in a torn line, which is cut off: %r", self.path, line[:80])
+            logger.warning("%s ended in a torn line, which is cut off: %r", self._name, line[:80])
             self._size = self._file.truncate(offset)
         else:
             self.append(b"\n")
 
-    def _last_train_step(self) -> int:
+    def last_train_step(self) -> int:
         if self._last_step is None:
             rows = (_row_or_none(line) for _, line in self._lines_backwards())
             steps = (row["step"] for row in rows if row and row["phase"] == "train")
@@ -135,35 +138,18 @@ class RunWriter:
     def _supersede(self, step: float, final_rows: FinalRows) -> None:
         """Move the rows from ``step`` on to the sibling file, which is synced before they go."""
         cut, kept, earliest = self._find_cut(step, final_rows)
-        if earliest is not None:
-            with naming_path(self.path):
-                self._rewrite(cut, kept, earliest)
         self._last_step = None
-
-    def _rewrite(self, cut: int, kept: set[int], step: int) -> None:
-        """Move the lines after ``cut`` to the sibling file, except those at offsets ``kept``."""
-        sibling, temporary = superseded_path(self.path), f"{self.path}.partial"
-        with retry_while_in_use(io.FileIO, sibling, "a+") as archive:
-            archived = archive.seek(0, os.SEEK_END)
-            try:
-                with io.BufferedReader(self._view_from(0)) as old, open(temporary, "wb") as new:
-                    while old.tell() < cut:
-                        new.write(old.read(min(_BLOCK, cut - old.tell())))
-                    moved = _split_tail(old, kept, new, archive)
-                    new.flush()
-                    sync_file(new.fileno())
-                shutil.copymode(self.path, temporary)
-                self._replace_with(temporary, cut)
-            except RefusedError:
-                if self.is_in_place():
-                    archive.truncate(archived)  # the next try moves the rows again
-                raise
-            finally:
-                with contextlib.suppress(OSError):
-                    os.remove(temporary)
-        logger.warning(
-            "%s already had step %d: moved %d rows to %s", self.path, step, moved, sibling
-        )
+        if earliest is None:
+            return
+        try:
+            with naming_path(self.path), io.BufferedReader(self._view_from(cut)) as tail:
+                moved = cutting.move_tail(self._file, self.path, tail, kept)
+        finally:
+            size = self._file.seek(0, os.SEEK_END)
+            if size != self._size:
+                self._size = self._inherited = size
+        message = "%s already had step %d: moved %d rows to %s"
+        logger.warning(message, self._name, earliest, moved, superseded_path(self._name))
 
     def _find_cut(self, step: float, final_rows: FinalRows) -> tuple[int, set[int], int | None]:
         """Find the rows to supersede when training is written again from ``step``.
@@ -190,33 +176,6 @@ class RunWriter:
                 written_again.add(kind)
         return 0, kept, earliest
 
-    def _replace_with(self, temporary: str, cut: int) -> None:
-        """Give the run file the content of ``temporary``, which is the same up to byte ``cut``."""
-        try:
-            retry_while_in_use(self._swap, temporary)
-        except RefusedError as error:
-            if self._file.closed:
-                raise
-            self._cut_in_place(temporary, cut)
-            logger.warning("%s could not be replaced, so it was cut in place: %s", self.path, error)
-        self._size = self._inherited = self._file.seek(0, os.SEEK_END)
-
-    def _swap(self, temporary: str) -> None:
-        lock.release(self._file)  # Windows cannot replace an open file
-        try:
-            os.replace(temporary, self.path)
-        finally:
-            self._file = lock.open_exclusively(self.path)
-
-    def _cut_in_place(self, temporary: str, cut: int) -> None:
-        with open(temporary, "rb") as new:
-            new.seek(cut)
-            staying = new.read()
-        if self._read(cut, cut + len(staying)) == staying:  # the usual case: a kill loses nothing
-            cut, staying = cut + len(staying), b""
-        retry_while_in_use(self._file.truncate, cut)
-        _append_whole(self._file, staying, cut)
-
     def _lines_backwards(self) -> Iterator[tuple[int, bytes]]:
         """Yield each line with its offset, from the last to the first."""
         end = self._size
@@ -235,7 +194,7 @@ class RunWriter:
         for end in range(offset, 0, -_BLOCK):
             if offset - end > limits.LINE_BYTES:
                 before = (self._read(at, min(at + _BLOCK, end)) for at in range(0, end, _BLOCK))
-                raise line_too_long(self.path, 1 + sum(block.count(b"\n") for block in before))
+                raise line_too_long(self._name, 1 + sum(block.count(b"\n") for block in before))
             start = max(0, end - _BLOCK)
             found = self._read(start, end).rfind(b"\n")
             if found >= 0:
@@ -245,40 +204,6 @@ class RunWriter:
     def _read(self, start: int, end: int) -> bytes:
         self._file.seek(start)
         return self._file.read(end - start)
-
-
-def _split_tail(old: BinaryIO, kept: set[int], new: io.BufferedWriter, archive: io.FileIO) -> int:
-    """Copy the rest of ``old`` to ``new`` or to the archive, and count the lines moved."""
-    moved = 0
-    offset = old.tell()
-    size = archive.tell()
-    archive.seek(max(0, size - 1))
-    pending = bytearray(b"" if archive.read(1) in (b"", b"\n") else b"\n")
-    for line in old:
-        if offset in kept:
-            new.write(line)
-        elif line.strip():
-            pending += line[len(codecs.BOM_UTF8) :] if line.startswith(codecs.BOM_UTF8) else line
-            moved += 1
-        offset += len(line)
-        if len(pending) > _BLOCK:
-            _append_whole(archive, bytes(pending), size)
-            pending.clear()
-    _append_whole(archive, bytes(pending), size)
-    sync_file(archive.fileno())
-    return moved
-
-
-def _append_whole(file: io.FileIO, data: bytes, size_on_failure: int) -> None:
-    """Append all of ``data``, or cut the file back to ``size_on_failure`` and raise."""
-    try:
-        written = file.write(data)
-        while written < len(data):
-            written += file.write(data[written:])
-    except BaseException:
-        file.truncate(size_on_failure)
-        with naming_path(str(file.name)):
-            raise
 
 
 def _row_or_none(line: bytes) -> dict[str, Any] | None:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import warnings
-from pathlib import Path
 from typing import Any, Container
 
 from stepsignal.storage.snapshots.folder import (
     ALONE,
-    MANIFEST,
     DamagedSnapshotError,
     Folder,
     Reader,
@@ -101,9 +98,10 @@ class Finder:
     def warn_of_near_misses(self) -> None:
         """Warn of snapshots that lie near the template's paths, since the path may be mistyped."""
         template = self._template
-        is_folder = template.is_fixed and os.path.isdir(template.fill(0, 0))
-        folder = template.fill(0, 0) if is_folder else template.folder
-        others = sorted(path.parent.name for path in Path(folder).glob(f"*/{MANIFEST}"))
-        if others:
-            message = "no snapshot matches %s, so training starts afresh; %s holds %s"
-            logger.warning(message, template.text, shown(folder), others)
+        inner = [template.fill(0, 0)] if template.is_fixed else []
+        for folder in (*inner, template.folder):
+            others = self._storage.names_in(folder)
+            if others:
+                message = "no snapshot matches %s, so training starts afresh; %s holds %s"
+                logger.warning(message, template.text, shown(folder), others)
+                return

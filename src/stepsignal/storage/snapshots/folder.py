@@ -16,8 +16,8 @@ from stepsignal.support.paths import shown
 VERSION = 1
 MANIFEST = "snapshot.json"
 # These flags are empty files, because making or removing one cannot be left half done.
-_STOPPING = "snapshot.stopping"
-_ENDED = "snapshot.ended"
+STOPPING = "snapshot.stopping"
+ENDED = "snapshot.ended"
 #: Flags a snapshot that is whole, but could not be renamed to its path.
 UNPLACED = "snapshot.unplaced"
 #: Ends the name of a snapshot that could not take the place of the one before it.
@@ -43,20 +43,28 @@ class Reader:
         """Raise unless all readers have come to this snapshot. Return the damage that any found."""
         return damage
 
+    def owns(self, folder: Folder, name: str) -> bool:
+        """Return whether it is this reader's turn to check one of a snapshot's files."""
+        return folder.writers.get(name, 0) % self.size == self.rank
+
 
 ALONE = Reader()
 
 
 class Folder:
-    """A snapshot whose manifest has been read."""
+    """A snapshot whose manifest has been read.
 
-    def __init__(self, path: str) -> None:
+    One at a URL is given its manifest, and the local folder ``root`` for the copies of its files.
+    """
+
+    def __init__(self, path: str, manifest: bytes | None = None, root: str | None = None) -> None:
         self.path = path
         try:
-            self.manifest: dict[str, Any] = json.loads(Path(path, MANIFEST).read_bytes())
+            content = Path(path, MANIFEST).read_bytes() if manifest is None else manifest
+            self.manifest: dict[str, Any] = json.loads(content)
             version = int(self.manifest["version"])
             if version <= VERSION:
-                self._check_manifest()
+                self._check_manifest(root)
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
             raise DamagedSnapshotError(
                 f"{shown(path)} has no readable {MANIFEST} ({error!r})"
@@ -67,17 +75,21 @@ class Folder:
                 "upgrade stepsignal"
             )
 
-    def _check_manifest(self) -> None:
+    def _check_manifest(self, root: str | None) -> None:
         manifest = self.manifest
         if any(type(manifest[name]) is not kind for name, kind in _FIELDS.items()):
             raise TypeError("a field has the wrong type")
         if not all(type(entry["bytes"]) is int for entry in manifest["files"].values()):
             raise TypeError("a file has no size")
-        for name in (manifest["model"], *manifest["files"]):
-            if os.path.isabs(name) or ".." in Path(name).parts:
+        #: The folder below its path that holds its files, or "" if they lie beside the manifest.
+        self.data: str = manifest.get("data", "")
+        for name in (self.data, manifest["model"], *manifest["files"]):
+            if not is_inside(name):
                 raise ValueError(f"{name} is outside the snapshot")
         self.position = int(manifest["tracker"]["step"]), int(manifest["tracker"]["epoch"])
-        self.model_path = os.path.abspath(os.path.join(self.path, manifest["model"]))
+        #: The local folder in which its files are read.
+        self.root = os.path.abspath(root or os.path.join(self.path, self.data))
+        self.model_path = os.path.abspath(os.path.join(self.root, manifest["model"]))
         #: None if release 0.1 saved it.
         self.run_id: str | None = manifest["tracker"].get("run_id")
         #: True if release 0.1 saved it, or its run has resumed from a snapshot of that release.
@@ -86,6 +98,8 @@ class Folder:
         self.is_kept_for_good = not all(dict(manifest.get("holders", {})).values())
         #: The files that ranks other than 0 have written, each with that rank.
         self.writers = {name: int(rank) for name, rank in dict(manifest.get("writers", {})).items()}
+        #: The files that a load asks for by `fetch_on_demand`, since few ranks need each of them.
+        self.on_demand = frozenset(manifest.get("on_demand", ()))
         self.scores: dict[str, float] = dict(manifest.get("scores", {}))
 
     @property
@@ -94,36 +108,40 @@ class Folder:
         return sum(entry["bytes"] for entry in self.manifest["files"].values())
 
     @property
+    def file_names(self) -> list[str]:
+        """The files that it lists, and the flags that may lie among them."""
+        return [*self.manifest["files"], STOPPING, ENDED]
+
+    @property
     def is_stopping(self) -> bool:
         """True if the snapshot holds a stop request that the run had yet to carry out."""
-        return Path(self.path, _STOPPING).exists()
+        return Path(self.root, STOPPING).exists()
 
     @property
     def has_ended(self) -> bool:
         """True if a clean end of training saved the snapshot, and that end ran to completion."""
-        return Path(self.path, _ENDED).exists()
+        return Path(self.root, ENDED).exists()
 
     def verify(self, reader: Reader = ALONE) -> None:
         """Raise `DamagedSnapshotError` unless every listed file has its size and checksum.
 
         Of several readers, each checks all sizes, and the checksums of the files that it wrote.
         """
-        for name, expected in self.manifest["files"].items():
-            file = Path(self.path, name)
-            is_own = self.writers.get(name, 0) % reader.size == reader.rank
-            has_size = file.is_file() and file.stat().st_size == expected["bytes"]
-            if not has_size or (is_own and _fingerprint(file) != expected):
-                raise DamagedSnapshotError(
-                    f"{shown(str(file))} is missing, or is not as it was written"
-                )
+        for name in self.manifest["files"]:
+            if not self.has_file(name, by_checksum=reader.owns(self, name)):
+                file = shown(os.path.join(self.root, name))
+                raise DamagedSnapshotError(f"{file} is missing, or is not as it was written")
+
+    def has_file(self, name: str, by_checksum: bool = True) -> bool:
+        """Return whether a listed file is on the disk, with its size and perhaps its checksum."""
+        file, expected = Path(self.root, name), self.manifest["files"][name]
+        has_size = file.is_file() and file.stat().st_size == expected["bytes"]
+        return has_size and (not by_checksum or _fingerprint(file) == expected)
 
     def sizes_match(self) -> bool:
         """Return whether every listed file exists and has its size, without reading any."""
-        listed = self.manifest["files"].items()
         with contextlib.suppress(OSError):
-            return all(
-                Path(self.path, name).stat().st_size == entry["bytes"] for name, entry in listed
-            )
+            return all(self.has_file(name, by_checksum=False) for name in self.manifest["files"])
         return False
 
     def remove(self) -> None:
@@ -133,7 +151,8 @@ class Folder:
             return
         root = os.path.realpath(self.path)
         # The manifest goes last, so that a kill leaves the folder prunable.
-        names = (*self.manifest["files"], _STOPPING, _ENDED, UNPLACED, MANIFEST)
+        in_data = (os.path.join(self.data, name) for name in self.file_names)
+        names = (*in_data, UNPLACED, MANIFEST)
         files = (os.path.normpath(os.path.join(root, name)) for name in names)
         own = [
             file
@@ -147,6 +166,11 @@ class Folder:
         for folder, _, _ in os.walk(self.path, topdown=False):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
+
+
+def is_inside(name: str) -> bool:
+    """Return whether a relative path stays within the folder to which it is joined."""
+    return not (os.path.isabs(name) or ".." in Path(name).parts)
 
 
 def newest_first(folders: Iterable[Folder]) -> list[Folder]:
@@ -180,7 +204,7 @@ def seal(path: str, parts: Sequence[Fingerprints], **fields: Any) -> None:
     content = {"version": VERSION, **fields, "files": dict(sorted(listed.items()))}
     manifest.write_bytes(json.dumps(content, indent=1).encode())
     if fields["stop"] is not None:
-        Path(path, _STOPPING).touch()
+        Path(path, STOPPING).touch()
     for written in (manifest, *{Path(path), *(file.parent for file in files)}):
         sync(written)
 
@@ -189,16 +213,6 @@ def current(path: str) -> str:
     """Return where the last snapshot saved for ``path`` is: there, or under its waiting name."""
     path = path[: -len(WAITING)] if path.endswith(WAITING) else path
     return path + WAITING if os.path.isdir(path + WAITING) else path
-
-
-def clear_pending_stop(path: str) -> None:
-    with contextlib.suppress(OSError):  # it may be pruned, or in a read-only folder
-        os.remove(os.path.join(current(path), _STOPPING))
-
-
-def mark_ended(path: str) -> None:
-    with contextlib.suppress(OSError):  # without the flag, a restart only repeats the end
-        Path(current(path), _ENDED).touch()
 
 
 def _fingerprint(file: Path) -> dict[str, int]:

@@ -7,16 +7,8 @@ from typing import Any, Callable, NamedTuple
 
 from stepsignal.controls import Controls, as_controls
 from stepsignal.storage.snapshots.finding import Finder
-from stepsignal.storage.snapshots.folder import (
-    ALONE,
-    MANIFEST,
-    DamagedSnapshotError,
-    Folder,
-    Reader,
-    current,
-)
-from stepsignal.storage.snapshots.local import LocalStorage
-from stepsignal.storage.snapshots.renames import is_unplaced
+from stepsignal.storage.snapshots.folder import ALONE, DamagedSnapshotError, Folder, Reader
+from stepsignal.storage.snapshots.opening import storage_at, storage_for
 from stepsignal.storage.snapshots.template import Template
 from stepsignal.storage.snapshots.worker import wait_for_saves
 from stepsignal.support.config import differences
@@ -37,9 +29,9 @@ def load_snapshot(
 ) -> LoadedSnapshot:
     """Load a snapshot into ``controls``.
 
-    ``path`` is a snapshot's folder or a template. From a template the best snapshot is loaded, or
-    the newest if none has a score. The result has its ``step``, ``epoch``, ``latest`` values and
-    ``path``. If a run of this process is still writing a snapshot, this waits for it.
+    ``path`` is a snapshot's folder or a template, and may be a URL. From a template the best
+    snapshot is loaded, or the newest if none has a score. The result has its ``step``, ``epoch``,
+    ``latest`` values and ``path``. If a run of this process is still writing it, this waits.
     """
     operation = "load_weights" if weights_only else "load"
     checked = as_controls(controls) or Controls()
@@ -66,16 +58,16 @@ def find_snapshot(
     is_on_all_ranks: Callable[[], bool] = lambda: False,
 ) -> Folder:
     """Return the snapshot in a folder, or a template's best one, or without scores its newest."""
-    wait_for_saves(absolute(given), is_on_all_ranks)
-    full = current(absolute(given).rstrip("/" + os.sep))
-    if os.path.isfile(os.path.join(full, MANIFEST)) and not is_unplaced(full):
-        exact = Folder(full)
-        storage = LocalStorage(Template(full.replace("{", "{{").replace("}", "}}")))
+    full = absolute(given).rstrip("/" + os.sep)
+    wait_for_saves(full, is_on_all_ranks)
+    storage = storage_at(full)
+    exact = storage.find_exact(full)
+    if exact is not None:
         damage = Finder(storage, reader).find_damage(exact)
         if damage is not None:
             raise DamagedSnapshotError(damage)
         return exact
-    folder = Finder(LocalStorage(Template(given)), reader).best_of_any_run()
+    folder = Finder(storage_for(Template(given)), reader).best_of_any_run()
     if folder is None:
         raise FileNotFoundError(
             f"there is no snapshot at {os.fspath(given)}; give a snapshot's own folder, or the "

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Sequence
 
 from stepsignal.storage.local import RefusedError, retry_while_in_use
 from stepsignal.storage.snapshots import renames
@@ -28,6 +29,7 @@ from stepsignal.storage.snapshots.template import Template
 from stepsignal.storage.snapshots.template_lock import TemplateLock
 from stepsignal.support.errors import logger
 from stepsignal.support.paths import shown
+from stepsignal.support.prerequisites import Prerequisite
 
 
 class LocalStorage(Storage):
@@ -56,8 +58,27 @@ class LocalStorage(Storage):
     def find(self, path: str) -> Folder | None:
         return read_or_none(current(path))
 
+    def find_exact(self, path: str) -> Folder | None:
+        path = current(path)
+        is_there = os.path.isfile(os.path.join(path, MANIFEST)) and not renames.is_unplaced(path)
+        return Folder(path) if is_there else None
+
+    def names_in(self, folder: str) -> Sequence[str]:
+        return sorted(path.parent.name for path in Path(folder).glob(f"*/{MANIFEST}"))
+
     def fetch(self, folder: Folder, reader: Reader = ALONE) -> None:
         folder.verify(reader)
+
+    def set_flag(self, path: str, flag: str, is_set: bool) -> None:
+        folder = self.find(path)
+        if folder is not None:
+            file = Path(folder.root, flag)
+            (file.touch if is_set else file.unlink)()
+
+    def is_whole(self, folder: Folder, was_whole: bool) -> bool:
+        if was_whole:
+            return folder.sizes_match()
+        return all(map(folder.has_file, folder.manifest["files"]))
 
     def open(self) -> None:
         lock = TemplateLock(self.template)
@@ -117,8 +138,22 @@ class LocalStorage(Storage):
     def discard(self, path: str) -> None:
         shutil.rmtree(path + PARTIAL, ignore_errors=True)
 
-    def commit(self, path: str, on_displaced: Callable[[str], object] | None = None) -> Folder:
+    def is_staged(self, staging: str) -> bool:
+        return os.path.isdir(staging) and not os.path.exists(os.path.join(staging, UNPLACED))
+
+    def make_room(self, prune_early: Callable[[], bool]) -> bool:
+        return prune_early()
+
+    def commit(
+        self,
+        path: str,
+        prerequisites: Sequence[Prerequisite] = (),
+        on_displaced: Callable[[str], object] | None = None,
+    ) -> Folder:
         """Rename the staged folder. If that fails, it stays where it is, and readers find it."""
+        for prerequisite in prerequisites:
+            with suppress(OSError):  # the run file's own writer reports its errors
+                prerequisite()
         self._retry_refused()
         staging = path + PARTIAL
         try:

@@ -58,8 +58,8 @@ def check_renaming(probe: str) -> None:
         if not is_brief:
             message = (
                 f"cannot save snapshots in {shown(os.path.dirname(probe))}, because a folder "
-                f"cannot be renamed there ({error.strerror}); use a local disk, or a mount that "
-                "renames folders"
+                f"cannot be renamed there ({error.strerror}); if this is a mounted bucket, give "
+                "its URL instead, such as s3://bucket/folder or gs://bucket/folder"
             )
             raise OSError(error.errno, message) from None
     finally:

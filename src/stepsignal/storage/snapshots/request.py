@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Mapping, NamedTuple
 
 from stepsignal.storage.snapshots.folder import Folder
+from stepsignal.support.prerequisites import Prerequisite
 
 
 class Owner(NamedTuple):
@@ -28,8 +29,8 @@ class Request(NamedTuple):
     fields: str
     #: The contents of the files with each rank's own state, by name.
     rank_files: Mapping[str, bytes]
-    #: The paths of other files that must be on the disk before the snapshot is, as the run file.
-    files_to_sync: tuple[str, ...]
+    #: What makes safe the things that the tracker's state refers to, such as the run file's rows.
+    prerequisites: tuple[Prerequisite, ...]
     #: Whether the model is still as a `Resume` has loaded it.
     is_as_resumed: bool
     #: False if the weights may yet turn out to be ruined, so that no older snapshot may go.

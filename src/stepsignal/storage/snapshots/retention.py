@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Mapping, NamedTuple
 
-from stepsignal.storage.snapshots.folder import Folder
+from stepsignal.storage.snapshots.folder import Folder, newest_first
 from stepsignal.storage.snapshots.request import Request
 from stepsignal.storage.snapshots.scores import Score, score_of
 
@@ -44,6 +44,18 @@ def plan_pruning(rules: Retention, own: list[Folder], position: tuple[int, int])
     kept = set().union(*rankings)
     surplus = [folder for folder in own if folder not in kept and _may_prune(rules, folder)]
     return Pruning(surplus, {folder for one in rankings for folder in one[:_MOST_CHECKED]})
+
+
+def plan_early_pruning(rules: Retention, own: list[Folder], coming: Folder) -> Pruning:
+    """Plan now the pruning that would follow the snapshot ``coming``, which lacks the space.
+
+    That one may never be saved, so the best or newest of the others stays in any case.
+    """
+    others = [folder for folder in own if folder.path != coming.path]
+    later = plan_pruning(rules, newest_first([coming, *others]), coming.position)
+    least = plan_pruning(rules._replace(keep=1), own, coming.position)
+    surplus = [folder for folder in later.surplus if folder in least.surplus]
+    return Pruning(surplus, (later.relied_on | least.relied_on) - {coming})
 
 
 def _may_prune(rules: Retention, folder: Folder) -> bool:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Container, Sequence
+from typing import Any, Callable, Container, Sequence
 
-from stepsignal.storage.local import sync
 from stepsignal.storage.snapshots.folder import (
+    VERSION,
     DamagedSnapshotError,
     Fingerprints,
     Folder,
@@ -18,20 +17,31 @@ from stepsignal.storage.snapshots.folder import (
     seal,
 )
 from stepsignal.storage.snapshots.request import Owner, Request
-from stepsignal.storage.snapshots.retention import Retention, plan_pruning, plan_replacement
+from stepsignal.storage.snapshots.retention import (
+    Pruning,
+    Replacement,
+    Retention,
+    plan_early_pruning,
+    plan_pruning,
+    plan_replacement,
+)
 from stepsignal.storage.snapshots.scores import best_first
+from stepsignal.storage.snapshots.space import free_bytes
 from stepsignal.storage.snapshots.storage import Storage
 from stepsignal.storage.snapshots.template_lock import in_use_error
 from stepsignal.storage.snapshots.worker import warn
-from stepsignal.support.errors import logger, naming_path
+from stepsignal.support.errors import logger
 from stepsignal.support.paths import shown
+
+#: A save must find this many times the last one's size free, so that the run file has room too.
+_ROOM_FACTOR = 1.1
 
 
 class Saver:
     """The only writer of one template's snapshots, from its construction until `close`.
 
-    It lists them once, and then only has to remember its own changes. `commit` runs on the worker,
-    and the training thread calls the other methods only while no save is under way.
+    It lists them once, and then only has to remember its own changes. The worker and the training
+    thread never use it at the same time.
 
     Args:
         verified: The paths of the snapshots that are known to be whole. This keeps it current.
@@ -52,62 +62,59 @@ class Saver:
         self._known_runs = {folder.run_id for folder in found}
         self._written: set[str] = set()  # the paths saved since the weights were last replaced
         self._warned: set[str] = set()
+        #: The bytes of the newest snapshot, if there is one.
+        self.last_size = found[0].size if found else None
+        self._was_short_of_room = False
 
     def close(self) -> None:
         self.storage.close()
 
-    def commit(
-        self, request: Request, staging: str, parts: Sequence[Fingerprints]
-    ) -> Folder | None:
-        """Make a snapshot of the model's files in the folder ``staging``, and prune older ones.
+    def seal(
+        self, request: Request, staging: str, parts: Sequence[Fingerprints], **fields: Any
+    ) -> Replacement | None:
+        """Add the ranks' own files and the manifest to the model's files in the folder ``staging``.
 
         ``parts`` has, for each rank, the files that it has synced and checksummed already. Return
-        the snapshot, or None if it was dropped because its path has a better one.
+        the plan for `commit`, or None if the snapshot is dropped because its path has a better one.
         """
         path, storage = request.path, self.storage
-        try:
-            old = storage.find(path)
-            is_unchanged = path in self._written or request.is_as_resumed
-            plan = plan_replacement(request, old, is_unchanged)
-            if old is not None:
-                if not (request.owner.owns(old) or old.run_id in self._known_runs):
-                    raise in_use_error(storage.template)  # it is on another machine, past the lock
-                if plan.old_is_better and self._has_its_checksums(old):
-                    logger.warning("%s stays, because it has a better score", shown(path))
-                    storage.discard(path)
-                    return None
-            with naming_path(path):
-                self._complete(request, staging, parts, scores=dict(plan.scores))
-        except BaseException:
-            storage.discard(path)
-            raise
-        on_displaced = partial(self._report_displaced, f"{shown(path)} held {plan.displaced}")
-        folder = storage.commit(path, on_displaced if plan.displaced else None)
-        for replaced in (path, path if old is None else old.path):
-            self._forget(replaced)
-        self._folders[folder.path] = folder
-        self._known_runs.add(folder.run_id)  # a loaded state may give this tracker another id
-        self._written.add(path)
-        self._verified.add(folder.path)
-        if request.may_prune and self._retention.keep is not None:
-            self._prune(request)
-        return folder
-
-    def _complete(
-        self, request: Request, staging: str, parts: Sequence[Fingerprints], **fields: Any
-    ) -> None:
-        """Add the ranks' own files and the manifest to the model's files, and sync them all."""
-        if not any(files for _, _, files in os.walk(staging)):
+        old = storage.find(path)
+        is_unchanged = path in self._written or request.is_as_resumed
+        plan = plan_replacement(request, old, is_unchanged)
+        if old is not None:
+            if not (request.owner.owns(old) or old.run_id in self._known_runs):
+                raise in_use_error(storage.template)  # it is on another machine, past the lock
+            if plan.old_is_better and storage.is_whole(old, was_whole=False):
+                logger.warning("%s stays, because it has a better score", shown(path))
+                return None
+        if not (any(parts) or any(files for _, _, files in os.walk(staging))):
             raise RuntimeError(
                 f"Controls.save wrote nothing in {staging}; write to the path it is given"
             )
         for name, content in request.rank_files.items():
             Path(staging, name).write_bytes(content)
-        for other in request.files_to_sync:
-            with suppress(OSError):  # its own writer reports a full disk
-                sync(other)
-        template = self.storage.template.identity
-        seal(staging, parts, template=template, **json.loads(request.fields), **fields)
+        fields.update(json.loads(request.fields), scores=dict(plan.scores))
+        seal(staging, parts, template=storage.template.identity, **fields)
+        return plan
+
+    def commit(self, request: Request, plan: Replacement) -> Folder:
+        """Make the sealed folder the snapshot at its path, and prune older ones."""
+        path, storage = request.path, self.storage
+        old = storage.find(path)
+        on_displaced = partial(self._report_displaced, f"{shown(path)} held {plan.displaced}")
+        folder = storage.commit(
+            path, request.prerequisites, on_displaced if plan.displaced else None
+        )
+        for replaced in (path, path if old is None else old.path):
+            self._forget(replaced)
+        self._folders[folder.path], self.last_size = folder, folder.size
+        self._known_runs.add(folder.run_id)  # a loaded state may give this tracker another id
+        self._written.add(path)
+        self._verified.add(folder.path)
+        if request.may_prune and self._retention.keep is not None:
+            self._warn_if_behind(request.position)
+            self._prune(request, lambda own: plan_pruning(self._retention, own, request.position))
+        return folder
 
     def _report_displaced(self, what: str, target: str) -> None:
         """Warn of the first snapshot that is moved out of the way, and only log later ones."""
@@ -118,12 +125,12 @@ class Saver:
             self._warned.add("displaced")
             warn(f"{message}. Any others in the way move likewise")
 
-    def _prune(self, request: Request) -> None:
-        self._warn_if_behind(request.position)
+    def _prune(self, request: Request, plan_for: Callable[[list[Folder]], Pruning]) -> list[Folder]:
+        """Delete what a plan for the run's own snapshots can do without, and return it."""
         while True:
-            plan = plan_pruning(self._retention, self._own(request.owner), request.position)
+            plan = plan_for(self._own(request.owner))
             if not plan.surplus:
-                return
+                return []
             lost = [folder for folder in plan.relied_on if not self._is_whole(folder)]
             if not lost:
                 break
@@ -132,6 +139,7 @@ class Saver:
         for folder in plan.surplus:
             self._forget(folder.path)
             self.storage.delete(folder)
+        return plan.surplus
 
     def _warn_if_behind(self, position: tuple[int, int]) -> None:
         ahead = [folder for folder in self._folders.values() if folder.position > position]
@@ -141,20 +149,11 @@ class Saver:
             logger.warning(message, shown(newest_first(ahead)[0].path))
 
     def _is_whole(self, folder: Folder) -> bool:
-        """Check a snapshot's files: their checksums once, and after that only their sizes."""
-        if folder.path in self._verified:
-            return folder.sizes_match()
-        is_whole = self._has_its_checksums(folder)
+        """Check a snapshot's files: thoroughly once, and after that only quickly."""
+        is_whole = self.storage.is_whole(folder, was_whole=folder.path in self._verified)
         if is_whole:
             self._verified.add(folder.path)
         return is_whole
-
-    def _has_its_checksums(self, folder: Folder) -> bool:
-        try:
-            self.storage.fetch(folder)
-        except DamagedSnapshotError:
-            return False
-        return True
 
     def _own(self, owner: Owner) -> list[Folder]:
         """Return the run's own snapshots, newest first."""
@@ -163,6 +162,32 @@ class Saver:
     def _forget(self, path: str) -> None:
         self._folders.pop(path, None)
         self._verified.discard(path)
+
+    # For a full disk
+
+    def lacks_room(self, staging: str) -> bool:
+        """Return whether the next snapshot is likely not to fit."""
+        return self._was_short_of_room or free_bytes(staging) < (self.last_size or 0) * _ROOM_FACTOR
+
+    def make_room(self, request: Request, is_own: bool = True) -> bool:
+        """Free space for a request, which may be another saver's. Return whether any was freed."""
+        return self.storage.make_room(partial(self._prune_early, request, is_own))
+
+    def _prune_early(self, request: Request, is_own: bool) -> bool:
+        """Delete the snapshots that the next save at this template would prune."""
+        if not request.may_prune:
+            return False
+        path, scores = (request.path, request.scores) if is_own else ("", {})
+        manifest = {"version": VERSION, "template": "", "files": {}, "scores": dict(scores)}
+        coming = Folder(path, json.dumps({**json.loads(request.fields), **manifest}).encode())
+        pruned = self._prune(request, lambda own: plan_early_pruning(self._retention, own, coming))
+        if pruned and is_own:
+            self._was_short_of_room = True  # a quota does not show in the free space
+        if pruned and "room" not in self._warned:
+            self._warned.add("room")
+            message = "the disk is short of space, so %s is pruned before the next one is saved"
+            logger.warning(message, shown(pruned[0].path))
+        return bool(pruned)
 
     # For `Rollback` and `RestoreWeights`
 
@@ -186,8 +211,13 @@ class Saver:
         if not own or own[0].position[0] > step:
             return None
         folder = self.storage.find(best_first(own, names)[0].path)
-        is_usable = folder is not None and owner.owns(folder) and self._has_its_checksums(folder)
-        return folder if is_usable else None
+        if folder is None or not owner.owns(folder):
+            return None
+        try:
+            self.storage.fetch(folder)
+        except DamagedSnapshotError:
+            return None
+        return folder
 
 
 def _log_spike(path: str, target: str) -> None:

@@ -9,7 +9,8 @@ import re
 from string import Formatter
 
 from stepsignal.process.rank import process_rank
-from stepsignal.support.paths import absolute
+from stepsignal.storage.remote.store import require_driver
+from stepsignal.support.paths import absolute, is_url, local_or_url, resolved
 
 #: Formatting these numbers shows which padding, separators and letters a format can produce.
 _SAMPLES = (0, 0xABCDEF)
@@ -17,16 +18,21 @@ _SAMPLES = (0, 0xABCDEF)
 
 class Template:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        absolute(path)  # refuses a URL
+        given = local_or_url(path)
+        self._separator = "/" if is_url(given) else os.sep
         #: The path as the user wrote it, for messages.
-        self.text = os.path.normpath(os.fspath(path))
-        if os.path.basename(self.text) in ("", ".", ".."):
+        self.text = given if is_url(given) else os.path.normpath(given)
+        is_only_bucket = is_url(given) and "/" not in given.partition("{")[0].partition("://")[2]
+        if is_only_bucket or os.path.basename(self.text) in ("", ".", ".."):
             raise ValueError(f"a snapshot's path must end in a name, got {os.fspath(path)!r}")
+        if is_url(given):
+            require_driver(given)
         given_folder = os.path.dirname(self.text.partition("{")[0])
         #: The part after the fixed folder. It stays the same if that is moved or spelled otherwise.
         self.identity = self.text[len(given_folder) :].lstrip("/\\")
-        self._root = os.path.normpath(absolute(given_folder))
-        self.full_text = os.path.join(self._root, self.identity)
+        root = given_folder if is_url(given) else os.path.normpath(absolute(given_folder))
+        self._root = root.rstrip(self._separator) + self._separator
+        self.full_text = self._root + self.identity
         try:
             self.use_rank(process_rank())
         except (ValueError, KeyError, OverflowError) as error:
@@ -35,7 +41,7 @@ class Template:
     def use_rank(self, rank: int) -> None:
         """Fix the value of ``{rank}``, and build the patterns that match the template's paths."""
         self._rank = rank
-        literals = [os.path.join(self._root, "")]  # the fixed texts around the step and the epoch
+        literals = [self._root]  # the fixed texts around the step and the epoch
         self._pattern = ""
         for literal, field, spec, _ in Formatter().parse(self.identity):
             literals[-1] += literal
@@ -52,7 +58,7 @@ class Template:
         self.is_fixed = len(literals) == 1
         self.folder = os.path.dirname(literals[0])
         #: A text that is the same for every spelling of this template on this machine.
-        self.key = os.path.realpath(self.folder) + self.fill(1, 2)[len(self.folder) :]
+        self.key = resolved(self.folder) + self.fill(1, 2)[len(self.folder) :]
 
     def is_same(self, other: Template) -> bool:
         """Return whether both templates give the same paths, however they are spelled."""
@@ -61,10 +67,12 @@ class Template:
         return twin.key == self.key
 
     def fill(self, step: int, epoch: int) -> str:
-        name = self.identity.format(step=step, epoch=epoch, rank=self._rank)
-        return os.path.join(self._root, name)
+        return self._root + self.identity.format(step=step, epoch=epoch, rank=self._rank)
+
+    def matches(self, path: str) -> bool:
+        return re.fullmatch(self._pattern, path) is not None
 
     def existing(self, suffix: str = "") -> list[str]:
-        """Return the paths that the template can give and that exist with ``suffix`` added."""
+        """Return the template's paths that exist on the disk with ``suffix`` added."""
         paths = (path[: len(path) - len(suffix)] for path in glob.glob(self._glob + suffix))
-        return sorted(filter(re.compile(self._pattern).fullmatch, paths))
+        return sorted(filter(self.matches, paths))

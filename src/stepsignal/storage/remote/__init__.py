@@ -1,0 +1,1 @@
+"""What run files and snapshots at a URL both need: the calls to the store, a lock, and retries."""

@@ -1,0 +1,172 @@
+"""The calls to a store that fsspec reaches by URL.
+
+They assume only what an object store offers: a file is written whole, and can then be read. There
+is no rename and no append, and a listing may be out of date. Any failure is a `StoreError`.
+"""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+import tempfile
+from contextlib import contextmanager, suppress
+from typing import Any, Iterator, Sequence
+
+from stepsignal.support.extras import require
+from stepsignal.support.masking import masked
+from stepsignal.support.paths import is_url
+
+
+class StoreError(OSError):
+    """A call to a store has failed, and may work later. It never means that a file is missing."""
+
+
+def require_driver(url: str) -> None:
+    """Raise an error that names the package to install, unless fsspec can reach such a URL."""
+    require("fsspec", extra="remote")
+    import fsspec
+
+    scheme = url.partition(":")[0] if is_url(url) else "file"
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        raise ModuleNotFoundError(f"{url} needs another package: {error}") from error
+    except ValueError:
+        raise ValueError(f"{url} is of a kind that fsspec does not know, {scheme!r}") from None
+
+
+@contextmanager
+def _calling(verb: str, url: str) -> Iterator[tuple[Any, str]]:
+    """Yield the file system of a URL, and its path there."""
+    require_driver(url)
+    import fsspec
+
+    system = None
+    try:
+        system, path = fsspec.core.url_to_fs(url)
+        system.invalidate_cache()  # it would answer from what it has seen before others wrote
+        yield system, path
+    except Exception as error:
+        if system is not None and not system.async_impl:
+            system.clear_instance_cache()  # such a driver does not reconnect by itself
+        # The driver's own error may show an address with a credential in it, so it is left out.
+        cause = masked(f"{error} ({type(error).__name__})")
+        raise StoreError(f"cannot {verb} {url}: {cause}") from None
+
+
+def read(url: str, start: int | None = None, end: int | None = None) -> bytes | None:
+    """Return a file's bytes, or None if there is no such file."""
+    with _calling("read", url) as (system, path), suppress(FileNotFoundError, NotADirectoryError):
+        return bytes(system.cat_file(path, start=start, end=end))
+    return None
+
+
+def read_many(urls: Sequence[str]) -> list[bytes | None]:
+    """Return what `read` would for each of these files of one store, in parallel if possible."""
+    if not urls:
+        return []
+    with _calling("read", posixpath.dirname(urls[0])) as (system, _):
+        if system.async_impl:
+            # Unlike ``cat``, this takes no bracket in a name for a pattern.
+            found = system.cat_ranges(list(urls), [None] * len(urls), [None] * len(urls))
+            for one in found:
+                if isinstance(one, Exception) and not isinstance(one, FileNotFoundError):
+                    raise one
+            return [None if isinstance(one, Exception) else one for one in found]
+    return [read(url) for url in urls]
+
+
+def size_of(url: str) -> int | None:
+    """Return a file's size, or None if there is no such file."""
+    with _calling("read", url) as (system, path), suppress(FileNotFoundError, NotADirectoryError):
+        info = system.info(path)
+        return None if info["type"] == "directory" else int(info["size"])
+    return None
+
+
+def list_folder(url: str) -> tuple[list[str], list[str]]:
+    """Return the names of the folders and of the files in a folder, which need not exist."""
+    entries = []
+    with _calling("list", url) as (system, path), suppress(FileNotFoundError, NotADirectoryError):
+        entries = [one for one in system.ls(path, detail=True) if one["name"].rstrip("/") != path]
+    folders, files = [], []  # type: list[str], list[str]
+    for entry in entries:
+        name = posixpath.basename(entry["name"].rstrip("/"))
+        (folders if entry["type"] == "directory" else files).append(name)
+    return sorted(folders), sorted(files)
+
+
+def check_bucket(url: str) -> None:
+    """Raise if the URL's bucket does not exist, which would otherwise look like an empty one."""
+    with _calling("find", url) as (system, path):
+        if _has_buckets(path):
+            bucket = path.partition("/")[0]
+            try:
+                system.info(bucket)
+            except FileNotFoundError:
+                raise FileNotFoundError(f"there is no bucket named {bucket!r}") from None
+            except PermissionError:
+                pass  # a user may have the rights to one folder only
+
+
+def _has_buckets(path: str) -> bool:
+    """Return whether this is the path of an object store. Those of other stores have a root."""
+    return not re.match(r"/|\w+:/", path)
+
+
+def _make_parent(system: Any, path: str) -> None:
+    if not _has_buckets(path):  # an object store needs no folders, and would create the bucket
+        system.makedirs(posixpath.dirname(path), exist_ok=True)
+
+
+def write(url: str, content: bytes) -> None:
+    with _calling("write", url) as (system, path):
+        _make_parent(system, path)
+        system.pipe_file(path, content)
+
+
+def upload(file: str, url: str) -> None:
+    os.stat(file)  # a missing local file is not the store's fault
+    with _calling("write", url) as (system, path):
+        _make_parent(system, path)
+        system.put_file(file, path)
+
+
+def download(url: str, file: str) -> bool:
+    """Copy a file to the local disk. Return False if there is no such file."""
+    os.makedirs(os.path.dirname(file), exist_ok=True)
+    with _calling("download", url) as (system, path), suppress(FileNotFoundError):
+        system.get_file(path, file)
+        return True
+    return False
+
+
+def copy(source: str, target: str) -> None:
+    """Copy a file within its store, if it exists."""
+    with _calling("write", target) as (system, path), suppress(NotImplementedError):
+        _make_parent(system, path)
+        with suppress(FileNotFoundError):
+            system.cp_file(_path_of(source), path)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        if download(source, os.path.join(folder, "file")):
+            upload(os.path.join(folder, "file"), target)
+
+
+def _path_of(url: str) -> str:
+    with _calling("read", url) as (_, path):
+        return path
+
+
+def remove(url: str) -> None:
+    """Delete one file, if it exists."""
+    with _calling("delete", url) as (system, path), suppress(FileNotFoundError):
+        system.rm_file(path)
+
+
+def remove_if_empty(url: str) -> None:
+    """Delete an empty folder, in a store that has folders."""
+    with suppress(StoreError), _calling("delete", url) as (system, path):
+        if not _has_buckets(path):
+            system.rmdir(path)
