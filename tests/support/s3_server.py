@@ -33,14 +33,16 @@ class S3Server:
         return shutil.which("rclone") is not None
 
     def bucket(self, name):
-        (self.root / name).mkdir(parents=True, exist_ok=True)
+        import fsspec
+
+        fsspec.filesystem("s3").mkdir(name)
         return f"s3://{name}"
 
     def start(self):
         self.root.mkdir(parents=True, exist_ok=True)
         address, keys = f"127.0.0.1:{self._port}", f"test,{SECRET}"
         command = ["rclone", "serve", "s3", "--config", os.devnull, "--addr", address]
-        command += ["--auth-key", keys, "--dir-cache-time", "0s", str(self.root)]
+        command += ["--auth-key", keys, str(self.root)]
         self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
         while self._process.poll() is None:
             with suppress(OSError), socket.create_connection(("127.0.0.1", self._port)):

@@ -66,12 +66,12 @@ def test_a_resumed_run_equals_an_uninterrupted_one(root):
     assert (meta.status.state, whole.run_id != first.run_id) == ("finished", True)
 
 
-def test_a_finished_run_repeats_nothing(root, capsys):
+def test_a_finished_run_repeats_nothing(root, caplog):
     ends = []
     for _ in range(2):
         train([*ss.defaults(root)[1:], ss.when(ss.AtEnd())(ends.append)], 3)
     assert len(ends) == 1
-    assert "had already finished at step 3" in capsys.readouterr().err
+    assert "had already finished at step 3" in caplog.text
 
 
 def test_a_stop_is_obeyed_until_it_has_been_carried_out(root):

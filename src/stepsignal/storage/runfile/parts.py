@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import io
 import json
+import os
+import shutil
 import warnings
 from collections import deque
 from itertools import groupby
 from typing import Any, Iterator, Sequence
 
+from stepsignal.storage.local import sync
 from stepsignal.storage.remote import store
 
 SUFFIX = ".parts"
@@ -57,6 +60,19 @@ def read_parts(url: str, series: Sequence[str], first: int = 0) -> Iterator[byte
     for start in range(first, len(series), _PARTS_AT_ONCE):
         numbers = range(start, min(start + _PARTS_AT_ONCE, len(series)))
         yield from store.read_many([part_url(url, number, series[number]) for number in numbers])
+
+
+def is_only_in_parts(path: str) -> bool:
+    """Return whether a local run file has only parts, as in a folder downloaded from a bucket."""
+    return os.path.isfile(os.path.join(path + SUFFIX, INDEX)) and not os.path.lexists(path)
+
+
+def join_parts(path: str) -> None:
+    """Make such a run file whole, so that it can be continued."""
+    with RemoteSource(path) as source, open(f"{path}.partial", "wb") as file:
+        shutil.copyfileobj(source, file)
+    sync(f"{path}.partial")
+    os.replace(f"{path}.partial", path)
 
 
 def warn_of_missing_part(url: str) -> None:

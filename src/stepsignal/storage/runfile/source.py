@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from stepsignal.storage.local import retry_while_in_use
-from stepsignal.storage.runfile.parts import SUFFIX, RemoteSource
+from stepsignal.storage.runfile.parts import RemoteSource, is_only_in_parts
 from stepsignal.support.paths import is_url, local_or_url
 
 _COMPARED_BYTES = 2**13
@@ -16,8 +16,7 @@ _COMPARED_BYTES = 2**13
 def open_source(path: str | os.PathLike[str]) -> Source | RemoteSource:
     """Open a run file: a local one, one at a URL, or the local copy of a bucket's folder."""
     text = local_or_url(path)
-    is_in_parts = is_url(text) or (os.path.isdir(text + SUFFIX) and not os.path.lexists(text))
-    return RemoteSource(text) if is_in_parts else Source(text)
+    return RemoteSource(text) if is_url(text) or is_only_in_parts(text) else Source(text)
 
 
 class Source(io.RawIOBase):

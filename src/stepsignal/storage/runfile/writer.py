@@ -10,7 +10,7 @@ from typing import Any, Iterator
 
 from stepsignal.storage import lock
 from stepsignal.storage.local import append_whole, sync_file
-from stepsignal.storage.runfile import cutting
+from stepsignal.storage.runfile import cutting, parts
 from stepsignal.storage.runfile.final_rows import FinalRows
 from stepsignal.storage.runfile.format import decode_line, superseded_path
 from stepsignal.storage.runfile.locking import open_when_free
@@ -36,6 +36,8 @@ class RunWriter:
         self.path = os.path.realpath(path)
         self._name = name or self.path
         os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        for file in filter(parts.is_only_in_parts, (self.path, superseded_path(self.path))):
+            parts.join_parts(file)
         self._file = open_when_free(self.path)
         self._last_step: int | None = None
         self._has_trained = False

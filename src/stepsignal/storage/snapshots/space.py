@@ -92,7 +92,8 @@ def _no_space(code: int, staging: str, needed: int | None, written: int) -> NoSp
     need = f"about {_in_words(needed)}" if needed and needed >= written else None
     need = need or f"more than the {_in_words(written)} that fitted"
     if code in FULL_DISK:
-        cause = f"the disk of {shown(os.path.dirname(staging))} is full, and no older snapshot can be spared"
+        folder = shown(os.path.dirname(staging))
+        cause = f"the disk of {folder} is full, and no older snapshot can be spared"
         remedy = "free some space, or lower keep"
     else:
         cause, remedy = "a file is too large for this disk or process", "see ulimit -f"
