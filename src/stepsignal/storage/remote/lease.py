@@ -54,8 +54,8 @@ class Lease:
         self._original = self._wait_until_free()
         #: What the writers keep in the file for readers. The next `renew` stores a change.
         self.notes: list[Any] = _decoded(self._original).get("notes", [])
-        store.write(f"{url}.{self._id}", b"")  # a missing permission is an error now, not later
-        store.remove(f"{url}.{self._id}")
+        store.write(f"{url}.probe", b"")  # a missing permission is an error now, not later
+        store.remove(f"{url}.probe")
         self._write(is_held=True)
         _HELD.add(self._id)
         self._renewals = Repeating("lease", self._try_renewing, RENEW_SECONDS)

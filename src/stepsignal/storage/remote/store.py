@@ -10,6 +10,7 @@ import os
 import posixpath
 import re
 import tempfile
+import threading
 from contextlib import contextmanager, suppress
 from typing import Any, Iterator, Sequence
 
@@ -46,6 +47,8 @@ def _calling(verb: str, url: str) -> Iterator[tuple[Any, str]]:
     try:
         system, path = fsspec.core.url_to_fs(url)
         system.invalidate_cache()  # it would answer from what it has seen before others wrote
+        if system.async_impl and not threading.main_thread().is_alive():
+            system.loop.set_default_executor(_executor_without_threads())
         yield system, path
     except Exception as error:
         if system is not None and not system.async_impl:
@@ -53,6 +56,25 @@ def _calling(verb: str, url: str) -> Iterator[tuple[Any, str]]:
         # The driver's own error may show an address with a credential in it, so it is left out.
         cause = masked(f"{error} ({type(error).__name__})")
         raise StoreError(f"cannot {verb} {url}: {cause}") from None
+
+
+def _executor_without_threads() -> Any:
+    """Return an executor for a run that is closed at exit, when Python's own takes no more work.
+
+    A driver uses it to look up the store's address, for instance.
+    """
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    class Inline(ThreadPoolExecutor):
+        def submit(self, function: Any, *arguments: Any) -> Any:  # type: ignore[override]
+            future: Any = Future()
+            try:
+                future.set_result(function(*arguments))
+            except Exception as error:
+                future.set_exception(error)
+            return future
+
+    return Inline()
 
 
 def read(url: str, start: int | None = None, end: int | None = None) -> bytes | None:
