@@ -230,7 +230,7 @@ def bench_tensorflow(session):
 
 @nox.session(default=False, tags=["bench"])
 def bench_torch(session):
-    install(session, "keras", "lightning", "peft", "peers")
+    install(session, "keras", "lightning", "peft", "peers", "remote")
     session.run("python", "benchmarks/per_step.py")
     for script in ("steering", "jax_values", "reading", "memory", "import_time", "live_progress"):
         session.run("python", f"benchmarks/{script}.py")
@@ -239,6 +239,7 @@ def bench_torch(session):
     session.run("python", "benchmarks/lora.py")
     for device in ("cpu", "cuda"):
         session.run("python", "benchmarks/background.py", device)
+    session.run("python", "benchmarks/remote.py")
     session.run("python", "benchmarks/jax_snapshots.py")
     for backend in ("torch", "jax"):
         script = "benchmarks/keras_tensorflow_snapshots.py"
@@ -261,7 +262,8 @@ def bench_torch(session):
 
 @nox.session(default=False)
 def stress(session):
-    install(session, "test", "cli")
+    install(session, "test", "cli", "remote")
+    pytest(session, "tests/extras/remote/test_lost_machines.py", WHOLE="1")
     pytest(session, "tests/process/test_random_programs.py", ROUNDS="10000")
     session.run("python", "benchmarks/faults.py", "1000")
     session.run("python", "benchmarks/long_file.py")

@@ -16,15 +16,14 @@ from itertools import count
 import torch
 from torch.distributed import checkpoint
 
-import stepsignal as ss
 from harness import measure, print_ratio, spread
+from saving_run import Run, synchronize, timed
 from stepsignal.adapters.torch import TorchControls
 
 DEVICE = sys.argv[1]
 if not getattr(torch, DEVICE).is_available():
     print(f"The benchmark is not run: there is no {DEVICE} device.")
     sys.exit()
-synchronize = getattr(torch, DEVICE).synchronize
 warnings.filterwarnings("ignore", "torch.distributed is")  # it says that there is one process
 
 layers = (torch.nn.Linear(1000, 1000) for _ in range(33))
@@ -35,51 +34,6 @@ optimizer.step()
 moments = [one for state in optimizer.state.values() for one in state.values() if one.ndim]
 tensors = [*model.state_dict().values(), *moments]
 ready = [torch.zeros(one.shape, pin_memory=DEVICE == "cuda") for one in tensors]
-
-
-class OnRequest(ss.Trigger):
-    is_wanted = False
-
-    def after_step(self, tracker, previous_step):
-        is_wanted, self.is_wanted = self.is_wanted, False
-        return is_wanted
-
-
-class Run(ss.Callback):
-    """An open run with the callbacks of `defaults`, which saves when it is told to."""
-
-    def __init__(self, folder, background=None):
-        self.request, self.is_whole = OnRequest(), True
-        callbacks = [self, *ss.defaults(folder, snapshot=self.request)[1:]]  # without the bar
-        callbacks[-1].background = background
-        controls = TorchControls(model=model, optimizer=optimizer)
-        self.tracker = ss.Tracker(callbacks, controls=controls)
-
-    def on_snapshot(self, tracker, path):
-        self.is_whole = True
-
-    def step(self, loss=1.0):
-        self.tracker.record(loss=loss)
-        self.tracker.safe_point()
-
-    def begin_save(self):
-        self.request.is_wanted, self.is_whole = True, False
-        return timed(self.step)
-
-    def wait_of_one_save(self):
-        seconds = self.begin_save()
-        while not self.is_whole:
-            time.sleep(0.01)
-            self.step()
-        return seconds
-
-
-def timed(function):
-    synchronize()
-    start = time.perf_counter()
-    function()
-    synchronize()
-    return time.perf_counter() - start
 
 
 def bare_copy():
@@ -158,7 +112,8 @@ def torch_step(width, rows, waits):
 
 
 with tempfile.TemporaryDirectory() as folder, ExitStack() as runs:
-    run, in_loop = Run(f"{folder}/default"), Run(f"{folder}/loop", background=False)
+    controls = TorchControls(model=model, optimizer=optimizer)
+    run, in_loop = Run(f"{folder}/default", controls), Run(f"{folder}/loop", controls, False)
     for each in (run, in_loop):
         runs.enter_context(each.tracker)
         each.step()

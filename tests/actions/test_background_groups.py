@@ -271,3 +271,22 @@ def test_damage_in_one_ranks_file_makes_all_take_the_older_snapshot(damaged):
     file = Path("s/4", damaged)
     file.write_text(file.read_text().replace("4", "7"))  # its size stays
     assert on_ranks(script(0)) == [[None, 2, 2], [None, 2, 102]]
+
+
+@pytest.mark.parametrize("background", [None, False])
+def test_a_sharded_save_is_made_again_once_a_full_disk_has_room(background):
+    class Cramped(Model):
+        def write(self, path, text):
+            if self.rank and len(whole()) >= 2:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(path, text)
+
+    def script(rank):
+        saving = ss.Snapshot(PATH, ss.At([1, 5, 9]), keep=2, background=background)
+        return rank.train([saving], 16, dict.fromkeys(range(17), rank.gates.finish))
+
+    assert on_ranks(script, model=Cramped) == [None, None]
+    older, newer = whole()
+    assert (older, newer == 9) == (5, background is False)
+    weights = [json.loads(Path(f"s/{newer}/{name}").read_text()) for name in ("model", "model-1")]
+    assert weights == [newer, newer + 100]

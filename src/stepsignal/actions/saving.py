@@ -92,9 +92,12 @@ def prepare_save(
     return Save(target, ranks, order.is_sharded, writing, commit, room, on_result)
 
 
+def _last_size(order: Order, manager: SnapshotManager) -> int | None:
+    return manager.last_size or (None if order.saver is None else order.saver.earlier_size)
+
+
 def _needed_bytes(order: Order, manager: SnapshotManager) -> int | None:
-    listed = None if order.saver is None else order.saver.last_size
-    return max(manager.last_size or listed or 0, manager.buffers.last_request or 0) or None
+    return max(_last_size(order, manager) or 0, manager.buffers.last_request or 0) or None
 
 
 def _agree(
@@ -118,7 +121,7 @@ def _agree(
             savers = SnapshotManager.of(tracker).savers.values()
             commit = Commit(order.saver, request, [one for one in savers if one is not order.saver])
             try:
-                staging = _stage(commit)
+                staging = _stage(commit, _last_size(order, SnapshotManager.of(tracker)))
             except RefusedError as error:
                 obstacle = why_refused(error)
     obstacle, path, staging = processes.broadcast((obstacle, path, staging))
@@ -130,7 +133,7 @@ def _agree(
     return Target(order.storage, path, staging, model_path), commit
 
 
-def _stage(commit: Commit) -> str:
+def _stage(commit: Commit, last_size: int | None) -> str:
     """Return the folder to write in. If the snapshot is unlikely to fit, make room beforehand.
 
     A disk that is full even for a moment would fail the run file too.
@@ -141,9 +144,9 @@ def _stage(commit: Commit) -> str:
     except OSError as error:
         if error.errno not in FULL_DISK or not commit.make_room():
             raise
-        return _stage(commit)
-    if saver.lacks_room(staging):
-        saver.make_room(commit.request)
+        return _stage(commit, last_size)
+    if saver.lacks_room(staging, last_size):
+        commit.make_room()
     return staging
 
 

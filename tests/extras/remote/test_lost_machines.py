@@ -30,8 +30,6 @@ PROGRAMS = {
     "sharded": programs.Program(**{**vars(PLAIN), "ranks": 2, "is_sharded": True}),
 }
 STRANGERS = ("snapshots/notes.txt", "snapshots/2/notes.txt", "best/card.md", "run.jsonl.parts/a")
-#: A real server is slower, so only every so many of its calls are tried, unless WHOLE is set.
-S3_STRIDE = 1 if os.environ.get("WHOLE") else 5
 
 
 def run_rank(program, url, group, lost_at):
@@ -102,17 +100,26 @@ def leftovers(url):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("kind", "name", "lost_rank"),
-    [*(("toy", name, 0) for name in PROGRAMS), ("toy", "sharded", 1), ("s3", "alone", 0)],
+    ("kind", "name", "lost_rank", "stride"),
+    [
+        ("toy", "alone", 0, 1),
+        ("toy", "rollback", 0, 5),
+        ("toy", "group", 0, 11),
+        ("toy", "sharded", 0, 7),
+        ("toy", "sharded", 1, 3),
+        ("s3", "alone", 0, 23),
+    ],
 )
-def test_a_restart_on_an_empty_disk_equals_an_uninterrupted_run(kind, name, lost_rank, url_in):
+def test_a_restart_on_an_empty_disk_equals_an_uninterrupted_run(
+    kind, name, lost_rank, stride, url_in
+):
+    """It is lost at every ``stride``-th write or deletion, or at each one if WHOLE is set."""
     program = PROGRAMS[name]
     faults.warm_up()
     url = url_in(kind)
     start(program, url)
     expected = outcome(program, url)
-    stride = S3_STRIDE if kind == "s3" else 1
-    for lost_at in itertools.count(1, stride):
+    for lost_at in itertools.count(1, 1 if os.environ.get("WHOLE") else stride):
         url = url_in(kind)
         for stranger in STRANGERS:
             put(f"{url}/{stranger}", b"mine")
@@ -123,6 +130,7 @@ def test_a_restart_on_an_empty_disk_equals_an_uninterrupted_run(kind, name, lost
         assert start(program, url)
         assert outcome(program, url) == expected, lost_at
         assert leftovers(url) == set(STRANGERS), lost_at
+    print(f"the job has made fewer than {lost_at} changes")
     assert lost_at > (5 if lost_rank else 30)
 
 

@@ -164,7 +164,6 @@ class RemoteStorage(Storage):
         return True  # pruning comes after the newest snapshot's upload, so one is whole in any case
 
     def stage(self, path: str) -> str:
-        self._remove_arrived_copies()
         self.discard(path)
         staging = self._staged[path] = self.join(f"data-{new_run_id()}")
         return staging
@@ -187,6 +186,7 @@ class RemoteStorage(Storage):
         on_displaced: Callable[[str], object] | None = None,
     ) -> Folder:
         assert self._known is not None
+        self._remove_arrived_copies()  # here and not in `stage`, for which the loop waits
         staging, old = self._staged.pop(path), self._known.get(path)
         data = os.path.basename(staging)
         manifest = {**json.loads(Path(staging, MANIFEST).read_bytes()), "data": data}

@@ -62,8 +62,8 @@ class Saver:
         self._known_runs = {folder.run_id for folder in found}
         self._written: set[str] = set()  # the paths saved since the weights were last replaced
         self._warned: set[str] = set()
-        #: The bytes of the newest snapshot, if there is one.
-        self.last_size = found[0].size if found else None
+        #: The bytes of the newest snapshot that an earlier start has saved, if there is one.
+        self.earlier_size = found[0].size if found else None
         self._was_short_of_room = False
 
     def close(self) -> None:
@@ -107,7 +107,7 @@ class Saver:
         )
         for replaced in (path, path if old is None else old.path):
             self._forget(replaced)
-        self._folders[folder.path], self.last_size = folder, folder.size
+        self._folders[folder.path] = folder
         self._known_runs.add(folder.run_id)  # a loaded state may give this tracker another id
         self._written.add(path)
         self._verified.add(folder.path)
@@ -165,9 +165,9 @@ class Saver:
 
     # For a full disk
 
-    def lacks_room(self, staging: str) -> bool:
+    def lacks_room(self, staging: str, last_size: int | None) -> bool:
         """Return whether the next snapshot is likely not to fit."""
-        return self._was_short_of_room or free_bytes(staging) < (self.last_size or 0) * _ROOM_FACTOR
+        return self._was_short_of_room or free_bytes(staging) < (last_size or 0) * _ROOM_FACTOR
 
     def make_room(self, request: Request, is_own: bool = True) -> bool:
         """Free space for a request, which may be another saver's. Return whether any was freed."""

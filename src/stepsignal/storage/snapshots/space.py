@@ -5,11 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Callable, TypeVar
+from typing import Callable, Iterator, TypeVar
 
-from stepsignal.storage.local import sync_file
+from stepsignal.storage.local import append_whole, sync_file
 from stepsignal.support.paths import shown
 
 _Result = TypeVar("_Result")
@@ -48,11 +49,16 @@ def write_with_room(
             code = _lack_named_by(error) or _lack_found_in(staging)
             if code is None:
                 raise
-            written = sum(size for size, _ in _files_in(staging))
+            written = sum(_sizes_in(staging))
+            if make_room is not None:
+                _remove_all_but(before, staging)  # at once, so that the run file finds room
             if make_room is None or code not in FULL_DISK or not make_room():
                 raise _no_space(code, staging, needed_bytes(), written) from error
-        for path in sorted(set(Path(staging).rglob("*")) - before, reverse=True):
-            (path.rmdir if path.is_dir() and not path.is_symlink() else path.unlink)()
+
+
+def _remove_all_but(paths: set[Path], folder: str) -> None:
+    for path in sorted(set(Path(folder).rglob("*")) - paths, reverse=True):
+        (path.rmdir if path.is_dir() and not path.is_symlink() else path.unlink)()
 
 
 def _lack_named_by(error: BaseException | None) -> int | None:
@@ -66,26 +72,22 @@ def _lack_named_by(error: BaseException | None) -> int | None:
 
 
 def _lack_found_in(staging: str) -> int | None:
-    """Return that code if the largest file cannot grow, since PyTorch's error does not say why."""
-    _, file = max(_files_in(staging), default=(0, None))
+    """Return that code if the disk takes no more, since PyTorch's error does not say why."""
     try:
-        if file is not None:
-            with open(file, "ab") as probe:
-                probe.write(os.urandom(_PROBE_BYTES))
-                probe.flush()
-                sync_file(probe.fileno())
+        with tempfile.TemporaryFile(dir=staging, buffering=0) as probe:
+            probe.seek(max(_sizes_in(staging), default=0))  # the limit may be on a file's size
+            append_whole(probe, os.urandom(_PROBE_BYTES), 0)
+            sync_file(probe.fileno())
     except OSError as error:
         return error.errno if error.errno in (*FULL_DISK, errno.EFBIG) else None
     return None
 
 
-def _files_in(staging: str) -> list[tuple[int, Path]]:
-    found = []
+def _sizes_in(staging: str) -> Iterator[int]:
     for path in Path(staging).rglob("*"):
         with suppress(OSError):  # another rank may have renamed it
-            if path.is_file() and not path.is_symlink():
-                found.append((path.stat().st_size, path))
-    return found
+            if path.is_file():
+                yield path.stat().st_size
 
 
 def _no_space(code: int, staging: str, needed: int | None, written: int) -> NoSpaceError:
