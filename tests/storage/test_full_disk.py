@@ -73,6 +73,11 @@ def test_the_snapshot_that_would_be_pruned_goes_early(copies, caplog):
     assert caplog.text.count("short of space") == 1
 
 
+def test_a_step_that_is_saved_twice_finds_room_too():
+    train([ss.Snapshot(PATH, ss.Every(1) | ss.AtEnd(), keep=2)], Cramped(2, copies=True))
+    assert (whole(), weight_at("s/6")) == (["6"], 6)
+
+
 def test_room_is_made_before_the_disk_is_full(monkeypatch):
     controls = Cramped(2, copies=True)
     monkeypatch.setattr(saver, "free_bytes", lambda folder: 6000 * (2 - len(whole())))

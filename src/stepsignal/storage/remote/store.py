@@ -58,6 +58,26 @@ def _calling(verb: str, url: str) -> Iterator[tuple[Any, str]]:
         raise StoreError(f"cannot {verb} {url}: {cause}") from None
 
 
+@contextmanager
+def _unless_missing(system: Any, path: str) -> Iterator[None]:
+    """Suppress the error of a call on a missing file, for which some drivers have their own."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except Exception:
+        if system.async_impl or not _is_missing(system, path):
+            raise
+
+
+def _is_missing(system: Any, path: str) -> bool:
+    try:
+        system.info(path)  # unlike ``exists``, this raises if the store fails
+    except FileNotFoundError:
+        return True
+    return False
+
+
 def _executor_without_threads() -> Any:
     """Return an executor for a run that is closed at exit, when Python's own takes no more work.
 
@@ -79,7 +99,7 @@ def _executor_without_threads() -> Any:
 
 def read(url: str, start: int | None = None, end: int | None = None) -> bytes | None:
     """Return a file's bytes, or None if there is no such file."""
-    with _calling("read", url) as (system, path), suppress(FileNotFoundError, NotADirectoryError):
+    with _calling("read", url) as (system, path), _unless_missing(system, path):
         return bytes(system.cat_file(path, start=start, end=end))
     return None
 
@@ -101,7 +121,7 @@ def read_many(urls: Sequence[str]) -> list[bytes | None]:
 
 def size_of(url: str) -> int | None:
     """Return a file's size, or None if there is no such file."""
-    with _calling("read", url) as (system, path), suppress(FileNotFoundError, NotADirectoryError):
+    with _calling("read", url) as (system, path), _unless_missing(system, path):
         info = system.info(path)
         return None if info["type"] == "directory" else int(info["size"])
     return None
@@ -110,7 +130,7 @@ def size_of(url: str) -> int | None:
 def list_folder(url: str) -> tuple[list[str], list[str]]:
     """Return the names of the folders and of the files in a folder, which need not exist."""
     entries = []
-    with _calling("list", url) as (system, path), suppress(FileNotFoundError, NotADirectoryError):
+    with _calling("list", url) as (system, path), _unless_missing(system, path):
         entries = [one for one in system.ls(path, detail=True) if one["name"].rstrip("/") != path]
     folders, files = [], []  # type: list[str], list[str]
     for entry in entries:
@@ -158,7 +178,7 @@ def upload(file: str, url: str) -> None:
 def download(url: str, file: str) -> bool:
     """Copy a file to the local disk. Return False if there is no such file."""
     os.makedirs(os.path.dirname(file), exist_ok=True)
-    with _calling("download", url) as (system, path), suppress(FileNotFoundError):
+    with _calling("download", url) as (system, path), _unless_missing(system, path):
         system.get_file(path, file)
         return True
     return False
@@ -168,7 +188,7 @@ def copy(source: str, target: str) -> None:
     """Copy a file within its store, if it exists."""
     with _calling("write", target) as (system, path), suppress(NotImplementedError):
         _make_parent(system, path)
-        with suppress(FileNotFoundError):
+        with _unless_missing(system, _path_of(source)):
             system.cp_file(_path_of(source), path)
         return
     with tempfile.TemporaryDirectory() as folder:
@@ -183,7 +203,7 @@ def _path_of(url: str) -> str:
 
 def remove(url: str) -> None:
     """Delete one file, if it exists."""
-    with _calling("delete", url) as (system, path), suppress(FileNotFoundError):
+    with _calling("delete", url) as (system, path), _unless_missing(system, path):
         system.rm_file(path)
 
 

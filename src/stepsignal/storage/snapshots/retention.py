@@ -49,10 +49,10 @@ def plan_pruning(rules: Retention, own: list[Folder], position: tuple[int, int])
 def plan_early_pruning(rules: Retention, own: list[Folder], coming: Folder) -> Pruning:
     """Plan now the pruning that would follow the snapshot ``coming``, which lacks the space.
 
-    That one may never be saved, so the best or newest of the others stays in any case.
+    It counts as one more even if it replaces another, since both need room for a while. And it may
+    never be saved, so the best and the newest of the others stay in any case.
     """
-    others = [folder for folder in own if folder.path != coming.path]
-    later = plan_pruning(rules, newest_first([coming, *others]), coming.position)
+    later = plan_pruning(rules, newest_first([coming, *own]), coming.position)
     least = plan_pruning(rules._replace(keep=1), own, coming.position)
     surplus = [folder for folder in later.surplus if folder in least.surplus]
     return Pruning(surplus, (later.relied_on | least.relied_on) - {coming})

@@ -177,9 +177,9 @@ class Saver:
         """Delete the snapshots that the next save at this template would prune."""
         if not request.may_prune:
             return False
-        path, scores = (request.path, request.scores) if is_own else ("", {})
-        manifest = {"version": VERSION, "template": "", "files": {}, "scores": dict(scores)}
-        coming = Folder(path, json.dumps({**json.loads(request.fields), **manifest}).encode())
+        scores = dict(request.scores) if is_own else {}
+        manifest = {"version": VERSION, "template": "", "files": {}, "scores": scores}
+        coming = Folder("", json.dumps({**json.loads(request.fields), **manifest}).encode())
         pruned = self._prune(request, lambda own: plan_early_pruning(self._retention, own, coming))
         if pruned and is_own:
             self._was_short_of_room = True  # a quota does not show in the free space

@@ -6,7 +6,9 @@ import errno
 import os
 import shutil
 import tempfile
+import traceback
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Callable, Iterator, TypeVar
 
@@ -50,6 +52,8 @@ def write_with_room(
             if code is None:
                 raise
             written = sum(_sizes_in(staging))
+            for cause in _chain_of(error):  # its frames may hold a file open, and so its space
+                traceback.clear_frames(cause.__traceback__)
             if make_room is not None:
                 _remove_all_but(before, staging)  # at once, so that the run file finds room
             if make_room is None or code not in FULL_DISK or not make_room():
@@ -61,13 +65,17 @@ def _remove_all_but(paths: set[Path], folder: str) -> None:
         (path.rmdir if path.is_dir() and not path.is_symlink() else path.unlink)()
 
 
-def _lack_named_by(error: BaseException | None) -> int | None:
-    """Return the system's code for a lack of space, which frameworks may give only as its text."""
+def _chain_of(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
-        for code in (*FULL_DISK, errno.EFBIG):
-            if getattr(error, "errno", None) == code or os.strerror(code) in str(error):
-                return code
+        yield error
         error = error.__cause__ or error.__context__
+
+
+def _lack_named_by(error: BaseException) -> int | None:
+    """Return the system's code for a lack of space, which frameworks may give only as its text."""
+    for cause, code in product(_chain_of(error), (*FULL_DISK, errno.EFBIG)):
+        if getattr(cause, "errno", None) == code or os.strerror(code) in str(cause):
+            return code
     return None
 
 
