@@ -49,6 +49,7 @@ nav:
       - steering.md
       - snapshots.md
       - resuming.md
+      - remote.md
       - safe-points.md
       - recovering.md
       - data.md

@@ -71,18 +71,25 @@ class Arrivals(PendingUploads, UnderWay):
         fatal, processes = self._new_fatal(), self._ranks.processes
         self._has_raised_fatal |= fatal is not None
         arrivals = self.uploads.arrivals
-        taken = [arrivals.pop(0) for _ in range(len(arrivals))]
+        done = [arrivals.pop(0) for _ in range(len(arrivals))]
+        news = [(name, is_whole, is_whole and self._stays(name)) for name, is_whole in done]
         failures = processes.gather(None if fatal is None else str(fatal))
-        taken, failure = processes.broadcast((taken, next(filter(None, failures), None)))
+        news, failure = processes.broadcast((news, next(filter(None, failures), None)))
         if fatal is not None or failure is not None:
             errors.append(fatal or RuntimeError(failure))
         paths = []
-        for name, is_whole in taken:
+        for name, is_whole, stays in news:
             target = self._awaited.get(name)
             if target is not None:
                 self.forget(target, is_whole)
-                paths += [target.path] if is_whole else []
+                paths += [target.path] if stays else []
         return paths
+
+    def _stays(self, name: str) -> bool:
+        """Return False if a later save has pruned or replaced a snapshot, which may be gone."""
+        target = self._awaited.get(name)
+        folder = None if target is None else target.storage.find(target.path)
+        return folder is not None and folder.data == name
 
     def wait_for_scores(self) -> None:
         if not put_off(self._wait_for_scores):

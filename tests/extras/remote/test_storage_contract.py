@@ -139,15 +139,16 @@ def test_another_runs_snapshot_is_moved_away_and_stays_whole(root):
     assert (weight_at(kept), weight_at(f"{root}/last")) == ((2, 3), (3, 6))
 
 
-def test_on_snapshot_comes_once_the_snapshot_is_there(root):
+@pytest.mark.parametrize("keep", [None, 1])
+def test_on_snapshot_comes_while_the_snapshot_is_there(root, keep):
     heard = []
 
     class Heard(ss.Callback):
         def on_snapshot(self, tracker, path):
             heard.append(json.loads(files_at(path)["snapshot.json"])["tracker"]["step"])
 
-    train([ss.Snapshot(f"{root}/{{step}}", ss.Every(2)), Heard()], 7)
-    assert heard == [2, 4, 6]
+    train([ss.Snapshot(f"{root}/{{step}}", ss.Every(2), keep), Heard()], 7)
+    assert heard == [2, 4, 6] or (keep and heard[-1] == 6)  # an upload may have been overtaken
 
 
 def test_a_reader_in_the_same_process_waits_for_the_save(root):
