@@ -14,6 +14,7 @@ import warnings
 from contextlib import suppress
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from time import sleep
 from typing import Callable, NamedTuple
 
@@ -255,7 +256,9 @@ class Save(PendingSave, UnderWay):
         written = staged.write(target.model_path)
         part = written if isinstance(written, WrittenPart) else WrittenPart(())
         files = sync_and_fingerprint(target.staging, part.files)
-        on_demand = tuple(files) if part.is_read_on_demand else ()
+        on_demand = tuple(
+            Path(one).relative_to(target.staging).as_posix() for one in part.on_demand
+        )
         if rank:
             files = target.storage.add_part(target.path, target.staging, files, rank)
         return Result(files=files, note=part.note, on_demand=on_demand)

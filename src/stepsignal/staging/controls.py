@@ -19,9 +19,9 @@ class WrittenPart(NamedTuple):
     files: Sequence[str]
     #: What rank 0 must know to finish the model's files, such as where each shard lies.
     note: bytes = b""
-    #: Whether a load calls `fetch_on_demand` for each of these files before it reads it. If so, a
-    #: rank downloads only those that it needs.
-    is_read_on_demand: bool = False
+    #: Those of its files for which a load calls `fetch_on_demand` before it reads them. Another
+    #: rank downloads such a file only if it needs it.
+    on_demand: Sequence[str] = ()
 
 
 class Staged(NamedTuple):
@@ -35,7 +35,8 @@ class Staged(NamedTuple):
     write: Callable[[str], Any]
     #: Returns what `Controls.find_non_finite` would have. Without it, the loop makes that check.
     find_non_finite: Callable[[], Mapping[str, float] | None] | None = None
-    #: Takes the path and each rank's note. Rank 0 calls it once all parts have been written.
+    #: Takes the path and each rank's note. Rank 0 calls it once all parts have been written. At a
+    #: URL, it cannot see the other ranks' files.
     finish: Callable[[str, Sequence[bytes]], object] | None = None
 
 

@@ -48,7 +48,7 @@ class OwnShards:
             plan = writer.prepare_global_plan([*[SavePlan([])] * place, plan])[-1]
             results += writer.write_data(plan, _Resolver(shards)).wait()
             files += map(str, Path(folder).glob(f"__{place}_*"))
-        return WrittenPart(files, pickle.dumps((self._items, results)), is_read_on_demand=True)
+        return WrittenPart(files, pickle.dumps((self._items, results)), on_demand=files)
 
     def _in_files(self, shards: Mapping[str, Any]) -> list[list[Any]]:
         files: list[list[Any]] = [[]]
