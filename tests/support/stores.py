@@ -90,6 +90,13 @@ class Calls:
         return [url for own, url in self.seen if own == verb and url.endswith(ending)]
 
 
+def join_toy_store():
+    """Return the URL of a bucket that all ranks in this working folder reach through fsspec."""
+    ToyStore.root = Path("toy").absolute()
+    (ToyStore.root / "bucket").mkdir(parents=True, exist_ok=True)
+    return "toy://bucket"
+
+
 def files_at(url):
     """Return the files below a URL or a folder with their bytes, by relative path."""
     system, path = fsspec.core.url_to_fs(str(url))

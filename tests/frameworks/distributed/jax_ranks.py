@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import threading
+import warnings
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ import pytest
 import stepsignal as ss
 from stepsignal.adapters.jax import DistributedGroup, JaxControls
 from stepsignal.storage.snapshots.worker import Job
+from stores import Calls, join_toy_store
 
 
 def start():
@@ -123,6 +125,40 @@ def save_through_a_subclass():
     assert [train("own", ss.At(2), 3, kind=OwnPart) for _ in range(2)] == [0, 2]
 
 
+def save_at_a_url():
+    url = join_toy_store()
+    for kind, trigger in ((JaxControls, ss.At(2)), (JaxControls, ss.AtEnd()), (OwnPart, ss.At(2))):
+        path = f"{url}/{kind.__name__}-{type(trigger).__name__}"
+        assert [train(path, trigger, total, kind=kind) for total in (2, 3)] == [0, 2]
+
+
+def download_only_the_shards_that_are_needed():
+    """The arrays are large and random, since Orbax keeps small chunks inside its index."""
+    values = np.random.default_rng(0).random((64, 64), "f4")
+    path, calls, rank = f"{join_toy_store()}/large", Calls(), jax.process_index()
+
+    def run(callback, array, *axes):
+        state = {"params": spread(array, *axes), "everywhere": spread(-array)}
+        with ss.Tracker([callback], controls=JaxControls(state), group=DistributedGroup()) as run:
+            run.record()
+        for name, sign in (("params", 1), ("everywhere", -1)):
+            (shard,) = state[name].addressable_shards
+            assert shard.data.tolist() == (sign * values[shard.index]).tolist()
+
+    def writers_of(verb):
+        urls = "".join(calls.urls(verb))
+        return [n for n in (0, 1) if f"ocdbt.process_{n}/split/" in urls]
+
+    run(ss.Snapshot(path, ss.At(1)), values, "data")
+    assert writers_of("write") == [rank]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the callbacks have changed")
+        run(ss.Resume(path), 0 * values, "data")
+        assert writers_of("download") == [rank]
+        run(ss.Resume(path), 0 * values, None, "data")
+        assert writers_of("download") == [0, 1]
+
+
 def fail_to_write_on_rank_1():
     full = mock.Mock(side_effect=OSError("the disk is full"))
     failing = partial(pytest.raises, (OSError, RuntimeError), match="disk is full|failed to write")
@@ -147,4 +183,6 @@ if __name__ == "__main__":
     have_no_room_on_rank_1()
     overflow_on_rank_1()
     save_through_a_subclass()
+    save_at_a_url()
+    download_only_the_shards_that_are_needed()
     fail_to_write_on_rank_1()

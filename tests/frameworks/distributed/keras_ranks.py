@@ -11,6 +11,7 @@ import pytest
 
 import stepsignal as ss
 from held_saves import held_until
+from stores import join_toy_store
 
 backend = os.environ["KERAS_BACKEND"] = sys.argv[1]
 rank = int(os.environ["PLACE"])
@@ -85,6 +86,7 @@ if backend == "jax":
     spread.set_distribution(spread.DataParallel(auto_shard_dataset=False))
 works_without_a_group()
 stops_and_resumes("whole")
+stops_and_resumes(f"{join_toy_store()}/whole")
 resumes_from_a_background_snapshot()
 
 layouts = spread.LayoutMap(spread.DeviceMesh((1, 2), ["batch", "model"], spread.list_devices()))
@@ -92,5 +94,6 @@ layouts[".*kernel"] = (None, "model")
 spread.set_distribution(spread.ModelParallel(layout_map=layouts, auto_shard_dataset=False))
 if backend == "torch":
     stops_and_resumes("split", split=True)
+    stops_and_resumes(f"{join_toy_store()}/split", split=True)
 with pytest.raises(ValueError, match="Snapshot cannot work: .*(split over JAX|every rank must)"):
     fit(ss.Snapshot("refused1", ss.AtEnd()), split=True)

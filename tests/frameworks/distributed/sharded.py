@@ -1,9 +1,11 @@
 """One rank of an FSDP2 job: sharded.py SCENARIO. All ranks see the same batches."""
 
+import json
 import math
 import os
 import signal
 import sys
+from pathlib import Path
 
 import torch
 from torch import distributed, nn
@@ -12,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import stepsignal as ss
 from stepsignal.adapters.torch import DistributedGroup, TorchControls, TrackerHook, Trainable
+from stores import Calls, join_toy_store
 
 RANK, SIZE = int(os.environ.get("PLACE", 0)), int(os.environ.get("SIZE", 1))
 
@@ -57,7 +60,19 @@ def train(
                 (weight.to_local() if SIZE > 1 else weight).fill_(math.nan)
 
 
+def train_at_url(name, total, *more):
+    """Train, and note which files of shards this rank has uploaded and downloaded."""
+    calls = Calls()
+    train(f"{join_toy_store()}/{name}", total, *more)
+    moved = [calls.urls(verb, ".distcp") for verb in ("write", "download")]
+    names = [[url.rpartition("/")[2] for url in urls] for urls in moved]
+    Path(f"{name} {total} {RANK}.json").write_text(json.dumps(names))
+
+
 def first():
+    train_at_url("cut", 5)
+    for total in (5, 8):
+        train_at_url("same", total, ss.RestoreWeights("toy://bucket/same/{step}", ss.At(6)))
     train("cut", 5)
     train("frozen", 5, is_frozen=True)
     train("rolled back", 8, ss.Rollback("rolled back/{step}", ss.Spike()), poisoned=1)
@@ -86,6 +101,7 @@ def death():
 
 def resume():
     train("cut", 8)
+    train_at_url("cut", 8)
     train("frozen", 8, is_frozen=True)
 
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 import stepsignal as ss
 from stepsignal.adapters.keras import TrackerCallback, group
 from stepsignal.process.rank import process_rank
+from stores import join_toy_store
 from tf_cluster import two_replicas
 
 keras, rank = importlib.import_module(sys.argv[1]), process_rank()
@@ -63,9 +64,9 @@ def each_step_has_its_loss(size):
     assert tracker.group.size == 1 + ("TF_CONFIG" in os.environ)
 
 
-def stops_and_resumes():
+def stops_and_resumes(path):
     def steering():
-        return ss.Resume("last"), ss.Snapshot("last", ss.At(2)), ss.Decay("lr", 0.5, ss.At(1))
+        return ss.Resume(path), ss.Snapshot(path, ss.At(2)), ss.Decay("lr", 0.5, ss.At(1))
 
     stop = [ss.StopWhen(ss.Below("loss", 2))] * (rank == 0)
     assert fit(*steering(), *stop)[0] == expected(2, decay_at=1)
@@ -105,8 +106,9 @@ def the_chief_alone_is_not_kept_waiting():
 each_step_has_its_loss(1)
 if not hasattr(keras, "ops"):  # Keras 3 itself fails at this
     each_step_has_its_loss(3)
-stops_and_resumes()
+stops_and_resumes("last")
 if "TF_CONFIG" in os.environ:
+    stops_and_resumes(f"{join_toy_store()}/last")
     goes_on_from_a_backup()
     resumes_the_trained_weights_of_a_best_snapshot()
     the_chief_alone_is_not_kept_waiting()

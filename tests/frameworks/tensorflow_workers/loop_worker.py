@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import stepsignal as ss
 from stepsignal.adapters.tensorflow import DistributedGroup, TensorFlowControls
+from stores import join_toy_store
 from tf_cluster import two_replicas
 
 strategy = two_replicas()
@@ -52,9 +53,9 @@ def train(folder, total, *callbacks, has_metric=True, group=group):
 
 def resumes_exactly():
     moves = [1, 1, 1, 1]  # each is half of the last, plus the rate: 1 at first, and then 0.5
-    for has_metric in (True, False):
-        train(f"last{has_metric}", 2, has_metric=has_metric)
-        outcome = train(f"last{has_metric}", 4, has_metric=has_metric)
+    for path, has_metric in (("with", True), ("without", False), (f"{join_toy_store()}/s", True)):
+        train(path, 2, has_metric=has_metric)
+        outcome = train(path, 4, has_metric=has_metric)
         assert outcome == (2, -sum(moves), 12 if has_metric else 6, 100 * group.rank + 4), outcome
 
 

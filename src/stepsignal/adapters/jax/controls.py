@@ -167,8 +167,8 @@ class JaxControls(ReplayingControls, StagingControls, ExpectsPosition):
             raise ValueError("JAX's processes must save together; pass group=DistributedGroup()")
 
     def save_part(self, path: str) -> None:
-        _run_together(partial(self._write_part_now, path))
-        _run_together(lambda: storage.finish(path) if jax.process_index() == 0 else None)
+        notes = _gathered(_run_together(partial(self._write_part_now, path)).note)
+        _run_together(lambda: storage.finish(path, notes) if jax.process_index() == 0 else None)
 
     def begin_save_part(self, path: str, buffers: HostBuffers) -> Staged:
         try:
@@ -271,23 +271,33 @@ class JaxControls(ReplayingControls, StagingControls, ExpectsPosition):
 def _write_part(
     saving: storage.Saving, write_random: Callable[[str], object], path: str
 ) -> WrittenPart:
-    files = saving.write(path)
+    part = saving.write(path)
     if jax.process_index() == 0:
         write_random(path)
-    return WrittenPart(files)
+    return part
 
 
-def _run_together(work: Callable[[], object]) -> None:
+def _run_together(work: Callable[[], Any]) -> Any:
     """Do the work on all processes, and wait for them. If it fails on one, all raise."""
     is_done = np.array(False)
     try:
-        work()
+        result = work()
         is_done = np.array(True)
     finally:
         if jax.process_count() > 1:
             is_done = multihost_utils.process_allgather(is_done)
     if not is_done.all():
         raise RuntimeError("another rank has failed to write its part of the model")
+    return result
+
+
+def _gathered(note: bytes) -> list[bytes]:
+    """Return the note of each process."""
+    if jax.process_count() == 1:
+        return [note]
+    lengths = multihost_utils.process_allgather(np.array(len(note)))
+    rows = multihost_utils.process_allgather(np.frombuffer(note.ljust(lengths.max()), np.uint8))
+    return [row[:length].tobytes() for row, length in zip(rows, lengths)]
 
 
 def _without(names: set[str], find: Callable[[], Mapping[str, float]]) -> dict[str, float]:

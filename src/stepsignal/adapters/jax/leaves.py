@@ -40,6 +40,7 @@ class Leaf:
             array = np.asarray(array)
             self.shard_shape, indexes, shards = array.shape, [...], [array]
         self.shape, self.size, self.dtype = array.shape, array.size, array.dtype
+        self.is_split = tuple(self.shard_shape) != self.shape
         is_own = is_spread(array) or jax.process_index() == 0
         #: Where each shard lies in the whole array, and the shards.
         self.indexes: list[Any] = indexes if is_own else []

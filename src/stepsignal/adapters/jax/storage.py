@@ -17,9 +17,11 @@ from jax.tree_util import (
     tree_map_with_path,
 )
 
+from stepsignal.adapters.jax import regions
 from stepsignal.adapters.jax.leaves import Leaf, copy_shards, find_non_finite
 from stepsignal.adapters.jax.trees import is_key, is_spread, without_nnx_lists
 from stepsignal.staging.buffers import HostBuffers
+from stepsignal.staging.controls import WrittenPart
 
 
 class Saving:
@@ -36,22 +38,22 @@ class Saving:
         numbers = (leaf for leaf in self._leaves if leaf.library != "python")
         return find_non_finite((leaf.where, leaf.shards) for leaf in numbers)
 
-    def write(self, path: str) -> list[str]:
-        """Write this process's part without talking to any other, and return its files."""
+    def write(self, path: str) -> WrittenPart:
+        """Write this process's part without talking to any other."""
         tree = without_nnx_lists(self._structure.unflatten(self._leaves))
-        files: list[str] = writer().write_part(tree, path)
+        part: WrittenPart = writer().write_part(tree, path)
         if jax.process_index() == 0:
             kinds = {
                 keystr(leaf.where): _Kind(leaf.library, leaf.dtype.name, leaf.shape)
                 for leaf in self._leaves
             }
             _kinds_file(path).write_text(json.dumps(kinds))
-        return files
+        return part
 
 
 def finish(path: str, notes: Sequence[bytes] = ()) -> None:
     """Make the checkpoint whole. Process 0 calls this once all processes have written."""
-    writer().finish(path)
+    writer().finish(path, notes)
 
 
 def writer() -> Any:
@@ -77,6 +79,7 @@ def load(trees: Any, path: str, may_differ: Callable[[str], bool]) -> dict[Any, 
         return _Kind(*kinds[keystr(where)])
 
     target = tree_map_with_path(lambda where, leaf: _target(leaf, kind_at(where)), trees)
+    regions.fetch_needed(path, target)
     is_partial = bool(differing) and all(map(may_differ, differing))
     values = tree_leaves(_restore(path, without_nnx_lists(target), is_partial))
     pairs = zip(tree_leaves_with_path(trees), values)

@@ -2,6 +2,10 @@
 
 Orbax's checkpointers take only live arrays, and make all processes meet at barriers. So its handler
 is used directly: each process calls `write_part` by itself, and process 0 then calls `finish`.
+
+Each process writes a database in a folder of its own, and `finish` merges their indexes. At a URL
+process 0 cannot see the others' folders, so they send it their indexes as notes. For that, the
+arrays' data is kept out of the index's files, in two folders beside them.
 """
 
 from __future__ import annotations
@@ -9,6 +13,8 @@ from __future__ import annotations
 import itertools
 import json
 import math
+import pickle
+import shutil
 import time
 from pathlib import Path
 from typing import Any, Iterator, Sequence
@@ -18,27 +24,52 @@ import orbax.checkpoint as ocp
 import tensorstore  # type: ignore[import-not-found]
 from etils import epath  # type: ignore[import-not-found]
 
+from stepsignal.adapters.jax import regions
 from stepsignal.adapters.jax.leaves import Leaf, on_host, size_of
+from stepsignal.staging.controls import WrittenPart
 
 _CHUNK_BYTES = 8 * 2**20
 #: A batch of chunks is held in memory, compressed, until all of it is on the disk.
 _BATCHES = 16
 _SMALLEST_BATCH_BYTES = 32 * 2**20
+#: The folders for the data of the arrays that are split into shards, and for that of the others.
+_SPLIT, _WHOLE = "split", "whole"
 
 
-def write_part(tree: Any, path: str) -> list[str]:
-    """Write this process's shards of a tree of `Leaf` objects, and return its files."""
+def write_part(tree: Any, path: str) -> WrittenPart:
+    """Write this process's shards of a tree of `Leaf` objects."""
     own_folder = Path(path, f"ocdbt.process_{jax.process_index()}")
     if own_folder.exists():
         raise ValueError(f"{path} already exists; save to a new path")
     own_folder.parent.mkdir(parents=True, exist_ok=True)
     _handler().save(epath.Path(own_folder.parent.absolute()), args=ocp.args.PyTreeSave(tree))
-    return [str(file) for file in own_folder.rglob("*") if file.is_file()]
+    index = {
+        file.relative_to(path).as_posix(): file.read_bytes()
+        for file in _files_below(own_folder)
+        if jax.process_index() and file.parent.name not in (_SPLIT, _WHOLE)
+    }
+    split = _files_below(own_folder / _SPLIT)
+    regions.describe(own_folder, split, jax.tree_util.tree_leaves(tree))
+    files = [str(file) for file in _files_below(own_folder)]
+    return WrittenPart(files, pickle.dumps(index), on_demand=[str(file) for file in split])
 
 
-def finish(path: str) -> None:
+def _files_below(folder: Path) -> list[Path]:
+    return [file for file in folder.rglob("*") if file.is_file()]
+
+
+def finish(path: str, notes: Sequence[bytes]) -> None:
     """Join the parts of all processes into one checkpoint."""
+    index = {name: content for note in notes for name, content in pickle.loads(note).items()}
+    folders = {Path(path, name.partition("/")[0]) for name in index}
+    unseen = [folder for folder in folders if not folder.exists()]
+    for name, content in index.items():
+        if not Path(path, name).exists():
+            Path(path, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(path, name).write_bytes(content)
     _handler().finalize(epath.Path(Path(path).absolute()))
+    for folder in unseen:  # each process uploads its own folder
+        shutil.rmtree(folder)
     # Orbax's checkpointers add these two files, and its loaders look for them.
     reader, now = ocp.StandardCheckpointHandler, time.time_ns()
     metadata = {
@@ -64,18 +95,26 @@ class _LeafHandler(ocp.type_handlers.NumpyHandler):
         self, values: Sequence[Leaf], infos: Sequence[Any], args: object = None
     ) -> list[Any]:
         limit = max(size_of(values) // _BATCHES, _SMALLEST_BATCH_BYTES)
-        batch, size = tensorstore.Transaction(atomic=True), 0
-        for leaf, info in zip(values, infos):
-            store = await _open(leaf, info, batch)
-            for target, chunk in _chunks(leaf, store):
-                target = target.with_transaction(batch)
-                await target.write(chunk, can_reference_source_data_indefinitely=True)
-                size += chunk.nbytes
-                if size >= limit:
-                    await batch.commit_async()
-                    batch, size = tensorstore.Transaction(atomic=True), 0
-        await batch.commit_async()
+        # The smallest chunks lie in the index, which each batch writes anew. So they come last.
+        pairs = sorted(zip(values, infos), key=lambda pair: -size_of(pair[:1]))
+        for is_split in (True, False):  # a batch can write into only one folder
+            await _write([pair for pair in pairs if pair[0].is_split == is_split], limit)
         return []
+
+
+async def _write(pairs: list[tuple[Leaf, Any]], limit: int) -> None:
+    """Write leaves, each with Orbax's details of it, in batches of about ``limit`` bytes."""
+    batch, size = tensorstore.Transaction(atomic=True), 0
+    for leaf, info in pairs:
+        store = await _open(leaf, info, batch)
+        for target, chunk in _chunks(leaf, store):
+            target = target.with_transaction(batch)
+            await target.write(chunk, can_reference_source_data_indefinitely=True)
+            size += chunk.nbytes
+            if size >= limit:
+                await batch.commit_async()
+                batch, size = tensorstore.Transaction(atomic=True), 0
+    await batch.commit_async()
 
 
 async def _open(leaf: Leaf, info: Any, batch: Any) -> Any:
@@ -90,6 +129,7 @@ async def _open(leaf: Leaf, info: Any, batch: Any) -> Any:
         process_index=rank,
     )
     spec.setdefault("dtype", leaf.dtype.name)
+    spec["kvstore"]["value_data_prefix"] = f"{_SPLIT if leaf.is_split else _WHOLE}/"
     if rank == 0:
         await tensorstore.open(spec, create=True, context=info.ts_context, transaction=batch)
     return await tensorstore.open(spec, open=True, assume_metadata=True, context=info.ts_context)
