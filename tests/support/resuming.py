@@ -1,5 +1,6 @@
 """What the controls of every built-in adapter do besides the contract."""
 
+import errno
 import json
 import math
 import multiprocessing
@@ -9,6 +10,7 @@ import shutil
 import signal
 import tempfile
 import time
+import uuid
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,8 +19,42 @@ import pytest
 
 import stepsignal as ss
 from helpers import contents
+from stepsignal.actions import save, saving
+from stepsignal.storage.remote import scratch
 from stepsignal.testing import Job
 from stepsignal.testing.stopping_contract import ending_by_sigterm
+
+
+def losses_with_momentum(job, steps, restores=()):
+    """Return the losses of so many steps. ``restores`` pairs a step with the step it goes back to.
+
+    Only the weight goes back, and the velocity stays.
+    """
+    weights, velocity, losses = [1.0], 0.0, []
+    for step in range(1, steps + 1):
+        weight, x = weights[dict(restores).get(step - 1, -1)], job.batch_of(step)
+        losses.append((weight * x) ** 2)
+        velocity = job.momentum * velocity + 2 * weight * x**2
+        weights.append(weight - job.lr * velocity)
+    return pytest.approx(losses, rel=1e-4)
+
+
+def fill_the_disk_after(patch, module, name, call):
+    """Have one call of a function, counted from 1, do its work and then find the disk full.
+
+    Return a list that gets an item for each call.
+    """
+    function, calls = getattr(module, name), []
+
+    def failing(*arguments):
+        result = function(*arguments)
+        calls.append(name)
+        if len(calls) == call:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return result
+
+    patch.setattr(module, name, failing)
+    return calls
 
 
 class Resuming:
@@ -44,8 +80,8 @@ class Resuming:
 
     def test_nan_weights_behind_a_finite_loss_are_not_saved(self, tmp_path):
         poison = ss.when(ss.At(2))(lambda tracker: tracker.controls.scale("lr", math.nan))
-        saving = ss.Snapshot(tmp_path / "s" / "{step}", ss.At(1) | ss.AtEnd(), keep=1)
-        tracker = ss.Tracker([poison, saving, ss.StopWhen(ss.At(3))])
+        snapshot = ss.Snapshot(tmp_path / "s" / "{step}", ss.At(1) | ss.AtEnd(), keep=1)
+        tracker = ss.Tracker([poison, snapshot, ss.StopWhen(ss.At(3))])
         with pytest.raises(RuntimeError, match="3 is not saved, because .* holds nan"):
             self.train(tracker, Job(tmp_path))
         assert math.isfinite(tracker.latest["loss"])
@@ -92,6 +128,46 @@ class Resuming:
         self.start(tmp_path, "branch", slower, start_from=parent)
         losses = ss.read_run(tmp_path / "branch/run.jsonl")["loss"].tolist()
         assert losses == pytest.approx([job.loss_of(n, 2, 0.25) for n in (3, 4, 5, 6)], rel=1e-4)
+
+    def test_a_run_at_a_url_outlives_its_machine(self, tmp_path, monkeypatch):
+        url, machine = f"memory://{uuid.uuid4().hex}", tmp_path / "machine"
+        job = Job(machine, epochs=3, validation=(1.0,), momentum=0.25)
+        monkeypatch.chdir(tmp_path)
+
+        def start(fail_at):
+            # The loss falls, so with the mode "max" the score of step 3 stays the best.
+            callbacks = ss.defaults(url, snapshot=ss.At(4), best="eval/loss", mode="max")
+            callbacks.append(ss.RestoreWeights(f"{url}/best", ss.At(7)))
+            machine.mkdir()
+            try:
+                self.train(ss.Tracker(callbacks), replace(job, fail_at=fail_at))
+            finally:
+                for folder in (machine, *Path(scratch.path_of("")).glob("*-*")):
+                    shutil.rmtree(folder, ignore_errors=True)
+
+        with pytest.raises(FloatingPointError):
+            start(fail_at=6)
+        start(fail_at=7)  # a start from the beginning would get that far
+        losses = ss.read_run(f"{url}/run.jsonl")["loss"].tolist()
+        assert losses == losses_with_momentum(job, 9, restores=[(7, 3)])
+        assert not os.listdir(tmp_path), "the URL was taken for a local path"
+
+    def test_a_write_that_has_filled_the_disk_is_repeated_exactly(self, tmp_path, monkeypatch):
+        def start(**changes):
+            trigger = ss.At([1, 2, 4]) | ss.AtEnd()
+            return self.start(tmp_path, "run", replace(job, **changes), snapshot=trigger)
+
+        job = Job(None, epochs=2, momentum=0.25)
+        with monkeypatch.context() as patch, pytest.raises(FloatingPointError):
+            in_background = fill_the_disk_after(patch, save, "sync_and_fingerprint", call=3)
+            start(fail_at=6)
+        with monkeypatch.context() as patch:
+            in_loop = fill_the_disk_after(patch, saving, "capture", call=1)
+            resumed = start()
+        resumed += start(epochs=3)
+        assert (len(in_background), len(in_loop), len(resumed)) == (4, 2, 5)
+        losses = ss.read_run(tmp_path / "run/run.jsonl")["loss"].tolist()
+        assert losses == losses_with_momentum(job, 9)
 
     def test_a_tracker_that_has_learned_from_one_model_refuses_another(self, tmp_path):
         tracker = ss.Tracker([ss.StopWhen(ss.Stalled("eval/loss", 9))])
