@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable, Sequence
@@ -98,6 +99,10 @@ class ControlsContract:
         expected = [float(step(job.batch_of(number))) for number in (2, 3, 4)]
         path = str(tmp_path / controls.snapshot_file_name())
         with ThreadPoolExecutor() as worker:
+            worker.submit(write, path).result()
+            # After a full disk, the files are removed and the same copy is written again.
+            shutil.rmtree(tmp_path)
+            tmp_path.mkdir()
             worker.submit(write, path).result()
         controls, step, _ = self.make(job)
         controls.load(path)

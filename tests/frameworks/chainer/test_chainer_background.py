@@ -13,6 +13,8 @@ import pytest
 
 import stepsignal as ss
 from chainer_model import Scale, iterator, run, trainer_for
+from resuming import fill_the_disk_after
+from stepsignal.actions import save
 from stepsignal.adapters.chainer import controls, npz, saving
 from stepsignal.staging.buffers import HostBuffers
 from stepsignal.testing import Job
@@ -94,6 +96,15 @@ def test_a_held_back_snapshot_has_its_step_and_resumes_exactly(is_beside, tmp_pa
     name = "model.trainer.npz" if is_beside else "model.npz"
     assert members_of(tmp_path / "late" / name) == members_of(tmp_path / "at once" / name)
     assert train("late") == whole[2:]
+
+
+def test_the_trainers_file_is_written_again_after_a_full_disk(tmp_path, monkeypatch):
+    trainer = trainer_for(Job(tmp_path))
+    writes = fill_the_disk_after(monkeypatch, save, "sync_and_fingerprint", call=3)
+    snapshot = ss.Snapshot(tmp_path / "{step}", ss.At([1, 2, 4]), keep=2)
+    run(trainer, snapshot, controls=controls_of(trainer, is_beside=True))
+    with np.load(tmp_path / "4/model.trainer.npz") as saved:
+        assert (len(writes), saved["updater/iteration"]) == (4, 4)
 
 
 @beside_own_controls

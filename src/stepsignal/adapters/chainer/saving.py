@@ -64,7 +64,7 @@ class TrainerFile(TrainerState):
         """Copy the trainer after the controls' turn. If no copy may be made, write it at once."""
         path = f"{path}.trainer.npz"
         copies: list[dict[str, Any]] = []
-        yield lambda: write_npz(path, copies.pop()) if copies else None
+        yield lambda: write_npz(path, copies[0]) if copies else None
         try:
             self.buffers.check_room(0)
             copies += self.copy(self.buffers)
