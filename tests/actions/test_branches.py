@@ -46,12 +46,66 @@ def test_a_branch_is_a_new_run_from_the_parents_place():
     before = contents("parent")
     train("branch", 4, *steering(), lr=10.0, start_from="parent")
     branch = train("branch", 6, *steering(), lr=10.0, start_from="parent")
-    assert (branch.controls.state["weight"], branch.latest["tokens/total"]) == (2 + 30, 60)
+    assert (branch.controls.state["weight"], branch.latest["tokens/total"]) == (2 + 15, 60)
     assert (branch.stop_reason, contents("parent")) == (None, before)
     assert ss.read_run("branch/run.jsonl").steps.tolist() == [4, 5, 6]
     named = json.loads(Path("branch/run.meta.json").read_text())["starts"][0]["parent"]
     assert (named["run_id"], named["step"]) == (parent.run_id, 3)
     assert branch.run_id != parent.run_id
+
+
+def rates_in_epochs(folder, make_trigger, crash_at=None, **options):
+    """Return the rate and ``Decay.factor`` at each step of three epochs with four steps each."""
+    decay, seen = ss.Decay("lr", 0.5, make_trigger()), []
+    callbacks = [*ss.defaults(folder, keep=None, **options), ss.Total("tokens"), decay]
+    tracker = ss.Tracker(callbacks, controls=DictControls(lr=1.0), total_steps=12, flush_every=1)
+    with suppress(Crash), tracker:
+        for _ in tracker.epochs(3):
+            for _ in tracker.steps("abcd"):
+                if tracker.step == crash_at:
+                    raise Crash
+                seen.append((tracker.controls.state["lr"], decay.factor))
+                tracker.record(loss=1.0, tokens=10)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "make_trigger",
+    [
+        lambda: ss.Every(2, at_start=True) | ss.At([3, 4]) | ss.At(fraction=0.5),
+        lambda: ss.Every(1, "epoch") | ss.At(epoch=[1, 1.5]) | ss.At([4, 6]),
+        lambda: ss.Every(0.3, "epoch") | ss.AtEnd() | ss.At(seconds=1e6),
+        lambda: ss.Every(30, of="tokens/total"),
+    ],
+)
+def test_a_scheduled_decay_is_where_the_script_would_have_brought_it(make_trigger):
+    whole = rates_in_epochs("parent", make_trigger, snapshot=ss.At([3, 4, 6]) | ss.At(epoch=2))
+    for step in (3, 4, 6, 8):
+        options = {"start_from": f"parent/snapshots/{step}"}
+        cut = rates_in_epochs(f"{step}", make_trigger, crash_at=step + 1, **options)
+        assert cut + rates_in_epochs(f"{step}", make_trigger, **options) == whole[step:]
+
+
+def test_a_decay_for_a_score_starts_anew():
+    parent = train("parent", 4, ss.Decay("lr", 0.5, ss.Stalled("loss", 2)))
+    decay = ss.Decay("lr", 0.5, ss.Stalled("loss", 2))
+    branch = train("branch", 5, decay, start_from="parent")
+    assert (parent.controls.state["lr"], branch.controls.state["lr"], decay.factor) == (0.5, 1, 1)
+
+
+@pytest.mark.parametrize("is_rate_set_again", [False, True])
+def test_each_stage_gets_its_own_decays(is_rate_set_again):
+    def last_rate(folder, **options):
+        callbacks = [*ss.defaults(folder, **options), ss.Decay("lr", 0.5, ss.Every(2))]
+        tracker = ss.Tracker(callbacks, controls=DictControls(weight=0, lr=1.0))
+        for tracker.total_steps in (4, 9):
+            if is_rate_set_again:
+                tracker.controls.state["lr"] = 1.0
+            with tracker:
+                loop(tracker)
+        return tracker.controls.state["lr"]
+
+    assert last_rate("parent", snapshot=ss.At(7)) == last_rate("branch", start_from="parent")
 
 
 @pytest.mark.parametrize(

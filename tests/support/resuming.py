@@ -117,15 +117,20 @@ class Resuming:
         losses = self.start(tmp_path, "run", slower, decay, accept_changes=["lr"])
         assert losses == pytest.approx([job.loss_of(n, 3, 0.125) for n in (4, 5, 6)], rel=1e-4)
 
-    def test_a_branch_has_the_parents_weights_and_the_scripts_rate(self, tmp_path):
+    def test_a_branch_has_the_parents_weights_and_the_scripts_decays(self, tmp_path):
         """It begins inside an epoch, is cut off, and then resumes without its parent."""
-        job, slower = Job(None, epochs=1), Job(None, epochs=2, lr=0.015625)
+        job, longer = Job(None, epochs=1), Job(None, epochs=2)
         self.start(tmp_path, "parent", job, ss.Decay("lr", 0.5, ss.At(2)), snapshot=ss.At(2))
         parent = tmp_path / "parent"
+
+        def start(job):
+            decay = ss.Decay("lr", 0.5, ss.At([1, 2]))
+            self.start(tmp_path, "branch", job, decay, start_from=parent)
+
         with pytest.raises(FloatingPointError):
-            self.start(tmp_path, "branch", replace(slower, fail_at=3), start_from=parent)
+            start(replace(longer, fail_at=3))
         shutil.rmtree(parent)
-        self.start(tmp_path, "branch", slower, start_from=parent)
+        start(longer)
         losses = ss.read_run(tmp_path / "branch/run.jsonl")["loss"].tolist()
         assert losses == pytest.approx([job.loss_of(n, 2, 0.25) for n in (3, 4, 5, 6)], rel=1e-4)
 

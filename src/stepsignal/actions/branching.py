@@ -5,13 +5,18 @@ The new run is a *branch*, and the run that saved the snapshot is its *parent*. 
 
 from __future__ import annotations
 
+import heapq
 import os
+from itertools import groupby
 
+from stepsignal.actions.decay import Decay
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stored import reader_of
 from stepsignal.core.dispatch import Dispatcher
+from stepsignal.core.protocols import FollowsSchedule, is_built_in
 from stepsignal.core.trigger import Every, as_trigger, parts_of
 from stepsignal.layers.ranks import Ranks
+from stepsignal.layers.saved import epochs_done_in
 from stepsignal.process.rank import process_rank
 from stepsignal.storage.snapshots.folder import Folder
 from stepsignal.storage.snapshots.loading import find_snapshot
@@ -58,6 +63,34 @@ def same_run_message(parent: str) -> str:
     )
 
 
+def place_decays(parent: Folder, tracker: Tracker) -> None:
+    """Tell each `Decay` how often it would have fired, had the script trained up to here itself."""
+    step, epoch, epochs_done = (
+        tracker.step,
+        tracker.epoch,
+        epochs_done_in(parent.manifest["tracker"]),
+    )
+    total = tracker.total_steps
+    if total is not None and total < step:
+        # The script passes through this stage, and may set another rate for the next.
+        epochs_done = round((epochs_done or epoch) * total / step, 10)
+        step, epoch = total, int(epochs_done)
+    for decay in Dispatcher.of(tracker).callbacks:
+        if not isinstance(decay, Decay):
+            continue
+        parts = parts_of(as_trigger(decay.trigger))
+        moments = [
+            part.moments_up_to(tracker, step, epoch, epochs_done)
+            for part in parts
+            if isinstance(part, FollowsSchedule) and is_built_in(part, "after_step")
+        ]
+        # Parts that fire at the same moment make one firing.
+        steps = sum(1 for _ in groupby(heapq.merge(*(one.steps for one in moments))))
+        epochs = len({epoch for one in moments for epoch in one.epochs})
+        rows = max((one.rows for one in moments), default=0)
+        decay.make_up_for(_fires_at_start(decay) + steps + epochs + rows)
+
+
 def save_after_first_step(tracker: Tracker) -> None:
     """Have the snapshots that are due at a run's start saved at the next safe point.
 
@@ -65,7 +98,10 @@ def save_after_first_step(tracker: Tracker) -> None:
     trainer reaches its place in the data, and some optimizers get their state, only on the way.
     """
     for callback in Dispatcher.of(tracker).callbacks:
-        if isinstance(callback, Snapshot):
-            parts = parts_of(as_trigger(callback.trigger))
-            if any(isinstance(part, Every) and part.at_start for part in parts):
-                callback.on_trigger(tracker)
+        if isinstance(callback, Snapshot) and _fires_at_start(callback):
+            callback.on_trigger(tracker)
+
+
+def _fires_at_start(callback: Decay | Snapshot) -> bool:
+    parts = parts_of(as_trigger(callback.trigger))
+    return any(isinstance(part, Every) and part.at_start for part in parts)

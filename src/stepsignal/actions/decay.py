@@ -46,7 +46,8 @@ class Decay(Action):
     """Multiplies ``"lr"``, ``"eps"`` or another setting by ``factor``, in every parameter group.
 
     ``"critic.lr"`` means only the optimizer that the controls know as ``critic``. A loop that sets
-    the rate by hand must multiply it by the attribute `factor`.
+    the rate by hand must multiply it by the attribute `factor`. A branch begins with the decays
+    that `Every` and `At` would have brought by its step.
     """
 
     needs = ("scale",)
@@ -63,6 +64,8 @@ class Decay(Action):
         self._has_warned = False
         #: The setting without any decay, once a decay has come between two trainings.
         self._undecayed: float | None = None
+        #: How many firings came before a branch began, and how many of those have been applied.
+        self._missed = self._made_up = 0
 
     @property
     def factor(self) -> float:
@@ -79,6 +82,17 @@ class Decay(Action):
             read_setting(controls, self.name), self._undecayed
         ):
             controls.scale(self.name, self._product)
+        if self._missed > self._made_up:
+            self._multiply(controls, self._factor_per_firing ** (self._missed - self._made_up))
+            self._made_up = self._missed
+
+    def make_up_for(self, firings: int) -> None:
+        """Have `prepare` apply the firings that came before a branch, counted from step 0."""
+        self._missed = firings
+
+    def _multiply(self, controls: Controls, factor: float) -> None:
+        controls.scale(self.name, factor)
+        self._product *= factor
 
     def on_trigger(self, tracker: Tracker) -> None:
         if not WeightHistory.of(tracker).is_rollback_waiting:
@@ -87,8 +101,7 @@ class Decay(Action):
             tracker.at_safe_point(lambda: Action.on_trigger(self, tracker))
 
     def act(self, tracker: Tracker, controls: Controls) -> None:
-        controls.scale(self.name, self._factor_per_firing)
-        self._product *= self._factor_per_firing
+        self._multiply(controls, self._factor_per_firing)
         if not Progress.of(tracker).is_training:
             value = read_setting(controls, self.name)
             self._undecayed = value / self._product if value else value

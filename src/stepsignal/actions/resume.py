@@ -299,6 +299,7 @@ class Resume(SavingAction):
             self._refusal_if_it_trains = str(error)
             self._load(tracker, controls, "load_weights", parent)
         tracker.load_state_dict(state)
+        branching.place_decays(parent, tracker)
         self._finish_loading(parent, tracker, controls)
         self._is_new_branch = True
         self._note_resume(parent, tracker, is_earlier_stage)

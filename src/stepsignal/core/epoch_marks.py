@@ -13,6 +13,7 @@ from typing import Any, Iterable
 
 from stepsignal.core.layer import Layers
 from stepsignal.core.progress import Progress
+from stepsignal.core.protocols import Moments
 
 #: A position counts as reached if it is missed by less than this, since 0.1 + 0.2 exceeds 0.3.
 _ROUNDING = 1e-9
@@ -43,7 +44,26 @@ class EpochMarks:
             return False
         before = self._epochs_at_last_step
         self._note_position(tracker)
-        now, this_epoch = self._epochs_at_last_step, tracker.epoch + 1
+        return self._is_reached(before, self._epochs_at_last_step, tracker.epoch + 1)
+
+    def moments_up_to(self, step: int, epoch: int, epochs_done: float | None) -> Moments:
+        """Do the work of `FollowsSchedule.moments_up_to`. All epochs are taken to be as long."""
+        steps = []
+        if self.has_fractions and step:
+            if epochs_done is None:
+                raise ValueError(
+                    "a trigger at a fraction of an epoch needs the epoch's length, which the "
+                    "snapshot lacks; count in steps, or start from a snapshot at an epoch's end"
+                )
+            before = 0.0
+            for done in range(1, step + 1):
+                now = round(epochs_done * done / step, 10)  # so that an epoch's end is whole
+                if self._is_reached(before, now, int(before) + 1):
+                    steps.append(done)
+                before = now
+        return Moments(steps, filter(self.includes, range(1, epoch + 1)))
+
+    def _is_reached(self, before: float, now: float, this_epoch: int) -> bool:
         if now >= this_epoch and self.includes(this_epoch):
             return False  # the epoch's end is about to fire, and once is enough
         return self._fractions_up_to(now + _ROUNDING) > self._fractions_up_to(before + _ROUNDING)

@@ -6,7 +6,7 @@ callback can be taken for one of them.
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, Iterable, NamedTuple
 
 from stepsignal.rows.window import Window
 
@@ -89,6 +89,29 @@ class KnowsNextStep:
         super().__setattr__(name, value)
         if self.on_change is not None and not name.startswith("_"):
             self.on_change()
+
+
+class Moments(NamedTuple):
+    """When a trigger would have fired, in a run that has got to some position."""
+
+    #: The steps, in rising order, and the epochs at whose ends it fired.
+    steps: Iterable[int] = ()
+    epochs: Iterable[int] = ()
+    #: How many rows fired it.
+    rows: int = 0
+
+
+class FollowsSchedule:
+    """A trigger that can tell when it would have fired, without having seen the training."""
+
+    def moments_up_to(
+        self, tracker: Any, step: int, epoch: int, epochs_done: float | None
+    ) -> Moments:
+        """Return its firings in ``step`` steps, in which ``epoch`` epochs have ended.
+
+        ``epochs_done`` also has the fraction of the next epoch, or is None if that is not known.
+        """
+        raise NotImplementedError
 
 
 class ScansColumn:

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any, Tuple, Union
 
 from stepsignal.core.epoch_marks import Listed, Multiples
 from stepsignal.core.layer import Layers
-from stepsignal.core.protocols import FiresByClock, KnowsNextStep, Labelled, WatchesName
+from stepsignal.core.protocols import (
+    FiresByClock,
+    FollowsSchedule,
+    KnowsNextStep,
+    Labelled,
+    Moments,
+    WatchesName,
+)
 from stepsignal.core.watched import WatchedName
 from stepsignal.support import checks
 
@@ -110,7 +117,7 @@ class Either(Trigger):
 
 
 # It is here and not in triggers/, because `as_trigger` needs it.
-class Every(Trigger, Labelled, KnowsNextStep, FiresByClock, WatchesName):
+class Every(Trigger, Labelled, KnowsNextStep, FollowsSchedule, FiresByClock, WatchesName):
     """Fires when training reaches or crosses a multiple of ``n`` steps, epochs or seconds.
 
     A pair such as ``(1, "epoch")`` stands for it wherever a trigger is expected. Epochs may be
@@ -195,6 +202,15 @@ class Every(Trigger, Labelled, KnowsNextStep, FiresByClock, WatchesName):
 
     def after_epoch(self, tracker: Tracker) -> bool:
         return self._epochs.includes(tracker.epoch)
+
+    def moments_up_to(
+        self, tracker: Tracker, step: int, epoch: int, epochs_done: float | None
+    ) -> Moments:
+        if self.unit == "step":
+            return Moments(steps=range(int(self.n), step + 1, int(self.n)))
+        if self.unit == "value":  # a branch has its parent's count
+            return Moments(rows=int(self._multiple))
+        return self._epochs.moments_up_to(step, epoch, epochs_done)
 
     def state_dict(self) -> dict[str, Any]:
         if self.of:

@@ -97,6 +97,11 @@ class DataPosition(Layer):
         self._trainers_count = epochs_done
         undo.callback(setattr, self, "_trainers_count", None)
 
+    def trainers_epochs_done(self) -> float | None:
+        """Return `epochs_done` if a trainer counts it, since the batches then do not tell."""
+        epochs = None if self._trainers_count is None else self._trainers_count()
+        return None if epochs is None else float(epochs)
+
     def drop_micro_batches(self) -> None:
         """Count the items since the last step as not done. No snapshot has their gradients."""
         if self.cursor.is_iterated:

@@ -55,6 +55,7 @@ class SavedState(Layer):
             "ranks": data.shape.ranks,
             "earlier_passes": data.earlier_passes,
             "bare_passes": data.bare_passes,
+            "epochs_done": DataPosition.of(tracker).trainers_epochs_done(),
             "stages": dict(Stages.of(tracker).notes),
             "declares_safe_points": Drivers.of(tracker).expects_safe_point_calls,
             "validated_in": Validations.of(tracker).save(),
@@ -117,6 +118,16 @@ def position_of(saved: Mapping[str, Any], is_in_later_stage: bool) -> Position:
     _check(saved)
     has_epochs = bool(saved["epoch"] or saved.get("midway", {}).get("in_epoch"))
     return Position(saved["step"], saved["epoch"], saved["batch"], has_epochs, is_in_later_stage)
+
+
+def epochs_done_in(saved: Mapping[str, Any]) -> float | None:
+    """Return a state's epochs with their fraction, or None if an epoch's length is not known."""
+    if "epochs_done" in saved:
+        return float(saved["epochs_done"])
+    data = _position_in(saved)
+    if data.earlier_passes or not data.items:  # an epoch is measured by its first pass
+        return float(saved["epoch"] + bool(data.earlier_passes))
+    return saved["epoch"] + min(data.items / data.shape.size, 1) if data.shape.size else None
 
 
 def state_for_branch(tracker: Any, parent: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,14 +9,14 @@ from typing import Any, Callable, Iterable
 
 from stepsignal.core.epoch_marks import Listed
 from stepsignal.core.progress import Progress
-from stepsignal.core.protocols import FiresByClock, KnowsNextStep
+from stepsignal.core.protocols import FiresByClock, FollowsSchedule, KnowsNextStep, Moments
 from stepsignal.core.trigger import Trigger
 from stepsignal.layers.ranks import Ranks
 from stepsignal.support import checks
 from stepsignal.tracker import Tracker
 
 
-class At(Trigger, KnowsNextStep, FiresByClock):
+class At(Trigger, KnowsNextStep, FollowsSchedule, FiresByClock):
     """Fires when training reaches or crosses a step, an epoch, or a fraction of ``total_steps``.
 
     Each of those may be a list. ``At(epoch=30)`` fires when 30 epochs have ended, and
@@ -81,11 +81,21 @@ class At(Trigger, KnowsNextStep, FiresByClock):
             return tracker.step + 1
         return self._first_step_after(tracker.step, tracker)
 
+    def moments_up_to(
+        self, tracker: Tracker, step: int, epoch: int, epochs_done: float | None
+    ) -> Moments:
+        if self.epoch:
+            return self._epochs.moments_up_to(step, epoch, epochs_done)
+        return Moments(steps=[listed for listed in self._steps(tracker) if listed <= step])
+
+    def _steps(self, tracker: Tracker) -> list[int]:
+        if self.fraction:
+            return [_step_of(fraction, tracker) for fraction in _as_list(self.fraction)]
+        return _as_list(self.step)
+
     def _first_step_after(self, step: int, tracker: Tracker) -> float:
         """Return the first later step that is listed, or infinity if there is none."""
-        steps = _as_list(self.step)
-        if self.fraction:
-            steps = [_step_of(fraction, tracker) for fraction in _as_list(self.fraction)]
+        steps = self._steps(tracker)
         index = bisect_right(steps, step)
         return steps[index] if index < len(steps) else math.inf
 
@@ -108,7 +118,7 @@ def _checked_fraction(name: str, given: Any) -> float:
     return given  # type: ignore[no-any-return]
 
 
-def _as_list(numbers: Any) -> list[float]:
+def _as_list(numbers: Any) -> list[Any]:
     if numbers is None:
         return []
     return numbers if isinstance(numbers, list) else [numbers]
