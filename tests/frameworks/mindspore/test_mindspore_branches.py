@@ -104,3 +104,27 @@ def test_before_load_gives_a_weight_the_shape_that_it_has_grown_to(tmp_path):
         pass
     with begun(before_load=grow):
         assert network.weight.asnumpy().tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("is_branch", [False, True])
+def test_a_saved_layer_that_the_model_lacks_is_refused(tmp_path, is_branch):
+    def grow(found=None):
+        network.head = Scale(0.0 if found else 3.0)
+        network.head.weight.name = "head.weight"
+
+    def begun(name, others=(), **options):
+        saving = ss.defaults(tmp_path / name, **options)
+        return ss.Tracker(saving, controls=MindSporeControls(net=network, **dict(others)))
+
+    network = Scale(1.0)
+    # The script may do without an object, and without an optimizer's state.
+    others = {"other": Scale(2.0), "adam": nn.Adam(network.trainable_params())}
+    with begun("a", others) as tracker:
+        grow()
+        tracker.record(loss=1.0)
+    network, name = Scale(1.0), "ab"[is_branch]
+    refused = pytest.raises(ValueError, match="(?s)head.weight.*lacks.*before_load=function")
+    with refused, begun(name, start_from=tmp_path / "a"):
+        pass
+    with begun(name, start_from=tmp_path / "a", before_load=grow):
+        assert network.head.weight.item() == 3

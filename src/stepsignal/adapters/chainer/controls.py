@@ -20,7 +20,7 @@ from stepsignal.adapters.replaying import non_finite_among
 from stepsignal.adapters.settings import chosen_optimizers, plain_settings, unknown_setting
 from stepsignal.controls import OPERATIONS, Controls
 from stepsignal.layers.attached import Attached, remade_later
-from stepsignal.layers.protocols import Branches, KnowsWeights
+from stepsignal.layers.protocols import Branches, ExpectsPosition, KnowsWeights, Position
 from stepsignal.staging.buffers import HostBuffers
 from stepsignal.staging.controls import Staged, StagingControls
 from stepsignal.tracker import Tracker
@@ -40,13 +40,15 @@ def checked_controls(tracker: Tracker, trainer: Any, file: TrainerFile) -> Contr
     return remade_later(ChainerControls(trainer, file), ChainerControls, trainer=trainer)
 
 
-class ChainerControls(StagingControls, KnowsWeights, Branches):
+class ChainerControls(StagingControls, KnowsWeights, Branches, ExpectsPosition):
     """The controls of a whole trainer. With PyTorch's optimizers, they can only read."""
 
     def __init__(self, trainer: Any, file: TrainerFile | None = None) -> None:
         self._trainer, self._file = trainer, file or TrainerFile(trainer)
         self._optimizers: dict[str, Any] = trainer.updater.get_all_optimizers()
         self._torch_controls: Controls | None = None
+        #: Whether the next load is of a later stage, whose model may have grown since this one.
+        self._is_in_later_stage = False
 
     def why_unable(self, operation: str) -> str | None:
         if operation in ("get", "gradient_norms") and self._find_torch_controls() is not None:
@@ -207,19 +209,27 @@ class ChainerControls(StagingControls, KnowsWeights, Branches):
         whole, trained = self._file.copy(buffers, self._trained_state())
         return Staged(partial(write_npz, arrays=whole), partial(non_finite_among, trained.items()))
 
+    def expect_position(self, position: Position) -> None:
+        self._is_in_later_stage = position.is_in_later_stage
+
     def branch(self, path: str) -> None:
-        self._load_trained_weights(path)
+        self._load_trained_weights(path, must_be_whole=True)
         self._file.branch(path)
 
     def load(self, path: str) -> None:
-        self._load_trained_weights(path)
+        self._load_trained_weights(path, must_be_whole=not self._is_in_later_stage)
         self._file.load(path)
 
-    def _load_trained_weights(self, path: str) -> None:
+    def _load_trained_weights(self, path: str, must_be_whole: bool) -> None:
         if self._why_foreign():
             raise ValueError(f"cannot load {path}: {self._why_foreign()}")
         # The weights must all be there. The trainer loads leniently, as its extensions may differ.
         self.load_weights(path)
+        with np.load(path, allow_pickle=False) as saved:
+            for name, optimizer in self._optimizers.items() if must_be_whole else ():
+                extra = weights.left_out(saved, f"updater/model:{name}/", optimizer.target)
+                if extra:
+                    raise ValueError(f"{path} has {extra}, which the model {name!r} lacks")
 
     def load_weights(self, path: str) -> None:
         with np.load(path, allow_pickle=False) as saved:

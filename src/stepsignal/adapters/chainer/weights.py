@@ -7,6 +7,7 @@ from typing import Any
 
 import chainer
 import numpy as np
+from chainer.link_hooks import SpectralNormalization
 from chainer.serializers import NpzDeserializer
 
 from stepsignal.adapters.chainer import internals
@@ -63,6 +64,12 @@ def load_link(saved: Any, prefix: str, link: Any, may_be_newer: bool = False) ->
     before = state_of(link, prefix)
     unset = [key for key in before if key not in saved and (before[key] is None or may_be_newer)]
     NpzDeserializer(saved, prefix, ignore_names=unset).load(link)
+    for path, part in parts.items():
+        for hook in part.local_link_hooks.values():
+            key = f"{path}/{hook.vector_name}" if isinstance(hook, SpectralNormalization) else ""
+            if key in saved and key not in before:
+                hook.added(part)  # it makes its vector only once the link's weight has a shape
+                NpzDeserializer(saved, f"{path}/", strict=False).load(part)
     for path, parameter in link.namedparams(include_uninit=False):
         internals.forget_master_copy(parameter)
         if prefix + path[1:] in unset:
@@ -74,6 +81,12 @@ def load_link(saved: Any, prefix: str, link: Any, may_be_newer: bool = False) ->
                 setattr(part, name, None)  # the next batch makes them anew
             elif is_array(value) and key in before and before[key] is None:
                 setattr(part, name, part.device.send(value))  # Chainer leaves them on the host
+
+
+def left_out(saved: Any, prefix: str, link: Any) -> list[str]:
+    """After `load_link`, return the saved arrays for which the link had no place."""
+    loaded = state_of(link, prefix)
+    return [key[len(prefix) :] for key in saved if key.startswith(prefix) and key not in loaded]
 
 
 def trained_links(trainer: Any) -> dict[str, Any]:

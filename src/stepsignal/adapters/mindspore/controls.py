@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+from pathlib import Path
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
 import mindspore as ms
@@ -16,7 +18,7 @@ from stepsignal.adapters.mindspore.tensors import assign_saved, parameters_of, r
 from stepsignal.adapters.replaying import ReplayingControls, non_finite_among
 from stepsignal.adapters.scored import ScoredWeights
 from stepsignal.adapters.settings import constant_setting
-from stepsignal.layers.protocols import Branches, KnowsWeights
+from stepsignal.layers.protocols import Branches, ExpectsPosition, KnowsWeights, Position
 from stepsignal.staging.buffers import HostBuffers
 from stepsignal.staging.controls import Staged, StagingControls
 from stepsignal.support.errors import logger
@@ -25,7 +27,9 @@ _OWN_SEEDS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _NOT_RESTORED = "the random state of nn.Dropout and of mindspore.ops is not restored; use NumPy's"
 
 
-class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights, Branches):
+class MindSporeControls(
+    ReplayingControls, StagingControls, KnowsWeights, Branches, ExpectsPosition
+):
     """Controls over cells, optimizers, parameters and random generators, each given by name.
 
     It also accepts a ``ParameterTuple``, and any object that keeps its state in parameters, such
@@ -40,6 +44,8 @@ class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights, Branch
         roots = [one for one in self._objects.values() if isinstance(one, nn.Cell)]
         self._cells = list({id(c): c for root in roots for _, c in root.cells_and_names()}.values())
         self._has_seeded_ops = False
+        #: Whether the next load is of a later stage, whose model may have grown since this one.
+        self._is_in_later_stage = False
         #: The parameters of the schedules, each with what it held before the last load.
         self._tables: list[tuple[str, Any, Any]] = []
         plain = (one for one in self._objects.values() if not isinstance(one, nn.Cell))
@@ -124,14 +130,16 @@ class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights, Branch
 
     def save(self, path: str) -> None:
         write_checkpoint(_with_ending(path), entries_of(self._tensors()))
+        _names_file(path).write_text(json.dumps(self._weight_names()))
         self._save_random(path)
 
     def copy_state(self, buffers: HostBuffers) -> Staged:
         copies, write_random = copies_of(self._tensors(), buffers), self._copy_random()
-        trained_names = set(self._trained())
+        trained_names, weight_names = set(self._trained()), self._weight_names()
 
         def write_copy(path: str) -> None:
             write_checkpoint(_with_ending(path), copies)
+            _names_file(path).write_text(json.dumps(weight_names))
             write_random(path)
 
         def check_copy() -> Mapping[str, float]:
@@ -145,10 +153,39 @@ class MindSporeControls(ReplayingControls, StagingControls, KnowsWeights, Branch
         buffers = {name: getattr(*place) for name, place in self._buffers().items()}
         return {**self._parameters(), **buffers}
 
+    def _weight_names(self) -> dict[str, list[str]]:
+        """Return the names of the weights and buffers that each of the given objects holds.
+
+        A checkpoint does not tell these from the optimizers' state.
+        """
+        weights, buffers, found = self._weights(), self._buffers(), {}
+        for owner, one in self._objects.items():
+            cells = [cell for _, cell in one.cells_and_names()] if isinstance(one, nn.Cell) else []
+            held = set(map(id, (*parameters_of(one), *cells)))
+            found[owner] = [name for name, weight in weights.items() if id(weight) in held]
+            found[owner] += [name for name, (cell, _) in buffers.items() if id(cell) in held]
+        return found
+
+    def _check_is_whole(self, path: str) -> None:
+        """Raise if a load would leave out a saved weight of one of the given objects."""
+        if not _names_file(path).exists():  # releases 0.1 and 0.2 wrote none
+            return
+        saved, tensors = json.loads(_names_file(path).read_text()), self._tensors()
+        for owner in self._objects:
+            extra = [name for name in saved.get(owner, ()) if name not in tensors]
+            if extra:
+                raise ValueError(f"{path} has {extra}, which {owner!r} lacks")
+
+    def expect_position(self, position: Position) -> None:
+        self._is_in_later_stage = position.is_in_later_stage
+
     def load(self, path: str) -> None:
+        if not self._is_in_later_stage:
+            self._check_is_whole(path)
         self._load(self._parameters(), path)
 
     def branch(self, path: str) -> None:
+        self._check_is_whole(path)
         own = {id(parameter) for one in self._schedulers for parameter in parameters_of(one)}
         named = self._parameters().items()
         saved = self._load({name: one for name, one in named if id(one) not in own}, path)
@@ -289,6 +326,10 @@ class NetworkControls(MindSporeControls):
 
     def scored_weights(self) -> ScoredWeights:
         return ScoredWeights(self._weights, read, write)
+
+
+def _names_file(path: str) -> Path:
+    return Path(path).with_name("weight_names.json")
 
 
 def _with_ending(path: str | os.PathLike[str]) -> str:
