@@ -87,13 +87,25 @@ def train_from_an_older_snapshot(make_sink):
                 tracker.report(score=step + 1)
 
 
+def train_parent(sink):
+    """It takes steps 1 and 2."""
+    _train_until_step(2, [*ss.defaults("parent"), sink])
+
+
+def train_branch(sink):
+    """It takes steps 3 and 4."""
+    _train_until_step(4, [*ss.defaults("branch", start_from="parent"), sink])
+
+
+def _train_until_step(last, callbacks):
+    with ss.Tracker(callbacks, total_steps=last, controls=DictControls()) as tracker:
+        for step in tracker.steps():
+            tracker.record(loss=step + 1)
+
+
 def train_and_branch(sink):
-    """The parent takes steps 1 and 2, and the branch 3 and 4. One sink serves both."""
-    for name, last, parent in (("parent", 2, None), ("branch", 4, "parent")):
-        callbacks = [*ss.defaults(name, start_from=parent), sink]
-        with ss.Tracker(callbacks, total_steps=last, controls=DictControls()) as tracker:
-            for step in tracker.steps():
-                tracker.record(loss=step + 1)
+    train_parent(sink)
+    train_branch(sink)
 
 
 #: By the state in the meta file, how a loop comes to that end.

@@ -13,7 +13,7 @@ from stepsignal.actions.decay import Decay
 from stepsignal.actions.snapshot import Snapshot
 from stepsignal.actions.stored import reader_of
 from stepsignal.core.dispatch import Dispatcher
-from stepsignal.core.protocols import FollowsSchedule, is_built_in
+from stepsignal.core.protocols import FollowsSchedule, ProtectsParent, is_built_in
 from stepsignal.core.trigger import Every, as_trigger, parts_of
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.saved import epochs_done_in
@@ -48,11 +48,25 @@ def find_parent(start_from: str, tracker: Tracker) -> Folder:
             continue
         if parent.run_id == tracker.run_id:
             raise ValueError(same_run_message(shown(parent.path)))
+        _check_sinks(parent, tracker)
         return parent
     raise FileNotFoundError(
         f"start_from finds no snapshot at {shown(given)}; give a run's folder, one snapshot's "
         "folder, or the template that saved it, such as 'snapshots/{step}'"
     )
+
+
+def _check_sinks(parent: Folder, tracker: Tracker) -> None:
+    """Raise on every rank if one of rank 0's dashboards would write into the parent's."""
+    dispatcher = Dispatcher.of(tracker)
+    causes = (
+        callback.why_unable_to_branch(parent.manifest["tracker"])
+        for callback in (dispatcher.callbacks[index] for index in dispatcher.entered)
+        if isinstance(callback, ProtectsParent)
+    )
+    cause = Ranks.of(tracker).processes.broadcast(next(filter(None, causes), None))
+    if cause is not None:
+        raise ValueError(f"this run cannot begin from {shown(parent.path)}: {cause}")
 
 
 def same_run_message(parent: str) -> str:

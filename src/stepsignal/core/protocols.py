@@ -6,7 +6,7 @@ callback can be taken for one of them.
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, Iterable, Mapping, NamedTuple
 
 from stepsignal.rows.window import Window
 
@@ -73,6 +73,14 @@ class WatchesTrainingThread:
 
     def on_step_end(self, tracker: Any) -> None:
         self.watch_training_thread(tracker)
+
+
+class ProtectsParent:
+    """A sink that must not write a branch's rows where it wrote those of the branch's parent."""
+
+    def why_unable_to_branch(self, parent: Mapping[str, Any]) -> str | None:
+        """Return the cause and the remedy if it would. ``parent`` is that run's tracker state."""
+        raise NotImplementedError
 
 
 class KnowsNextStep:

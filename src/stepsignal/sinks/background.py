@@ -8,11 +8,17 @@ import threading
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 from stepsignal.core.callback import Callback, Sink
 from stepsignal.core.listeners import STAGES
-from stepsignal.core.protocols import Labelled, WantsRows, WatchesTrainingThread, label_of
+from stepsignal.core.protocols import (
+    Labelled,
+    ProtectsParent,
+    WantsRows,
+    WatchesTrainingThread,
+    label_of,
+)
 from stepsignal.layers.emergency import EmergencySaves
 from stepsignal.layers.protocols import WorksInBackground
 from stepsignal.process.interrupts import uninterrupted
@@ -102,7 +108,7 @@ class _TrackerView:
         return getattr(self._tracker, name)
 
 
-class Background(Sink, Labelled, WantsRows, WorksInBackground):
+class Background(Sink, Labelled, WantsRows, WorksInBackground, ProtectsParent):
     """Runs ``sink`` on a thread, in order. Training waits while ``capacity`` calls are queued.
 
     The sink's errors are raised in the training thread, at the next call or at the end. A run
@@ -191,6 +197,10 @@ class Background(Sink, Labelled, WantsRows, WorksInBackground):
 
     def rows_per_call(self) -> int:
         return self.sink.rows_per_call() if isinstance(self.sink, WantsRows) else 0
+
+    def why_unable_to_branch(self, parent: Mapping[str, Any]) -> str | None:
+        sink = self.sink
+        return sink.why_unable_to_branch(parent) if isinstance(sink, ProtectsParent) else None
 
     def _queue(self, stage: str, tracker: Tracker, *arguments: Any) -> None:
         """Queue a call of one of the sink's stages, and raise the errors of earlier calls."""

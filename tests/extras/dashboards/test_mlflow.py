@@ -17,8 +17,10 @@ from dashboard_runs import (
     train,
     train_and_be_refused,
     train_and_branch,
+    train_branch,
     train_from_an_older_snapshot,
     train_on_tokens,
+    train_parent,
     train_until,
     train_with_media,
 )
@@ -232,3 +234,14 @@ def test_a_branch_has_a_run_of_its_own(mlflow):
     train_and_branch(ss.MLflow())
     losses = sorted(history(mlflow, run, "loss") for run in runs(mlflow))
     assert losses == [[(1, 1), (2, 2)], [(3, 3), (4, 4)]]
+
+
+def test_a_branch_is_kept_out_of_its_parents_run(mlflow, monkeypatch):
+    with mlflow.start_run() as run:
+        train_parent(ss.MLflow())
+        with pytest.raises(ValueError, match="is the parent's"):
+            train_branch(ss.MLflow())
+    monkeypatch.setenv("MLFLOW_RUN_ID", run.info.run_id)
+    with pytest.raises(ValueError, match="is the parent's"):
+        train_branch(ss.MLflow())
+    assert [history(mlflow, run, "loss") for run in runs(mlflow)] == [[(1, 1), (2, 2)]]

@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -18,10 +19,12 @@ from dashboard_runs import (
     tracker_for,
     train,
     train_and_be_refused,
+    train_branch,
     train_on_tokens,
+    train_parent,
     train_with_media,
 )
-from helpers import DictControls
+from helpers import DictControls, contents
 from stepsignal.sinks.dashboards.names import Names
 
 
@@ -199,3 +202,25 @@ def test_a_restart_that_trains_nothing_does_not_relabel_the_run():
 
 def test_a_refused_resume_changes_nothing():
     train_and_be_refused(board)
+
+
+@pytest.mark.parametrize("is_of_earlier_release", [False, True])
+def test_a_branch_leaves_its_parents_folder_alone(is_of_earlier_release):
+    train_parent(ss.TensorBoard("parent/events"))
+    if is_of_earlier_release:
+        (file,) = Path("parent/events").iterdir()
+        file.rename(file.with_name("events.out.tfevents.1.host.stepsignal"))
+    before = contents("parent")
+    for wrap in (ss.Background, lambda sink: sink):
+        with pytest.raises(ValueError, match="TensorBoard another folder"):
+            train_branch(wrap(ss.TensorBoard("parent/events")))
+    train_branch(board())
+    assert (scalars("loss"), contents("parent")) == ([(3, 3), (4, 4)], before)
+
+
+def test_a_branch_that_has_lost_its_snapshots_begins_again_in_its_own_folder():
+    train_parent(ss.History())
+    train_branch(board())
+    shutil.rmtree("branch")
+    train_branch(board())
+    assert scalars("loss") == [(3, 3), (4, 4)]

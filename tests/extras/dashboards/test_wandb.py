@@ -15,8 +15,10 @@ from dashboard_runs import (
     pixels,
     train,
     train_and_branch,
+    train_branch,
     train_from_an_older_snapshot,
     train_on_tokens,
+    train_parent,
     train_until,
 )
 
@@ -186,3 +188,13 @@ def test_a_branch_has_a_run_of_its_own(wandb):
     train_and_branch(ss.WandB())
     assert len({file.name for file in Path().glob("wandb/offline-run-*/*.wandb")}) == 2
     assert sorted(series(rows_of(wandb), "loss")) == [(step, step) for step in range(1, 5)]
+
+
+def test_a_branch_is_kept_out_of_its_parents_run(wandb, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "trunk")
+    train_parent(ss.WandB())
+    with pytest.raises(ValueError, match="trunk is the parent's"):
+        train_branch(ss.WandB())
+    monkeypatch.delenv("WANDB_RUN_ID")
+    with wandb.init(id="trunk"), pytest.raises(ValueError, match="trunk is the parent's"):
+        train_branch(ss.WandB())

@@ -50,7 +50,7 @@ def of_config(config: dict[str, Any], x: int) -> Any:
 
 
 def event_files(directory: str) -> list[str]:
-    names = sorted(tf.io.gfile.listdir(directory))
+    names = sorted(tf.io.gfile.listdir(directory)) if tf.io.gfile.isdir(directory) else []
     return [os.path.join(directory, name) for name in names if "tfevents" in name]
 
 

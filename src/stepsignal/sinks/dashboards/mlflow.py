@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from typing import Any
+from typing import Any, Mapping
 
 from stepsignal.core.callback import Sink
-from stepsignal.core.protocols import WatchesTrainingThread
+from stepsignal.core.protocols import ProtectsParent, WatchesTrainingThread
 from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.resumes import Resumes
 from stepsignal.rows.window import Window
-from stepsignal.sinks.dashboards.mlflow_run import RunWriter, StoreNames
+from stepsignal.sinks.dashboards.mlflow_run import RunWriter, StoreNames, sent_tag
 from stepsignal.sinks.dashboards.names import Names, in_ascii, shortened
 from stepsignal.sinks.dashboards.points import Points, is_idle
 from stepsignal.support.errors import logger
@@ -22,7 +23,7 @@ _STATUSES = {FINISHED: "FINISHED", INTERRUPTED: "KILLED", FAILED: "FAILED", DIVE
 _RUN_TAG = "stepsignal.run_id"
 
 
-class MLflow(WatchesTrainingThread, Sink):
+class MLflow(WatchesTrainingThread, Sink, ProtectsParent):
     """Logs the config, and the numbers and media of train and report rows, drawn against ``x``.
 
     They go to MLflow's active run, or else to a run that this sink starts.
@@ -89,6 +90,16 @@ class MLflow(WatchesTrainingThread, Sink):
         self._metrics.restore(state.get("names", {}))
         self._media.restore(state.get("media", {}))
         self._points.load_state_dict(state)
+
+    def why_unable_to_branch(self, parent: Mapping[str, Any]) -> str | None:
+        self._notice_users_run()
+        run_id = self._users_run_id or os.environ.get("MLFLOW_RUN_ID")
+        if run_id and sent_tag(parent.get("run_id")) in self._client.get_run(run_id).data.tags:
+            return (
+                f"MLflow's run {run_id} is the parent's; start a new run for the branch, or leave "
+                "that to MLflow() and unset MLFLOW_RUN_ID"
+            )
+        return None
 
     def _notice_users_run(self) -> None:
         """Remember the active run, unless it is this sink's own or is nested in that.

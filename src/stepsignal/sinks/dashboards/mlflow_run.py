@@ -61,6 +61,11 @@ class StoreNames(Names):
         self._folders.update(_folders_of(given))
 
 
+def sent_tag(tracker_run_id: str | None) -> str:
+    """Return the tag that tells what a tracker has sent. Several trackers may share a run."""
+    return f"stepsignal.sent.{tracker_run_id}"
+
+
 class RunWriter:
     def __init__(
         self, client: Any, run_id: Any, tracker_run_id: str, metrics: StoreNames, media: Names
@@ -68,7 +73,7 @@ class RunWriter:
         self._client, self.run_id, self._metrics, self._media = client, run_id, metrics, media
         self._parameters = StoreNames()
         stored = client.get_run(run_id).data
-        self._sent_tag = f"stepsignal.sent.{tracker_run_id}"  # several trackers may share a run
+        self._sent_tag = sent_tag(tracker_run_id)
         self._sent = Sent(stored.tags.get(self._sent_tag))
         scheme = urlparse(client.tracking_uri).scheme
         are_paths = scheme == "file" or len(scheme) < 2  # none, or a drive's letter

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Any
+from typing import Any, Mapping
 
 from stepsignal.core.callback import Sink
+from stepsignal.core.protocols import ProtectsParent
 from stepsignal.process.rank import with_rank
 from stepsignal.rows.window import Window
 from stepsignal.sinks.dashboards.names import Names
 from stepsignal.sinks.dashboards.points import Points
 from stepsignal.support.extras import require
-from stepsignal.support.paths import absolute, is_url
+from stepsignal.support.paths import absolute, is_url, shown
 from stepsignal.tracker import Tracker
 
 _SUFFIX = ".stepsignal"
+#: This and the run's id come before the suffix in a file's name, except in releases 0.1 and 0.2.
+_RUN_MARK = ".run-"
 
 
-class TensorBoard(Sink):
+class TensorBoard(Sink, ProtectsParent):
     """Writes the config, and the numbers and media of train and report rows, drawn against ``x``.
 
     What an earlier attempt wrote for the steps that are trained again is hidden.
@@ -51,22 +54,36 @@ class TensorBoard(Sink):
             finally:
                 self._writer.close()
 
-    def _open(self) -> None:
+    def why_unable_to_branch(self, parent: Mapping[str, Any]) -> str | None:
+        for name in map(os.path.basename, self._own_files()):
+            if _RUN_MARK not in name or name.endswith(
+                f"{_RUN_MARK}{parent.get('run_id')}{_SUFFIX}"
+            ):
+                return (
+                    f"{shown(self.directory)} has an earlier run's curves, which a branch would "
+                    "hide from its first step on; give the branch's TensorBoard another folder"
+                )
+        return None
+
+    def _own_files(self) -> list[str]:
+        from stepsignal.sinks.dashboards.events import event_files
+
+        return [path for path in event_files(self.directory) if path.endswith(_SUFFIX)]
+
+    def _open(self, tracker: Tracker) -> None:
         """Open the event file. This is put off, so that a refused resume leaves no file."""
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        from stepsignal.sinks.dashboards.events import event_files
-
         if self._writer is None:
-            self._writer = EventFileWriter(self.directory, 1000, filename_suffix=_SUFFIX)
-            own_files = [path for path in event_files(self.directory) if path.endswith(_SUFFIX)]
-            if len(own_files) > 1:
+            suffix = f"{_RUN_MARK}{tracker.run_id}{_SUFFIX}"
+            self._writer = EventFileWriter(self.directory, 1000, filename_suffix=suffix)
+            if len(self._own_files()) > 1:
                 self._has_earlier_attempt = True
 
     def on_window(self, tracker: Tracker, window: Window) -> None:
         from stepsignal.sinks.dashboards import events
 
-        self._open()
+        self._open(tracker)
         steps, points = window.table.steps, self._points
         if self._last_step is not None:
             expected_from = self._last_step + 1 if window.phase == "train" else self._last_step
@@ -115,7 +132,7 @@ class TensorBoard(Sink):
 
         config = self._points.new_config(tracker)
         if config:
-            self._open()
+            self._open(tracker)
             self._writer.add_event(events.of_config(config, x))
 
     def _hide_earlier_attempt(self, step: int, x: int) -> None:

@@ -6,10 +6,10 @@ import html
 import io
 import os
 import threading
-from typing import Any
+from typing import Any, Mapping
 
 from stepsignal.core.callback import Sink
-from stepsignal.core.protocols import WatchesTrainingThread
+from stepsignal.core.protocols import ProtectsParent, WatchesTrainingThread, label_of
 from stepsignal.layers.outcome import RunOutcome
 from stepsignal.rows.media import Histogram, Image, Text
 from stepsignal.rows.window import Window
@@ -26,7 +26,7 @@ _LONGEST_FILE_NAME = 150
 _ARTIFACT_PREFIXES = ("wandb-artifact://", "artifactVersion")
 
 
-class WandB(WatchesTrainingThread, Sink):
+class WandB(WatchesTrainingThread, Sink, ProtectsParent):
     """Logs the config, and the numbers and media of train and report rows, drawn against ``x``.
 
     They go to W&B's active run, or else to a run that this sink starts. Charts are never drawn
@@ -84,7 +84,9 @@ class WandB(WatchesTrainingThread, Sink):
             self._update_config(tracker)
             x_key = self._names.of(self._points.x_name)
             self._history = self._history or History(self._connection.run, x_key)
-            sent = self._sent = self._sent or Sent(self._connection.read_note(_note_name(tracker)))
+            sent = self._sent = self._sent or Sent(
+                self._connection.read_note(_note_name(tracker.run_id))
+            )
             for point in points:
                 numbers, media = sent.new_in(point, point.numbers), sent.new_in(point, point.media)
                 if numbers or media:
@@ -95,7 +97,7 @@ class WandB(WatchesTrainingThread, Sink):
             # Sending from another thread would race with the user's calls for W&B's counter.
             if threading.get_ident() == self._training_thread or not self._history.is_shared:
                 self._history.send(tracker.step)
-            self._connection.write_note(_note_name(tracker), sent.note())
+            self._connection.write_note(_note_name(tracker.run_id), sent.note())
 
     def on_end(self, tracker: Tracker) -> None:
         with self._lock:
@@ -119,6 +121,21 @@ class WandB(WatchesTrainingThread, Sink):
         self._names.restore(state.get("names", {}))
         self._own_config_keys.update(state.get("keys", ()))
         self._points.load_state_dict(state)
+
+    def why_unable_to_branch(self, parent: Mapping[str, Any]) -> str | None:
+        connection = self._connection
+        connection.find_active_run()
+        run_id = os.environ.get("WANDB_RUN_ID") if connection.run is None else connection.run.id
+        started_by_parent = parent["callbacks"].get(label_of(self), {}).get("run")
+        has_parents_rows = connection.run is not None and connection.read_note(
+            _note_name(parent.get("run_id"))
+        )
+        if has_parents_rows or (run_id and run_id == started_by_parent):
+            return (
+                f"W&B's run {run_id} is the parent's; start a run with a new id for the branch, or "
+                "leave that to WandB() and unset WANDB_RUN_ID"
+            )
+        return None
 
     def _open_run(self, tracker: Tracker) -> bool:
         """Find the active run or start one, and return False if it is already finished.
@@ -170,9 +187,9 @@ class WandB(WatchesTrainingThread, Sink):
         )
 
 
-def _note_name(tracker: Tracker) -> str:
+def _note_name(run_id: str | None) -> str:
     """Return the name of the note that tells what earlier starts have sent (see `Sent`)."""
-    return f"stepsignal-sent-{tracker.run_id}"
+    return f"stepsignal-sent-{run_id}"
 
 
 def _quote_artifacts(value: Any) -> Any:
