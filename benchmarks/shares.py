@@ -1,7 +1,12 @@
-"""What each rank reads of a sharded snapshot. Run it with torchrun on 4 ranks, under Linux."""
+"""What each rank reads of a sharded snapshot, and what it uploads and downloads at a URL.
+
+Run it with torchrun on 4 ranks, under Linux. An argument names a URL to save at. Without one, the
+ranks reach a local folder through fsspec.
+"""
 
 import os
 import shutil
+import sys
 import tempfile
 import warnings
 from pathlib import Path
@@ -12,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 
 import stepsignal as ss
 from stepsignal.adapters.torch import DistributedGroup, TorchControls
+from stepsignal.storage.remote import store
 
 warnings.filterwarnings("ignore", "the callbacks have changed")
 distributed.init_process_group("gloo")
@@ -44,13 +50,31 @@ def run(callback):
     return shares.tolist()
 
 
+def moved(callback, verb):
+    """Return the share of the whole snapshot that each rank has uploaded or downloaded."""
+    shares, function = torch.zeros(size), getattr(store, verb)
+
+    def counted(source, target):
+        result, file = function(source, target), Path(source if verb == "upload" else target)
+        shares[rank] += file.stat().st_size / whole if file.exists() else 0
+        return result
+
+    setattr(store, verb, counted)
+    run(callback)
+    distributed.all_reduce(shares)
+    return ", ".join(f"{share:.3f}" for share in shares)
+
+
 for name in ("imports", "last"):
     saving, resuming = run(ss.Snapshot(folder / name, ss.AtEnd())), run(ss.Resume(folder / name))
+url = sys.argv[1] if sys.argv[1:] else f"local://{folder}/remote"
+up, down = moved(ss.Snapshot(url, ss.AtEnd()), "upload"), moved(ss.Resume(url), "download")
 if rank == 0:
     print(
         f"Of a snapshot of {whole / 1e6:.0f} MB, the share of each of {size} ranks is {1 / size}."
     )
     for label, (asked, from_disk) in {"save": saving, "resume": resuming}.items():
         print(f"to {label}, a rank reads {from_disk:.2f} from the disk, and {asked:.2f} in all")
+    print(f"at a URL, the ranks upload {up}, and download {down}")
     shutil.rmtree(folder)
 distributed.destroy_process_group()
