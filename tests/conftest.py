@@ -5,7 +5,9 @@ import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("helpers", "public_api", "released", "resuming", "faults")
-pytest.register_assert_rewrite("dashboard_runs", "torch_staging", "stepsignal.testing")
+pytest.register_assert_rewrite(
+    "dashboard_runs", "torch_staging", "forked_ranks", "stepsignal.testing"
+)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

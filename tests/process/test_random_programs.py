@@ -69,6 +69,7 @@ programs = st.builds(
     ranks=rarely(2, 1),
     is_sharded=st.booleans(),
     copies=rarely(False, True),
+    is_at_url=rarely(True, False),
     write_steps=st.sampled_from([0, 1, 2, 5, 100]),
 ).map(within_the_promise)
 FILES = {"script": SCRIPT, "library": LIBRARY, "worker": WORKER}

@@ -162,6 +162,7 @@ def run_rank(program, folder, strike, group):
         signal.signal(signal.SIGTERM, lambda *_: sys.exit() if "exits" in fault else None)
     watchers = [strike, OnOneRank(Strike(()))] if is_first else [Strike(()), OnOneRank(strike)]
     script = programs.Script(program, folder, *watchers, group=group)
+    tempfile.tempdir = tempfile.mkdtemp(dir=folder) if program.is_at_url else None
     capture.available_bytes = lambda: math.inf  # reading the kernel's files would take longest
     slow_writes.delay_by_steps(script.tracker, program.write_steps)
     strike.note_step = lambda: (folder / "struck").write_text(str(script.tracker.step))
@@ -238,6 +239,6 @@ def resumed(program, files, faults):
             if outcome is not None:
                 return outcome[0]
             if fault in GENTLE and not program.spike_at:  # nothing is saved while a spike waits
-                saved = [int(path.name) for path in folder.glob("snapshots/*")]
+                saved = [int(one.parent.name) for one in folder.glob("snapshots/*/snapshot.json")]
                 assert max(saved, default=0) >= struck_at, f"{fault} at line {line} has lost steps"
         return attempt(program, folder)[0]

@@ -5,11 +5,15 @@ Each has `ss.defaults`, and no option that is there for safety's sake.
 
 import json
 import random
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 
 import stepsignal as ss
 from slow_writes import ToyCopying, ToyWriting
+from stepsignal.storage.runfile.reader import iter_rows
+from stores import ToyStore
 
 SCORES = (5, 3, 4, 2, 6, 7, 1, 8, 9, 9)
 
@@ -37,6 +41,7 @@ class Program:
     ranks: int = 1
     is_sharded: bool = False
     copies: bool = True  # the controls can copy their state, and so need not write it in the loop
+    is_at_url: bool = False  # its folder is then a bucket of the toy store
     write_steps: int = 2  # how many steps a write in the background takes, unless it is awaited
 
     @property
@@ -123,6 +128,8 @@ class Loader:
 class Script:
     def __init__(self, program, folder, *more_callbacks, group=None):
         model = (CopyingModel if program.copies else Model)(program, group.rank if group else 0)
+        if program.is_at_url:
+            ToyStore.root, folder = folder.parent, Path(f"toy://{folder.name}")
         self.program, self.folder, self.model = program, folder, model
         self.tracker = ss.Tracker(
             [*self.callbacks(), *more_callbacks],
@@ -230,14 +237,16 @@ class Script:
         tracker.report(val=SCORES[tracker.step // 2 % len(SCORES)] + weight)
 
     def outcome(self):
-        lines = (self.folder / "run.jsonl").read_text().splitlines()
-        best = self.folder / "best" / "model"
+        best = []
+        with suppress(FileNotFoundError):
+            read = ss.Controls(load_weights=lambda path: best.append(Path(path).read_text()))
+            ss.load_snapshot(self.folder / "best", read)
         return {
             "model": self.model.state,
             "position": (self.tracker.step, self.tracker.epoch),
             "stop": self.tracker.stop_reason,
-            "rows": [timeless(json.loads(line)) for line in lines],
-            "best": best.exists() and json.loads(best.read_text())[0],
+            "rows": [timeless(row) for row in iter_rows(self.folder / "run.jsonl")],
+            "best": best and json.loads(best[0])[0],
         }
 
 

@@ -117,7 +117,7 @@ class Arrivals(PendingUploads, UnderWay):
 
     def _keep_copies(self) -> None:
         for target in self._awaited.values():
-            if os.path.isdir(target.staging) and scratch.keep(target.staging):
+            if scratch.holds(target.staging) and scratch.keep(target.staging):
                 logger.warning("%s is kept in %s until it is uploaded", target.path, target.staging)
 
     def give_up(self, cause: str) -> Exception | None:
@@ -130,8 +130,8 @@ class Arrivals(PendingUploads, UnderWay):
             return None
         lines = [f"the upload has failed: {cause}"]
         for target in awaited:
-            place = target.staging if os.path.isdir(target.staging) else "rank 0's temporary folder"
-            lines.append(f"  {target.path} is kept in {place}")
+            whose = "" if scratch.holds(target.staging) else "rank 0's "
+            lines.append(f"  {target.path} is kept in {whose}{target.staging}")
         lines.append(
             "load_snapshot and start_from take such a folder. To resume from it, copy its files to "
             f"that URL, with {MANIFEST} last. Of a sharded model, each rank has its own files."

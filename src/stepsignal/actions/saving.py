@@ -111,7 +111,8 @@ def _agree(
     processes.check_same(tracker.step, "the step that they save")
     gathered = processes.gather((_own_files(tracker, controls), own_obstacle))
     path = order.storage.template.fill(tracker.step, tracker.epoch)
-    obstacle = commit = staging = None
+    obstacle = commit = None
+    staging = ""  # outside training, no other rank hears of rank 0's, and none writes
     if order.saver is not None:
         replaced = why_weights_are_replaced(tracker, bool(order.scores))
         obstacle = replaced or next((found for _, found in gathered if found), None)

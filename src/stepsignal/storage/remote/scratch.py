@@ -41,6 +41,11 @@ def path_of(name: str) -> str:
         return os.path.join(_FOLDERS[pid][0], name)
 
 
+def holds(path: str) -> bool:
+    """Return whether a folder of copies is this process's own, and not another rank's."""
+    return os.path.dirname(path) == _FOLDERS.get(os.getpid(), (None,))[0]
+
+
 def keep(path: str) -> bool:
     """Have a folder of copies outlast this process. Return False if that was so already."""
     flag = Path(path + _KEEP)

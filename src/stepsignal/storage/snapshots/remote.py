@@ -260,6 +260,8 @@ class RemoteStorage(Storage):
         return files
 
     def leave(self, path: str, staging: str, is_whole: bool, rank: int) -> None:
+        if not scratch.holds(staging):
+            return  # this rank has written no part
         note = Note(path, os.path.basename(staging), sorted(files_below(staging)), rank)
         if is_whole or not note.files:
             scratch.remove(staging, even_if_kept=True)
