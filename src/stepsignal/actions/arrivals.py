@@ -27,7 +27,7 @@ class Arrivals(PendingUploads, UnderWay):
         self.uploads = Uploads()
         #: The snapshots that are on their way, by the name of their staged folder.
         self._awaited: dict[str, Target] = {}
-        self._has_raised_fatal = self._has_given_up = False
+        self._has_raised_fatal = self.has_given_up = False
 
     def close(self) -> None:
         self.uploads.close()
@@ -123,7 +123,7 @@ class Arrivals(PendingUploads, UnderWay):
     def give_up(self, cause: str) -> Exception | None:
         self._keep_copies()
         awaited, self._awaited = list(self._awaited.values()), {}
-        is_first_time, self._has_given_up = not self._has_given_up, True
+        is_first_time, self.has_given_up = not self.has_given_up, True
         if not awaited:
             if is_first_time:
                 logger.warning("older snapshots stay until the next start prunes them: %s", cause)

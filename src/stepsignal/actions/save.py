@@ -80,6 +80,10 @@ class Result(NamedTuple):
     #: Whether a full disk is the cause. With an obstacle, room has been made for another try.
     lacks_room: bool = False
 
+    @property
+    def is_to_be_repeated(self) -> bool:
+        return self.lacks_room and self.obstacle is not None
+
 
 #: This stands for a job's result while it runs, and stays if it is interrupted or cannot start.
 _CUT_OFF = Result(obstacle="its write was cut off")
@@ -116,8 +120,10 @@ class Save(PendingSave, UnderWay):
         self._finish_parts = None if writing is None else writing.staged.finish
         self.awaits_parts = is_sharded
         self.has_score = commit is not None and bool(commit.request.scores)
-        #: Where the snapshot is, once `conclude` has found it whole.
+        #: Where the snapshot is, once `conclude` has found it committed.
         self.saved_path: str | None = None
+        #: Whether `conclude` has found that the disk was full, and has room now.
+        self.is_to_be_repeated = False
         self._in_background = False
         self._job: Job | None = None
         self._result = Result()
@@ -172,8 +178,8 @@ class Save(PendingSave, UnderWay):
         self._on_result(self.target, result)
         for message in self._job.warnings if self._job else ():
             warnings.warn(message, stacklevel=2)
-        is_retried = result.lacks_room and result.obstacle is not None
-        if (error is not None and not is_retried) or result.failure is not None:
+        self.is_to_be_repeated = result.is_to_be_repeated
+        if (error is not None and not result.is_to_be_repeated) or result.failure is not None:
             raise error or RuntimeError(result.failure)
         self.saved_path = result.path
         return None if self.target.storage.commits_later else result.path

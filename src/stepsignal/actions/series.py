@@ -93,28 +93,29 @@ class Series:
         background: bool | None,
         save_again: Callable[[], object],
     ) -> str | None:
-        """Begin a save, while no other is under way. Return its path if it is whole already.
+        """Begin a save, while no other is under way. Return its path if it is committed already.
 
         ``save_again`` is called if a save in the background finds the disk full, and has made room.
         """
         self.open(tracker)  # an evaluation between two trainings is a run of its own
-        saves = Saves.of(tracker)
+        saves, waits_for_upload = Saves.of(tracker), background is False
         if saves.is_last_chance:
-            background = False  # no step follows, so a copy would gain nothing
+            # No step follows, so a copy would gain nothing. The run's end waits for the upload.
+            background = waits_for_upload = False
             SnapshotManager.of(tracker).buffers.release()
         assert self._storage is not None
         order = Order(self._storage, self._saver, scores, is_for_score, self.is_sharded, background)
-        retries: list[None] = [None]
-        retry = partial(retries.append, None) if background is False else save_again
-        occasion, path = self._occasion(tracker, order, retry), None
-        while retries:
-            retries.pop()
-            path = self._begin(tracker, controls, order, occasion)
-        return path
+        occasion = self._occasion(tracker, order, do_nothing if background is False else save_again)
+        save = self._begin(tracker, controls, order, occasion)
+        while save is not None and save.is_to_be_repeated:
+            save = self._begin(tracker, controls, order, occasion)
+        if waits_for_upload and self._arrivals is not None:
+            saves.settle(tracker)
+        return None if save is None else save.saved_path
 
     def _begin(
         self, tracker: Tracker, controls: Controls, order: Order, occasion: _Occasion
-    ) -> str | None:
+    ) -> Save | None:
         try:
             save = prepare_save(tracker, controls, order, partial(self._conclude, occasion))
         except BaseException:
@@ -127,7 +128,11 @@ class Series:
         if self._arrivals is not None:
             self._arrivals.expect(save.target)
         Saves.of(tracker).begin(tracker, save, in_background=order.background is not False)
-        return save.saved_path
+        return save
+
+    @property
+    def has_failed_upload(self) -> bool:
+        return self._arrivals is not None and self._arrivals.has_given_up
 
     @property
     def _arrivals(self) -> Arrivals | None:
@@ -143,14 +148,16 @@ class Series:
     def _triggers_of(self, scores: dict[str, float]) -> list[Improved]:
         return [trigger for score, trigger in self._improved.items() if score.key in scores]
 
-    def _occasion(self, tracker: Tracker, order: Order, retry: Callable[[], object]) -> _Occasion:
+    def _occasion(
+        self, tracker: Tracker, order: Order, save_again: Callable[[], object]
+    ) -> _Occasion:
         is_at_end = Progress.of(tracker).is_ending_cleanly
         is_cut_short = RunOutcome.of(tracker).has_diverged or Interruptions.of(tracker).signal
         return _Occasion(
             path=self._template.fill(tracker.step, tracker.epoch),
             standings=[(trigger, trigger.standing) for trigger in self._triggers_of(order.scores)],
             must_succeed=is_at_end and not order.is_for_score and not is_cut_short,
-            save_again=retry,
+            save_again=save_again,
         )
 
     def _conclude(self, occasion: _Occasion, target: Target, result: Result) -> None:
@@ -167,11 +174,11 @@ class Series:
                 trigger.note_save(None)
         if result.size is not None and self._manager is not None:
             self._manager.last_size = result.size
-        if result.obstacle is not None and result.lacks_room:
+        if result.is_to_be_repeated:
             occasion.save_again()
-        elif result.obstacle is not None:
+        if result.obstacle is not None:
             message = f"{shown(occasion.path)} is not saved, because {result.obstacle}"
-            if occasion.must_succeed:
+            if occasion.must_succeed and not result.is_to_be_repeated:
                 raise RuntimeError(f"training has ended, but {message}")
             if self._saver is not None:
                 logger.warning("%s", message)

@@ -153,7 +153,7 @@ class Snapshot(SavingAction, SavesRun):
         """Flag the last snapshot as that of a finished training, whose end no resume repeats."""
         super().on_training_succeeded(tracker)
         path, self._path_saved_at_end = self._path_saved_at_end, None
-        if path is not None and Stages.of(tracker).has_ended:
+        if path is not None and Stages.of(tracker).has_ended and not self._series.has_failed_upload:
             mark_ended(path)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -230,7 +230,7 @@ class Snapshot(SavingAction, SavesRun):
         again = partial(tracker.at_safe_point, self._save)
         with SHUTDOWN.saving():  # a signal's time limit does not cut the save off
             path = self._series.save(tracker, controls, scores, is_score, self.background, again)
-        # A save with a stop, or at the end, is a final one. So it is whole by now.
+        # A save with a stop, or at the end, is a final one. So it is committed by now.
         if path is not None and Ranks.of(tracker).rank == 0:
             if has_stop:
                 self._paths_with_pending_stop.append(path)

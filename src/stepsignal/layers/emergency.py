@@ -8,6 +8,7 @@ either at an exchange, so that all of them save at the same safe point.
 from __future__ import annotations
 
 import math
+from functools import partial
 from time import monotonic
 from typing import Any, Callable
 
@@ -125,7 +126,7 @@ class EmergencySaves(Layer):
                     attempt(errors, self._fire_end_triggers, tracker, Callback)
             # An earlier save may still be under way. A second Ctrl-C does not wait for it.
             if all(isinstance(error, Exception) for error in errors):
-                attempt(errors, self._saves.settle, tracker)
+                attempt(errors, partial(self._saves.settle, tracker, is_final=True))
             attempt(errors, tracker.flush)
         for error in errors:
             if not isinstance(error, Exception):

@@ -8,7 +8,8 @@ The model comes first. If the run is about to be saved for the last time, as at 
 signal, an earlier write's error is *held* until that has been done.
 
 A snapshot at a URL is whole only once it has been uploaded. That may take many more saves, so the
-uploads are followed apart from them. Only a save that the loop waits for anyway waits for them.
+uploads are followed apart from them. A run waits for them after its *last* save, and only there is
+a store that is down an error.
 
 The ranks of a group must all do this at the same point. So they go by the last exchange, in which
 each has said whether its worker was busy.
@@ -60,12 +61,9 @@ class Saves(Layer):
     @property
     def is_last_chance(self) -> bool:
         """Whether training is over or about to be, or must be saved for a signal or a sink."""
-        return self._is_ending or self._interruptions.is_emergency or self._ranks.cause is not None
-
-    @property
-    def _is_ending(self) -> bool:
         progress = self._progress
-        return not progress.is_training or progress.is_closing or progress.must_end
+        is_ending = not progress.is_training or progress.is_closing or progress.must_end
+        return is_ending or self._interruptions.is_emergency or self._ranks.cause is not None
 
     @property
     def _awaited_uploads(self) -> PendingUploads | None:
@@ -83,7 +81,10 @@ class Saves(Layer):
         save.start(in_background=False)
         errors: list[BaseException] = []
         self._finish(tracker, errors)
-        self._finish_uploads(tracker, errors)
+        if not self._progress.is_training:  # no end of training follows, which would wait for it
+            self._finish_uploads(tracker, errors, is_final=True)
+        elif self._awaited_uploads is not None:
+            self._look_at_next_safe_point(tracker)
         raise_first(errors)
 
     def _start(self, tracker: Any, save: PendingSave) -> None:
@@ -97,11 +98,11 @@ class Saves(Layer):
 
     # Waiting for it
 
-    def settle(self, tracker: Any, with_uploads: bool = True) -> None:
+    def settle(self, tracker: Any, with_uploads: bool = True, is_final: bool = False) -> None:
         """Wait until no save is under way, and raise or hold its error. All ranks must call it."""
         self._finish_all(tracker)
         if with_uploads:
-            self._finish_uploads(tracker, self._held)
+            self._finish_uploads(tracker, self._held, is_final)
         self._raise_or_hold(tracker)
 
     def wait_for_worker(self, only_for_score: bool = False) -> None:
@@ -148,14 +149,11 @@ class Saves(Layer):
             if self._pending is None and self._awaited_uploads is not None:
                 self._signals.run(self._hear_of_uploads, tracker, errors)
 
-    def _finish_uploads(
-        self, tracker: Any, errors: list[BaseException], is_final: bool = False
-    ) -> None:
-        """Wait for the uploads on all ranks. A store that is down is an error only at the end."""
+    def _finish_uploads(self, tracker: Any, errors: list[BaseException], is_final: bool) -> None:
+        """Wait for the uploads on all ranks. If the store is down, only a final wait fails."""
         uploads = self.uploads
         if uploads is None:
             return
-        is_final = is_final or self._is_ending or self._interruptions.signal is not None
         with self._signals.guard.lock, SHUTDOWN.saving():
             cause = uploads.wait_on_all_ranks(is_final, gives_up=lambda: SHUTDOWN.is_hurried)
         self._signals.run(self._hear_of_uploads, tracker, errors)
@@ -165,8 +163,6 @@ class Saves(Layer):
         elif self._pending is not None:  # ``on_snapshot`` has begun another save
             self._finish_all(tracker)
             self._finish_uploads(tracker, errors, is_final)
-        elif uploads.are_awaited:
-            self._look_at_next_safe_point(tracker)
 
     def _hear_of_uploads(self, tracker: Any, errors: list[BaseException]) -> None:
         assert self.uploads is not None
@@ -206,14 +202,17 @@ class Saves(Layer):
         self.settle(tracker, with_uploads=False)
         uploads = self._awaited_uploads
         if uploads is not None:
-            # The callbacks of the end may read the snapshots. But if the store is down, the final
-            # save must not wait for it.
+            # What follows may read the snapshots. But if the store is down, the final save must
+            # not wait for it.
             with SHUTDOWN.saving():
                 uploads.wait_on_all_ranks(False, gives_up=lambda: uploads.is_failing)
             self._signals.run(self._hear_of_uploads, tracker, self._held)
 
     def training_succeeded(self, tracker: Any) -> None:
-        self.settle(tracker)  # inside ``with tracker:``, this is all that a trainer's end brings
+        if self._progress.is_closing:
+            self.settle(tracker, is_final=True)
+        else:  # inside ``with tracker:``, this is all that a trainer's end brings
+            self.training_finishing(tracker)
 
     def phase_ending(self, tracker: Any, phase: Phase, error: BaseException | None) -> None:
         if phase.trains:

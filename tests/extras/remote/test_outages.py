@@ -127,6 +127,14 @@ def test_a_local_snapshot_waits_for_the_best_model_that_its_state_names(url, cal
     assert found == [True]
 
 
+def test_a_best_model_that_cannot_be_uploaded_does_not_prevent_the_final_save(
+    url, calls, monkeypatch
+):
+    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.05)
+    with pytest.raises(OSError, match="(?s)/best is kept in .*/snapshots/4 is kept in"):
+        train(usual(url, every=100), 4, {3: lambda _: setattr(calls, "is_down", True)})
+
+
 def test_a_final_save_that_cannot_be_uploaded_stays_and_is_named(url, calls, monkeypatch, caplog):
     monkeypatch.setattr(patience, "PATIENCE_SECONDS", 0.05)
     with pytest.raises(OSError, match="the upload has failed: .* the store is down") as caught:
