@@ -86,6 +86,13 @@ def test_a_scheduled_decay_is_where_the_script_would_have_brought_it(make_trigge
         assert cut + rates_in_epochs(f"{step}", make_trigger, **options) == whole[step:]
 
 
+def test_a_decay_by_a_count_may_be_new_in_the_branch():
+    train("parent", 5, ss.Total("tokens"))
+    decay = ss.Decay("lr", 0.5, ss.Every(16, of="tokens/total"))
+    branch = train("branch", 6, ss.Total("tokens"), decay, start_from="parent")
+    assert (branch.controls.state["weight"], decay.factor) == (5 + 1 / 8, 1 / 8)
+
+
 def test_a_decay_for_a_score_starts_anew():
     parent = train("parent", 4, ss.Decay("lr", 0.5, ss.Stalled("loss", 2)))
     decay = ss.Decay("lr", 0.5, ss.Stalled("loss", 2))

@@ -1,4 +1,4 @@
-"""Finds the snapshot that a new run begins from, and frees that run from it.
+"""Finds the snapshot that a new run begins from, and does what only such a run needs.
 
 The new run is a *branch*, and the run that saved the snapshot is its *parent*. resume.py loads it.
 """
@@ -6,6 +6,7 @@ The new run is a *branch*, and the run that saved the snapshot is its *parent*. 
 from __future__ import annotations
 
 import heapq
+import math
 import os
 from itertools import groupby
 
@@ -20,6 +21,7 @@ from stepsignal.layers.saved import epochs_done_in
 from stepsignal.process.rank import process_rank
 from stepsignal.storage.snapshots.folder import Folder
 from stepsignal.storage.snapshots.loading import find_snapshot
+from stepsignal.support.json_safe import decode
 from stepsignal.support.paths import shown
 from stepsignal.tracker import Tracker
 
@@ -79,12 +81,9 @@ def same_run_message(parent: str) -> str:
 
 def place_decays(parent: Folder, tracker: Tracker) -> None:
     """Tell each `Decay` how often it would have fired, had the script trained up to here itself."""
-    step, epoch, epochs_done = (
-        tracker.step,
-        tracker.epoch,
-        epochs_done_in(parent.manifest["tracker"]),
-    )
-    total = tracker.total_steps
+    step, epoch, total = tracker.step, tracker.epoch, tracker.total_steps
+    epochs_done = epochs_done_in(parent.manifest["tracker"])
+    latest = decode(parent.manifest["latest"])
     if total is not None and total < step:
         # The script passes through this stage, and may set another rate for the next.
         epochs_done = round((epochs_done or epoch) * total / step, 10)
@@ -93,6 +92,10 @@ def place_decays(parent: Folder, tracker: Tracker) -> None:
         if not isinstance(decay, Decay):
             continue
         parts = parts_of(as_trigger(decay.trigger))
+        for part in parts:  # the parent may not have had this trigger, and so not counted for it
+            count = latest.get(part.of) if isinstance(part, Every) else None
+            if isinstance(count, (int, float)) and math.isfinite(count):
+                part.load_state_dict({"reached": count})
         moments = [
             part.moments_up_to(tracker, step, epoch, epochs_done)
             for part in parts
@@ -100,7 +103,7 @@ def place_decays(parent: Folder, tracker: Tracker) -> None:
         ]
         # Parts that fire at the same moment make one firing.
         steps = sum(1 for _ in groupby(heapq.merge(*(one.steps for one in moments))))
-        epochs = len({epoch for one in moments for epoch in one.epochs})
+        epochs = len({ended for one in moments for ended in one.epochs})
         rows = max((one.rows for one in moments), default=0)
         decay.make_up_for(_fires_at_start(decay) + steps + epochs + rows)
 
