@@ -24,6 +24,10 @@ INTERNAL = {
     "check_complete",
     "branch",
     "expect_position",
+    "moments_up_to",
+    "why_unable_to_branch",
+    # Nor is what a branch tells a `Decay`.
+    "make_up_for",
     # Nor is what staging/controls.py declares, or what a `Snapshot` tells its trigger.
     "copy_state",
     "begin_save",
