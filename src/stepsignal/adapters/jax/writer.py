@@ -14,7 +14,6 @@ import itertools
 import json
 import math
 import pickle
-import shutil
 import time
 from pathlib import Path
 from typing import Any, Iterator, Sequence
@@ -60,16 +59,14 @@ def _files_below(folder: Path) -> list[Path]:
 
 def finish(path: str, notes: Sequence[bytes]) -> None:
     """Join the parts of all processes into one checkpoint."""
-    index = {name: content for note in notes for name, content in pickle.loads(note).items()}
-    folders = {Path(path, name.partition("/")[0]) for name in index}
-    unseen = [folder for folder in folders if not folder.exists()]
-    for name, content in index.items():
-        if not Path(path, name).exists():
-            Path(path, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(path, name).write_bytes(content)
+    index = {Path(path, name): data for note in notes for name, data in pickle.loads(note).items()}
+    unseen = [file for file in index if not file.exists()]
+    for file in unseen:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(index[file])
     _handler().finalize(epath.Path(Path(path).absolute()))
-    for folder in unseen:  # each process uploads its own folder
-        shutil.rmtree(folder)
+    for file in unseen:  # each process uploads its own files
+        file.unlink()
     # Orbax's checkpointers add these two files, and its loaders look for them.
     reader, now = ocp.StandardCheckpointHandler, time.time_ns()
     metadata = {
