@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from time import monotonic
 from typing import Callable
 
 from stepsignal.actions.save import Target
@@ -19,6 +20,8 @@ from stepsignal.storage.snapshots.folder import MANIFEST
 from stepsignal.storage.snapshots.worker import SAVES_UNDER_WAY, UnderWay
 from stepsignal.support.errors import logger
 from stepsignal.support.prerequisites import put_off
+
+_SECONDS_UNTIL_KEPT = 5.0
 
 
 class Arrivals(PendingUploads, UnderWay):
@@ -99,15 +102,18 @@ class Arrivals(PendingUploads, UnderWay):
         self.uploads.wait(only_for_scores=True)
 
     def wait_on_all_ranks(self, is_final: bool, gives_up: Callable[[], bool]) -> str | None:
+        began = monotonic()
+
         def looks_out() -> bool:
-            if is_final and self.is_failing:
-                self._keep_copies()  # the launcher may kill this process before it gives up
+            # The launcher may kill this process before the wait is over.
+            if is_final and (self.is_failing or monotonic() > began + _SECONDS_UNTIL_KEPT):
+                self._keep_copies()
             return gives_up()
 
         def wait() -> str | None:
             if self.uploads.wait(looks_out, is_final=is_final):
                 return None
-            return str(self.uploads.fatal or self.uploads.failure or "its upload was cut off")
+            return str(self.uploads.fatal or self.uploads.failure or "it was cut off")
 
         # Rank 0 commits a snapshot only after the other ranks' parts, so it waits last.
         processes, is_first = self._ranks.processes, self._ranks.rank == 0
@@ -118,7 +124,9 @@ class Arrivals(PendingUploads, UnderWay):
     def _keep_copies(self) -> None:
         for target in self._awaited.values():
             if scratch.holds(target.staging) and scratch.keep(target.staging):
-                logger.warning("%s is kept in %s until it is uploaded", target.path, target.staging)
+                logger.warning(
+                    "waiting for the upload of %s, whose copy is in %s", target.path, target.staging
+                )
 
     def give_up(self, cause: str) -> Exception | None:
         self._keep_copies()
@@ -133,9 +141,11 @@ class Arrivals(PendingUploads, UnderWay):
             whose = "" if scratch.holds(target.staging) else "rank 0's "
             lines.append(f"  {target.path} is kept in {whose}{target.staging}")
         lines.append(
-            "load_snapshot and start_from take such a folder. To resume from it, copy its files to "
-            f"that URL, with {MANIFEST} last. Of a sharded model, each rank has its own files."
+            "load_snapshot and start_from take such a folder, and it stays until you delete it. "
+            "Of a sharded model, each rank has its own files."
         )
+        if self.uploads.fatal is None:  # otherwise the URL may be another run's by now
+            lines.append(f"To resume from it, copy its files to its URL, with {MANIFEST} last.")
         return OSError("\n".join(lines))
 
     # A reader, in any thread

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 
 from stepsignal.actions.action import Action
 from stepsignal.actions.arrivals import Arrivals
@@ -130,7 +131,9 @@ class StoreAction(Action):
         wait_for_saves(self._template.full_text)  # those of other trackers
         # After an error, rank 0 may have been writing for longer than the others have waited.
         Ranks.of(tracker).processes.check_same(None, "waiting for the snapshots")
-        return Finder(storage_for(self._template), reader_of(tracker))
+        is_mid_run = self._reads_own_saves and self._manager.arrivals is not None
+        uploads = partial(self._manager.open_uploads, tracker) if is_mid_run else None
+        return Finder(storage_for(self._template, uploads), reader_of(tracker))
 
     @staticmethod
     def _load_model(tracker: Tracker, controls: Controls, operation: str, folder: Folder) -> None:

@@ -162,7 +162,7 @@ class Shutdown:
             self._open_saves -= 1
 
     def forget_haste(self) -> None:
-        """Count the signals afresh, because a snapshot's write begins."""
+        """Count the signals afresh, because a write begins that a run's end would wait for."""
         #: Whether a second signal has come, so that a run which ends must not wait for that write.
         self.is_hurried = False
         self._has_had_plain_ctrl_c = False

@@ -3,17 +3,20 @@
 import json
 import os
 import re
+import socket
 import tempfile
 import threading
 import time
 from pathlib import Path
 
+import fsspec
 import pytest
 
 import stepsignal as ss
 from helpers import DictControls, settle
 from stepsignal.actions.stored import SnapshotManager
-from stepsignal.storage.remote import lease, patience, scratch
+from stepsignal.layers.saves import Saves
+from stepsignal.storage.remote import lease, patience, scratch, store
 from stepsignal.storage.runfile import mirror, parts
 from stores import files_at, put
 
@@ -66,7 +69,7 @@ def test_training_continues_while_a_real_server_is_down(url_in, s3, caplog):
     assert ss.read_run(url).steps.tolist() == list(range(1, 13))
     assert (weight_at(f"{url}/snapshots/{{step}}"), weight_at(f"{url}/best")) == (12, 5)
     assert {name.partition("/")[0] for name in files_at(f"{url}/snapshots")} >= {"10", "12"}
-    assert caplog.text.count("Training continues, and the upload is tried again") == 1
+    assert caplog.text.count("the upload is tried again") == 1
 
 
 def test_a_long_outage_needs_no_more_disk_than_the_kept_snapshots(url, calls, tmp_path):
@@ -86,6 +89,30 @@ def test_a_long_outage_needs_no_more_disk_than_the_kept_snapshots(url, calls, tm
     train([ss.Snapshot(f"{url}/{{step}}", ss.Every(1), keep=2)], 40, at)
     assert max(copies) <= 5  # two that are kept, and those being written, uploaded and pruned
     assert {name.partition("/")[0] for name in files_at(url) if name[0] != "."} == {"39", "40"}
+
+
+def test_of_the_best_models_of_an_outage_only_the_last_is_uploaded_and_first(url, calls):
+    at = dict.fromkeys(range(2, 6), until_failed)
+    at[1] = lambda _: setattr(calls, "is_down", True)
+    at[6] = lambda tracker: (
+        Saves.of(tracker).settle(tracker, False),
+        setattr(calls, "is_down", False),
+    )
+    best = ss.Snapshot(f"{url}/best", ss.Improved("score", mode="min"))
+    train([best, ss.Snapshot(f"{url}/last", ss.At(3))], 6, at)
+    written = [one.split("/")[-2] for one in calls.urls("write", "snapshot.json")]
+    assert (written[-1], weight_at(f"{url}/best")) == ("last", 5)
+    assert len(written) <= 4  # two of the five may have been tried just when they were replaced
+
+
+def test_a_store_that_never_answers_is_given_up(url_in, monkeypatch):
+    url = url_in("s3")
+    monkeypatch.setattr(store, "ANSWER_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        monkeypatch.setitem(fsspec.config.conf["s3"], "endpoint_url", address)
+        with pytest.raises(OSError, match=f"{url}/run.jsonl cannot be used.*Timeout"):
+            train(usual(url), 1)
 
 
 def test_no_save_waits_for_an_upload_and_none_is_pruned_before_a_newer_has_come(url, calls):
@@ -165,19 +192,21 @@ def test_a_killed_processs_copies_are_cleared_by_the_next(url, tmp_path):
     assert (left, len(list(tmp_path.glob("stepsignal-*-*")))) == (["data-1", "data-2", "data-2"], 2)
 
 
-def as_on_another_machine(url, **changes):
+def as_on_another_machine(url):
     for name, content in files_at(url).items():
         if name.endswith("lease.json"):
-            holder = {"id": "other", "host": "elsewhere", "is_held": True, "time": time.time()}
-            put(f"{url}/{name}", json.dumps({**json.loads(content), **holder, **changes}).encode())
+            holder = {"id": "other", "host": "elsewhere", "machine": "other", "is_held": True}
+            holder["time"] = time.time() - 60  # its clock is behind
+            put(f"{url}/{name}", json.dumps({**json.loads(content), **holder}).encode())
 
 
 @pytest.mark.parametrize("is_alive", [False, True])
-def test_another_machines_run_is_watched_until_its_lease_expires(is_alive, url, monkeypatch):
+def test_another_machines_run_is_watched_for_a_sign_of_life(is_alive, url, monkeypatch, caplog):
     train(usual(url), 2)
     as_on_another_machine(url)
     before = {name: one for name, one in files_at(url).items() if "lease" not in name}
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 30 if is_alive else 0.05)
+    monkeypatch.setattr(lease, "_GONE", set())
+    monkeypatch.setattr(lease, "WATCH_SECONDS", 30 if is_alive else 0.05)
     monkeypatch.setattr(lease, "sleep", lambda _: is_alive and as_on_another_machine(url))
     if is_alive:
         with pytest.raises(RuntimeError, match="another run is writing .* on elsewhere"):
@@ -185,6 +214,7 @@ def test_another_machines_run_is_watched_until_its_lease_expires(is_alive, url, 
         assert {name: one for name, one in files_at(url).items() if "lease" not in name} == before
     else:
         assert train(usual(url), 4).controls.state["weight"] == 4
+        assert caplog.text.count("to see whether the run") == 1
 
 
 def test_a_run_that_has_been_taken_for_dead_replaces_nothing(url):

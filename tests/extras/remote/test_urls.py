@@ -157,7 +157,9 @@ def test_a_store_that_may_only_be_read_is_refused_before_the_first_step(verb, ur
             raise PermissionError("denied at https://me:hunter2@127.0.0.1/?token=hunter2")
 
     calls.before = before
-    with pytest.raises(OSError, match=f"cannot {verb} {url}.*denied") as caught:
+    with pytest.raises(
+        OSError, match=f"{url}/run.jsonl cannot be used.*cannot {verb}.*denied"
+    ) as caught:
         start(ss.defaults(url))
     assert "hunter2" not in str(caught.value)
     assert (caught.value.__cause__, caught.value.__suppress_context__) == (None, True)

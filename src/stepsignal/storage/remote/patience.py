@@ -6,7 +6,9 @@ import math
 from time import monotonic, sleep
 from typing import Callable, TypeVar
 
+from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.storage.remote.store import StoreError
+from stepsignal.support.errors import logger
 
 _Result = TypeVar("_Result")
 
@@ -23,7 +25,8 @@ class _Patience:
 
     @property
     def has_run_out(self) -> bool:
-        return monotonic() < self._ran_out_at + PATIENCE_SECONDS
+        """Whether a wait has failed a moment ago, or a second Ctrl-C asks for haste."""
+        return monotonic() < self._ran_out_at + PATIENCE_SECONDS or SHUTDOWN.is_hurried
 
     @property
     def seconds(self) -> float:
@@ -47,7 +50,9 @@ def patiently(action: Callable[[], _Result]) -> _Result:
     while True:
         try:
             return action()
-        except StoreError:
+        except StoreError as error:
+            if not failures and PATIENCE.seconds:
+                logger.warning("%s. Trying again for %.0f s", error, PATIENCE.seconds)
             failures += 1
             deadline = min(deadline, monotonic() + PATIENCE.seconds)
             if monotonic() >= deadline:

@@ -18,6 +18,10 @@ from stepsignal.support.extras import require
 from stepsignal.support.masking import masked
 from stepsignal.support.paths import is_url
 
+#: A store that never answers would otherwise be waited for as long as its driver likes.
+ANSWER_SECONDS = 20.0
+_SLOWEST_BYTES_PER_SECOND = 20_000
+
 
 class StoreError(OSError):
     """A call to a store has failed, and may work later. It never means that a file is missing."""
@@ -54,7 +58,7 @@ def _calling(verb: str, url: str) -> Iterator[tuple[Any, str]]:
         if system is not None and not system.async_impl:
             system.clear_instance_cache()  # such a driver does not reconnect by itself
         # The driver's own error may show an address with a credential in it, so it is left out.
-        cause = masked(f"{error} ({type(error).__name__})")
+        cause = masked(f"{error} ({type(error).__name__})".lstrip())
         raise StoreError(f"cannot {verb} {url}: {cause}") from None
 
 
@@ -76,6 +80,12 @@ def _is_missing(system: Any, path: str) -> bool:
     except FileNotFoundError:
         return True
     return False
+
+
+def _deadline(system: Any, size: int = 0) -> dict[str, float]:
+    """Return the option that limits the time of a call, for the drivers that have one."""
+    seconds = ANSWER_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+    return {"timeout": seconds} if system.async_impl else {}
 
 
 def _executor_without_threads() -> Any:
@@ -100,7 +110,11 @@ def _executor_without_threads() -> Any:
 def read(url: str, start: int | None = None, end: int | None = None) -> bytes | None:
     """Return a file's bytes, or None if there is no such file."""
     with _calling("read", url) as (system, path), _unless_missing(system, path):
-        return bytes(system.cat_file(path, start=start, end=end))
+        return bytes(
+            system.cat_file(
+                path, start=start, end=end, **_deadline(system, (end or 0) - (start or 0))
+            )
+        )
     return None
 
 
@@ -122,7 +136,7 @@ def read_many(urls: Sequence[str]) -> list[bytes | None]:
 def size_of(url: str) -> int | None:
     """Return a file's size, or None if there is no such file."""
     with _calling("read", url) as (system, path), _unless_missing(system, path):
-        info = system.info(path)
+        info = system.info(path, **_deadline(system))
         return None if info["type"] == "directory" else int(info["size"])
     return None
 
@@ -145,7 +159,7 @@ def check_bucket(url: str) -> None:
         if _has_buckets(path):
             bucket = path.partition("/")[0]
             try:
-                system.info(bucket)
+                system.info(bucket, **_deadline(system))
             except FileNotFoundError:
                 raise FileNotFoundError(f"there is no bucket named {bucket!r}") from None
             except PermissionError:
@@ -165,14 +179,14 @@ def _make_parent(system: Any, path: str) -> None:
 def write(url: str, content: bytes) -> None:
     with _calling("write", url) as (system, path):
         _make_parent(system, path)
-        system.pipe_file(path, content)
+        system.pipe_file(path, content, **_deadline(system, len(content)))
 
 
 def upload(file: str, url: str) -> None:
-    os.stat(file)  # a missing local file is not the store's fault
+    size = os.path.getsize(file)  # a missing local file is not the store's fault
     with _calling("write", url) as (system, path):
         _make_parent(system, path)
-        system.put_file(file, path)
+        system.put_file(file, path, **_deadline(system, size))
 
 
 def download(url: str, file: str) -> bool:
@@ -204,7 +218,7 @@ def _path_of(url: str) -> str:
 def remove(url: str) -> None:
     """Delete one file, if it exists."""
     with _calling("delete", url) as (system, path), _unless_missing(system, path):
-        system.rm_file(path)
+        system.rm_file(path, **_deadline(system))
 
 
 def remove_if_empty(url: str) -> None:

@@ -25,13 +25,33 @@ class NotYetError(StoreError):
 
 
 class Task:
-    """One change. After a `StoreError`, ``run`` is called again."""
+    """One change. After a `StoreError`, ``run`` is called again.
+
+    Args:
+        series: For the upload of a snapshot, what it shares with the others of its template.
+        has_score: Whether it brings a scored snapshot into the store, or makes way for one.
+    """
 
     def __init__(
-        self, run: Callable[[], object], *, is_pruning: bool = False, has_score: bool = False
+        self,
+        run: Callable[[], object],
+        *,
+        series: object = None,
+        is_pruning: bool = False,
+        has_score: bool = False,
     ) -> None:
-        self.run, self.is_pruning, self.has_score = run, is_pruning, has_score
+        self.run, self.series, self.is_pruning, self.has_score = run, series, is_pruning, has_score
         self.has_begun = False
+
+
+def _without_first(tasks: list[Task]) -> list[Task]:
+    """Return the tasks in an order that is safe although the first, an upload, is left out."""
+    first, *rest = tasks
+    if first.has_score:  # a later state may name it, so the better ones take its place
+        rest.sort(key=lambda task: not task.has_score)
+    # Pruning may have relied on it, and so waits for the next upload of its template.
+    end = next((at for at, task in enumerate(rest) if task.series is first.series), len(rest)) + 1
+    return sorted(rest[:end], key=lambda task: task.is_pruning) + rest[end:]
 
 
 class Uploads:
@@ -61,15 +81,12 @@ class Uploads:
         self._thread.wake()
 
     def withdraw(self, task: Task) -> bool:
-        """Take a task out of the queue. Return False if it is done, or is running just now.
-
-        Any pruning behind it may have relied on it, and so moves to the end.
-        """
+        """Take an upload out of the queue. Return False if it is done, or is running just now."""
         with self._lock:
             if task is self._running or task not in self._tasks:
                 return False
             place = self._tasks.index(task)
-            self._tasks[place:] = sorted(self._tasks[place + 1 :], key=lambda one: one.is_pruning)
+            self._tasks[place:] = _without_first(self._tasks[place:])
             return True
 
     def __contains__(self, task: Task) -> bool:
@@ -131,7 +148,9 @@ class Uploads:
             return
         if not self._has_warned:
             self._has_warned = True
-            logger.warning("%s. Training continues, and the upload is tried again", error)
+            logger.warning(
+                "%s. The snapshots wait on this disk, and the upload is tried again", error
+            )
         self._failures += 1
         sleep(patience.pause_after(self._failures))
 

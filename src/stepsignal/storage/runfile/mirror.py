@@ -128,7 +128,7 @@ class Mirror:
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
-                logger.warning("%s. Training continues, and the rows are uploaded later", error)
+                logger.warning("%s. The rows wait on this disk, and are uploaded later", error)
         except RuntimeError as error:
             self._fatal = error
 
@@ -155,7 +155,10 @@ class Mirror:
         try:
             patiently(self.upload)
         except (OSError, RuntimeError) as error:
-            message = f"the newest rows of {self._url} are only in {self.path}, because: {error}"
+            message = (
+                f"the newest rows of {self._url} are only in {self.path}, because: {error}. "
+                "read_run takes that file; delete its folder when you no longer need it"
+            )
             raise (OSError if isinstance(error, OSError) else RuntimeError)(message) from None
         self._is_behind = False
         if not os.path.exists(f"{self.path}.unwritten"):  # a log line has named that file

@@ -16,6 +16,7 @@ from typing import Callable, Sequence
 
 from stepsignal.process.identity import new_run_id
 from stepsignal.storage.remote import scratch, store
+from stepsignal.storage.remote.patience import patiently
 from stepsignal.storage.remote.uploads import Task, Uploads
 from stepsignal.storage.snapshots import downloads
 from stepsignal.storage.snapshots.bucket import Bucket, Note, files_below
@@ -46,7 +47,7 @@ class _Upload(Task):
         prerequisites: Sequence[Prerequisite],
         on_arrival: Callable[[], object],
     ) -> None:
-        super().__init__(self._run, has_score=bool(folder.scores))
+        super().__init__(self._run, series=bucket, has_score=bool(folder.scores))
         self.folder, self._bucket = folder, bucket
         self._prerequisites, self._on_arrival = prerequisites, on_arrival
         own = [name for name in files_below(folder.root) if name != MANIFEST]
@@ -70,7 +71,7 @@ class _Upload(Task):
 
 
 class RemoteStorage(Storage):
-    """``uploads`` is needed only to write."""
+    """``uploads`` is the queue of a run that saves to a URL. It is needed only to write."""
 
     commits_later = True
 
@@ -93,6 +94,10 @@ class RemoteStorage(Storage):
     def list(self) -> Listing:
         if self._known is not None:
             return Listing(newest_first(self._known.values()), [])
+        # At a run's start a failure is most likely a mistake, and so is raised at once.
+        return self._read_listing() if self._queue is None else patiently(self._read_listing)
+
+    def _read_listing(self) -> Listing:
         paths = self._bucket.possible_paths()
         folders, problems = [], []
         for path, content in zip(paths, store.read_many([f"{one}/{MANIFEST}" for one in paths])):
@@ -145,7 +150,7 @@ class RemoteStorage(Storage):
         self._bucket.open()
         try:
             self._bucket.clear_leftovers()
-            self._known = {folder.path: folder for folder in self.list().folders}
+            self._known = {folder.path: folder for folder in self._read_listing().folders}
         except BaseException:
             self._bucket.close()
             raise
@@ -194,7 +199,7 @@ class RemoteStorage(Storage):
         on_arrival = partial(self._uploads.arrivals.append, (data, True))
         upload = _Upload(self._bucket, folder, prerequisites, on_arrival)
         if old is not None and on_displaced is not None:
-            on_displaced(self._copy_aside(old))
+            on_displaced(self._copy_aside(old, has_score=bool(old.scores or folder.scores)))
         self._copies[staging] = upload
         self._uploads.add(upload)
         if old is not None:
@@ -205,11 +210,11 @@ class RemoteStorage(Storage):
     def _skip(self, folder: Folder) -> _Upload | None:
         """Withdraw the upload of a snapshot that is no longer wanted, if possible, and return it.
 
-        So the queue stays short if the store is down, or is slower than the saves. A later state
-        may name a scored snapshot, and other ranks upload parts of a sharded one, so those stay.
+        So the queue stays short if the store is down, or is slower than the saves. A sharded
+        snapshot stays in it, because the other ranks upload their parts in any case.
         """
         upload = self._copies.get(folder.root)
-        if upload is None or folder.scores or folder.writers or not self._uploads.withdraw(upload):
+        if upload is None or folder.writers or not self._uploads.withdraw(upload):
             return None
         if upload.has_begun:  # it may even have been committed, by a call whose answer was lost
             self._uploads.add(Task(partial(self._bucket.delete, folder), is_pruning=True))
@@ -226,12 +231,12 @@ class RemoteStorage(Storage):
 
     def set_aside(self, folder: Folder, on_moved: Callable[[str], object]) -> None:
         self._forget(folder)
-        on_moved(self._copy_aside(folder))
+        on_moved(self._copy_aside(folder, has_score=bool(folder.scores)))
         self._uploads.add(Task(partial(self._bucket.delete, folder)))
 
-    def _copy_aside(self, folder: Folder) -> str:
+    def _copy_aside(self, folder: Folder, has_score: bool) -> str:
         target = f"{folder.path}.kept-{new_run_id()[:8]}"
-        self._uploads.add(Task(partial(self._bucket.copy, folder, target)))
+        self._uploads.add(Task(partial(self._bucket.copy, folder, target), has_score=has_score))
         return target
 
     def _forget(self, folder: Folder) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Callable, Iterator, TypeVar
 
 from stepsignal.storage.local import append_whole, sync_file
+from stepsignal.storage.remote import scratch
 from stepsignal.support.paths import shown
 
 _Result = TypeVar("_Result")
@@ -105,6 +106,8 @@ def _no_space(code: int, staging: str, needed: int | None, written: int) -> NoSp
         folder = shown(os.path.dirname(staging))
         cause = f"the disk of {folder} is full, and no older snapshot can be spared"
         remedy = "free some space, or lower keep"
+        if scratch.holds(staging):
+            remedy = "snapshots wait there for their upload, so set TMPDIR to a larger disk"
     else:
         cause, remedy = "a file is too large for this disk or process", "see ulimit -f"
     message = f"{os.strerror(code)}: {cause}. The snapshot needs {need}; {remedy}"
