@@ -21,6 +21,8 @@ from stepsignal.support.paths import is_url
 #: A store that never answers would otherwise be waited for as long as its driver likes.
 ANSWER_SECONDS = 20.0
 _SLOWEST_BYTES_PER_SECOND = 20_000
+_S3_PIECE_BYTES = 8 * 2**20
+_MOST_S3_PIECES = 9000
 
 
 class StoreError(OSError):
@@ -186,7 +188,10 @@ def upload(file: str, url: str) -> None:
     size = os.path.getsize(file)  # a missing local file is not the store's fault
     with _calling("write", url) as (system, path):
         _make_parent(system, path)
-        system.put_file(file, path, **_deadline(system, size))
+        options = _deadline(system, size)
+        if "s3" in system.protocol:  # with its own pieces of 50 MB, this driver takes about 1 GB
+            options["chunksize"] = max(_S3_PIECE_BYTES, size // _MOST_S3_PIECES)
+        system.put_file(file, path, **options)
 
 
 def download(url: str, file: str) -> bool:
