@@ -326,7 +326,7 @@ class Resume(SavingAction):
         """Load what each rank saves for itself: its random state and its ``tracker.state``."""
         ranks = Ranks.of(tracker)
         rank = ranks.rank if ranks.size > 1 else 0
-        own_state, controls_state = read_rank(os.path.dirname(folder.model_path), rank)
+        own_state, controls_state = read_rank(folder.root, rank)
         if own_state is not None:
             Replay.of(tracker).load(own_state["replay"])
             update_in_place(tracker.state, decode(own_state["state"]))

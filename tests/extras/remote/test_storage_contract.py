@@ -194,8 +194,10 @@ def test_a_second_run_without_a_resume_keeps_the_first_ones_rows(root):
 
 def test_images_lie_where_their_rows_say(root):
     with ss.Tracker([ss.JsonLines(f"{root}/run.jsonl")]) as tracker:
-        tracker.record(loss=math.nan, picture=ss.Image(np.zeros((2, 2))))
-    assert files_at(root)[ss.read_run(root)["picture"][0]].startswith(b"\x89PNG")
+        for _ in range(2):  # the same image of the same step has the same file
+            tracker.report(loss=math.nan, picture=ss.Image(np.zeros((2, 2))))
+            tracker.flush()
+    assert files_at(root)[ss.read_run(root, "report")["picture"][1]].startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("other_kind", ["local", "toy"])

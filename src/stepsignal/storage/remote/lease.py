@@ -18,7 +18,6 @@ from time import monotonic, sleep, time
 from typing import Any
 
 from stepsignal.process.identity import new_run_id
-from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.storage.remote import store
 from stepsignal.storage.remote.patience import PATIENCE
 from stepsignal.storage.remote.repeating import Repeating
@@ -72,7 +71,7 @@ class Lease:
         self._url, self._what, self._id = url, what, new_run_id()
         self._lock = threading.Lock()
         self._is_used = False
-        SHUTDOWN.forget_haste()  # an earlier run's second Ctrl-C is none of this one's
+        PATIENCE.restore()
         try:
             self._acquire()
         except store.StoreError as error:

@@ -35,6 +35,11 @@ class _Patience:
     def run_out(self) -> None:
         self._ran_out_at = monotonic()
 
+    def restore(self) -> None:
+        """Forget what has ended an earlier run's patience."""
+        self._ran_out_at = -math.inf
+        SHUTDOWN.forget_haste()
+
 
 PATIENCE = _Patience()
 

@@ -44,7 +44,7 @@ class Mirror:
         #: The local run file.
         self.path = os.path.join(folder, name)
         self._images: list[str] = []
-        #: Why another run has the file now, once that has been noticed.
+        #: The error that no later try will mend, such as that another run has taken over.
         self._fatal: Exception | None = None
         self._is_closed = self._has_warned = False
         self._is_behind = True
@@ -99,14 +99,17 @@ class Mirror:
             self._superseded.upload_parts()
             self._superseded.commit()
             while self._images:
-                self._upload_file(self._images[0])
+                with suppress(FileNotFoundError):  # the same image has been uploaded before
+                    self._upload_file(self._images[0])
                 self._images.pop(0)
             self._rows.commit(even_if_empty=True)
             self._upload_meta()
 
     def _upload_file(self, path: str, suffix: str = "") -> None:
+        """Move a file of the local folder to its place in the store."""
         name = os.path.relpath(path, self._folder).replace(os.sep, "/")
         store.upload(path, f"{posixpath.dirname(self._url)}/{name}{suffix}")
+        os.remove(path)
 
     def _upload_meta(self) -> None:
         with suppress(FileNotFoundError):
@@ -115,7 +118,6 @@ class Mirror:
                 self._lease.check()
                 for unreadable in Path(self._folder).glob("*.kept-*"):
                     self._upload_file(str(unreadable), suffix=new_run_id()[:8])
-                    unreadable.unlink()
                 store.write(meta_path(self._url), content)
                 self._meta = content
 
@@ -129,7 +131,7 @@ class Mirror:
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning("%s. The rows wait on this disk, and are uploaded later", error)
-        except RuntimeError as error:
+        except Exception as error:
             self._fatal = error
 
     def close(self, is_refused: bool) -> None:
