@@ -198,6 +198,8 @@ def download(url: str, file: str) -> bool:
     """Copy a file to the local disk. Return False if there is no such file."""
     os.makedirs(os.path.dirname(file), exist_ok=True)
     with _calling("download", url) as (system, path), _unless_missing(system, path):
+        if not system.async_impl:
+            system.info(path)  # for a missing file, an old fsspec would leave an empty one open
         system.get_file(path, file)
         return True
     return False

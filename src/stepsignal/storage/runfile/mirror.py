@@ -99,17 +99,16 @@ class Mirror:
             self._superseded.upload_parts()
             self._superseded.commit()
             while self._images:
-                with suppress(FileNotFoundError):  # the same image has been uploaded before
+                with suppress(FileNotFoundError):  # a cleaner of temporary files has removed it
                     self._upload_file(self._images[0])
                 self._images.pop(0)
             self._rows.commit(even_if_empty=True)
             self._upload_meta()
 
     def _upload_file(self, path: str, suffix: str = "") -> None:
-        """Move a file of the local folder to its place in the store."""
+        """Copy a file of the local folder to its place in the store."""
         name = os.path.relpath(path, self._folder).replace(os.sep, "/")
         store.upload(path, f"{posixpath.dirname(self._url)}/{name}{suffix}")
-        os.remove(path)
 
     def _upload_meta(self) -> None:
         with suppress(FileNotFoundError):
@@ -118,6 +117,7 @@ class Mirror:
                 self._lease.check()
                 for unreadable in Path(self._folder).glob("*.kept-*"):
                     self._upload_file(str(unreadable), suffix=new_run_id()[:8])
+                    unreadable.unlink()
                 store.write(meta_path(self._url), content)
                 self._meta = content
 
