@@ -73,7 +73,7 @@ def quick(session):
 
 @nox.session
 def core(session):
-    install(session, "test", "extras", "cli", "dashboards", "remote")
+    install(session, "test", "extras", "cli", "dashboards", "remote", "recipes")
     pytest(session)
     pytest(session, "tests/extras")
 
@@ -125,7 +125,8 @@ def ascend(session):
     install(session, "ascend")
     pytest(session, *QUICK, ROUNDS="50")
     pytest(session, "tests/frameworks/tensorflow", "tests/frameworks/estimator")
-    pytest(session, *CLI_AND_DASHBOARDS, "tests/extras/test_compare.py", "-m", "not newer_python")
+    drawing = ("tests/extras/test_compare.py", "tests/extras/plotting/test_plot.py")
+    pytest(session, *CLI_AND_DASHBOARDS, *drawing, "-m", "not newer_python")
     pytest(session, "tests/extras/remote", *QUICK)
 
 
@@ -258,6 +259,13 @@ def bench_torch(session):
     for device in ("jax", "cuda"):
         session.run("python", "benchmarks/slow_steps.py", device)
     session.run("python", "benchmarks/lag.py", "torch")
+
+
+@nox.session(default=False, tags=["bench"])
+def bench_plots(session):
+    install(session, "cli", "extras")
+    session.run("python", "benchmarks/page.py")
+    session.run("python", "benchmarks/live_plot.py")
 
 
 @nox.session(default=False)

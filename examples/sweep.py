@@ -43,3 +43,4 @@ for number, settings in enumerate(itertools.product((0.01, 0.1, 1.0), (32, 96)),
 
 stepsignal(f"compare {FOLDER} --by eval/accuracy --mode max")
 stepsignal(f"plot {FOLDER} --name loss --name eval/accuracy --smooth 10 -o {FOLDER}/curves.png")
+stepsignal(f"plot {FOLDER} --by eval/accuracy --mode max -o {FOLDER}/runs.html")

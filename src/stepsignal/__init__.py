@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from stepsignal.monitors.running import MovingMean, Total
     from stepsignal.monitors.throughput import Throughput
     from stepsignal.monitors.updates import GradientNorms, OptimizerSettings
+    from stepsignal.plotting.live import LivePlot
+    from stepsignal.plotting.plot import Plot, plot
     from stepsignal.presets import defaults
     from stepsignal.progress.ascend import AscendEnvironment
     from stepsignal.progress.curriculum import Curriculum
@@ -70,6 +72,7 @@ __all__ = [
     "Image",
     "Improved",
     "JsonLines",
+    "LivePlot",
     "LiveProgress",
     "Log",
     "MLflow",
@@ -78,6 +81,7 @@ __all__ = [
     "MovingMean",
     "OptimizerSettings",
     "Output",
+    "Plot",
     "ProgressBar",
     "RestoreWeights",
     "Resume",
@@ -99,6 +103,7 @@ __all__ = [
     "Window",
     "defaults",
     "load_snapshot",
+    "plot",
     "read_run",
     "read_runs",
     "register_array_type",
@@ -125,6 +130,9 @@ _MODULES = {
     "AscendEnvironment": "progress.ascend",
     "Curriculum": "progress.curriculum",
     "LiveProgress": "progress.live",
+    "LivePlot": "plotting.live",
+    "Plot": "plotting.plot",
+    "plot": "plotting.plot",
     "defaults": "presets",
     "Histogram": "rows.media",
     "Image": "rows.media",

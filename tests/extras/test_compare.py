@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import random
 import shutil
 import subprocess
 import sys
@@ -16,9 +15,8 @@ from matplotlib.figure import Figure
 
 import stepsignal as ss
 from helpers import ROOT, run_script
-from stepsignal.cli.labels import legend_labels
 from stepsignal.cli.main import main
-from stepsignal.cli.series import RecentMean
+from stepsignal.plotting.labels import legend_labels
 from stepsignal.storage.runfile.finding import find_runs
 from systems import IS_WINDOWS, needs_terminal
 
@@ -64,7 +62,7 @@ def points(axes):
 
 
 def legend(figure):
-    return [text.get_text() for text in (figure.axes[0].get_legend() or figure.legends[0]).texts]
+    return [text.get_text() for text in figure.legends[0].texts]
 
 
 def test_the_table_has_the_best_its_step_what_differs_and_the_end(capsys):
@@ -227,24 +225,17 @@ def test_each_name_gets_a_panel_and_a_report_the_latest_x(plot):
     assert list(line.get_xdata()) == list(times - times[0])
 
 
-def test_plot_refuses_a_file_that_lacks_the_value_and_passes_over_one_in_a_folder(plot, capsys):
+def test_plot_names_a_run_that_lacks_the_value_and_fails_if_it_was_asked_for(plot, capsys):
     train("runs/a.jsonl", [1])
     train("runs/b.jsonl", [1], name="cost")
     assert legend(plot("runs")) == [normpath("runs/a.jsonl")]
     assert f"runs{os.sep}b.jsonl has no number named 'loss'" in capsys.readouterr().err
-    assert main(["plot", "runs/a.jsonl", "runs/b.jsonl", "-o", "out.png"]) == 1
+    assert main(["plot", "runs/a.jsonl", "runs/b.jsonl", "-o", "rest.png"]) == 1
+    assert Path("rest.png").exists()
     assert main(["plot", "runs/a.jsonl", "--name=loss", "--name=typo", "-o", "out.png"]) == 1
     assert main(["plot", "runs/a.jsonl", "--x", "typo", "-o", "out.png"]) == 1
     assert "choose --x among ['loss']" in capsys.readouterr().err
     assert not Path("out.png").exists()
-
-
-@pytest.mark.parametrize("count", [1, 2, 7])
-def test_the_recent_mean_forgets_a_spike(count):
-    values = [random.Random(seed).random() for seed in range(40)]
-    values[9] = 1e30
-    expected = [np.mean(values[max(0, end - count) : end]) for end in range(1, 41)]
-    assert list(map(RecentMean(count).add, values)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("count", [2, 12])

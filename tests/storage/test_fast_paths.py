@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import stepsignal as ss
 from stepsignal.cli.main import main
-from stepsignal.cli.series import StepRate
+from stepsignal.cli.rate import StepRate
 from stepsignal.storage.runfile import reader
 from stepsignal.storage.runfile.format import encode_value
 

@@ -165,3 +165,25 @@ def test_it_has_the_commit_and_tells_a_killed_run(tmp_path):
     )
     assert stored(tmp_path)["git_commit"] == git("rev-parse", "HEAD")
     assert read_meta(tmp_path / "run.jsonl").status[:2] == ("interrupted", "its process is gone")
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_each_start_has_the_steps_that_it_saved(tmp_path, background):
+    for last in (5, 9):
+        path = tmp_path / "{step}"
+        callbacks = [ss.Resume(path), ss.Snapshot(path, ss.Every(2), background=background)]
+        callbacks.append(ss.JsonLines(tmp_path / "run.jsonl"))
+        with ss.Tracker(callbacks, controls=DictControls(w=0), total_steps=last) as tracker:
+            for _ in tracker.steps():
+                tracker.record(loss=1)
+    assert [start["snapshots"] for start in stored(tmp_path)["starts"]] == [[2, 4], [6, 8]]
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+def test_the_first_step_is_that_of_a_resume_which_comes_after_training_has_begun(tmp_path, steps):
+    train(tmp_path, 2)
+    with ss.Tracker(ss.defaults(tmp_path), total_steps=steps) as tracker:
+        tracker.begin("train", controls=DictControls(w=0))  # as an adapter brings them
+        for _ in tracker.steps():
+            tracker.record(loss=1)
+    assert [start["first_step"] for start in stored(tmp_path)["starts"]] == [0, 2]

@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 LISTED = Path(__file__).with_name("public_api.txt")
+MADE_BY_THE_LIBRARY = ("Window.__init__", "Plot.__init__", "FakeArray.__init__")
 # What the two files protocols.py declare is not promised.
 INTERNAL = {
     "table",
+    "as_url",
     "state_label",
     "step_cell",
     "rows_per_call",
@@ -62,7 +64,7 @@ def lines_of(module_name):
         lines.add(prefix + signature(public) if inspect.isfunction(public) else prefix)
         for member, value in members(public) if inspect.isclass(public) else ():
             hook = member.startswith("on_") and name != "Callback"
-            internal = f"{name}.{member}" in ("Window.__init__", "FakeArray.__init__")
+            internal = f"{name}.{member}" in MADE_BY_THE_LIBRARY
             if not (hook or internal) and not member.startswith("test_"):
                 arguments = signature(value) if inspect.isfunction(value) else ""
                 lines.add(f"{prefix}.{member}{arguments}")

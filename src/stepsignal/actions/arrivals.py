@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Callable
 
 from stepsignal.actions.save import Target
-from stepsignal.layers.protocols import PendingUploads
+from stepsignal.layers.protocols import PendingUploads, Saved
 from stepsignal.layers.ranks import Ranks
 from stepsignal.storage.remote import scratch
 from stepsignal.storage.remote.uploads import NotYetError, Uploads
@@ -70,7 +70,7 @@ class Arrivals(PendingUploads, UnderWay):
     def _new_fatal(self) -> Exception | None:
         return None if self._has_raised_fatal else self.uploads.fatal
 
-    def take_news(self, errors: list[BaseException]) -> list[str]:
+    def take_news(self, errors: list[BaseException]) -> list[Saved]:
         fatal, processes = self._new_fatal(), self._ranks.processes
         self._has_raised_fatal |= fatal is not None
         arrivals = self.uploads.arrivals
@@ -80,13 +80,13 @@ class Arrivals(PendingUploads, UnderWay):
         news, failure = processes.broadcast((news, next(filter(None, failures), None)))
         if fatal is not None or failure is not None:
             errors.append(fatal or RuntimeError(failure))
-        paths = []
+        arrived = []
         for name, is_whole, stays in news:
             target = self._awaited.get(name)
             if target is not None:
                 self.forget(target, is_whole)
-                paths += [target.path] if stays else []
-        return paths
+                arrived += [Saved(target.path, target.step)] if stays else []
+        return arrived
 
     def _stays(self, name: str) -> bool:
         """Return False if a later save has pruned or replaced a snapshot, which may be gone."""

@@ -19,7 +19,7 @@ from time import sleep
 from typing import Callable, NamedTuple
 
 from stepsignal.actions.room import Commit, Room
-from stepsignal.layers.protocols import PendingSave
+from stepsignal.layers.protocols import PendingSave, Saved
 from stepsignal.layers.ranks import Ranks
 from stepsignal.staging.controls import Staged, WrittenPart
 from stepsignal.storage.local import RefusedError
@@ -39,6 +39,7 @@ class Target(NamedTuple):
 
     storage: Storage
     path: str
+    step: int
     #: The folder in which this rank writes it, and the model's path in that.
     staging: str
     model_path: str
@@ -171,7 +172,7 @@ class Save(PendingSave, UnderWay):
         self.wait()
         self._result = self._ranks.processes.broadcast(self._result)
 
-    def conclude(self) -> str | None:
+    def conclude(self) -> Saved | None:
         self._leave_list()
         self._finish_parts = None  # it may hold the copy, and the next save makes another
         result, error, self._error = self._result, self._error, None
@@ -182,7 +183,9 @@ class Save(PendingSave, UnderWay):
         if (error is not None and not result.is_to_be_repeated) or result.failure is not None:
             raise error or RuntimeError(result.failure)
         self.saved_path = result.path
-        return None if self.target.storage.commits_later else result.path
+        if result.path is None or self.target.storage.commits_later:
+            return None
+        return Saved(result.path, self.target.step)
 
     def close_after(self, close: Callable[[], object]) -> None:
         """End a save that may not have been concluded, and call ``close`` once the worker is done.

@@ -131,7 +131,7 @@ def _agree(
     if order.is_sharded and order.saver is None:
         staging = order.storage.join(staging)
     model_path = os.path.join(staging, controls.snapshot_file_name())
-    return Target(order.storage, path, staging, model_path), commit
+    return Target(order.storage, path, tracker.step, staging, model_path), commit
 
 
 def _stage(commit: Commit, last_size: int | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import math
 from typing import Any, Sequence
@@ -12,6 +13,7 @@ from stepsignal.arrays.pending import PastLimitError, UnsupportedValueError
 from stepsignal.support import limits
 
 _CHANNELS = (1, 3, 4)
+_LARGEST_EMBEDDED_PNG = 150_000  # bytes
 _GAP = 2  # pixels between the images of a grid
 
 
@@ -104,3 +106,17 @@ def to_png(picture: Any) -> bytes:
     file = io.BytesIO()
     fromarray(picture[..., 0] if picture.shape[2] == 1 else picture).save(file, "PNG")
     return file.getvalue()
+
+
+def data_url(png: bytes, longest_side: int) -> str:
+    """Return a PNG as a URL that holds it. A larger one is scaled down, and may become a JPEG."""
+    import PIL.Image
+
+    image, kind = PIL.Image.open(io.BytesIO(png), formats=["PNG"]), "png"
+    image.thumbnail((longest_side, longest_side))
+    file = io.BytesIO()
+    image.save(file, kind)
+    if file.tell() > _LARGEST_EMBEDDED_PNG:
+        file, kind = io.BytesIO(), "jpeg"
+        image.convert("RGB").save(file, kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -9,14 +9,15 @@ import sys
 from operator import itemgetter
 from typing import Any
 
-from stepsignal.cli.labels import differences, distinct_texts, shorten
-from stepsignal.cli.runs import missing_name_message, print_problems, read_each
+from stepsignal.cli.problems import print_problems
 from stepsignal.cli.tables import wrapped
+from stepsignal.plotting.labels import differences, distinct_texts, shorten, status_text
+from stepsignal.plotting.reading import missing_name_message, read_each
 from stepsignal.rows.window import STEERING_PHASES
 from stepsignal.sinks.text import printable
 from stepsignal.storage.runfile.finding import without_superseded
 from stepsignal.storage.runfile.format import NUMBERS
-from stepsignal.storage.runfile.meta import Status, read_meta
+from stepsignal.storage.runfile.meta import read_meta
 from stepsignal.storage.runfile.reader import iter_tables
 from stepsignal.support.words import direction_of
 
@@ -30,7 +31,7 @@ def compare(runs: list[str], by: str, mode: str | None = None, as_json: bool = F
     ranking = []
     for run, (best, step) in bests.items():
         meta = read_meta(run)
-        status = _status(meta.status)
+        status = status_text(meta.status)
         ranking.append(
             {"path": run, "best": best, "step": step, "status": status, "config": meta.config}
         )
@@ -71,12 +72,6 @@ def _best(run: str, name: str, mode: str) -> tuple[float, int]:
     if has_numbers:
         raise ValueError(f"{run} has no finite value of {name!r}")
     raise ValueError(missing_name_message(run, name, "--by", names))
-
-
-def _status(status: Status | None) -> str:
-    if status is None:
-        return "unknown"
-    return f"{status.state} ({status.reason})" if status.reason else status.state
 
 
 def _table(ranking: list[dict[str, Any]], heading: str) -> str:

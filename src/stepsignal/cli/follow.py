@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepsignal.cli.series import Curve, StepRate
+import numpy as np
+
+from stepsignal.cli.rate import StepRate
+from stepsignal.plotting.curve import Curve, as_floats, is_drawable
 from stepsignal.rows.window import STEERING_PHASES
 from stepsignal.storage.runfile.meta import RUNNING, read_status
 from stepsignal.storage.runfile.reader import as_text, parse_line
@@ -27,7 +30,7 @@ class Follower:
         self._line_number = 0
         self.step = self.epoch = 0
         self.latest: dict[str, Any] = {}
-        self.curve = Curve(400)
+        self._curve = Curve(400)
         self.speed = StepRate(half_life_seconds=300)
 
     def close(self) -> None:
@@ -66,4 +69,13 @@ class Follower:
             self.speed.add(self.step, time)
         if phase in STEERING_PHASES:
             self.latest.update(row)
-            self.curve.add(self.step, row.get(self.name))
+            if isinstance(row.get(self.name), (int, float)):
+                self._curve.extend(as_floats([row[self.name]]), np.array([self.step], float))
+
+    def points(self) -> tuple[list[float], list[float]]:
+        """Return the steps and the finite values of the thinned curve."""
+        if not self._curve.count:
+            return [], []
+        points = self._curve.points()
+        points = points.where(is_drawable(points.values))
+        return points.places.tolist(), points.values.tolist()

@@ -14,9 +14,10 @@ from stepsignal import __version__
 from stepsignal.cli.compare import compare
 from stepsignal.cli.export import export
 from stepsignal.cli.plot import plot
-from stepsignal.cli.runs import describe, print_problems
+from stepsignal.cli.problems import print_problems
 from stepsignal.cli.summary import summary
 from stepsignal.cli.watch import watch
+from stepsignal.plotting.reading import describe
 from stepsignal.rows.window import ROW_PHASES
 from stepsignal.storage.remote import store
 from stepsignal.storage.runfile.finding import only_run
@@ -111,11 +112,17 @@ def _parser() -> argparse.ArgumentParser:
     option("--once", action="store_true", help="show the run as it is now")
 
     option = command(plot, takes_many=True)
-    option("-o", "--output", required=True, help="a .png, .svg or .pdf file")
-    option("--name", action="append", help="a value to draw; may be repeated (default: loss)")
+    option("-o", "--output", required=True, help="a .html page, or a .png, .svg or .pdf picture")
+    option(
+        "--name",
+        action="append",
+        help="a value to draw; may be repeated (default: loss, or on a page all)",
+    )
     option("--x", default="step", metavar="NAME", help="a value, or time (default: step)")
     option("--smooth", type=_count, default=1, metavar="N", help="the mean of the last N values")
     option("--log", action="store_true", help="use a logarithmic axis")
+    option("--by", metavar="NAME", help="the value to rank by (default: the validation's loss)")
+    option("--mode", choices=("min", "max"), help="which is best; a loss or an error needs none")
 
     option = command(export, takes_many=False)
     option("-o", "--output", required=True, help="a .csv file")

@@ -6,9 +6,10 @@ import math
 from collections import defaultdict
 from typing import Any, Sequence
 
-from stepsignal.cli.runs import print_problems, read_each
-from stepsignal.cli.series import StepRate
+from stepsignal.cli.problems import print_problems
+from stepsignal.cli.rate import StepRate
 from stepsignal.cli.tables import aligned
+from stepsignal.plotting.reading import read_each
 from stepsignal.rows.window import ROW_PHASES
 from stepsignal.sinks.text import format_value, printable
 from stepsignal.storage.runfile.format import NUMBERS

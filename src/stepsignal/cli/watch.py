@@ -75,7 +75,7 @@ def _view(run: Follower, console: Any) -> Any:
     if run.status.total_steps:
         parts += [ProgressBar(run.status.total_steps, run.step), Text()]
     parts.append(Text(format_values(run.latest), no_wrap=True, overflow="ellipsis"))
-    steps, values = run.curve.points()
+    steps, values = run.points()
     if steps:
         chart = _chart(steps, values, console.width, max(5, min(20, console.height - 7)))
         parts.append(Text(_in_ascii(chart) if console.options.ascii_only else chart, no_wrap=True))

@@ -59,6 +59,13 @@ class Work:
         raise NotImplementedError
 
 
+class Saved(NamedTuple):
+    """A snapshot that is whole."""
+
+    path: str
+    step: int
+
+
 class PendingSave(Work):
     """A save whose state has been captured, as layers/saves.py sees it."""
 
@@ -76,8 +83,8 @@ class PendingSave(Work):
         """On all ranks, wait until the save is over, and learn from rank 0 how it has gone."""
         raise NotImplementedError
 
-    def conclude(self) -> str | None:
-        """After that, raise its error, or return the snapshot's path if it is whole."""
+    def conclude(self) -> Saved | None:
+        """After that, raise its error, or return the snapshot if it is whole."""
         raise NotImplementedError
 
 
@@ -94,8 +101,8 @@ class PendingUploads(Work):
         """Whether the store has failed this process's latest try."""
         raise NotImplementedError
 
-    def take_news(self, errors: list[BaseException]) -> list[str]:
-        """On all ranks, return the paths that have arrived, and add any lasting error."""
+    def take_news(self, errors: list[BaseException]) -> list[Saved]:
+        """On all ranks, return those that have arrived, and add any lasting error."""
         raise NotImplementedError
 
     def wait_for_scores(self) -> None:

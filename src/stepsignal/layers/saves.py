@@ -23,16 +23,18 @@ from typing import Any
 
 from stepsignal.core.calls import Call
 from stepsignal.core.dispatch import Dispatcher
-from stepsignal.core.layer import Layer
+from stepsignal.core.layer import Layer, Opener
 from stepsignal.core.progress import Phase, Progress
 from stepsignal.layers.interruptions import Interruptions
-from stepsignal.layers.protocols import PendingSave, PendingUploads
+from stepsignal.layers.protocols import PendingSave, PendingUploads, Saved
 from stepsignal.layers.ranks import Ranks
 from stepsignal.layers.signals import Signals
 from stepsignal.layers.waiting import WaitingWork
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.rows.schedule import Schedule
 from stepsignal.support.errors import attempt, raise_first
+
+_MOST_SAVED_STEPS = 5000
 
 
 class Saves(Layer):
@@ -57,6 +59,8 @@ class Saves(Layer):
         #: It is set during a run that saves to a URL.
         self.uploads: PendingUploads | None = None
         self._held: list[BaseException] = []
+        #: The steps of the latest snapshots that have become whole since the run was opened.
+        self.saved_steps: tuple[int, ...] = ()
 
     @property
     def is_last_chance(self) -> bool:
@@ -166,24 +170,27 @@ class Saves(Layer):
 
     def _hear_of_uploads(self, tracker: Any, errors: list[BaseException]) -> None:
         assert self.uploads is not None
-        paths = self.uploads.take_news(errors)
+        arrived = self.uploads.take_news(errors)
         self._follow(self._pending)
-        for path in paths:
-            self._announce(tracker, path, errors)
+        for saved in arrived:
+            self._announce(tracker, saved, errors)
 
     def _conclude(self, tracker: Any, save: PendingSave, errors: list[BaseException]) -> None:
         self._follow(None)
         try:
-            path = save.conclude()
+            saved = save.conclude()
         except Exception as error:
             errors.append(error)
         else:
-            if path is not None:
-                self._announce(tracker, path, errors)
+            if saved is not None:
+                self._announce(tracker, saved, errors)
         finally:
             self._follow(self._pending)  # a save that has failed leaves no upload to follow
 
-    def _announce(self, tracker: Any, path: str, errors: list[BaseException]) -> None:
+    def _announce(self, tracker: Any, saved: Saved, errors: list[BaseException]) -> None:
+        path, step = saved
+        if step not in self.saved_steps[-1:]:
+            self.saved_steps = (*self.saved_steps[1 - _MOST_SAVED_STEPS :], step)
         if self._interruptions.is_mid_step:
             return
         dispatcher = self._dispatcher
@@ -197,6 +204,9 @@ class Saves(Layer):
             errors.append(error)
 
     # Hooks
+
+    def run_opening(self, tracker: Any, phase_name: str, opener: Opener) -> None:
+        self.saved_steps = ()
 
     def training_finishing(self, tracker: Any) -> None:
         self.settle(tracker, with_uploads=False)

@@ -17,15 +17,18 @@ from stepsignal.arrays.pending import Deferred, Media, PendingMedia, Unsupported
 from stepsignal.arrays.pictures import (
     channel_axis,
     check_size,
+    data_url,
     is_drawing,
     pixels_of,
     to_picture,
     to_png,
 )
+from stepsignal.arrays.transfer import Transfer
 from stepsignal.rows.values import hold_value
 from stepsignal.support.extras import require
 
 _BINS = 64
+_SMALLEST_SHOWN = 256  # a notebook enlarges a smaller image, up to this many pixels
 _LARGEST_BINNED = 1e300  # so that the range has a finite width
 
 
@@ -51,9 +54,23 @@ class Image(Media):
     def __repr__(self) -> str:
         return "<Image>" if self.pixels is None else "<Image {1}x{0}>".format(*self.pixels.shape)
 
+    def _repr_png_(self) -> bytes:
+        """Return what a notebook shows. An array that is still on its device is fetched for it."""
+        held = _hold_image(self)
+        fetched, fault = Transfer([[held]]).finish()
+        if fault is not None:
+            raise fault
+        pixels = fetched.value_of(held).pixels
+        scale = max(1, _SMALLEST_SHOWN // max(pixels.shape[:2]))
+        return to_png(pixels.repeat(scale, axis=0).repeat(scale, axis=1))
+
     def png(self) -> bytes:
         """Return the bytes of a PNG file. The image must come from a window."""
         return to_png(self.pixels)
+
+    def as_url(self, longest_side: int) -> str:
+        """Return a URL that holds the image, for a page. This is not promised to users."""
+        return data_url(self.png(), longest_side)
 
     def file_name(self, name: str, step: int) -> str:
         """Return a file name that is valid on any system, and differs by name, step and pixels."""

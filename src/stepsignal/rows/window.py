@@ -7,6 +7,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from stepsignal.rows.display import table_html
 from stepsignal.rows.frame import table_to_frame
 from stepsignal.rows.table import Column, Table, as_objects
 from stepsignal.support import limits
@@ -74,6 +75,14 @@ class Window:
 
     def __repr__(self) -> str:
         return f"<Window of {len(self)} {self._phase} rows: {', '.join(self.names)}>"
+
+    def _repr_html_(self) -> str:
+        """Return what a notebook shows: the first and the last rows."""
+        count = len(self)
+        shown = range(count) if count <= 11 else [*range(5), None, *range(count - 5, count)]
+        rows = [None if index is None else row_at(self, index) for index in shown]
+        caption = f"{count:,} {self._phase} {'row' if count == 1 else 'rows'}"
+        return table_html(caption, ("step", "epoch", *self.names), rows)
 
     @property
     def phase(self) -> str:

@@ -19,6 +19,18 @@ class History(Sink):
         self._tables: dict[str, deque[Table]] = defaultdict(deque)
         self._rows: Counter[str] = Counter()
 
+    def __repr__(self) -> str:
+        counts = [f"{self._count(phase)} {phase}" for phase in ROW_PHASES if self._rows[phase]]
+        return f"<History of {', '.join(counts) or 'no'} rows>"
+
+    def _repr_html_(self) -> str | None:
+        """Return what a notebook shows: a table for each phase."""
+        windows = (self.window(phase) for phase in ROW_PHASES if self._rows[phase])
+        return "".join(window._repr_html_() for window in windows) or None
+
+    def _count(self, phase: str) -> int:
+        return min(self._rows[phase], self._last or self._rows[phase])
+
     def on_window(self, tracker: Tracker, window: Window) -> None:
         phase = window.phase
         tables = self._tables[phase]

@@ -15,6 +15,7 @@ from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.repeats import Repeats
 from stepsignal.layers.resumes import Resumes
+from stepsignal.layers.saves import Saves
 from stepsignal.process.rank import with_rank
 from stepsignal.rows.window import Window
 from stepsignal.storage.local import RefusedError, sync
@@ -71,6 +72,7 @@ class JsonLines(Sink):
         # These parts of the tracker are kept from `on_begin` on, for methods that get no tracker.
         self._outcome: RunOutcome | None = None
         self._repeats: Repeats | None = None
+        self._saves: Saves | None = None
 
     def __enter__(self) -> JsonLines:
         self._mirror = Mirror(self.path) if is_url(self.path) else None
@@ -83,7 +85,7 @@ class JsonLines(Sink):
             raise
         self._meta = MetaWriter(self._writer.path)
         self._described: object = None
-        self._outcome = self._repeats = None
+        self._outcome = self._repeats = self._saves = None
         self._has_trained = False
         # When to try again, after the system has refused to change the run file or the meta file.
         self._next_try = self._next_meta_try = 0.0
@@ -104,6 +106,7 @@ class JsonLines(Sink):
             if self._outcome is None or is_refused:
                 self._meta.undo_writes()
             else:
+                self._note_snapshots()
                 self._meta.write(**self._outcome.given(error)._asdict(), ended=time())
             if self._backlog:
                 rows = sum(chunk.lines.count(b"\n") for chunk in self._backlog)
@@ -123,6 +126,7 @@ class JsonLines(Sink):
 
     def on_begin(self, tracker: Tracker) -> None:
         self._outcome, self._repeats = RunOutcome.of(tracker), Repeats.of(tracker)
+        self._saves = Saves.of(tracker)
         if self._meta.start.get("phase") != "train" and not self._outcome.is_refused:
             self._meta.start.update(phase=tracker.phase, first_step=tracker.step)
             self._update_meta(tracker)
@@ -135,6 +139,7 @@ class JsonLines(Sink):
         errors: list[BaseException] = [*refused]
         chunk = _Chunk(lines, train_steps, images)
         if train_steps is not None and not self._has_trained:
+            self._note_late_resume(tracker)
             self._has_trained = True
             self._warn_of_lost_rows(tracker)
         if train_steps is None:
@@ -150,6 +155,18 @@ class JsonLines(Sink):
             attempt(errors, self._mirror.note_window)
         raise_first(errors)
 
+    def _note_late_resume(self, tracker: Tracker) -> None:
+        """Correct the first step if a trainer's adapter has resumed the run after ``on_begin``."""
+        if not self._has_trained and not self._meta.start.get("first_step"):
+            self._meta.start["first_step"] = Resumes.of(tracker).loaded_step or 0
+
+    def _note_snapshots(self) -> tuple[int, ...]:
+        """Note the saved steps for the next write of the meta file, and return them."""
+        steps = self._saves.saved_steps if self._saves else ()
+        if steps:
+            self._meta.start["snapshots"] = steps
+        return steps
+
     def _warn_of_lost_rows(self, tracker: Tracker) -> None:
         """Before the first training rows, warn if the file ends before a resumed snapshot."""
         resumes = Resumes.of(tracker)
@@ -162,6 +179,7 @@ class JsonLines(Sink):
 
     def on_end(self, tracker: Tracker) -> None:
         if tracker.phase == self._meta.start.get("phase"):
+            self._note_late_resume(tracker)
             self._meta.start["last_step"] = tracker.step
             self._meta.describe(tracker.run_id, tracker.config, self._has_trained)
         if tracker.phase == "train" and self._writer is not None and not self._is_replaced():
@@ -196,7 +214,8 @@ class JsonLines(Sink):
         """
         total = tracker.expected_steps or self._meta.start.get("total_steps", 0)
         phase = self._meta.start.get("phase")
-        facts = phase, total, tracker.run_id, id(tracker.config), self._has_trained
+        last_saved = self._note_snapshots()[-1:]
+        facts = phase, total, tracker.run_id, id(tracker.config), self._has_trained, last_saved
         if facts != self._described or (self._meta.is_behind and monotonic() > self._next_meta_try):
             self._next_meta_try = monotonic() + RETRY_SECONDS
             self._described = facts

@@ -13,6 +13,7 @@ from stepsignal.core.callback import Sink
 from stepsignal.layers.resumes import Resumes
 from stepsignal.rows.window import Window
 from stepsignal.sinks.text import format_values, printable
+from stepsignal.support.notebook import notebook_shell
 from stepsignal.tracker import Tracker
 
 _REDRAW_SECONDS = 0.1
@@ -78,7 +79,7 @@ class ProgressBar(Sink):
         training = self._phases[0] == "train"
         self._count = tracker.step if training else tracker.batch
         self._total = None
-        view = _Bar if _in_notebook() or sys.stderr.isatty() else _Lines
+        view = _Bar if notebook_shell() or sys.stderr.isatty() else _Lines
         self._view = view(self._count, "step" if training else "batch")
         self._next_draw = monotonic() + self._view.first_draw_seconds
 
@@ -171,8 +172,3 @@ class _Lines:
 
     def close(self) -> None:
         """Do nothing, since the last line is already written."""
-
-
-def _in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return hasattr(ipython and ipython.get_ipython(), "kernel")

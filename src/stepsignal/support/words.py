@@ -21,6 +21,12 @@ def words_of(name: str) -> list[str]:
     return [word.lower() for word in re.findall(_WORD, name)]
 
 
+def is_lower_better(name: str) -> bool:
+    """Return whether a name says that it is a loss or an error."""
+    words = set(words_of(name))
+    return not words.isdisjoint(_LOWER_IS_BETTER.split()) and words.isdisjoint(_NEGATIONS)
+
+
 def direction_of(name: str, mode: str | None, spelling: str = 'mode="{}"') -> str:
     """Return "min" or "max" for a score. Without ``mode``, its name must say that lower is better.
 
@@ -29,8 +35,7 @@ def direction_of(name: str, mode: str | None, spelling: str = 'mode="{}"') -> st
     """
     if mode is not None:
         return checks.one_of("mode", mode, ("min", "max"))
-    words = set(words_of(name))
-    if words.isdisjoint(_LOWER_IS_BETTER.split()) or words.intersection(_NEGATIONS):
+    if not is_lower_better(name):
         raise ValueError(
             f"the name {name!r} does not say which way it improves; pass {spelling.format('max')} "
             f"if higher is better, or {spelling.format('min')} if lower is"

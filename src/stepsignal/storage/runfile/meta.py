@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from stepsignal.storage.local import retry_while_in_use
 from stepsignal.storage.remote import store
+from stepsignal.support.config import as_config
 from stepsignal.support.paths import is_url, resolved
 from stepsignal.support.stops import DIVERGED, FAILED, FINISHED, INTERRUPTED
 from stepsignal.support.system import is_alive
@@ -60,7 +61,11 @@ def read_meta(run_path: str | os.PathLike[str]) -> Meta:
     if stored is not None and stored.get("version") != VERSION:
         stored, problem = None, f"{meta_path(run_path)} is not of version {VERSION}"
     starts = [start for start in _field(stored, "starts", list) if isinstance(start, dict)]
-    run_id, config = _field(stored, "run_id", str), _field(stored, "config", dict)
+    run_id, config = _field(stored, "run_id", str), {}
+    try:
+        config = as_config(_field(stored, "config", dict))  # release 0.2 masked fewer secrets
+    except ValueError as error:
+        problem = f"{meta_path(run_path)} cannot be read ({error})"
     if starts:
         last: dict[str, Any] | None = last_training(starts, run_id)
     else:

@@ -57,6 +57,12 @@ def as_text(source: io.RawIOBase) -> TextIO:
 
 def iter_tables(path: PathLike) -> Iterator[tuple[str, Table]]:
     """Yield the rows as (phase, table) pieces. Only the pieces of one phase are in order."""
+    for tables in iter_chunks(path):
+        yield from tables.items()
+
+
+def iter_chunks(path: PathLike) -> Iterator[dict[str, Table]]:
+    """Yield stretches of consecutive rows, each as a table for every phase that it has."""
     with open_run(path) as file:
         done = 0
         for lines in iter(lambda: file.readlines(_CHUNK_CHARACTERS), []):
@@ -66,7 +72,7 @@ def iter_tables(path: PathLike) -> Iterator[tuple[str, Table]]:
                 found = by_phase([row for row in rows if row is not None])
                 tables = {phase: to_table(own) for phase, own in found.items()}
             done += len(lines)
-            yield from tables.items()
+            yield tables
 
 
 def iter_rows(path: PathLike) -> Iterator[dict[str, Any]]:

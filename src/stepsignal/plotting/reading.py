@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from difflib import get_close_matches
-from typing import Callable, Iterable, TypeVar
+from typing import Callable, Iterable, Iterator, TypeVar
 
 from tqdm import tqdm
 
 from stepsignal.rows.names import RESERVED
-from stepsignal.sinks.text import printable
 from stepsignal.storage.runfile.finding import find_runs
 
 Result = TypeVar("Result")
@@ -19,12 +17,9 @@ _HINT = "; choose "  # separates the cause in a message from its advice
 
 
 def read_each(
-    paths: list[str], read: Callable[[str], Result], needed: Iterable[str] = ()
+    paths: list[str], read: Callable[[str], Result]
 ) -> tuple[dict[str, Result], list[str]]:
-    """Call ``read`` on each run at these paths. Return the results by run, and the problems.
-
-    If a run that is listed in ``needed`` fails, its error is raised instead.
-    """
+    """Call ``read`` on each run at these paths. Return the results by run, and the problems."""
     problems: list[str] = []
     runs = find_runs(paths, problems.append)
     results = {}
@@ -34,8 +29,6 @@ def read_each(
             try:
                 results[run] = read(run)
             except (OSError, ValueError) as error:
-                if run in needed:
-                    raise
                 problems.append(describe(error))
     return results, problems
 
@@ -56,11 +49,10 @@ def describe(error: Exception) -> str:
     return str(error)
 
 
-def print_problems(problems: Iterable[str]) -> None:
-    """Print the problems to stderr. Advice that several of them share is given only once."""
-    sys.stdout.flush()  # so that the problems come after the results
+def without_repeated_advice(problems: Iterable[str]) -> Iterator[str]:
+    """Yield the problems. Advice that several of them share stays only in the first."""
     hints = set()
     for problem in problems:
         cause, _, hint = problem.partition(_HINT)
-        print(f"stepsignal: {printable(cause if hint in hints else problem)}", file=sys.stderr)
+        yield cause if hint in hints else problem
         hints.add(hint)

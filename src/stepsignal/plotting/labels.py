@@ -6,27 +6,32 @@ import json
 import os
 import re
 from itertools import accumulate, takewhile
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from stepsignal.sinks.text import printable
+from stepsignal.storage.runfile.meta import Status
 from stepsignal.support.config import flat_config
 
 ABSENT = "-"
 _LONGEST_TEXT = 32
 _LONGEST_LABEL = 60
+_LONGEST_WHOLE_TEXT = 1000
 
 
-def differences(configs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
+def differences(
+    configs: Sequence[Mapping[str, Any]], as_texts: Callable[[list[Any]], list[str]] | None = None
+) -> dict[str, list[str]]:
     """Return the config keys that differ between runs, each with every run's value as text.
 
-    A run without a config makes no key differ.
+    A run without a config makes no key differ. ``as_texts`` is by default `distinct_texts`.
     """
     flat = [flat_config(config) for config in configs]
+    as_texts = as_texts or distinct_texts
     found = {}
     for key in dict.fromkeys(key for config in flat for key in config):
         variants = {_exact(config[key]) if key in config else None for config in flat if config}
         if len(variants) > 1:
-            texts = iter(distinct_texts([config[key] for config in flat if key in config]))
+            texts = iter(as_texts([config[key] for config in flat if key in config]))
             found[printable(key)] = [next(texts) if key in config else ABSENT for config in flat]
     return found
 
@@ -40,6 +45,33 @@ def distinct_texts(values: Sequence[Any]) -> list[str]:
     short = [_short(value) for value in values]
     texts = short if len({*short}) == len({*exact}) else exact
     return [printable(text) for text in texts]
+
+
+def whole_texts(values: Sequence[Any]) -> list[str]:
+    """Return the values as `distinct_texts` does, but for a page, which has room for long ones."""
+    whole = [value if isinstance(value, str) else _exact(value) for value in values]
+    if len({*whole}) < len({*map(_exact, values)}):
+        whole = [*map(_exact, values)]  # so that "1" is not taken for 1
+    return [
+        printable(shorten(text, _LONGEST_WHOLE_TEXT)) if len(text) > _LONGEST_TEXT else short
+        for text, short in zip(whole, distinct_texts(values))
+    ]
+
+
+def status_text(status: Status | None) -> str:
+    if status is None:
+        return "unknown"
+    return f"{status.state} ({status.reason})" if status.reason else status.state
+
+
+def axis_label(x: str) -> str:
+    return "seconds since the first row" if x == "time" else x
+
+
+def run_names(runs: Sequence[str]) -> tuple[str, list[str]]:
+    """Return the name of the folder that holds all these runs, and each one's path below it."""
+    shared, own = _split_paths(runs)
+    return printable(shared[-1] if shared else ""), [printable(path) for path in own]
 
 
 def legend_labels(runs: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -64,7 +96,7 @@ def legend_labels(runs: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> 
     is_enough = not more and all(labels) and len({*labels}) == len(labels)
     if is_enough:
         return labels
-    pairs = zip(_short_paths(runs), labels)
+    pairs = zip(distinct_texts(_split_paths(runs)[1]), labels)
     return [f"{path}: {label}{more}" if label else path for path, label in pairs]
 
 
@@ -74,13 +106,14 @@ def shorten(text: str, longest: int = _LONGEST_TEXT) -> str:
     return text if len(text) <= longest else f"{text[:half]}...{text[-half:]}"
 
 
-def _short_paths(runs: Sequence[str]) -> list[str]:
-    """Return the paths without the leading folders and the file name that all of them share."""
+def _split_paths(runs: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the folders that the paths share, and what is left of each to tell it apart."""
     paths = [os.path.abspath(run).split(os.sep) for run in runs]
-    if len(paths) > 1 and len({parts[-1] for parts in paths}) == 1:
+    file_names = {parts[-1] for parts in paths}
+    if file_names == {"run.jsonl"} or (len(paths) > 1 and len(file_names) == 1):
         paths = [parts[:-1] for parts in paths]
     shared = _common_prefix_length([parts[:-1] for parts in paths])
-    return distinct_texts([os.sep.join(parts[shared:]) for parts in paths])
+    return paths[0][:shared], [os.sep.join(parts[shared:]) for parts in paths]
 
 
 def _without_shared_ends(texts: Sequence[str]) -> list[str]:

@@ -1,0 +1,62 @@
+"""Finds in a run's meta file where it was saved, resumed and stopped."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, NamedTuple
+
+from stepsignal.storage.runfile.meta import RUNNING, Meta
+from stepsignal.support.stops import FINISHED, INTERRUPTED
+
+SAVED, RESUMED, ROLLED_BACK, STOPPED = "saved", "resumed", "rolled back", "stopped"
+_MOST_OF_A_KIND = 100
+
+
+class Event(NamedTuple):
+    step: int
+    kind: str
+    text: str
+
+
+def events_in(meta: Meta, last_step: int) -> Iterator[Event]:
+    """Yield the events of the run whose rows end at ``last_step``."""
+    starts = _own_starts(meta)
+    for before, start in zip([{}, *starts], starts):
+        first, last = _step(start.get("first_step")), _step(start.get("last_step"))
+        snapshots = start.get("snapshots")
+        for step in map(_step, snapshots if isinstance(snapshots, list) else ()):
+            if step is not None:
+                yield Event(step, SAVED, SAVED)
+        # A script that calls its trainer twice has two starts, and has not resumed anything.
+        is_next_call = before.get("state") == FINISHED and before.get("pid") == start.get("pid")
+        if first and first != last and not is_next_call:
+            yield Event(first, RESUMED, "branched" if start.get("parent") else RESUMED)
+        state, reason = start.get("state"), start.get("reason")
+        is_plain_end = state == FINISHED and (not reason or first == last)
+        if last is not None and state != RUNNING and not is_plain_end:
+            yield Event(last, STOPPED, f"{state} ({reason})" if reason else str(state))
+    was_killed = starts and "last_step" not in starts[-1]
+    if was_killed and meta.status and meta.status.state == INTERRUPTED:
+        yield Event(last_step, STOPPED, f"{INTERRUPTED} ({meta.status.reason})")
+
+
+def spaced(events: list[Event]) -> list[Event]:
+    """Return the events in order. Of those of one kind that would overlap, the last is kept."""
+    ordered = sorted(events)
+    width = 1 + (ordered[-1].step - ordered[0].step) // _MOST_OF_A_KIND if events else 1
+    return sorted({(event.kind, event.step // width): event for event in ordered}.values())
+
+
+def _own_starts(meta: Meta) -> list[dict[str, Any]]:
+    """Return the trainings that wrote the file's rows, without those of runs that they replaced."""
+    own, continues_earlier = [], False
+    for start in reversed(meta.starts):
+        is_own = continues_earlier or start.get("run_id") == meta.run_id
+        if start.get("phase") == "train" and is_own:
+            own.append(start)
+            # After a resume from a trainer's own checkpoint, the run may have a new id.
+            continues_earlier = bool(start.get("first_step")) and not start.get("parent")
+    return own[::-1]
+
+
+def _step(value: Any) -> int | None:
+    return value if isinstance(value, int) and 0 <= value < 2**63 else None
