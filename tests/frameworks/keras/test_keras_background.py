@@ -208,3 +208,12 @@ def test_a_model_that_saves_in_its_own_way_is_left_to_save(kind):
     else:
         vars(layer)["helper"] = keras.optimizers.SGD()  # no list of the model's has it
     assert controls_of(model).copy_state(HostBuffers()) is None
+
+
+def test_a_snapshot_after_one_at_the_start_has_what_keras_saves_of_the_trained_model(tmp_path):
+    model = make()
+    model.compile(keras.optimizers.Adam(0.1), "mse")  # Keras 2 lists no metric before a step
+    train(model, ss.Snapshot(tmp_path / "{step}", ss.Every(4, at_start=True)))
+    model.save_weights(str(tmp_path / NAME))
+    assert contents_of(tmp_path / "4" / NAME).keys() == contents_of(tmp_path / NAME).keys()
+    model.load_weights(str(tmp_path / "4" / NAME))

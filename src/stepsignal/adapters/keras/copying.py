@@ -28,7 +28,8 @@ class Copier:
 
     def __init__(self, library: Library, model: Any, optimizers: Optimizers) -> None:
         self._library, self._model, self._optimizers = library, model, optimizers
-        self._owners: list[Any] = []
+        #: The model's parts when its groups were found.
+        self._parts: list[Any] = []
         self._groups: list[Group] | None = None
         self._outline: Outline | None = None
 
@@ -58,9 +59,11 @@ class Copier:
     def _current_groups(self) -> list[Group] | None:
         metrics = self._library.metrics_of(self._model)
         owners = [*internals.layers_of(self._model), *metrics, *self._optimizers.with_parts()]
-        if list(map(id, owners)) != list(map(id, self._owners)):
+        # Keras 2 saves the loss's metric only once the model lists it, which is after a step.
+        parts = [*owners, *self._model.metrics]
+        if list(map(id, parts)) != list(map(id, self._parts)):
             self._groups = find_groups(self._model, owners)
-            self._owners, self._outline = owners, None
+            self._parts, self._outline = parts, None
         return self._groups
 
     def _saved_by(self, groups: Sequence[Group], known: Sequence[Any]) -> dict[str, Any] | None:
