@@ -16,10 +16,8 @@ def is_drawable(values: Any) -> Any:
 
 
 def as_floats(numbers: Sequence[float]) -> Any:
-    try:
-        return np.array(numbers, float)
-    except OverflowError:  # an integer that no float can hold
-        return np.array([one if abs(one) < _LARGEST_DRAWN else np.inf for one in numbers], float)
+    """Return an array of the numbers, with infinity for an integer that no float can hold."""
+    return np.array([np.inf if abs(one) > _LARGEST_DRAWN else one for one in numbers], float)
 
 
 class Points(NamedTuple):
@@ -36,7 +34,8 @@ class Points(NamedTuple):
     counts: Any
 
     def where(self, chosen: Any) -> Points:
-        return Points(*(array[chosen] for array in self))
+        indices = np.flatnonzero(chosen)
+        return Points(*(array.take(indices, axis=0) for array in self))
 
 
 class Curve:
@@ -58,7 +57,7 @@ class Curve:
         """Add an array of floats, and a row of x values for each."""
         self._waiting.append((values, places))
         self.count += len(values)
-        if self.count - self._thinned_count > 4 * self._most_buckets:
+        if self.count - self._thinned_count > 8 * self._most_buckets:
             self.points()
 
     def points(self, most_buckets: int | None = None) -> Points:
@@ -79,8 +78,8 @@ class Curve:
 
 
 def _thinned(points: Points, width: int) -> Points:
-    buckets = points.numbers // width  # no bucket is empty, so these count up from 0
-    starts = np.flatnonzero(np.diff(buckets, prepend=-1))
+    buckets = points.numbers >> (width.bit_length() - 1)  # no bucket is empty
+    starts = np.searchsorted(buckets, np.arange(buckets[-1] + 1))
     drawable = is_drawable(points.values)
     values = np.where(drawable, points.values, np.nan)
     is_kept = np.zeros(len(values), bool)
@@ -92,10 +91,10 @@ def _thinned(points: Points, width: int) -> Points:
     kept = points.where(is_kept)
     # The last drawable point that a bucket keeps stands for all of the bucket's values.
     drawn = np.flatnonzero(drawable[is_kept])
-    last = drawn[np.diff(kept.numbers[drawn] // width, append=len(starts)) > 0]
+    last = drawn[np.diff(buckets[is_kept][drawn], append=len(starts)) > 0]
     for totals, own in ((kept.sums, points.sums), (kept.counts, points.counts)):
         totals[:] = 0
-        totals[last] = np.add.reduceat(own, starts)[kept.numbers[last] // width]
+        totals[last] = np.add.reduceat(own, starts)[buckets[is_kept][last]]
     return kept
 
 

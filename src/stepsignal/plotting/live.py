@@ -143,6 +143,7 @@ class _LiveFigure:
                 for phase in STEERING_PHASES
             }
         )
+        self._run.slides.clear()  # the figure shows no images, so they need not be kept
         sweep = Sweep(self._options, SPELLING)
         try:
             sweep.add(self._run)

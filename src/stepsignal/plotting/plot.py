@@ -138,13 +138,15 @@ def checked_options(
 
 def check_output(path: str) -> None:
     """Raise if a file of this name cannot be drawn."""
+    if is_page(path):
+        require("plotly", extra="plot")
+        require("PIL", extra="plot")
+        return
     require("matplotlib", extra="plot")
     from matplotlib.backend_bases import FigureCanvasBase
 
     extension = os.path.splitext(path)[1][1:].lower()
-    if is_page(path):
-        require("plotly", extra="plot")
-    elif extension and extension not in FigureCanvasBase.get_supported_filetypes():
+    if extension and extension not in FigureCanvasBase.get_supported_filetypes():
         raise ValueError(f"cannot draw into {path}; choose a .html, .png, .svg or .pdf file")
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import struct
 from collections import Counter, defaultdict
-from typing import Any, Iterable, Mapping, NamedTuple
+from contextlib import suppress
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -110,59 +112,55 @@ class Run:
             self._add_table(phase, table, places)
 
     def _places(self, tables: list[Table]) -> list[Any]:
-        """Return each table's x values. A row that lacks one, such as a report, has the latest."""
+        """Return the x values of one or two tables. A row that lacks one has the latest."""
         parts = [np.full((len(table.steps), len(self.axes)), np.nan) for table in tables]
         for part, (steps, epochs, times, columns) in zip(parts, tables):
-            part[:, 0], part[:, 1], part[:, 2] = steps, epochs, np.subtract(times, self._origin)
+            part[:, 0], part[:, 1], part[:, 2] = map(_packed, (steps, epochs, times))
+            part[:, 2] -= self._origin
             for axis, name in enumerate(self.axes[3:], 3):
                 values, rows = _numbers_in(columns.get(name, Column((), ())))
-                part[rows, axis] = values
+                part[slice(None) if len(rows) == len(part) else list(rows), axis] = values
         places = np.concatenate(parts)
         order = np.argsort(places[:, 0], kind="stable")  # a step's row comes before its reports
-        ordered = np.vstack([self._latest_places, places[order]])
-        latest = np.maximum.accumulate(is_drawable(ordered) * np.arange(len(ordered))[:, None])
-        places[order] = np.take_along_axis(ordered, latest, axis=0)[1:]
+        for axis in range(3, len(self.axes)):
+            xs = np.append(self._latest_places[axis], places[order, axis])
+            places[order, axis] = xs[np.maximum.accumulate(is_drawable(xs) * np.arange(len(xs)))][
+                1:
+            ]
         self._latest_places = places[order[-1]]
-        return np.split(places, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+        return [places[: len(parts[0])], places[len(parts[0]) :]]
 
     def _add_table(self, phase: str, table: Table, places: Any) -> None:
-        new_names = []
+        numbers = {}
         for name, column in table.columns.items():
-            is_numeric = NUMBERS.issuperset(map(type, column.values))
-            if not is_numeric:
+            values, rows = _numbers_in(column)
+            if len(rows) < len(column.rows):
                 self._add_slides(name, column, table)
             if name == _ROLLBACK:
                 self.noted_events += (
-                    Event(table.steps[row], ROLLED_BACK, f"{ROLLED_BACK} to step {step}")
-                    for step, row in zip(*column)
+                    Event(table.steps[row], ROLLED_BACK, f"{ROLLED_BACK} to step {step:.0f}")
+                    for step, row in zip(values, rows)
                 )
-            elif name in self._seen[phase]:
-                self._extend(name, phase, column, places, is_numeric)
-            elif not NUMBERS.isdisjoint(map(type, column.values)):
-                new_names.append(name)
-        self._seen[phase].update(new_names)
-        self.names.update(dict.fromkeys(new_names))
-        for name in by_importance(new_names, self._options):
-            if self._keeps(name, phase):
-                self._curves[phase] += 1
-                self.series[name][phase] = Series(self._options.smooth)
-                self._extend(name, phase, table.columns[name], places, is_numeric=False)
+            elif len(rows):
+                numbers[name] = values, places if len(rows) == len(places) else places[rows]
+        if not self._seen[phase].issuperset(numbers):
+            self._add_names([name for name in numbers if name not in self._seen[phase]], phase)
+        for name, (values, own_places) in numbers.items():
+            if phase in self.series.get(name, ()):
+                self.series[name][phase].extend(values, own_places)
 
-    def _keeps(self, name: str, phase: str) -> bool:
-        """Return whether a name gets a curve. Any loss does, since it may rank the runs."""
+    def _add_names(self, names: list[str], phase: str) -> None:
+        """Give new names their curves. Any loss gets one, since it may rank the runs."""
         options = self._options
-        if name.endswith(_TOTAL) and name in self.series:
-            return False  # `Total` copies its value into each report
-        if name in (*options.names, options.by, "loss"):
-            return True
-        return self._curves[phase] < MOST_NAMES and (not options.names or is_lower_better(name))
-
-    def _extend(self, name: str, phase: str, column: Column, places: Any, is_numeric: bool) -> None:
-        series = self.series.get(name, {}).get(phase)
-        if series is not None:
-            values, rows = _numbers_in(column, is_numeric)
-            if len(rows):
-                series.extend(values, places if len(rows) == len(places) else places[rows])
+        self._seen[phase].update(names)
+        self.names.update(dict.fromkeys(names))
+        for name in by_importance(names, options):
+            is_copy = name.endswith(_TOTAL) and name in self.series  # `Total` adds it to reports
+            is_asked_for = name in (*options.names, options.by, "loss")
+            is_welcome = not options.names or is_lower_better(name)
+            if not is_copy and (is_asked_for or (is_welcome and self._curves[phase] < MOST_NAMES)):
+                self._curves[phase] += 1
+                self.series[name][phase] = Series(options.smooth)
 
     def _add_slides(self, name: str, column: Column, table: Table) -> None:
         if name in self.slides or len(self.slides) < MOST_NAMES:
@@ -212,10 +210,16 @@ def by_importance(names: Iterable[str], options: Options) -> list[str]:
     )
 
 
-def _numbers_in(column: Column, is_numeric: bool = False) -> tuple[Any, Any]:
+def _numbers_in(column: Column) -> tuple[Any, Any]:
     """Return a column's numbers as floats, and the rows that have them."""
     values, rows = column
-    if not is_numeric:
-        rows = [row for value, row in zip(values, rows) if type(value) in NUMBERS]
-        values = [value for value in values if type(value) in NUMBERS]
-    return as_floats(values), rows
+    if values and type(values[0]) in NUMBERS:
+        with suppress(struct.error, OverflowError):
+            return _packed(values), rows
+    rows = [row for value, row in zip(values, rows) if type(value) in NUMBERS]
+    return as_floats([value for value in values if type(value) in NUMBERS]), rows
+
+
+def _packed(numbers: Sequence[float]) -> Any:
+    """Return an array of floats, faster than np.array does. Raise if an item is not a number."""
+    return np.frombuffer(struct.pack(f"{len(numbers)}d", *numbers))
