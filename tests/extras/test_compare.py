@@ -268,6 +268,7 @@ def test_the_sweep_ends_in_a_ranking_and_a_picture(tmp_path):
     assert (first[4], last[4]) == ("1", "0.01")
     assert float(first[1]) > 0.93
     assert Path("runs/sweep/curves.png").exists()
+    assert Path("runs/sweep/runs.html").exists()
 
 
 def test_a_job_that_never_started_is_named_and_the_rest_are_ranked(capsys):

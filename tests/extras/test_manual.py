@@ -18,6 +18,7 @@ def test_the_numpy_demo_learns_and_a_rerun_leaves_each_step_once(tmp_path):
     [
         "tutorial",
         "runs",
+        "outputs",
         "remote",
         "concepts",
         "values",

@@ -61,21 +61,22 @@ class LivePlot(Sink):
         self._outcome = None
         return self
 
+    def on_begin(self, tracker: Tracker) -> None:
+        if self._shell is not None and tracker.phase == "train":
+            if tracker.step < self._last_step:  # another run has begun, so it gets its own figure
+                self._close_figure()
+                self._run, self._last_step = Run("", self._options), 0
+            self._open_figure()  # now, so that it does not cut a progress bar's text in two
+
     def on_window(self, tracker: Tracker, window: Window) -> None:
         if self._shell is None or window.phase not in STEERING_PHASES:
             return
-        steps = window.table.steps
-        if window.phase == "train":
-            if steps[0] <= self._last_step:  # another run has begun, so it gets its own figure
-                self._close_figure()
-                self._run = Run("", self._options)
-            self._last_step = steps[-1]
-        if self._figure is None or self._figure.is_closed:
-            self._figure = _LiveFigure(self._run, self._options, self._shell)
-        self._figure.windows.append(window)
+        figure = self._open_figure()
+        figure.windows.append(window)
+        self._last_step = window.table.steps[-1]
         resumed_at = Resumes.of(tracker).loaded_step
         if self._outcome is None and resumed_at:
-            self._figure.events.append(Event(resumed_at, RESUMED, RESUMED))
+            figure.events.append(Event(resumed_at, RESUMED, RESUMED))
         self._outcome = RunOutcome.of(tracker)
 
     def on_snapshot(self, tracker: Tracker, path: str) -> None:
@@ -89,6 +90,11 @@ class LivePlot(Sink):
         if multiprocessing.current_process().name != "MainProcess":
             self._close_figure()  # a forked worker never sees the end of the cell
         self._shell = None
+
+    def _open_figure(self) -> _LiveFigure:
+        if self._figure is None or self._figure.is_closed:
+            self._figure = _LiveFigure(self._run, self._options, self._shell)
+        return self._figure
 
     def _close_figure(self) -> None:
         if self._figure is not None:

@@ -121,7 +121,7 @@ function draw(panel) {
   panel.remark.textContent = smooth > 1 ? ` mean of ${smooth}` : "";
   Plotly.react(panel.chart, traces.sort((a, b) => (a.mode === "markers") - (b.mode === "markers")), {
     xaxis: { ...style, title, type: "linear", exponentformat: "SI", range: zoom?.slice(), autorange: !zoom },
-    yaxis: { ...style, nticks: 6, type: isLog ? "log" : "linear", range: panel.yRange?.slice(), autorange: !panel.yRange },
+    yaxis: { ...style, nticks: isLog ? 4 : 7, type: isLog ? "log" : "linear", range: panel.yRange?.slice(), autorange: !panel.yRange },
     yaxis2: { overlaying: "y", range: [0, 1], fixedrange: true, visible: false },
     margin: { l: 52, r: 14, t: 8, b: 40 }, showlegend: false, hovermode: "closest",
     font: { family: "system-ui, sans-serif", size: 11 }, hoverlabel: { bgcolor: "white", font: { color: "#1f2430" } },

@@ -88,8 +88,8 @@ def draw(picture: Picture) -> Any:
         for line in lines:
             handles.setdefault(line.label, _draw_line(axes, line, styles[line.label]))
         axes.set_title(_literal(title), loc="left", fontsize="medium")
-        if picture.log and any(np.any(line.values[is_drawable(line.values)] > 0) for line in lines):
-            axes.set_yscale("log")
+        if picture.log:
+            _make_logarithmic(axes, np.concatenate([line.values for line in lines]))
         if index >= len(panels) - columns:
             axes.set_xlabel(_literal(picture.x))
         axes.grid(alpha=0.3)
@@ -127,6 +127,17 @@ def _draw_line(axes: Any, line: Line, style: dict[str, Any]) -> Any:
             look = {"c": [color], "marker": marker, "edgecolors": "black", "linewidths": 0.8}
             axes.scatter(at, heights, s=area, zorder=3, **look)
     return drawn
+
+
+def _make_logarithmic(axes: Any, values: Any) -> None:
+    """Use a logarithmic axis, unless it could show none of the values."""
+    values = values[is_drawable(values)]
+    positive = values[values > 0]
+    if len(positive):
+        axes.set_yscale("log")
+        if 1 < positive.max() / positive.min() < 3:  # 0.98 reads better than 9.8 times a power
+            axes.yaxis.set_major_formatter("{x:.10g}")
+            axes.yaxis.set_minor_formatter("{x:.10g}")
 
 
 def _key(picture: Picture) -> str:

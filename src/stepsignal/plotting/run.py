@@ -206,7 +206,7 @@ def by_importance(names: Iterable[str], options: Options) -> list[str]:
     sizes = Counter(map(prefix_of, names))
     return sorted(
         names,
-        key=lambda name: (name not in ("loss", options.by), sizes[prefix_of(name)] > _SMALL_GROUP),
+        key=lambda one: (one != "loss", one != options.by, sizes[prefix_of(one)] > _SMALL_GROUP),
     )
 
 
