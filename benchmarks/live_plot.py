@@ -11,13 +11,13 @@ import stepsignal as ss
 
 with ss.Tracker({callbacks}) as tracker:
     start = perf_counter()
-    for step in tracker.steps(range(8000)):
+    for step in tracker.steps(range(5000)):
         loss = sum(number % 7 for number in range(20_000)) / (1 + step)
         tracker.record(loss=loss, accuracy=-loss, lr=0.1, norm=loss**2)
     seconds = perf_counter() - start
 print(seconds)
 """
-REPEATS = 7
+REPEATS = 15
 
 cells = [CELL.format(callbacks=callbacks) for callbacks in ("[]", "[ss.LivePlot()]")] * REPEATS
 notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)])

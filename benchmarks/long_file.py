@@ -25,7 +25,8 @@ with tempfile.TemporaryDirectory() as folder:
         with ss.Tracker([ss.JsonLines(f"{folder}/{size}")]) as tracker:
             for step in range(1, size + 1):
                 tracker.record(loss=1 / step, lr=0.1)
-    for command, *options in (["summary"], ["export", "-o", f"{folder}/run.csv"], ["watch"]):
+    writing = ["export", "-o", f"{folder}/run.csv"], ["plot", "-o", f"{folder}/run.html"]
+    for command, *options in (["summary"], *writing, ["watch"]):
         (short, _), (long, megabytes) = (run(command, f"{folder}/{n}", *options) for n in SIZES)
         print(
             f"{command}: {long:.0f} s, {long / short:.1f} times as long for 10 times the rows; "

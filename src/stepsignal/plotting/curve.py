@@ -28,8 +28,8 @@ class Points(NamedTuple):
     values: Any
     #: The point's place on each of the x-axes, as a row.
     places: Any
-    #: The sum and the count of all the drawable values that the point stands for. They allow
-    #: smoothing a curve after it has been thinned. Some points stand for none.
+    #: One point of each bucket has the sum and the count of all the bucket's drawable values, and
+    #: the others have 0. They allow smoothing a curve after it has been thinned.
     sums: Any
     counts: Any
 
@@ -89,7 +89,7 @@ def _thinned(points: Points, width: int) -> Points:
         wanted = np.flatnonzero(is_wanted)
         is_kept[wanted[np.diff(buckets[wanted], prepend=-1) > 0]] = True  # each bucket's first
     kept = points.where(is_kept)
-    # The last drawable point that a bucket keeps stands for all of the bucket's values.
+    # The last drawable point that a bucket keeps gets the bucket's sum and count.
     drawn = np.flatnonzero(drawable[is_kept])
     last = drawn[np.diff(buckets[is_kept][drawn], append=len(starts)) > 0]
     for totals, own in ((kept.sums, points.sums), (kept.counts, points.counts)):

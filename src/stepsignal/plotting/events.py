@@ -27,13 +27,20 @@ def events_in(meta: Meta, last_step: int) -> Iterator[Event]:
             if step is not None:
                 yield Event(step, SAVED, SAVED)
         # A script that calls its trainer twice has two starts, and has not resumed anything.
-        is_next_call = before.get("state") == FINISHED and before.get("pid") == start.get("pid")
-        if first and first != last and not is_next_call:
+        is_same_process = all(before.get(key) == start.get(key) for key in ("host", "pid"))
+        is_next_call = is_same_process and before.get("state") == FINISHED
+        if first and first != last and (start.get("has_resumed") or not is_next_call):
             yield Event(first, RESUMED, "branched" if start.get("parent") else RESUMED)
         state, reason = start.get("state"), start.get("reason")
+        total = _step(start.get("total_steps")) or 0
+        if state == FINISHED and not reason and start is starts[-1] and (last or total) < total:
+            reason = f"before the {total} steps that were expected"  # as by a trainer's early stop
         is_plain_end = state == FINISHED and (not reason or first == last)
         if last is not None and state != RUNNING and not is_plain_end:
             yield Event(last, STOPPED, f"{state} ({reason})" if reason else str(state))
+        killed_at = _step(start.get("killed_at"))
+        if killed_at is not None:
+            yield Event(killed_at, STOPPED, f"{INTERRUPTED} (its process is gone)")
     was_killed = starts and "last_step" not in starts[-1]
     if was_killed and meta.status and meta.status.state == INTERRUPTED:
         yield Event(last_step, STOPPED, f"{INTERRUPTED} ({meta.status.reason})")

@@ -8,9 +8,11 @@ import re
 from itertools import accumulate, takewhile
 from typing import Any, Callable, Mapping, Sequence
 
+from stepsignal.plotting.run import Run
 from stepsignal.sinks.text import printable
 from stepsignal.storage.runfile.meta import Status
 from stepsignal.support.config import flat_config
+from stepsignal.support.paths import is_url
 
 ABSENT = "-"
 _LONGEST_TEXT = 32
@@ -68,13 +70,22 @@ def axis_label(x: str) -> str:
     return "seconds since the first row" if x == "time" else x
 
 
-def run_names(runs: Sequence[str]) -> tuple[str, list[str]]:
-    """Return the name of the folder that holds all these runs, and each one's path below it."""
-    shared, own = _split_paths(runs)
-    return printable(shared[-1] if shared else ""), [printable(path) for path in own]
+def run_names(runs: Sequence[Run]) -> tuple[str, list[str]]:
+    """Return the name of the folder that holds the runs' files, and each run's path below it.
+
+    A run in memory keeps its label, and one at a URL keeps that if others are on a disk.
+    """
+    files = [run.path for run in runs if run.meta is not None]
+    files = [path for path in files if not is_url(path)] or files
+    shared, own = _split_paths(files) if files else ([], [])
+    short = dict(zip(files, own))
+    names = [printable(short.get(run.path, run.path or "run")) for run in runs]
+    return printable(shared[-1] if shared else ""), names
 
 
-def legend_labels(runs: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> list[str]:
+def legend_labels(
+    runs: Sequence[str], configs: Sequence[Mapping[str, Any]], short_names: Sequence[str] = ()
+) -> list[str]:
     """Return a label for each run, made of as many of the settings that differ as fit.
 
     The labels begin with the runs' paths if a setting was left out, or if the settings do not give
@@ -96,7 +107,7 @@ def legend_labels(runs: Sequence[str], configs: Sequence[Mapping[str, Any]]) -> 
     is_enough = not more and all(labels) and len({*labels}) == len(labels)
     if is_enough:
         return labels
-    pairs = zip(distinct_texts(_split_paths(runs)[1]), labels)
+    pairs = zip(distinct_texts(short_names or _split_paths(runs)[1]), labels)
     return [f"{path}: {label}{more}" if label else path for path, label in pairs]
 
 
@@ -108,7 +119,7 @@ def shorten(text: str, longest: int = _LONGEST_TEXT) -> str:
 
 def _split_paths(runs: Sequence[str]) -> tuple[list[str], list[str]]:
     """Return the folders that the paths share, and what is left of each to tell it apart."""
-    paths = [os.path.abspath(run).split(os.sep) for run in runs]
+    paths = [run.split("/") if is_url(run) else os.path.abspath(run).split(os.sep) for run in runs]
     file_names = {parts[-1] for parts in paths}
     if file_names == {"run.jsonl"} or (len(paths) > 1 and len(file_names) == 1):
         paths = [parts[:-1] for parts in paths]

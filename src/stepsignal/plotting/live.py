@@ -112,6 +112,7 @@ class _LiveFigure:
         self.events: deque[Event] = deque()
         self._run, self._options, self._shell = run, options, shell
         self._output = display({"text/plain": "waiting for values"}, raw=True, display_id=True)
+        self._has_had_rows = False
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, name="stepsignal-plot", daemon=True)
         self._thread.start()
@@ -133,6 +134,8 @@ class _LiveFigure:
                 while not self._closed.wait(_REDRAW_SECONDS):
                     self._redraw(painter)
                 self._redraw(painter)
+            if not self._has_had_rows:
+                self._output.update({"text/plain": "no steps were taken"}, raw=True)
         except Exception as error:  # a picture is not worth a training run
             self.windows = deque(maxlen=0)
             logger.warning("LivePlot has stopped drawing: %r", error)
@@ -142,6 +145,7 @@ class _LiveFigure:
         events = [self.events.popleft() for _ in range(len(self.events))]
         if not (windows or events):
             return
+        self._has_had_rows = True
         self._run.noted_events += events
         self._run.add(
             {

@@ -6,12 +6,14 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const PALETTE = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"];
 // For each kind of event: Plotly's symbol, the character that looks like it, and its size.
+// Later ones are drawn on top.
 const MARKS = {
-  "saved": ["circle", "●", 6],
-  "resumed": ["triangle-right", "►", 11],
-  "rolled back": ["triangle-left", "◄", 11],
-  "stopped": ["square", "■", 9],
+  "saved": ["line-ns", "|", 8],
+  "stopped": ["square", "■", 11],
+  "resumed": ["triangle-right", "▷", 10],
+  "rolled back": ["triangle-left", "◁", 10],
 };
+const KINDS = Object.keys(MARKS);
 const SMOOTHING = [...new Set([1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 5000, data.options.smooth])].sort((a, b) => a - b);
 const CONFIG = { responsive: true, displayModeBar: false, showTips: false, doubleClick: "autosize" };
 
@@ -54,7 +56,7 @@ function heightAt(step, steps, values) {
 
 function tracesOf(curve, smooth, withRaw) {
   const run = data.runs[curve.run];
-  const axis = run.axes.indexOf(byId("axis").selectedIndex);
+  const axis = run.axes[byId("axis").selectedIndex];
   if (!run.box.checked || axis < 0) return [];
   const [steps, xs] = [curve.places[0], curve.places[axis]];
   const meta = literal(curve.phase ? `${run.label} (${curve.phase})` : run.label);
@@ -87,20 +89,22 @@ function tracesOf(curve, smooth, withRaw) {
     }));
   }
   if (values.length && byId("events").checked) {
-    traces.push(...marksOf(run, axis, indices.map((index) => steps[index]), values));
+    traces.push(...marksOf(run, axis, steps, indices.map((index) => steps[index]), values));
   }
   return traces;
 }
 
-/** Return the traces that mark a run's events on a curve with these steps and values. */
-function marksOf(run, axis, steps, values) {
-  const events = run.events.filter(({ places }) => !zoom || (places[axis] >= zoom[0] && places[axis] <= zoom[1]));
-  events.sort((a, b) => MARKS[a.kind][2] - MARKS[b.kind][2]); // the larger marks go on top
+/** Return the traces that mark a run's events within a curve's steps. Its line goes through `drawnSteps`. */
+function marksOf(run, axis, steps, drawnSteps, values) {
+  const within = run.events.filter(({ places }) => places[0] >= steps[0] && places[0] <= steps.at(-1));
+  const events = within.filter(({ places }) => !zoom || (places[axis] >= zoom[0] && places[axis] <= zoom[1]));
+  events.sort((a, b) => KINDS.indexOf(a.kind) - KINDS.indexOf(b.kind));
   const textAt = (step) => events.filter(({ places }) => places[0] === step).map(({ text }) => literal(text)).join(", ");
   const x = events.map(({ places }) => places[axis]);
-  const y = events.map(({ places }) => heightAt(places[0], steps, values));
+  const y = events.map(({ places }) => heightAt(places[0], drawnSteps, values));
   const [symbol, size] = [0, 2].map((field) => events.map(({ kind }) => MARKS[kind][field]));
-  const marker = { symbol, size, color: run.color, opacity: 1, line: { color: "black", width: 1 } };
+  const color = events.map(({ kind }) => (kind === "stopped" ? run.color : "white"));
+  const marker = { symbol, size, color, opacity: 1, line: { color: "black", width: 1 } };
   const text = events.map(({ places }) => `<b>${textAt(places[0])}</b> at step ${places[0].toLocaleString("en")}<br>${literal(run.label)}`);
   // Under the mouse, Plotly prefers a curve's point to a larger mark. So a small, unseen one has the text.
   return events.length ? [
@@ -118,7 +122,9 @@ function draw(panel) {
   const style = { gridcolor: "#eceef2", zeroline: false, automargin: true, exponentformat: "e", minorloglabels: "complete" };
   const title = { text: literal(data.axes[byId("axis").selectedIndex]), standoff: 6 };
   const isNew = !panel.chart.data;
-  panel.remark.textContent = smooth > 1 ? ` mean of ${smooth}` : "";
+  // A thinned curve is smoothed in whole buckets.
+  const bucket = Math.max(0, ...panel.curves.map((curve) => curve.counts?.reduce((a, b) => Math.max(a, b)) ?? 0));
+  panel.remark.textContent = smooth > 1 ? ` mean of ${bucket ? `about ${Math.max(smooth, bucket)}` : smooth}` : "";
   Plotly.react(panel.chart, traces.sort((a, b) => (a.mode === "markers") - (b.mode === "markers")), {
     xaxis: { ...style, title, type: "linear", exponentformat: "SI", range: zoom?.slice(), autorange: !zoom },
     yaxis: { ...style, nticks: isLog ? 4 : 7, type: isLog ? "log" : "linear", range: panel.yRange?.slice(), autorange: !panel.yRange },

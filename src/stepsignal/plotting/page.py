@@ -48,10 +48,10 @@ def page_of(sweep: Sweep) -> bytes:
 
 def _data(sweep: Sweep) -> dict[str, Any]:
     options, score = sweep.options, sweep.score
-    view = sweep.view(MOST_RUNS, min(MOST_NAMES, _MOST_CURVES // len(sweep.runs)))
-    runs = sweep.ranked(view.runs)
-    paths, configs = [run.path for run in runs], [run.config for run in runs]
-    title, names = run_names(paths)
+    view = sweep.view(MOST_RUNS, min(MOST_NAMES, _MOST_CURVES // min(sweep.count, MOST_RUNS)))
+    runs, configs = view.ranked, [run.config for run in view.ranked]
+    title, names = run_names(runs)
+    labels = legend_labels(names, configs, names)
     columns = list(differences(configs, whole_texts).items())
     shown, gallery_notes = galleries(runs)
     notes = [*view.notes, *gallery_notes]
@@ -66,12 +66,14 @@ def _data(sweep: Sweep) -> dict[str, Any]:
     ]
 
     curves = [
-        (name, index, phase if len(run.series[name]) > 1 else "", series)
+        (name, index, phase if len(run.drawn_series(name)) > 1 else "", series)
         for name in view.names
         for index, run in enumerate(runs)
-        for phase, series in run.series.get(name, {}).items()
+        for phase, series in run.drawn_series(name).items()
     ]
-    axes = list(dict.fromkeys(axis for run in runs for axis in run.axes))
+    totals = [axis for run in runs for axis in run.axes if run.is_total(axis)]
+    epochs = ["epoch" for run in runs if run.epochs.is_known]
+    axes = list(dict.fromkeys(["step", *epochs, "time", options.x, *totals]))
     buckets = _share([series.raw.count for *_, series in curves])
     panels: dict[str, list[dict[str, Any]]] = {name: [] for name in view.names}
     for name, index, phase, series in curves:
@@ -82,8 +84,8 @@ def _data(sweep: Sweep) -> dict[str, Any]:
         "problems": [*map(printable, without_repeated_advice(sweep.problems[:_MOST_PROBLEMS]))],
         "columns": [(printable(name), [*map(printable, cells)]) for name, cells in columns],
         "runs": [
-            {"name": name, "label": label, "axes": [*map(axes.index, run.axes)], **_events(run)}
-            for run, name, label in zip(runs, names, legend_labels(paths, configs))
+            {"name": name, "label": label, **_axes_and_events(run, axes)}
+            for run, name, label in zip(runs, names, labels)
         ],
         "axes": [printable(axis_label(axis)) for axis in axes],
         "options": {"axis": axes.index(options.x), "smooth": options.smooth, "log": options.log},
@@ -128,12 +130,14 @@ def _curve(run: Run, series: Series, buckets: int) -> dict[str, Any]:
     return curve
 
 
-def _events(run: Run) -> dict[str, Any]:
+def _axes_and_events(run: Run, axes: list[str]) -> dict[str, Any]:
+    """Return for each of the page's axes which of the run's it is, or -1; and the run's events."""
     events = [
         {"kind": event.kind, "text": printable(event.text), "places": _rounded(np.array(places))}
         for event, places in run.events()
     ]
-    return {"events": events}
+    own = [run.axes.index(axis) if axis in run.axes else -1 for axis in axes]
+    return {"axes": own, "events": events}
 
 
 def _rounded(values: Any) -> list[float | None]:
@@ -144,7 +148,9 @@ def _rounded(values: Any) -> list[float | None]:
     if size < 2**53 and np.all(drawn == drawn.round()):
         numbers = drawn.astype(np.int64).tolist()
     else:
-        digits = 6 + max(0, round(math.log10(size / (np.ptp(drawn) or size))))
+        low, middle, high = np.percentile(drawn, [25, 50, 75])  # which a spike does not move
+        spread = float(high - low or np.ptp(drawn) or size)
+        digits = 6 + round(math.log10(min(max(abs(float(middle)) / spread, 1), 1e11)))
         numbers = [float(f"{value:.{digits}g}") for value in drawn.tolist()]
     short = iter(numbers)
     return [next(short) if is_drawn else None for is_drawn in drawable.tolist()]

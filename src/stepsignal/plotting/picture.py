@@ -10,7 +10,7 @@ import numpy as np
 
 from stepsignal.plotting.curve import is_drawable
 from stepsignal.plotting.events import RESUMED, ROLLED_BACK, SAVED, STOPPED
-from stepsignal.plotting.labels import axis_label, legend_labels, shorten
+from stepsignal.plotting.labels import axis_label, legend_labels, run_names, shorten
 from stepsignal.plotting.sweep import Sweep
 from stepsignal.sinks.text import printable
 
@@ -21,7 +21,8 @@ _FEW_POINTS = 50  # a curve with fewer points gets a marker on each
 _COLORS = 10  # in Matplotlib's default cycle
 _CHARACTERS_TO_AN_INCH = 14  # in a legend
 #: For each kind of event, Matplotlib's marker and the character that looks like it.
-_MARKERS = {SAVED: ("o", "●"), RESUMED: (">", "►"), ROLLED_BACK: ("<", "◄"), STOPPED: ("s", "■")}
+#: Later ones are drawn on top.
+_MARKERS = {SAVED: ("|", "|"), STOPPED: ("s", "■"), RESUMED: (">", "▷"), ROLLED_BACK: ("<", "◁")}
 
 
 class Line(NamedTuple):
@@ -49,21 +50,27 @@ def picture_of(sweep: Sweep) -> Picture:
     view = sweep.view(_MOST_RUNS, _MOST_PANELS if options.names else _MOST_PANELS_UNASKED)
     if not view.names:
         raise ValueError("there are only images or texts to show; write a page, such as runs.html")
-    labels = legend_labels([run.path for run in view.runs], [run.config for run in view.runs])
+    paths, configs = [run.path for run in view.runs], [run.config for run in view.runs]
+    labels = legend_labels(paths, configs, run_names(view.runs)[1])
     events = {run: run.events() for run in view.runs}
     panels = []
     for name in view.names:
         labelled = [
-            (run, label, phase == "report" and len(run.series[name]) > 1, series)
+            (run, label, phase == "report" and len(run.drawn_series(name)) > 1, series)
             for run, label in zip(view.runs, labels)
-            for phase, series in run.series.get(name, {}).items()
+            for phase, series in run.drawn_series(name).items()
         ]
         is_smoothed = 1 < options.smooth <= max(series.raw.count for *_, series in labelled)
         lines = []
         for run, label, is_dotted, series in labelled:
             points = run.drawn_points(series.smoothed if is_smoothed else series.raw)
             axis = run.axes.index(options.x)
-            marks = [(event.kind, places[axis]) for event, places in events[run]]
+            steps = points.places[:, 0]
+            marks = [
+                (event.kind, places[axis])
+                for event, places in events[run]
+                if len(steps) and steps.min() <= event.step <= steps.max()
+            ]
             lines.append(Line(label, points.places[:, axis], points.values, is_dotted, marks))
         remark = f" (mean of {options.smooth})" if is_smoothed else ""
         panels.append((shorten(name, 44) + remark, lines))
@@ -113,7 +120,7 @@ def _draw_line(axes: Any, line: Line, style: dict[str, Any]) -> Any:
     xs, values = line.xs[drawable], line.values[drawable]
     style = {**style, "linestyle": ":"} if line.is_dotted else style
     marker = "." if len(xs) < _FEW_POINTS else ""
-    (drawn,) = axes.plot(xs, values, linewidth=0.9, alpha=0.85, marker=marker, **style)
+    (drawn,) = axes.plot(xs, values, linewidth=0.9, alpha=0.85, marker=marker, ms=4, **style)
     if not drawable.all():
         crosses = line.xs[~drawable]
         transform = axes.get_xaxis_transform()  # y goes from 0 to 1, whatever the values are
@@ -123,9 +130,10 @@ def _draw_line(axes: Any, line: Line, style: dict[str, Any]) -> Any:
         at = [x for own, x in line.events if own == kind]
         if at and len(xs):
             heights = np.interp(at, xs[order], values[order])
-            area = 14 if kind == SAVED else 45
-            look = {"c": [color], "marker": marker, "edgecolors": "black", "linewidths": 0.8}
-            axes.scatter(at, heights, s=area, zorder=3, **look)
+            fill = {SAVED: "black", STOPPED: color}.get(kind, "white")
+            edge = {} if kind == SAVED else {"edgecolors": "black"}
+            area = 70 if kind in (SAVED, STOPPED) else 40
+            axes.scatter(at, heights, area, [fill], marker=marker, lw=0.8, zorder=3, **edge)
     return drawn
 
 

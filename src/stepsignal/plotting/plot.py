@@ -7,14 +7,13 @@ import os
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Iterable
 
 from stepsignal.plotting.page import page_of
 from stepsignal.plotting.picture import draw, picture_of, to_png
 from stepsignal.plotting.run import Options, Run
+from stepsignal.plotting.sources import sort_sources
 from stepsignal.plotting.sweep import Sweep
-from stepsignal.rows.window import STEERING_PHASES, Window
-from stepsignal.sinks.history import History
 from stepsignal.storage.remote import store
 from stepsignal.support import checks
 from stepsignal.support.extras import require
@@ -54,7 +53,7 @@ class Plot:
                 store.upload(file, target)
 
     def _ipython_display_(self) -> None:
-        """Show the figure, but once in a cell, since `plot` has shown its cell's last value."""
+        """Show the figure, unless this cell has. Else ``ss.plot(...)`` would show it twice."""
         from IPython.display import display
 
         cell = getattr(notebook_shell(), "execution_count", None)
@@ -86,22 +85,11 @@ def plot(
     """
     require("matplotlib", extra="plot")
     options = checked_options(names, x, smooth, log, by, mode)
-    sweep, paths = Sweep(options, SPELLING), []
-    found = list(_labelled(sources))
-    in_memory = [pair for pair in found if isinstance(pair[1], (History, Window))]
-    for label, source in found:
-        if isinstance(source, (str, os.PathLike)) and label is None:
-            paths.append(os.fspath(source))
-        elif not isinstance(source, (History, Window)):
-            raise TypeError(
-                "plot takes paths, History sinks and windows, and in a dict only the last two; "
-                f"got a {type(source).__name__}"
-            )
-    if not found:
-        raise ValueError("plot has nothing to draw; give it a folder, a run file or a History")
-    for number, (label, source) in enumerate(in_memory, 1):
-        run = Run(label or (f"run {number}" if len(found) > 1 else ""), options)
-        run.add(_tables_of(source))
+    paths, in_memory = sort_sources(sources)
+    sweep = Sweep(options, SPELLING)
+    for label, tables in in_memory:
+        run = Run(label, options)
+        run.add(tables)
         try:
             sweep.add(run)
         except ValueError as error:
@@ -157,22 +145,3 @@ def picture_output(png: bytes) -> dict[str, str]:
 
 def is_page(path: str) -> bool:
     return path.lower().endswith((".html", ".htm"))
-
-
-def _labelled(sources: Iterable[Any]) -> Iterator[tuple[str | None, Any]]:
-    for source in sources:
-        if isinstance(source, Mapping):
-            yield from ((str(label), item) for label, item in source.items())
-        elif isinstance(source, (list, tuple, Iterator)):
-            yield from _labelled(source)
-        else:
-            yield None, source
-
-
-def _tables_of(source: History | Window) -> dict[str, Any]:
-    if isinstance(source, History):
-        return {phase: source.window(phase).table for phase in STEERING_PHASES}
-    if source.phase in STEERING_PHASES:
-        return {source.phase: source.table}
-    # All batches of an evaluation have one training step, so they are counted instead.
-    return {"train": source.table._replace(steps=range(1, len(source) + 1))}

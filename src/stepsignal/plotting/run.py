@@ -10,6 +10,7 @@ from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from stepsignal.plotting.curve import Curve, MovingMean, Points, as_floats, is_drawable
+from stepsignal.plotting.epochs import EpochScale
 from stepsignal.plotting.events import ROLLED_BACK, Event, events_in, spaced
 from stepsignal.rows.media import Image
 from stepsignal.rows.table import Column, Table
@@ -22,7 +23,9 @@ MOST_NAMES = 200  # that are kept of each phase
 _BUCKETS = 4000  # of a curve
 _MOST_TOTALS = 3  # that are offered as x-axes
 _MOST_SLIDES = 100  # of one name
-_SMALL_GROUP = 8
+_LONGEST_TEXT = 20_000
+_SPARE_FOR_LOSSES = 20  # curves that a phase may have beyond its limit
+_SMALL_GROUP = 8  # names with one prefix
 _TOTAL = "/total"
 _ROLLBACK = "rollback/to_step"
 
@@ -61,6 +64,8 @@ class Slides:
         self._stride = 1
 
     def add(self, step: int, value: Image | str) -> None:
+        if isinstance(value, str) and len(value) > _LONGEST_TEXT:
+            value = f"{value[:_LONGEST_TEXT]}... ({len(value) - _LONGEST_TEXT:,} more characters)"
         if (self.count - 1) % self._stride:
             self.kept.pop()  # it was kept only for being the last
         if len(self.kept) >= _MOST_SLIDES:
@@ -82,6 +87,7 @@ class Run:
         #: The names of the columns of each point's ``places``.
         self.axes = list(dict.fromkeys(["step", "epoch", "time", options.x]))
         self.last_step = 0
+        self.epochs = EpochScale()
         #: The events that no meta file has.
         self.noted_events: list[Event] = []
         self._options = options
@@ -110,9 +116,11 @@ class Run:
         for (phase, table), places in zip(drawn.items(), self._places(list(drawn.values()))):
             self.last_step = max(self.last_step, table.steps[-1])
             self._add_table(phase, table, places)
+            if phase == "train":
+                self.epochs.extend(places[:, 0], places[:, 1])
 
     def _places(self, tables: list[Table]) -> list[Any]:
-        """Return the x values of one or two tables. A row that lacks one has the latest."""
+        """Return the x values of the training rows and of the reports, a row for each row."""
         parts = [np.full((len(table.steps), len(self.axes)), np.nan) for table in tables]
         for part, (steps, epochs, times, columns) in zip(parts, tables):
             part[:, 0], part[:, 1], part[:, 2] = map(_packed, (steps, epochs, times))
@@ -122,6 +130,7 @@ class Run:
                 part[slice(None) if len(rows) == len(part) else list(rows), axis] = values
         places = np.concatenate(parts)
         order = np.argsort(places[:, 0], kind="stable")  # a step's row comes before its reports
+        # Where a row lacks an x value, repeat the last one before it.
         for axis in range(3, len(self.axes)):
             xs = np.append(self._latest_places[axis], places[order, axis])
             places[order, axis] = xs[np.maximum.accumulate(is_drawable(xs) * np.arange(len(xs)))][
@@ -131,8 +140,11 @@ class Run:
         return [places[: len(parts[0])], places[len(parts[0]) :]]
 
     def _add_table(self, phase: str, table: Table, places: Any) -> None:
-        numbers = {}
-        for name, column in table.columns.items():
+        numbers, columns = {}, dict(table.columns)
+        for name, own in zip(("step", "epoch", "time"), table[:3]):
+            if name in self._options.names:
+                columns[name] = Column(own, range(len(own)))
+        for name, column in columns.items():
             values, rows = _numbers_in(column)
             if len(rows) < len(column.rows):
                 self._add_slides(name, column, table)
@@ -150,23 +162,37 @@ class Run:
                 self.series[name][phase].extend(values, own_places)
 
     def _add_names(self, names: list[str], phase: str) -> None:
-        """Give new names their curves. Any loss gets one, since it may rank the runs."""
+        """Give new names their curves, while there is room. Losses, which may rank, come first."""
         options = self._options
         self._seen[phase].update(names)
         self.names.update(dict.fromkeys(names))
-        for name in by_importance(names, options):
-            is_copy = name.endswith(_TOTAL) and name in self.series  # `Total` adds it to reports
-            is_asked_for = name in (*options.names, options.by, "loss")
-            is_welcome = not options.names or is_lower_better(name)
-            if not is_copy and (is_asked_for or (is_welcome and self._curves[phase] < MOST_NAMES)):
+        for name in sorted(by_importance(names, options), key=lambda one: not is_lower_better(one)):
+            room = 0 if options.names else MOST_NAMES
+            if is_lower_better(name):
+                room = MOST_NAMES + _SPARE_FOR_LOSSES
+            if name in (*options.names, options.by, "loss") or self._curves[phase] < room:
                 self._curves[phase] += 1
                 self.series[name][phase] = Series(options.smooth)
 
     def _add_slides(self, name: str, column: Column, table: Table) -> None:
-        if name in self.slides or len(self.slides) < MOST_NAMES:
+        has_room = name in self.slides or len(self.slides) < MOST_NAMES
+        if name in self._options.names if self._options.names else has_room:
             for value, row in zip(*column):
                 if isinstance(value, (str, Image)):
                     self.slides[name].add(table.steps[row], value)
+
+    def is_total(self, name: str) -> bool:
+        """Return whether a name is a running count, such as `Total` computes."""
+        series = self.series.get(name, {}).get("train")
+        if series is None or not name.endswith(_TOTAL):
+            return False
+        values = series.raw.points().values
+        return bool(np.all(np.diff(values[is_drawable(values)]) >= 0))
+
+    def drawn_series(self, name: str) -> dict[str, Series]:
+        """Return a name's series by phase, without the copies of a total that reports have."""
+        by_phase = self.series.get(name, {})
+        return {"train": by_phase["train"]} if self.is_total(name) else by_phase
 
     def best(self, name: str, mode: str) -> tuple[float, int] | None:
         """Return a name's best finite value and the first step that had it, if it has one."""
@@ -181,19 +207,24 @@ class Run:
 
     def events(self) -> list[tuple[Event, list[float]]]:
         """Return each event, with its place on each x-axis."""
-        stored = events_in(self.meta, self.last_step) if self.meta else ()
         curves = [series.raw for by_phase in self.series.values() for series in by_phase.values()]
-        places = max(curves, key=lambda curve: curve.count).points().places if curves else None
+        if not curves:
+            return []
+        stored = events_in(self.meta, self.last_step) if self.meta else ()
+        steps, *others = self.drawn_points(max(curves, key=lambda curve: curve.count)).places.T
         return [
-            (event, [event.step, *(np.interp(event.step, places[:, 0], x) for x in places.T[1:])])
+            (event, [event.step, *(np.interp(event.step, steps, xs) for xs in others)])
             for event in spaced([*stored, *self.noted_events])
-            if places is not None
+            if len(steps)
         ]
 
     def drawn_points(self, curve: Curve, most_buckets: int | None = None) -> Points:
         """Return a curve's points, without those that came before the first value of the x-axis."""
         points = curve.points(most_buckets)
-        return points.where(is_drawable(points.places[:, self.axes.index(self._options.x)]))
+        points = points.where(is_drawable(points.places[:, self.axes.index(self._options.x)]))
+        if self.epochs.is_known:
+            points.places[:, 1] = self.epochs.at(points.places[:, 0])
+        return points
 
 
 def prefix_of(name: str) -> str:
@@ -201,13 +232,16 @@ def prefix_of(name: str) -> str:
 
 
 def by_importance(names: Iterable[str], options: Options) -> list[str]:
-    """Sort names: the loss and the score first, and large groups, such as each layer's, last."""
+    """Sort names: the loss, the score and its group first, and large groups, as of layers, last."""
     names = list(names)
     sizes = Counter(map(prefix_of, names))
-    return sorted(
-        names,
-        key=lambda one: (one != "loss", one != options.by, sizes[prefix_of(one)] > _SMALL_GROUP),
-    )
+    own_group = prefix_of(options.by or "") or None
+
+    def key(name: str) -> tuple[bool, ...]:
+        group = prefix_of(name)
+        return name != "loss", name != options.by, sizes[group] > _SMALL_GROUP, group != own_group
+
+    return sorted(names, key=key)
 
 
 def _numbers_in(column: Column) -> tuple[Any, Any]:

@@ -16,7 +16,6 @@ from stepsignal.storage.remote import store
 from stepsignal.support.paths import is_url, resolved
 
 _BYTES = 8 * 10**6
-_LONGEST_TEXT = 20_000
 _LONGEST_SIDE = 800  # in pixels
 # How a run file names an image. Nothing else is opened, whatever path a recorded text may hold.
 _IMAGE_PATH = re.compile(r"[^/\\:]+\.media/[\w-]+\.png")
@@ -31,7 +30,7 @@ def galleries(runs: list[Run]) -> tuple[list[dict[str, Any]], list[str]]:
     for index, run in enumerate(runs):
         for name, slides in run.slides.items():
             for from_end, (step, value) in enumerate(reversed(slides.kept)):
-                # The more often a place can be halved, the earlier is its turn.
+                # Every 64th slide from the end has its turn first, then every 32nd, and so on.
                 turn = -(from_end & -from_end) if from_end else -math.inf
                 candidates.append((turn, index, name, -from_end, step, value))
     found: dict[str, list[dict[str, Any]]] = {name: [] for run in runs for name in run.slides}
@@ -62,6 +61,4 @@ def _content(run: Run, value: Image | str) -> tuple[str, str]:
             return "image", data_url(png, _LONGEST_SIDE)
         except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError):
             value += " is missing or damaged"
-    if len(value) > _LONGEST_TEXT:
-        value = f"{value[:_LONGEST_TEXT]}... ({len(value) - _LONGEST_TEXT:,} more characters)"
     return "text", value.encode(errors="backslashreplace").decode()

@@ -10,6 +10,7 @@ import numpy as np
 _MOST_COLUMNS = 20
 _LONGEST_TEXT = 80
 _THUMBNAIL_SIDE = 96
+_IMAGE_STYLE = 'style="width: 96px; max-height: 96px; object-fit: contain"'
 
 
 def table_html(caption: str, names: Sequence[str], rows: Sequence[dict[str, Any] | None]) -> str:
@@ -30,7 +31,7 @@ def table_html(caption: str, names: Sequence[str], rows: Sequence[dict[str, Any]
 
 def _cell(value: Any) -> str:
     if hasattr(value, "as_url"):
-        return f'<img src="{value.as_url(_THUMBNAIL_SIDE)}" alt="an image">'
+        return f'<img src="{value.as_url(_THUMBNAIL_SIDE)}" alt="an image" {_IMAGE_STYLE}>'
     if isinstance(value, np.ndarray):
         return f"array{list(value.shape)}"
     text = f"{value:.6g}" if isinstance(value, (float, complex)) else str(value)

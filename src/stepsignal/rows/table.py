@@ -73,11 +73,12 @@ def concatenate(tables: Iterable[Table]) -> Table:
     return Table(steps, epochs, times, columns)
 
 
-def drop_first(table: Table, count: int) -> Table:
-    """Return the table without its first ``count`` rows."""
+def slice_rows(table: Table, start: int, stop: int) -> Table:
+    """Return the table's rows from ``start`` up to ``stop``."""
     columns = {}
     for name, (values, rows) in table.columns.items():
-        start = bisect_left(rows, count)
-        if start < len(rows):
-            columns[name] = Column(values[start:], [index - count for index in rows[start:]])
-    return Table(table.steps[count:], table.epochs[count:], table.times[count:], columns)
+        own = slice(bisect_left(rows, start), bisect_left(rows, stop))
+        if own.start < own.stop:
+            columns[name] = Column(values[own], [index - start for index in rows[own]])
+    kept = slice(start, stop)
+    return Table(table.steps[kept], table.epochs[kept], table.times[kept], columns)

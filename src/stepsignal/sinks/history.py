@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict, deque
 
 from stepsignal.core.callback import Sink
-from stepsignal.rows.table import Table, concatenate, drop_first
+from stepsignal.rows.table import Table, concatenate, slice_rows
 from stepsignal.rows.window import ROW_PHASES, Window
 from stepsignal.support import checks
 from stepsignal.tracker import Tracker
@@ -43,5 +43,5 @@ class History(Sink):
         """Return the kept rows of one phase, in the order of their delivery."""
         table = concatenate(self._tables[checks.one_of("phase", phase, ROW_PHASES)])
         if self._last is not None and len(table.steps) > self._last:
-            table = drop_first(table, len(table.steps) - self._last)
+            table = slice_rows(table, len(table.steps) - self._last, len(table.steps))
         return Window(phase, table)

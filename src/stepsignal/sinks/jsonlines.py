@@ -84,6 +84,7 @@ class JsonLines(Sink):
             self._close_mirror(is_refused=True)
             raise
         self._meta = MetaWriter(self._writer.path)
+        self._meta.note_kill(self._writer.last_train_step)
         self._described: object = None
         self._outcome = self._repeats = self._saves = None
         self._has_trained = False
@@ -139,7 +140,7 @@ class JsonLines(Sink):
         errors: list[BaseException] = [*refused]
         chunk = _Chunk(lines, train_steps, images)
         if train_steps is not None and not self._has_trained:
-            self._note_late_resume(tracker)
+            self._note_resume(tracker)
             self._has_trained = True
             self._warn_of_lost_rows(tracker)
         if train_steps is None:
@@ -155,10 +156,12 @@ class JsonLines(Sink):
             attempt(errors, self._mirror.note_window)
         raise_first(errors)
 
-    def _note_late_resume(self, tracker: Tracker) -> None:
-        """Correct the first step if a trainer's adapter has resumed the run after ``on_begin``."""
-        if not self._has_trained and not self._meta.start.get("first_step"):
-            self._meta.start["first_step"] = Resumes.of(tracker).loaded_step or 0
+    def _note_resume(self, tracker: Tracker) -> None:
+        """Note a resume, which a trainer's adapter may have made after ``on_begin``."""
+        resumes, start = Resumes.of(tracker), self._meta.start
+        if not self._has_trained:
+            start["first_step"] = start.get("first_step") or resumes.loaded_step or 0
+            start["has_resumed"] = resumes.loaded_step == start["first_step"]
 
     def _note_snapshots(self) -> tuple[int, ...]:
         """Note the saved steps for the next write of the meta file, and return them."""
@@ -177,9 +180,12 @@ class JsonLines(Sink):
             message = "the run resumes at step %d, but %s lacks its rows from step %d to there"
             logger.warning(message, resumes.loaded_step, self.path, last + 1)
 
+    def on_snapshot(self, tracker: Tracker, path: str) -> None:
+        self._update_meta(tracker)
+
     def on_end(self, tracker: Tracker) -> None:
         if tracker.phase == self._meta.start.get("phase"):
-            self._note_late_resume(tracker)
+            self._note_resume(tracker)
             self._meta.start["last_step"] = tracker.step
             self._meta.describe(tracker.run_id, tracker.config, self._has_trained)
         if tracker.phase == "train" and self._writer is not None and not self._is_replaced():

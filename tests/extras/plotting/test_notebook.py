@@ -45,6 +45,7 @@ for loss in [1.0] * 399 + [50.0]:
 """,
     "two runs": "live = ss.LivePlot()\ntrain([live], [1, 2])\ntrain([live], [2, 1])",
     "wrong name": "train([ss.LivePlot('los')], [1, 2])",
+    "no steps": "train([ss.LivePlot()], [])",
     "waits": """
 devices = FakeDevice(), FakeDevice()
 for device, callbacks in zip(devices, ([ss.History()], [ss.History(), ss.LivePlot()])):
@@ -135,6 +136,7 @@ def test_each_run_gets_its_figure_also_if_it_fails(cells):
 
 def test_a_live_plot_that_cannot_draw_says_why_and_training_continues(cells):
     assert "choose names= among ['loss']" in cells["wrong name"].outputs[0].data["text/plain"]
+    assert cells["no steps"].outputs[0].data["text/plain"] == "no steps were taken"
     assert "LivePlot has stopped drawing" in printed(cells["lost painter"])
     assert "trained" in printed(cells["lost painter"])
 

@@ -137,6 +137,8 @@ def test_a_thinned_curve_is_smoothed_from_all_its_values_and_not_from_its_extrem
     page = show("a", "--smooth", "96")
     assert chart(page, "data[0].y.length") < 8000
     assert set(chart(page, "data[1].y")) == {1.25}
+    page.locator("#smooth").fill("1")
+    assert settled(page).locator("h3").text_content() == "loss mean of about 8"
 
 
 def test_events_are_marked_on_the_curve_and_can_be_hidden(show):

@@ -62,6 +62,7 @@ def test_a_file_a_folder_a_history_and_a_window_give_the_same_curves():
         ([], {}, "nothing to draw"),
         ([[1.0, 2.0]], {}, "got a float"),
         ([ss.History()], {}, "no training rows"),
+        ([{"mine": "a"}], {}, "'mine' is a str"),
         (["none"], {}, "none: No such file"),
         (["a"], {"names": "los"}, r"choose names= among \['loss'\]"),
         (["a"], {"names": [3]}, "name of a value"),
@@ -100,7 +101,8 @@ def test_each_kept_point_of_a_long_run_is_a_row_and_the_spikes_are_among_them(se
     write_run("a", rows)
     data = page("a", "--x", "tokens", "--name", "loss")
     (curve,) = data["panels"][0]["curves"]
-    steps, places = curve["places"][0], curve["places"][data["options"]["axis"]]
+    axis = data["runs"][0]["axes"][data["options"]["axis"]]
+    steps, places = curve["places"][0], curve["places"][axis]
     assert len(steps) < 8010
     assert {spike + 1, dip + 1, hole + 1, 1, 20_000} <= set(steps)
     assert curve["values"] == [None if at == hole + 1 else rows[at - 1]["loss"] for at in steps]
@@ -110,9 +112,10 @@ def test_each_kept_point_of_a_long_run_is_a_row_and_the_spikes_are_among_them(se
 
 def test_rounding_keeps_a_small_change_of_a_large_value():
     write_run("a", [1e9 + 0.25, 1e9 + 0.5, 10**400, True])
-    write_run("b", [1e9 + 0.25, 1e9 + 0.5])
+    close = [0, *(1e6 + step / 100 for step in range(9))]
+    write_run("b", close)
     assert page("a")["panels"][0]["curves"][0]["values"][2:] == [None, 1]
-    assert page("b")["panels"][0]["curves"][0]["values"] == [1e9 + 0.25, 1e9 + 0.5]
+    assert page("b")["panels"][0]["curves"][0]["values"] == close
 
 
 def test_runs_are_ranked_by_a_validation_and_never_by_a_test():
@@ -127,6 +130,58 @@ def test_runs_are_ranked_by_a_validation_and_never_by_a_test():
     assert ranking() == ("lowest val_loss", "bac")
     assert ranking("--by", "loss") == ("lowest loss", "cab")
     assert ranking("--by", "accuracy", "--mode", "max") == ("highest accuracy", "abc")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["val_loss", "test_loss"],
+        ["val/loss", "train/loss", "val/aux_loss", "val/error"],
+        ["wer", "epoch/loss"],
+        ["loss", "train_loss", "test/loss"],
+        ["eval/loss", *(f"eval/accuracy_{number}" for number in range(250))],
+    ],
+)
+def test_the_first_of_these_reported_names_ranks_the_runs(names):
+    write_run("a", [1], reports=[{name: 2} for name in reversed(names)][-99:])
+    write_run("b", [1], reports=[dict.fromkeys(reversed(names), 2)])
+    for run in "ab":
+        assert page(run)["columns"][0][0] == f"lowest {names[0]}"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_ranking_is_that_of_compare(seed, capsys):
+    draw = random.Random(seed)
+    for number in range(6):
+        for _ in range(2):  # the second run supersedes the first
+            rows = [{"loss/total": draw.random()} for _ in range(5)]
+            reports = [{"loss/total": draw.random() / 2} for _ in range(draw.randrange(3))]
+            write_run(f"runs/{number}", rows, {"number": number}, reports)
+    paths = sorted(map(str, Path("runs").glob("*/*.jsonl")))
+    assert main(["compare", *paths, "--by", "loss/total", "--json"]) == 0
+    expected = [str(run["config"]["number"]) for run in json.loads(capsys.readouterr().out)]
+    for options in ([], ["--by", "loss/total"]):
+        data = page(*paths, *options)
+        assert dict(data["columns"])["number"] == [*expected, *"------"]
+        assert "loss/total" not in data["axes"]
+
+
+def test_the_best_runs_are_found_although_the_first_ones_suggest_another_score(monkeypatch):
+    monkeypatch.setattr("stepsignal.plotting.sweep.MOST_RUNS", 2)
+    for number in range(9):
+        early = {"eval/loss": -number} if number < 4 else {}  # in the end, too few runs have it
+        write_run(f"runs/{number}", [1], reports=[{"error": number, **early}])
+    data = page("runs")
+    assert data["columns"][0] == ["lowest error", [*"012345678"]]
+
+
+def test_names_choose_among_texts_too_and_may_be_a_rows_position():
+    write_run("a", [{"loss": 1, "prompt": "private", "answer": "x" * 20_005}])
+    data = page("a", "--name", "answer", "--name", "epoch")
+    ((slide,),) = (gallery["slides"] for gallery in data["galleries"])
+    assert slide["text"] == "x" * 20_000 + "... (5 more characters)"
+    assert [(one["name"], one["curves"][0]["values"]) for one in data["panels"]] == [("epoch", [0])]
+    assert (data["notes"], page("a", "--name", "loss")["galleries"]) == ([], [])
 
 
 def test_of_too_many_runs_the_best_are_shown_and_the_rest_are_counted():
@@ -177,12 +232,53 @@ def test_the_marks_are_where_the_run_was_saved_stopped_resumed_and_rolled_back()
     marks = ss.plot("a", names="loss").figure.axes[0].collections
     assert [mark.get_offsets().tolist() for mark in marks] == [
         [[10, 90], [20, 80], [30, 70], [40, 60]],
+        [[25, 75], [47, 53]],
         [[20, 80]],
         [[35, 5000]],
-        [[25, 75], [47, 53]],
     ]
     write_run("a", [1, 2])  # another run takes the file's place
     assert events(page("a")) == []
+
+
+def test_a_mark_is_drawn_only_where_its_curve_has_steps():
+    with ss.Tracker(ss.defaults("a"), controls=DictControls(w=0), total_steps=9) as tracker:
+        for _ in range(6):  # it is saved at steps 0 and 6
+            tracker.record(loss=1)
+            if tracker.step in (2, 4):
+                tracker.report({"eval/loss": 2})
+    loss, validation = ss.plot("a", names=["loss", "eval/loss"]).figure.axes
+    assert [mark.get_offsets().tolist() for mark in loss.collections] == [[[6, 1]], [[6, 1]]]
+    assert not validation.collections
+    assert events(page("a"))[-1] == (6, "finished (before the 9 steps that were expected)")
+
+
+def test_epochs_have_a_fraction_also_where_the_rows_cover_only_part_of_one():
+    history = ss.History(last=9)
+    with ss.Tracker([history, ss.JsonLines("a/run.jsonl")]) as tracker:
+        for _ in tracker.epochs(3):
+            for _ in tracker.steps(range(4)):
+                tracker.record(loss=1)
+                if tracker.step == 11:
+                    tracker.request_stop("enough")
+            if tracker.step < 11:
+                tracker.report({"eval/loss": 2})
+    for source, first in (("a", 1), (history, 3)):
+        drawn = curves(ss.plot(source, x="epoch"))
+        assert drawn["loss"] == [[[step / 4, 1] for step in range(first, 12)]]
+        assert drawn["eval/loss"] == [[[1, 2], [2, 2]]]
+
+
+def test_a_history_that_is_used_again_is_drawn_as_two_runs():
+    history = ss.History()
+    for loss in (5, 7):
+        with ss.Tracker([history]) as tracker:
+            tracker.record(loss=loss)
+            tracker.record(loss=loss + 1)
+            tracker.report(score=-loss)
+    assert curves(ss.plot(history)) == {
+        "loss": [[[1, 5], [2, 6]], [[1, 7], [2, 8]]],
+        "score": [[[2, -5]], [[2, -7]]],
+    }
 
 
 def test_a_second_call_or_a_finished_run_that_is_started_again_is_no_resume():
@@ -197,16 +293,32 @@ def test_a_second_call_or_a_finished_run_that_is_started_again_is_no_resume():
     assert (events(page("a")), events(page("b"))) == ([], [(3, "saved")])
 
 
-def test_a_killed_run_is_marked_at_its_last_row(tmp_path):
+def test_a_killed_run_keeps_its_last_save_and_its_stop_also_after_a_resume(tmp_path):
     code = f"""
 import os, stepsignal as ss
-with ss.Tracker([ss.JsonLines("a/run.jsonl")], flush_every=2) as tracker:
-    for _ in range(5):
+controls = ss.Controls(save=lambda path: open(path, "w").close(), load=lambda path: None)
+saver = ss.Snapshot("a/{{step}}", ss.Every(4), background=False)
+callbacks = [ss.JsonLines("a/run.jsonl"), ss.Resume("a/{{step}}"), saver]
+with ss.Tracker(callbacks, controls=controls, total_steps=7) as tracker:
+    is_first = tracker.step == 0
+    for step in tracker.steps():
+        if is_first and step == 5:
+            os.kill(os.getpid(), {int(signal.SIGKILL)})
         tracker.record(loss=1)
-    os.kill(os.getpid(), {int(signal.SIGKILL)})
 """
-    run_python(code, tmp_path)
-    assert events(page("a")) == [(4, "interrupted (its process is gone)")]
+    marks = [(4, "saved"), (4, "interrupted (its process is gone)")]
+    for expected in (marks, [(4, "resumed"), *marks]):
+        run_python(code, tmp_path)
+        assert events(page("a")) == expected
+
+
+def test_a_resume_in_the_same_process_is_marked():
+    for total in (2, 4):
+        callbacks = ss.defaults("a", snapshot=ss.AtEnd())
+        with ss.Tracker(callbacks, controls=DictControls(w=0), total_steps=total) as tracker:
+            for _ in tracker.steps():
+                tracker.record(loss=1)
+    assert events(page("a")) == [(2, "resumed"), (2, "saved"), (4, "saved")]
 
 
 def test_a_meta_file_with_odd_fields_costs_only_its_marks():
@@ -224,7 +336,7 @@ def test_a_run_of_the_last_release_is_drawn_and_its_config_is_masked_anew(capsys
         path = Path(f"runs/{name}/run.meta.json")
         config = {"lr": name, "auth": f"hunter{name}", "data": f"https://me:hunter{name}@{name}/x"}
         meta = json.loads(path.read_text())
-        meta["starts"][1]["pid"] += 1
+        meta["starts"][1]["pid"] += 1  # the sample's two starts were in one process
         path.write_text(json.dumps({**meta, "config": config}))
     data = page("runs")
     assert dict(data["columns"])["data"] == ["https://***@a/x", "https://***@b/x"]
@@ -235,6 +347,9 @@ def test_a_run_of_the_last_release_is_drawn_and_its_config_is_masked_anew(capsys
 
 def test_the_page_tells_neither_the_host_nor_the_folders_above_the_runs(tmp_path):
     write_eventful_run("runs/a")
+    ss.plot({"a/x": ss.read_run("runs/a"), "b/x": ss.read_run("runs/a")}).save("memory.html")
+    data = data_of_page("memory.html")
+    assert (data["title"], [run["name"] for run in data["runs"]]) == ("", ["a/x", "b/x"])
     text = json.dumps(page(str(tmp_path / "runs")))
     assert tmp_path.name not in text
     assert '"pid"' not in text

@@ -8,7 +8,7 @@ import platform
 from contextlib import suppress
 from pathlib import Path
 from time import time
-from typing import Any
+from typing import Any, Callable
 
 from stepsignal.process.origin import git_commit, package_versions
 from stepsignal.storage.local import RefusedError, retry_while_in_use
@@ -58,6 +58,12 @@ class MetaWriter:
         parents = (start.get("parent") for start in reversed(self._starts))
         steps = (parent.get("step") for parent in parents if isinstance(parent, dict))
         return next((step for step in steps if isinstance(step, int)), 0)
+
+    def note_kill(self, last_train_step: Callable[[], int]) -> None:
+        """If the training before this start never ended, note the last step that it has written."""
+        if self._starts and self._starts[-1].get("state") == meta.RUNNING:
+            with suppress(OSError, ValueError):  # a damaged run file is reported by its writer
+                self._starts[-1].setdefault("killed_at", last_train_step())
 
     def describe(self, run_id: str, config: dict[str, Any], has_trained: bool) -> None:
         """Set this start's run id and config.
