@@ -107,7 +107,7 @@ def test_watch_follows_a_resume_and_is_not_in_its_way(is_held, hold):
             hold(RUN)
         write(2, 10, 2)
         follower.catch_up()
-    assert follower.curve.points() == (list(range(1, 13)), [1] * 2 + [2] * 10)
+    assert follower.points() == (list(range(1, 13)), [1] * 2 + [2] * 10)
 
 
 def test_watch_follows_a_resume_that_writes_a_torn_line_alike():
@@ -118,7 +118,7 @@ def test_watch_follows_a_resume_that_writes_a_torn_line_alike():
         follower.catch_up()
         write(2, 1, 2)
         follower.catch_up()
-    assert follower.curve.points() == ([1, 2, 3], [1, 1, 2])
+    assert follower.points() == ([1, 2, 3], [1, 1, 2])
 
 
 @pytest.mark.parametrize("is_freed", [True, False])

@@ -72,7 +72,6 @@ class JsonLines(Sink):
         # These parts of the tracker are kept from `on_begin` on, for methods that get no tracker.
         self._outcome: RunOutcome | None = None
         self._repeats: Repeats | None = None
-        self._saves: Saves | None = None
 
     def __enter__(self) -> JsonLines:
         self._mirror = Mirror(self.path) if is_url(self.path) else None
@@ -86,7 +85,7 @@ class JsonLines(Sink):
         self._meta = MetaWriter(self._writer.path)
         self._meta.note_kill(self._writer.last_train_step)
         self._described: object = None
-        self._outcome = self._repeats = self._saves = None
+        self._outcome = self._repeats = None
         self._has_trained = False
         # When to try again, after the system has refused to change the run file or the meta file.
         self._next_try = self._next_meta_try = 0.0
@@ -107,7 +106,6 @@ class JsonLines(Sink):
             if self._outcome is None or is_refused:
                 self._meta.undo_writes()
             else:
-                self._note_snapshots()
                 self._meta.write(**self._outcome.given(error)._asdict(), ended=time())
             if self._backlog:
                 rows = sum(chunk.lines.count(b"\n") for chunk in self._backlog)
@@ -127,7 +125,6 @@ class JsonLines(Sink):
 
     def on_begin(self, tracker: Tracker) -> None:
         self._outcome, self._repeats = RunOutcome.of(tracker), Repeats.of(tracker)
-        self._saves = Saves.of(tracker)
         if self._meta.start.get("phase") != "train" and not self._outcome.is_refused:
             self._meta.start.update(phase=tracker.phase, first_step=tracker.step)
             self._update_meta(tracker)
@@ -163,13 +160,6 @@ class JsonLines(Sink):
             start["first_step"] = start.get("first_step") or resumes.loaded_step or 0
             start["has_resumed"] = resumes.loaded_step == start["first_step"]
 
-    def _note_snapshots(self) -> tuple[int, ...]:
-        """Note the saved steps for the next write of the meta file, and return them."""
-        steps = self._saves.saved_steps if self._saves else ()
-        if steps:
-            self._meta.start["snapshots"] = steps
-        return steps
-
     def _warn_of_lost_rows(self, tracker: Tracker) -> None:
         """Before the first training rows, warn if the file ends before a resumed snapshot."""
         resumes = Resumes.of(tracker)
@@ -181,6 +171,7 @@ class JsonLines(Sink):
             logger.warning(message, resumes.loaded_step, self.path, last + 1)
 
     def on_snapshot(self, tracker: Tracker, path: str) -> None:
+        self._meta.start["snapshots"] = Saves.of(tracker).saved_steps
         self._update_meta(tracker)
 
     def on_end(self, tracker: Tracker) -> None:
@@ -220,7 +211,7 @@ class JsonLines(Sink):
         """
         total = tracker.expected_steps or self._meta.start.get("total_steps", 0)
         phase = self._meta.start.get("phase")
-        last_saved = self._note_snapshots()[-1:]
+        last_saved = self._meta.start.get("snapshots", ())[-1:]
         facts = phase, total, tracker.run_id, id(tracker.config), self._has_trained, last_saved
         if facts != self._described or (self._meta.is_behind and monotonic() > self._next_meta_try):
             self._next_meta_try = monotonic() + RETRY_SECONDS
