@@ -66,10 +66,10 @@ def test_watch_reads_only_new_parts_and_follows_a_resume(url, calls):
         write(url, [2, 2], start=2)
         del calls.seen[:]
         follower.catch_up()
-        assert (follower.curve.points()[1], len(calls.urls("read", ".part"))) == ([1, 1, 2, 2], 1)
+        assert (follower.points()[1], len(calls.urls("read", ".part"))) == ([1, 1, 2, 2], 1)
         write(url, [3], start=1)
         follower.catch_up()
-        assert follower.curve.points() == ([1, 2], [1, 3])
+        assert follower.points() == ([1, 2], [1, 3])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
