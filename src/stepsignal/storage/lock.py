@@ -9,6 +9,7 @@ import contextlib
 import errno
 import io
 import os
+import shutil
 import sys
 import weakref
 from typing import Any
@@ -89,6 +90,20 @@ def release(file: io.FileIO) -> None:
     if not file.closed:
         _unlock(file)  # a child forked a moment ago may still share the lock
     file.close()
+
+
+def shed_inherited_lock(path: str) -> None:
+    """Replace a file that this process has just written by a copy, if it is still locked.
+
+    A library may lock a file while it writes. A process that another thread forks in that time
+    inherits the lock, and keeps it for as long as it lives.
+    """
+    with io.FileIO(path, "r+") as file:
+        if _try_lock(file):
+            _unlock(file)
+            return
+    copy = shutil.copyfile(path, f"{path}.copy")
+    os.replace(copy, path)
 
 
 def _close_inherited() -> None:

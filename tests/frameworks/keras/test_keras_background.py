@@ -1,6 +1,8 @@
 """Snapshots that a worker writes from a copy, against the file that Keras itself writes."""
 
 import math
+import multiprocessing
+import signal
 import threading
 from unittest import mock
 
@@ -217,3 +219,29 @@ def test_a_snapshot_after_one_at_the_start_has_what_keras_saves_of_the_trained_m
     model.save_weights(str(tmp_path / NAME))
     assert contents_of(tmp_path / "4" / NAME).keys() == contents_of(tmp_path / NAME).keys()
     model.load_weights(str(tmp_path / "4" / NAME))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("background", [True, False])
+def test_a_worker_that_is_forked_during_a_save_locks_no_file(background, tmp_path, monkeypatch):
+    """Keras forks a loader's workers from a thread, so that may happen at any moment."""
+    workers, close = [], h5py.File.close
+
+    def fork_and_close(file):
+        if file and file.mode != "r":
+            workers.append(multiprocessing.get_context("fork").Process(target=signal.pause))
+            workers[-1].start()
+        close(file)
+
+    model = make()
+    monkeypatch.setattr(h5py.File, "close", fork_and_close)
+    try:
+        train(model, ss.Snapshot(tmp_path / "saved", ss.At(6), background=background))
+        loaded = make()
+        loaded.load_weights(tmp_path / "saved" / NAME)
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.join()
+    assert workers
+    np.testing.assert_equal(loaded.get_weights(), model.get_weights())

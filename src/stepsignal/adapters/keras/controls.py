@@ -22,6 +22,7 @@ from stepsignal.adapters.keras.library import Library, storable
 from stepsignal.adapters.keras.means import RunningMeans
 from stepsignal.adapters.keras.neighbours import Neighbours
 from stepsignal.adapters.keras.optimizers.settings import OUT_OF_REACH, SettingControls
+from stepsignal.adapters.keras.weights_file import save_weights
 from stepsignal.adapters.ranks import path_on_worker
 from stepsignal.adapters.replaying import non_finite_among
 from stepsignal.layers.attached import remade_later
@@ -103,7 +104,7 @@ class KerasControls(SettingControls, StagingControls, KnowsWeights, Branches):
     def save(self, path: str) -> None:
         self.optimizers.build_compiled()
         with self.workers.saving():
-            self._model.save_weights(path)
+            save_weights(self._model, path)
         self.save_beside(path)
 
     def copy_state(self, buffers: HostBuffers) -> Staged | None:

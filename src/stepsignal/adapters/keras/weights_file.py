@@ -19,6 +19,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from stepsignal.adapters.hooking import replace
+from stepsignal.storage.lock import shed_inherited_lock
 
 _OWNER = "stepsignal_owner"
 
@@ -29,6 +30,16 @@ class Group(NamedTuple):
     path: str
     attributes: dict[str, Any]
     owner: Any
+
+
+def save_weights(model: Any, path: str) -> None:
+    """Let Keras write the model's file, and make sure that HDF5 can open it again.
+
+    Keras forks a loader's workers from a thread, at the end of each epoch, when saves are common.
+    """
+    model.save_weights(path)
+    if os.path.isfile(path):  # a model's own ``save_weights`` may choose other names
+        shed_inherited_lock(path)
 
 
 def find_groups(model: Any, owners: Sequence[Any]) -> list[Group] | None:
@@ -43,7 +54,7 @@ def find_groups(model: Any, owners: Sequence[Any]) -> list[Group] | None:
             if hasattr(owner, "save_own_variables"):
                 replace(undo, owner, "save_own_variables", partial(_write_number, number))
         path = os.path.join(folder, "owners.weights.h5")
-        model.save_weights(path)
+        save_weights(model, path)
         file = undo.enter_context(h5py.File(path, "r"))
         names: list[str] = []
         file.visit(names.append)
