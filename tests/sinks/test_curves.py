@@ -24,7 +24,11 @@ def test_a_thinned_curve_has_the_extremes_and_the_mean_of_each_stretch(seed):
     curve = Curve(40)
     for piece in pieces:
         curve.extend(values[piece], 10.0 * piece)
+    whole = curve.points()
     points = curve.points(25)
+    np.testing.assert_equal(tuple(curve.points()), tuple(whole))
+    curve.shrink(25)
+    np.testing.assert_equal(tuple(curve.points()), tuple(points))
     width = 2 ** max(0, math.ceil(math.log2(len(values) / 25)))
     np.testing.assert_equal(points.values, values[points.numbers])
     assert points.places.tolist() == (10 * points.numbers).tolist()

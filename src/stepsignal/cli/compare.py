@@ -12,11 +12,11 @@ from typing import Any
 from stepsignal.cli.problems import print_problems
 from stepsignal.cli.tables import wrapped
 from stepsignal.plotting.labels import differences, distinct_texts, shorten, status_text
-from stepsignal.plotting.reading import missing_name_message, read_each
 from stepsignal.rows.window import STEERING_PHASES
 from stepsignal.sinks.text import printable
 from stepsignal.storage.runfile.finding import without_superseded
 from stepsignal.storage.runfile.format import NUMBERS
+from stepsignal.storage.runfile.many import missing_name_message, read_each
 from stepsignal.storage.runfile.meta import read_meta
 from stepsignal.storage.runfile.reader import iter_tables
 from stepsignal.support.words import direction_of

@@ -13,6 +13,8 @@ from stepsignal.storage.runfile.meta import RUNNING, read_status
 from stepsignal.storage.runfile.reader import as_text, parse_line
 from stepsignal.storage.runfile.source import open_source
 
+_POINTS_AT_ONCE = 10_000
+
 
 class Follower:
     """The latest position, values and speed of a run, and the curve of one of its names."""
@@ -31,6 +33,8 @@ class Follower:
         self.step = self.epoch = 0
         self.latest: dict[str, Any] = {}
         self._curve = Curve(400)
+        #: The steps and the values that the curve has not been given yet.
+        self._new_points: list[tuple[int, float]] = []
         self.speed = StepRate(half_life_seconds=300)
 
     def close(self) -> None:
@@ -70,10 +74,19 @@ class Follower:
         if phase in STEERING_PHASES:
             self.latest.update(row)
             if isinstance(row.get(self.name), (int, float)):
-                self._curve.extend(as_floats([row[self.name]]), np.array([self.step], float))
+                self._new_points.append((self.step, row[self.name]))
+                if len(self._new_points) >= _POINTS_AT_ONCE:
+                    self._extend_curve()
+
+    def _extend_curve(self) -> None:
+        if self._new_points:
+            steps, values = zip(*self._new_points)
+            self._curve.extend(as_floats(values), np.array(steps, float))
+            self._new_points = []
 
     def points(self) -> tuple[list[float], list[float]]:
         """Return the steps and the finite values of the thinned curve."""
+        self._extend_curve()
         if not self._curve.count:
             return [], []
         points = self._curve.points()

@@ -7,7 +7,6 @@ import io
 import math
 import os
 import sys
-import tempfile
 from typing import Any, Callable, Sequence
 
 from stepsignal import __version__
@@ -17,11 +16,11 @@ from stepsignal.cli.plot import plot
 from stepsignal.cli.problems import print_problems
 from stepsignal.cli.summary import summary
 from stepsignal.cli.watch import watch
-from stepsignal.plotting.reading import describe
 from stepsignal.rows.window import ROW_PHASES
 from stepsignal.storage.remote import store
 from stepsignal.storage.runfile.finding import only_run
-from stepsignal.support.paths import is_url, local_or_url, resolved
+from stepsignal.storage.runfile.many import describe
+from stepsignal.support.paths import local_or_url, resolved
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,14 +55,8 @@ def _call(function: Callable[..., int | None], arguments: dict[str, Any]) -> int
     output = local_or_url(arguments["output"])
     if any(_is_same_file(output, run) for run in arguments.get("runs") or [arguments["run"]]):
         raise ValueError(f"{output} is the run file itself; choose another output")
-    if not is_url(output):
-        return function(**{**arguments, "output": output})
-    with tempfile.TemporaryDirectory() as folder:
-        file = os.path.join(folder, os.path.basename(output))
-        status = function(**{**arguments, "output": file})
-        if os.path.exists(file):
-            store.upload(file, output)
-    return status
+    with store.local_file_for(output) as file:
+        return function(**{**arguments, "output": file})
 
 
 def _is_same_file(first: str, second: str) -> bool:

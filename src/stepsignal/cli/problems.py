@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Iterable
 
-from stepsignal.plotting.reading import without_repeated_advice
 from stepsignal.sinks.text import printable
+from stepsignal.storage.runfile.many import without_repeated_advice
 
 
 def print_problems(problems: Iterable[str]) -> None:

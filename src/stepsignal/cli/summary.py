@@ -9,10 +9,10 @@ from typing import Any, Sequence
 from stepsignal.cli.problems import print_problems
 from stepsignal.cli.rate import StepRate
 from stepsignal.cli.tables import aligned
-from stepsignal.plotting.reading import read_each
 from stepsignal.rows.window import ROW_PHASES
 from stepsignal.sinks.text import format_value, printable
 from stepsignal.storage.runfile.format import NUMBERS
+from stepsignal.storage.runfile.many import read_each
 from stepsignal.storage.runfile.reader import iter_tables
 
 

@@ -58,11 +58,30 @@ class Curve:
         self._waiting.append((values, places))
         self.count += len(values)
         if self.count - self._thinned_count > 8 * self._most_buckets:
-            self.points()
+            self._thin()
+
+    def shrink(self, most_buckets: int) -> None:
+        """Keep no more than this many buckets from now on."""
+        self._most_buckets = min(self._most_buckets, max(1, most_buckets))
+        self._thin()
 
     def points(self, most_buckets: int | None = None) -> Points:
-        """Return the kept points in order. A smaller ``most_buckets`` thins the curve for good."""
-        self._most_buckets = min(self._most_buckets, most_buckets or self._most_buckets)
+        """Return the kept points in order, or a copy that is thinned to ``most_buckets``."""
+        self._thin()
+        width = self._width_for(most_buckets or self._most_buckets)
+        return self._kept[0] if width == self._width else _thinned(self._kept[0], width)
+
+    def _width_for(self, most_buckets: int) -> int:
+        width = self._width
+        while self.count > width * most_buckets:
+            width *= 2
+        return width
+
+    def _thin(self) -> None:
+        """Add the values that are waiting to the kept points, and thin those if there is need."""
+        width = self._width_for(self._most_buckets)
+        if not self._waiting and width == self._width:
+            return
         if self._waiting:
             values, places = map(np.concatenate, zip(*self._waiting))
             drawable = is_drawable(values)
@@ -70,11 +89,8 @@ class Curve:
             sums = np.where(drawable, values, 0)
             self._kept.append(Points(numbers, values, places, sums, drawable.astype(np.int64)))
             self._waiting, self._thinned_count = [], self.count
-        while self.count > self._width * self._most_buckets:
-            self._width *= 2
         points = Points(*map(np.concatenate, zip(*self._kept)))
-        self._kept = [points if self._width == 1 else _thinned(points, self._width)]
-        return self._kept[0]
+        self._kept, self._width = [points if width == 1 else _thinned(points, width)], width
 
 
 def _thinned(points: Points, width: int) -> Points:

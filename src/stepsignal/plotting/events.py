@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator, NamedTuple
 
-from stepsignal.storage.runfile.meta import RUNNING, Meta
+from stepsignal.storage.runfile.meta import KILLED, RUNNING, Meta, Status
 from stepsignal.support.stops import FINISHED, INTERRUPTED
 
 SAVED, RESUMED, ROLLED_BACK, STOPPED = "saved", "resumed", "rolled back", "stopped"
@@ -21,29 +21,44 @@ def events_in(meta: Meta, last_step: int) -> Iterator[Event]:
     """Yield the events of the run whose rows end at ``last_step``."""
     starts = _own_starts(meta)
     for before, start in zip([{}, *starts], starts):
-        first, last = _step(start.get("first_step")), _step(start.get("last_step"))
-        snapshots = start.get("snapshots")
-        for step in map(_step, snapshots if isinstance(snapshots, list) else ()):
-            if step is not None:
-                yield Event(step, SAVED, SAVED)
-        # A script that calls its trainer twice has two starts, and has not resumed anything.
-        is_same_process = all(before.get(key) == start.get(key) for key in ("host", "pid"))
-        is_next_call = is_same_process and before.get("state") == FINISHED
-        if first and first != last and (start.get("has_resumed") or not is_next_call):
-            yield Event(first, RESUMED, "branched" if start.get("parent") else RESUMED)
-        state, reason = start.get("state"), start.get("reason")
-        total = _step(start.get("total_steps")) or 0
-        if state == FINISHED and not reason and start is starts[-1] and (last or total) < total:
-            reason = f"before the {total} steps that were expected"  # as by a trainer's early stop
-        is_plain_end = state == FINISHED and (not reason or first == last)
-        if last is not None and state != RUNNING and not is_plain_end:
-            yield Event(last, STOPPED, f"{state} ({reason})" if reason else str(state))
-        killed_at = _step(start.get("killed_at"))
-        if killed_at is not None:
-            yield Event(killed_at, STOPPED, f"{INTERRUPTED} (its process is gone)")
-    was_killed = starts and "last_step" not in starts[-1]
-    if was_killed and meta.status and meta.status.state == INTERRUPTED:
-        yield Event(last_step, STOPPED, f"{INTERRUPTED} ({meta.status.reason})")
+        yield from _saves(start)
+        yield from _resume(start, before)
+        yield from _stop(start, is_last=start is starts[-1])
+    has_no_end = starts and "last_step" not in starts[-1]
+    if has_no_end and meta.status and meta.status.state == INTERRUPTED:
+        yield Event(last_step, STOPPED, str(meta.status))
+
+
+def _saves(start: dict[str, Any]) -> Iterator[Event]:
+    snapshots = start.get("snapshots")
+    for step in map(_step, snapshots if isinstance(snapshots, list) else ()):
+        if step is not None:
+            yield Event(step, SAVED, SAVED)
+
+
+def _resume(start: dict[str, Any], before: dict[str, Any]) -> Iterator[Event]:
+    """Yield the event of a start that has resumed or branched, and has then taken a step."""
+    first, last = _step(start.get("first_step")), _step(start.get("last_step"))
+    # A script that calls its trainer twice has two starts, and has not resumed anything.
+    is_same_process = all(before.get(key) == start.get(key) for key in ("host", "pid"))
+    is_next_call = is_same_process and before.get("state") == FINISHED
+    if first and first != last and (start.get("has_resumed") or not is_next_call):
+        yield Event(first, RESUMED, "branched" if start.get("parent") else RESUMED)
+
+
+def _stop(start: dict[str, Any], is_last: bool) -> Iterator[Event]:
+    """Yield how a start has ended, unless it has simply finished its steps."""
+    first, last = _step(start.get("first_step")), _step(start.get("last_step"))
+    state, reason = start.get("state"), start.get("reason")
+    total = _step(start.get("total_steps")) or 0
+    if state == FINISHED and not reason and is_last and (last or total) < total:
+        reason = f"before the {total} steps that were expected"  # as by a trainer's early stop
+    is_plain_end = state == FINISHED and (not reason or first == last)
+    if last is not None and state != RUNNING and not is_plain_end:
+        yield Event(last, STOPPED, str(Status(str(state), reason or "")))
+    killed_at = _step(start.get("killed_at"))
+    if killed_at is not None:
+        yield Event(killed_at, STOPPED, str(KILLED))
 
 
 def spaced(events: list[Event]) -> list[Event]:

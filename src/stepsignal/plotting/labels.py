@@ -61,9 +61,7 @@ def whole_texts(values: Sequence[Any]) -> list[str]:
 
 
 def status_text(status: Status | None) -> str:
-    if status is None:
-        return "unknown"
-    return f"{status.state} ({status.reason})" if status.reason else status.state
+    return "unknown" if status is None else str(status)
 
 
 def axis_label(x: str) -> str:
@@ -81,6 +79,18 @@ def run_names(runs: Sequence[Run]) -> tuple[str, list[str]]:
     short = dict(zip(files, own))
     names = [printable(short.get(run.path, run.path or "run")) for run in runs]
     return printable(shared[-1] if shared else ""), names
+
+
+def without_folders_above(text: str, paths: Sequence[str]) -> str:
+    """Remove from a message the folders that hold all these paths, which a page must not reveal."""
+    on_disk = [os.path.dirname(path.rstrip(os.sep)) for path in paths if os.path.isabs(path)]
+    in_store = [path.rstrip("/").rpartition("/")[0] for path in paths if is_url(path)]
+    for folders, separator in ((on_disk, os.sep), (in_store, "/")):
+        split = [folder.split(separator) for folder in folders]
+        shared = split[0][: _common_prefix_length(split)] if split else []
+        if any(shared):
+            text = text.replace(separator.join([*shared, ""]), "")
+    return text
 
 
 def legend_labels(

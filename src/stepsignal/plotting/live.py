@@ -15,7 +15,7 @@ from stepsignal.core.callback import Sink
 from stepsignal.layers.outcome import RunOutcome
 from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.saves import Saves
-from stepsignal.plotting.events import RESUMED, SAVED, STOPPED, Event
+from stepsignal.plotting.events import RESUMED, SAVED, STOPPED, Event, spaced
 from stepsignal.plotting.painter import Painter
 from stepsignal.plotting.picture import picture_of
 from stepsignal.plotting.plot import SPELLING, checked_options, picture_output
@@ -35,7 +35,7 @@ _REDRAW_SECONDS = 1.0
 class LivePlot(Sink):
     """In a notebook, draws the run while it trains, at most once a second. Elsewhere it is idle.
 
-    It takes the options of `plot`, and needs the extra ``plot``. The loop never waits for it.
+    The loop never waits for it. It needs the extra ``plot``, and `plot` describes its options.
     """
 
     def __init__(
@@ -81,7 +81,8 @@ class LivePlot(Sink):
 
     def on_snapshot(self, tracker: Tracker, path: str) -> None:
         if self._figure is not None:
-            self._figure.events.append(Event(Saves.of(tracker).saved_steps[-1], SAVED, SAVED))
+            # Under `Background` this call comes late, so the last of the steps may not be its own.
+            self._figure.saved_steps = Saves.of(tracker).saved_steps
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         outcome = self._outcome and self._outcome.given(error)
@@ -110,6 +111,9 @@ class _LiveFigure:
         #: What has come since the last redraw.
         self.windows: deque[Window] = deque()
         self.events: deque[Event] = deque()
+        #: The steps of the run's snapshots, and those of them that have been drawn.
+        self.saved_steps: tuple[int, ...] = ()
+        self._drawn_saves: set[int] = set()
         self._run, self._options, self._shell = run, options, shell
         self._output = display({"text/plain": "waiting for values"}, raw=True, display_id=True)
         self._has_had_rows = False
@@ -143,10 +147,13 @@ class _LiveFigure:
     def _redraw(self, painter: Painter) -> None:
         windows = [self.windows.popleft() for _ in range(len(self.windows))]
         events = [self.events.popleft() for _ in range(len(self.events))]
+        saved = set(self.saved_steps)
+        events += [Event(step, SAVED, SAVED) for step in saved - self._drawn_saves]
+        self._drawn_saves = saved
         if not (windows or events):
             return
         self._has_had_rows = True
-        self._run.noted_events += events
+        self._run.noted_events = spaced([*self._run.noted_events, *events])
         self._run.add(
             {
                 phase: concatenate(window.table for window in windows if window.phase == phase)

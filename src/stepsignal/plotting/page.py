@@ -19,12 +19,13 @@ from stepsignal.plotting.labels import (
     run_names,
     status_text,
     whole_texts,
+    without_folders_above,
 )
-from stepsignal.plotting.reading import without_repeated_advice
 from stepsignal.plotting.run import MOST_NAMES, Run, Series, prefix_of
 from stepsignal.plotting.slides import galleries
 from stepsignal.plotting.sweep import MOST_RUNS, Sweep
 from stepsignal.sinks.text import printable
+from stepsignal.storage.runfile.many import without_repeated_advice
 
 _MOST_CURVES = 2000
 _MOST_PROBLEMS = 20
@@ -81,7 +82,10 @@ def _data(sweep: Sweep) -> dict[str, Any]:
     return {
         "title": title,
         "notes": [*map(printable, notes)],
-        "problems": [*map(printable, without_repeated_advice(sweep.problems[:_MOST_PROBLEMS]))],
+        "problems": [
+            printable(without_folders_above(problem, sweep.given_paths))
+            for problem in without_repeated_advice(sweep.problems[:_MOST_PROBLEMS])
+        ],
         "columns": [(printable(name), [*map(printable, cells)]) for name, cells in columns],
         "runs": [
             {"name": name, "label": label, **_axes_and_events(run, axes)}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import os
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any, Iterable
@@ -18,7 +17,7 @@ from stepsignal.storage.remote import store
 from stepsignal.support import checks
 from stepsignal.support.extras import require
 from stepsignal.support.notebook import notebook_shell
-from stepsignal.support.paths import is_url, local_or_url
+from stepsignal.support.paths import local_or_url
 from stepsignal.support.words import direction_of
 
 SPELLING = {"name": "names=", "x": "x=", "by": "by="}
@@ -43,14 +42,11 @@ class Plot:
         """Write the interactive page as .html, or the figure as .png, .svg or .pdf."""
         target = local_or_url(path)
         check_output(target)
-        with tempfile.TemporaryDirectory() as folder:
-            file = os.path.join(folder, os.path.basename(target)) if is_url(target) else target
+        with store.local_file_for(target) as file:
             if is_page(target):
                 Path(file).write_bytes(page_of(self._sweep))
             else:
                 self.figure.savefig(file, bbox_inches="tight")
-            if is_url(target):
-                store.upload(file, target)
 
     def _ipython_display_(self) -> None:
         """Show the figure, unless this cell has. Else ``ss.plot(...)`` would show it twice."""

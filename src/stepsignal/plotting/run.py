@@ -120,7 +120,10 @@ class Run:
                 self.epochs.extend(places[:, 0], places[:, 1])
 
     def _places(self, tables: list[Table]) -> list[Any]:
-        """Return the x values of the training rows and of the reports, a row for each row."""
+        """Return two arrays, for these tables, that give each row's place on each x-axis.
+
+        If there is only one table, the second array is empty.
+        """
         parts = [np.full((len(table.steps), len(self.axes)), np.nan) for table in tables]
         for part, (steps, epochs, times, columns) in zip(parts, tables):
             part[:, 0], part[:, 1], part[:, 2] = map(_packed, (steps, epochs, times))
@@ -130,12 +133,8 @@ class Run:
                 part[slice(None) if len(rows) == len(part) else list(rows), axis] = values
         places = np.concatenate(parts)
         order = np.argsort(places[:, 0], kind="stable")  # a step's row comes before its reports
-        # Where a row lacks an x value, repeat the last one before it.
         for axis in range(3, len(self.axes)):
-            xs = np.append(self._latest_places[axis], places[order, axis])
-            places[order, axis] = xs[np.maximum.accumulate(is_drawable(xs) * np.arange(len(xs)))][
-                1:
-            ]
+            places[order, axis] = _filled_forward(places[order, axis], self._latest_places[axis])
         self._latest_places = places[order[-1]]
         return [places[: len(parts[0])], places[len(parts[0]) :]]
 
@@ -175,11 +174,17 @@ class Run:
                 self.series[name][phase] = Series(options.smooth)
 
     def _add_slides(self, name: str, column: Column, table: Table) -> None:
-        has_room = name in self.slides or len(self.slides) < MOST_NAMES
-        if name in self._options.names if self._options.names else has_room:
+        if self._options.names:
+            is_kept = name in self._options.names
+        else:
+            is_kept = name in self.slides or len(self.slides) < MOST_NAMES
+        if is_kept:
             for value, row in zip(*column):
                 if isinstance(value, (str, Image)):
                     self.slides[name].add(table.steps[row], value)
+
+    def all_series(self) -> list[Series]:
+        return [series for by_phase in self.series.values() for series in by_phase.values()]
 
     def is_total(self, name: str) -> bool:
         """Return whether a name is a running count, such as `Total` computes."""
@@ -207,7 +212,7 @@ class Run:
 
     def events(self) -> list[tuple[Event, list[float]]]:
         """Return each event, with its place on each x-axis."""
-        curves = [series.raw for by_phase in self.series.values() for series in by_phase.values()]
+        curves = [series.raw for series in self.all_series()]
         if not curves:
             return []
         stored = events_in(self.meta, self.last_step) if self.meta else ()
@@ -232,7 +237,11 @@ def prefix_of(name: str) -> str:
 
 
 def by_importance(names: Iterable[str], options: Options) -> list[str]:
-    """Sort names: the loss, the score and its group first, and large groups, as of layers, last."""
+    """Sort names, so that the ones to draw first come first.
+
+    The loss leads, then the score that ranks the runs, and then the names with that score's prefix.
+    Names in a large group, such as one for each layer, come last.
+    """
     names = list(names)
     sizes = Counter(map(prefix_of, names))
     own_group = prefix_of(options.by or "") or None
@@ -242,6 +251,13 @@ def by_importance(names: Iterable[str], options: Options) -> list[str]:
         return name != "loss", name != options.by, sizes[group] > _SMALL_GROUP, group != own_group
 
     return sorted(names, key=key)
+
+
+def _filled_forward(values: Any, earlier: float) -> Any:
+    """Replace each missing value by the last one before it, which at first is ``earlier``."""
+    joined = np.append(earlier, values)
+    last_present = np.maximum.accumulate(np.where(is_drawable(joined), np.arange(len(joined)), 0))
+    return joined[last_present[1:]]
 
 
 def _numbers_in(column: Column) -> tuple[Any, Any]:

@@ -6,9 +6,9 @@ import math
 from typing import Iterable, NamedTuple
 
 from stepsignal.plotting.ranking import Ranking
-from stepsignal.plotting.reading import missing_name_message, read_each
 from stepsignal.plotting.run import Options, Run, by_importance
 from stepsignal.storage.runfile.finding import without_superseded
+from stepsignal.storage.runfile.many import missing_name_message, read_each
 from stepsignal.storage.runfile.meta import read_meta
 from stepsignal.storage.runfile.reader import iter_chunks
 
@@ -46,9 +46,12 @@ class Sweep:
         self._scores: list[dict[str, float]] = []
         self._in_memory: dict[int, Run] = {}
         self._names: set[str] = set()
+        #: The files and folders that were given to `read`.
+        self.given_paths: list[str] = []
 
     def read(self, paths: list[str]) -> None:
         """Add the run files at these paths. One that cannot be drawn becomes a problem."""
+        self.given_paths += paths
         superseded = set(paths).difference(without_superseded(paths))
 
         def add_file(path: str) -> None:
@@ -115,12 +118,7 @@ class Sweep:
             self._in_memory[index] = _read_run(self._paths[index], self.options)
         best = [self._in_memory[index] for index in indices]
         runs = [self._in_memory[index] for index in sorted(indices)]
-        found = {name: None for run in best for name in run.names}
-        reported = {name for run in best for name, own in run.series.items() if "train" not in own}
-        names = [name for name in self.options.names if name in found] or by_importance(
-            sorted(() if self.options.names else found, key=lambda name: name not in reported),
-            self.options._replace(by=self.score),
-        )
+        names = self._ordered_names(best)
         shown = [name for name in names if any(name in run.series for run in runs)][:most_names]
         notes = []
         if len(runs) < self.count:
@@ -132,14 +130,24 @@ class Sweep:
             notes.append(f"{left_out} left out; use {self.spelling['name']} to choose.")
         return View(runs, best, shown, notes)
 
+    def _ordered_names(self, runs: list[Run]) -> list[str]:
+        """Return the names that were asked for, or else all of these runs', by importance."""
+        found = dict.fromkeys(name for run in runs for name in run.names)
+        if self.options.names:
+            return [name for name in self.options.names if name in found]
+        reported = {name for run in runs for name, own in run.series.items() if "train" not in own}
+        reported_first = sorted(found, key=lambda name: name not in reported)
+        return by_importance(reported_first, self.options._replace(by=self.score))
+
 
 def _read_run(path: str, options: Options) -> Run:
     run = Run(path, options, read_meta(path))
     for tables in iter_chunks(path):
         run.add(tables)
-    curves = [series for by_phase in run.series.values() for series in by_phase.values()]
-    for curve in {one for series in curves for one in (series.raw, series.smoothed)}:
-        curve.points(_BUCKETS_OF_A_RUN // len(curves))
+    all_series = run.all_series()
+    for series in all_series:
+        for curve in (series.raw, series.smoothed):
+            curve.shrink(_BUCKETS_OF_A_RUN // len(all_series))
     return run
 
 

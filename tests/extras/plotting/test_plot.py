@@ -224,6 +224,20 @@ def test_a_damaged_run_is_named_and_the_others_are_drawn(paths, status, capsys):
         assert len(curves(ss.plot(paths))["loss"]) == 1
 
 
+@pytest.mark.parametrize("paths", [["runs"], ["runs/"], ["runs/a", "runs/b", "runs/c/run.jsonl"]])
+@pytest.mark.parametrize("is_absolute", [True, False])
+def test_a_page_reveals_no_folder_above_the_runs(paths, is_absolute, tmp_path):
+    for name in "abc":
+        write_run(f"runs/{name}", [3, 2])
+    Path("runs/b/run.jsonl").write_text('{"step": 1, "epoch": 0, "phase": "train", "time": 1}\n?\n')
+    next(Path("runs/c").glob("*meta*")).write_text("?")
+    data = page(*(os.path.join(Path.cwd() if is_absolute else "", path) for path in paths))
+    damaged_rows, damaged_meta = sorted(data["problems"], key=lambda problem: "meta" in problem)
+    assert os.path.join("b", "run.jsonl") in damaged_rows
+    assert os.path.join("c", "run.jsonl") in damaged_meta
+    assert tmp_path.name not in Path("runs.html").read_text(encoding="utf-8")
+
+
 def test_the_marks_are_where_the_run_was_saved_stopped_resumed_and_rolled_back():
     write_eventful_run("a")
     data = page("a")

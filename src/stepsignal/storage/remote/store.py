@@ -194,6 +194,19 @@ def upload(file: str, url: str) -> None:
         system.put_file(file, path, **options)
 
 
+@contextmanager
+def local_file_for(target: str) -> Iterator[str]:
+    """Yield a local path to write to. If ``target`` is a URL, upload what was written there."""
+    if not is_url(target):
+        yield target
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        file = os.path.join(folder, os.path.basename(target))
+        yield file
+        if os.path.exists(file):
+            upload(file, target)
+
+
 def download(url: str, file: str) -> bool:
     """Copy a file to the local disk. Return False if there is no such file."""
     os.makedirs(os.path.dirname(file), exist_ok=True)

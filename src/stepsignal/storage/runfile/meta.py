@@ -27,6 +27,13 @@ class Status(NamedTuple):
     host: str = ""
     pid: int = 0
 
+    def __str__(self) -> str:
+        return f"{self.state} ({self.reason})" if self.reason else self.state
+
+
+#: The status of a run that ended without a chance to say so.
+KILLED = Status(INTERRUPTED, "its process is gone")
+
 
 class Meta(NamedTuple):
     run_id: str
@@ -59,13 +66,15 @@ def read_meta(run_path: str | os.PathLike[str]) -> Meta:
     """Read a run's meta file. It never raises: what is missing or damaged is left empty."""
     stored, problem = _load(meta_path(run_path))
     if stored is not None and stored.get("version") != VERSION:
-        stored, problem = None, f"{meta_path(run_path)} is not of version {VERSION}"
+        stored, problem = None, f"is not of version {VERSION}"
     starts = [start for start in _field(stored, "starts", list) if isinstance(start, dict)]
     run_id, config = _field(stored, "run_id", str), {}
     try:
         config = as_config(_field(stored, "config", dict))  # release 0.2 masked fewer secrets
     except ValueError as error:
-        problem = f"{meta_path(run_path)} cannot be read ({error})"
+        problem = f"cannot be read ({error})"
+    if problem:  # a page may show this, so it names no folder that the caller did not
+        problem = f"{os.path.basename(meta_path(run_path))} of {os.fspath(run_path)} {problem}"
     if starts:
         last: dict[str, Any] | None = last_training(starts, run_id)
     else:
@@ -93,7 +102,7 @@ def read_status(run_path: str) -> Status:
 
 
 def _load(path: str) -> tuple[dict[str, Any] | None, str]:
-    """Return a file's JSON object or None, and why it could not be read."""
+    """Return a file's JSON object or None, and what is wrong with it, such as "is no JSON"."""
     try:
         content = store.read(path) if is_url(path) else retry_while_in_use(Path(path).read_bytes)
         if content is None:
@@ -102,8 +111,8 @@ def _load(path: str) -> tuple[dict[str, Any] | None, str]:
     except (FileNotFoundError, NotADirectoryError):
         return None, ""
     except (OSError, ValueError, RecursionError) as error:
-        return None, f"{path} cannot be read ({error})"
-    return (stored, "") if isinstance(stored, dict) else (None, f"{path} is no JSON object")
+        return None, f"cannot be read ({getattr(error, 'strerror', None) or error})"
+    return (stored, "") if isinstance(stored, dict) else (None, "is no JSON object")
 
 
 def _finite_or_text(text: str) -> float | str:
@@ -120,5 +129,5 @@ def _status_of(start: dict[str, Any] | None) -> Status | None:
     kinds = zip(Status._fields, (str, str, int, str, int))
     status = Status._make(_field(start, name, kind) for name, kind in kinds)
     if status.state == RUNNING and status.host == platform.node() and not is_alive(status.pid):
-        return status._replace(state=INTERRUPTED, reason="its process is gone")
+        return status._replace(state=KILLED.state, reason=KILLED.reason)
     return status if status.state in (RUNNING, FINISHED, INTERRUPTED, FAILED, DIVERGED) else None
