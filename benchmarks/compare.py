@@ -37,7 +37,7 @@ def make_sweep(folder, runs, rows, values):
 
 
 def compare(folder, peaks):
-    command = [sys.executable, "-c", COMMAND, "compare", folder, "--by", "value0"]
+    command = [sys.executable, "-c", COMMAND, "compare", folder, "--by", "value0", "--mode", "min"]
     peaks.append(int(subprocess.check_output(command).split()[-1]) / 1024)
 
 
