@@ -131,3 +131,14 @@ def test_such_an_evaluation_just_after_a_window_has_closed_with_overlap(caplog):
             tracker.report(score=1)
     assert "speed/steps_per_second" not in run.history.window()
     assert 'inside `with tracker.run("eval"):`' in caplog.text
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_one_for_a_count_works_beside_the_one_in_defaults(is_first, tmp_path):
+    own, usual = [ss.Throughput("tokens")], ss.defaults(tmp_path, snapshot=None)
+    with ss.Tracker(own + usual if is_first else usual + own, flush_every=5) as tracker:
+        for _ in tracker.steps(range(10)):
+            tracker.record(loss=1.0, tokens=64)
+    rows = ss.read_run(tmp_path)
+    assert rows.steps_of("speed/data_wait").tolist() == [5, 10]
+    assert rows["speed/tokens_per_second"] == pytest.approx(64 * rows["speed/steps_per_second"])

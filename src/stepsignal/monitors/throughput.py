@@ -18,6 +18,16 @@ class Throughput(Monitor):
     It measures training windows. A count is summed over a step's calls of ``add`` and over the
     ranks, unless ``reduce`` says otherwise.
 
+    It also adds ``speed/data_wait``, the share of the time that was spent waiting for data. That is
+    known under ``tracker.steps``, Lightning and transformers. Several of these monitors may be in
+    one tracker, as when you add one to `defaults`.
+
+    The host may queue steps long before they run, so the speed is measured between two moments at
+    which the host has waited for the device. Evaluations and saves are left out. A window gets no
+    speed if that time cannot be told, and with slow steps there may be one only every 20 steps. In
+    a group, each rank has its own speed. Do not let it trigger a decay or a save, since the ranks
+    would disagree.
+
     Args:
         clock: A function that returns seconds, to use in place of the real clock, such as a
             `FakeDevice`'s.
@@ -39,4 +49,5 @@ class Throughput(Monitor):
             speeds[f"speed/{name}_per_second"] = count / seconds
         if data_seconds is not None:
             speeds["speed/data_wait"] = min(1.0, data_seconds / seconds)
-        return speeds
+        # An earlier `Throughput`, such as the one in `defaults`, may have added some of these.
+        return {name: speed for name, speed in speeds.items() if name not in window}
