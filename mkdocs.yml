@@ -39,39 +39,20 @@ plugins:
 nav:
   - Home: index.md
   - tutorial.md
-  - concepts.md
+  - how-it-works.md
   - Guides:
-      - runs.md
-      - values.md
-      - callbacks.md
-      - monitors.md
-      - scores.md
+      - recording.md
+      - saving.md
       - steering.md
-      - snapshots.md
-      - resuming.md
-      - remote.md
-      - safe-points.md
-      - recovering.md
-      - data.md
+      - viewing.md
       - processes.md
-      - outputs.md
-      - dashboards.md
-      - testing.md
-      - recipes.md
+      - extending.md
       - moving.md
-      - limits.md
   - Frameworks:
       - pytorch.md
-      - lightning.md
-      - transformers.md
-      - keras.md
-      - jax.md
       - tensorflow.md
-      - ascend.md
-      - mindspore.md
-      - chainer.md
-      - platforms.md
-      - adapters.md
+      - mindspore-chainer-jax.md
+  - limits.md
   - Reference:
       - Public names: reference.md
       - stepsignal: api/stepsignal.md

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from stepsignal.triggers.spike import Spike
     from stepsignal.triggers.values import Above, Below, Improved, Stalled
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Above",

@@ -18,6 +18,9 @@ class Controls:
     """The operations with which actions read, change, save and load a model and its optimizer.
 
     Subclass this, or pass functions. Only the operations that your actions use are needed.
+
+    Loading must not depend on a path that was saved, because a snapshot is renamed after it is
+    written. `stepsignal.testing.ControlsContract` tests your controls.
     """
 
     def __init__(

@@ -48,6 +48,41 @@ _NO_DATA: Any = ABSENT
 class Tracker(Recorder):
     """Counts steps and epochs, and delivers each step's values to callbacks, a window at a time.
 
+    ``with tracker:`` is a training run. A closed tracker can run again, and counts on. Use it from
+    one thread at a time. A tracker that has not run yet can be copied with ``copy.deepcopy``. Once
+    a tracker has saved a snapshot or seen a score, it refuses to train a second model. Make a new
+    tracker for each fold or trial.
+
+    The host waits for each device once when a window closes. That happens at each multiple of
+    ``flush_every``, at the end of an epoch or a phase, at `flush`, `report` and `state_dict`, when
+    an `Output` is due, and before the pending values pass 64 MiB. A window that the timer closes
+    does not wait, unless more than four of them are pending. There is no timer while a group
+    trains.
+
+    If a callback raises, the others still get that call, and the error is raised afterwards. An
+    error from training is never hidden by a later one. With ``on_sink_error="warn"``, a sink's 1st,
+    2nd, 4th, 8th error and so on are logged, and a sink that cannot open is left out of that run.
+
+    A signal waits for a safe point only if some callback has the trigger `AtEnd`, as in `defaults`.
+    Otherwise the rows are delivered, and the signal takes effect within about 3 seconds. A second
+    Ctrl-C ends the wait at once. So does a second SIGTERM, unless it comes within two seconds of
+    the first, as it does when a launcher passes the signal on.
+
+    If the script's own handler returns, training continues, and `AtEnd` fires again at the real
+    end. A handler that is installed during training gets the signal without a save, until the next
+    window closes.
+
+    In ``reduce``, a name's own rule comes before the first pattern that matches. Without a rule,
+    "loss" is averaged within a step, a count is summed, and any other name keeps its last value.
+    Across ranks, counts are summed, floats are averaged, and any other scalar is taken from the
+    lowest rank that has it.
+
+    The config is copied as JSON-safe data, and anything that JSON cannot hold becomes text. Text is
+    masked under a name that has one of the words key, token, secret, password, passwd, auth,
+    authorization or credential. So are the user and the query of a URL, and values inside text such
+    as ``--api-key abc``. Pass ``config={}`` to keep a trainer's adapter from storing the trainer's
+    arguments.
+
     Args:
         callbacks: Run by falling priority, then in list order.
         total_steps: Where `steps` and `epochs` end training.
@@ -64,6 +99,11 @@ class Tracker(Recorder):
         reduce: By name or pattern, how a value combines within a step and across ranks: "mean",
             "sum", "max", "min", "last" or a `Weighted`.
         config: The run's settings: a mapping, an ``argparse.Namespace`` or a dataclass.
+
+    Attributes:
+        latest: The last delivered value of each name in the training rows and the reports.
+        state: A dict for the loop's own JSON-safe values. It is saved, and a resume refills it.
+        data: A dict that callbacks may share. It is not saved.
     """
 
     def __init__(
@@ -142,7 +182,7 @@ class Tracker(Recorder):
 
     @property
     def native(self) -> Any:
-        """The framework's own trainer, run context, session or optimizer."""
+        """The framework's own trainer, run context, session or optimizer, while that is alive."""
         return self._attached.native
 
     @native.setter
@@ -214,7 +254,12 @@ class Tracker(Recorder):
     # Loops
 
     def epochs(self, n: int) -> Iterator[int]:
-        """Yield epoch numbers until ``n`` are complete in all, or training stops."""
+        """Yield epoch numbers until ``n`` are complete in all, or training stops.
+
+        The end of the loop's body is a safe point. If the body has no loop over `steps`, a long
+        epoch would go without a save. So after 100 steps of such an epoch, each `record` is taken
+        as a safe point too. A run that resumes from one of those starts the epoch again.
+        """
         phase, loops = self._phases.require("epochs"), Loops.of(self)
         n = checks.whole_number("n", n, 0)
         return loops.training_epochs(self, n) if phase.trains else loops.evaluation_epochs(self, n)
@@ -233,6 +278,13 @@ class Tracker(Recorder):
         After a `Resume`, it passes over the items that the run has already trained on. Pass
         ``skip_done=False`` for data that goes to the right place by itself, True to pass over them
         after `load_state_dict` too, or "fast" to keep a ``DataLoader`` from loading them.
+
+        A resumed ``enumerate`` or ``islice`` counts from 0 again, so use `batch`. With "fast", the
+        order is the same, but the random augmentations of a loader's workers may differ. A resume
+        also restores the epoch of a sampler that has ``set_epoch``.
+
+        The end of the loop's body is a safe point. Code before the loop runs again after a resume.
+        If it draws random numbers, give the order of the data a generator of its own.
         """
         phase, loops = self._phases.require("steps"), Loops.of(self)
         skipping = None if skip_done is None else Skipping.from_argument(skip_done)
@@ -276,7 +328,10 @@ class Tracker(Recorder):
     # Saved state
 
     def state_dict(self) -> dict[str, Any]:
-        """Flush, and return the counters and the callbacks' state as JSON-safe data."""
+        """Flush, and return the counters and the callbacks' state as JSON-safe data.
+
+        In a group, this does not exchange the pending rows, so call `flush` on every rank first.
+        """
         return SavedState.of(self).save(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

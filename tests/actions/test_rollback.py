@@ -10,7 +10,7 @@ import signal
 import pytest
 
 import stepsignal as ss
-from helpers import DictControls, check_page, settle, timeless
+from helpers import DictControls, settle, timeless
 from systems import IS_WINDOWS, needs_signals
 
 
@@ -211,10 +211,6 @@ def test_a_resumed_run_equals_an_uninterrupted_one(at, how, ruin, tmp_path):
     assert resumed.rollbacks == whole.rollbacks
     assert str(timeless(resumed.rows())) == str(timeless(whole.rows()))
     assert (whole.rollbacks, resumed.tracker.step) == ([(50, 40), (70, 60)], 90)
-
-
-def test_the_examples_in_the_manual_run(tmp_path):
-    check_page("docs/recovering.md", tmp_path)
 
 
 @pytest.mark.parametrize(("flush_every", "steps"), [(20, (60, 80)), (1, (41, 42))])

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import stepsignal as ss
-from helpers import DictControls, check_page, firings
+from helpers import DictControls, firings
 from stepsignal.adapters import Adapter
 
 
@@ -221,7 +221,3 @@ def test_the_best_advances_only_when_it_is_saved(top):
             tracker.record(loss=float(loss))
             tracker.report({"eval/loss": score})
     assert (sorted(os.listdir("best")), improved.best) == (["4", "5"][:top], 0.3)
-
-
-def test_the_example_in_the_manual_runs(tmp_path):
-    check_page("docs/scores.md", tmp_path)

@@ -52,8 +52,7 @@ class TestToy(AdapterContract):
             ToyTrainer(job).fit(adapter)
 
 
-def test_it_is_short_uses_public_names_alone_and_is_the_one_in_the_manual():
+def test_it_is_short_and_uses_public_names_alone():
     source = EXAMPLE.read_text()
     assert len(source.splitlines()) < 100
     assert not re.search(r"\._|internals|stepsignal\.(?!adapters )", source)
-    assert source.partition('"""\n\n')[2] in (ROOT / "docs" / "adapters.md").read_text()

@@ -1,6 +1,7 @@
 """What users write themselves: callbacks, triggers, actions, groups and array types."""
 
 import copy
+import runpy
 import time
 import warnings
 
@@ -162,9 +163,7 @@ def test_times_and_the_expected_steps():
 
 
 def test_the_watchdog_recipe_logs_where_the_loop_hangs(caplog):
-    blocks = (ROOT / "docs/recipes.md").read_text().split("```python\n")
-    recipe = {"ss": ss, "FakeDevice": FakeDevice}
-    exec(next(block for block in blocks if "class Watchdog" in block).split("```")[0], recipe)
+    recipe = runpy.run_path(str(ROOT / "examples/watchdog.py"))
 
     def load_a_batch_until_noticed():
         for _ in range(3000):

@@ -14,29 +14,10 @@ def test_the_numpy_demo_learns_and_a_rerun_leaves_each_step_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page",
-    [
-        "tutorial",
-        "runs",
-        "outputs",
-        "remote",
-        "concepts",
-        "values",
-        "callbacks",
-        "safe-points",
-        "testing",
-        "recipes",
-        "moving",
-    ],
+    "page", ["tutorial", "how-it-works", "recording", "steering", "viewing", "extending"]
 )
 def test_the_examples_on_a_page_run(page, tmp_path):
     check_page(f"docs/{page}.md", tmp_path)
-
-
-def test_the_readmes_example_keeps_each_step(tmp_path):
-    check_page("README.md", tmp_path)
-    losses = ss.read_run(tmp_path / "runs/first/run.jsonl")["loss"]
-    assert losses.tolist() == pytest.approx([14 / 3 * 0.99 ** (2 * n) for n in range(1, 501)])
 
 
 def test_the_reference_has_every_public_name_and_every_link_leads_somewhere():

@@ -45,7 +45,7 @@ def sweep(rates):
     )
     for rate in rates:
         study.enqueue_trial({"lr": rate})
-    return run_recipe(SWEEP, train=train)["study"]
+    return run_recipe("extending", SWEEP, train=train)["study"]
 
 
 def test_a_sweep_prunes_the_trials_that_are_worse_than_the_median(capsys):
@@ -92,7 +92,7 @@ from helpers import DictControls
 from page_recipes import run_recipe
 
 controls = DictControls(weight=0)
-with ss.Tracker(run_recipe({LIVE!r})["callbacks"], controls=controls) as tracker:
+with ss.Tracker(run_recipe("extending", {LIVE!r})["callbacks"], controls=controls) as tracker:
     for _ in tracker.steps(range(100)):
         if tracker.step + 1 in (5, 45):  # the test acts in the middle of these steps
             print(tracker.step + 1, flush=True)
@@ -140,7 +140,7 @@ def test_one_file_saves_once_and_the_other_stops_for_good():
     assert run_script({}) == 0
     assert ss.read_run("runs/a").steps[-1] == 60
 
-    *without_stop, _ = run_recipe(LIVE)["callbacks"]
+    *without_stop, _ = run_recipe("extending", LIVE)["callbacks"]
     tracker = ss.Tracker(without_stop, controls=DictControls(weight=0))
     with pytest.warns(UserWarning, match="callbacks have changed"), tracker:
         tracker.record(loss=1.0)
@@ -149,7 +149,7 @@ def test_one_file_saves_once_and_the_other_stops_for_good():
 
 def test_looking_for_the_files_closes_no_window():
     history = ss.History()
-    callbacks = [*run_recipe(LIVE)["callbacks"], history]
+    callbacks = [*run_recipe("extending", LIVE)["callbacks"], history]
     with ss.Tracker(callbacks, controls=DictControls(weight=0), flush_every=100) as tracker:
         for _ in tracker.steps(range(99)):
             tracker.record(loss=1.0)
@@ -161,7 +161,7 @@ def test_a_kill_of_one_rank_saves_both():
     def script(rank):
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it lives to report
         kill = {5: lambda: os.kill(os.getpid(), signal.SIGTERM)} if rank.number == 1 else {}
-        error = rank.train(run_recipe(LIVE)["callbacks"], 200, kill)
+        error = rank.train(run_recipe("extending", LIVE)["callbacks"], 200, kill)
         return [error, rank.tracker.step]
 
     assert on_ranks(script, is_sharded=False) == [["KeyboardInterrupt()", 6]] * 2
@@ -172,7 +172,7 @@ def test_a_kill_of_one_rank_saves_both():
 def test_two_ranks_save_and_stop_together(is_sharded):
     def script(rank):
         files = {5: Path("runs/a/SAVE").touch, 45: Path("runs/a/STOP").touch}
-        callbacks = run_recipe(LIVE)["callbacks"]
+        callbacks = run_recipe("extending", LIVE)["callbacks"]
         error = rank.train(callbacks, 200, files if rank.number == 0 else {}, flush_every=50)
         return [error, rank.tracker.step, [name for _, name in rank.heard]]
 

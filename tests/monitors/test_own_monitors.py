@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import stepsignal as ss
-from helpers import ROOT, DictControls, check_page, firings
+from helpers import ROOT, DictControls, firings
 from stepsignal.testing import FakeDevice
 
 
@@ -160,7 +160,3 @@ def test_the_built_in_ones_use_only_the_public_api():
                     *ss.__all__
                 }
             assert getattr(node, "attr", None) not in ("internals", "table")
-
-
-def test_the_examples_in_the_manual_run(tmp_path):
-    check_page("docs/monitors.md", tmp_path)

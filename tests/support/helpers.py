@@ -188,12 +188,28 @@ def check_passes_on(framework, capsys, monkeypatch):
     assert (status, list(table.values()).count("pass")) == (0, 4), table
 
 
-def check_page(name, folder):
-    """Run a page's Python blocks as one program. Blocks fenced as `py` are only sketches."""
-    blocks = (ROOT / name).read_text(encoding="utf-8").split("```python\n")[1:]
+def sections_of(name):
+    """Return the text of a page by its headings of the second level. Its beginning is under ""."""
+    first, *others = (ROOT / name).read_text(encoding="utf-8").split("\n## ")
+    return {"": first, **dict(section.split("\n", 1) for section in others)}
+
+
+def check_page(name, folder, *headings, **steps):
+    """Run the Python blocks of a page, or of some of its sections, as one program.
+
+    Blocks fenced as `py` are only sketches. ``steps`` gives the length of each run that the program
+    must have recorded and saved in the folder `runs`.
+    """
+    sections = sections_of(name)
+    blocks = "\n".join(sections[one] for one in headings or sections).split("```python\n")[1:]
     assert blocks, f"{name} has no example"
     result = run_python("\n".join(block.split("```")[0] for block in blocks), folder)
     assert result.returncode == 0, result.stderr
+    for run, count in steps.items():
+        assert ss.read_run(folder / "runs" / run).steps_of("loss").tolist() == [
+            *range(1, count + 1)
+        ]
+        assert (folder / "runs" / run / "snapshots" / str(count) / "snapshot.json").is_file()
 
 
 def check_length_limit(path, exact=True):

@@ -1,27 +1,21 @@
-"""Runs the code of docs/recipes.md, as the page shows it."""
+"""Runs the manual's recipes, as its pages show them."""
 
 import re
 
 import numpy as np
 
 import stepsignal as ss
-from helpers import ROOT
+from helpers import sections_of
 
 #: The scores of three steps, of which the second is the best.
 SCORES = (0.9, 0.2, 0.7)
 
 
-def code_under(heading):
-    """Return the first block of code below a heading."""
-    page = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
-    (section,) = (one for one in re.split(r"\n##+ ", page) if one.startswith(f"{heading}\n"))
-    return re.search(r"```py(?:thon)?\n(.*?)```", section, re.DOTALL).group(1)
-
-
-def run_recipe(heading, **names):
-    """Run that block with the names that it leaves to the reader, and return all of its names."""
+def run_recipe(page, heading, **names):
+    """Run a section's last block with the names that it leaves to the reader. Return its names."""
+    section = sections_of(f"docs/{page}.md")[heading]
     names.update(ss=ss)
-    exec(code_under(heading), names)
+    exec(re.findall(r"```py(?:thon)?\n(.*?)```", section, re.DOTALL)[-1], names)
     return names
 
 

@@ -28,6 +28,9 @@ class Action(Callback, UsesControls):
 
     It fails before the first step if training has no controls that can do what it needs.
     A subclass that has its own ``on_begin`` or ``on_trigger`` must call this one's.
+
+    ``needs`` lists methods of `Controls`. An action that fires before training has begun warns, and
+    acts when training next begins.
     """
 
     #: The methods of `Controls` that the action calls.

@@ -48,6 +48,11 @@ class Decay(Action):
     ``"critic.lr"`` means only the optimizer that the controls know as ``critic``. A loop that sets
     the rate by hand must multiply it by the attribute `factor`. A branch begins with the decays
     that `Every` and `At` would have brought by its step.
+
+    Under PyTorch, "lr" also scales the scheduler's curve, so the scheduler must be among the
+    controls. Under TensorFlow, the setting must come from a variable that is not trainable. Under
+    Keras, MindSpore and Chainer, a setting that the framework's own schedule sets is refused. A
+    `Decay` that goes by a score or by the clock starts anew in a branch.
     """
 
     needs = ("scale",)

@@ -20,6 +20,17 @@ class RestoreWeights(StoreAction):
     """Puts back the weights of this run's best snapshot at ``path``, or else of its newest.
 
     The counters and the optimizer's state stay as they are.
+
+    If there is no snapshot yet, it warns. Under a trainer, it waits until the trainer's other
+    callbacks have finished with the step. It restores nothing when a signal interrupts a run that
+    has a `Resume`.
+
+    With `AtEnd`, it runs before the final snapshot, which then holds the best weights instead of
+    the latest.
+
+    A resume from an older snapshot trains some steps again, while the best model may be from after
+    those steps. To avoid restoring such weights, also save a snapshot for resuming at each new best
+    score.
     """
 
     needs = ("load_weights",)

@@ -71,6 +71,26 @@ class Resume(SavingAction):
     It raises a ``ValueError`` if the script's config, or a setting of its optimizers or schedulers,
     is not what the run began with.
 
+    It loads the snapshot with the highest step, and passes over a damaged one with a warning.
+    Prefer snapshots that a step, an epoch or the end has fired. A score saves in the middle of a
+    step, so a resume from its snapshot skips the rest of that step's code.
+
+    Some things are not compared: a config that a trainer has offered, text such as ``<Pool object
+    at 0x7f...>``, masked secrets, and the configs of ranks other than 0. Code, such as the function
+    of a ``LambdaLR``, cannot be compared. In ``accept_changes``, "lr", "optimizer.lr" and
+    "optimizer" all match ``optimizer.lr``.
+
+    In a script that trains in stages with one tracker, the settings are compared with those of the
+    stage that saved. If your own code ends a stage early, use a final stop. Otherwise a restart
+    continues that stage. ``before_load`` is called once for each stage up to the snapshot's, so a
+    second call must do no harm.
+
+    A branch takes over ``tracker.state`` and the monitors' counts, and gets a new run id. It needs
+    its own dashboard runs, and its own folder for a trainer's checkpoints. It does not repeat what
+    your code did at an earlier step, so compute a hand-set rate from the step. In a script with
+    stages, set ``total_steps`` for each, so that the branch can tell which scheduled decays belong
+    to which stage.
+
     Args:
         keep_stop: A run that has had a final stop, as from `StopWhen`, stays stopped.
         accept_changes: The config keys and settings that may differ, as names or ``fnmatch``

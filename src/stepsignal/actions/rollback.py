@@ -54,6 +54,20 @@ class Rollback(StoreAction):
     rate are not rolled back. If the spike comes back at once, the next rollback goes to an older
     snapshot. Without a snapshot, or once ``max_times`` rollbacks in a row have failed, it stops the
     run.
+
+    A `Snapshot` must save to the same path, and should keep at least two. The rollback happens at
+    the next safe point, and nothing is saved until then. In a loop without safe points it happens
+    inside ``record``, so call that after the update. It is reported as ``rollback/to_step``.
+    `MovingMean` and `Averages` forget the steps that are undone. A function under ``when(trigger)``
+    still sees the ruined model, and a `Decay` with the same trigger lowers the rate each time.
+
+    A rollback counts as failed unless it is followed by both 20 healthy steps and a new snapshot.
+
+    Its snapshot is taken to be ruined if the next spike comes within 3 steps. The same holds for up
+    to 20 steps if nothing has been saved since. A ruined snapshot moves to ``<path>.kept-N``.
+
+    Your own controls need ``roll_back``, or else ``load``. With only ``load``, they also need
+    ``get`` and ``scale``, or the learning rate is taken back too.
     """
 
     priority = 2000

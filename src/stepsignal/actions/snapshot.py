@@ -61,15 +61,41 @@ class Snapshot(SavingAction, SavesRun):
     """Saves model, optimizer and tracker state in the folder ``path`` when ``trigger`` fires.
 
     A report's value saves at once, and a step, an epoch or the clock at the next safe point.
-    ``path`` may be a URL, and may hold ``{step}`` and ``{epoch}``. With ``keep``, only that many
-    snapshots stay: the best if the trigger is `Improved`, and otherwise the newest. A model whose
-    trained weights or optimizer state are not finite is not saved, and at the end of training that
-    is an error.
+    ``path`` may be a URL, and may hold ``{step}``, ``{epoch}`` and ``{rank}``. With ``keep``, only
+    that many snapshots stay: the best if the trigger is `Improved`, and otherwise the newest. A
+    model whose trained weights or optimizer state are not finite is not saved, and at the end of
+    training that is an error.
 
     The loop waits only while the state is copied, and the copy is written in the background. The
     callbacks get ``on_snapshot`` once the snapshot is whole. By default a copy is made if it fits
     well within the free memory. With ``background=True`` it is always made, and with False the loop
     waits for the whole save. A final save, as for `AtEnd` or a signal, makes no copy.
+
+    "Fits well" means that the copy takes at most half of what the machine and the container have
+    left. Its memory is reused by the next save. At most one save is under way. The next one waits
+    for it, and so do a load, a signal and the end of training. If the write fails, its error is
+    raised at the next safe point.
+
+    Each `Snapshot` needs its own path, so join triggers with ``|``. `Improved` can be joined with
+    another trigger only on a path with a field. The newest ``keep`` snapshots then stay, and the
+    best ``top`` beside them. With `Improved` alone, set its ``top`` to ``keep``, or only new
+    records are saved.
+
+    ``{epoch}`` is the number of finished epochs, which does not yet include the one that is being
+    validated. ``{rank}`` is 0 in a group. Without a group, it comes from the framework, or from
+    RANK, RANK_ID, OMPI_COMM_WORLD_RANK, PMI_RANK or SLURM_PROCID.
+
+    Only this run's snapshots are pruned, and one with a score is never replaced by a worse one. If
+    a save needs the path of a better snapshot, or of another run's, that one moves to
+    ``<path>.kept-N``. A damaged one does not count towards ``keep``. If the disk is full, the
+    oldest snapshot is pruned before the save instead of after it, but never the last whole one.
+
+    A second live run on the same path is refused before its first step. For a folder, that check
+    sees only the runs on this machine.
+
+    At a URL, a snapshot counts once it is uploaded. One that is pruned while it waits for its
+    upload is skipped, unless it is sharded. The end of the run keeps trying a failed store for a
+    minute. A trainer's own checkpoints wait for the upload of a best model, so turn them off.
     """
 
     priority = -100

@@ -30,6 +30,8 @@ class StopOnNonFinite(Callback):
     If the controls find the weights still finite, the update was skipped, as by a loss scaler,
     and training continues until 20 values in a row are not finite. Where no value is called
     "loss", that name stands for every name that ends in "/loss".
+
+    Without controls that can check the weights, one such value stops the run.
     """
 
     def __init__(self, name: str = "loss") -> None:

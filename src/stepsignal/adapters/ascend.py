@@ -37,6 +37,9 @@ class TellMeStepOrLossHook(RecordingHook):
 
     ``step`` and ``loss`` are tensors or their names. ``total_step`` and ``final_loss`` are
     numbers.
+
+    At least one of ``step`` and ``loss`` is needed. `stepsignal.AscendEnvironment` says how the
+    runtime reads the variables.
     """
 
     def __init__(
@@ -109,6 +112,9 @@ class NPUOutputTensorHook(RecordingHook, v1.train.LoggingTensorHook):
     ``tensors`` is a dict from tag to tensor or name, an iterable of them, an `Outfeed`, which
     gives a dict per step of an on-device loop, or None for no calls. If
     ``output_every_n_steps`` is 0, there is one call, at the end.
+
+    Unlike the hook of ``npu_bridge``, it delivers the last rows after an error, and leaves the list
+    to ``output_fn``. Without ``output_fn``, it logs the rows.
     """
 
     def __init__(

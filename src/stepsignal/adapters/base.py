@@ -107,7 +107,15 @@ def without_prefix(pattern: str, metrics: Mapping[str, Any]) -> Values:
 
 
 class Adapter:
-    """The base of a trainer's callback. As a context manager, it ends the phases that it began."""
+    """The base of a trainer's callback. As a context manager, it ends the phases that it began.
+
+    Call `begin_training` when the trainer starts, and move the trainer to the tracker's position if
+    that returns True. A `TrainerLoop` then turns its batches into steps and epochs. Put an
+    evaluation between `begin_phase` and `end_phase`, and give its metrics to `report_evaluation`.
+
+    Attributes:
+        undo: An ``ExitStack`` that closes with the outermost phase, for changes to the trainer.
+    """
 
     def __init__(self, tracker: Tracker) -> None:
         checks.instance("tracker", tracker, Tracker)

@@ -18,7 +18,15 @@ _Self = TypeVar("_Self", bound="Callback")
 
 
 class Callback:
-    """A context manager with optional stages, which fire in every phase."""
+    """A context manager with optional stages, which fire in every phase.
+
+    The stages are the methods whose names begin with ``on_``. One that you leave out costs nothing.
+    Callbacks with a higher ``priority`` run first. If you set ``trigger``, `on_trigger` is called
+    whenever it fires.
+
+    A stage may call ``tracker.flush``, ``tracker.report`` and ``tracker.run("eval")``. The loop may
+    still have work to do on the current step, so save a model through ``tracker.at_safe_point``.
+    """
 
     #: Higher runs first; ties keep list order.
     priority: float = 0
@@ -61,7 +69,11 @@ class Callback:
         """Called when ``tracker.phase`` ends, for whatever reason."""
 
     def on_snapshot(self, tracker: Tracker, path: str) -> None:
-        """Called once a snapshot is whole in the folder ``path``, which may be some steps later."""
+        """Called once a snapshot is whole in the folder ``path``, which may be some steps later.
+
+        It is called on every rank, and may come after `on_end`. If the process is killed first, a
+        resume does not make up for the call.
+        """
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs, as dicts, lists, numbers and strings."""

@@ -22,6 +22,10 @@ class Monitor(Callback):
     """A callback that computes new values from each window. A subclass writes `measure`.
 
     That runs after the values of the ranks are merged, and before any trigger or sink.
+
+    Monitors run by priority and then in list order, and each sees what the earlier ones have added.
+    `measure` must not flush, report, or return a name that the window already has. A monitor that
+    needs the controls also subclasses `Action`.
     """
 
     #: The phases whose windows it measures, of "train", "eval", "test", "predict" and "report".

@@ -79,6 +79,7 @@ class Recorder:
 
     @property
     def step(self) -> int:
+        """The training steps that are complete."""
         return self._progress.step
 
     @step.setter
@@ -88,6 +89,7 @@ class Recorder:
 
     @property
     def epoch(self) -> int:
+        """The training epochs that are complete. One that a stop has cut short does not count."""
         return self._progress.epoch
 
     @epoch.setter
@@ -179,6 +181,7 @@ class Recorder:
         self._phases.end(self, error)
 
     def begin_epoch(self) -> None:
+        """Begin a training epoch. The other phases have their one epoch by themselves."""
         self._phases.begin_epoch(self, self._phases.require("begin_epoch"))
 
     def end_epoch(self) -> None:
@@ -206,7 +209,7 @@ class Recorder:
         """Give values to the coming `record`, or in ``on_step_end`` to the step just recorded.
 
         Several values of one name combine by ``reduce``. By default a ``loss`` is averaged, and
-        of any other name the last value stays.
+        of any other name the last value stays. If no step follows in this phase, they are dropped.
         """
         is_ignored = self._filter.condition  # an adapter's, for user code that runs in no step
         if is_ignored is not None and is_ignored():
@@ -235,7 +238,16 @@ class Recorder:
     def record(
         self, __mapping: Mapping[str, Any] | None = None, *, loss: Any = ABSENT, **values: Any
     ) -> None:
-        """Count one step, or outside training one batch, and keep its values."""
+        """Count one step, or outside training one batch, and keep its values.
+
+        A value is a number, a string, an array or variable of a supported framework, or a list of
+        numbers or of equal arrays. A mapping, a named tuple or a dataclass gives a value for each
+        part, named ``a/b``. None is left out. The names "step", "epoch", "phase" and "time" are
+        reserved. If a value is refused, the step is not counted.
+
+        bfloat16 and float8 become float32. A ``DTensor`` is gathered, so every rank must record it.
+        An array of an unknown library is read at once, unless `register_array_type` knows it.
+        """
         progress = self._progress
         phase = progress.current
         if phase is None or ATTENTION.is_requested:

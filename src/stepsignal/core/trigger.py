@@ -30,6 +30,9 @@ class Trigger:
     """Decides when a callback acts. Override the moments you need, and return True to fire.
 
     The tracker checks a trigger once per moment, however many callbacks share it.
+
+    A trigger or a monitor that is given to a second tracker starts afresh there. Two open trackers
+    cannot share one that has a state.
     """
 
     def start(self, tracker: Tracker) -> None:
@@ -122,6 +125,10 @@ class Every(Trigger, Labelled, KnowsNextStep, FollowsSchedule, FiresByClock, Wat
 
     A pair such as ``(1, "epoch")`` stands for it wherever a trigger is expected. Epochs may be
     fractional, as in ``Every(0.5, "epoch")``.
+
+    With 4 steps in each device call, ``Every(10)`` fires at 12, 20, 32 and 40. A whole number of
+    epochs fires after that epoch's validation. A fraction needs the epoch's length, from the data
+    or the trainer. In a group, seconds go by rank 0's clock.
 
     Args:
         at_start: Also fire before the first step of a new run.

@@ -6,7 +6,10 @@ from typing import Any, Callable
 
 
 class Group:
-    """The transport between ranks, to be subclassed. This base class is a single process."""
+    """The transport between ranks, to be subclassed. This base class is a single process.
+
+    Messages are pickled. With a ``size`` of 1, no method is called.
+    """
 
     @property
     def rank(self) -> int:

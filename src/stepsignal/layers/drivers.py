@@ -2,7 +2,7 @@
 
 Drivers nest, as `Tracker.steps` does inside `Tracker.epochs`. Each driver has safe points of its
 own. Only if none of the open drivers objects is the end of `record` taken for one. The classes
-below are the rows of the table in docs/safe-points.md; safe_points.py explains the idea.
+below are the three kinds of driver; safe_points.py explains the idea.
 """
 
 from __future__ import annotations

@@ -26,6 +26,9 @@ class Averages(Monitor):
 
     After a test, the name is ``test/<name>``. The values are combined by the tracker's ``reduce``,
     or else by their mean. Without names, it averages "loss".
+
+    A name that is reported during the evaluation, as an adapter does, is left alone. In a group,
+    every rank must enter the evaluation.
     """
 
     phases = ("train", *_EVALUATIONS)

@@ -73,6 +73,8 @@ class Total(Monitor):
 
     The name is summed over a step's calls of ``add`` and over the ranks too, unless ``reduce`` says
     otherwise.
+
+    If one device call runs many steps and only the last has a row, only that step is counted.
     """
 
     phases = ("train", "report")

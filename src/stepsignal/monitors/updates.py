@@ -87,7 +87,12 @@ class _AtUpdates(Monitor, Action):
 
 
 class OptimizerSettings(_AtUpdates):
-    """Adds the optimizer settings that each step used, such as "lr" (default) or "critic.lr"."""
+    """Adds the optimizer settings that each step used, such as "lr" (default) or "critic.lr".
+
+    The value is that of the first parameter group. Call ``record`` after the update. Some controls,
+    such as JAX's, are read only at ``record``, so do not change a setting between the update and
+    that call.
+    """
 
     needs = ("get",)
 
@@ -113,6 +118,10 @@ class GradientNorms(_AtUpdates):
     """Adds ``grad/norm`` at each ``every``-th step, of the gradients as the optimizer gets them.
 
     With ``per_layer``, it also adds ``grad/<layer>``.
+
+    The gradients are unscaled, and after any clipping. An update that a loss scaler skips has no
+    norm. A layer is a module that owns weights. This monitor is refused under Keras, TensorFlow,
+    JAX and MindSpore.
     """
 
     needs = ("gradient_norms",)

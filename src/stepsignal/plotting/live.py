@@ -36,6 +36,8 @@ class LivePlot(Sink):
     """In a notebook, draws the run while it trains, at most once a second. Elsewhere it is idle.
 
     The loop never waits for it. It needs the extra ``plot``, and `plot` describes its options.
+
+    It shows only the rows that it was given, so after a restart it begins at the resume.
     """
 
     def __init__(

@@ -69,6 +69,13 @@ def plot(
 ) -> Plot:
     """Draw runs, and in a notebook show them. This needs the extra ``plot``.
 
+    Without ``by``, a name with the word "test" never ranks the runs. A `History` knows only of
+    rollbacks, so plot the run's folder to see where it was saved, resumed and stopped.
+
+    A long curve is thinned to the lowest and the highest point of each stretch of steps. A page has
+    at most 2,000 curves, and 100 images or texts for each run and name, with 8 MB in all. It scales
+    images down to 800 pixels, and cuts a text after 20,000 characters.
+
     Args:
         sources: Run files, folders, `History` sinks or windows. A list of these will do too, and a
             dict gives each `History` or window its label.

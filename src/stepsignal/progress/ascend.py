@@ -17,6 +17,17 @@ class AscendEnvironment(Callback, FollowsPosition):
 
     ``TOTAL_STEP`` and ``TARGET_LOSS`` come from the tracker. All four are set as soon as the
     tracker is made, since the runtime wants them for its first graph, and stay set after training.
+
+    With a plain session, make the tracker before you run the initializer, and open it afterwards.
+
+    The runtime reads the variables before each graph run. Under
+    ``accelerate_train_mode="fast|step|0.9"`` it switches to full precision once ``STEP_NOW``
+    reaches 0.9 of ``TOTAL_STEP``, or is within one device loop of it. Under ``"fast|loss|1.05"`` it
+    switches once ``LOSS_NOW`` is at most 1.05 times ``TARGET_LOSS``. A step must be below 2**32,
+    and a loss that is not finite leaves the last one standing.
+
+    glibc keeps every value that an environment variable has had, so the process grows slowly with
+    its steps.
     """
 
     def __init__(self) -> None:

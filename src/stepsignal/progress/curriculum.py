@@ -21,6 +21,14 @@ class Curriculum(KnowsItsSteps):
     ``s`` is the number of steps completed when that batch is trained on. A range that starts
     later gives the same batches, by calling ``keep`` for the steps before it too.
 
+    Because of those calls, the examples should be cheap, as indices are. Under PyTorch, use it as a
+    loader's ``batch_sampler``. Under MindSpore, give it to ``GeneratorDataset`` with a ``collate``.
+    Under Chainer, use ``SerialIterator(curriculum, 1, shuffle=False)`` and a converter that takes
+    ``batch[0]``.
+
+    It is an error if ``keep`` rejects a whole pass, or 1,000,000 in a row of examples that have no
+    length.
+
     Args:
         examples: The examples, which are cycled through in order.
         collate: Turns each list into what is yielded, such as a tuple of columns.

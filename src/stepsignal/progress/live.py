@@ -19,6 +19,10 @@ class LiveProgress(Callback, FollowsPosition):
     """A callback whose attributes show training's position.
 
     Hand it to a thread or pickle it into a process, and its attributes stay current there.
+
+    The process must be of the same user, on the same machine. Under spawn, make it an attribute of
+    the dataset, so that it is pickled. Each attribute is read whole, but two may be from different
+    steps. On Linux and macOS, it holds two file descriptors until it is collected.
     """
 
     priority = 500  # after Resume, and before callbacks that read it

@@ -43,6 +43,11 @@ class Image(Media):
 
     Channels may come first or last. Integers from 0 to 255 and floats from 0 to 1 are shown as
     they are, and any other range is stretched from black to white.
+
+    A shape of ``(4, height, width)`` is taken as four grey images, and NaN is black. This needs the
+    extra ``images``. In a group, record images on rank 0.
+
+    In a window, an image has ``pixels``. In the run file, it is the relative path of a PNG.
     """
 
     def __init__(self, array_or_figure: Any) -> None:
@@ -79,7 +84,11 @@ class Image(Media):
 
 
 class Histogram(Media):
-    """How the finite numbers of an array, on any device, are spread over 64 equal bins."""
+    """How the finite numbers of an array, on any device, are spread over 64 equal bins.
+
+    In a window, it has ``counts`` and ``edges``. In the run file, those are ``<name>/counts`` and
+    ``<name>/edges``. In a group, record histograms on rank 0.
+    """
 
     def __init__(self, array: Any) -> None:
         super().__init__(array)

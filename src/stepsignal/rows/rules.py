@@ -17,7 +17,11 @@ _NAMED_RULES = ("mean", "sum", "max", "min", "last")
 
 
 class Weighted:
-    """The rule for a mean in which each value is weighted by the value ``name`` given with it."""
+    """The rule for a mean in which each value is weighted by the value ``name`` given with it.
+
+    A value without its weight counts with weight 1, and gets a warning. In a group, give the weight
+    the rule "sum".
+    """
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str) or not name:

@@ -29,7 +29,11 @@ class Timing(NamedTuple):
 
 
 class Window:
-    """Consecutive rows of one phase. It never changes, so a callback may keep it."""
+    """Consecutive rows of one phase. It never changes, so a callback may keep it.
+
+    ``window[name]`` is a read-only array. It holds objects if the values differ in shape, or if no
+    dtype holds them all exactly.
+    """
 
     __slots__ = (
         "_arrays",

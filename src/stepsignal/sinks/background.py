@@ -113,6 +113,9 @@ class Background(Sink, Labelled, WantsRows, WorksInBackground, ProtectsParent):
 
     The sink's errors are raised in the training thread, at the next call or at the end. A run
     with snapshots does its waiting at a safe point, after any save that is due.
+
+    The sink sees the tracker as it was at each call, and cannot record, report or flush. If it is
+    stuck, a save waits two seconds for its state, and then takes the last one that it gave.
     """
 
     def __init__(self, sink: Sink, capacity: int = 16) -> None:

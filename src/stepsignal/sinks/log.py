@@ -20,6 +20,9 @@ class Log(Sink):
     """Logs the values as they were at each step where ``trigger`` fires.
 
     The line waits for that step's window, so it costs no extra wait for the device.
+
+    It goes to the logger "stepsignal.log" at the level INFO, or to stderr if logging has no
+    handler.
     """
 
     def __init__(self, trigger: TriggerLike) -> None:

@@ -27,6 +27,8 @@ class ProgressBar(Sink):
     """Shows step, total, ETA, rate and the latest values on stderr, without waiting for values.
 
     Where stderr is a file or a pipe, it writes a plain line every 30 seconds instead.
+
+    It shows the loss, the first 16 names, and the 16 that were reported last.
     """
 
     _only_watches_clock = True

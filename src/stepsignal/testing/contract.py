@@ -90,7 +90,32 @@ def _assert_rows(history: History, job: Job, first: int, last: int) -> None:
 
 
 class AdapterContract(SteeringContract, StoppingContract, ScoresContract):
-    """The tests that an adapter must pass. Subclass this as ``Test...``, and write `train`."""
+    """The tests that an adapter must pass. Subclass this as ``Test...``, and write `train`.
+
+    It trains the `Job` that it gives to ``train``, and checks each step's loss, the order of the
+    stages, validations, stops, errors, signals, resumes and actions. In ``lacks``, give a reason
+    for each feature that the framework cannot offer: "evaluation batches", "controls" or a recipe.
+
+    List in ``recipes`` the kinds of training that ``train`` can build. It then gets one of them as
+    ``job.recipe``:
+
+    - "accumulation": Pass over ``job.micro_batches``, and update with the mean gradient of each
+      two.
+    - "skipped update": One batch is infinite, and a loss scaler skips its update.
+    - "two optimizers": Train two such weights, each with its own optimizer. The step's loss is the
+      mean of their losses.
+    - "swapped weights": Another callback validates an average of the weights, and then puts the
+      trained ones back.
+    - "own schedule": The trainer's own scheduler sets ``job.lr_after(steps)``, and the trainer
+      writes its own checkpoints.
+    - "endless data": One iterator repeats ``job.stream``, and an epoch is ``len(job.batches)``
+      steps of it.
+    - "two passes": Each step computes its loss again at other weights, and then makes a plain
+      update.
+
+    If the adapter refuses a recipe before the first step, give a pattern of that message in
+    ``refuses``.
+    """
 
     def __init_subclass__(cls) -> None:
         unknown = sorted(set(cls.lacks) - set(_OPTIONAL))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable
 
-#: The kinds of training that `Job.recipe` can ask for. docs/adapters.md says what each is.
+#: The kinds of training that `Job.recipe` can ask for. `AdapterContract` says what each is.
 RECIPES = (
     "accumulation",
     "skipped update",

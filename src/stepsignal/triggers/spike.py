@@ -29,10 +29,20 @@ _NO_LEVEL = math.nan  # no value is at or below it
 class Spike(OnValue, FollowsWeights):
     """Fires at a NaN or an infinity, or ``threshold`` deviations above the recent median.
 
-    That is the median of the last ``window`` healthy values, once there are 32. Positive values
-    that vary by factors get a higher limit, and so do values that hardly vary at all. Zeros are
-    ignored, and so are the values of updates that a loss scaler has skipped. It fires once for
-    an episode, which ends when a value is halfway back.
+    That is the median of the last ``window`` healthy values, once there are 32. A deviation is
+    1.4826 median absolute deviations, and at least 1% of the median. The limit is higher in two
+    cases:
+
+    - If more than 40% of the values equal their median, a deviation is at least a quarter of the
+      median.
+    - If all values are positive, the limit is at least ``median * exp(2/3 * threshold * deviation /
+      median)``. That matters for a small loss that often doubles or halves from one batch to the
+      next.
+
+    Values below 1.2e-7 in size are ignored, and so are those of updates that a loss scaler has
+    skipped. After it has fired, it stays quiet until a value is halfway back to the median, or
+    until a rollback. Finite values that stay above the limit for ``window`` steps become the new
+    level.
     """
 
     def __init__(self, name: str = "loss", *, window: int = 128, threshold: float = 6.0) -> None:

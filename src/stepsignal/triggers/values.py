@@ -167,9 +167,15 @@ class _AgainstBest(OnValue, WaitsForScore):
 class Improved(_AgainstBest):
     """Fires at each finite value that beats the best so far by more than ``min_delta``.
 
-    With ``top``, it fires at each value that is among the ``top`` best so far. ``mode`` says
-    whether the "min" or the "max" is best. It may be left out if a word of the name, such as loss
-    or error, implies "min".
+    With ``top``, it fires at each value that is among the ``top`` best so far. The attribute
+    ``best`` has the best value.
+
+    ``mode`` says whether the "min" or the "max" is best. It may be left out for "min" if one of the
+    name's words is loss, error, err, mae, mse, rmse, nll, perplexity, ppl, wer, cer or fid, and
+    none is neg or negative.
+
+    If training reports other numbers but never this name, it raises an error after its last save.
+    So if the score comes only between two trainings, put one ``with tracker:`` around them all.
     """
 
     def __init__(

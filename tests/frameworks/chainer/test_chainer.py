@@ -187,7 +187,7 @@ def test_the_demo_learns(tmp_path):
 
 
 def test_the_examples_in_the_manual_run(tmp_path):
-    check_page("docs/chainer.md", tmp_path)
+    check_page("docs/mindspore-chainer-jax.md", tmp_path, "Chainer", chainer=10)
 
 
 def test_a_curriculum_feeds_each_step_its_own_batch(tmp_path):

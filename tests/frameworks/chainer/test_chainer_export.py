@@ -24,7 +24,9 @@ def test_the_recipe_exports_the_best_model(tmp_path, monkeypatch):
     trainer.run()
 
     for target in (model, new_model()):
-        run_recipe("Chainer", chainer=chainer, folder=run.folder, model=target)
+        run_recipe(
+            "mindspore-chainer-jax", "Chainer", chainer=chainer, folder=run.folder, model=target
+        )
         shipped = new_model()
         chainer.serializers.load_npz("model.npz", shipped)
         run.check_is_best(shipped.predictor(X).array)

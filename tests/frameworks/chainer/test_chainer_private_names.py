@@ -8,7 +8,7 @@ from chainer.training import extensions
 
 import stepsignal as ss
 from chainer_model import RELEASED, released_recipe, run, trainer_for
-from helpers import ROOT, contents
+from helpers import contents
 from renaming import gone, listing_patches, private_names_in, renamed
 from stepsignal.testing import Job
 
@@ -90,11 +90,6 @@ def test_the_patience_that_release_0_2_saved_is_not_dropped(name, tmp_path):
 
 def test_the_table_is_complete():
     assert private_names_in("chainer") <= NEEDED_BY.keys()
-
-
-def test_the_manual_says_that_recording_needs_none():
-    page = (ROOT / "docs" / "chainer.md").read_text(encoding="utf-8")
-    assert "Recording needs none of Chainer's private names" in page
 
 
 def test_the_patches_for_recording(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import stepsignal as ss
-from helpers import ROOT, Stages, check_demo, check_length_limit, run_script
+from helpers import ROOT, Stages, check_demo, check_length_limit, check_page, run_script
 from stepsignal.adapters.ascend import NPUOutputTensorHook, TellMeStepOrLossHook
 from stepsignal.adapters.tensorflow import TrackerHook
 from tf_estimator import estimator
@@ -173,3 +173,8 @@ def test_the_length_limit_grows_across_a_restart(tmp_path):
     assert result.returncode == 0, result.stderr
     check_length_limit(tmp_path / "runs" / "curriculum-exact.jsonl")
     check_length_limit(tmp_path / "runs" / "curriculum-live.jsonl", exact=False)
+
+
+def test_the_example_in_the_manual(tmp_path):
+    check_page("docs/tensorflow.md", tmp_path, "Estimators", estimator=20)
+    assert (tmp_path / "runs/estimator/best/snapshot.json").is_file()

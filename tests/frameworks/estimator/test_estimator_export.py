@@ -36,7 +36,7 @@ def test_the_recipe_exports_the_best_model(tmp_path, monkeypatch):
     assert estimator.get_variable_value("weight") == 3
 
     names = {"estimator": estimator, "serving_input_fn": serving_input_fn}
-    run_recipe("An Estimator", folder="runs/a", **names)
+    run_recipe("tensorflow", "Estimators", folder="runs/a", **names)
     (exported,) = (tmp_path / "exported").iterdir()
     with tf.Graph().as_default(), tf.Session() as session:
         served = tf.saved_model.load(session, ["serve"], str(exported)).signature_def

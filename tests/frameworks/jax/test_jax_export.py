@@ -31,5 +31,12 @@ def test_the_recipe_exports_the_best_model(is_new, tmp_path, monkeypatch):
     run = ScoredRun(lambda: predict(state["params"]))
     run.train(JaxControls(state), step)
 
-    run_recipe("JAX", os=os, folder=run.folder, state=new_state() if is_new else state)
+    run_recipe(
+        "mindspore-chainer-jax",
+        "JAX",
+        os=os,
+        JaxControls=JaxControls,
+        folder=run.folder,
+        state=new_state() if is_new else state,
+    )
     run.check_is_best(predict(StandardCheckpointer().restore(tmp_path / "exported")))

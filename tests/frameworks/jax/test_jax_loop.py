@@ -99,7 +99,7 @@ def test_a_window_that_the_clock_closes_does_not_wait(monkeypatch, tmp_path):
 @pytest.mark.own_process
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("jax", tmp_path)
-    check_page("docs/jax.md", tmp_path)
+    check_page("docs/mindspore-chainer-jax.md", tmp_path, "JAX", jax=10)
 
 
 def test_sigterm_saves_and_the_preemption_handler_of_jax_still_works(tmp_path):

@@ -39,7 +39,7 @@ def test_the_tables_have_every_private_name():
 
 
 def test_the_manual_lists_what_a_group_needs():
-    page = (ROOT / "docs/jax.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     assert all(name in page for name in (".".join(OF_THE_GROUP), *OF_THE_CLIENT, "aval"))
 
 

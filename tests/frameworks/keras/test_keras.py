@@ -198,7 +198,7 @@ def test_a_decay_that_would_not_hold_is_refused(name, message, job):
 @pytest.mark.varies
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("keras", tmp_path)
-    check_page("docs/keras.md", tmp_path)
+    check_page("docs/tensorflow.md", tmp_path, "Keras", keras=6)
 
 
 def test_the_public_signatures_stand():

@@ -30,5 +30,5 @@ def test_the_recipe_exports_the_best_model(tmp_path, monkeypatch):
     with TrackerCallback(ss.Tracker(run.callbacks)) as callback:
         model.fit(X, X[:, :1] + 100, epochs=len(SCORES), callbacks=[reader, callback], verbose=0)
 
-    run_recipe("Keras", folder=run.folder, model=new_model())
+    run_recipe("tensorflow", "Keras", folder=run.folder, model=new_model())
     run.check_is_best(keras.models.load_model("model.keras").predict_on_batch(X))

@@ -117,7 +117,7 @@ def test_the_table_has_every_name():
 
 
 def test_the_manual_lists_the_names_that_recording_needs():
-    page = (ROOT / "docs/keras.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     for groups in TABLE.values():
         assert all(f"`{name}`" in page for name in groups.get(RECORDING, "").split())
 

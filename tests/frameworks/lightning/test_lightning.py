@@ -170,7 +170,7 @@ def test_lightnings_sigterm_saves_a_snapshot_to_resume_from(tmp_path):
 @pytest.mark.own_process
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("lightning", tmp_path)
-    check_page("docs/lightning.md", tmp_path)
+    check_page("docs/pytorch.md", tmp_path, "Lightning", lightning=10)
 
 
 def test_the_public_signatures_stand():

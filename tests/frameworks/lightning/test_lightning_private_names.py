@@ -7,7 +7,6 @@ import warnings
 import pytest
 
 import stepsignal as ss
-from helpers import ROOT
 from lightning_model import Scale, loader, pl, trainer_for
 from renaming import ADAPTERS, gone, listing_patches, private_names_in, renamed
 from stepsignal.testing import Job
@@ -127,11 +126,6 @@ def test_the_tables_have_every_private_name():
     source = (ADAPTERS / "lightning/internals.py").read_text(encoding="utf-8")
     in_paths = set(re.findall(r'(?<=[."])_[a-z]\w*', source))
     assert in_paths | private_names_in("lightning") <= NAMES
-
-
-def test_the_manual_says_that_recording_needs_none():
-    page = (ROOT / "docs/lightning.md").read_text(encoding="utf-8")
-    assert "Recording needs none of Lightning's private names" in page
 
 
 @pytest.mark.parametrize(

@@ -261,7 +261,7 @@ def test_the_demo_learns(tmp_path):
 
 
 def test_the_examples_in_the_manual_run(tmp_path):
-    check_page("docs/mindspore.md", tmp_path)
+    check_page("docs/mindspore-chainer-jax.md", tmp_path, "MindSpore", mindspore=10, patched=10)
 
 
 def test_ctrl_c_loses_no_row(tmp_path):

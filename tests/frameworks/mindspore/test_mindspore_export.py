@@ -23,5 +23,12 @@ def test_the_recipe_exports_the_best_model(mode, tmp_path, monkeypatch):
     model.train(1, dataset([1.0, 2.0, 3.0]).batch(1), callbacks=[callback])
 
     for target in (network, new_network()):
-        run_recipe("MindSpore", mindspore=mindspore, folder=run.folder, network=target, example=X)
+        run_recipe(
+            "mindspore-chainer-jax",
+            "MindSpore",
+            ms=mindspore,
+            folder=run.folder,
+            network=target,
+            example=X,
+        )
         run.check_is_best(nn.GraphCell(mindspore.load("model.mindir"))(X).asnumpy())

@@ -7,7 +7,6 @@ import pytest
 from mindspore import boost, nn
 
 import stepsignal as ss
-from helpers import ROOT
 from ms_model import Accumulating, dataset, model_for, model_with_own_cell
 from renaming import gone, listing_patches, private_names_in, renamed
 from stepsignal.testing import Job
@@ -114,12 +113,6 @@ def test_recording_goes_on_and_the_action_is_refused(name, tmp_path, request, ca
 
 def test_the_table_has_every_private_name():
     assert private_names_in("mindspore") <= set(NAMES)
-
-
-def test_the_manual_says_that_recording_needs_none():
-    assert "Recording needs none of MindSpore's private names" in (
-        ROOT / "docs" / "mindspore.md"
-    ).read_text(encoding="utf-8")
 
 
 def test_recording_patches_only_three_hooks_of_the_manager(tmp_path):

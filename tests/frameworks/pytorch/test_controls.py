@@ -175,6 +175,11 @@ def test_the_steering_example_stops_early_with_a_good_model(tmp_path):
     assert (tmp_path / "runs/steering/best/model.pt").exists()
 
 
-@pytest.mark.parametrize("page", ["steering", "snapshots", "resuming"])
-def test_the_examples_in_the_manual_run(page, tmp_path):
-    check_page(f"docs/{page}.md", tmp_path)
+def test_the_page_on_saving(tmp_path):
+    check_page("docs/saving.md", tmp_path, a=20, b=15, d=15)
+    assert ss.read_run(tmp_path / "runs/c").steps.tolist() == list(range(16, 26))
+
+
+def test_the_readmes_example_learns(tmp_path):
+    check_page("README.md", tmp_path, digits=20 * 57)
+    assert ss.read_run(tmp_path / "runs/digits")["loss"][-57:].mean() < 0.1

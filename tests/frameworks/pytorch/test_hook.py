@@ -323,4 +323,4 @@ def test_the_demo_learns(tmp_path):
 
 
 def test_the_examples_in_the_manual_run(tmp_path):
-    check_page("docs/pytorch.md", tmp_path)
+    check_page("docs/pytorch.md", tmp_path, "PyTorch", torch=30)

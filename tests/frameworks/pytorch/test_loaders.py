@@ -1,6 +1,6 @@
 import pytest
 
-from helpers import ROOT, check_length_limit, check_page, run_python, run_script
+from helpers import ROOT, check_length_limit, run_python, run_script
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -33,7 +33,3 @@ def test_the_length_limit_grows_across_a_restart(tmp_path):
     result = run_script(ROOT / "examples" / "curriculum_torch.py", tmp_path)
     assert result.returncode == 0, result.stderr
     check_length_limit(tmp_path / "runs" / "curriculum-torch.jsonl")
-
-
-def test_the_examples_in_the_manual_run(tmp_path):
-    check_page("docs/data.md", tmp_path)

@@ -30,5 +30,5 @@ def test_the_recipe_exports_the_best_model(is_new, tmp_path, monkeypatch):
     run.train(TorchControls(model=model, optimizer=optimizer), step)
 
     target = new_model() if is_new else model.train()
-    run_recipe("PyTorch", torch=torch, folder=run.folder, model=target, example=X)
+    run_recipe("pytorch", "PyTorch", torch=torch, folder=run.folder, model=target, example=X)
     run.check_is_best(torch.export.load("model.pt2").module()(X).detach().numpy())

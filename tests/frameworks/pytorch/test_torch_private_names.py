@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader
 
 import stepsignal as ss
-from helpers import ROOT, contents
+from helpers import contents
 from renaming import gone, listing_patches, private_names_in, renamed, renamed_in
 
 ACTIONS = {
@@ -91,11 +91,6 @@ def test_the_tables_have_every_private_name():
     files = "torch", "torch_loaders.py", "../arrays/torch.py", "../arrays/torch_devices.py"
     lists = [names for key, names in globals().items() if key.startswith(("OF_", "NOT_OF_"))]
     assert private_names_in(*files, "../process/workers.py") <= set().union(*lists)
-
-
-def test_the_manual_says_that_recording_needs_none():
-    page = (ROOT / "docs/pytorch.md").read_text(encoding="utf-8")
-    assert "Recording needs no private name" in page
 
 
 @pytest.mark.parametrize("name", OF_ACTIONS)

@@ -21,7 +21,16 @@ def test_the_recipe_exports_the_best_model(is_new, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def export(session, x, y):
-        run_recipe("A TensorFlow session", tf=tf, folder=run.folder, session=session, x=x, y=y)
+        run_recipe(
+            "tensorflow",
+            "Plain sessions",
+            tf=v1,
+            SessionControls=SessionControls,
+            folder=run.folder,
+            session=session,
+            x=x,
+            y=y,
+        )
 
     with v1.Session() as session:
         x, y, loss, update = build()

@@ -227,6 +227,6 @@ def test_the_demo_learns(tmp_path):
     check_demo("tensorflow", tmp_path)
 
 
-@pytest.mark.parametrize("page", ["docs/tensorflow.md", "docs/ascend.md"])
-def test_the_examples_in_the_manual_run(page, tmp_path):
-    check_page(page, tmp_path)
+def test_the_examples_in_the_manual(tmp_path):
+    sections = "Plain sessions", "Monitored sessions", "Ascend"
+    check_page("docs/tensorflow.md", tmp_path, *sections, session=3, monitored=20, outfeed=10)

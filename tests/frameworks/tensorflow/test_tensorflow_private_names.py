@@ -7,7 +7,6 @@ import pytest
 import tensorflow as tf
 
 import stepsignal as ss
-from helpers import ROOT
 from renaming import gone, listing_patches, private_names_in, renamed
 from tf_model import Model, quartering, run, v1
 from tf_private import (
@@ -36,11 +35,6 @@ def train(folder, *callbacks):
 def test_the_tables_have_every_private_name():
     known = {*SESSION_NAMES, *EAGER_NAMES, *GROUP_NAMES, *CHECKPOINT_NAMES, *ESTIMATOR_ARGUMENTS}
     assert private_names_in("tensorflow", "ascend.py") <= known
-
-
-def test_the_manual_says_that_recording_needs_none():
-    page = (ROOT / "docs" / "tensorflow.md").read_text(encoding="utf-8")
-    assert "Recording needs no private name" in page
 
 
 @pytest.mark.parametrize("name", SESSION_NAMES)

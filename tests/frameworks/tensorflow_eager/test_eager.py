@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import stepsignal as ss
-from helpers import recorded, run_python
+from helpers import check_page, recorded, run_python
 from stepsignal.adapters.tensorflow import Outfeed, curriculum, step_tensor
 from tf_model import ones, quartering
 
@@ -103,3 +103,7 @@ def test_the_step_is_live_and_the_curriculum_exact_in_an_eager_pipeline():
             assert int(seen) <= int(x) == tracker.step == int(step_tensor(progress))
             tracker.record()
     assert int(seen) > 2
+
+
+def test_the_example_in_the_manual(tmp_path):
+    check_page("docs/tensorflow.md", tmp_path, "Eager loops", eager=10)

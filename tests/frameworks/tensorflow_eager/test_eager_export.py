@@ -31,5 +31,12 @@ def test_the_recipe_exports_the_best_model(is_new, tmp_path, monkeypatch):
     run = ScoredRun(lambda: model(X))
     run.train(TensorFlowControls(model=model, optimizer=optimizer), step)
 
-    run_recipe("TensorFlow", tf=tf, folder=run.folder, model=Scale() if is_new else model)
+    run_recipe(
+        "tensorflow",
+        "Eager loops",
+        tf=tf,
+        TensorFlowControls=TensorFlowControls,
+        folder=run.folder,
+        model=Scale() if is_new else model,
+    )
     run.check_is_best(tf.saved_model.load("exported")(X))

@@ -119,7 +119,7 @@ def test_patience_travels_in_the_trainers_checkpoints(tmp_path):
 @pytest.mark.own_process
 def test_the_demo_and_the_manual(tmp_path):
     check_demo("transformers", tmp_path)
-    check_page("docs/transformers.md", tmp_path)
+    check_page("docs/pytorch.md", tmp_path, "transformers", transformers=24)
 
 
 def test_the_public_signatures_stand():

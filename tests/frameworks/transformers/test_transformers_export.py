@@ -30,7 +30,7 @@ def train_and_export(new_model, is_new):
         train_dataset=[{"input_ids": TOKENS, "labels": TOKENS}] * 3,
         callbacks=[TrackerCallback(ss.Tracker(run.callbacks))],
     ).train()
-    run_recipe("transformers and PEFT", folder=run.folder, model=new_model() if is_new else model)
+    run_recipe("pytorch", "PEFT", folder=run.folder, model=new_model() if is_new else model)
     return run
 
 

@@ -13,7 +13,7 @@ import transformers
 
 import stepsignal as ss
 from frozen_bases import CrashAt, saved_names, trained_names, weights_of
-from helpers import ROOT, timeless
+from helpers import ROOT, check_page, timeless
 from stepsignal.adapters.torch import TorchControls
 from stepsignal.adapters.transformers import TrackerCallback
 from transformers_model import arguments
@@ -131,18 +131,28 @@ def test_the_best_and_the_trained_adapter_are_both_saved_without_the_base(tmp_pa
     assert weights_of(resumed.model) == weights_of(plain.model)
 
 
-@pytest.mark.own_process
-def test_the_example_is_killed_and_resumes_and_its_adapter_loads(tmp_path):
-    script = str(ROOT / "examples/lora_distilgpt2.py")
-    example = runpy.run_path(script)
+@pytest.fixture
+def _distilgpt2():
     try:
-        transformers.AutoTokenizer.from_pretrained(example["BASE"])
-        transformers.utils.cached_file(example["BASE"], "model.safetensors")
+        transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+        transformers.utils.cached_file("distilbert/distilgpt2", "model.safetensors")
     except OSError as error:
         if os.environ.get("CI") == "true":
             raise
-        pytest.skip(f"{example['BASE']} cannot be downloaded: {error}")
+        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
 
+
+@pytest.mark.own_process
+@pytest.mark.usefixtures("_distilgpt2")
+def test_the_examples_in_the_manual(tmp_path):
+    check_page("docs/pytorch.md", tmp_path, "transformers", "PEFT", "TRL", lora=24, sft=6)
+
+
+@pytest.mark.own_process
+@pytest.mark.usefixtures("_distilgpt2")
+def test_the_example_is_killed_and_resumes_and_its_adapter_loads(tmp_path):
+    script = str(ROOT / "examples/lora_distilgpt2.py")
+    example = runpy.run_path(script)
     flags, cut = ["--steps", "3", "--batch-size", "1", "--save-every", "1"], tmp_path / "cut"
     with subprocess.Popen([sys.executable, script, cut, *flags, "--kill-at", "3"]) as killed:
         whole = example["train"](example["parse"]([str(tmp_path / "whole"), *flags])).cpu()

@@ -7,7 +7,6 @@ import pytest
 import transformers
 
 import stepsignal as ss
-from helpers import ROOT
 from renaming import gone, listing_patches, private_names_in, renamed
 from stepsignal.testing import Job
 from transformers_model import trainer_for
@@ -108,11 +107,6 @@ def test_the_table_has_every_private_name():
     found = private_names_in("transformers", "torch_trainers.py", "torch_validation.py")
     ours = {"_Controls", "_holds_reports", "_is_standalone", "_runtime"}
     assert found - ours <= {*OF_BOTH, *OF_4, *OF_5, *OF_TRL}
-
-
-def test_the_manual_says_that_recording_needs_none():
-    page = (ROOT / "docs/transformers.md").read_text(encoding="utf-8")
-    assert "Recording needs none of the Trainer's private names" in page
 
 
 def test_the_patches_of_a_run_that_only_records(tmp_path):

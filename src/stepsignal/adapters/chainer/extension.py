@@ -42,7 +42,28 @@ class _WatchedTrigger:
 
 
 class TrackerExtension(Adapter, chainer.training.Extension):
-    """Records each iteration's observation. The tracker's state travels in Chainer's snapshots."""
+    """Records each iteration's observation. The tracker's state travels in Chainer's snapshots.
+
+    The step is the updater's iteration. A further evaluator's ``test/main/x`` is reported as
+    ``eval/test/x``. Evaluations are reported after all of the iteration's extensions have run, so
+    those should read the score from ``trainer.observation``. If the updater drops a batch without
+    advancing, call ``tracker.discard()``. If it computes a batch's loss twice, run the second pass
+    in ``chainer.report_scope({})``. If an evaluator scores a separate copy of the model, a best
+    snapshot's model is still the trained one.
+
+    A save waits until no gradients are pending. If each micro-batch is an iteration, that can be
+    told only for Chainer's own optimizers.
+
+    A trigger, extension, updater or iterator needs no ``serialize``. A snapshot then has the
+    numbers, text, arrays and containers that have changed in its attributes and closures. The
+    snapshot lacks global variables, the insides of other libraries' objects, and objects that were
+    made during training, such as a new loader. Make those again in a ``serialize`` method. Give
+    that method to a part with large arrays too, or the loop waits while they are checksummed.
+
+    `Decay` reaches any hyperparameter that no ``...Shift`` extension sets, and Adam's "lr" is its
+    ``alpha``. Optimizers go by the updater's names. In a branch, each shift is first called as
+    often as it would have been in the parent's iterations.
+    """
 
     # It runs after evaluators and reports, and before snapshots.
     priority = -50

@@ -32,6 +32,17 @@ class JaxControls(ReplayingControls, StagingControls, ExpectsPosition):
 
     Modules and optimizers of Flax NNX are changed in place, so the loop may keep its own names.
 
+    A snapshot's ``model`` is an Orbax checkpoint, in which random keys are stored as their
+    ``key_data``. These controls cannot tell which arrays are trained, so any that becomes NaN or
+    infinite blocks a save. Keep masks as booleans.
+
+    A rollback takes back all floats and Adam's count, but not "lr", "eps", "weight_decay", injected
+    hyperparameters, or what a `Decay` names. In a branch, an optax schedule may replace a fixed
+    rate, and all other leaves must be the parent's.
+
+    JAX keeps the pinned memory of a save's copy, which then counts as used. If later saves of a
+    very large state make the loop wait, pass ``background=True`` to `Snapshot`.
+
     Args:
         weights: The keys under which the model lies, at any depth. `RestoreWeights` needs them.
     """

@@ -16,6 +16,9 @@ class DistributedGroup(KeyedPointToPointGroup):
     """The processes of ``jax.distributed``, or only this process if that is not initialized.
 
     It talks through JAX's coordination service, so it never waits for a device.
+
+    Call ``jax.distributed.initialize()`` before you make the tracker. JAX's own handler only notes
+    a SIGTERM, so the script continues after the save until it is killed.
     """
 
     @property

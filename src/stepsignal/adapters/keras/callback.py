@@ -20,6 +20,37 @@ class TrackerCallback(Adapter, keras.callbacks.Callback):
 
     It defines no ``on_*_batch_end`` hook, because Keras would then wait for the device at every
     step.
+
+    Each ``fit`` compiles the step once more, to get its loss. A custom ``train_step`` that updates
+    no ``Mean`` named "loss" has its logs recorded as ``logged/<name>``. Actions happen between two
+    executions, so keep ``steps_per_execution`` the same after a resume. ``total_steps`` does not
+    end a ``fit``; use ``StopWhen(At(n))``.
+
+    It finds the optimizers that are compiled, that are attributes of the model or its layers, or
+    that are global or closure variables of a custom ``train_step``. In "critic.lr", the first part
+    is that attribute, or the optimizer's own name. One that the step reaches in any other way is
+    not saved.
+
+    A validation is reported after every callback's ``on_epoch_end``, so those should read the score
+    from ``logs``. A snapshot has the state of ``EarlyStopping``, ``ReduceLROnPlateau`` and
+    ``ModelCheckpoint``. A callback that swaps other weights in for a validation must swap back by
+    the end of that epoch. ``TerminateOnNaN`` stops before a `Rollback` can act. An action with
+    `AtEnd` sees the weights that ``EarlyStopping`` restores only if this callback is listed after
+    it.
+
+    A rollback leaves the optimizer's ``iterations``, so its schedule continues. But a rollback to
+    before Adam's first update restarts the schedule. Take a snapshot after the first steps to avoid
+    that.
+
+    With ``steps_per_epoch`` on data that continues across epochs, a resume draws and drops the
+    earlier batches, for five minutes at most. If the script places the data itself, pass
+    ``initial_epoch``. The state of ``keras.random`` is restored under a strategy only if it comes
+    from a ``SeedGenerator`` in a layer.
+
+    The loop waits for the whole save if the model overrides ``save_weights``, if a layer stores
+    text, or if several processes must read the variables together. On JAX or PyTorch in several
+    processes, give every rank this callback and a group. Weights that are split over JAX's
+    processes cannot be saved.
     """
 
     def _implements_train_batch_hooks(self) -> bool:

@@ -28,7 +28,29 @@ _ARGUMENTS = "max_epochs max_steps accumulate_grad_batches gradient_clip_val pre
 
 
 class TrackerCallback(Adapter, Callback):
-    """Records each optimizer step of a ``Trainer``. The tracker's state is in its checkpoints."""
+    """Records each optimizer step of a ``Trainer``. The tracker's state is in its checkpoints.
+
+    It serves both ``lightning.pytorch`` and ``pytorch_lightning``. The loss is what
+    ``training_step`` returns, undivided. A value that is logged with ``on_epoch=True``, or in
+    ``on_train_epoch_end``, is reported as ``epoch/<name>``. With several validation loaders, the
+    names have Lightning's suffix, as in ``eval/loss/dataloader_idx_0``. A value that is logged in
+    ``on_train_batch_end`` misses that step's row. The sanity check is not recorded. A stop waits
+    for ``min_epochs`` and ``min_steps``.
+
+    A snapshot has the ``state_dict`` of Lightning's other callbacks, except for ``Timer``. If one
+    of them swaps an average of the weights in for a validation, a best snapshot has that average as
+    its model, and a resume continues from the trained weights. An action with `AtEnd` sees a final
+    average only if the averaging callback is listed before this one. Lightning's own averaging
+    callbacks copy a frozen base too, so the snapshots then hold it. A rollback takes back each
+    callback whose state has a tensor in the shape of a weight.
+
+    To resume with ``ModelPruning``, give a ``before_load`` that calls
+    ``torch.nn.utils.prune.identity`` on each layer that had been pruned. A branch must begin before
+    the first epoch of ``StochasticWeightAveraging``.
+
+    On Slurm's notice, Lightning saves its own checkpoint and requeues the job. That checkpoint
+    lacks the random state and the position in the data, which the snapshots of `defaults` have.
+    """
 
     # Lightning spends microseconds on calling even an empty hook, but skips one that is None.
     on_before_zero_grad = on_before_backward = on_after_backward = on_before_optimizer_step = None

@@ -32,6 +32,18 @@ from stepsignal.tracker import Tracker
 class TrackerCallback(Adapter, Callback):
     """Records each step of a ``mindspore.Model``.
 
+    With a loss-scale manager, rows also have "overflow" and "loss_scale". Under the gradient
+    accumulation of ``boost``, a step is an update. Under accumulation that you wrote yourself, it
+    is a batch. ``Model.predict`` takes no callbacks, so record in your own loop inside
+    ``tracker.run("predict")``.
+
+    A validation is reported after all of MindSpore's callbacks have had the epoch's end, so those
+    should read the metrics from their ``run_context``. A snapshot has the best value and the
+    patience of ``EarlyStopping`` and ``ReduceLROnPlateau``, but not the weights of
+    ``restore_best_weights``. Other callbacks start afresh after a restart. mindcv's
+    ``StateMonitor`` may then replace its best checkpoint by a worse one, so keep the best model
+    with `defaults`.
+
     Args:
         values: Turns an unusual network's outputs into a dict of named values.
     """

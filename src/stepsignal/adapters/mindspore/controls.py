@@ -34,6 +34,16 @@ class MindSporeControls(
 
     It also accepts a ``ParameterTuple``, and any object that keeps its state in parameters, such
     as a loss scaler or a scheduler.
+
+    A snapshot's ``model.ckpt`` is an ordinary checkpoint. It does not pass through MindIO. Keep an
+    average of the weights in the network, or give its cell to the controls.
+
+    To decay a setting other than "lr", make it a parameter first, as in ``optimizer.epsilon =
+    Parameter(Tensor(1e-6), name="epsilon")``. Graph mode allows that for Adam, but not for Adadelta
+    or RMSProp.
+
+    In a branch, the optimizer must have the same parameters as the parent's. If the parent had no
+    scheduler, step the branch's in ``before_load``.
     """
 
     def __init__(self, **objects: Any) -> None:

@@ -27,6 +27,14 @@ class DistributedGroup(Group):
     A rank that leaves sends no message, since the other ranks may be inside a collective for
     gradients, which would receive it. They find out when its process ends, or when it connects
     again.
+
+    Call ``init`` before you make the callbacks. The group uses the job's own collectives, so every
+    worker must report and evaluate alike. In a data sink, the ranks exchange only between two
+    sinks.
+
+    If a worker fails, ``msrun`` ends the others. Without that launcher they wait for MindSpore's
+    timeout, ``MS_RECEIVE_MSG_TIMEOUT``. On the CPU, MindSpore 2.10 sometimes crashes as a worker
+    exits, after the run has closed.
     """
 
     @property

@@ -25,6 +25,8 @@ class DistributedGroup(KeyedPointToPointGroup):
 
     Under any other strategy it holds only this process. It talks through TensorFlow's
     coordination service, so it never waits for a device.
+
+    Reading a variable that is synced on read is a collective, so every worker must record it.
     """
 
     def __init__(self, strategy: Any) -> None:

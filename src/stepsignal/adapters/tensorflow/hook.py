@@ -27,6 +27,33 @@ from stepsignal.tracker import Tracker
 class TrackerHook(RecordingHook):
     """A ``SessionRunHook`` that records each step of a monitored session or an Estimator.
 
+    One hook serves any number of graphs. Each session is a run of its own, unless ``with tracker:``
+    is around them all. The step is the completed global step. A run that only reads is no step, and
+    runs that compute gradients without an update are micro-batches. An update that a loss scaler
+    holds back gets no row. If a sharpness-aware step takes its gradient and moves the weights in
+    two runs, give the first loss to ``tracker.add``. With two optimizers, name each loss, as in
+    ``{"loss/G": g_loss, "loss/D": d_loss}``.
+
+    A stop makes ``session.should_stop()`` true. Snapshots wait for that call, or for the next step.
+    An evaluation is reported at once, and a best snapshot has whatever the training session holds
+    then. If you swap an average of the weights in for evaluations, that snapshot lacks the trained
+    weights, so resume from the periodic ones.
+
+    Beside a ``CheckpointSaverHook``, the tracker's state is kept with each of the session's own
+    checkpoints, unless their folder is a URL, the tracker has a group, or asynchronous workers have
+    moved the step. Patience and best scores then continue without a `Resume`. A branch needs a new
+    ``model_dir`` or ``checkpoint_dir``.
+
+    Under an Estimator, do not report its metrics yourself too. If evaluations of different names
+    have one step, the first is the validation, and the others are tests. An evaluation named "test"
+    or "train" is always a test. If you alternate ``train`` and ``evaluate``, put ``with tracker:``
+    around the loop, or `AtEnd` fires after each ``train``. After a restart, read ``tracker.epoch``
+    only after the first ``train``, which loads the state. After a kill during an evaluation,
+    ``train_and_evaluate`` does not evaluate that checkpoint again.
+
+    The loop waits for the whole save if the graph has a saveable iterator, a mutable table, or a
+    variable without a fixed shape. Sessions on several workers cannot form a group.
+
     Args:
         tensors: Tensors, variables or their names, as a dict or a list; or an `Outfeed`.
             The default is the graph's loss, if one can be found.

@@ -52,8 +52,13 @@ def rings_in(graph: Any, outfeed: object) -> list[Ring]:
 class Outfeed:
     """Keeps the values of up to ``capacity`` steps per device call.
 
-    A ``TensorArray`` would lose the steps of a loop that its input cuts short, and a queue
-    does not compile under XLA.
+    Call `write` once in each step of the loop, after the update, with the same names and fixed
+    shapes. In a session, give the outfeed to `TrackerHook` as its tensors. In a ``tf.function``
+    loop, call `record` after each call, in a ``finally`` block. More steps in one call than the
+    capacity are an error.
+
+    Unlike a ``TensorArray``, it keeps the steps of a loop that its input cuts short. Unlike a
+    queue, it compiles under XLA. Its variables stay out of checkpoints.
     """
 
     def __init__(self, capacity: int) -> None:

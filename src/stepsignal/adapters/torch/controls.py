@@ -50,6 +50,25 @@ class TorchControls(TorchSaving, KnowsWeights, ChecksCompleteness, Branches, Exp
 
     It also takes random generators, tensors, and dicts of tensors and numbers, and restores
     them in place.
+
+    A snapshot's ``model.pt`` is a dict of their states, by name. It also has the random state of
+    each device that they are on.
+
+    A resume rebuilds the parameter groups that the loop had added. A group whose tensors are not
+    among the controls, or which has its own function in a ``LambdaLR``, must be added in
+    ``before_load``. With lazy modules, run one batch before training, or a rollback after a resume
+    may initialize them anew.
+
+    A rollback takes back the modules, the optimizers' running state, a scaler, and any object whose
+    tensors have the same shapes as the model's, such as an average of the weights.
+
+    A branch takes each weight's running state by name, so it may group the weights differently. A
+    scheduler is stepped as often as the parent's had been; see also `Stepped`. A group that the
+    parent's loop had added keeps the ratio of its rate to the first group's.
+
+    A save copies after the work of each device's current stream. If you update weights on another
+    stream, make the current one wait for it. The loop waits for the whole write if a tensor is
+    quantized, is on a lazy device, or is a subclass with its own storage.
     """
 
     def __init__(self, **objects: Any) -> None:

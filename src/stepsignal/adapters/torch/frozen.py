@@ -37,6 +37,13 @@ def Trainable(model: Model) -> Model:
 
     This returns the module itself, which may be the whole model or a part of it. Its snapshots load
     only onto the same frozen weights. A PEFT model needs no mark.
+
+    The device may differ when it is loaded, but not the dtype. Buffers, and frozen weights that
+    have changed during the run, are saved too.
+
+    A save looks only at PyTorch's count of the writes to each frozen weight, and at a sample of its
+    elements. So it can miss a write through ``.data`` to a few of them. Write to the weight itself
+    instead, under ``torch.no_grad()``.
     """
     module: Any = model
     checks.instance("model", module, torch.nn.Module)

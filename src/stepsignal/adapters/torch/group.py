@@ -16,6 +16,13 @@ class DistributedGroup(Group):
     """The processes of the default process group, or only this process without a launcher.
 
     It talks over a gloo group of its own, so it never touches the device or its collectives.
+
+    On several machines, gloo may need ``GLOO_SOCKET_IFNAME``.
+
+    If a rank fails, the others get an error at their next exchange. A sharded snapshot that was
+    being written is then dropped, and the previous one stays. DTensors on a mesh of only some ranks
+    cannot be saved in a group. Give each rank a tracker without a group there, and a path with
+    ``{rank}``.
     """
 
     def __init__(self) -> None:

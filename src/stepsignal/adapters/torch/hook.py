@@ -49,6 +49,25 @@ class _NotCopied:
 class TrackerHook:
     """Inside its ``with`` block, records a step at each update of ``optimizer``.
 
+    Several passes before one update are micro-batches, and their losses are averaged. With LBFGS or
+    a sharpness-aware optimizer, the later passes run on changed weights, and only the first pass's
+    loss is recorded.
+
+    The hook tells those two cases apart by watching a sample of the weights. That fails if a second
+    pass goes through ``torch.func.functional_call``, or if an embedding's ``max_norm`` changes
+    weights between micro-batches. In those cases, compute the step's loss yourself and pass it to
+    `add`.
+
+    With several optimizers, give it the one that steps last, and ``controls`` that have them all.
+
+    Under ``torch.compile``, enter the block before the compiled code first runs. The update and
+    `add` are graph breaks. With ``mode="reduce-overhead"``, a backward pass must reach the
+    optimizer's first or last weight; otherwise use `add` instead of ``criterion``.
+
+    A captured CUDA graph runs no hooks, so call ``tracker.record`` after each replay instead. A
+    load replaces the optimizer's moments, so capture the graph after a resume, and again after a
+    rollback.
+
     Args:
         model: The model, for snapshots. A loss computed in its eval mode counts only if the step
             has none from train mode.

@@ -39,7 +39,28 @@ _NOT_A_METRIC = re.compile(r"^epoch$|_(runtime|per_second|model_preparation_time
 
 
 class TrackerCallback(Adapter, TrainerCallback):
-    """Records each step of a ``Trainer``. The tracker's state is in its checkpoints."""
+    """Records each step of a ``Trainer``. The tracker's state is in its checkpoints.
+
+    Under accumulation, the micro-batches' losses are weighted as the Trainer weights them.
+    ``evaluate(metric_key_prefix="test")``, and ``predict`` on data with labels, are reported as
+    ``test/<name>``. With several ranks, steer by a value from ``trainer.log`` only if all of them
+    log it.
+
+    An evaluation is reported when ``evaluate`` returns, so the Trainer's other callbacks should
+    read the score from their ``metrics``. If one swaps other weights in for it, it must swap back
+    by ``on_save``. A snapshot has the Trainer's best metric and the patience of
+    ``EarlyStoppingCallback``. A branch starts those afresh, and needs its own ``output_dir``.
+
+    Once the weights are NaN, a swap cannot be detected. So if the Trainer has callbacks of your
+    own, the rollback waits until after that step's evaluation and checkpoint. That checkpoint holds
+    the NaN, so resume from the tracker's snapshots.
+
+    With ``load_best_model_at_end``, an action with `AtEnd` sees the best model. The Trainer's
+    "grad_norm" is from before clipping, and the "grad/norm" of `GradientNorms` from after it.
+
+    The Trainer tells its callbacks of no error, and a few errors leave the run open until this
+    callback's next use. ``with TrackerCallback(tracker) as callback:`` closes it at once.
+    """
 
     def __init__(self, tracker: Tracker) -> None:
         super().__init__(tracker)

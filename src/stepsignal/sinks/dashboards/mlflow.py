@@ -27,6 +27,17 @@ class MLflow(WatchesTrainingThread, Sink, ProtectsParent):
     """Logs the config, and the numbers and media of train and report rows, drawn against ``x``.
 
     They go to MLflow's active run, or else to a run that this sink starts.
+
+    A resumed tracker continues the run that it had started. Steps that are trained again keep their
+    first values. A changed config key becomes the tag ``config.<key>``, and parameters are cut to
+    5,000 characters. Histograms and texts are artifacts under ``histograms/`` and ``texts/``.
+
+    The tag ``stepsignal.state`` says how the run ended. A run that this sink has started also gets
+    the status FINISHED, KILLED or FAILED.
+
+    A name that MLflow cannot take is changed, and the log says to what. A local file store keeps
+    names as paths, so it cannot have both "loss" and "loss/aux". This sink renames such values, but
+    cannot tell whether a server uses a file store. So run a server on a database.
     """
 
     def __init__(self, x: str = "step") -> None:

@@ -25,6 +25,12 @@ class TensorBoard(Sink, ProtectsParent):
     """Writes the config, and the numbers and media of train and report rows, drawn against ``x``.
 
     What an earlier attempt wrote for the steps that are trained again is hidden.
+
+    A folder holds one run, so a start from step 0 hides the run that was there. HParams keeps the
+    folder's first config. A text is shown as a code block.
+
+    ``x`` is "step", "epoch" or the name of a value. A row without that value is drawn at the last
+    one. It is rounded to a whole number, and never goes back.
     """
 
     def __init__(self, directory: str | os.PathLike[str], x: str = "step") -> None:

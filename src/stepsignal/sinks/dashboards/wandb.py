@@ -31,6 +31,17 @@ class WandB(WatchesTrainingThread, Sink, ProtectsParent):
 
     They go to W&B's active run, or else to a run that this sink starts. Charts are never drawn
     against W&B's own counter, which would drop a step that a resume repeats.
+
+    Call ``wandb.finish()`` only after the tracker has closed. Steps that are trained again keep
+    their first values. The summary's ``stepsignal/state`` says how the run ended. A run that this
+    sink has started also gets an exit code: 0 if it has finished, 255 if it was interrupted, and
+    otherwise 1.
+
+    W&B drops what is logged for a ``step=`` below its counter, which every row moves on. So once
+    you call ``wandb.log(..., step=i)``, the tracker's rows wait, and one is sent with each of
+    yours. ``i`` must be the tracker's step or one less. The remaining rows are sent when the
+    tracker closes, and after that you must log without ``step=``. Leave the key "step" to the
+    tracker.
     """
 
     def __init__(self, x: str = "step") -> None:

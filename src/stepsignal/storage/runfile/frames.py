@@ -24,6 +24,9 @@ def read_runs(*paths: PathLike) -> Any:
 
     Its columns are ``run`` (the file's path), ``step``, ``epoch``, ``phase``, ``time``, each
     recorded name, and ``config/<key>``. A damaged run in a folder is left out, with a warning.
+
+    Nested config keys are joined by dots. An absent value is NaN, and arrays and text stay objects.
+    A recorded name that this function needs for itself, such as "run", gets a trailing underscore.
     """
     require("pandas", extra="pandas")
     import pandas as pd

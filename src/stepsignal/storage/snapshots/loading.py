@@ -32,6 +32,11 @@ def load_snapshot(
     ``path`` is a snapshot's folder or a template, and may be a URL. From a template the best
     snapshot is loaded, or the newest if none has a score. The result has its ``step``, ``epoch``,
     ``latest`` values and ``path``. If a run of this process is still writing it, this waits.
+
+    With ``weights_only=False`` it loads the optimizer too, including its settings. To train on with
+    the script's own settings, use ``start_from`` instead. In a group, one rank alone cannot wait
+    for the other ranks' shards, or for rank 0's upload. Load such a snapshot in ``on_snapshot``, or
+    after training.
     """
     operation = "load_weights" if weights_only else "load"
     checked = as_controls(controls) or Controls()

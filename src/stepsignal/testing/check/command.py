@@ -21,7 +21,8 @@ _LONGEST_CELL = 300
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "python -m stepsignal.testing.check",
-        description="Check stepsignal on this machine's device, and measure what logging costs.",
+        description="Check stepsignal on this machine's device, and measure what logging costs. "
+        "Under a trainer or Keras, check the framework beneath it. TensorFlow must be version 2.",
     )
     installed = [name for name in FRAMEWORKS if find_spec(name)]
     parser.add_argument("--framework", choices=FRAMEWORKS, help="by default the first installed")

@@ -40,6 +40,16 @@ class TensorFlowControls(ReplayingControls, StagingControls):
     """Controls for an eager or ``tf.function`` loop.
 
     Pass each object by name: anything that ``tf.train.Checkpoint`` takes, and random generators.
+
+    Call the model once before training, so that the first snapshot has its weights. Random ops in a
+    ``tf.function``, ops with a seed of their own, and ``keras.random`` without a ``SeedGenerator``
+    do not resume. Draw from a ``tf.random.Generator`` that the controls have.
+
+    For a branch with another optimizer or schedule, do not ``compile`` the model with the
+    optimizer, since the model's checkpoint would then include it.
+
+    The loop waits for the whole save before TensorFlow 2.16, and with registered savers, DTensors,
+    parameter servers, or variables that several workers sync on read.
     """
 
     def __init__(self, **objects: Any) -> None:

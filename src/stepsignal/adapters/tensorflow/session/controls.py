@@ -142,6 +142,16 @@ class SessionControls(GraphControls, ChecksCompleteness):
 
     Open the tracker once the variables are initialized, and any pretrained weights are restored.
     Pass by name any generators of Python or NumPy, apart from the global ones, that the loop uses.
+
+    If the rate is fed, give the optimizer ``fed_rate * tf.Variable(1.0, trainable=False)`` for
+    `Decay`. Compute a fed rate from the step or the epoch, because a resumed loop does not run the
+    earlier epochs.
+
+    An iterator in the graph resumes only if you add
+    ``tf.data.experimental.make_saveable_from_iterator(iterator)`` to the collection
+    ``SAVEABLE_OBJECTS``. Each snapshot then holds its shuffle buffer. Initialize it before the
+    tracker opens. TensorFlow 1.15 corrupts an iterator that is restored twice, so keep it out of
+    what your own ``Saver`` restores.
     """
 
     def __init__(self, session: Any, **generators: Any) -> None:
