@@ -231,7 +231,7 @@ def bench_tensorflow(session):
 
 @nox.session(default=False, tags=["bench"])
 def bench_torch(session):
-    install(session, "keras", "lightning", "peft", "peers", "remote")
+    install(session, "jax", "keras", "lightning", "peft", "peers", "remote")
     session.run("python", "benchmarks/per_step.py")
     for script in ("steering", "jax_values", "reading", "memory", "import_time", "live_progress"):
         session.run("python", f"benchmarks/{script}.py")

@@ -38,6 +38,14 @@ def train(folder, steps, *more, lr=1.0, crash_at=None, **options):
     return tracker
 
 
+def test_the_progress_bar_tells_a_branch_from_its_resume(capsys):
+    train("parent", 3)
+    for total in (4, 6):
+        train("branch", total, start_from="parent")
+    said = [line for line in capsys.readouterr().err.splitlines() if " at step " in line]
+    assert said == [f"branching from {Path('parent/snapshots/3')} at step 3", "resuming at step 4"]
+
+
 def test_a_branch_is_a_new_run_from_the_parents_place():
     def steering():
         return ss.Total("tokens"), ss.Decay("lr", 0.5, ss.At(1)), ss.StopWhen(ss.Stalled("loss", 4))

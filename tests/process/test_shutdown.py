@@ -106,6 +106,7 @@ def test_a_signal_waits_for_a_slow_step_and_for_the_save(name, tmp_path):
     result, rows = run(code, tmp_path)
     assert (rows, saved_steps(tmp_path), status(tmp_path)) == (7, [0, 7], ("interrupted", name))
     assert result.stderr.count(f"got {name}; finishing this step and saving") == 1
+    assert result.stderr.count("stepsignal: saved step 7.") == 1
     assert ("KeyboardInterrupt" in result.stderr) == (name == "SIGINT")
     assert name == "SIGINT" or result.returncode == -signal.SIGTERM
 

@@ -26,6 +26,7 @@ from stepsignal.layers.resumes import Resumes
 from stepsignal.layers.saves import Saves
 from stepsignal.layers.signals import FAILED_SINK, Signals
 from stepsignal.layers.waiting import WaitingWork, do_nothing
+from stepsignal.process.output import say_on_stderr
 from stepsignal.process.shutdown import SHUTDOWN
 from stepsignal.support.errors import attempt, logger, raise_first
 
@@ -132,6 +133,9 @@ class EmergencySaves(Layer):
             if not isinstance(error, Exception):
                 raise error
             logger.error("an error came while the run was saved for a signal", exc_info=error)
+        step = self._progress.step
+        if not errors and step in self._saves.saved_steps[-1:] and self._ranks.rank == 0:
+            say_on_stderr(f"\nstepsignal: saved step {step}.")
 
     # For a sink that has failed or is slow
 

@@ -61,6 +61,19 @@ def _stop(start: dict[str, Any], is_last: bool) -> Iterator[Event]:
         yield Event(killed_at, STOPPED, str(KILLED))
 
 
+def on_curve(event: Event, first_step: int) -> Event:
+    """Move a resume to the curve's first step if it lies before that, as a branch's does."""
+    if event.kind != RESUMED or event.step >= first_step:
+        return event
+    return Event(first_step, RESUMED, f"{event.text} from step {event.step}")
+
+
+def parent_id(meta: Meta) -> str | None:
+    """Return the id of the run that this one has branched from, or "" if that has none."""
+    parents = [start["parent"] for start in _own_starts(meta) if start.get("parent")]
+    return str(parents[0].get("run_id") or "") if parents and isinstance(parents[0], dict) else None
+
+
 def spaced(events: list[Event]) -> list[Event]:
     """Return the events in order. Of those of one kind that would overlap, the last is kept."""
     ordered = sorted(events)

@@ -11,6 +11,7 @@ import numpy as np
 import orjson
 
 from stepsignal.plotting.curve import is_drawable
+from stepsignal.plotting.events import parent_id
 from stepsignal.plotting.labels import (
     axis_label,
     differences,
@@ -63,6 +64,7 @@ def _data(sweep: Sweep) -> dict[str, Any]:
     columns = [
         *(_score_columns(sweep, runs, score) if score else ()),
         *columns[:_MOST_COLUMNS],
+        *_parent_columns(runs, names),
         ("status", [status_text(run.meta and run.meta.status) for run in runs]),
     ]
 
@@ -108,6 +110,16 @@ def _score_columns(sweep: Sweep, runs: list[Run], score: str) -> list[tuple[str,
         (sweep.ranking, [next(texts) if best else "-" for best in bests]),
         ("at step", [str(best[1]) if best else "-" for best in bests]),
     ]
+
+
+def _parent_columns(runs: list[Run], names: list[str]) -> list[tuple[str, list[str]]]:
+    """Return a column that names each branch's parent, unless no run is a branch."""
+    known = {
+        run.meta.run_id: name for run, name in zip(runs, names) if run.meta and run.meta.run_id
+    }
+    parents = [parent_id(run.meta) if run.meta else None for run in runs]
+    cells = ["-" if one is None else known.get(one, "another run") for one in parents]
+    return [("branched from", cells)] if any(one is not None for one in parents) else []
 
 
 def _share(lengths: list[int]) -> int:

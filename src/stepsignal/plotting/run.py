@@ -11,7 +11,7 @@ import numpy as np
 
 from stepsignal.plotting.curve import Curve, MovingMean, Points, as_floats, is_drawable
 from stepsignal.plotting.epochs import EpochScale
-from stepsignal.plotting.events import ROLLED_BACK, Event, events_in, spaced
+from stepsignal.plotting.events import ROLLED_BACK, Event, events_in, on_curve, spaced
 from stepsignal.rows.media import Image
 from stepsignal.rows.table import Column, Table
 from stepsignal.rows.window import STEERING_PHASES
@@ -217,10 +217,12 @@ class Run:
             return []
         stored = events_in(self.meta, self.last_step) if self.meta else ()
         steps, *others = self.drawn_points(max(curves, key=lambda curve: curve.count)).places.T
+        if not len(steps):
+            return []
+        events = [on_curve(event, int(steps[0])) for event in (*stored, *self.noted_events)]
         return [
             (event, [event.step, *(np.interp(event.step, steps, xs) for xs in others)])
-            for event in spaced([*stored, *self.noted_events])
-            if len(steps)
+            for event in spaced(events)
         ]
 
     def drawn_points(self, curve: Curve, most_buckets: int | None = None) -> Points:

@@ -10,10 +10,12 @@ from typing import Any
 
 from stepsignal.arrays.pending import Media
 from stepsignal.core.callback import Sink
+from stepsignal.layers.identity import RunIdentity
 from stepsignal.layers.resumes import Resumes
 from stepsignal.rows.window import Window
 from stepsignal.sinks.text import format_values, printable
 from stepsignal.support.notebook import notebook_shell
+from stepsignal.support.paths import shown
 from stepsignal.tracker import Tracker
 
 _REDRAW_SECONDS = 0.1
@@ -44,7 +46,9 @@ class ProgressBar(Sink):
     def on_begin(self, tracker: Tracker) -> None:
         self._phases.append(str(tracker.phase))
         if self._phases == ["train"] and Resumes.of(tracker).has_resumed:
-            print(f"resuming at step {tracker.step}", file=sys.stderr)
+            parent = RunIdentity.of(tracker).parent
+            what = f"branching from {shown(parent['path'])}" if parent else "resuming"
+            print(f"{printable(what)} at step {tracker.step}", file=sys.stderr)
 
     def on_step_begin(self, tracker: Tracker) -> None:
         if self._view is None:  # not earlier: a resumed run learns its step after on_begin

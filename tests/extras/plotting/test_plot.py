@@ -238,6 +238,20 @@ def test_a_page_reveals_no_folder_above_the_runs(paths, is_absolute, tmp_path):
     assert tmp_path.name not in Path("runs.html").read_text(encoding="utf-8")
 
 
+def test_a_branch_has_a_mark_on_its_curve_and_names_its_parent():
+    for name, total, parent in (("a", 3, None), ("b", 6, "runs/a")):
+        callbacks = ss.defaults(f"runs/{name}", start_from=parent)
+        with ss.Tracker(callbacks, controls=DictControls(w=0), total_steps=total) as tracker:
+            for step in tracker.steps():
+                tracker.record(loss=9 - step)
+    data = page("runs")
+    assert dict(data["columns"])["branched from"] == ["a", "-"]
+    assert (4, "branched from step 3") in events(data)
+    assert dict(page("runs/b")["columns"])["branched from"] == ["another run"]
+    assert "branched from" not in dict(page("runs/a")["columns"])
+    assert "resumed" in ss.plot("runs/b").figure.texts[0].get_text()
+
+
 def test_the_marks_are_where_the_run_was_saved_stopped_resumed_and_rolled_back():
     write_eventful_run("a")
     data = page("a")
