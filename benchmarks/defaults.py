@@ -1,4 +1,7 @@
-"""What ``defaults`` adds to a run file, with ten values a step."""
+"""What ``defaults`` adds to a run file, with ten values a step.
+
+The run is long, because the snapshot of step 0 is written during its first steps.
+"""
 
 import contextlib
 import io
@@ -27,7 +30,7 @@ def seconds_to_train(steps, make_callbacks):
 names = ["loss", *(f"value{index}" for index in range(1, 10))]
 cases = {"defaults": ss.defaults, "the file alone": lambda to: [ss.JsonLines(f"{to}/run.jsonl")]}
 for kind, convert in (("tensors", lambda row: row), ("floats", torch.Tensor.tolist)):
-    steps = [dict(zip(names, convert(row))) for row in torch.rand(10_000, 10)]
+    steps = [dict(zip(names, convert(row))) for row in torch.rand(10_000, 10)] * 20
     times = measure(
         {name: partial(seconds_to_train, steps, one) for name, one in cases.items()}, 21
     )
