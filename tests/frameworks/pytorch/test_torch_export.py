@@ -12,6 +12,7 @@ def new_model():
     return torch.nn.Sequential(*layers)
 
 
+@pytest.mark.newer_torch  # PyTorch 2.3 cannot load its own export of this model
 @pytest.mark.parametrize("is_new", [False, True], ids=["trained model", "new model"])
 def test_the_recipe_exports_the_best_model(is_new, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
